@@ -1,0 +1,147 @@
+"""The error classes. All of them pickle, and each message says what to do next."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+from typing import Any, ClassVar
+
+
+class AmonarchError(Exception):
+    """The base of every error that amonarch raises."""
+
+
+class UsageError(AmonarchError, TypeError):
+    """A call was refused before anything was sent. The mesh is still usable."""
+
+    code: ClassVar[str] = ""
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        return f"{self.code}: {text}" if self.code else text
+
+
+class LocalTensor(UsageError):
+    """A local tensor was mixed with remote ones. Upload it::
+
+    y = x + distribute(local, x.mesh)
+    """
+
+    code = "LOCAL_TENSOR"
+
+
+class WrongMesh(UsageError):
+    """Tensors of different meshes met in one call. Move one::
+
+    z = x + y.to_mesh(x.mesh)
+    """
+
+    code = "WRONG_MESH"
+
+
+class WrongStream(UsageError):
+    """A tensor was used on a stream that does not own it. Borrow it::
+
+    lent, borrow = comms.borrow(grad)
+    with borrow, comms.activate():
+        total = lent.reduce("dp")
+    """
+
+    code = "WRONG_STREAM"
+
+
+class Dropped(UsageError):
+    """A tensor was used after it was freed. Drop it later, or keep a `clone()`."""
+
+    code = "DROPPED"
+
+
+class Borrowed(UsageError):
+    """A tensor was touched while another stream holds it. Call `borrow.drop()` first."""
+
+    code = "BORROWED"
+
+
+class MutatingBorrow(UsageError):
+    """A tensor was written during a shared borrow. End it, or borrow with `mutable=True`."""
+
+    code = "MUTATING_BORROW"
+
+
+class RequiresGrad(UsageError):
+    """A call would cut the gradient. Use `torch.no_grad()`, `detach()` or an autograd function."""
+
+    code = "REQUIRES_GRAD"
+
+
+class RanksDisagree(AmonarchError):
+    """One value was needed and ranks differ. Reduce it, or branch inside a remote function."""
+
+
+class WouldDeadlock(AmonarchError):
+    """A thread was about to block on something that only that thread can finish. Await it."""
+
+
+class MeshClosed(AmonarchError):
+    """The mesh was closed. Fetch what you need before closing, or start a new mesh."""
+
+
+class WorkerLost(AmonarchError):
+    """A worker died, fell silent or could not start. Meshes without it still work."""
+
+    def __init__(self, message: str, rank: int) -> None:
+        super().__init__(message, rank)
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class RemoteException(AmonarchError):
+    """Code failed on a worker. `exception` is the original, and `rank` is where it ran."""
+
+    rank: int
+    exception: BaseException
+    _text: str
+
+    def __new__(cls, text: str, rank: int, exception: BaseException) -> RemoteException:
+        original = type(exception)
+        # The excluded classes steer control flow: they would end the awaiting task or its loop.
+        if issubclass(original, Exception) and not issubclass(
+            original, StopIteration | StopAsyncIteration | RemoteException
+        ):
+            with contextlib.suppress(Exception):
+                error = original.__new__(_also(original))
+                vars(error).update(vars(exception))
+                if isinstance(exception, OSError):
+                    for name in ("errno", "strerror", "filename"):
+                        setattr(error, name, getattr(exception, name))
+                return error
+        return super().__new__(cls)
+
+    def __init__(self, text: str, rank: int, exception: BaseException) -> None:
+        self.args = exception.args
+        self._text = text
+        self.rank = rank
+        self.exception = exception
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"RemoteException(rank={self.rank}, exception={self.exception!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        exception = self.exception
+        try:
+            pickle.loads(pickle.dumps(exception))
+        except Exception:
+            exception = RuntimeError(f"{type(exception).__name__}: {exception}")
+        return RemoteException, (self._text, self.rank, exception)
+
+
+@functools.lru_cache(maxsize=256)
+def _also(original: type[Exception]) -> Any:
+    """A class that is both a `RemoteException` and `original`."""
+    return type("RemoteException", (RemoteException, original), {"__module__": __name__})

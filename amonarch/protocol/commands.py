@@ -1,0 +1,317 @@
+"""What the controller sends.
+
+A worker keeps one table from *refs* (integers) to tensors, definitions and other objects. Commands
+name what they use in `reads` and what they add in `results`. A command's ident is its position
+among all that the controller issued (deletes aside), so commands can be held back or replayed.
+
+The two most frequent commands are bare, to keep them cheap:
+
+- an `int` deletes that ref;
+- a `tuple` runs an op: `(its OpSpec's ref, *results, *tensor inputs, *scalars[, seed])`.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.replies import Failure, GroupBroken
+
+Refs = tuple[int, ...]
+
+
+class Variation(NamedTuple):
+    """Ranks that differ along `dims` draw different random numbers."""
+
+    layout: Layout
+    dims: tuple[str, ...]
+
+
+Seed = tuple[int, tuple[Variation, ...]]
+
+
+class Input(NamedTuple):
+    """In an op's arguments: its `position`th tensor input."""
+
+    position: int
+
+
+class Scalar(NamedTuple):
+    """In an op's arguments: the `position`th scalar, which each call sends."""
+
+    position: int
+
+
+class Output(NamedTuple):
+    """A promised tensor. `storage` is the position of the input that it is a view of.
+
+    A position past the inputs names a new storage that several of a function's results share.
+    For an op's view, `offset` counts from the input's own.
+    """
+
+    meta: Meta
+    storage: int | None = None
+    offset: int = 0
+
+
+class OpSpec(NamedTuple):
+    """An op for one signature.
+
+    `outputs` follows the op's flattened returns, with `None` for those that get no ref.
+    `overwrites` are the `writes` whose old values do not matter. `unchecked` are the outputs whose
+    size only the kernel knows. `source` says how to find an op that torch does not ship.
+    """
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: int
+    scalars: int
+    outputs: tuple[Output | None, ...]
+    writes: tuple[int, ...]
+    overwrites: tuple[int, ...]
+    unchecked: tuple[int, ...]
+    random: bool
+    default_dtype: torch.dtype
+    source: bytes | None
+
+
+class FunctionSpec(NamedTuple):
+    """A pickled callable or dotted path, and the `sys.path` to find its imports on."""
+
+    name: str
+    payload: bytes
+    path: tuple[str, ...]
+
+
+class Define(NamedTuple):
+    results: Refs
+    spec: OpSpec | FunctionSpec
+    reads: Refs = ()
+
+
+class Upload(NamedTuple):
+    """`data` is a `Data` when sent, and so a host tensor when received."""
+
+    results: Refs
+    data: Any
+    meta: Meta
+    reads: Refs = ()
+
+
+class Coordinate(NamedTuple):
+    """Makes a 0-d tensor of each rank's index along `dims`."""
+
+    results: Refs
+    layout: Layout
+    dims: tuple[str, ...]
+    reads: Refs = ()
+
+
+class Restride(NamedTuple):
+    """Makes a view of a tensor's storage, which grows if the view needs it."""
+
+    reads: Refs
+    results: Refs
+    meta: Meta
+    offset: int
+
+
+class Fetch(NamedTuple):
+    """The one command that is answered: by every rank, and by `senders` with the values."""
+
+    reads: Refs
+    senders: Any
+    results: Refs = ()
+
+
+class Promise(NamedTuple):
+    """What a function was said to return. A slot is `None` for an `OpaqueRef`."""
+
+    skeleton: bytes
+    slots: tuple[Output | None, ...]
+
+
+class Returns(enum.Enum):
+    """When nothing was promised, a call has one result. This is what fetching that gives."""
+
+    NOTHING = enum.auto()
+    VALUE = enum.auto()  # its skeleton and its tensors
+    BUNDLE = enum.auto()  # its skeleton and its tensors' metadata; `Unbundle` gives them refs
+
+
+class Modes(NamedTuple):
+    """The caller's thread-local torch settings."""
+
+    grad: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    default_dtype: torch.dtype
+
+
+class Call(NamedTuple):
+    """Runs a function. `reads` is the function, then what fills the slots of `arguments`.
+
+    `writes` are positions among those slots, and `names` say which argument holds each slot.
+    """
+
+    reads: Refs
+    results: Refs
+    arguments: bytes
+    names: tuple[str, ...]
+    writes: tuple[int, ...]
+    returns: Promise | Returns
+    modes: Modes
+    seed: Seed
+
+
+class Unbundle(NamedTuple):
+    """Gives refs to a function's results, once the controller has seen that ranks agree.
+
+    `orders` says, for ranks that listed them in another order, where each result is.
+    """
+
+    reads: Refs
+    results: Refs
+    metas: tuple[Meta | None, ...]
+    orders: dict[int, list[int]]
+
+
+class Reduce(NamedTuple):
+    """A collective over the first `len(metas)` of `reads`.
+
+    Its outputs are `results`, or if there are none, are written to the rest of `reads`.
+    """
+
+    reads: Refs
+    results: Refs
+    metas: tuple[Meta, ...]
+    layout: Layout
+    dims: tuple[str, ...]
+    reduction: str
+    scatter: bool
+
+
+class Route(NamedTuple):
+    source: Layout
+    source_stream: str
+    target: Layout
+    target_stream: str
+
+
+class Send(NamedTuple):
+    reads: Refs
+    metas: tuple[Meta, ...]
+    route: Route
+    results: Refs = ()
+
+
+class Receive(NamedTuple):
+    """The other half of `Send`. A rank outside the route's target makes zeros."""
+
+    results: Refs
+    metas: tuple[Meta, ...]
+    route: Route
+    reads: Refs = ()
+
+
+class Lend(NamedTuple):
+    """On the owner's stream: offers a tensor. The result is the owner's end of the loan."""
+
+    reads: Refs
+    results: Refs
+
+
+class Attach(NamedTuple):
+    """On the borrower's stream: makes its end of the loan whose other end is `loan`."""
+
+    results: Refs
+    loan: int
+    reads: Refs = ()
+
+
+class FirstUse(NamedTuple):
+    """On the borrower's stream: waits for the offer, and gives a ref to what was offered."""
+
+    reads: Refs
+    results: Refs
+
+
+class Used(NamedTuple):
+    """On the borrower's stream: follows each use, since any might be the last."""
+
+    reads: Refs
+    results: Refs = ()
+
+
+class Reclaim(NamedTuple):
+    """On the owner's stream: waits until the borrower is past its `uses`."""
+
+    reads: Refs
+    uses: int
+    results: Refs = ()
+
+
+Command = (
+    Define
+    | Upload
+    | Coordinate
+    | Restride
+    | Fetch
+    | Call
+    | Unbundle
+    | Reduce
+    | Send
+    | Receive
+    | Lend
+    | Attach
+    | FirstUse
+    | Used
+    | Reclaim
+)
+AnyCommand = Command | tuple[Any, ...] | int
+
+
+class Batch(NamedTuple):
+    """`(stream, first ident, bytes of data, commands)` runs, in ident order.
+
+    `epoch` counts the `AbortGroup` messages sent before it.
+    """
+
+    epoch: int
+    runs: list[tuple[str, int, int, list[AnyCommand]]]
+
+
+# The messages below skip the streams' queues and the flow-control window.
+
+
+class AskStatus(NamedTuple):
+    ident: int
+
+
+class PeerLost(NamedTuple):
+    failure: Failure
+
+
+class AbortGroup(NamedTuple):
+    """Collectives on the group fail until `epoch`, when its members connect anew."""
+
+    broken: GroupBroken
+    epoch: int
+
+
+class Exit(NamedTuple):
+    """Finish what is queued, then say `Drained`."""
+
+
+def flatten_returns(returned: Any) -> list[Any]:
+    """What an op returned, in the order of `OpSpec.outputs`."""
+    if not isinstance(returned, tuple | list):
+        return [returned]
+    return [leaf for item in returned for leaf in flatten_returns(item)]
+
+
+Message = Batch | AskStatus | PeerLost | AbortGroup | Exit

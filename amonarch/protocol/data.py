@@ -1,0 +1,76 @@
+"""Tensor values on the wire."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import pickle
+import sys
+from typing import Any
+
+import torch
+
+from amonarch.protocol.metadata import Meta
+
+INLINE_BYTES = 64 * 1024
+_HUGE_PAGE = 2 * 1024 * 1024
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class Data:
+    """A dense host tensor that nobody else writes. It unpickles as that tensor.
+
+    A large one travels beside its message rather than in it, and is received in place.
+    """
+
+    __slots__ = ("meta", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, meta: Meta) -> None:
+        self.tensor = tensor
+        self.meta = meta
+
+    @classmethod
+    def snapshot(cls, tensor: torch.Tensor) -> Data:
+        meta = Meta.of(tensor).dense()
+        return cls(host_empty(meta).copy_(tensor.detach()), meta)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        meta, nbytes = self.meta, self.meta.nbytes
+        payload: bytes | pickle.PickleBuffer
+        if nbytes > INLINE_BYTES:
+            payload = pickle.PickleBuffer(memory_of(self.tensor, nbytes))
+        else:
+            payload = ctypes.string_at(self.tensor.data_ptr(), nbytes)
+        return _rebuild, (payload, meta.shape, meta.stride, meta.dtype)
+
+
+def _rebuild(payload: Any, shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(payload, torch.Tensor):
+        return Meta(shape, stride, dtype, "cpu").view(payload.untyped_storage(), 0)
+    tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), bytes(payload), len(payload))
+    return tensor
+
+
+def host_empty(meta: Meta) -> torch.Tensor:
+    tensor = meta.empty("cpu")
+    if meta.nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
+        # Filling fresh memory is mostly page faults, and huge pages take five times less.
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skipped, meta.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def landing_zone(nbytes: int) -> tuple[torch.Tensor, memoryview]:
+    """Memory for an arriving attachment, and the view to write it through."""
+    tensor = host_empty(Meta((nbytes,), (1,), torch.uint8, "cpu"))
+    return tensor, memory_of(tensor, nbytes)
+
+
+def memory_of(tensor: torch.Tensor, nbytes: int) -> memoryview:
+    # Not through numpy, which would mark the storage as never to be resized.
+    array = (ctypes.c_char * sys.maxsize).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array).cast("B")[:nbytes]

@@ -1,0 +1,112 @@
+"""Python objects that hold tensors: pickled as a skeleton, with the tensors lifted into slots."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy
+
+
+class Slot(NamedTuple):
+    """Stands for a lifted object when two skeletons are compared."""
+
+    number: int
+
+
+def _slot(number: int) -> Slot:
+    return Slot(number)
+
+
+class _Lifter(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, kinds: tuple[type, ...]) -> None:
+        super().__init__(file, protocol=5)
+        self.kinds = kinds
+        self.lifted: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, self.kinds):
+            self.lifted.append(obj)
+            return _slot, (len(self.lifted) - 1,)
+        return super().reducer_override(obj)
+
+
+class _Filler(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, slots: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self.slots = slots
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "_slot"):
+            return self.slots.__getitem__
+        return super().find_class(module, name)
+
+
+def lift(obj: object, kinds: tuple[type, ...]) -> tuple[bytes, list[Any]]:
+    """Pickles `obj` without the instances of `kinds` in it, and lists those, each once."""
+    file = io.BytesIO()
+    lifter = _Lifter(file, kinds)
+    lifter.dump(obj)
+    # A pickler is freed by the cycle collector alone; it must not keep tensors until then.
+    lifted, lifter.lifted = lifter.lifted, []
+    lifter.clear_memo()
+    return file.getvalue(), lifted
+
+
+def fill(skeleton: bytes, slots: Sequence[Any]) -> Any:
+    return _Filler(skeleton, slots).load()
+
+
+def outline(skeleton: bytes) -> Any:
+    """The object with a `Slot` in place of each lifted one."""
+    return pickle.loads(skeleton)
+
+
+def match(ours: bytes, theirs: bytes, count: int) -> list[int] | None:
+    """For each of our `count` slots, the one in its place in theirs; `None` if they differ."""
+    if ours == theirs:
+        return list(range(count))
+    pairs: dict[int, int] = {}
+
+    def pair(a: Slot, b: Slot) -> bool:
+        return pairs.setdefault(a.number, b.number) == b.number
+
+    if same(outline(ours), outline(theirs), pair) and len(pairs) == count:
+        return [pairs[number] for number in range(count)]
+    return None
+
+
+def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> bool:
+    """Deep equality in which NaN equals NaN. Equal objects need not pickle to equal bytes."""
+    seen: dict[tuple[int, int], object] = {}
+
+    def compare(a: Any, b: Any) -> bool:
+        if a is b or (id(a), id(b)) in seen:
+            return True
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, Slot):
+            return slots(a, b)
+        if isinstance(a, numpy.ndarray):
+            return a.dtype == b.dtype and compare(a.tolist(), b.tolist())
+        if isinstance(a, float | complex | numpy.generic):
+            return bool(a == b or (a != a and b != b))
+        if isinstance(a, int | str | bytes | set | frozenset | type):
+            return bool(a == b)
+        if isinstance(a, types.FunctionType | types.ModuleType):
+            return bool(cloudpickle.dumps(a) == cloudpickle.dumps(b))
+        seen[id(a), id(b)] = (a, b)  # held, so that the ids stay theirs
+        if isinstance(a, dict):
+            return a.keys() == b.keys() and all(compare(a[key], b[key]) for key in a)
+        if isinstance(a, list | tuple):
+            return len(a) == len(b) and all(map(compare, a, b))
+        try:
+            return compare(a.__reduce_ex__(4)[1:3], b.__reduce_ex__(4)[1:3])
+        except TypeError:
+            return bool(a == b)
+
+    return compare(a, b)

@@ -1,0 +1,71 @@
+"""What a worker sends."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+LOST = -1
+
+
+class Failure(NamedTuple):
+    """Why a value is missing. It travels with the data, from rank to rank.
+
+    `ident` is the command that failed, or `LOST` if the worker itself did. Failures sort by cause,
+    earliest first. `step` is the command within a replay.
+    """
+
+    ident: int
+    rank: int
+    text: str
+    exception: bytes = b""
+    step: int | None = None
+
+
+class Hello(NamedTuple):
+    versions: dict[str, str]
+
+
+class Answer(NamedTuple):
+    """To a command that a future waits for. `value` is a `Failure` if there is none."""
+
+    ident: int
+    value: Any
+
+
+class Failed(NamedTuple):
+    """A command failed here, rather than upstream."""
+
+    failure: Failure
+
+
+class Progress(NamedTuple):
+    """Each stream's first uncompleted ident. Doubles as the heartbeat."""
+
+    first_uncompleted_ident: dict[str, int]
+
+
+class GroupBroken(NamedTuple):
+    """This rank cannot go on with a collective, so `members` must stop waiting for it."""
+
+    label: str
+    members: tuple[int, ...]
+    generation: int
+    failure: Failure
+
+
+class Printed(NamedTuple):
+    stream: str
+    text: str
+
+
+class Crashed(NamedTuple):
+    """A fault in amonarch itself; the worker's state can no longer be trusted."""
+
+    traceback: str
+
+
+class Drained(NamedTuple):
+    """Everything sent before `Exit` has finished."""
+
+
+Reply = Hello | Answer | Failed | Progress | GroupBroken | Printed | Crashed | Drained

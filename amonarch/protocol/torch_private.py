@@ -1,0 +1,110 @@
+"""Every private name of torch that amonarch uses. A release that moves one fails on import."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import _C
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses import fake_tensor as fake_tensor
+from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_native: Any = _C
+
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+TensorBase: Any = _native.TensorBase
+set_conj = _native._set_conj
+set_neg = _native._set_neg
+bump_versions = _native._increment_version
+any_requires_grad = _native._any_requires_grad
+any_autocast = _native._is_any_autocast_enabled
+
+NoFunctionHooks = _native.DisableTorchFunction
+NoSubclassHooks = _native.DisableTorchFunctionSubclass
+NoDispatchHooks = _native._DisableTorchDispatch
+InferenceGuard = _native._InferenceMode
+
+count_function_modes = _native._len_torch_function_stack
+function_mode_at = _native._get_function_stack_at
+push_function_mode = _native._push_on_torch_function_stack
+pop_function_mode = _native._pop_torch_function_stack
+count_dispatch_modes = _native._len_torch_dispatch_stack
+push_dispatch_mode = _native._push_on_torch_dispatch_stack
+pop_dispatch_mode = _native._pop_torch_dispatch_stack
+
+running_backward_id = _native._current_graph_task_id
+running_autograd_node = _native._current_autograd_node
+transforms_active = _native._are_functorch_transforms_active
+
+_COMPOSITE = _native.DispatchKey.CompositeImplicitAutograd
+_USUAL_INCLUDED = _native._dispatch_tls_local_include_set()
+_USUAL_EXCLUDED = _native._dispatch_tls_local_exclude_set()
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode without the wrapper that imports, and pays for, torch's compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def usual_dispatch_keys() -> Any:
+    """A context that undoes what autocast, inference mode and a running op did to dispatch."""
+    return _native._ForceDispatchKeyGuard(_USUAL_INCLUDED, _USUAL_EXCLUDED)
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def kernel_of(op: OpOverload) -> Any:
+    """The op without its Python wrapper, which costs a microsecond."""
+    return op._op
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether the op is only defined in terms of other ops."""
+    name = op.name()
+    return bool(
+        _native._dispatch_has_kernel(name)
+        and _native._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+        and not _native._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+    )
+
+
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, even an empty or shape-only one."""
+    return tensor.untyped_storage()._cdata
+
+
+def tensors_sharing_storage(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()  # one of the users that torch counts
+    return int(_native._storage_Use_Count(storage._cdata)) - 1
+
+
+def forward_ad_active() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def gloo_backend(store: Any, rank: int, size: int, timeout: Any, host: str) -> Any:
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)
+
+
+def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) -> Any:
+    return backend._allgather_base(output, source)

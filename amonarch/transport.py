@@ -1,0 +1,206 @@
+"""Ordered, all-or-nothing messages over one nng connection.
+
+Nothing here blocks or awaits: the owner watches `readable_fd` and `writable_fd` on its own loop.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import struct
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pynng
+from pynng import ffi, lib
+
+# Small enough to stay in cache and to be reused by malloc; whole messages are 7 times slower.
+CHUNK_BYTES = 512 * 1024
+_QUEUED_FRAMES = 64
+
+# A message's first frame: its number, its body's length and how many attachment lengths follow.
+_HEADER = struct.Struct("<QQI")
+
+Allocator = Callable[[int], tuple[Any, memoryview]]
+Received = tuple[bytes | bytearray, list[Any]]
+
+
+class LinkError(Exception):
+    """The link lost or garbled a message, and cannot be used again."""
+
+
+def _allocate(nbytes: int) -> tuple[bytearray, memoryview]:
+    buffer = bytearray(nbytes)
+    return buffer, memoryview(buffer)
+
+
+class Link:
+    """One end of a connection that is made once: redialling would hide lost messages.
+
+    `on_down` is called on one of nng's threads, and may only signal. `allocate` gives the memory
+    that an attachment lands in, and a view of it.
+    """
+
+    def __init__(self, on_down: Callable[[], None], allocate: Allocator = _allocate) -> None:
+        self.frames_sent = 0
+        self.frames_received = 0
+        self._on_down = on_down
+        self._allocate = allocate
+        self._peer: int | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._messages_sent = 0
+        self._messages_received = 0
+        self._arriving: Received = (b"", [])
+        self._unfilled: deque[memoryview] = deque()
+        self._frame = ffi.new("nng_msg **")
+        self._socket = pynng.Pair0(
+            recv_buffer_size=_QUEUED_FRAMES, send_buffer_size=_QUEUED_FRAMES, recv_max_size=0
+        )
+        self._socket.add_pre_pipe_connect_cb(self._latch)
+        self._socket.add_post_pipe_remove_cb(self._removed)
+        self._raw = self._socket.socket
+        _links.add(self)
+
+    def listen(self, address: str) -> None:
+        self._socket.listen(address)
+
+    def dial(self, address: str) -> None:
+        self._socket.dial(address, block=True)
+
+    @property
+    def readable_fd(self) -> int:
+        return int(self._socket.recv_fd)
+
+    @property
+    def writable_fd(self) -> int:
+        """Becomes *readable* when `flush` can make progress."""
+        return int(self._socket.send_fd)
+
+    def send(self, body: bytes, attachments: Sequence[memoryview] = ()) -> bool:
+        """Queues a message, from any thread. False means that `flush` has more to do."""
+        with self._lock:
+            if self._closed:
+                return True
+            head = _HEADER.pack(self._messages_sent, len(body), len(attachments))
+            self._messages_sent += 1
+            parts = list(attachments)
+            if parts:
+                head += struct.pack(f"<{len(parts)}Q", *map(len, parts))
+            if len(body) <= CHUNK_BYTES:
+                head += body
+            else:
+                parts.insert(0, memoryview(body))
+            self._unsent.append(head)
+            for part in parts:
+                self._unsent += (part[i : i + CHUNK_BYTES] for i in range(0, len(part), CHUNK_BYTES))
+            return self._flush()
+
+    def flush(self) -> bool:
+        """Hands nng what it will take. True when nothing is left."""
+        with self._lock:
+            return self._flush()
+
+    def _flush(self) -> bool:
+        unsent = self._unsent
+        while unsent:
+            frame = unsent[0]
+            error = lib.nng_send(self._raw, ffi.from_buffer(frame), len(frame), lib.NNG_FLAG_NONBLOCK)
+            if error == lib.NNG_EAGAIN:
+                return False
+            if error:
+                unsent.clear()
+                self._on_down()
+                break
+            unsent.popleft()
+            self.frames_sent += 1
+        return True
+
+    def receive(self, max_frames: int = _QUEUED_FRAMES) -> Iterator[Received]:
+        """The messages that the next `max_frames` waiting frames complete. For one thread only."""
+        for _ in range(max_frames):
+            if self._closed or lib.nng_recvmsg(self._raw, self._frame, lib.NNG_FLAG_NONBLOCK):
+                return
+            self.frames_received += 1
+            frame = self._frame[0]
+            try:
+                self._take(memoryview(ffi.buffer(lib.nng_msg_body(frame), lib.nng_msg_len(frame))))
+            finally:
+                lib.nng_msg_free(frame)
+            if not self._unfilled:
+                yield self._hand_over()
+
+    def _hand_over(self) -> Received:
+        message, self._arriving = self._arriving, (b"", [])
+        return message
+
+    def _take(self, frame: memoryview) -> None:
+        if not self._unfilled:
+            self._begin(frame)
+            return
+        room = self._unfilled.popleft()
+        if len(frame) > len(room):
+            raise LinkError("a frame is longer than its message announced")
+        ffi.memmove(room, frame, len(frame))
+        if len(frame) < len(room):
+            self._unfilled.appendleft(room[len(frame) :])
+
+    def _begin(self, frame: memoryview) -> None:
+        try:
+            number, length, count = _HEADER.unpack_from(frame)
+            sizes = struct.unpack_from(f"<{count}Q", frame, _HEADER.size) if count else ()
+        except struct.error:
+            raise LinkError("a frame is shorter than its header") from None
+        if number != self._messages_received:
+            raise LinkError(f"expected message {self._messages_received} and got {number}")
+        self._messages_received += 1
+        body: bytes | bytearray = bytes(frame[_HEADER.size + 8 * count :])
+        if length > CHUNK_BYTES:
+            body, room = _allocate(length)
+            self._unfilled.append(room)
+        elif length != len(body):
+            raise LinkError("a message is not as long as its header says")
+        attachments = []
+        for size in sizes:
+            attachment, room = self._allocate(size)
+            attachments.append(attachment)
+            if size:
+                self._unfilled.append(room)
+        self._arriving = (body, attachments)
+
+    def close(self) -> None:
+        """Discards what is unsent. Stop watching the descriptors first."""
+        with self._lock:
+            self._closed = True
+            self._unsent.clear()
+        self._socket.close()
+
+    def _latch(self, pipe: Any) -> None:
+        # Left alone, a second peer would take over when the first goes.
+        if self._peer is None:
+            self._peer = pipe.id
+        else:
+            pipe.close()
+
+    def _removed(self, pipe: Any) -> None:
+        if pipe.id == self._peer and not self._closed:
+            self._on_down()
+
+
+_links: weakref.WeakSet[Link] = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """A forked child has nng's state without its threads, so any clean-up there would hang."""
+    atexit.unregister(pynng.nng._pynng_atexit)
+    for link in _links:
+        link._closed = True
+        link._lock = threading.Lock()
+        vars(link._socket).pop("_socket", None)
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
