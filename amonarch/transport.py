@@ -97,7 +97,9 @@ class Link:
                 parts.insert(0, memoryview(body))
             self._unsent.append(head)
             for part in parts:
-                self._unsent += (part[i : i + CHUNK_BYTES] for i in range(0, len(part), CHUNK_BYTES))
+                self._unsent += (
+                    part[i : i + CHUNK_BYTES] for i in range(0, len(part), CHUNK_BYTES)
+                )
             return self._flush()
 
     def flush(self) -> bool:
@@ -109,7 +111,9 @@ class Link:
         unsent = self._unsent
         while unsent:
             frame = unsent[0]
-            error = lib.nng_send(self._raw, ffi.from_buffer(frame), len(frame), lib.NNG_FLAG_NONBLOCK)
+            error = lib.nng_send(
+                self._raw, ffi.from_buffer(frame), len(frame), lib.NNG_FLAG_NONBLOCK
+            )
             if error == lib.NNG_EAGAIN:
                 return False
             if error:

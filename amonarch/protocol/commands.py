@@ -13,6 +13,7 @@ The two most frequent commands are bare, to keep them cheap:
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +64,8 @@ class OpSpec(NamedTuple):
 
     `outputs` follows the op's flattened returns, with `None` for those that get no ref.
     `overwrites` are the `writes` whose old values do not matter. `unchecked` are the outputs whose
-    size only the kernel knows. `source` says how to find an op that torch does not ship.
+    size only the kernel knows. `default_dtype` is set if the result depends on it. Unpickling
+    `source` defines an op that torch does not ship.
     """
 
     name: str
@@ -76,7 +78,7 @@ class OpSpec(NamedTuple):
     overwrites: tuple[int, ...]
     unchecked: tuple[int, ...]
     random: bool
-    default_dtype: torch.dtype
+    default_dtype: torch.dtype | None
     source: bytes | None
 
 
@@ -130,7 +132,10 @@ class Fetch(NamedTuple):
 
 
 class Promise(NamedTuple):
-    """What a function was said to return. A slot is `None` for an `OpaqueRef`."""
+    """What a function was said to return. A slot is `None` for an `OpaqueRef`.
+
+    With no slots, the call has one result, to wait for it by.
+    """
 
     skeleton: bytes
     slots: tuple[Output | None, ...]
@@ -193,6 +198,16 @@ class Reduce(NamedTuple):
     dims: tuple[str, ...]
     reduction: str
     scatter: bool
+
+
+def reduced_meta(meta: Meta, size: int, reduction: str, scatter: bool) -> Meta:
+    """What `Reduce` makes of a tensor, over a group of `size`."""
+    shape = meta.shape[1:] if scatter else meta.shape
+    if reduction == "stack":
+        shape = (size, *shape)
+    inexact = meta.dtype.is_floating_point or meta.dtype.is_complex
+    dtype = torch.float32 if reduction == "avg" and not inexact else meta.dtype
+    return Meta.contiguous(shape, dtype, meta.device)
 
 
 class Route(NamedTuple):
@@ -305,6 +320,19 @@ class AbortGroup(NamedTuple):
 
 class Exit(NamedTuple):
     """Finish what is queued, then say `Drained`."""
+
+
+def fill_arguments(value: Any, inputs: Sequence[Any], scalars: Sequence[Any]) -> Any:
+    """Part of an `OpSpec`'s arguments, with values in place of each `Input` and `Scalar`."""
+    if isinstance(value, Input):
+        return inputs[value.position]
+    if isinstance(value, Scalar):
+        return scalars[value.position]
+    if isinstance(value, list | tuple):
+        return [fill_arguments(item, inputs, scalars) for item in value]
+    if isinstance(value, dict):
+        return {name: fill_arguments(item, inputs, scalars) for name, item in value.items()}
+    return value
 
 
 def flatten_returns(returned: Any) -> list[Any]:

@@ -114,7 +114,7 @@ def check_plain(tensor: torch.Tensor) -> None:
         kind, remedy = f"sparse or opaque ({tensor.layout})", "call to_dense()"
     elif tensor.is_quantized:
         kind, remedy = "quantized", "call dequantize()"
-    elif hasattr(tensor, "__tensor_flatten__"):
+    elif hasattr(type(tensor), "__tensor_flatten__"):
         kind, remedy = type(tensor).__name__, "take the plain tensor out of it (to_local())"
     else:
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import types
@@ -110,3 +111,31 @@ def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> b
             return bool(a == b)
 
     return compare(a, b)
+
+
+def pickle_error(error: BaseException) -> bytes:
+    """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
+    texts = tuple(map(str, error.args))
+    for candidate in (error, _Bare(error, error.args, vars(error)), _Bare(error, texts, {})):
+        with contextlib.suppress(Exception):
+            payload: bytes = cloudpickle.dumps(candidate)
+            if str(pickle.loads(payload)) == str(error):
+                return payload
+    return b""
+
+
+class _Bare:
+    """Unpickles as an error that was made without its constructor."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+        self._parts = (type(error), args, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare_error, self._parts
+
+
+def _bare_error(kind: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error

@@ -10,7 +10,7 @@ from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor as fake_tensor
 from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._device import DeviceContext as DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _native: Any = _C
 
@@ -26,6 +26,8 @@ NoFunctionHooks = _native.DisableTorchFunction
 NoSubclassHooks = _native.DisableTorchFunctionSubclass
 NoDispatchHooks = _native._DisableTorchDispatch
 InferenceGuard = _native._InferenceMode
+
+no_dispatch_modes: Any = _disable_current_modes
 
 count_function_modes = _native._len_torch_function_stack
 function_mode_at = _native._get_function_stack_at
@@ -64,6 +66,11 @@ def schema_of(op: OpOverload) -> Any:
 def kernel_of(op: OpOverload) -> Any:
     """The op without its Python wrapper, which costs a microsecond."""
     return op._op
+
+
+def binding_spaces() -> tuple[Any, ...]:
+    """Where torch's C++ bindings of aten ops live."""
+    return _native._VariableFunctions, TensorBase, _native._nn
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -108,3 +115,8 @@ def gloo_backend(store: Any, rank: int, size: int, timeout: Any, host: str) -> A
 
 def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) -> Any:
     return backend._allgather_base(output, source)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a module keeps its own parameters, buffers and plain attributes."""
+    return module._parameters, module._buffers, vars(module)

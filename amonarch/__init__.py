@@ -1,0 +1,79 @@
+"""One async Python program drives PyTorch on many devices.
+
+The names in `__all__` are the public API. Submodules are internal.
+"""
+
+from amonarch.controller.future import Future
+from amonarch.errors import (
+    AmonarchError,
+    Borrowed,
+    Dropped,
+    LocalTensor,
+    MeshClosed,
+    MutatingBorrow,
+    RanksDisagree,
+    RemoteException,
+    RequiresGrad,
+    UsageError,
+    WorkerLost,
+    WouldDeadlock,
+    WrongMesh,
+    WrongStream,
+)
+from amonarch.launch.local import local_mesh
+from amonarch.protocol.opaque import OpaqueRef
+from amonarch.protocol.versions import VERSION
+from amonarch.tensors.activation import no_mesh, set_default_mesh
+from amonarch.tensors.borrow import Borrow
+from amonarch.tensors.collectives import reduce, reduce_
+from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
+from amonarch.tensors.mesh import DeviceMesh, RankStatus
+from amonarch.tensors.remote import Remote, remote
+from amonarch.tensors.scope import get_active_mesh
+from amonarch.tensors.stream import Stream, get_active_stream
+from amonarch.tensors.tensor import Tensor
+from amonarch.tensors.transfers import MeshSlice, slice_mesh, to_mesh
+from amonarch.tensors.upload import distribute
+
+__version__ = VERSION
+
+__all__ = [
+    "AmonarchError",
+    "Borrow",
+    "Borrowed",
+    "DeviceMesh",
+    "Dropped",
+    "Future",
+    "LocalTensor",
+    "MeshClosed",
+    "MeshSlice",
+    "MutatingBorrow",
+    "OpaqueRef",
+    "RankStatus",
+    "RanksDisagree",
+    "Remote",
+    "RemoteException",
+    "RequiresGrad",
+    "Stream",
+    "Tensor",
+    "UsageError",
+    "WorkerLost",
+    "WouldDeadlock",
+    "WrongMesh",
+    "WrongStream",
+    "distribute",
+    "fetch_all",
+    "fetch_shard",
+    "get_active_mesh",
+    "get_active_stream",
+    "inspect",
+    "local_mesh",
+    "no_mesh",
+    "ready",
+    "reduce",
+    "reduce_",
+    "remote",
+    "set_default_mesh",
+    "slice_mesh",
+    "to_mesh",
+]

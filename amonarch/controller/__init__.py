@@ -1,0 +1,1 @@
+"""The controller: plain state machines, and the asyncio shell that connects them to workers."""

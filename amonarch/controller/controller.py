@@ -1,0 +1,244 @@
+"""The outbox and the ledger behind one lock, for any thread to issue to."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+from amonarch.controller.failures import Failures, error_for
+from amonarch.controller.future import Future, settle
+from amonarch.controller.interrupts import Uninterrupted
+from amonarch.controller.ledger import Answers, Ledger, Question
+from amonarch.controller.outbox import Entry, Lane, Outbox, batches
+from amonarch.controller.output import Output
+from amonarch.controller.sites import Site
+from amonarch.errors import AmonarchError, MeshClosed
+from amonarch.protocol.commands import AbortGroup, AnyCommand, Fetch, Message, PeerLost
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.replies import LOST, Answer, Failed, Failure, GroupBroken, Printed, Progress
+
+T = TypeVar("T")
+
+
+class Network(Protocol):
+    """Whatever takes the controller's messages and feeds it the replies."""
+
+    def send(self, ranks: Sequence[int], message: Message) -> None: ...
+
+    def work_pending(self) -> None:
+        """Asks for `flush_due` to be called soon."""
+
+    def stop(self, *, drain: bool) -> Future[None]: ...
+
+
+class Controller:
+    def __init__(self, layout: Layout, network: Network) -> None:
+        self.layout = layout
+        self.network = network
+        self.new_id = itertools.count().__next__
+        self.closed: str | None = None
+        self._lock = threading.RLock()
+        self._window = threading.Condition(self._lock)
+        self._outbox = Outbox()
+        self._ledger = Ledger(len(layout.ranks))
+        self._failures = Failures()
+        self._output = Output(self.coords_of)
+        self._control_idents = itertools.count(-2, -1)
+        self._epoch = 0
+        self._flushing = False
+
+    def coords_of(self, rank: int) -> str:
+        return ", ".join(f"{name}={at}" for name, at in self.layout.coords(rank).items())
+
+    def lane(self, ranks: Sequence[int], stream: str) -> Lane:
+        with self._lock:
+            return self._outbox.lane_for(ranks, stream)
+
+    def check_open(self) -> None:
+        if self.closed is not None:
+            raise MeshClosed(self.closed)
+
+    def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
+        """The short path, for one command that carries no data."""
+        outbox = self._outbox
+        with self._lock:
+            if lane is not outbox.lane:
+                self.check_open()
+                outbox.turn_to(lane)
+                self.network.work_pending()
+            lane.pending.append((command, site))
+            outbox.room -= 1
+            if outbox.room <= 0:
+                self._flush(steady=True)
+                self._wait_for_room(lane)
+
+    def submit(self, entries: Sequence[Entry], future: Future[Any] | None = None) -> None:
+        """Issues all of `entries` in one batch. `future` gets the answers to their fetches."""
+        self.submit_asking(
+            entries, {} if future is None else dict.fromkeys(_fetches(entries), future)
+        )
+
+    def submit_asking(
+        self, entries: Sequence[Entry], askers: dict[int, Future[Any]], *, now: bool = False
+    ) -> None:
+        """`askers` maps the positions of fetches to the futures that wait for them."""
+        outbox = self._outbox
+        with self._lock:
+            self.check_open()
+            with Uninterrupted():
+                parts: dict[Future[Any], dict[int, Sequence[int]]] = {}
+                for position, entry in enumerate(entries):
+                    outbox.add(entry)
+                    if position in askers:
+                        outbox.seal()
+                        part = parts.setdefault(askers[position], {})
+                        part[outbox.next_ident - 1] = entry.lane.ranks
+                for future, part in parts.items():
+                    self._deliver(self._ledger.asked(Question(future, part)))
+                if not (now or askers or outbox.room <= 0):
+                    self.network.work_pending()
+                    return
+                self._send_batches(steady=not askers)
+            for lane in {entry.lane for entry in entries}:
+                self._wait_for_room(lane)
+
+    def future(self, finish: Callable[[Answers], T]) -> Future[T]:
+        """A future of `finish(answers)`, with one dict from rank to answer for each fetch."""
+
+        def conclude(outcome: Question | AmonarchError) -> T:
+            if isinstance(outcome, AmonarchError):
+                raise outcome
+            if outcome.failure is not None:
+                raise self._error_for(outcome.failure)
+            return finish(list(outcome.answers.values()))
+
+        return Future(conclude)
+
+    def ask(
+        self,
+        ranks: Sequence[int],
+        message: Callable[[int], Message],
+        finish: Callable[[Answers], T],
+    ) -> Future[T]:
+        """Sends a message that overtakes queued work, and that each rank answers."""
+        future = self.future(finish)
+        with self._lock, Uninterrupted():
+            self.check_open()
+            self._send_batches(steady=False)
+            ident = next(self._control_idents)
+            self._deliver(self._ledger.asked(Question(future, {ident: ranks})))
+            self.network.send(ranks, message(ident))
+        return future
+
+    def flush_due(self) -> bool:
+        """Sends what is pending, for the network's timer. False if there was no work."""
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            busy = self._outbox.lane is not None
+            self._send_batches(steady=busy)
+            return busy
+        finally:
+            self._lock.release()
+
+    def _flush(self, *, steady: bool) -> None:
+        with Uninterrupted():
+            self._send_batches(steady=steady)
+
+    def _send_batches(self, *, steady: bool) -> None:
+        if self._flushing:  # a user's finalizer issued work in the middle of a flush
+            self.network.work_pending()
+            return
+        self._flushing = True
+        try:
+            runs = self._outbox.take(steady=steady)
+            if runs and self.closed is None:
+                for run in runs:
+                    self._ledger.sent(run)
+                for ranks, batch in batches(runs, self._epoch):
+                    self.network.send(ranks, batch)
+        finally:
+            self._flushing = False
+
+    def _wait_for_room(self, lane: Lane) -> None:
+        while self._ledger.window_is_full(lane):
+            self._window.wait()
+
+    def received(
+        self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Printed
+    ) -> None:
+        if isinstance(reply, Printed):
+            self._output.add(rank, reply)
+            return
+        with self._lock:
+            if isinstance(reply, Answer):
+                self._deliver(self._ledger.answered(rank, reply.ident, reply.value))
+            elif isinstance(reply, Progress):
+                self._ledger.progressed(rank, reply.first_uncompleted_ident)
+                self._window.notify_all()
+            elif isinstance(reply, Failed):
+                self._note(reply.failure)
+            else:
+                self._epoch += 1
+                self.network.send(reply.members, AbortGroup(reply, self._epoch))
+
+    def worker_lost(self, rank: int, why: str) -> None:
+        with self._lock:
+            failure = Failure(LOST, rank, why)
+            self._note(failure)
+            self._deliver(self._ledger.worker_lost(failure))
+            self._window.notify_all()
+            self.network.send(self.layout.ranks, PeerLost(failure))
+
+    def refuse_more(self, why: str) -> None:
+        """Sends what is pending, and makes later use raise `MeshClosed`."""
+        with self._lock:
+            if self.closed is None:
+                self._flush(steady=False)
+                self.closed = why
+
+    def stopped(self, why: str) -> None:
+        """No reply will come any more."""
+        with self._lock:
+            self.closed = self.closed or why
+            self._outbox.take(steady=False)
+            for question in self._ledger.closed():
+                settle(question.asker, MeshClosed(why))
+            self._window.notify_all()
+
+    def disown(self) -> None:
+        """In a forked child, where the lock's holder may not exist."""
+        self._lock = threading.RLock()
+        self._outbox.lane = None
+        self.closed = "this process was forked from the mesh's owner; use the mesh in the parent"
+
+    def raise_unseen(self) -> None:
+        with self._lock:
+            unseen = self._failures.take_unseen()
+        if unseen:
+            failure, site = unseen[0]
+            error = error_for(failure, site, self.coords_of(failure.rank))
+            others = f", nor {len(unseen) - 1} later" if len(unseen) > 1 else ""
+            error.add_note(f"Nothing awaited this failure{others}, so it is raised at close.")
+            raise error
+
+    def _note(self, failure: Failure) -> None:
+        self._failures.note(failure, self._ledger.site_of(failure.rank, failure.ident))
+
+    def _error_for(self, failure: Failure) -> AmonarchError:
+        with self._lock:
+            self._note(failure)  # a peer may have passed it on before its own rank reported it
+            site = self._failures.reveal(failure)
+        return error_for(failure, site, self.coords_of(failure.rank))
+
+    @staticmethod
+    def _deliver(questions: list[Question]) -> None:
+        for question in questions:
+            future, question.asker = question.asker, None
+            settle(future, question)
+
+
+def _fetches(entries: Sequence[Entry]) -> list[int]:
+    return [position for position, entry in enumerate(entries) if type(entry.command) is Fetch]

@@ -1,0 +1,63 @@
+"""Failures that workers reported: the line behind each, and whether the user has seen it."""
+
+from __future__ import annotations
+
+import pickle
+
+from amonarch.controller.sites import Site, describe
+from amonarch.errors import AmonarchError, RemoteException, WorkerLost
+from amonarch.protocol.replies import LOST, Failure
+
+_REMEMBERED = 10_000
+_UNSEEN = 64
+
+
+def _key(failure: Failure) -> tuple[int, int]:
+    """One command that fails on several ranks is one failure."""
+    return failure.ident, failure.rank if failure.ident == LOST else 0
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._sites: dict[tuple[int, int], Site | None] = {}
+        self._unseen: dict[tuple[int, int], tuple[Failure, Site | None]] = {}
+
+    def note(self, failure: Failure, site: Site | None) -> None:
+        key = _key(failure)
+        if key in self._sites or (site is None and failure.ident != LOST):
+            return
+        self._sites[key] = site
+        if len(self._sites) > _REMEMBERED:
+            del self._sites[next(iter(self._sites))]
+        if len(self._unseen) < _UNSEEN:
+            self._unseen[key] = (failure, site)
+
+    def reveal(self, failure: Failure) -> Site | None:
+        """Marks the failure as seen."""
+        _, site = self._unseen.pop(_key(failure), (failure, self._sites.get(_key(failure))))
+        return site
+
+    def take_unseen(self) -> list[tuple[Failure, Site | None]]:
+        unseen, self._unseen = self._unseen, {}
+        return [unseen[key] for key in sorted(unseen)]
+
+
+def error_for(failure: Failure, site: Site | None, coords: str) -> AmonarchError:
+    who = f"rank {failure.rank} ({coords})"
+    if failure.ident == LOST:
+        return WorkerLost(
+            f"{who} {failure.text}\nMeshes without this rank still work; "
+            "for the rest, start a new mesh.",
+            failure.rank,
+        )
+    try:
+        original = pickle.loads(failure.exception)
+    except Exception:
+        original = RuntimeError(failure.text.rstrip().rpartition("\n")[2])
+    issued = describe(site) if site else "  (a line that is no longer remembered)"
+    return RemoteException(
+        f"{who} failed: {type(original).__name__}: {original}\n\n"
+        f"The controller issued the work at:\n{issued}\n\nOn the worker:\n{failure.text.rstrip()}",
+        failure.rank,
+        original,
+    )

@@ -1,0 +1,219 @@
+"""A result that is on its way, for any thread and any event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import sys
+import threading
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, TypeVar
+
+from amonarch.controller.task_modes import parked
+
+T = TypeVar("T")
+
+_log = logging.getLogger("amonarch")
+_PENDING: Any = object()
+_CANCELLED: Any = object()
+
+
+class Future(Generic[T]):
+    """Work that is under way. Await it, or call `result()`, as often as you like.
+
+    It does not declare itself one of asyncio's futures, so `wait_for` and `gather` wrap it in a
+    task, and a timeout cancels that task alone.
+    """
+
+    def __init__(
+        self, finish: Callable[[Any], T], before_blocking: Callable[[], None] | None = None
+    ):
+        # `finish` turns the outcome into a result or an error. It runs in the consumer's thread,
+        # so a failure counts as seen only when somebody looks.
+        self._finish: Callable[[Any], T] | None = finish
+        self._before_blocking = before_blocking
+        self._outcome: Any = _PENDING
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self._lock = threading.Lock()
+        self._finishing = threading.RLock()
+        self._listeners: list[tuple[Any, Callable[[], None]]] = []
+
+    def __repr__(self) -> str:
+        state = "cancelled" if self.cancelled() else "done" if self.done() else "pending"
+        return f"<amonarch.Future {state}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Future cannot be pickled or sent to a worker; await it first")
+
+    def done(self) -> bool:
+        return self._outcome is not _PENDING
+
+    def cancelled(self) -> bool:
+        return self._outcome is _CANCELLED
+
+    def cancel(self, msg: object = None) -> bool:
+        """Drops the answer. The work goes on."""
+        return self._settle(_CANCELLED)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Blocks this thread until the result is there."""
+        error = self.exception(timeout)
+        if error is None:
+            value: T = self._value
+            return value
+        try:
+            raise error.with_traceback(None)
+        finally:
+            del error, self  # or the traceback would hold the caller's tensors in a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Blocks this thread until the work has succeeded or failed."""
+        if self._outcome is _PENDING:
+            self._block(timeout)
+        if self._outcome is _CANCELLED:
+            raise asyncio.CancelledError
+        with self._finishing:
+            if self._finish is not None:
+                try:
+                    self._value = self._finish(self._outcome)
+                except Exception as error:
+                    self._error = error
+                self._finish = self._outcome = None
+        return self._error
+
+    def add_done_callback(
+        self, callback: Callable[[Future[T]], object], *, context: contextvars.Context | None = None
+    ) -> None:
+        """Runs `callback(self)` on the caller's loop, or on a new thread if there is none."""
+        schedule = _scheduler() or _on_new_thread
+        run = (contextvars.copy_context() if context is None else context).run
+        self._listen(callback, lambda: schedule(lambda: run(callback, self)))
+
+    def remove_done_callback(self, callback: object) -> int:
+        with self._lock:
+            before = len(self._listeners)
+            self._listeners = [pair for pair in self._listeners if pair[0] != callback]
+            return before - len(self._listeners)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._outcome is _PENDING:
+            woken, wake = _waiter()
+            self._listen(wake, wake)
+            try:
+                with parked():
+                    yield from woken.__await__()
+            except BaseException:
+                self.remove_done_callback(wake)
+                raise
+        try:
+            return self.result()
+        finally:
+            del self
+
+    def _settle(self, outcome: Any) -> bool:
+        with self._lock:
+            if self._outcome is not _PENDING:
+                return False
+            self._outcome = outcome
+            listeners, self._listeners = self._listeners, []
+        for _, notify in listeners:
+            # A listener's loop may have been closed since.
+            with contextlib.suppress(RuntimeError):
+                notify()
+        return True
+
+    def _listen(self, name: object, notify: Callable[[], None]) -> None:
+        with self._lock:
+            if self._outcome is _PENDING:
+                self._listeners.append((name, notify))
+                return
+        notify()
+
+    def _block(self, timeout: float | None) -> None:
+        settled = threading.Lock()
+        settled.acquire()
+        self._listen(settled, settled.release)
+        try:
+            if timeout is not None:
+                if not settled.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
+                    raise TimeoutError(f"no result after {timeout} s; the work goes on")
+                return
+            while self._outcome is _PENDING:
+                if self._before_blocking is not None:
+                    self._before_blocking()
+                settled.acquire(timeout=0.25)
+        finally:
+            self.remove_done_callback(settled)
+
+
+def settle(future: Future[Any], outcome: Any) -> None:
+    future._settle(outcome)
+
+
+def on_settled(future: Future[Any], notify: Callable[[], None]) -> None:
+    """Calls `notify` on whichever thread settles the future."""
+    future._listen(notify, notify)
+
+
+def combine(parts: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:
+    """A future of `finish` applied to the results of all `parts`."""
+    whole: Future[T] = Future(lambda _: finish([part.result() for part in parts]))
+
+    def check() -> None:
+        if all(part.done() for part in parts):
+            settle(whole, None)
+
+    for part in parts:
+        on_settled(part, check)
+    check()
+    return whole
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _scheduler() -> Callable[[Callable[[], object]], object] | None:
+    """How another thread runs a function on the caller's loop."""
+    if (loop := _running_loop()) is not None:
+        return loop.call_soon_threadsafe
+    if (trio := sys.modules.get("trio")) is not None:
+        with contextlib.suppress(RuntimeError):
+            run_soon = trio.lowlevel.current_trio_token().run_sync_soon
+            return lambda callback: run_soon(_guarded, callback)
+    return None
+
+
+def _on_new_thread(callback: Callable[[], object]) -> None:
+    # Not the controller's thread: a callback that blocked there would stop every message.
+    threading.Thread(target=_guarded, args=(callback,), name="amonarch-callback").start()
+
+
+def _guarded(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        _log.exception("a Future's callback raised")
+
+
+def _waiter() -> tuple[Any, Callable[[], Any]]:
+    """An awaitable of the caller's loop, and a function that wakes it from any thread."""
+    if (loop := _running_loop()) is not None:
+        woken = loop.create_future()
+        return woken, lambda: loop.call_soon_threadsafe(_wake, woken)
+    schedule = _scheduler()
+    if schedule is None:
+        raise RuntimeError("a Future can be awaited under asyncio or trio; else call result()")
+    event = sys.modules["trio"].Event()
+    return event.wait(), lambda: schedule(event.set)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,148 @@
+"""What was sent and is not finished, and who waits for an answer. No I/O and no locks."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from amonarch.controller.outbox import Lane, Run
+from amonarch.controller.sites import Site
+from amonarch.protocol.replies import Failure
+
+WINDOW_COMMANDS = 1 << 16
+WINDOW_BYTES = 256 << 20
+
+Answers = list[dict[int, Any]]
+
+
+class _Span(NamedTuple):
+    first: int
+    nbytes: int
+    sites: list[Site]
+
+
+class _Backlog:
+    """The unfinished work of one stream on one rank. It alone keeps that work's history."""
+
+    def __init__(self) -> None:
+        self.spans: deque[_Span] = deque()
+        self.commands = 0
+        self.nbytes = 0
+
+    def add(self, span: _Span) -> None:
+        self.spans.append(span)
+        self.commands += len(span.sites)
+        self.nbytes += span.nbytes
+
+    def trim(self, first_uncompleted_ident: int) -> None:
+        spans = self.spans
+        while spans and spans[0].first + len(spans[0].sites) <= first_uncompleted_ident:
+            span = spans.popleft()
+            self.commands -= len(span.sites)
+            self.nbytes -= span.nbytes
+
+    @property
+    def full(self) -> bool:
+        # The newest span is left out, so that one oversized message does not hold its sender.
+        if not self.spans:
+            return False
+        newest = self.spans[-1]
+        return (
+            self.commands - len(newest.sites) > WINDOW_COMMANDS
+            or self.nbytes - newest.nbytes > WINDOW_BYTES
+        )
+
+
+class Question:
+    """Answers that `asker` waits for: from each rank of each part."""
+
+    def __init__(self, asker: Any, parts: Mapping[int, Sequence[int]]) -> None:
+        self.asker = asker
+        self.parts = parts
+        self.answers: dict[int, dict[int, Any]] = {ident: {} for ident in parts}
+        self.failure: Failure | None = None
+        self.missing = sum(map(len, parts.values()))
+
+    def waits_for(self, rank: int) -> bool:
+        return any(
+            rank in ranks and rank not in self.answers[ident] for ident, ranks in self.parts.items()
+        )
+
+
+class Ledger:
+    """Events go in, and the questions that they settle come out."""
+
+    def __init__(self, size: int) -> None:
+        self.lost: dict[int, Failure] = {}
+        self._backlogs: list[dict[str, _Backlog]] = [{} for _ in range(size)]
+        self._questions: dict[int, Question] = {}
+
+    def sent(self, run: Run) -> None:
+        if not run.sites:
+            return
+        span, stream = _Span(run.first, run.nbytes, run.sites), run.lane.stream
+        for rank in run.lane.ranks:
+            if rank not in self.lost:
+                backlogs = self._backlogs[rank]
+                if stream not in backlogs:
+                    backlogs[stream] = _Backlog()
+                backlogs[stream].add(span)
+
+    def progressed(self, rank: int, first_uncompleted_ident: Mapping[str, int]) -> None:
+        for stream, backlog in self._backlogs[rank].items():
+            backlog.trim(first_uncompleted_ident.get(stream, 0))
+
+    def window_is_full(self, lane: Lane) -> bool:
+        backlogs = (self._backlogs[rank].get(lane.stream) for rank in lane.ranks)
+        return any(backlog is not None and backlog.full for backlog in backlogs)
+
+    def site_of(self, rank: int, ident: int) -> Site | None:
+        """Known until the rank reports that it is past the command."""
+        for backlog in self._backlogs[rank].values():
+            for span in backlog.spans:
+                if 0 <= ident - span.first < len(span.sites):
+                    return span.sites[ident - span.first]
+        return None
+
+    def asked(self, question: Question) -> list[Question]:
+        for rank, failure in self.lost.items():
+            if question.waits_for(rank):
+                question.failure = failure
+                return [question]
+        self._questions.update(dict.fromkeys(question.parts, question))
+        return [] if question.missing else [question]
+
+    def answered(self, rank: int, ident: int, value: Any) -> list[Question]:
+        """A failure waits for the other ranks too: one of them may know an earlier cause."""
+        question = self._questions.get(ident)
+        if question is None:
+            return []
+        if isinstance(value, Failure) and (question.failure is None or value < question.failure):
+            question.failure = value
+        question.answers[ident][rank] = value
+        question.missing -= 1
+        return [] if question.missing else self._settle([question])
+
+    def worker_lost(self, failure: Failure) -> list[Question]:
+        self.lost[failure.rank] = failure
+        self._backlogs[failure.rank].clear()
+        doomed = [question for question in self._open() if question.waits_for(failure.rank)]
+        for question in doomed:
+            question.failure = failure
+        return self._settle(doomed)
+
+    def closed(self) -> list[Question]:
+        for backlogs in self._backlogs:
+            backlogs.clear()
+        return self._settle(self._open())
+
+    def _open(self) -> list[Question]:
+        return list(dict.fromkeys(self._questions.values()))
+
+    def _settle(self, questions: Iterable[Question]) -> list[Question]:
+        settled = list(questions)
+        for question in settled:
+            for ident in question.parts:
+                del self._questions[ident]
+        return settled

@@ -1,0 +1,126 @@
+"""Values on the workers, and who may touch them. No I/O and no locks."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from amonarch.controller.outbox import Lane
+from amonarch.controller.sites import Site, describe
+from amonarch.errors import Borrowed, Dropped, MutatingBorrow
+
+
+class Ref:
+    """Keeps one entry of the workers' tables alive.
+
+    `storage` stays `None` until the value is aliased or restricted, which most never are.
+    `signature` is for the layer above.
+    """
+
+    __slots__ = ("__weakref__", "id", "release", "signature", "storage")
+
+    def __init__(self, id: int, release: Callable[[int], None], signature: Any) -> None:
+        self.id = id
+        self.release = release
+        self.signature = signature
+        self.storage: Storage | None = None
+
+    def __del__(self) -> None:
+        # The collector may call this halfway through encoding a batch:
+        # a lock could deadlock there, and a send could reorder commands.
+        try:
+            if self.storage is not None:
+                self.storage.members.discard(self.id)
+            self.release(self.id)
+        except AttributeError:  # Ctrl-C came before `__init__` ended
+            pass
+
+    def shared_storage(self) -> Storage:
+        if self.storage is None:
+            Storage().admit(self)
+        assert self.storage is not None
+        return self.storage
+
+
+class Storage:
+    """A tensor and its aliases on one stream. Ops skip all checks unless it is `guarded`.
+
+    `loans` are those made of it, and `loan` is the one through which this stream has it.
+    `constant` is its value, if the controller knows it. `capture` is the open block that wrote it.
+    """
+
+    __slots__ = ("capture", "constant", "dropped", "guarded", "loan", "loans", "members")
+
+    def __init__(self) -> None:
+        self.members: set[int] = set()
+        self.guarded = False
+        self.dropped: tuple[str, Site] | None = None
+        self.loans: tuple[Loan, ...] = ()
+        self.loan: Loan | None = None
+        self.constant: Any = None
+        self.capture: Any = None
+
+    def admit(self, ref: Ref) -> None:
+        ref.storage = self
+        self.members.add(ref.id)
+
+    def update(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            setattr(self, name, value)
+        self.guarded = bool(
+            self.dropped or self.loans or self.loan or self.capture or self.constant is not None
+        )
+
+    def check_read(self, name: str) -> None:
+        if self.dropped:
+            why, site = self.dropped
+            raise Dropped(f"{name} is gone: {why}\n{describe(site)}")
+        for loan in self.loans:
+            if loan.mutable:
+                raise loan.still_out(name)
+
+    def check_write(self, name: str) -> None:
+        self.check_read(name)
+        for loan in (*self.loans, self.loan):
+            if loan is not None and not loan.mutable:
+                raise MutatingBorrow(
+                    f"{name} cannot be written while it is shared with stream "
+                    f"{loan.borrower.stream!r}. Call drop() on the borrow first, or borrow with "
+                    f"mutable=True and write there. It was borrowed at:\n{describe(loan.site)}"
+                )
+
+
+class Phase(enum.Enum):
+    LENT = enum.auto()
+    IN_USE = enum.auto()
+    RETURNED = enum.auto()
+
+
+class Loan:
+    """`owned`, lent from one lane to another. `offer` and `end` are its refs on the two streams.
+
+    `saved` says that autograd may need the lent tensor after the loan is returned.
+    """
+
+    def __init__(
+        self, owned: Ref, owner: Lane, borrower: Lane, offer: Ref, end: Ref, lent: int, site: Site
+    ) -> None:
+        self.owned: Ref | None = owned
+        self.owner = owner
+        self.borrower = borrower
+        self.offer = offer
+        self.end = end
+        self.lent = lent
+        self.site = site
+        self.mutable = False
+        self.phase = Phase.LENT
+        self.uses = 0
+        self.saved = False
+        self.capture: Any = None
+
+    def still_out(self, name: str) -> Borrowed:
+        return Borrowed(
+            f"{name} is lent to stream {self.borrower.stream!r}. Call drop() on the borrow first, "
+            f"or use the lent tensor on that stream. It was borrowed at:\n{describe(self.site)}"
+        )

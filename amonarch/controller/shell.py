@@ -1,0 +1,312 @@
+"""The controller's own event loop: links, the batch timer, liveness, start and stop."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import anyio
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future, on_settled, settle
+from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
+from amonarch.protocol.codec import decode, encode
+from amonarch.protocol.commands import Exit, Message
+from amonarch.protocol.data import landing_zone
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.replies import Crashed, Drained, Hello
+from amonarch.protocol.versions import versions
+from amonarch.transport import Link
+
+_SHORTEST_TICK = 0.001
+_LONGEST_TICK = 0.016
+_IDLE_TICK = 0.1
+_EXIT_CODE_PATIENCE = 0.3
+_CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
+
+
+class Launcher(Protocol):
+    """Starts, watches and ends the worker processes."""
+
+    def address(self, rank: int) -> str: ...
+
+    async def run(self, exited: Callable[[int, str], None]) -> None:
+        """Reports each worker's exit. When cancelled, ends the rest."""
+
+    def is_running(self, rank: int) -> bool:
+        """Whether a silent worker is known to be merely busy."""
+
+    def end(self, rank: int) -> None: ...
+
+    def epitaph(self, rank: int) -> str:
+        """Where the worker ran, and its last output."""
+
+
+class _Peer:
+    def __init__(self, rank: int, link: Link) -> None:
+        self.rank = rank
+        self.link = link
+        self.greeted = False
+        self.drained = False
+        self.lost = False
+        self.frames_at_last_check = 0
+        self.silence = 0.0
+
+
+class Shell:
+    def __init__(self, layout: Layout, launcher: Launcher, lost_after: float) -> None:
+        self.controller = Controller(layout, self)
+        self.started: Future[None] = Future(_raise_if_error)
+        self._stopped: Future[None] = Future(_raise_if_error)
+        self._launcher = launcher
+        self._lost_after = lost_after
+        self._peers: list[_Peer] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stop: anyio.Event | None = None
+        self._stopping = False
+        self._draining = False
+        self._start_error: AmonarchError | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._tick_length = _SHORTEST_TICK
+        self._last_work = 0.0
+        self._idle = False
+        self._thread = threading.Thread(target=self._run, name="amonarch-controller", daemon=True)
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            _live.add(self)
+            self._thread.start()
+
+    @property
+    def frames(self) -> tuple[int, int]:
+        """Frames sent and received so far, over all links."""
+        links = [peer.link for peer in self._peers]
+        return sum(link.frames_sent for link in links), sum(link.frames_received for link in links)
+
+    def send(self, ranks: Sequence[int], message: Message) -> None:
+        body, attachments = encode(message)
+        for rank in ranks:
+            peer = self._peers[rank]
+            if not peer.lost and not peer.link.send(body, attachments):
+                self._soon(self._send_rest, peer)
+
+    def work_pending(self) -> None:
+        if self._idle:
+            self._idle = False
+            self._soon(self._wake)
+
+    def stop(self, *, drain: bool) -> Future[None]:
+        """Stops the workers. With `drain`, first lets them finish, and raises what went unseen."""
+        self.controller.refuse_more(_CLOSED)
+        if drain and self.started.done():
+            self._soon(self._drain)
+        else:
+            self._stopping = True
+            self._soon(self._halt)
+
+        def finish(_: None) -> None:
+            _live.discard(self)
+            if drain:
+                self.controller.raise_unseen()
+
+        if not drain:
+            on_settled(self._stopped, lambda: _live.discard(self))
+        future = Future(finish)
+        on_settled(self._stopped, lambda: settle(future, None))
+        return future
+
+    def _soon(self, callback: Callable[..., None], *args: Any) -> None:
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has ended
+                self._loop.call_soon_threadsafe(callback, *args)
+
+    def _run(self) -> None:
+        why = _CLOSED
+        try:
+            anyio.run(self._main)
+        except BaseException:
+            why = f"the controller stopped on an error; start a new mesh.\n{traceback.format_exc()}"
+        self.controller.stopped(why)
+        if not self.started.done():
+            _live.discard(self)
+        settle(self.started, self._start_error or MeshClosed(why))
+        settle(self._stopped, None)
+
+    async def _main(self) -> None:
+        self._stop = anyio.Event()
+        self._loop = loop = asyncio.get_running_loop()
+        faults: list[BaseException] = []
+
+        def on_fault(_: object, context: dict[str, Any]) -> None:
+            faults.append(context.get("exception") or RuntimeError(context["message"]))
+            self._halt()
+
+        loop.set_exception_handler(on_fault)
+        with contextlib.ExitStack() as links:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._launcher.run, self._lose)
+                tasks.start_soon(self._watch_silence)
+                for rank in self.controller.layout.ranks:
+                    links.callback(self._disconnect, self._connect(rank))
+                self._tick()
+                if not self._stopping:
+                    await self._stop.wait()
+                self._stopping = True
+                tasks.cancel_scope.cancel()
+        if faults:
+            raise faults[0]
+
+    def _connect(self, rank: int) -> _Peer:
+        assert self._loop is not None
+        link = Link(functools.partial(self._soon, self._link_down, rank), landing_zone)
+        peer = _Peer(rank, link)
+        self._peers.append(peer)
+        link.listen(self._launcher.address(rank))
+        self._loop.add_reader(link.readable_fd, self._receive, peer)
+        return peer
+
+    def _disconnect(self, peer: _Peer) -> None:
+        assert self._loop is not None
+        if not peer.lost:
+            peer.lost = True
+            self._loop.remove_reader(peer.link.readable_fd)
+            self._loop.remove_reader(peer.link.writable_fd)
+            peer.link.close()
+
+    def _send_rest(self, peer: _Peer) -> None:
+        assert self._loop is not None
+        if peer.lost:
+            return
+        if peer.link.flush():
+            self._loop.remove_reader(peer.link.writable_fd)
+        else:
+            self._loop.add_reader(peer.link.writable_fd, self._send_rest, peer)
+
+    def _receive(self, peer: _Peer) -> None:
+        for body, attachments in peer.link.receive():
+            reply = decode(body, attachments)
+            if isinstance(reply, Hello):
+                self._greet(peer, reply)
+            elif isinstance(reply, Drained):
+                peer.drained = True
+                self._halt_if_drained()
+            elif isinstance(reply, Crashed):
+                self._lose(peer.rank, f"hit a fault in amonarch:\n{reply.traceback}")
+            else:
+                self.controller.received(peer.rank, reply)
+
+    def _greet(self, peer: _Peer, hello: Hello) -> None:
+        if hello.versions != versions():
+            self._lose(peer.rank, f"runs {hello.versions}, and the controller {versions()}")
+            return
+        peer.greeted = True
+        if all(other.greeted for other in self._peers):
+            settle(self.started, None)
+
+    def _link_down(self, rank: int) -> None:
+        assert self._loop is not None
+        self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, rank, "closed its connection")
+
+    def _lose(self, rank: int, how: str) -> None:
+        peer = self._peers[rank]
+        self._receive(peer)  # its last words may explain it
+        if peer.lost or self._stopping:
+            return
+        self._disconnect(peer)
+        why = f"{how} {self._launcher.epitaph(rank)}"
+        self._launcher.end(rank)
+        if self.started.done():
+            self.controller.worker_lost(rank, why)
+            self._halt_if_drained()
+        elif self._start_error is None:
+            self._start_error = WorkerLost(f"rank {rank} could not start: it {why}", rank)
+            self._halt()
+
+    async def _watch_silence(self) -> None:
+        # Counted in checks rather than by the clock, so that a controller which was itself held
+        # up blames nobody.
+        interval = min(0.25, self._lost_after / 4)
+        while True:
+            await anyio.sleep(interval)
+            for peer in self._peers:
+                heard = peer.link.frames_received != peer.frames_at_last_check
+                peer.frames_at_last_check = peer.link.frames_received
+                peer.silence = 0 if heard or peer.lost else peer.silence + interval
+                overdue = peer.silence + interval >= self._lost_after
+                if overdue and not self._launcher.is_running(peer.rank):
+                    self._lose(peer.rank, f"was silent for {self._lost_after:g} s (lost_after)")
+
+    def _wake(self) -> None:
+        assert self._timer is not None
+        self._timer.cancel()
+        self._tick_length = _SHORTEST_TICK
+        self._tick()
+
+    def _tick(self) -> None:
+        assert self._loop is not None
+        now = time.monotonic()
+        # Set before the flush: work that this flush misses will then wake us.
+        self._idle = now - self._last_work > _IDLE_TICK
+        if self.controller.flush_due():
+            self._idle, self._last_work = False, now
+            delay, self._tick_length = self._tick_length, min(2 * self._tick_length, _LONGEST_TICK)
+        else:
+            self._tick_length = _SHORTEST_TICK
+            delay = _IDLE_TICK if self._idle else _SHORTEST_TICK
+        self._timer = self._loop.call_later(delay, self._tick)
+
+    def _drain(self) -> None:
+        if not self._draining:
+            self._draining = True
+            self.send(self.controller.layout.ranks, Exit())
+            self._halt_if_drained()
+
+    def _halt_if_drained(self) -> None:
+        if self._draining and all(peer.drained or peer.lost for peer in self._peers):
+            self._halt()
+
+    def _halt(self) -> None:
+        assert self._stop is not None
+        self._stop.set()
+
+
+def _raise_if_error(outcome: AmonarchError | None) -> None:
+    if outcome is not None:
+        raise outcome
+
+
+_live: set[Shell] = set()
+
+
+def _close_at_exit() -> None:
+    """A script that never closes its mesh still finishes its work, and still hears of failures."""
+    crashed = hasattr(sys, "last_value")
+    failed = False
+    for shell in list(_live):
+        try:
+            shell.stop(drain=not crashed).result()
+        except AmonarchError:
+            traceback.print_exc()
+            failed = True
+    if failed:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(1)  # an exit handler has no other way to set the status
+
+
+def _disown_after_fork() -> None:
+    while _live:
+        _live.pop().controller.disown()
+
+
+atexit.register(_close_at_exit)
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,1 @@
+"""Ways to start workers and get a mesh over them."""

@@ -1,0 +1,1 @@
+"""What users hold: meshes, streams, tensors and remote functions, turned into commands."""

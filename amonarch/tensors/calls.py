@@ -1,0 +1,254 @@
+"""One call of a function on the workers, and the ways in which its results come back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import cloudpickle
+import torch
+
+from amonarch.controller.future import Future
+from amonarch.controller.ledger import Answers
+from amonarch.controller.outbox import Entry
+from amonarch.controller.refs import Ref
+from amonarch.controller.sites import caller
+from amonarch.controller.task_modes import DEVICE_TYPES
+from amonarch.errors import RequiresGrad, UsageError
+from amonarch.protocol.commands import Call, Fetch, FunctionSpec, Modes, Promise, Returns, Unbundle
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.objects import fill, lift, match, outline
+from amonarch.protocol.torch_private import bump_versions
+from amonarch.tensors.capture import Step, open_capture, refuse_read
+from amonarch.tensors.fetch import disagreement
+from amonarch.tensors.issue import check_access, forget_constant, submit, tracks_grad
+from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
+from amonarch.tensors.rng import draw_seed
+from amonarch.tensors.traits import Traits
+
+_DEFINED_FUNCTIONS = 256
+
+HANDLE_TYPES = (Handle, OpaqueHandle)
+
+
+def pickled(what: str, obj: Any) -> tuple[bytes, list[Any]]:
+    """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
+    try:
+        return lift(obj, HANDLE_TYPES)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to the workers: {_culprit(obj)} does not pickle ({error}). "
+            "Make it inside the function, and keep it on the workers with an OpaqueRef"
+        ) from error
+
+
+def _culprit(obj: Any) -> str:
+    """The object that the pickler failed on, with the names under which it was held."""
+    seen: list[Any] = []
+
+    class Tracer(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, HANDLE_TYPES):
+                return int, ()
+            seen.append(value)
+            return super().reducer_override(value)
+
+    try:
+        Tracer(io.BytesIO()).dump(obj)
+    except Exception:
+        for holder in reversed(seen):
+            for name, value in _names_in(holder).items():
+                if seen and value is seen[-1]:
+                    return f"{name!r}, a {type(value).__name__},"
+    return f"a {type(seen[-1]).__name__} in it" if seen else "it"
+
+
+def _names_in(holder: Any) -> dict[str, Any]:
+    names = dict(getattr(holder, "__globals__", None) or getattr(holder, "__dict__", {}))
+    if cells := getattr(holder, "__closure__", None):
+        for name, cell in zip(holder.__code__.co_freevars, cells, strict=True):
+            try:
+                names[name] = cell.cell_contents
+            except ValueError:
+                continue
+    return names
+
+
+class Invocation:
+    """`handles` fill the slots of `arguments`, `names` label them, and `writes` index them."""
+
+    def __init__(
+        self,
+        place: Place,
+        name: str,
+        function: bytes,
+        arguments: bytes,
+        handles: Sequence[AnyHandle],
+        names: Sequence[str],
+        writes: Collection[int] = (),
+        op: Traits | None = None,
+    ) -> None:
+        self.place = place
+        self.name = name
+        self.function = function
+        self.arguments = arguments
+        self.handles = handles
+        self.names = names
+        self.writes = set(writes)
+        # For an op, autograd and autocast have done their work already.
+        self.is_users = op is None
+        self._random = op is None or op.random
+
+    def promised(self, promise: Promise) -> Any:
+        """Handles at once; or if the promise has none, a future of its value."""
+        if not promise.slots:
+            return self._ask(promise, self.place.layout, (), lambda *_: fill(promise.skeleton, ()))
+        if any(promise.slots):
+            _check_no_grad(self._cut_gradient())
+        refs = [self.place.new_ref(output.meta if output else None) for output in promise.slots]
+        owners = {at: handle._ref for at, handle in enumerate(self.handles)}
+        for ref, output in zip(refs, promise.slots, strict=True):
+            if output is not None and output.storage is not None:
+                owners.setdefault(output.storage, ref).shared_storage().admit(ref)
+        submit(self.place.controller, [self._step(promise, refs, self.place.layout)])
+        outputs = zip(refs, promise.slots, strict=True)
+        return fill(promise.skeleton, [wrap(ref, out.offset if out else 0) for ref, out in outputs])
+
+    def for_effects(self) -> Future[None]:
+        return self._ask(Returns.NOTHING, self.place.layout, (), lambda *_: None)
+
+    def by_value(self, layout: Layout) -> Future[list[Any]]:
+        """The plain results of the ranks in `layout`, which alone run the function."""
+        refuse_read(f"fetching the result of {self.name}")
+
+        def finish(_: Ref, answers: dict[int, Any]) -> list[Any]:
+            results = (answers[rank][0] for rank in layout.ranks)
+            return [
+                fill(skeleton, [pickle.loads(v) if isinstance(v, bytes) else v for v in values])
+                for skeleton, values in results
+            ]
+
+        return self._ask(Returns.VALUE, layout, layout.ranks, finish, keep=False)
+
+    def learned(
+        self, told: Callable[[bytes, list[Meta | None]], None] | None = None
+    ) -> Future[Any]:
+        """A future of the result, with handles for its tensors. `told` hears what it was."""
+        place, name, cut = self.place, self.name, self._cut_gradient()
+        ranks = place.layout.ranks
+
+        def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
+            skeleton, metas = answers[ranks[0]][0]
+            orders = {}
+            for rank in ranks[1:]:
+                theirs, their_metas = answers[rank][0]
+                order = match(skeleton, theirs, len(metas))
+                if order is None:
+                    ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
+                    raise disagreement(place, rank, name, ours_shown, theirs_shown)
+                for meta, other in zip(metas, (their_metas[at] for at in order), strict=True):
+                    if _kind(meta) != _kind(other):
+                        raise disagreement(place, rank, name, _kind(meta), _kind(other))
+                if order != list(range(len(order))):
+                    orders[rank] = order
+            if any(metas):
+                _check_no_grad(cut)
+            if told is not None:
+                told(skeleton, metas)
+            refs = [place.new_ref(meta) for meta in metas]
+            if refs:
+                command = Unbundle((bundle.id,), tuple(r.id for r in refs), tuple(metas), orders)
+                _submit_now(place, command)
+            return fill(skeleton, [wrap(ref) for ref in refs])
+
+        return self._ask(Returns.BUNDLE, place.layout, ranks, finish)
+
+    def _ask(
+        self,
+        returns: Promise | Returns,
+        layout: Layout,
+        senders: Sequence[int],
+        finish: Callable[[Any, dict[int, Any]], Any],
+        keep: bool = True,
+    ) -> Future[Any]:
+        place = self.place
+        bundle = Ref(place.controller.new_id(), place.release, None)
+        kept = bundle if keep and senders else None
+
+        def conclude(answers: Answers) -> Any:
+            return finish(kept, answers[0])
+
+        future = place.controller.future(conclude)
+        call = self._step(returns, [bundle], layout)
+        fetch = Step(call.lane, Fetch((bundle.id,), senders), [bundle])
+        submit(place.controller, [call, fetch], future)
+        return future
+
+    def _step(self, returns: Promise | Returns, results: list[Ref], layout: Layout) -> Step:
+        check_access(self.handles, self.names, self.writes)
+        written = [self.handles[position] for position in sorted(self.writes)]
+        tensors = [handle for handle in written if isinstance(handle, Handle)]
+        if tensors and self.is_users:
+            _check_no_grad(self._cut_gradient())
+        if (capture := open_capture()) is not None:
+            capture.admit(self.place.controller)
+        reads = [self._definition(), *(handle._ref for handle in self.handles)]
+        for ref in reads:
+            forget_constant(ref)  # the function may keep it, and write to it later
+        command = Call(
+            reads=tuple(ref.id for ref in reads),
+            results=tuple(ref.id for ref in results),
+            arguments=self.arguments,
+            names=tuple(self.names),
+            writes=tuple(sorted(self.writes)),
+            returns=returns,
+            modes=self._modes(),
+            seed=draw_seed() if self._random else (0, ()),
+        )
+        if self.is_users:
+            bump_versions(tensors)
+        writes = [handle._ref for handle in written]
+        return Step(
+            self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
+        )
+
+    def _definition(self) -> Ref:
+        functions = self.place.functions
+        if self.function not in functions:
+            spec = FunctionSpec(self.name, self.function, tuple(sys.path))
+            ref = self.place.define(spec, len(self.function))
+            remember(functions, self.function, ref, _DEFINED_FUNCTIONS)
+        return functions[self.function]
+
+    def _modes(self) -> Modes:
+        enabled = [on for on in DEVICE_TYPES if self.is_users and torch.is_autocast_enabled(on)]
+        autocast = tuple((on, torch.get_autocast_dtype(on)) for on in enabled)
+        return Modes(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+
+    def _cut_gradient(self) -> str | None:
+        """The name of an argument whose gradient a new tensor would cut."""
+        named = zip(self.handles, self.names, strict=True)
+        return next((name for h, name in named if self.is_users and tracks_grad([h])), None)
+
+
+def _check_no_grad(name: str | None) -> None:
+    if name is not None:
+        raise RequiresGrad(
+            f"{name} requires grad, and autograd cannot see inside a remote function. Call it "
+            "under torch.no_grad(), pass a detach(), or wrap it in a torch.autograd.Function"
+        )
+
+
+def _kind(meta: Meta | None) -> str:
+    return "an OpaqueRef" if meta is None else f"a tensor of {meta}"
+
+
+def _submit_now(place: Place, command: Unbundle) -> None:
+    """Outside any open block, since the future that is being read was made outside it."""
+    place.controller.submit([Entry(place.lane, command, caller())])

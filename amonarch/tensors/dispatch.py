@@ -1,0 +1,269 @@
+"""An aten op on handles becomes a command. Autograd, autocast and composites have run by now."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.protocol.metadata import check_plain
+from amonarch.protocol.torch_private import (
+    DispatchMode,
+    NoDispatchHooks,
+    NoFunctionHooks,
+    OpOverload,
+    count_dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    pytree,
+    run_composite,
+)
+from amonarch.tensors.arguments import Arguments, Template
+from amonarch.tensors.backward import place_in_backward
+from amonarch.tensors.inference import infer
+from amonarch.tensors.issue import check_access, common_place
+from amonarch.tensors.place import Handle, Place, meta_of, place_of, remember
+from amonarch.tensors.plan import Plan
+from amonarch.tensors.special_ops import SPECIAL, restride, round_trip
+from amonarch.tensors.traits import Traits, traits_of
+from amonarch.tensors.upload import upload
+
+PLANS = 8192
+
+# Code in these files makes tensors for the controller's own use, whatever mesh is active.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LOCAL_CODE = tuple(
+    _TORCH + path.replace("/", os.sep)
+    for path in (
+        *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
+        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
+    )
+)
+_LIFT = torch.ops.aten.lift_fresh.default
+
+
+class _Thread(threading.local):
+    #: If a list, it gets the plan, arguments and result of each op.
+    observed: list[Any] | None = None
+
+
+thread = _Thread()
+
+
+class Home(DispatchMode):
+    """Says where the tensors that a call makes from nothing belong. `None` keeps them local."""
+
+    def __init__(self, place: Place | None) -> None:
+        super().__init__()
+        self.place = place
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(op, args, kwargs or {}, self)
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if count_dispatch_modes():
+            return self._call_under_other_modes(function, args, kwargs)
+        push_dispatch_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            pop_dispatch_mode(None)
+
+    def _call_under_other_modes(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Users' modes stay on top, or they would not see the ops that we take."""
+        above = _lift_other_modes()
+        for mode in (self, *above):
+            push_dispatch_mode(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            above = _lift_other_modes()
+            pop_dispatch_mode(None)
+            for mode in above:
+                push_dispatch_mode(mode)
+
+
+def _lift_other_modes() -> list[Any]:
+    lifted: list[Any] = []
+    while count_dispatch_modes():
+        mode = pop_dispatch_mode(None)
+        if isinstance(mode, Home):
+            push_dispatch_mode(mode)
+            break
+        lifted.insert(0, mode)
+    return lifted
+
+
+NOWHERE = Home(None)
+
+
+def home_of(place: Place) -> Home:
+    if place.home is None:
+        place.home = Home(place)
+    home: Home = place.home
+    return home
+
+
+def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
+    traits = traits_of(op)
+    if traits.composite:  # these arrive whole under inference mode
+        return _decompose(op, args, kwargs, home)
+    if id(op) in SPECIAL and isinstance(args[0], Handle):
+        return SPECIAL[id(op)](*args, **kwargs)
+    shift = length = 0
+    if traits.positional and isinstance(args[0], Handle):
+        args, shift, length = _locate(traits, *args)
+    arguments = Arguments(traits, args, kwargs)
+    handles = arguments.handles
+    if not handles:
+        place = _place_for_factory(traits, arguments, kwargs, home)
+        if place is None:
+            return _run_locally(op, args, kwargs, arguments)
+        if op is _LIFT:
+            return upload(place, args[0], args[0].device.type)
+    else:
+        place = handles[0]._ref.signature.place
+        if arguments.foreign:
+            with NoFunctionHooks():
+                args, kwargs = _upload_locals(traits, args, kwargs, handles[0])
+            return dispatch(op, args, kwargs, home)
+    key = arguments.key
+    key.append(length)
+    if traits.absolute_offsets:
+        key += [handle._offset for handle in handles]
+    plan = place.plans.get(tuple(key))
+    if plan is None:
+        with NoFunctionHooks():
+            return _plan_and_run(place, traits, args, kwargs, arguments, shift)
+    result = plan.run(handles, arguments.scalars, shift, arguments.generator)
+    if thread.observed is not None:
+        thread.observed.append((plan, arguments, result))
+    return result
+
+
+def _plan_and_run(
+    place: Place, traits: Traits, args: Any, kwargs: Any, arguments: Arguments, shift: int
+) -> Any:
+    handles, scalars = arguments.handles, arguments.scalars
+    if thread.observed is not None:
+        thread.observed.append(None)
+    if _to_meta(kwargs):
+        shapes = pytree.tree_map_only(Handle, lambda h: meta_of(h).empty("meta"), (args, kwargs))
+        return traits.op(*shapes[0], **shapes[1])
+    place.controller.check_open()
+    template = Template(traits, args, kwargs, place.mesh.device.type)
+    labels = template.labels()
+    if handles:
+        common_place(handles, labels)
+        check_access(handles, labels)
+    offsets = [handle._offset if traits.absolute_offsets else 0 for handle in handles]
+    metas = [meta_of(handle) for handle in handles]
+    inferred = infer(traits, template, metas, offsets, scalars)
+    if inferred is None:
+        return round_trip(place, traits, template, handles, scalars)
+    for position, (meta, offset) in inferred.reshaped.items():
+        handle = handles[position]
+        restride(handle, meta, handle._offset + offset - offsets[position], labels[position])
+    if traits.changes_metadata:
+        return args[0]
+    if inferred.reshaped:  # an `out=` argument now has the right size
+        return dispatch(traits.op, args, kwargs, None)
+    plan = Plan(place, traits, template, metas, inferred, shift)
+    if len(place.plans) >= PLANS:
+        place.shortcuts.clear()
+    remember(place.plans, tuple(arguments.key), plan, PLANS)
+    return plan.run(handles, scalars, shift, arguments.generator)
+
+
+def _to_meta(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("device") is not None and kwargs["device"].type == "meta"
+
+
+def _decompose(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
+    if home is None:
+        return run_composite(op, args, kwargs)
+    return home.call(run_composite, (op, args, kwargs), {})
+
+
+def _locate(
+    traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> tuple[tuple[Any, ...], int, int]:
+    """For `select` and `slice`: checked arguments, the view's offset, and its length.
+
+    With these apart, one plan serves every position.
+    """
+    meta = meta_of(tensor)
+    if not -len(meta.shape) <= dim < len(meta.shape):
+        raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(meta.shape)}")
+    size = meta.shape[dim]
+    if traits.name == "select":
+        if not -size <= start < size:
+            raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
+        return (tensor, dim, start), start % size * meta.stride[dim], 0
+    start, end, _ = slice(start, end).indices(size)
+    end = max(start, end)
+    return (tensor, dim, start, end, step), start * meta.stride[dim], end - start
+
+
+def _place_for_factory(
+    traits: Traits, arguments: Arguments, kwargs: dict[str, Any], home: Home | None
+) -> Place | None:
+    if home is None or home.place is None or not traits.makes_tensors or _to_meta(kwargs):
+        return None
+    if arguments.foreign and traits.op is not _LIFT:
+        return None
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code.co_filename.startswith(_LOCAL_CODE):
+            return None
+        frame = frame.f_back
+    return place_in_backward() or home.place
+
+
+def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:
+    with NoFunctionHooks():
+        if arguments.foreign and op is not _LIFT:  # a local subclass may have its own dispatch
+            return op(*args, **kwargs)
+        with NoDispatchHooks():
+            return op(*args, **kwargs)
+
+
+def _upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> tuple[Any, Any]:
+    """Torch's rule for CPU tensors in a CUDA op: scalars and indices go by value."""
+    bound = dict(zip(traits.names, args, strict=False)) | kwargs
+    for name, value in bound.items():
+        for leaf in pytree.tree_leaves(value):
+            _check_by_value(traits, name, leaf)
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if isinstance(tensor, Handle) else upload(place_of(neighbour), tensor, "cpu")
+
+    return pytree.tree_map_only(torch.Tensor, send, (args, kwargs))  # type: ignore[no-any-return]
+
+
+def _check_by_value(traits: Traits, name: str, value: Any) -> None:
+    label = f"argument {name!r} of {traits.label}"
+    if isinstance(value, Handle):
+        return
+    if not isinstance(value, torch.Tensor):
+        if Arguments(traits, (), {name: value}).foreign:
+            raise UsageError(
+                f"{label} is a {type(value).__name__}, which cannot be sent to the workers; "
+                "call this op inside a remote function"
+            )
+        return
+    check_plain(value)
+    if name in traits.writes:
+        raise LocalTensor(
+            f"{label} is a local tensor, and a remote value cannot be written into it; upload it "
+            "with distribute(), or bring the value here with fetch_shard()"
+        )
+    if (value.dim() and name != traits.by_value) or value.is_meta:
+        raise LocalTensor(
+            f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
+            "it with distribute(tensor, mesh), or make it inside mesh.activate()"
+        )

@@ -1,0 +1,131 @@
+"""What an op will return, worked out on shape-only tensors. Slow, so plans remember it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import Output, fill_arguments, flatten_returns
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.torch_private import fake_tensor
+from amonarch.tensors.arguments import Template
+from amonarch.tensors.fakes import fake, fake_mode, fake_storage, meta_of_fake, undisturbed
+from amonarch.tensors.traits import Traits
+
+_REAL_RUN_ELEMENTS = 1 << 22
+_NEEDS_DATA = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+
+
+class Same(NamedTuple):
+    """The op returns this input itself."""
+
+    position: int
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Inferred(NamedTuple):
+    """`results` is flat, and `structure` is the nest of lists that it makes.
+
+    `reshaped` gives the new metadata and offset of the inputs that the op changes so.
+    """
+
+    results: list[Output | Same | Constant]
+    structure: Any
+    reshaped: dict[int, tuple[Meta, int]]
+
+
+def infer(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[Any],
+) -> Inferred | None:
+    """`None` if only the workers can tell."""
+    if not traits.aliases and not traits.outs and not traits.changes_metadata:
+        if traits.op.namespace != "aten" or not traits.name.startswith("_foreach"):
+            return Inferred([Constant(None)], None, {})
+    try:
+        with fake_mode():
+            return _run_fake(traits, template, metas, offsets, scalars)
+    except _NEEDS_DATA:
+        return None
+    except UsageError:
+        raise
+    except Exception as error:
+        fake_error = error
+    if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.op.namespace != "aten":
+        if "no fake impl" in str(fake_error):
+            return None
+        raise fake_error
+    # Fake kernels word their errors differently, and a few refuse what real ones accept.
+    with undisturbed(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zeros = [_zeros(meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
+        args, kwargs = fill_arguments((template.args, template.kwargs), zeros, scalars)
+        traits.op(*args, **kwargs)
+    if any(traits.aliases) and not traits.writes:
+        raise fake_error
+    return None
+
+
+def _zeros(meta: Meta, offset: int) -> torch.Tensor:
+    memory = torch.zeros(offset + meta.extent, dtype=meta.dtype, device=meta.device)
+    return meta.view(memory.untyped_storage(), offset)
+
+
+def _run_fake(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[Any],
+) -> Inferred:
+    # The worker checks that a view stays inside its storage, whose size we do not track.
+    roomy = traits.absolute_offsets or traits.name == "_reshape_alias"
+    fakes = [
+        fake(meta, offset, fake_storage(1 << 60) if roomy else None)
+        for meta, offset in zip(metas, offsets, strict=True)
+    ]
+    args, kwargs = fill_arguments((template.args, template.kwargs), fakes, scalars)
+    returned = traits.op(*args, **kwargs)
+
+    reshaped = {}
+    for position in template.positions(traits.writes):
+        after = (meta_of_fake(fakes[position]), int(fakes[position].storage_offset()))
+        resized = after[0].shape != metas[position].shape
+        if resized or (traits.changes_metadata and after != (metas[position], offsets[position])):
+            reshaped[position] = after
+
+    results: list[Output | Same | Constant] = []
+    parts = returned if len(traits.aliases) > 1 else [returned]
+    for part, alias in zip(parts, traits.aliases or [None], strict=True):
+        for value in flatten_returns(part):
+            if not isinstance(value, torch.Tensor):
+                results.append(Constant(value))
+            elif alias is None:
+                results.append(Output(meta_of_fake(value)))
+            else:
+                source = template.names.index(alias)
+                offset = int(value.storage_offset()) - offsets[source]
+                view = Output(meta_of_fake(value), source, offset)
+                results.append(Same(source) if alias in traits.writes else view)
+    return Inferred(results, _structure(returned), reshaped)
+
+
+def _structure(returned: Any) -> Any:
+    if isinstance(returned, list | tuple):
+        return [_structure(item) for item in returned]
+    return None

@@ -1,0 +1,134 @@
+"""A call of a torch function, before autograd sees it: decides which place it runs at."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from amonarch.protocol.torch_private import NoSubclassHooks, count_function_modes
+from amonarch.tensors import scope
+from amonarch.tensors.dispatch import NOWHERE, home_of
+from amonarch.tensors.place import Handle, place_of
+from amonarch.tensors.shortcuts import may_have_shortcuts, try_shortcut
+
+Route = Callable[[Any, Any, Any], Any]
+
+_READS_METADATA = {
+    *("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "is_complex"),
+    *("element_size", "storage_offset", "requires_grad_", "__len__", "__hash__", "detach"),
+}
+_REMEMBERED = 4096
+
+
+def _find(values: Iterable[Any], kind: type) -> Any:
+    for value in values:
+        if isinstance(value, kind):
+            return value
+        if isinstance(value, list | tuple) and (found := _find(value, kind)) is not None:
+            return found
+    return None
+
+
+def directly(function: Any, args: Any, kwargs: Any) -> Any:
+    with NoSubclassHooks():
+        return function(*args, **kwargs)
+
+
+def at_home(function: Any, args: Any, kwargs: Any) -> Any:
+    """Composite ops make tensors of their own, which must land beside the arguments."""
+    handle = args[0] if args and isinstance(args[0], Handle) else _find(args, Handle)
+    if handle is None:
+        handle = _find(kwargs.values(), Handle)
+    with NoSubclassHooks():
+        if handle is None:  # in a container that torch looks into and we do not
+            return function(*args, **kwargs)
+        return home_of(place_of(handle)).call(function, args, kwargs)
+
+
+def _backward(function: Any, args: Any, kwargs: Any) -> Any:
+    # Autograd's device threads would not have the task's scope.
+    with torch.autograd.set_multithreading_enabled(False):
+        return at_home(function, args, kwargs)
+
+
+def _index(function: Any, args: Any, kwargs: Any) -> Any:
+    # A plain view makes no tensor of its own, so it needs no home.
+    plain = type(args[1]) in (int, slice)
+    return (directly if plain else at_home)(function, args, kwargs)
+
+
+class _Routes(dict[Any, Route | None]):
+    """How each function is called. `None` means by shortcut, if there is one."""
+
+    def __missing__(self, function: Any) -> Route | None:
+        route: Route | None = at_home
+        name = getattr(function, "__name__", "")
+        if isinstance(function, types.MethodWrapperType) or name in _READS_METADATA:
+            route = directly
+        elif may_have_shortcuts(function):
+            route = None
+        if len(self) < _REMEMBERED:
+            self[function] = route
+        return route
+
+
+routes = _Routes(
+    {
+        torch.Tensor.backward: _backward,
+        torch.autograd.backward: _backward,
+        torch.autograd.grad: _backward,
+        torch.Tensor.__getitem__: _index,
+    }
+)
+
+
+def call_on_handles(cls: Any, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`Tensor.__torch_function__`."""
+    route = routes[function]
+    if route is None:
+        result = try_shortcut(function, args, kwargs)
+        if result is not None:
+            return result
+        route = at_home
+    return route(function, args, kwargs or {})
+
+
+class ActiveMeshMode(TorchFunctionMode):
+    """Sends factories to the calling task's active mesh. One serves all tasks of a thread."""
+
+    def __torch_function__(
+        self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for kind in kinds:
+            if issubclass(kind, Handle):
+                if count_function_modes():
+                    break
+                # What `call_on_handles` does, without the cost of a second hook or a call.
+                route = routes[function]
+                if route is None:
+                    result = try_shortcut(function, args, kwargs)
+                    if result is not None:
+                        return result
+                    route = at_home
+                return route(function, args, kwargs or {})
+        kwargs = kwargs or {}
+        if (args and isinstance(args[0], torch.Tensor)) or not _is_factory(function, args, kwargs):
+            return function(*args, **kwargs)
+        mesh = scope.get_active_mesh()
+        if mesh is None:
+            return NOWHERE.call(function, args, kwargs)
+        return home_of(mesh._place(scope.current().stream)).call(function, args, kwargs)
+
+
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+
+
+def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call has no tensor to follow. `torch.tensor([a, b])` only reads its tensors."""
+    if function in _FROM_DATA and args:
+        return True
+    return _find((*args, *kwargs.values()), torch.Tensor) is None

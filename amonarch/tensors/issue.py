@@ -1,0 +1,158 @@
+"""The checked path that every command takes, bar ops on unrestricted tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future
+from amonarch.controller.outbox import Entry
+from amonarch.controller.refs import Loan, Phase, Ref, Storage
+from amonarch.controller.sites import caller, describe
+from amonarch.errors import RequiresGrad, UsageError, WrongMesh, WrongStream
+from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
+from amonarch.protocol.torch_private import any_requires_grad, running_backward_id
+from amonarch.tensors import scope
+from amonarch.tensors.capture import Capture, Step, open_capture
+from amonarch.tensors.place import AnyHandle, Place, place_of
+
+
+def in_backward() -> bool:
+    return bool(running_backward_id() != -1)
+
+
+def tracks_grad(handles: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and bool(any_requires_grad(*handles))
+
+
+def common_place(handles: Sequence[AnyHandle], names: Sequence[str]) -> Place:
+    """The place that all of `handles` share, which must be on the active stream."""
+    place = place_of(handles[0])
+    for handle, name in zip(handles, names, strict=True):
+        if place_of(handle).mesh is not place.mesh:
+            raise WrongMesh(
+                f"{name} is on {place_of(handle).mesh}, but {names[0]} is on {place.mesh}; "
+                "move one with to_mesh()"
+            )
+    # Backward follows the forward's streams, whichever is active.
+    stream = place.stream_name if in_backward() else scope.current().stream
+    for handle, name in zip(handles, names, strict=True):
+        owner = place_of(handle).stream_name
+        if owner != stream:
+            check_access([handle], [name])  # to be dropped is the better explanation
+            raise WrongStream(
+                f"{name} belongs to stream {owner!r}, but this runs on stream {stream!r}; "
+                "activate its stream, or lend it with `lent, borrow = stream.borrow(tensor)`"
+            )
+    return place
+
+
+def check_access(
+    handles: Sequence[AnyHandle], names: Sequence[str], writes: Collection[int] = ()
+) -> None:
+    for position, handle in enumerate(handles):
+        storage = handle._ref.storage
+        if storage is None or not storage.guarded:
+            continue
+        name, written = names[position], position in writes
+        check_storage(storage, name, written)
+        if storage.loan is not None and tracks_grad(handles):
+            if written:
+                raise RequiresGrad(
+                    f"{name} is borrowed, and autograd cannot follow a write back to its owner; "
+                    "write under torch.no_grad(), or make a new tensor"
+                )
+            storage.loan.saved = True
+
+
+def check_storage(storage: Storage, name: str, written: bool) -> None:
+    if written:
+        storage.check_write(name)
+    elif not _needed_by_backward(storage):
+        storage.check_read(name)
+    check_claim(storage, name)
+
+
+def check_claim(storage: Storage, name: str) -> None:
+    capture = storage.capture
+    if capture is not None and capture.owner is not None and capture is not open_capture():
+        raise UsageError(
+            f"{name} was written in {capture.name} that another task still has open, so it has "
+            f"no value yet; use it after that block ends. The block is at:\n{describe(capture.site)}"
+        )
+
+
+def _needed_by_backward(storage: Storage) -> bool:
+    loan = storage.loan
+    return loan is not None and loan.phase is Phase.RETURNED and loan.saved and in_backward()
+
+
+def submit(
+    controller: Controller, steps: Sequence[Step], future: Future[Any] | None = None
+) -> None:
+    """Issues `steps` together, or adds them to the open block. `future` gets their answers."""
+    controller.check_open()
+    site, capture = caller(), open_capture()
+    if capture is not None:
+        capture.admit(controller)
+    expanded: list[Step] = []
+    for step in steps:
+        after: list[Step] = []
+        for loan in dict.fromkeys(ref.storage.loan for ref in step.reads if ref.storage):
+            if loan is not None:
+                _use(controller, loan, capture, expanded, after)
+        expanded += [step, *after]
+        for ref in step.writes:
+            forget_constant(ref)
+    if capture is not None:
+        capture.add(expanded, site, future)
+    else:
+        entries = [Entry(step.lane, step.command, site, step.nbytes) for step in expanded]
+        controller.submit(entries, future)
+
+
+def forget_constant(ref: Ref) -> None:
+    if ref.storage is not None and ref.storage.constant is not None:
+        ref.storage.update(constant=None)
+
+
+def _use(
+    controller: Controller,
+    loan: Loan,
+    capture: Capture | None,
+    before: list[Step],
+    after: list[Step],
+) -> None:
+    """Brackets a use of a borrowed tensor."""
+    if loan.phase is Phase.RETURNED:
+        _lend_again(controller, loan, before, after)
+        return
+    if capture is not None and loan.capture is not capture:
+        if capture.recording:
+            return  # each replay is bracketed as a whole
+        capture.undo.append(functools.partial(vars(loan).update, phase=loan.phase, uses=loan.uses))
+    end = (loan.end,)
+    if loan.phase is Phase.LENT:
+        loan.phase = Phase.IN_USE
+        before.append(Step(loan.borrower, FirstUse((loan.end.id,), (loan.lent,)), end))
+    loan.uses += 1
+    after.append(Step(loan.borrower, Used((loan.end.id,)), end))
+
+
+def _lend_again(controller: Controller, loan: Loan, before: list[Step], after: list[Step]) -> None:
+    """Backward reads a tensor that was given back. Its owner must not write it meanwhile."""
+    offer = Ref(controller.new_id(), loan.owner.pending.append, None)
+    end = Ref(controller.new_id(), loan.borrower.pending.append, None)
+    before += [
+        Step(loan.owner, Lend((), (offer.id,)), results=[offer]),
+        Step(loan.borrower, Attach((end.id,), offer.id), results=[end]),
+        Step(loan.borrower, FirstUse((end.id,), ()), [end]),
+    ]
+    after += [
+        Step(loan.borrower, Used((end.id,)), [end]),
+        Step(loan.owner, Reclaim((offer.id,), 1), [offer]),
+    ]

@@ -1,0 +1,203 @@
+"""Meshes: named dimensions over workers."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future
+from amonarch.controller.ledger import Answers
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import AskStatus, Coordinate, Variation
+from amonarch.protocol.geometry import Dims, Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.tensors import activation, scope
+from amonarch.tensors.capture import Step
+from amonarch.tensors.issue import submit
+from amonarch.tensors.place import Place, wrap
+from amonarch.tensors.stream import Stream
+from amonarch.tensors.tensor import Tensor
+
+
+class World:
+    """One controller's workers. It has one mesh for each layout, so equal meshes are identical."""
+
+    def __init__(self, controller: Controller, device: str) -> None:
+        self.controller = controller
+        self.device = torch.device(device)
+        self._meshes: dict[Layout, DeviceMesh] = {}
+
+    def mesh(self, layout: Layout) -> DeviceMesh:
+        return self._meshes.setdefault(layout, DeviceMesh(self, layout))
+
+
+@dataclasses.dataclass(frozen=True)
+class RankStatus:
+    """`tensors` and `tensor_bytes` count what is live. `running` has the streams that are busy."""
+
+    rank: int
+    coords: dict[str, int]
+    host: str
+    pid: int
+    tensors: int
+    tensor_bytes: int
+    first_uncompleted_ident: dict[str, int]
+    running: dict[str, str]
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+
+class DeviceMesh:
+    """Workers arranged along named dimensions. Get one from `local_mesh`."""
+
+    def __init__(self, world: World, layout: Layout) -> None:
+        self._world = world
+        self._layout = layout
+        self._places: dict[str, Place] = {}
+
+    def _place(self, stream: str) -> Place:
+        if stream not in self._places:
+            place = Place(self._world.controller, self, Stream(stream), Tensor)
+            self._places.setdefault(stream, place)
+        return self._places[stream]
+
+    def __repr__(self) -> str:
+        ranks, everyone = self._layout.ranks, self._world.controller.layout.ranks
+        shown = list(ranks) if len(ranks) <= 8 else ranks
+        parts = [str(self._layout), "" if ranks == everyone else f"ranks={shown}"]
+        return f"DeviceMesh({', '.join(filter(None, parts))})"
+
+    def __reduce__(self) -> Any:
+        raise UsageError(
+            "a mesh cannot be sent to a worker or pickled; pass what the function needs of it, "
+            "such as mesh.rank(...), mesh.sizes or mesh.process_group(...)"
+        )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._layout.names
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self._layout.names, self._layout.sizes, strict=True))
+
+    @property
+    def device(self) -> torch.device:
+        """Where `distribute` puts tensors: each rank's own GPU, or its host's memory."""
+        return self._world.device
+
+    def size(self, dims: Dims | None = None) -> int:
+        return self._layout.size(self._layout.dims(dims))
+
+    def slice(
+        self, selection: Mapping[str, int | Any] | None = None, /, **coords: int | Any
+    ) -> DeviceMesh:
+        """A part of this mesh. An integer removes its dimension, and a `slice` keeps it."""
+        return self._world.mesh(self._layout.slice({**(selection or {}), **coords}))
+
+    __call__ = slice
+
+    def split(
+        self, parts: Mapping[str, Sequence[str] | int] | None = None, /, **more: Sequence[str] | int
+    ) -> DeviceMesh:
+        """`split(host=("dp", "pp"), pp=2)` makes two dimensions of one."""
+        given = {**(parts or {}), **more}
+        for name, value in given.items():
+            if isinstance(value, str):
+                raise TypeError(f"to split {name!r}, give a tuple of names; or use rename()")
+        names = {name: value for name, value in given.items() if isinstance(value, Sequence)}
+        sizes: dict[str, Any] = {name: given[name] for name in given.keys() - names.keys()}
+        return self._world.mesh(self._layout.split(names, sizes))
+
+    def flatten(self, name: str) -> DeviceMesh:
+        return self._world.mesh(self._layout.flatten(name))
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> DeviceMesh:
+        return self._world.mesh(self._layout.rename({**(names or {}), **more}))
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[Self]:
+        """Inside, this task and its children make new tensors on this mesh."""
+        self._world.controller.check_open()
+        with activation.activated(self):
+            yield self
+
+    @contextlib.contextmanager
+    def vary_rng(self, *dims: str) -> Iterator[None]:
+        """Inside, ranks that differ along `dims` draw different random numbers."""
+        variation = Variation(self._layout, self._layout.dims(dims))
+        with scope.changed(variations=(*scope.current().variations, variation)):
+            yield
+
+    def rank(self, dims: Dims = ()) -> Tensor:
+        """Each rank's coordinate, row-major over `dims`, as a 0-d int64 tensor.
+
+        It is on the active mesh if that is part of this one, and else on this one.
+        """
+        names, active = self._layout.dims(dims), scope.get_active_mesh()
+        mesh = active if active is not None and self._contains(active) else self
+        place = mesh._place(scope.current().stream)
+        ref = place.new_ref(Meta((), (), torch.int64, "cpu"))
+        command = Coordinate((ref.id,), self._layout, names)
+        submit(place.controller, [Step(place.lane, command, results=[ref])])
+        return wrap(ref)  # type: ignore[no-any-return]
+
+    def _contains(self, other: DeviceMesh) -> bool:
+        return other is self or (
+            other._world is self._world and set(other._layout.ranks) <= set(self._layout.ranks)
+        )
+
+    def status(self) -> Future[list[RankStatus]]:
+        """What each rank holds and is doing. It answers while streams are busy."""
+        layout = self._layout
+
+        def finish(answers: Answers) -> list[RankStatus]:
+            return [RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks]
+
+        return self._world.controller.ask(layout.ranks, AskStatus, finish)
+
+    def close(self) -> Future[None]:
+        """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""
+        return self._stop(drain=True)
+
+    def exit(self) -> None:
+        """`close()`, blocking."""
+        self.__exit__(None)
+
+    def _stop(self, drain: bool) -> Future[None]:
+        stopped = self._world.controller.network.stop(drain=drain)
+        default = scope.default.mesh
+        if default is not None and default._world is self._world:
+            scope.default.mesh = None
+        activation.tidy()
+        return stopped
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        try:
+            if raised is None:
+                self.close().result()
+        finally:
+            self._stop(drain=False).result()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        try:
+            if raised is None:
+                await self.close()
+        finally:
+            # Not awaited: a cancelled task could not wait, and this takes milliseconds.
+            self._stop(drain=False).result()

@@ -1,0 +1,172 @@
+"""A place is a mesh and a stream. A handle is a tensor with a place, metadata and no data."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.outbox import Entry, Lane
+from amonarch.controller.refs import Ref
+from amonarch.controller.sites import caller
+from amonarch.protocol.commands import Define, FunctionSpec, OpSpec
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.opaque import OpaqueRef
+from amonarch.protocol.torch_private import (
+    NoDispatchHooks,
+    NoFunctionHooks,
+    TensorBase,
+    make_wrapper,
+)
+
+if TYPE_CHECKING:
+    from amonarch.tensors.mesh import DeviceMesh
+    from amonarch.tensors.stream import Stream
+
+
+class Handle(torch.Tensor):
+    """The data of `Tensor`, without its methods. A `detach()` shares its original's `_ref`."""
+
+    _ref: Ref
+    _offset = 0
+
+
+class OpaqueHandle(OpaqueRef[Any]):
+    """An `OpaqueRef` as the controller holds it."""
+
+    def __init__(self, ref: Ref) -> None:
+        self._ref = ref
+
+    def __repr__(self) -> str:
+        return f"OpaqueRef(on {self.mesh}, stream={self.stream.name!r})"
+
+    @property
+    def mesh(self) -> DeviceMesh:  # type: ignore[override]
+        return place_of(self).mesh
+
+    @property
+    def stream(self) -> Stream:  # type: ignore[override]
+        return place_of(self).stream
+
+    def __await__(self) -> Generator[Any, None, OpaqueRef[Any]]:
+        from amonarch.tensors.fetch import ready  # which works on handles
+
+        return ready(self).__await__()
+
+
+AnyHandle = Handle | OpaqueHandle
+
+
+class Signature:
+    """A place and a tensor's metadata, interned so that cache keys hash by identity."""
+
+    __slots__ = ("__weakref__", "arguments", "device", "flagged", "meta", "place", "size")
+
+    def __init__(self, place: Place, meta: Meta | None) -> None:
+        self.place = place
+        self.meta = meta
+        if meta is not None:
+            self.size = torch.Size(meta.shape)
+            self.device = torch.device(meta.device, None if meta.device == "cpu" else 0)
+            self.flagged = meta.conj or meta.neg
+            self.arguments = (
+                *(place.handle_type, meta.shape, meta.stride, 0),
+                *(None, meta.dtype, torch.strided, self.device),
+            )
+
+
+class Place:
+    def __init__(
+        self, controller: Controller, mesh: DeviceMesh, stream: Stream, handle_type: type[Handle]
+    ) -> None:
+        self.controller = controller
+        self.mesh = mesh
+        self.layout = mesh._layout
+        self.stream = stream
+        self.stream_name = stream.name
+        self.handle_type = handle_type
+        self.lane = controller.lane(self.layout.ranks, stream.name)
+        self.release = self.lane.pending.append
+        self.home: Any = None
+        self.plans: dict[Any, Any] = {}
+        self.shortcuts: dict[Any, Any] = {}
+        self.functions: dict[bytes, Ref] = {}
+        self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
+        self._signatures = weakref.WeakValueDictionary()
+
+    def __str__(self) -> str:
+        return f"{self.mesh} and stream {self.stream_name!r}"
+
+    def lane_on(self, layout: Layout) -> Lane:
+        """This stream, on a part of the mesh."""
+        if layout is self.layout:
+            return self.lane
+        return self.controller.lane(layout.ranks, self.stream_name)
+
+    def signature(self, meta: Meta | None) -> Signature:
+        return self._signatures.get(meta) or self._signatures.setdefault(
+            meta, Signature(self, meta)
+        )
+
+    def new_ref(self, meta: Meta | None = None) -> Ref:
+        return Ref(self.controller.new_id(), self.release, self.signature(meta))
+
+    def define(self, spec: OpSpec | FunctionSpec, nbytes: int = 0) -> Ref:
+        """Issued at once, even inside a block: the caches that hold it outlive the block."""
+        ref = Ref(self.controller.new_id(), self.release, None)
+        self.controller.submit([Entry(self.lane, Define((ref.id,), spec), caller(), nbytes)])
+        return ref
+
+
+def place_of(handle: AnyHandle) -> Place:
+    place: Place = handle._ref.signature.place
+    return place
+
+
+def meta_of(handle: Handle) -> Meta:
+    meta: Meta = handle._ref.signature.meta
+    return meta
+
+
+def wrap(ref: Ref, offset: int = 0) -> Any:
+    """The handle that users hold for `ref`."""
+    signature = ref.signature
+    if signature.meta is None:
+        return OpaqueHandle(ref)
+    arguments = signature.arguments
+    if offset:
+        handle = make_wrapper(*arguments[:3], offset, *arguments[4:])
+        handle._offset = offset
+    else:
+        handle = make_wrapper(*arguments)
+    handle._ref = ref
+    if signature.flagged:
+        signature.meta.flag(handle)
+    return handle
+
+
+def rebind(handle: Handle, other: Handle) -> None:
+    """Makes `handle` stand for what `other` does, and leaves its autograd state alone."""
+    with local():
+        TensorBase.data.__set__(handle, other)
+    handle._ref, handle._offset = other._ref, other._offset
+
+
+@contextlib.contextmanager
+def local() -> Iterator[None]:
+    """For our own work on local tensors, which no mode may see or send away."""
+    with NoFunctionHooks(), NoDispatchHooks():
+        yield
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    """Adds to a cache, whose older half goes when it is full."""
+    if len(cache) >= limit:
+        for old in list(cache)[: limit // 2]:
+            cache.pop(old, None)
+    cache[key] = value

@@ -1,0 +1,237 @@
+"""`remote`: users' functions that run on the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import pickle
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import torch
+
+from amonarch.controller.future import Future, combine
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.protocol import opaque
+from amonarch.protocol.commands import Output, Promise
+from amonarch.protocol.metadata import Meta, check_plain
+from amonarch.protocol.torch_private import pytree
+from amonarch.tensors import scope
+from amonarch.tensors.calls import Invocation, pickled
+from amonarch.tensors.capture import open_capture, refuse_read
+from amonarch.tensors.issue import check_access, common_place
+from amonarch.tensors.place import Handle, Place, remember
+from amonarch.tensors.propagation import propagate
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Propagate = Callable[..., Any] | str | None
+
+_MODES = ("cached", "inspect", "mocked")
+_CACHED_SIGNATURES = 1024
+
+
+class Remote(Generic[P, T]):
+    """A function that runs once on each rank. Make one with `remote`."""
+
+    def __init__(
+        self,
+        fn: Callable[P, T] | str,
+        propagate: Propagate,
+        mutates: Iterable[str],
+        cost: float | None,
+    ) -> None:
+        if not (callable(fn) or isinstance(fn, str)):
+            raise TypeError(f"remote() takes a callable or a dotted path, not {fn!r}")
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError("a remote function runs on a stream, in order; define it without async")
+        if not (propagate is None or callable(propagate) or propagate in _MODES):
+            raise ValueError(
+                f"propagate must be None, a callable or one of {_MODES}: {propagate!r}"
+            )
+        if cost is not None and not cost >= 0:
+            raise ValueError(f"cost must be a number of seconds, not {cost!r}")
+        if callable(fn):
+            functools.update_wrapper(self, fn, updated=())
+        self.fn = fn
+        self.name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        self.propagate = propagate
+        self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self.cost = cost
+        self._promises: dict[Any, Promise] = {}
+        self._signature = _signature_of(fn, resolve=bool(self.mutates))
+        if self._signature is not None and not _takes_any_keyword(self._signature):
+            for name in set(self.mutates) - self._signature.parameters.keys():
+                raise ValueError(
+                    f"`mutates` names {name!r}, but the parameters of {self.name} are "
+                    f"{list(self._signature.parameters)}"
+                )
+
+    def __repr__(self) -> str:
+        return f"<remote function {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # On a worker, one remote function calls another as the plain function that it is.
+        return _plain, (self.fn,)
+
+    def __deepcopy__(self, memo: Any) -> Remote[P, T]:
+        return self
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if opaque.in_worker:
+            return _plain(self.fn)(*args, **kwargs)
+        call, captures = self._invocation(args, kwargs)
+        if self.propagate == "inspect":
+            return call.for_effects()
+        if self.propagate is None:
+            if (capture := open_capture()) is not None and capture.recording:
+                raise UsageError(
+                    f"{self.name} has no propagator, so its results are unknown until it has run, "
+                    "and it cannot be recorded; give it one with remote(..., propagate=...)"
+                )
+            return call.learned()
+        if self.propagate == "cached":
+            return self._call_cached(call)
+        run = _plain(self.fn) if self.propagate == "mocked" else self.propagate
+        assert callable(run)
+        if captures:  # the function itself comes first among the arguments
+            run = operator.call if self.propagate == "mocked" else _without_first(run)
+        device = call.place.mesh.device.type
+        promise, writes = propagate(self.name, run, call.arguments, call.handles, device)
+        call.writes |= writes
+        return call.promised(promise)
+
+    def call_on_shard_and_fetch(
+        self, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+    ) -> Future[T]:
+        """Runs on one rank only, and gives its plain result. Omitted coordinates are 0."""
+        call, _ = self._invocation(args, kwargs)
+        layout = call.place.layout
+        alone = layout.slice(layout.coords(layout.rank_at(shard or {})))
+        return combine([call.by_value(alone)], lambda results: results[0][0])
+
+    def call_on_all_and_fetch(self, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
+        """Runs on every rank, and gives their plain results in rank order."""
+        call, _ = self._invocation(args, kwargs)
+        return call.by_value(call.place.layout)
+
+    def _call_cached(self, call: Invocation) -> Any:
+        signatures = tuple(handle._ref.signature for handle in call.handles)
+        modes = (torch.get_default_dtype(), torch.is_autocast_enabled(call.place.mesh.device.type))
+        key = (call.place.mesh, call.arguments, signatures, modes)
+        promise = self._promises.get(key)
+        if promise is not None:
+            return call.promised(promise) if promise.slots else call.learned()
+        refuse_read(f"the first call of {self.name} with these shapes")
+
+        def learn(skeleton: bytes, metas: list[Meta | None]) -> None:
+            nonlocal promise
+            promise = Promise(skeleton, tuple(Output(meta) if meta else None for meta in metas))
+            remember(self._promises, key, promise, _CACHED_SIGNATURES)
+
+        future = call.learned(learn)
+        result = future.result()
+        return result if promise and promise.slots else future
+
+    def _invocation(self, args: Any, kwargs: Any) -> tuple[Invocation, bool]:
+        """Pickled anew for each call, so that the function sees its globals as they are now."""
+        named = self._bind(args, kwargs)
+        function, captured = pickled(f"the function {self.name}", self.fn)
+        if captured:
+            function, args = pickle.dumps(operator.call), (self.fn, *args)
+        arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs))
+        labels: dict[int, str] = {}
+        for name, value in named.items():
+            for leaf in pytree.tree_leaves(value):
+                labels.setdefault(id(leaf), label := f"argument {name!r} of {self.name}")
+                if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
+                    _check_local(leaf, label, bool(handles), name in self.mutates)
+        names = [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
+        mutated = pickled(self.name, [named.get(name) for name in self.mutates])[1]
+        written = set(map(id, mutated))
+        writes = [at for at, handle in enumerate(handles) if id(handle) in written]
+        place = common_place(handles, names) if handles else self._active_place()
+        place.controller.check_open()
+        check_access(handles, names, writes)
+        call = Invocation(place, self.name, function, arguments, handles, names, writes)
+        return call, bool(captured)
+
+    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        if self._signature is None:
+            return {str(position): value for position, value in enumerate(args)} | kwargs
+        try:
+            return kwargs | self._signature.bind(*args, **kwargs).arguments  # type: ignore[no-any-return]
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+
+    def _active_place(self) -> Place:
+        mesh = scope.get_active_mesh()
+        if mesh is None:
+            raise UsageError(
+                f"{self.name} has no remote argument and no mesh is active, so it has nowhere to "
+                "run; call it inside mesh.activate()"
+            )
+        return mesh._place(scope.current().stream)
+
+
+def _check_local(tensor: torch.Tensor, label: str, among_handles: bool, written: bool) -> None:
+    if written or (among_handles and tensor.dim()):
+        check_plain(tensor)
+        raise LocalTensor(f"{label} is a local tensor; upload it with distribute(tensor, mesh)")
+
+
+def _plain(fn: Any) -> Any:
+    return pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
+
+
+def _without_first(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, /, *args, **kwargs: run(*args, **kwargs)
+
+
+def _signature_of(fn: Any, resolve: bool) -> inspect.Signature | None:
+    if resolve or not isinstance(fn, str):
+        with contextlib.suppress(ValueError, TypeError, ImportError, AttributeError):
+            return inspect.signature(_plain(fn), follow_wrapped=resolve)
+    return None
+
+
+def _takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+
+
+@overload
+def remote(
+    fn: Callable[P, T] | str,
+    *,
+    propagate: Propagate = None,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T]: ...
+@overload
+def remote(
+    *, propagate: Propagate = None, mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T]]: ...
+def remote(
+    fn: Any = None,
+    *,
+    propagate: Propagate = None,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Any:
+    """Makes a function, or the dotted path of one, run on the workers. Also a decorator.
+
+    `propagate` says how the controller learns the result: `None` for a `Future` of it; a callable
+    that computes it on shape-only tensors; "mocked", for the function itself as that callable;
+    "cached", to learn it from the first call; or "inspect", for no result.
+    `mutates` names the parameters that the function writes to.
+    """
+    if fn is None:
+        return functools.partial(remote, propagate=propagate, mutates=mutates, cost=cost)
+    return Remote(fn.fn if isinstance(fn, Remote) else fn, propagate, mutates, cost)

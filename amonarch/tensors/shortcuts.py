@@ -1,0 +1,157 @@
+"""Calls that skip torch's dispatcher, which costs more than all the rest of an op.
+
+A shortcut is learned by watching: a function that turned into the one op of its own name, with its
+arguments passed straight through, will do so again. It applies only while autograd, autocast and
+other modes have nothing to do.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from amonarch.controller.refs import Ref
+from amonarch.controller.sites import caller
+from amonarch.protocol.torch_private import (
+    NoSubclassHooks,
+    any_autocast,
+    any_requires_grad,
+    bump_versions,
+    count_dispatch_modes,
+    forward_ad_active,
+    make_wrapper,
+    transforms_active,
+)
+from amonarch.tensors import scope
+from amonarch.tensors.dispatch import PLANS, home_of, thread
+from amonarch.tensors.inference import Same
+from amonarch.tensors.place import Handle, Place, remember
+from amonarch.tensors.plan import Plan
+from amonarch.tensors.traits import traits_of
+
+_PLAIN = frozenset({bool, str, type(None), torch.dtype})
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def _op_name(function: Any) -> str:
+    return str(function.__name__).removeprefix("__").removesuffix("__")
+
+
+def may_have_shortcuts(function: Any) -> bool:
+    if not isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
+        return False
+    packet = getattr(torch.ops.aten, _op_name(function), None)
+    if not hasattr(packet, "overloads"):
+        return False
+    overloads = (getattr(packet, name) for name in packet.overloads())  # type: ignore[union-attr]
+    return any(
+        traits.makes_tensors and not traits.composite and (traits.writes or not any(traits.aliases))
+        for traits in map(traits_of, overloads)
+    )
+
+
+def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
+    """The call's result, or `None` if it must go the long way."""
+    key, handles, floats = [function], [], []
+    if kwargs:
+        key += kwargs
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind is float:
+            key.append(float)
+            floats.append(value)
+        elif kind is int:
+            key.append(value)
+        elif isinstance(value, Handle):
+            key.append(value._ref.signature)
+            handles.append(value)
+        elif kind in _PLAIN:
+            key.append((value,))
+        else:
+            return None
+    if (
+        not handles
+        or (_is_grad_enabled() and any_requires_grad(*handles))
+        or any_autocast()
+        or count_dispatch_modes()
+        or transforms_active()
+        or forward_ad_active()
+    ):
+        return None
+    place: Place = handles[0]._ref.signature.place
+    shortcut = place.shortcuts.get(tuple(key))
+    if shortcut is None:
+        return _learn(place, tuple(key), handles, floats, function, args, kwargs)
+    if not shortcut:
+        return None
+
+    plan, scalars, float_positions = shortcut
+    if floats:
+        scalars = list(scalars)
+        for position, value in zip(float_positions, floats, strict=True):
+            scalars[position] = value
+    active = scope.current()
+    if active.capture is not None or active.stream != place.stream_name:
+        return None
+    command = [plan.definition.id]
+    signature = plan.only_result
+    if signature is not None:
+        command.append(place.controller.new_id())
+    for handle in handles:
+        ref = handle._ref
+        if ref.storage is not None and ref.storage.guarded:
+            return None
+        command.append(ref.id)
+    if signature is None:
+        result = handles[0]
+        bump_versions((result,))
+    else:
+        result = make_wrapper(*signature.arguments)
+        result._ref = Ref(command[1], place.release, signature)
+    place.controller.issue(place.lane, (*command, *scalars), caller(3))
+    return result
+
+
+def _learn(
+    place: Place,
+    key: Any,
+    handles: list[Handle],
+    floats: list[float],
+    function: Any,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    outer, observed = thread.observed, []
+    thread.observed = observed
+    try:
+        with NoSubclassHooks():
+            result = home_of(place).call(function, args, kwargs or {})
+    finally:
+        thread.observed = outer
+    if observed == [None] or len(set(floats)) < len(floats):
+        return result  # this call cannot tell, but a later one may
+    shortcut: Any = ()
+    if len(observed) == 1:
+        plan, arguments, returned = observed[0]
+        scalars = arguments.scalars
+        sent = {value: at for at, value in enumerate(scalars) if type(value) is float}
+        if (
+            returned is result
+            and _is_plain(plan, function)
+            and list(map(id, arguments.handles)) == list(map(id, handles))
+            and sent.keys() == set(floats)
+            and sum(type(value) is float for value in scalars) == len(floats)
+        ):
+            shortcut = (plan, scalars, [sent[value] for value in floats])
+    remember(place.shortcuts, key, shortcut, PLANS)
+    return result
+
+
+def _is_plain(plan: Plan, function: Any) -> bool:
+    if plan.traits.name != _op_name(function) or plan.random or plan.spec.default_dtype:
+        return False
+    if plan.only_result is not None:
+        return not plan.writes and not plan.only_result.flagged
+    return plan.writes == (0,) and [type(result) for result in plan.results] == [Same]

@@ -1,0 +1,53 @@
+"""Streams: ordered queues that run side by side on every worker."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from amonarch.tensors import scope
+from amonarch.tensors.borrow import Borrow, lend
+
+if TYPE_CHECKING:
+    from amonarch.tensors.tensor import Tensor
+
+
+class Stream:
+    """An ordered queue on every worker. A name stands for one stream, wherever it is made."""
+
+    name: str
+    _by_name: ClassVar[dict[str, Stream]] = {}
+
+    def __new__(cls, name: str) -> Stream:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a stream's name must be a non-empty string, not {name!r}")
+        stream = super().__new__(cls)
+        stream.name = name
+        return cls._by_name.setdefault(name, stream)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stream, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"Stream({self.name!r})"
+
+    @contextlib.contextmanager
+    def activate(self) -> Iterator[Stream]:
+        """Inside, this task's work goes on this stream."""
+        with scope.changed(stream=self.name):
+            yield self
+
+    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
+        """Lends `tensor` to this stream.
+
+        Until the borrow is dropped, both streams may read it and neither may write it. With
+        `mutable`, this stream alone may touch it. The same goes for its aliases.
+        """
+        return lend(tensor, self.name, bool(mutable))
+
+
+def get_active_stream() -> Stream:
+    return Stream(scope.current().stream)

@@ -1,0 +1,133 @@
+"""What is true of an op whatever its arguments: read from its schema, with the known exceptions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from amonarch.protocol.torch_private import OpOverload, is_composite, schema_of
+
+# These return views, or write, without saying so.
+_SECRET_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"}
+_SECRET_WRITERS = {
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "batch_norm_update_stats",
+    "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+}
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+# These set every element of `self`, whatever it held.
+_OVERWRITERS = {
+    *("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_"),
+    *("normal_", "uniform_", "random_", "bernoulli_", "exponential_"),
+}
+
+# The values of these ops' scalars decide the result's shape or dtype.
+_SCALARS_MATTER = {"arange", "range"}
+# These integers decide nothing but where a view starts, or where a gradient goes.
+_POSITIONS = {
+    "select": ("index",),
+    "slice": ("start", "end"),
+    "select_backward": ("index",),
+    "slice_backward": ("start", "end"),
+}
+# A view's offset from these is not its input's plus a constant.
+_ABSOLUTE_OFFSETS = {"as_strided", "view_as_real", "view_as_complex", "as_strided_scatter"}
+
+# Outputs that only the matching backward op reads, and whose size the kernel chooses.
+_OPAQUE_OUTPUTS = {
+    "mkldnn_rnn_layer": (3,),
+    "_cudnn_rnn": (3, 4),
+    "_embedding_bag": (1, 2, 3),
+    "_embedding_bag_forward_only": (1, 2, 3),
+    "native_batch_norm": (1, 2),
+    "_native_batch_norm_legit": (1, 2),
+    "_native_batch_norm_legit_no_training": (1, 2),
+    "_batch_norm_with_update": (3,),
+    "_batch_norm_no_update": (1, 2, 3),
+    "cudnn_batch_norm": (1, 2, 3),
+    "log_sigmoid_forward": (1,),
+}
+
+# Local tensors of any size may be passed for these, as CPU tensors may to a CUDA op.
+_BY_VALUE = {
+    "index": "indices",
+    "_unsafe_index": "indices",
+    "index_put": "indices",
+    "index_put_": "indices",
+    "_index_put_impl_": "indices",
+    "copy_": "src",
+    "_foreach_copy_": "src",
+}
+
+_VARYING_TYPES = {
+    *("Tensor", "number", "float", "complex", "List[number]"),
+    *("Optional[Tensor]", "Optional[number]", "Optional[float]"),
+}
+
+
+class Traits:
+    """`varies` names the arguments whose numbers are sent with each call, and keyed by type."""
+
+    def __init__(self, op: OpOverload) -> None:
+        schema = schema_of(op)
+        name = op.overloadpacket.__name__ if op.namespace == "aten" else ""
+        self.op = op
+        self.name = name
+        self.label = str(op)
+        self.names = [argument.name for argument in schema.arguments]
+        self.composite = is_composite(op)
+        self.makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+        self.changes_metadata = torch.Tag.inplace_view in op.tags
+        self.by_value = _BY_VALUE.get(name)
+        self.positional = op in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor)
+        self.unchecked = _OPAQUE_OUTPUTS.get(name, ())
+        self.absolute_offsets = (
+            name in _ABSOLUTE_OFFSETS or self.changes_metadata or op is torch.ops.aten.view.dtype
+        )
+        self.varies = {
+            argument.name
+            for argument in schema.arguments
+            if str(argument.type) in _VARYING_TYPES and name not in _SCALARS_MATTER
+        } - {"dropout_p"} | set(_POSITIONS.get(name, ()))
+        self.varies_at = [argument in self.varies for argument in self.names]
+        self.random = torch.Tag.nondeterministic_seeded in op.tags and self.makes_tensors
+
+        aliased = [argument for argument in schema.arguments if argument.alias_info]
+        self.writes = {argument.name for argument in aliased if argument.alias_info.is_write}
+        self.outs = {argument.name for argument in schema.arguments if argument.is_out}
+        self.overwrites = self.outs | ({"self"} if name in _OVERWRITERS else set())
+        self._writes_statistics = name in _SECRET_WRITERS
+        #: For each return, the argument that it is or is a view of.
+        self.aliases = [_aliased_by(result, aliased) for result in schema.returns]
+        if name in _SECRET_VIEWS:
+            self.aliases = [self.names[0]]
+
+    def written(self, bound: dict[str, Any]) -> set[str]:
+        if self._writes_statistics and bound.get("training", True):
+            return self.writes | set(_RUNNING_STATISTICS)
+        return self.writes
+
+    def draws(self, bound: dict[str, Any]) -> bool:
+        """Attention without dropout must not advance the generator."""
+        return self.random and ("dropout_p" not in self.names or bool(bound.get("dropout_p")))
+
+
+def _aliased_by(result: Any, aliased: list[Any]) -> str | None:
+    if result.alias_info is None:
+        return None
+    sets = result.alias_info.before_set
+    matching = (argument for argument in aliased if argument.alias_info.before_set & sets)
+    return str(next(matching, aliased[0]).name)  # a list of views has no set of its own
+
+
+_traits: dict[int, Traits] = {}
+
+
+def traits_of(op: OpOverload) -> Traits:
+    # By id, since an op's own hash is written in Python. Each entry keeps its op alive.
+    return _traits.get(id(op)) or _traits.setdefault(id(op), Traits(op))

@@ -1,0 +1,118 @@
+"""`to_mesh` and `slice_mesh`: copies between meshes and streams."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amonarch.errors import WrongMesh
+from amonarch.protocol.commands import Receive, Route, Send
+from amonarch.protocol.geometry import Layout, check_route
+from amonarch.tensors.backward import mark_crossing
+from amonarch.tensors.capture import Step
+from amonarch.tensors.collectives import check_tensors, present, reduce
+from amonarch.tensors.fetch import ready
+from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
+from amonarch.tensors.place import Handle, Place, meta_of, place_of, wrap
+from amonarch.tensors.trees import Selection, flatten, leaf_names
+
+if TYPE_CHECKING:
+    from amonarch.tensors.mesh import DeviceMesh
+    from amonarch.tensors.stream import Stream
+
+
+class MeshSlice(Selection):
+    """Tensors on a part of their mesh: send them with `to_mesh`, fetch them, or await them."""
+
+    def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
+        return to_mesh(self, mesh, stream)
+
+    def slice_mesh(
+        self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+    ) -> MeshSlice:
+        return slice_mesh(self, shard, **coords)
+
+    def __await__(self) -> Generator[Any, None, MeshSlice]:
+        return ready(self).__await__()
+
+
+def slice_mesh(
+    tree: Any, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+) -> MeshSlice:
+    """Narrows a tree's tensors to a slice of their mesh. Nothing moves until `to_mesh`."""
+    selection = MeshSlice(tree, {**(shard or {}), **coords})
+    flatten(selection)  # checks the coordinates
+    return selection
+
+
+def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
+    """Copies a tree's tensors to `mesh`, matching dimensions by name.
+
+    They are broadcast along the dimensions that only `mesh` has, and arrive on `stream`, or else
+    on the one that they leave from.
+    """
+    if not hasattr(mesh, "_place"):
+        raise TypeError(f"to_mesh() needs a mesh, not {mesh!r}")
+    leaves, layouts, rebuild = flatten(tree)
+    check_tensors(leaves, "to_mesh()")
+    groups: dict[tuple[Place, Layout], list[int]] = {}
+    for position, layout in enumerate(layouts):
+        if layout is not None:
+            groups.setdefault((place_of(leaves[position]), layout), []).append(position)
+    for (place, layout), positions in groups.items():
+        handles, names = [leaves[at] for at in positions], leaf_names(positions, len(leaves))
+        common_place(handles, names)
+        check_access(handles, names)
+        if place.mesh._world is not mesh._world:
+            raise WrongMesh(
+                f"{names[0]} belongs to other workers than the target; move it through the "
+                "controller, with fetch_shard() and distribute()"
+            )
+        check_route(layout, mesh._layout)
+    for (place, layout), positions in groups.items():
+        target = mesh._place(place.stream_name if stream is None else stream.name)
+        moved = move([leaves[at] for at in positions], layout, target, target.layout)
+        for position, handle in zip(positions, moved, strict=True):
+            leaves[position] = handle
+    return rebuild(leaves)
+
+
+def move(handles: Sequence[Handle], source: Layout, place: Place, target: Layout) -> Sequence[Any]:
+    """From ranks `source` to ranks `target` of `place`, whose other ranks get zeros."""
+    if tracks_grad(handles):
+        return _Move.apply(source, place, target, *handles)  # type: ignore[no-any-return]
+    origin = place_of(handles[0])
+    route = Route(source, origin.stream_name, target, place.stream_name)
+    metas = tuple(meta_of(handle).dense() for handle in handles)
+    reads, results = [handle._ref for handle in handles], [place.new_ref(meta) for meta in metas]
+    send = Send(tuple(ref.id for ref in reads), metas, route)
+    receive = Receive(tuple(ref.id for ref in results), metas, route)
+    steps = [Step(origin.lane_on(source), send, reads), Step(place.lane, receive, results=results)]
+    submit(place.controller, steps)
+    return [wrap(ref) for ref in results]
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Layout, place: Place, target: Layout, *handles: Handle) -> Any:
+        ctx.route = (place_of(handles[0]), source, target)
+        ctx.set_materialize_grads(False)
+        mark_crossing(ctx, place)
+        results = move(handles, source, place, target)
+        pairs = zip(results, handles, strict=True)
+        ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        origin, source, target = ctx.route
+        broadcast = [name for name in target.names if name not in source.names]
+
+        def send_back(grads: list[Handle]) -> Sequence[Any]:
+            if target.size(broadcast) > 1:
+                grads = reduce(grads, broadcast)
+            return move(grads, target.slice(dict.fromkeys(broadcast, 0)), origin, source)
+
+        return None, None, None, *present(send_back, grads)

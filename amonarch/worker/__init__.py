@@ -1,0 +1,1 @@
+"""A worker process: an I/O thread, and a thread for each stream."""

@@ -1,0 +1,69 @@
+"""What a command can reach while it runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from amonarch.protocol.objects import pickle_error
+from amonarch.protocol.replies import Failed, Failure, Reply
+from amonarch.worker.devices import Device
+from amonarch.worker.groups import Group, Groups
+from amonarch.worker.poison import Poison
+from amonarch.worker.turnstile import Turnstile
+
+_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass
+class Shared:
+    """The state that a worker's streams share. `env` maps refs to values."""
+
+    rank: int
+    device: Device
+    groups: Groups
+    reply: Callable[[Reply], None]
+    forward_output: Callable[..., None]
+    env: dict[int, Any] = field(default_factory=dict)
+    poison: Poison = field(default_factory=Poison)
+    turnstile: Turnstile = field(default_factory=Turnstile)
+    loans: dict[Any, Any] = field(default_factory=dict)
+    mailboxes: dict[Any, Any] = field(default_factory=dict)
+
+
+class Context:
+    """One stream's view. `ident` is the running command; in a `replay`, `step` is within it."""
+
+    def __init__(self, shared: Shared, stream: str, when_done: Callable[[Any], None]) -> None:
+        self.shared = shared
+        self.rank = shared.rank
+        self.device = shared.device
+        self.poison = shared.poison
+        self.stream = stream
+        #: Calls its argument once the device has finished the work enqueued so far.
+        self.when_done = when_done
+        self.ident = 0
+        self.step: int | None = None
+        self.replay: int | None = None
+        self.epoch = 0
+        self.running: str | None = None
+        self.generator = functools.cache(torch.Generator)
+        self.channels: dict[Group, Any] = {}
+
+    def fail(self, error: BaseException) -> Failure:
+        """Reports that the running command raised `error`."""
+        failure = Failure(self.ident, self.rank, _format(error), pickle_error(error), self.step)
+        self.shared.reply(Failed(failure))
+        return failure
+
+
+def _format(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FILES)]
+    return "".join(report.format())

@@ -1,0 +1,122 @@
+"""All that differs between CPU and CUDA. Each method acts on the calling thread's stream."""
+
+from __future__ import annotations
+
+import datetime
+from typing import Any, Protocol
+
+import torch
+
+from amonarch.protocol.data import Data
+from amonarch.protocol.metadata import Meta
+
+# Peers may wait for a rank that sits in a debugger. The controller ends waits that cannot finish.
+FOREVER = datetime.timedelta(days=24)
+
+
+class Device(Protocol):
+    #: The type of the tensors that `backend` moves.
+    type: str
+    #: Whether work is only enqueued when a call returns.
+    asynchronous: bool
+
+    def open_stream(self, name: str) -> None: ...
+
+    def record(self) -> Any:
+        """An event that fires when the work enqueued so far is done."""
+
+    def wait(self, event: Any) -> None:
+        """Holds later work back until the event fires, without blocking the thread."""
+
+    def finish(self, event: Any) -> None:
+        """Blocks the thread until the event fires."""
+
+    def share(self, tensor: torch.Tensor) -> None:
+        """Keeps the allocator from reusing a borrowed tensor while this stream works on it."""
+
+    def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor: ...
+
+    def download(self, tensor: torch.Tensor) -> Data:
+        """A snapshot, which is complete once a later event has fired."""
+
+    def backend(self, store: Any, rank: int, size: int) -> Any:
+        """A communicator for tensors on the device, or `None` if the host's serves."""
+
+
+class Cpu:
+    type = "cpu"
+    asynchronous = False
+
+    def open_stream(self, name: str) -> None:
+        pass
+
+    def record(self) -> None:
+        pass
+
+    def wait(self, event: None) -> None:
+        pass
+
+    def finish(self, event: None) -> None:
+        pass
+
+    def share(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor:
+        return host.to(meta.device)
+
+    def download(self, tensor: torch.Tensor) -> Data:
+        return Data.snapshot(tensor)
+
+    def backend(self, store: Any, rank: int, size: int) -> None:
+        pass
+
+
+class Cuda:
+    type = "cuda"
+    asynchronous = True
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        torch.cuda.set_device(index)
+        torch.cuda.init()
+
+    def open_stream(self, name: str) -> None:
+        torch.cuda.set_device(self._index)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+    def record(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event
+
+    def wait(self, event: torch.cuda.Event) -> None:
+        torch.cuda.current_stream().wait_event(event)
+
+    def finish(self, event: torch.cuda.Event) -> None:
+        event.synchronize()
+
+    def share(self, tensor: torch.Tensor) -> None:
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream())
+
+    def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor:
+        if meta.device != "cuda":
+            return host.to(meta.device)
+        # Torch's pinned allocator keeps the staging buffer until the copy has run.
+        return meta.empty().copy_(host.pin_memory(), non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> Data:
+        if not tensor.is_cuda:
+            return Data.snapshot(tensor)
+        meta = Meta.of(tensor).dense()
+        staged = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, pin_memory=True)
+        return Data(staged.copy_(tensor.detach(), non_blocking=True), meta)
+
+    def backend(self, store: Any, rank: int, size: int) -> Any:
+        torch.cuda.set_device(self._index)
+        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
+        backend = nccl(store, rank, size, FOREVER)
+        # Left to the first collective, connecting would be a wait that nothing can abort.
+        backend.eager_connect_single_device(torch.device("cuda", self._index))
+        return backend

@@ -1,0 +1,235 @@
+"""`Call` and `Unbundle`: users' functions, held to what was promised of them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import pickle
+import pkgutil
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import Call, FunctionSpec, Modes, Output, Promise, Returns, Unbundle
+from amonarch.protocol.data import memory_of
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.objects import fill, lift, match, outline
+from amonarch.protocol.opaque import OpaqueRef
+from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
+from amonarch.worker import rng
+from amonarch.worker.context import Context
+from amonarch.worker.ops import copy_as, relayout
+
+# Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
+_COMPARED_BYTES = 1 << 20
+
+
+class Function:
+    """Loaded by its first call, so that an import error is that call's failure."""
+
+    def __init__(self, spec: FunctionSpec) -> None:
+        self.name = spec.name
+        self._spec = spec
+        self._loaded: Any = None
+
+    def load(self) -> Any:
+        if self._loaded is None:
+            sys.path.extend(entry for entry in self._spec.path if entry not in sys.path)
+            importlib.invalidate_caches()
+            loaded = pickle.loads(self._spec.payload)
+            self._loaded = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
+        return self._loaded
+
+
+class Bundle:
+    """A function's result, before the controller knows it. Fetching it gives `answer`."""
+
+    def __init__(self, answer: Any, items: Sequence[Any] = ()) -> None:
+        self.answer = answer
+        self.items = items
+
+
+def call(context: Context, command: Call, function: Function, *slots: Any) -> Sequence[Any]:
+    poison, returns = context.poison, command.returns
+    written = [slots[position] for position in command.writes]
+    failure = poison.first(slots)
+    if failure is None:
+        context.running = function.name
+        try:
+            return _call(context, command, function, slots, written)
+        except BaseException as error:
+            failure = context.fail(error)
+        finally:
+            context.running = None
+            context.shared.forward_output()
+    for value in written:
+        poison.mark(value, failure)
+    outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
+    return [poison.filler(output.meta if output else None, failure) for output in outputs]
+
+
+def _call(
+    context: Context, command: Call, function: Function, slots: Sequence[Any], written: list[Any]
+) -> Sequence[Any]:
+    # Detached, so that `requires_grad_()` and `t_()` stay inside the function.
+    given = [slot.detach() if isinstance(slot, torch.Tensor) else slot for slot in slots]
+    watches = {
+        position: _Watch(tensor, compare=position not in command.writes)
+        for position, tensor in enumerate(given)
+        if isinstance(tensor, torch.Tensor)
+    }
+    declared = {storage_key(given[position]) for position in command.writes if position in watches}
+    target = function.load()
+    args, kwargs = fill(command.arguments, given)
+    seed = rng.seed_for(context.rank, command.seed)
+    try:
+        with rng.seeded_function(seed, context.device.type), _modes(command.modes):
+            result = target(*args, **kwargs)
+    finally:
+        stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
+        written += [slots[position] for position in stray]
+    if stray:
+        raise UsageError(
+            f"{function.name} wrote to {command.names[stray[0]]}, which is read-only. "
+            "Name the parameter in `mutates`, make the same write in the propagator, or clone it"
+        )
+    for position in command.writes:
+        if position in watches and watches[position].was_rebound():
+            raise UsageError(
+                f"{function.name} changed the shape or storage of {command.names[position]}, which "
+                "its handle cannot follow. Write with copy_(), or return the new tensor"
+            )
+    if command.returns is Returns.NOTHING:
+        return [Bundle(None)]
+    if command.returns is Returns.VALUE:
+        return [_by_value(context, result)]
+    skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
+    found = [item.detach() if isinstance(item, torch.Tensor) else item for item in found]
+    del result  # so that the only other users of a storage are those that outlive the call
+    if isinstance(command.returns, Promise):
+        return _keep_promise(function.name, command.returns, skeleton, found, slots) or [
+            Bundle(None)
+        ]
+    metas = [Meta.of(item).dense() if isinstance(item, torch.Tensor) else None for item in found]
+    items = [_own(item, meta) if meta else item for item, meta in zip(found, metas, strict=True)]
+    return [Bundle((skeleton, metas), items)]
+
+
+def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
+    order = command.orders.get(context.rank, range(len(command.metas)))
+    results: list[Any] = []
+    for position, meta in zip(order, command.metas, strict=True):
+        item = bundle.items[position]
+        try:
+            if meta is not None:
+                item = copy_as(item, meta) if _repeated(item, results) else relayout(item, meta)
+        except Exception as error:
+            item = context.poison.filler(meta, context.fail(error))
+        results.append(item)
+    return results
+
+
+def _repeated(item: Any, earlier: list[Any]) -> bool:
+    return any(item is other for other in earlier)
+
+
+class _Watch:
+    def __init__(self, tensor: torch.Tensor, compare: bool) -> None:
+        self.storage = storage_key(tensor)
+        self._tensor = tensor
+        self._view = tensor.detach()
+        self._version = version_of(tensor)
+        small = compare and tensor.is_cpu and tensor.nbytes <= _COMPARED_BYTES
+        self._bytes = _bytes_of(tensor) if small else None
+
+    def was_written(self) -> bool:
+        if self._bytes is not None:
+            return self._bytes != _bytes_of(self._view)
+        return version_of(self._tensor) != self._version
+
+    def was_rebound(self) -> bool:
+        tensor = self._tensor
+        return storage_key(tensor) != self.storage or Meta.of(tensor) != Meta.of(self._view)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return bytes(memory_of(plain, plain.nbytes))
+
+
+@contextlib.contextmanager
+def _modes(modes: Modes) -> Iterator[None]:
+    torch.set_default_dtype(modes.default_dtype)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(modes.grad))
+        for device, dtype in modes.autocast:
+            stack.enter_context(torch.autocast(device, dtype))
+        yield
+
+
+def _by_value(context: Context, result: Any) -> Bundle:
+    skeleton, tensors = lift(result, (torch.Tensor,))
+    values: list[Any] = []
+    for tensor in tensors:
+        try:
+            values.append(context.device.download(tensor))
+        except UsageError:  # sparse and the like, which torch can pickle
+            values.append(pickle.dumps(tensor.detach().cpu()))
+    return Bundle((skeleton, values))
+
+
+def _own(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """The tensor, or a copy if anything else could write to its memory."""
+    storage = tensor.untyped_storage()
+    alone = tensors_sharing_storage(tensor) == 1 and storage.resizable()
+    exact = storage.nbytes() == meta.nbytes and Meta.of(tensor)[4:] == meta[4:]
+    return relayout(tensor, meta) if alone and exact else copy_as(tensor, meta)
+
+
+def _keep_promise(
+    name: str, promise: Promise, skeleton: bytes, found: list[Any], slots: Sequence[Any]
+) -> list[Any]:
+    order = match(promise.skeleton, skeleton, len(promise.slots))
+    if order is None:
+        raise _broken(name, repr(outline(skeleton)), repr(outline(promise.skeleton)))
+    storages = {at: storage_key(s) for at, s in enumerate(slots) if isinstance(s, torch.Tensor)}
+    uses = Counter(order)
+    results = []
+    for output, position in zip(promise.slots, order, strict=True):
+        item = found[position]
+        if output is None or not isinstance(item, torch.Tensor):
+            if (output is None) != isinstance(item, OpaqueRef):
+                raise _broken(
+                    name, type(item).__name__, str(output.meta if output else "OpaqueRef")
+                )
+            results.append(item)
+            continue
+        meta, real = output.meta, Meta.of(item)
+        if (real.shape, real.dtype, real.device) != (meta.shape, meta.dtype, meta.device):
+            raise _broken(name, f"a tensor of {real}", str(meta))
+        if output.storage is not None and output.storage >= len(slots):
+            if storage_key(item) not in storages.values():
+                storages.setdefault(output.storage, storage_key(item))
+        if output.storage is not None and storages.get(output.storage) == storage_key(item):
+            results.append(_alias(name, item, output))
+        else:
+            results.append(copy_as(item, meta) if uses[position] > 1 else _own(item, meta))
+    return results
+
+
+def _alias(name: str, tensor: torch.Tensor, output: Output) -> torch.Tensor:
+    meta = output.meta
+    if not meta.same_layout(tensor.stride()) or Meta.of(tensor)[4:] != meta[4:]:
+        raise _broken(name, f"a view with strides {tensor.stride()}", f"strides {meta.stride}")
+    return tensor.as_strided(meta.shape, meta.stride)
+
+
+def _broken(name: str, real: str, promised: str) -> UsageError:
+    return UsageError(
+        f"{name} returned {real}, but {promised} was promised. Correct its propagator, or use "
+        "propagate=None if the result depends on the data"
+    )

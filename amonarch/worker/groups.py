@@ -1,0 +1,210 @@
+"""Communicators over any set of ranks, made on first use, with waits that can be ended."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import datetime
+import hashlib
+import os
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from amonarch.protocol.commands import AbortGroup
+from amonarch.protocol.replies import Failure, GroupBroken
+from amonarch.protocol.torch_private import all_gather_flat, gloo_backend
+from amonarch.worker.devices import FOREVER, Device
+
+_POLL = datetime.timedelta(milliseconds=50)
+_CAUSE_PATIENCE = 2.0
+_UNUSED_TAG = 0x7FFFFFF0
+
+# Freeing a gloo backend waits for its threads, and those of a broken one may never return.
+_abandoned: list[Any] = []
+
+
+class Broken(Exception):
+    """The group cannot finish its collective, because of `failure`."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Group:
+    """`index` is this rank's place in `members`. One thread uses a group; any may abort it."""
+
+    def __init__(self, groups: Groups, label: str, members: tuple[int, ...], generation: int):
+        self.label = label
+        self.members = members
+        self.generation = generation
+        self.index = members.index(groups.rank)
+        self.size = len(members)
+        self.failure: Failure | None = None
+        self._groups = groups
+        self._aborted = threading.Event()
+        self._backends: dict[bool, Any] = {}
+
+    def abort(self, failure: Failure) -> None:
+        self.failure = self.failure or failure
+        self._aborted.set()
+
+    def broken_by(self, failure: Failure) -> GroupBroken:
+        self.abort(failure)
+        return GroupBroken(self.label, self.members, self.generation, failure)
+
+    def backend(self, on_device: bool = False) -> Any:
+        self._check()
+        if on_device not in self._backends:
+            self._backends[on_device] = self._connect(on_device) or self.backend()
+        return self._backends[on_device]
+
+    def sum(self, flat: torch.Tensor, on_device: bool) -> None:
+        self._run(lambda backend: backend.allreduce([flat]), on_device)
+
+    def gather(self, flat: torch.Tensor, on_device: bool = False) -> torch.Tensor:
+        """Every member's tensor, a row each."""
+        rows = flat.new_empty(self.size * len(flat))
+        self._run(lambda backend: all_gather_flat(backend, rows, flat), on_device)
+        return rows.view(self.size, len(flat))
+
+    def exchange(self, rows: torch.Tensor, on_device: bool) -> torch.Tensor:
+        """Sends row `i` to member `i`."""
+        received = torch.empty_like(rows)
+        self._run(lambda backend: backend.alltoall_base(received, rows, [], []), on_device)
+        return received
+
+    def broadcast(self, flat: torch.Tensor, on_device: bool = False) -> None:
+        """From the first member. Gloo's `send` and `recv` cannot be polled, and this can."""
+        self._run(lambda backend: backend.broadcast([flat]), on_device)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        payload = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        lengths = self.gather(torch.tensor([len(payload)]))
+        padded = torch.nn.functional.pad(payload, (0, int(lengths.max()) - len(payload)))
+        return [pickle.loads(row.numpy().tobytes()) for row in self.gather(padded)]
+
+    def hang_up(self) -> None:
+        """Closes the connections, which frees the threads that wait on them, here and at peers."""
+        backends, self._backends = self._backends, {}
+        _abandoned.extend(backends.values())
+        host = backends.get(False)
+        if backends.get(True, host) is not host:
+            backends[True].abort()
+        for peer in range(self.size if host else 0):
+            if peer != self.index:
+                # Gloo has no abort, but it drops a connection on which a receive times out.
+                with contextlib.suppress(RuntimeError):
+                    receive = host.recv([torch.empty(1)], peer, _UNUSED_TAG)  # type: ignore[union-attr]
+                    receive.wait(datetime.timedelta(milliseconds=1))
+
+    def _check(self) -> None:
+        if self.failure is not None:
+            self.hang_up()
+            raise Broken(self.failure)
+
+    def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
+        backend = self.backend(on_device)
+        try:
+            work = launch(backend)
+            if backend is self._backends.get(False):
+                while not _finishes_soon(work):
+                    self._check()
+            else:
+                work.wait()  # orders the device's stream; the thread goes on
+        except RuntimeError:
+            self._await_cause()
+            raise
+
+    def _await_cause(self) -> None:
+        # A peer's death shows as a closed connection before the controller can say who died.
+        self._aborted.wait(_CAUSE_PATIENCE)
+        self._check()
+
+    def _connect(self, on_device: bool) -> Any:
+        """On a thread of its own, since connecting waits for every member and cannot be ended."""
+        made: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        name = (self.label, self.members, self.generation, on_device)
+
+        def connect() -> None:
+            try:
+                made.set_result(self._groups.connect(name, self.index, self.size, on_device))
+            except Exception as error:
+                made.set_exception(error)
+
+        threading.Thread(target=connect, name="amonarch-connect", daemon=True).start()
+        while not concurrent.futures.wait([made], _POLL.total_seconds()).done:
+            self._check()
+        if made.exception() is not None:
+            self._await_cause()
+        return made.result()
+
+
+def _finishes_soon(work: Any) -> bool:
+    try:
+        work.wait(_POLL)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+class Groups:
+    """A worker's groups. Members of a broken one connect anew, all from the same command on."""
+
+    def __init__(self, rank: int, device: Device, directory: str) -> None:
+        self.rank = rank
+        self._device = device
+        self._directory = directory
+        self._lock = threading.Lock()
+        self._groups: dict[tuple[str, tuple[int, ...], int], Group] = {}
+        self._aborts: dict[tuple[str, tuple[int, ...]], list[AbortGroup]] = {}
+        self._lost: dict[int, Failure] = {}
+
+    def get(self, label: str, members: Sequence[int], epoch: int) -> Group:
+        members = tuple(members)
+        with self._lock:
+            aborts = self._aborts.get((label, members), [])
+            generation = sum(abort.epoch <= epoch for abort in aborts)
+            group = self._groups.get((label, members, generation))
+            if group is None:
+                group = Group(self, label, members, generation)
+                self._groups[label, members, generation] = group
+                for rank in self._lost.keys() & members:
+                    group.abort(self._lost[rank])
+                if generation < len(aborts):
+                    group.abort(aborts[generation].broken.failure)
+            return group
+
+    def abort(self, abort: AbortGroup) -> None:
+        label, members, generation, failure = abort.broken
+        with self._lock:
+            aborts = self._aborts.setdefault((label, members), [])
+            if generation == len(aborts):  # or another member has reported it already
+                aborts.append(abort)
+            if (label, members, generation) in self._groups:
+                self._groups[label, members, generation].abort(failure)
+
+    def peer_lost(self, failure: Failure) -> None:
+        with self._lock:
+            self._lost[failure.rank] = failure
+            for group in self._groups.values():
+                if failure.rank in group.members:
+                    group.abort(failure)
+
+    def store(self, name: object) -> Any:
+        """Where the members of one group meet. A file needs no port."""
+        digest = hashlib.blake2b(repr(name).encode(), digest_size=12).hexdigest()
+        store = dist.FileStore(os.path.join(self._directory, f"store-{digest}"), -1)
+        store.set_timeout(FOREVER)
+        return store
+
+    def connect(self, name: object, index: int, size: int, on_device: bool) -> Any:
+        if on_device:
+            return self._device.backend(self.store(name), index, size)
+        return gloo_backend(self.store(name), index, size, FOREVER, "127.0.0.1")

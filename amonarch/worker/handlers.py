@@ -1,0 +1,95 @@
+"""What each command means: values in, values out. A handler turns its errors into failures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.protocol import commands
+from amonarch.protocol.commands import Coordinate, Define, Fetch, OpSpec, Restride, Upload
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.replies import Answer
+from amonarch.worker import collectives, functions, loans, transfers
+from amonarch.worker.context import Context
+from amonarch.worker.ops import Op
+
+
+def define(context: Context, command: Define) -> Sequence[Any]:
+    spec = command.spec
+    return [Op(context, spec) if isinstance(spec, OpSpec) else functions.Function(spec)]
+
+
+def _make(context: Context, meta: Meta, make: Callable[[], torch.Tensor]) -> Sequence[Any]:
+    try:
+        return [make()]
+    except Exception as error:
+        return [context.poison.filler(meta, context.fail(error))]
+
+
+def upload(context: Context, command: Upload) -> Sequence[Any]:
+    # A replay uploads the same data again, so the last result must not be that data itself.
+    data = command.data if context.replay is None else command.data.clone()
+    return _make(context, command.meta, lambda: context.device.upload(data, command.meta))
+
+
+def coordinate(context: Context, command: Coordinate) -> Sequence[Any]:
+    return [torch.tensor(command.layout.index(context.rank, command.dims))]
+
+
+def restride(context: Context, command: Restride, base: torch.Tensor) -> Sequence[Any]:
+    meta = command.meta
+    if base.is_meta and (failure := context.poison.failure_of(base)):
+        return [context.poison.filler(meta, failure)]
+    return _make(context, meta, lambda: meta.view(base.untyped_storage(), command.offset))
+
+
+def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
+    answer: Any = context.poison.first(values)
+    if answer is None and context.rank in command.senders:
+        try:
+            answer = [
+                context.device.download(value) if isinstance(value, torch.Tensor) else value.answer
+                for value in values
+            ]
+        except Exception as error:
+            answer = context.fail(error)
+    reply = Answer(context.ident, answer)
+    context.when_done(lambda: context.shared.reply(reply))
+    return ()
+
+
+HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
+    commands.Define: define,
+    commands.Upload: upload,
+    commands.Coordinate: coordinate,
+    commands.Restride: restride,
+    commands.Fetch: fetch,
+    commands.Call: functions.call,
+    commands.Unbundle: functions.unbundle,
+    commands.Reduce: collectives.reduce,
+    commands.Send: transfers.send,
+    commands.Receive: transfers.receive,
+    commands.Lend: loans.lend,
+    commands.Attach: loans.attach,
+    commands.FirstUse: loans.first_use,
+    commands.Used: loans.used,
+    commands.Reclaim: loans.reclaim,
+}
+
+
+def execute(context: Context, env: dict[int, Any], command: Any) -> None:
+    """Runs one command that is not a delete, on the values in `env`."""
+    if type(command) is not tuple:
+        results = HANDLERS[type(command)](context, command, *[env[ref] for ref in command.reads])
+        env.update(zip(command.results, results, strict=True))
+        return
+    op: Op = env[command[0]]
+    if context.poison.marks:
+        op.run_guarded(env, command)
+        return
+    try:
+        op.run(env, command)
+    except BaseException as error:
+        op.fail(env, command, context.fail(error))

@@ -1,0 +1,240 @@
+"""Runs an op and holds it to its `OpSpec`.
+
+The first calls are checked in full. What they show is then written into a few lines of Python,
+which eager calls and replays both use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.protocol.commands import (
+    Input,
+    OpSpec,
+    Output,
+    Scalar,
+    Seed,
+    fill_arguments,
+    flatten_returns,
+)
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_names import load_op
+from amonarch.protocol.replies import Failure
+from amonarch.protocol.torch_private import OpOverload, storage_key
+from amonarch.worker import bindings, rng
+from amonarch.worker.context import Context
+
+_CHECKED_CALLS = 2
+
+Namer = Callable[[Any], str]
+
+
+class Op:
+    """`run(env, command)` is the short path. It assumes that no input has failed, and may raise."""
+
+    def __init__(self, context: Context, spec: OpSpec) -> None:
+        self.spec = spec
+        self.promised = [output for output in spec.outputs if output is not None]
+        self.run: Callable[[dict[int, Any], tuple[Any, ...]], None] = self._run_checked
+        self.calls = 0
+        self._context = context
+        self._op: OpOverload | None = None
+        self._kernel: Callable[..., Any] | None = None
+        self._returns: Any = None
+        self._needs_checks = spec.random
+
+    def split(self, command: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        """The refs of the results, the refs of the inputs, and the scalars with the seed."""
+        first_input = 1 + len(self.promised)
+        first_scalar = first_input + self.spec.inputs
+        return command[1:first_input], command[first_input:first_scalar], command[first_scalar:]
+
+    def run_guarded(self, env: dict[int, Any], command: tuple[Any, ...]) -> None:
+        """The path for when some value on this worker has failed."""
+        spec, poison = self.spec, self._context.poison
+        inputs = [env[ref] for ref in self.split(command)[1]]
+        read = (
+            tensor
+            for position, tensor in enumerate(inputs)
+            if position not in spec.overwrites or tensor.is_meta
+        )
+        failure = poison.first(read)
+        only_views = not spec.writes and all(out.storage is not None for out in self.promised)
+        if failure is None or (only_views and self.promised):
+            try:
+                self.run(env, command)
+            except BaseException as error:
+                failure = failure or self._context.fail(error)
+            else:
+                for position in spec.overwrites:
+                    poison.heal(inputs[position])
+                return
+        self.fail(env, command, failure)
+
+    def fail(self, env: dict[int, Any], command: tuple[Any, ...], failure: Failure) -> None:
+        results, inputs, _ = self.split(command)
+        poison = self._context.poison
+        for position in self.spec.writes:
+            poison.mark(env[inputs[position]], failure)
+        for ref, output in zip(results, self.promised, strict=True):
+            env[ref] = poison.filler(output.meta, failure)
+
+    def _run_checked(self, env: dict[int, Any], command: tuple[Any, ...]) -> None:
+        results, inputs, scalars = self.split(command)
+        env.update(zip(results, self.call([env[ref] for ref in inputs], scalars), strict=True))
+        if self.calls >= _CHECKED_CALLS and self._kernel is not None:
+            self.run = self._generate()
+
+    def call(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
+        spec = self.spec
+        if self._op is None:
+            self._op = load_op(spec.name, spec.source)
+        args, kwargs = fill_arguments((spec.args, spec.kwargs), inputs, scalars)
+        if spec.default_dtype is not None and spec.default_dtype != torch.get_default_dtype():
+            torch.set_default_dtype(spec.default_dtype)
+        if spec.random:
+            returned = self._call_seeded(self._op, args, kwargs, inputs, scalars[-1])
+        else:
+            returned = self._op(*args, **kwargs)
+        results = self._conform(flatten_returns(returned), inputs)
+        self.calls += 1
+        if self.calls == _CHECKED_CALLS and not self._needs_checks:
+            self._returns = _structure(returned)
+            self._kernel = bindings.fastest(self._op, args, kwargs)
+        return results
+
+    def _call_seeded(
+        self, op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Any], seed: Seed
+    ) -> Any:
+        value = rng.seed_for(self._context.rank, seed)
+        device = self.promised[0].meta.device if self.promised else inputs[0].device.type
+        overload = rng.with_generator(op)
+        if overload is None:
+            with rng.seeded_kernel(value, device):
+                return op(*args, **kwargs)
+        generator = self._context.generator(device).manual_seed(value)
+        args, kwargs = rng.pass_generator(overload, args, kwargs, generator)
+        return overload(*args, **kwargs)
+
+    def _conform(self, returned: list[Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Kernels and their shape functions disagree here and there. The controller's word holds."""
+        spec, results = self.spec, []
+        taken = {storage_key(tensor) for tensor in inputs}
+        for position, output in enumerate(spec.outputs):
+            if output is None:
+                continue
+            tensor = returned[position]
+            if tensor is None:  # a gradient that nobody asked for
+                conformed = output.meta.empty().zero_()
+            elif position in spec.unchecked:
+                conformed = tensor
+            else:
+                conformed = self._conform_one(tensor, output, inputs, taken)
+            self._needs_checks |= conformed is not tensor
+            results.append(conformed)
+        return results
+
+    def _conform_one(
+        self, tensor: torch.Tensor, output: Output, inputs: Sequence[Any], taken: set[int]
+    ) -> torch.Tensor:
+        meta, found = output.meta, Meta.of(tensor)
+        if (found.shape, found.dtype) != (meta.shape, meta.dtype):
+            raise RuntimeError(
+                f"{self.spec.name} gave a tensor of {found}, but its fake kernel promised {meta}. "
+                "Correct the fake kernel, or call the op in a remote function"
+            )
+        if output.storage is not None:
+            if found.stride == meta.stride:
+                return tensor
+            return tensor.as_strided(meta.shape, meta.stride)
+        storage = storage_key(tensor)
+        if storage in taken or tensor.storage_offset() or found[4:] != meta[4:]:
+            return copy_as(tensor, meta)
+        taken.add(storage)
+        return relayout(tensor, meta)
+
+    def source(
+        self, results: Sequence[str], inputs: Sequence[str], scalars: Sequence[str], name: Namer
+    ) -> str:
+        """One line of Python that runs the op. `name` gives the name of a constant."""
+        spec = self.spec
+        if self._kernel is None:
+            arguments = f"[{', '.join(inputs)}], [{', '.join(scalars)}]"
+            return f"[{', '.join(results)}] = {name(self.call)}({arguments})"
+
+        def text(value: Any) -> str:
+            if isinstance(value, Input):
+                return inputs[value.position]
+            if isinstance(value, Scalar):
+                return scalars[value.position]
+            if isinstance(value, list) and any(isinstance(v, Input | Scalar) for v in value):
+                return f"[{', '.join(map(text, value))}]"
+            return name(value)
+
+        listed = [*map(text, spec.args), *(f"{k}={text(v)}" for k, v in spec.kwargs.items())]
+        line = f"{name(self._kernel)}({', '.join(listed)})"
+        if results:
+            names = iter(results)
+            targets = iter(["_" if output is None else next(names) for output in spec.outputs])
+            line = f"{_targets(self._returns, targets)} = {line}"
+            if None in spec.outputs:
+                line += "; del _"
+        if spec.default_dtype is not None:
+            line = f"{name(torch.set_default_dtype)}({name(spec.default_dtype)}); {line}"
+        if spec.scalars and torch.Tag.pointwise not in self._op.tags:  # type: ignore[union-attr]
+            # A kernel may take another path, with another layout, for another scalar.
+            checked = [out for at, out in enumerate(spec.outputs) if out is not None]
+            for result, output in zip(results, checked, strict=True):
+                if output.storage is None and not spec.unchecked:
+                    line += f"; {result} = {name(relayout)}({result}, {name(output.meta)})"
+        return line
+
+    def _generate(self) -> Callable[[dict[int, Any], tuple[Any, ...]], None]:
+        spec = self.spec
+        constants: dict[str, Any] = {}
+
+        def name(value: Any) -> str:
+            constants[key := f"c{len(constants)}"] = value
+            return key
+
+        results = [f"r{i}" for i in range(len(self.promised))]
+        inputs = [f"i{i}" for i in range(spec.inputs)]
+        scalars = [f"s{i}" for i in range(spec.scalars)]
+        lines = [
+            f"_, {', '.join([*(f'{r}_ref' for r in results), *inputs, *scalars])} = command",
+            self.source(results, [f"env[{i}]" for i in inputs], scalars, name),
+            *(f"env[{result}_ref] = {result}" for result in results),
+        ]
+        text = "def run(env, command):\n    " + "\n    ".join(lines)
+        exec(compile(text, __file__, "exec"), constants)
+        return constants.pop("run")  # type: ignore[no-any-return]
+
+
+def relayout(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
+    stride = tensor.stride()
+    if stride == meta.stride:
+        return tensor
+    if meta.same_layout(stride):
+        return tensor.as_strided(meta.shape, meta.stride)
+    return copy_as(tensor, meta)
+
+
+def copy_as(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """A copy with exactly this layout, even one that repeats elements."""
+    copy = meta.empty()
+    once = tuple(slice(0, 1) if step == 0 else slice(None) for step in meta.stride)
+    copy[once].copy_(tensor[once])
+    return copy
+
+
+def _structure(returned: Any) -> Any:
+    return [_structure(item) for item in returned] if isinstance(returned, list | tuple) else None
+
+
+def _targets(structure: Any, names: Any) -> str:
+    if structure is None:
+        return str(next(names))
+    return f"[{', '.join(_targets(item, names) for item in structure)}]"

@@ -1,0 +1,100 @@
+"""Which values have failed. A mark belongs to a storage, so it covers every alias."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.replies import Failure
+
+
+class Missing:
+    """Stands for a failed value that is not a tensor."""
+
+
+class _Mark:
+    """A failure, and the parts of the storage that have been overwritten since."""
+
+    def __init__(self, failure: Failure, watcher: weakref.ref[Any]) -> None:
+        self.failure = failure
+        self.watcher = watcher
+        self.good_spans: list[tuple[int, int]] = []
+        self.good_views: set[tuple[int, Meta]] = set()
+
+    def spares(self, tensor: torch.Tensor) -> bool:
+        if not (self.good_spans or self.good_views):
+            return False
+        start, end, meta = _extent(tensor)
+        return (start, meta) in self.good_views or any(
+            low <= start and end <= high for low, high in self.good_spans
+        )
+
+    def overwritten(self, tensor: torch.Tensor) -> None:
+        start, end, meta = _extent(tensor)
+        if not meta.is_dense:
+            self.good_views.add((start, meta))
+            return
+        touching = [(low, high) for low, high in self.good_spans if low <= end and start <= high]
+        self.good_spans = [span for span in self.good_spans if span not in touching]
+        touching.append((start, end))
+        self.good_spans.append((min(touching)[0], max(high for _, high in touching)))
+
+
+class Poison:
+    """`marks` is empty almost always, and then ops skip every check."""
+
+    def __init__(self) -> None:
+        self.marks: dict[int, _Mark] = {}
+
+    def failure_of(self, value: Any) -> Failure | None:
+        mark = self.marks.get(id(_carrier(value))) if self.marks else None
+        if mark is None or (isinstance(value, torch.Tensor) and mark.spares(value)):
+            return None
+        return mark.failure
+
+    def first(self, values: Iterable[Any]) -> Failure | None:
+        """The earliest cause among `values`."""
+        if not self.marks:
+            return None
+        return min(filter(None, map(self.failure_of, values)), default=None)
+
+    def mark(self, value: Any, failure: Failure) -> Any:
+        carrier = _carrier(value)
+        key, marks = id(carrier), self.marks
+        earlier = self.failure_of(value)
+        watcher = weakref.ref(carrier, lambda _: marks.pop(key, None))
+        marks[key] = _Mark(min(failure, earlier or failure), watcher)
+        return value
+
+    def heal(self, tensor: torch.Tensor) -> None:
+        """Notes that every element of `tensor` was overwritten with good values."""
+        storage = tensor.untyped_storage()
+        mark = self.marks.get(id(storage))
+        if mark is not None and not tensor.is_meta:
+            mark.overwritten(tensor)
+            if (0, storage.nbytes()) in mark.good_spans:
+                del self.marks[id(storage)]
+
+    def filler(self, meta: Meta | None, failure: Failure) -> Any:
+        """A failed result. A tensor gets real memory, so that it can be overwritten later."""
+        if meta is None:
+            return self.mark(Missing(), failure)
+        with contextlib.suppress(Exception):
+            return self.mark(meta.empty(), failure)
+        return self.mark(meta.empty("meta"), failure)
+
+
+def _carrier(value: Any) -> Any:
+    # Torch keeps one Python object for a storage as long as the storage lives.
+    return value.untyped_storage() if isinstance(value, torch.Tensor) else value
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int, Meta]:
+    meta = Meta.of(tensor)
+    start = int(tensor.storage_offset()) * meta.dtype.itemsize
+    return start, start + meta.extent * meta.dtype.itemsize, meta

@@ -1,0 +1,97 @@
+"""A worker's main thread, which does its I/O."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import time
+import traceback
+from dataclasses import dataclass
+
+import torch
+
+from amonarch.protocol import opaque
+from amonarch.protocol.codec import decode, encode
+from amonarch.protocol.data import landing_zone
+from amonarch.protocol.replies import Crashed, Hello, Reply
+from amonarch.protocol.versions import versions
+from amonarch.transport import Link
+from amonarch.worker.context import Shared
+from amonarch.worker.devices import Cpu, Cuda
+from amonarch.worker.groups import Groups
+from amonarch.worker.output import Output
+from amonarch.worker.worker import Worker
+
+
+@dataclass
+class Settings:
+    rank: int
+    size: int
+    address: str
+    directory: str
+    device: str
+    threads: int
+    heartbeat: float
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        rank = settings.rank
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(settings.size))
+        torch.set_num_threads(settings.threads)
+        opaque.in_worker = True
+        device = Cuda(rank) if settings.device == "cuda" else Cpu()
+        self._settings = settings
+        self._link = Link(_leave, landing_zone)
+        self._backed_up, self._signal_backed_up = os.pipe()
+        os.set_blocking(self._signal_backed_up, False)
+        self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
+        groups = Groups(rank, device, settings.directory)
+        self._worker = Worker(Shared(rank, device, groups, self._reply, self._output.forward))
+
+    def run(self) -> None:
+        self._link.dial(self._settings.address)
+        self._reply(Hello(versions()))
+        try:
+            self._serve()
+        except Exception:
+            self._reply(Crashed(traceback.format_exc()))
+            signal.pause()  # until the controller has read that, and ends us
+
+    def _reply(self, reply: Reply) -> None:
+        # Sent by the thread that has it: handing it to this one would add to every round trip.
+        if not self._link.send(*encode(reply)):
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._signal_backed_up, b"!")
+
+    def _serve(self) -> None:
+        link = self._link
+        readable, writable = link.readable_fd, link.writable_fd
+        poller = select.poll()
+        poller.register(readable, select.POLLIN)
+        poller.register(self._backed_up, select.POLLIN)
+        next_heartbeat = 0.0
+        while True:
+            now = time.monotonic()
+            if now >= next_heartbeat:
+                next_heartbeat = now + self._settings.heartbeat
+                self._output.forward(flush=False)
+                self._worker.report_progress()
+            for ready, _ in poller.poll(1000 * (next_heartbeat - now)):
+                if ready == readable:
+                    self._receive()
+                    continue
+                if ready == self._backed_up:
+                    os.read(ready, 4096)
+                poller.register(writable, 0 if link.flush() else select.POLLIN)
+
+    def _receive(self) -> None:
+        for message in self._link.receive():
+            self._worker.handle(decode(*message))
+
+
+def _leave() -> None:
+    """The controller is gone. This ends the worker's children too."""
+    os.killpg(0, signal.SIGKILL)

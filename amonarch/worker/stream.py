@@ -1,0 +1,96 @@
+"""One stream: a thread that runs commands in order, and tells how far it has come."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from amonarch.protocol.commands import AnyCommand
+from amonarch.protocol.replies import Crashed
+from amonarch.worker.context import Context, Shared
+from amonarch.worker.handlers import execute
+
+
+class Stream:
+    """`completed(commands, nbytes)` is called when the device has finished a run."""
+
+    def __init__(self, shared: Shared, name: str, completed: Callable[[int, int], None]) -> None:
+        self.context = Context(shared, name, self._when_done)
+        self._shared = shared
+        self._completed = completed
+        self._completed_ident = 0
+        self._command: Any = None
+        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._work.put(lambda: shared.device.open_stream(name))
+        self.thread = self._serve(self._work, f"stream {name}")
+        if shared.device.asynchronous:
+            self._serve(self._events, f"events of stream {name}")
+
+    @property
+    def first_uncompleted_ident(self) -> int:
+        return self._completed_ident if self._shared.device.asynchronous else self.context.ident
+
+    def running(self) -> str | None:
+        """The name of the op, function or command that the stream is in."""
+        command = self._command
+        if type(command) is tuple:
+            op = self._shared.env.get(command[0])
+            return op.spec.name if op else None
+        return None if command is None else self.context.running or type(command).__name__
+
+    def enqueue(self, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]) -> None:
+        self._work.put(functools.partial(self._run, epoch, first, nbytes, commands))
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        """Calls back when all that is queued now has finished."""
+        self._work.put(lambda: self._when_done(callback))
+
+    def _serve(self, jobs: queue.SimpleQueue[Callable[[], None]], name: str) -> threading.Thread:
+        def serve() -> None:
+            try:
+                while True:
+                    jobs.get()()
+            except BaseException:
+                self._shared.reply(Crashed(traceback.format_exc()))
+
+        thread = threading.Thread(target=serve, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _run(self, epoch: int, first: int, nbytes: int, commands: list[Any]) -> None:
+        context, env = self.context, self._shared.env
+        context.epoch, context.ident = epoch, first
+        # Popped as they run, so that an upload's data is freed with its tensor.
+        commands.reverse()
+        while commands:
+            command = commands.pop()
+            if type(command) is int:
+                env.pop(command, None)
+            else:
+                self._command = command
+                execute(context, env, command)
+                context.ident += 1
+        self._command = None
+        self._when_done(functools.partial(self._finished, first, context.ident, nbytes))
+
+    def _finished(self, first: int, end: int, nbytes: int) -> None:
+        self._completed_ident = end
+        self._completed(end - first, nbytes)
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        device = self._shared.device
+        if not device.asynchronous:
+            callback()
+            return
+        event = device.record()
+
+        def await_event() -> None:
+            device.finish(event)
+            callback()
+
+        self._events.put(await_event)
