@@ -106,7 +106,7 @@ class RemoteException(AmonarchError):
     _text: str
 
     def __new__(cls, text: str, rank: int, exception: BaseException) -> RemoteException:
-        original = type(exception)
+        original: Any = type(exception)
         # The excluded classes steer control flow: they would end the awaiting task or its loop.
         if issubclass(original, Exception) and not issubclass(
             original, StopIteration | StopAsyncIteration | RemoteException
@@ -142,6 +142,6 @@ class RemoteException(AmonarchError):
 
 
 @functools.lru_cache(maxsize=256)
-def _also(original: type[Exception]) -> Any:
+def _also(original: Any) -> Any:
     """A class that is both a `RemoteException` and `original`."""
     return type("RemoteException", (RemoteException, original), {"__module__": __name__})

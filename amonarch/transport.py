@@ -6,6 +6,7 @@ Nothing here blocks or awaits: the owner watches `readable_fd` and `writable_fd`
 from __future__ import annotations
 
 import atexit
+import mmap
 import os
 import struct
 import threading
@@ -20,6 +21,12 @@ from pynng import ffi, lib
 # Small enough to stay in cache and to be reused by malloc; whole messages are 7 times slower.
 CHUNK_BYTES = 512 * 1024
 _QUEUED_FRAMES = 64
+
+# On one machine, chunks cross in a ring of shared slots, which saves three copies of each.
+_SLOTS = 3
+_SLOT_BYTES = 2 << 20
+SHARED_BYTES = 2 * _SLOTS * _SLOT_BYTES
+_FILLED, _EMPTIED = b"F", b"E"
 
 # A message's first frame: its number, its body's length and how many attachment lengths follow.
 _HEADER = struct.Struct("<QQI")
@@ -37,18 +44,41 @@ def _allocate(nbytes: int) -> tuple[bytearray, memoryview]:
     return buffer, memoryview(buffer)
 
 
+def _chunks(memory: memoryview, size: int) -> Iterator[memoryview]:
+    return (memory[start : start + size] for start in range(0, len(memory), size))
+
+
+def map_shared(descriptor: int, index: int) -> memoryview:
+    """The memory of the `index`th link, in a file that holds that of several."""
+    return memoryview(mmap.mmap(descriptor, SHARED_BYTES, offset=index * SHARED_BYTES))
+
+
 class Link:
     """One end of a connection that is made once: redialling would hide lost messages.
 
-    `on_down` is called on one of nng's threads, and may only signal. `allocate` gives the memory
-    that an attachment lands in, and a view of it.
+    `on_down` and `on_backed_up` are called on any thread, and may only signal. The second asks
+    for `flush` to be called until it is done. `allocate` gives the memory that an attachment lands
+    in, and a view of it. `shared` is `SHARED_BYTES` of memory that both ends have mapped.
     """
 
-    def __init__(self, on_down: Callable[[], None], allocate: Allocator = _allocate) -> None:
+    def __init__(
+        self,
+        on_down: Callable[[], None],
+        on_backed_up: Callable[[], None],
+        allocate: Allocator = _allocate,
+        shared: memoryview | None = None,
+    ) -> None:
         self.frames_sent = 0
         self.frames_received = 0
         self._on_down = on_down
+        self._on_backed_up = on_backed_up
         self._allocate = allocate
+        self._shared = shared
+        self._chunk_bytes = CHUNK_BYTES if shared is None else _SLOT_BYTES
+        self._outgoing: deque[memoryview] = deque()
+        self._incoming: deque[memoryview] = deque()
+        self._free_slots = _SLOTS
+        self._receipts_owed = 0
         self._peer: int | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -67,10 +97,16 @@ class Link:
         _links.add(self)
 
     def listen(self, address: str) -> None:
+        self._outgoing, self._incoming = self._rings()
         self._socket.listen(address)
 
     def dial(self, address: str) -> None:
+        self._incoming, self._outgoing = self._rings()
         self._socket.dial(address, block=True)
+
+    def _rings(self) -> tuple[deque[memoryview], deque[memoryview]]:
+        slots = [] if self._shared is None else list(_chunks(self._shared, _SLOT_BYTES))
+        return deque(slots[:_SLOTS]), deque(slots[_SLOTS:])
 
     @property
     def readable_fd(self) -> int:
@@ -81,11 +117,11 @@ class Link:
         """Becomes *readable* when `flush` can make progress."""
         return int(self._socket.send_fd)
 
-    def send(self, body: bytes, attachments: Sequence[memoryview] = ()) -> bool:
-        """Queues a message, from any thread. False means that `flush` has more to do."""
+    def send(self, body: bytes, attachments: Sequence[memoryview] = ()) -> None:
+        """Queues a message, from any thread."""
         with self._lock:
             if self._closed:
-                return True
+                return
             head = _HEADER.pack(self._messages_sent, len(body), len(attachments))
             self._messages_sent += 1
             parts = list(attachments)
@@ -97,31 +133,43 @@ class Link:
                 parts.insert(0, memoryview(body))
             self._unsent.append(head)
             for part in parts:
-                self._unsent += (
-                    part[i : i + CHUNK_BYTES] for i in range(0, len(part), CHUNK_BYTES)
-                )
-            return self._flush()
+                self._unsent += _chunks(part, self._chunk_bytes)
+            if not self._flush():
+                self._on_backed_up()
 
     def flush(self) -> bool:
-        """Hands nng what it will take. True when nothing is left."""
+        """Hands nng what it will take. False if it should be called again on `writable_fd`."""
         with self._lock:
-            return self._flush()
+            return self._closed or self._flush()
 
     def _flush(self) -> bool:
+        # Receipts go first: the peer's may be waiting behind a full ring too.
+        while self._receipts_owed:
+            if not self._send_frame(_EMPTIED):
+                return False
+            self._receipts_owed -= 1
         unsent = self._unsent
         while unsent:
             frame = unsent[0]
-            error = lib.nng_send(
-                self._raw, ffi.from_buffer(frame), len(frame), lib.NNG_FLAG_NONBLOCK
-            )
-            if error == lib.NNG_EAGAIN:
+            if self._outgoing and isinstance(frame, memoryview):
+                if not self._free_slots:
+                    break  # until a receipt arrives
+                ffi.memmove(self._outgoing[0], frame, len(frame))
+                self._outgoing.rotate(-1)
+                self._free_slots -= 1
+                frame = unsent[0] = _FILLED
+            if not self._send_frame(frame):
                 return False
-            if error:
-                unsent.clear()
-                self._on_down()
-                break
             unsent.popleft()
-            self.frames_sent += 1
+        return True
+
+    def _send_frame(self, frame: bytes | memoryview) -> bool:
+        error = lib.nng_send(self._raw, ffi.from_buffer(frame), len(frame), lib.NNG_FLAG_NONBLOCK)
+        if error == lib.NNG_EAGAIN:
+            return False
+        if error:
+            self._on_down()
+        self.frames_sent += 1
         return True
 
     def receive(self, max_frames: int = _QUEUED_FRAMES) -> Iterator[Received]:
@@ -130,13 +178,24 @@ class Link:
             if self._closed or lib.nng_recvmsg(self._raw, self._frame, lib.NNG_FLAG_NONBLOCK):
                 return
             self.frames_received += 1
-            frame = self._frame[0]
+            message = self._frame[0]
             try:
-                self._take(memoryview(ffi.buffer(lib.nng_msg_body(frame), lib.nng_msg_len(frame))))
+                frame = memoryview(ffi.buffer(lib.nng_msg_body(message), lib.nng_msg_len(message)))
+                if self._incoming and frame == _EMPTIED:
+                    self._ring_moved(freed=1)
+                    continue
+                self._take(frame)
             finally:
-                lib.nng_msg_free(frame)
+                lib.nng_msg_free(message)
             if not self._unfilled:
                 yield self._hand_over()
+
+    def _ring_moved(self, freed: int = 0, emptied: int = 0) -> None:
+        with self._lock:
+            self._free_slots += freed
+            self._receipts_owed += emptied
+            if not self._flush():
+                self._on_backed_up()
 
     def _hand_over(self) -> Received:
         message, self._arriving = self._arriving, (b"", [])
@@ -147,11 +206,16 @@ class Link:
             self._begin(frame)
             return
         room = self._unfilled.popleft()
+        if self._incoming:
+            frame = self._incoming[0][: len(room)]
+            self._incoming.rotate(-1)
         if len(frame) > len(room):
             raise LinkError("a frame is longer than its message announced")
         ffi.memmove(room, frame, len(frame))
         if len(frame) < len(room):
             self._unfilled.appendleft(room[len(frame) :])
+        if self._incoming:
+            self._ring_moved(emptied=1)
 
     def _begin(self, frame: memoryview) -> None:
         try:

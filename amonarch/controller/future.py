@@ -39,7 +39,7 @@ class Future(Generic[T]):
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._finishing = threading.RLock()
-        self._listeners: list[tuple[Any, Callable[[], None]]] = []
+        self._listeners: list[tuple[Any, Callable[[], object]]] = []
 
     def __repr__(self) -> str:
         state = "cancelled" if self.cancelled() else "done" if self.done() else "pending"
@@ -125,7 +125,7 @@ class Future(Generic[T]):
                 notify()
         return True
 
-    def _listen(self, name: object, notify: Callable[[], None]) -> None:
+    def _listen(self, name: object, notify: Callable[[], object]) -> None:
         with self._lock:
             if self._outcome is _PENDING:
                 self._listeners.append((name, notify))

@@ -50,11 +50,21 @@ class Storage:
     `constant` is its value, if the controller knows it. `capture` is the open block that wrote it.
     """
 
-    __slots__ = ("capture", "constant", "dropped", "guarded", "loan", "loans", "members")
+    __slots__ = (
+        "capture",
+        "constant",
+        "dropped",
+        "guarded",
+        "inference",
+        "loan",
+        "loans",
+        "members",
+    )
 
     def __init__(self) -> None:
         self.members: set[int] = set()
         self.guarded = False
+        self.inference: bool | None = None
         self.dropped: tuple[str, Site] | None = None
         self.loans: tuple[Loan, ...] = ()
         self.loan: Loan | None = None

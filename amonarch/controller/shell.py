@@ -39,6 +39,9 @@ class Launcher(Protocol):
 
     def address(self, rank: int) -> str: ...
 
+    def shared_memory(self, rank: int) -> memoryview | None:
+        """For the rank's link, if it runs on this machine."""
+
     async def run(self, exited: Callable[[int, str], None]) -> None:
         """Reports each worker's exit. When cancelled, ends the rest."""
 
@@ -95,9 +98,7 @@ class Shell:
     def send(self, ranks: Sequence[int], message: Message) -> None:
         body, attachments = encode(message)
         for rank in ranks:
-            peer = self._peers[rank]
-            if not peer.lost and not peer.link.send(body, attachments):
-                self._soon(self._send_rest, peer)
+            self._peers[rank].link.send(body, attachments)
 
     def work_pending(self) -> None:
         if self._idle:
@@ -167,7 +168,12 @@ class Shell:
 
     def _connect(self, rank: int) -> _Peer:
         assert self._loop is not None
-        link = Link(functools.partial(self._soon, self._link_down, rank), landing_zone)
+        link = Link(
+            functools.partial(self._soon, self._link_down, rank),
+            functools.partial(self._soon, self._send_rest, rank),
+            landing_zone,
+            self._launcher.shared_memory(rank),
+        )
         peer = _Peer(rank, link)
         self._peers.append(peer)
         link.listen(self._launcher.address(rank))
@@ -182,14 +188,15 @@ class Shell:
             self._loop.remove_reader(peer.link.writable_fd)
             peer.link.close()
 
-    def _send_rest(self, peer: _Peer) -> None:
+    def _send_rest(self, rank: int) -> None:
         assert self._loop is not None
+        peer = self._peers[rank]
         if peer.lost:
             return
         if peer.link.flush():
             self._loop.remove_reader(peer.link.writable_fd)
         else:
-            self._loop.add_reader(peer.link.writable_fd, self._send_rest, peer)
+            self._loop.add_reader(peer.link.writable_fd, self._send_rest, rank)
 
     def _receive(self, peer: _Peer) -> None:
         for body, attachments in peer.link.receive():

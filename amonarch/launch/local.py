@@ -20,6 +20,7 @@ import torch
 from amonarch.controller.shell import Shell
 from amonarch.launch.opening import Opening
 from amonarch.protocol.geometry import Layout
+from amonarch.transport import SHARED_BYTES, map_shared
 
 _BOOTSTRAP = (
     "import json, sys; config = json.loads(sys.stdin.readline()); sys.path[:] = config['path']; "
@@ -86,6 +87,7 @@ class _LocalLauncher:
         self._size = size
         self._environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         self._directory = ""
+        self._memory: int | None = None
         self._pids: dict[int, int] = {}
 
     def address(self, rank: int) -> str:
@@ -94,10 +96,21 @@ class _LocalLauncher:
             self._directory = tempfile.mkdtemp(prefix="amonarch-", dir=None if roomy else "/tmp")
         return f"ipc://{self._directory}/{rank}.sock"
 
+    def shared_memory(self, rank: int) -> memoryview | None:
+        if self._memory is None and hasattr(os, "memfd_create"):
+            # It has no name, so nothing is left of it however the processes end.
+            self._memory = os.memfd_create("amonarch")
+            os.ftruncate(self._memory, self._size * SHARED_BYTES)
+        return None if self._memory is None else map_shared(self._memory, rank)
+
     async def run(self, exited: Callable[[int, str], None]) -> None:
         addresses = [self.address(rank) for rank in range(self._size)]
         config = self._config | {"addresses": addresses, "directory": self._directory}
+        config["memory"] = self._memory
+        inherited = [] if self._memory is None else [self._memory]
         with contextlib.ExitStack() as cleanup:
+            for descriptor in inherited:
+                cleanup.callback(os.close, descriptor)
             cleanup.callback(shutil.rmtree, self._directory, ignore_errors=True)
             with open(os.path.join(self._directory, "supervisor.stderr"), "wb") as stderr:
                 # In a session of its own, so that Ctrl-C reaches the controller alone.
@@ -108,6 +121,7 @@ class _LocalLauncher:
                     stderr=stderr,
                     env=self._environment,
                     bufsize=0,
+                    pass_fds=inherited,
                     start_new_session=True,
                 )
             cleanup.callback(self._stop, supervisor)

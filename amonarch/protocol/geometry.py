@@ -62,7 +62,7 @@ class Layout(NamedTuple):
             index = index * size + _checked_coord(name, coords.get(name, 0), size)
         return self.ranks[index]
 
-    def index(self, rank: int, dims: Iterable[str]) -> int:
+    def position(self, rank: int, dims: Iterable[str]) -> int:
         """The rank's coordinate, row-major over `dims`."""
         coords, index = self.coords(rank), 0
         for name in dims:

@@ -42,6 +42,11 @@ class Meta(NamedTuple):
         return f"shape {self.shape}, {self.dtype}, on {self.device}"
 
     @property
+    def torch_device(self) -> torch.device:
+        """As the controller shows it."""
+        return torch.device("cpu") if self.device == "cpu" else torch.device(self.device, 0)
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 

@@ -86,7 +86,7 @@ def _set_mode(present: bool) -> None:
 @functools.cache
 def _follow_into_thread_pools() -> None:
     """`asyncio.to_thread` copies the task's scope to a thread that lacks the mode to read it."""
-    submit = ThreadPoolExecutor.submit
+    submit: Any = ThreadPoolExecutor.submit
 
     def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _set_mode(True)

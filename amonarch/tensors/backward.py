@@ -18,7 +18,8 @@ def mark_crossing(node: Any, place: Place) -> None:
 def place_in_backward() -> Place | None:
     """The running node's place: that of the nearest leaf or crossing below it."""
     node = running_autograd_node()
-    visited, unvisited = [], [node] if node is not None else []
+    visited: list[Any] = []
+    unvisited = [] if node is None else [node]
     while unvisited:
         node = unvisited.pop()
         leaf = getattr(node, "variable", None)

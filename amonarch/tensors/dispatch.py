@@ -114,9 +114,8 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
         return _decompose(op, args, kwargs, home)
     if id(op) in SPECIAL and isinstance(args[0], Handle):
         return SPECIAL[id(op)](*args, **kwargs)
-    shift = length = 0
     if traits.positional and isinstance(args[0], Handle):
-        args, shift, length = _locate(traits, *args)
+        return _select_or_slice(traits, *args)
     arguments = Arguments(traits, args, kwargs)
     handles = arguments.handles
     if not handles:
@@ -132,14 +131,13 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
                 args, kwargs = _upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
-    key.append(length)
     if traits.absolute_offsets:
         key += [handle._offset for handle in handles]
     plan = place.plans.get(tuple(key))
     if plan is None:
         with NoFunctionHooks():
-            return _plan_and_run(place, traits, args, kwargs, arguments, shift)
-    result = plan.run(handles, arguments.scalars, shift, arguments.generator)
+            return _plan_and_run(place, traits, args, kwargs, arguments, 0)
+    result = plan.run(handles, arguments.scalars, 0, arguments.generator)
     if thread.observed is not None:
         thread.observed.append((plan, arguments, result))
     return result
@@ -189,24 +187,31 @@ def _decompose(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | N
     return home.call(run_composite, (op, args, kwargs), {})
 
 
-def _locate(
+def _select_or_slice(
     traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> tuple[tuple[Any, ...], int, int]:
-    """For `select` and `slice`: checked arguments, the view's offset, and its length.
-
-    With these apart, one plan serves every position.
-    """
-    meta = meta_of(tensor)
-    if not -len(meta.shape) <= dim < len(meta.shape):
-        raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(meta.shape)}")
-    size = meta.shape[dim]
+) -> Any:
+    """The position is left out of the key, so that one plan serves a loop over rows."""
+    signature = tensor._ref.signature
+    shape, stride = signature.meta[:2]
+    if not -len(shape) <= dim < len(shape):
+        raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(shape)}")
+    size = shape[dim]
     if traits.name == "select":
         if not -size <= start < size:
             raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
-        return (tensor, dim, start), start % size * meta.stride[dim], 0
-    start, end, _ = slice(start, end).indices(size)
-    end = max(start, end)
-    return (tensor, dim, start, end, step), start * meta.stride[dim], end - start
+        scalars, shift, length = [start], start % size * stride[dim], None
+    else:
+        start, end, _ = slice(start, end).indices(size)
+        end = max(start, end)
+        scalars, shift, length = [start, end], start * stride[dim], end - start
+    key = (traits, signature, dim, length, step)
+    if (plan := signature.place.plans.get(key)) is not None:
+        return plan.run([tensor], scalars, shift)
+    args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
+    arguments = Arguments(traits, args, {})
+    arguments.key = list(key)
+    with NoFunctionHooks():
+        return _plan_and_run(signature.place, traits, args, {}, arguments, shift)
 
 
 def _place_for_factory(

@@ -66,10 +66,9 @@ def fake(meta: Meta, offset: int = 0, storage: torch.UntypedStorage | None = Non
     """Inside `fake_mode()`."""
     if storage is None:
         storage = fake_storage((offset + meta.extent) * meta.dtype.itemsize)
-    device = torch.device(meta.device, None if meta.device == "cpu" else 0)
     with NoDispatchHooks():
         shape_only = meta.view(storage, offset)
-    return fake_tensor.FakeTensor(_thread.mode, shape_only, device)  # type: ignore[no-any-return]
+    return fake_tensor.FakeTensor(_thread.mode, shape_only, meta.torch_device)  # type: ignore[no-any-return]
 
 
 def meta_of_fake(tensor: torch.Tensor) -> Meta:

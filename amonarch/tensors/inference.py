@@ -54,9 +54,8 @@ def infer(
     scalars: Sequence[Any],
 ) -> Inferred | None:
     """`None` if only the workers can tell."""
-    if not traits.aliases and not traits.outs and not traits.changes_metadata:
-        if traits.op.namespace != "aten" or not traits.name.startswith("_foreach"):
-            return Inferred([Constant(None)], None, {})
+    if not traits.aliases and not traits.outs and not traits.name.startswith("_foreach"):
+        return Inferred([Constant(None)], None, {})
     try:
         with fake_mode():
             return _run_fake(traits, template, metas, offsets, scalars)

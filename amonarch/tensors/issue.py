@@ -82,7 +82,7 @@ def check_claim(storage: Storage, name: str) -> None:
     if capture is not None and capture.owner is not None and capture is not open_capture():
         raise UsageError(
             f"{name} was written in {capture.name} that another task still has open, so it has "
-            f"no value yet; use it after that block ends. The block is at:\n{describe(capture.site)}"
+            f"no value yet; use it after that block ends. It begins at:\n{describe(capture.site)}"
         )
 
 

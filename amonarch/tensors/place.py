@@ -72,7 +72,7 @@ class Signature:
         self.meta = meta
         if meta is not None:
             self.size = torch.Size(meta.shape)
-            self.device = torch.device(meta.device, None if meta.device == "cpu" else 0)
+            self.device = meta.torch_device
             self.flagged = meta.conj or meta.neg
             self.arguments = (
                 *(place.handle_type, meta.shape, meta.stride, 0),

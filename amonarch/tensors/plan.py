@@ -26,7 +26,7 @@ from amonarch.tensors.traits import Traits
 
 
 class Plan:
-    """`only_result` is the signature of the one new tensor that most ops return."""
+    """Most ops return one new tensor (`only_result`) or one view (`only_view`)."""
 
     def __init__(
         self,
@@ -64,8 +64,9 @@ class Plan:
             default_dtype=_default_dtype_if_used(metas, template, outputs),
             source=source_of(traits.op),
         )
-        simple = self.structure is None and len(self.outputs) == 1 and self.outputs[0][1] is None
-        self.only_result = self.outputs[0][0] if simple else None
+        single = self.outputs[0] if self.structure is None and self.outputs else None
+        self.only_result = single[0] if single and single[1] is None else None
+        self.only_view = single if single and single[1] == 0 and len(metas) == 1 else None
         # Autograd bumps the versions of what an op returns, but not of lists that it writes.
         self.bumps = bool(self.writes) and not traits.aliases
         effect = self.outputs or self.writes or not traits.aliases
@@ -76,6 +77,16 @@ class Plan:
     ) -> Any:
         place, active = self.place, scope.current()
         ordinary = active.capture is None and active.stream == place.stream_name
+        if ordinary and self.only_view is not None:
+            base = handles[0]
+            storage = base._ref.storage or base._ref.shared_storage()
+            if not storage.guarded:
+                signature, _, offset = self.only_view
+                ref = Ref(place.controller.new_id(), place.release, signature)
+                storage.admit(ref)
+                command = (self.definition.id, ref.id, base._ref.id, *scalars)  # type: ignore[union-attr]
+                place.controller.issue(place.lane, command, caller(4))
+                return wrap_view(ref, base, base._offset + offset + shift)
         ids = []
         for handle in handles:
             ref = handle._ref
@@ -145,7 +156,7 @@ class Plan:
 
     def _constant_results(self, reads: list[Ref], scalars: list[Any]) -> list[torch.Tensor]:
         """Optimizers count their steps in tensors, and read them. Counting along saves the trip."""
-        values = [ref.storage.constant if ref.storage else None for ref in reads]
+        values: list[Any] = [ref.storage.constant if ref.storage else None for ref in reads]
         if (
             not reads
             or any(value is None for value in values)
@@ -167,8 +178,13 @@ class Plan:
 
 def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
     """A view is an inference tensor if its base is one, whatever the mode now."""
-    with NoFunctionHooks():
-        inference = base.is_inference()
+    storage = base._ref.storage
+    inference = None if storage is None else storage.inference
+    if inference is None:
+        with NoFunctionHooks():
+            inference = base.is_inference()
+        if storage is not None:
+            storage.inference = inference
     if inference == torch.is_inference_mode_enabled():
         return wrap(ref, offset)  # type: ignore[no-any-return]
     with InferenceGuard(inference):

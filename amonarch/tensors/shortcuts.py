@@ -123,8 +123,8 @@ def _learn(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    outer, observed = thread.observed, []
-    thread.observed = observed
+    observed: list[Any] = []
+    outer, thread.observed = thread.observed, observed
     try:
         with NoSubclassHooks():
             result = home_of(place).call(function, args, kwargs or {})

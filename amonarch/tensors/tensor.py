@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Tensor(Handle):
-    """One value on each rank of `mesh`, owned by `stream`. Await it to wait until it is computed."""
+    """One value on each rank of `mesh`, owned by `stream`. Await it to know it is computed."""
 
     __torch_function__ = classmethod(call_on_handles)  # type: ignore[assignment]
 

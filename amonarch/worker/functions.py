@@ -211,9 +211,8 @@ def _keep_promise(
         meta, real = output.meta, Meta.of(item)
         if (real.shape, real.dtype, real.device) != (meta.shape, meta.dtype, meta.device):
             raise _broken(name, f"a tensor of {real}", str(meta))
-        if output.storage is not None and output.storage >= len(slots):
-            if storage_key(item) not in storages.values():
-                storages.setdefault(output.storage, storage_key(item))
+        if output.storage is not None and storage_key(item) not in storages.values():
+            storages.setdefault(output.storage, storage_key(item))  # a new one that results share
         if output.storage is not None and storages.get(output.storage) == storage_key(item):
             results.append(_alias(name, item, output))
         else:

@@ -35,7 +35,7 @@ def upload(context: Context, command: Upload) -> Sequence[Any]:
 
 
 def coordinate(context: Context, command: Coordinate) -> Sequence[Any]:
-    return [torch.tensor(command.layout.index(context.rank, command.dims))]
+    return [torch.tensor(command.layout.position(context.rank, command.dims))]
 
 
 def restride(context: Context, command: Restride, base: torch.Tensor) -> Sequence[Any]:

@@ -120,7 +120,7 @@ class Op:
         return overload(*args, **kwargs)
 
     def _conform(self, returned: list[Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
-        """Kernels and their shape functions disagree here and there. The controller's word holds."""
+        """Where a kernel and its fake disagree, the controller's word holds."""
         spec, results = self.spec, []
         taken = {storage_key(tensor) for tensor in inputs}
         for position, output in enumerate(spec.outputs):

@@ -17,7 +17,7 @@ from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.replies import Crashed, Hello, Reply
 from amonarch.protocol.versions import versions
-from amonarch.transport import Link
+from amonarch.transport import Link, map_shared
 from amonarch.worker.context import Shared
 from amonarch.worker.devices import Cpu, Cuda
 from amonarch.worker.groups import Groups
@@ -34,6 +34,7 @@ class Settings:
     device: str
     threads: int
     heartbeat: float
+    memory: int | None
 
 
 class Process:
@@ -44,7 +45,8 @@ class Process:
         opaque.in_worker = True
         device = Cuda(rank) if settings.device == "cuda" else Cpu()
         self._settings = settings
-        self._link = Link(_leave, landing_zone)
+        memory = None if settings.memory is None else map_shared(settings.memory, rank)
+        self._link = Link(_leave, self._wake_to_flush, landing_zone, memory)
         self._backed_up, self._signal_backed_up = os.pipe()
         os.set_blocking(self._signal_backed_up, False)
         self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
@@ -62,9 +64,11 @@ class Process:
 
     def _reply(self, reply: Reply) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
-        if not self._link.send(*encode(reply)):
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._signal_backed_up, b"!")
+        self._link.send(*encode(reply))
+
+    def _wake_to_flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._signal_backed_up, b"!")
 
     def _serve(self) -> None:
         link = self._link

@@ -23,7 +23,7 @@ def seed_for(rank: int, seed: Seed) -> int:
     value, variations = seed
     if not variations:
         return value
-    position = [v.layout.index(rank, v.dims) for v in variations if rank in v.layout.ranks]
+    position = [v.layout.position(rank, v.dims) for v in variations if rank in v.layout.ranks]
     return int.from_bytes(hashlib.blake2b(repr((value, position)).encode(), digest_size=7).digest())
 
 

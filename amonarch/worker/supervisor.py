@@ -95,9 +95,9 @@ class Supervisor:
             _redirect(2, f"{prefix}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             sys.stdout.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
             numpy.random.seed()
-            shared = {name: config[name] for name in ("size", "directory", "device", "threads")}
-            address, heartbeat = config["addresses"][rank], config["heartbeat"]
-            Process(Settings(rank, address=address, heartbeat=heartbeat, **shared)).run()
+            names = ("size", "directory", "device", "threads", "heartbeat", "memory")
+            shared = {name: config[name] for name in names}
+            Process(Settings(rank, address=config["addresses"][rank], **shared)).run()
         except BaseException:
             traceback.print_exc()
         finally:

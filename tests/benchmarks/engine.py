@@ -1,0 +1,110 @@
+"""amonarch's side of the eager benchmarks."""
+
+from __future__ import annotations
+
+import asyncio
+import statistics
+import time
+
+import psutil
+import torch
+from harness import median_seconds
+from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
+
+import amonarch
+
+
+def _adds(workers: int) -> dict[str, float]:
+    with amonarch.local_mesh(rank=workers, device="cpu", threads=1) as mesh, mesh.activate():
+        a, x = torch.zeros(4), torch.ones(4)
+
+        def work() -> None:
+            assert amonarch.inspect(add_chain(a, x))[0] == ADDS
+
+        work()
+        start = time.process_time()
+        seconds = median_seconds(work, repeats=7, warmup=0)
+        cpu = (time.process_time() - start) / 7
+    return {"add_us": seconds / ADDS * 1e6, "cpu_us": cpu / ADDS * 1e6}
+
+
+def adds_on_one() -> dict[str, float]:
+    return _adds(1)
+
+
+def adds_on_eight() -> dict[str, float]:
+    return _adds(8)
+
+
+def transfers() -> dict[str, float]:
+    async def round_trip(small: torch.Tensor) -> float:
+        times = []
+        for _ in range(2000):
+            start = time.perf_counter()
+            await amonarch.fetch_shard(small)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh:
+        large = torch.randn(LARGE)
+        remote = amonarch.distribute(large, mesh)
+
+        def upload() -> None:
+            amonarch.ready(amonarch.distribute(large, mesh)).result()
+
+        return {
+            "trip_us": asyncio.run(round_trip(amonarch.distribute(torch.ones(4), mesh))) * 1e6,
+            "fetch_ms": median_seconds(lambda: amonarch.inspect(remote), 11) * 1e3,
+            "upload_ms": median_seconds(upload, 11) * 1e3,
+        }
+
+
+def mlp_steps() -> dict[str, float]:
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh:
+        model, x, labels = amonarch.distribute(mlp(), mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def steps() -> None:
+            for _ in range(50):
+                mlp_step(model, optimizer, x, labels)
+            amonarch.ready(list(model.parameters())).result()
+
+        with mesh.activate():
+            return {"step_ms": median_seconds(steps, 7) / 50 * 1e3}
+
+
+def rows() -> dict[str, float]:
+    count = 10_000
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh, mesh.activate():
+        table, a, x = torch.ones(count, 4), torch.zeros(4), torch.ones(4)
+
+        def index() -> None:
+            for i in range(count):
+                row = table[i]
+            amonarch.inspect(row)
+
+        return {
+            "row_us": median_seconds(index, 7, warmup=0) / count * 1e6,
+            "add_us": median_seconds(lambda: amonarch.inspect(add_chain(a, x)), 7) / ADDS * 1e6,
+        }
+
+
+def start() -> dict[str, float]:
+    began = time.perf_counter()
+    with amonarch.local_mesh(rank=8, device="cpu") as mesh:
+        mesh.status().result()
+        return {"seconds": time.perf_counter() - began}
+
+
+def memory() -> dict[str, float]:
+    figures = {}
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh, mesh.activate():
+        processes = {"controller": psutil.Process()}
+        processes["worker"] = psutil.Process(mesh.status().result()[0].pid)
+        a, x = torch.zeros(4), torch.ones(4)
+        for when, count in (("early", 200_000), ("late", 1_800_000)):
+            a = amonarch.ready(add_chain(a, x, count)).result()
+            for name, process in processes.items():
+                figures[f"{name}_{when}"] = process.memory_info().rss / 2**20
+        assert amonarch.inspect(a)[0] == 2_000_000
+    return figures

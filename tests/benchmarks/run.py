@@ -1,0 +1,67 @@
+"""`make bench`: amonarch beside its peers, in one run. Exits with 1 if a target is missed."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from harness import Target, compare
+
+ONE, EIGHT = "engine:adds_on_one", "engine:adds_on_eight"
+LOCAL, MONARCH, RPC = "peers:local", "peers:monarch_engine", "peers:torch_rpc"
+
+
+def _same(
+    work: str, ours: str, theirs: str, figure: str, limit: float | None, against: str
+) -> Target:
+    unit = {"us": "µs", "ms": "ms", "seconds": "s"}[figure.rpartition("_")[2]]
+    return Target(work, (ours, figure), (theirs, figure), limit, unit, against)
+
+
+def _memory(process: str) -> Target:
+    late, early = (("engine:memory", f"{process}_{when}") for when in ("late", "early"))
+    work = f"Memory of the {process} after 2,000,000 ops"
+    return Target(work, late, early, 1.1, "MiB", "after 200,000")
+
+
+TARGETS = [
+    _same("`a = a + x`, per op", ONE, MONARCH, "add_us", 1 / 50, "Monarch"),
+    _same("`a = a + x`, per op", ONE, LOCAL, "add_us", 10, "local torch"),
+    _same("Controller CPU per op, 8 workers", EIGHT, ONE, "cpu_us", 1.5, "1 worker"),
+    _same("`await fetch_shard` of 4 floats", "engine:transfers", RPC, "trip_us", 1.2, "torch RPC"),
+    _same("Fetch of 64 MiB", "engine:transfers", RPC, "fetch_ms", 1, "torch RPC"),
+    _same("Upload of 64 MiB", "engine:transfers", RPC, "upload_ms", 1, "torch RPC"),
+    _same("MLP step, eager", "engine:mlp_steps", LOCAL, "step_ms", 1.3, "local torch"),
+    _same(
+        "Start of 8 workers", "engine:start", "peers:import_torch", "seconds", 2, "`import torch`"
+    ),
+    _memory("controller"),
+    _memory("worker"),
+    Target(
+        "`x[i]` over 10,000 rows, per op",
+        ("engine:rows", "row_us"),
+        ("engine:rows", "add_us"),
+        3,
+        "µs",
+        "`a + x`",
+    ),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="run the rows that contain one of these texts")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
+    options = parser.parse_args()
+    chosen = [
+        target
+        for target in TARGETS
+        if any(text in f"{target.work} {target.against}" for text in options.only or [""])
+    ]
+    if not chosen or options.rounds < 1:
+        parser.error("no row matches, or there are no rounds")
+    sys.exit(0 if compare(chosen, options.rounds) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Tests share one mesh of four CPU workers, since each start imports torch again."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+
+import amonarch
+
+
+@pytest.fixture(scope="session")
+def shared_mesh():
+    opening = amonarch.local_mesh(dp=2, tp=2, device="cpu")
+    mesh = opening.__enter__()
+    yield mesh
+    # Tests cause failures on purpose, and need not look at each.
+    with contextlib.suppress(amonarch.RemoteException):
+        mesh.exit()
+
+
+@pytest.fixture
+def mesh(shared_mesh):
+    """dp=2, tp=2."""
+    torch.manual_seed(0)
+    return shared_mesh
+
+
+@pytest.fixture
+def pair(mesh):
+    """dp=2."""
+    return mesh.slice(tp=0)
+
+
+@pytest.fixture
+def one(mesh):
+    """A single rank."""
+    return mesh.slice(dp=0, tp=0)
+
+
+@pytest.fixture
+def live_tensors(mesh):
+    """A function that gives each rank's number of tensors, less those it had at first."""
+
+    def count():
+        gc.collect()
+        return [rank.tensors for rank in mesh.status().result()]
+
+    with mesh.activate():
+        amonarch.ready(torch.ones(1)).result()
+    before = count()
+    return lambda: [now - then for now, then in zip(count(), before, strict=True)]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")

@@ -1,0 +1,103 @@
+"""Helpers that tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+import amonarch
+
+ROOT = Path(__file__).parent.parent
+
+
+def per_rank(mesh, values):
+    """A tensor that is `values[i]` on the mesh's `i`th rank."""
+    stacked = torch.stack(list(values)).unflatten(0, [*mesh.sizes.values()] or [1])
+    split = {name: dim for dim, name in enumerate(mesh.names)}
+    return amonarch.distribute(stacked, mesh, split).view(values[0].shape)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Gate:
+    """Holds a stream until the test opens it. No test need guess how long things take."""
+
+    def __init__(self, directory, name="gate"):
+        self.path = str(directory / name)
+
+    def wait(self):
+        Path(f"{self.path}.reached").touch()
+        while not os.path.exists(self.path):
+            time.sleep(0.005)
+
+    def hold(self, tensor):
+        """A copy of `tensor` that is computed once the gate opens."""
+        return amonarch.remote(self._after, propagate=torch.clone)(tensor)
+
+    def _after(self, tensor):
+        self.wait()
+        return tensor.clone()
+
+    def reached(self):
+        return os.path.exists(f"{self.path}.reached")
+
+    def open(self):
+        Path(self.path).touch()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.open()
+
+
+def fail_on(rank, tensor, error=None):
+    """A copy of `tensor` that fails on the worker with this global rank."""
+
+    def copy_or_raise(tensor):
+        if int(os.environ["RANK"]) == rank:
+            raise error or ValueError(f"planned failure on {rank}")
+        return tensor.clone()
+
+    return amonarch.remote(copy_or_raise, propagate=torch.clone)(tensor)
+
+
+def start_script(directory, source, **options):
+    script = directory / "script.py"
+    script.write_text(textwrap.dedent(source))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    return subprocess.Popen(
+        [sys.executable, "-u", script], env=environment, text=True, **(pipes | options)
+    )
+
+
+def run_script(directory, source, **options):
+    with start_script(directory, source, **options) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=100)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
