@@ -70,6 +70,7 @@ class Link:
     ) -> None:
         self.frames_sent = 0
         self.frames_received = 0
+        self.bytes_received = 0
         self._on_down = on_down
         self._on_backed_up = on_backed_up
         self._allocate = allocate
@@ -226,6 +227,7 @@ class Link:
         if number != self._messages_received:
             raise LinkError(f"expected message {self._messages_received} and got {number}")
         self._messages_received += 1
+        self.bytes_received += length + sum(sizes)
         body: bytes | bytearray = bytes(frame[_HEADER.size + 8 * count :])
         if length > CHUNK_BYTES:
             body, room = _allocate(length)

@@ -43,11 +43,12 @@ def live_tensors(mesh):
     """A function that gives each rank's number of tensors, less those it had at first."""
 
     def count():
-        gc.collect()
+        for _ in range(3):  # freeing a tensor can expose another cycle
+            gc.collect()
+        while any(rank.running for rank in mesh.status().result()):
+            pass
         return [rank.tensors for rank in mesh.status().result()]
 
-    with mesh.activate():
-        amonarch.ready(torch.ones(1)).result()
     before = count()
     return lambda: [now - then for now, then in zip(count(), before, strict=True)]
 

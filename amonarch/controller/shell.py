@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import functools
 import os
 import sys
@@ -90,10 +91,12 @@ class Shell:
             self._thread.start()
 
     @property
-    def frames(self) -> tuple[int, int]:
-        """Frames sent and received so far, over all links."""
-        links = [peer.link for peer in self._peers]
-        return sum(link.frames_sent for link in links), sum(link.frames_received for link in links)
+    def frames_sent(self) -> int:
+        return sum(peer.link.frames_sent for peer in self._peers)
+
+    @property
+    def bytes_received(self) -> int:
+        return sum(peer.link.bytes_received for peer in self._peers)
 
     def send(self, ranks: Sequence[int], message: Message) -> None:
         body, attachments = encode(message)
@@ -128,7 +131,8 @@ class Shell:
     def _soon(self, callback: Callable[..., None], *args: Any) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has ended
-                self._loop.call_soon_threadsafe(callback, *args)
+                # Not in the caller's context, whose activation the timer would then hold forever.
+                self._loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
 
     def _run(self) -> None:
         why = _CLOSED

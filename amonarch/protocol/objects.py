@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import io
+import linecache
+import marshal
 import pickle
 import types
 from collections.abc import Callable, Sequence
@@ -33,7 +35,23 @@ class _Lifter(cloudpickle.Pickler):
         if isinstance(obj, self.kinds):
             self.lifted.append(obj)
             return _slot, (len(self.lifted) - 1,)
+        if type(obj) is types.CodeType:
+            # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
+            return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
         return super().reducer_override(obj)
+
+
+def _unsaved_source(filename: str) -> list[str] | None:
+    """The lines of a notebook's cell, or of anything else that a worker could not read."""
+    entry = linecache.cache.get(filename, ())
+    return entry[2] if len(entry) == 4 and entry[1] is None else None
+
+
+def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if source is not None:
+        linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
+    return code
 
 
 class _Filler(pickle.Unpickler):

@@ -16,6 +16,7 @@ from amonarch.tensors import borrow, collectives, transfers
 from amonarch.tensors.dispatch import dispatch
 from amonarch.tensors.fetch import agreed_value, ready
 from amonarch.tensors.intercept import call_on_handles
+from amonarch.tensors.operators import WithOperators
 from amonarch.tensors.place import Handle, local, meta_of, place_of
 from amonarch.tensors.special_ops import item, point_at
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from amonarch.tensors.stream import Stream
 
 
-class Tensor(Handle):
+class Tensor(WithOperators):
     """One value on each rank of `mesh`, owned by `stream`. Await it to know it is computed."""
 
     __torch_function__ = classmethod(call_on_handles)  # type: ignore[assignment]

@@ -17,6 +17,7 @@ from amonarch.protocol.torch_private import module_tables, pytree, storage_key
 from amonarch.tensors import scope
 from amonarch.tensors.capture import Step, open_capture
 from amonarch.tensors.issue import submit
+from amonarch.tensors.optimizers import leave_behind
 from amonarch.tensors.place import Handle, Place, local, place_of, wrap
 
 if TYPE_CHECKING:
@@ -88,13 +89,9 @@ def distribute(obj: T, mesh: DeviceMesh, split: Mapping[str, int] | None = None)
     for module, name, value in attributes:
         setattr(module, name, mover.move(value, with_grad=True))
         if isinstance(value, nn.Parameter) and not isinstance(value, Handle):
-            vars(value)[LEFT_BEHIND] = True
+            leave_behind(value)
     moved = [mover.move(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     return pytree.tree_unflatten(moved, spec)  # type: ignore[no-any-return]
-
-
-#: Marks a parameter that `distribute` took out of its module.
-LEFT_BEHIND = "_amonarch_left_behind"
 
 
 class _Mover:
@@ -141,8 +138,7 @@ class _Mover:
             handle: torch.Tensor = wrap(self._uploaded[view]._ref)
             if isinstance(tensor, nn.Parameter):
                 handle = nn.Parameter(handle, tensor.requires_grad)
-                extras = {k: v for k, v in vars(tensor).items() if k != LEFT_BEHIND}
-                vars(handle).update(extras)
+                vars(handle).update(vars(tensor))
                 if with_grad and tensor.grad is not None:
                     handle.grad = self.move(tensor.grad)
             elif tensor.requires_grad:

@@ -1,0 +1,37 @@
+"""What optimizers do in Python, out of sight of dispatch, and that would be silently wrong."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from amonarch.errors import LocalTensor
+
+_left_behind: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def leave_behind(parameter: torch.Tensor) -> None:
+    """Notes that `distribute` has replaced this parameter in its module."""
+    _left_behind[id(parameter)] = parameter
+    _watch_for_left_behind()
+
+
+@functools.cache
+def _watch_for_left_behind() -> None:
+    register_optimizer_step_pre_hook(_refuse_left_behind)
+
+
+def _refuse_left_behind(optimizer: Optimizer, *_: Any) -> None:
+    if not _left_behind:
+        return
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if parameters and all(id(p) in _left_behind and p.grad is None for p in parameters):
+        raise LocalTensor(
+            "this optimizer holds the local parameters that the module had before it was "
+            "distributed, so it would train nothing; make the optimizer after distribute()"
+        )

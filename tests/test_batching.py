@@ -1,0 +1,92 @@
+import sys
+import threading
+
+import psutil
+import torch
+from support import Gate, eventually
+
+import amonarch
+from amonarch.controller.ledger import WINDOW_BYTES, WINDOW_COMMANDS
+from amonarch.controller.outbox import LARGEST_BATCH
+
+
+def test_ten_thousand_ops_take_under_200_frames(one):
+    shell = one._world.controller.network
+    a, x = amonarch.distribute((torch.zeros(4), torch.ones(4)), one)
+    before = shell.frames_sent
+    for _ in range(10_000):
+        a = a + x
+    assert amonarch.inspect(a)[0] == 10_000 and shell.frames_sent - before < 200
+
+
+def test_a_lone_op_runs_without_being_awaited(one, tmp_path):
+    x = amonarch.ready(amonarch.distribute(torch.ones(1), one)).result()
+    with Gate(tmp_path) as gate:
+        gate.hold(x)
+        eventually(gate.reached)
+
+
+def blocked_in_the_window(thread):
+    frame = sys._current_frames().get(thread.ident)
+    return frame is not None and frame.f_back and frame.f_back.f_code.co_name == "_wait_for_room"
+
+
+def test_a_million_ops_behind_a_slow_one_are_held_back(mesh, one, tmp_path):
+    processes = [psutil.Process(), psutil.Process(one.status().result()[0].pid)]
+    total, issued = amonarch.distribute(torch.zeros(1), one), 0
+
+    def produce():
+        nonlocal issued
+        for _ in range(1_000_000):
+            total.add_(1.0)
+            issued += 1
+
+    producer = threading.Thread(target=produce)
+    before = [process.memory_info().rss for process in processes]
+    with Gate(tmp_path) as gate:
+        gate.hold(total)
+        producer.start()
+        eventually(lambda: blocked_in_the_window(producer))
+        assert issued <= WINDOW_COMMANDS + 2 * LARGEST_BATCH
+        assert one.status().result()[0].running
+        assert amonarch.inspect(mesh.slice(dp=1).rank("tp"), tp=1) == 1
+    producer.join()
+    assert total.item() == 1_000_000
+    for process, then in zip(processes, before, strict=True):
+        assert process.memory_info().rss - then < 64 << 20
+
+
+def test_uploads_behind_a_slow_op_are_held_back(one, tmp_path):
+    chunk, uploads = torch.ones(64 << 20, dtype=torch.uint8), []
+
+    def produce():
+        for _ in range(10):
+            uploads.append(amonarch.distribute(chunk, one)[-1] + 0)
+
+    producer = threading.Thread(target=produce)
+    with Gate(tmp_path) as gate:
+        gate.hold(one.rank())
+        producer.start()
+        eventually(lambda: blocked_in_the_window(producer))
+        assert len(uploads) <= WINDOW_BYTES // chunk.nbytes + 1
+    producer.join()
+    assert amonarch.inspect(uploads) == [1] * 10
+
+
+def test_threads_can_issue_side_by_side(mesh):
+    def count(part, results):
+        total = part.rank() * 0
+        for i in range(2000):
+            total = total + 1
+            if i % 500 == 0:
+                total = total.reduce((), "max")
+        results.append(total.item())
+
+    results = []
+    parts = (mesh, mesh, mesh.slice(dp=0), mesh.slice(tp=1))
+    threads = [threading.Thread(target=count, args=(part, results)) for part in parts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [2000] * 4
