@@ -28,6 +28,8 @@ from amonarch.tensors.borrow import Borrow
 from amonarch.tensors.collectives import reduce, reduce_
 from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
 from amonarch.tensors.mesh import DeviceMesh, RankStatus
+from amonarch.tensors.pipes import Pipe, create_pipe, remote_generator
+from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.remote import Remote, remote
 from amonarch.tensors.scope import get_active_mesh
 from amonarch.tensors.stream import Stream, get_active_stream
@@ -49,6 +51,8 @@ __all__ = [
     "MeshSlice",
     "MutatingBorrow",
     "OpaqueRef",
+    "Pipe",
+    "ProcessGroup",
     "RankStatus",
     "RanksDisagree",
     "Remote",
@@ -61,6 +65,7 @@ __all__ = [
     "WouldDeadlock",
     "WrongMesh",
     "WrongStream",
+    "create_pipe",
     "distribute",
     "fetch_all",
     "fetch_shard",
@@ -73,6 +78,7 @@ __all__ = [
     "reduce",
     "reduce_",
     "remote",
+    "remote_generator",
     "set_default_mesh",
     "slice_mesh",
     "to_mesh",

@@ -186,7 +186,7 @@ class Controller:
 
     def worker_lost(self, rank: int, why: str) -> None:
         with self._lock:
-            failure = Failure(LOST, rank, why)
+            failure = Failure(LOST, 0, rank, why)
             self._note(failure)
             self._deliver(self._ledger.worker_lost(failure))
             self._window.notify_all()

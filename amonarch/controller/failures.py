@@ -24,7 +24,7 @@ class Failures:
 
     def note(self, failure: Failure, site: Site | None) -> None:
         key = _key(failure)
-        if key in self._sites or (site is None and failure.ident != LOST):
+        if key in self._sites or not (site or failure.origin or failure.ident == LOST):
             return
         self._sites[key] = site
         if len(self._sites) > _REMEMBERED:
@@ -54,7 +54,9 @@ def error_for(failure: Failure, site: Site | None, coords: str) -> AmonarchError
         original = pickle.loads(failure.exception)
     except Exception:
         original = RuntimeError(failure.text.rstrip().rpartition("\n")[2])
-    issued = describe(site) if site else "  (a line that is no longer remembered)"
+    issued = describe(failure.origin or site or ())
+    if failure.origin and site and issued != describe(site):
+        issued += f"\nand replayed it at:\n{describe(site)}"
     return RemoteException(
         f"{who} failed: {type(original).__name__}: {original}\n\n"
         f"The controller issued the work at:\n{issued}\n\nOn the worker:\n{failure.text.rstrip()}",

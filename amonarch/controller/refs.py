@@ -47,18 +47,13 @@ class Storage:
     """A tensor and its aliases on one stream. Ops skip all checks unless it is `guarded`.
 
     `loans` are those made of it, and `loan` is the one through which this stream has it.
-    `constant` is its value, if the controller knows it. `capture` is the open block that wrote it.
+    `constant` is its value, if the controller knows it. `capture` is the open block that wrote it,
+    and `readers` are those that read it. `pending` issues the command that makes it.
     """
 
     __slots__ = (
-        "capture",
-        "constant",
-        "dropped",
-        "guarded",
-        "inference",
-        "loan",
-        "loans",
-        "members",
+        *("__weakref__", "capture", "constant", "dropped", "guarded", "inference"),
+        *("loan", "loans", "members", "pending", "readers"),
     )
 
     def __init__(self) -> None:
@@ -70,6 +65,8 @@ class Storage:
         self.loan: Loan | None = None
         self.constant: Any = None
         self.capture: Any = None
+        self.readers: tuple[Any, ...] = ()
+        self.pending: Callable[[], None] | None = None
 
     def admit(self, ref: Ref) -> None:
         ref.storage = self
@@ -78,9 +75,8 @@ class Storage:
     def update(self, **fields: Any) -> None:
         for name, value in fields.items():
             setattr(self, name, value)
-        self.guarded = bool(
-            self.dropped or self.loans or self.loan or self.capture or self.constant is not None
-        )
+        restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
+        self.guarded = bool(restricted or self.pending or self.constant is not None)
 
     def check_read(self, name: str) -> None:
         if self.dropped:

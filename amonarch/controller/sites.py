@@ -10,6 +10,8 @@ from types import CodeType
 
 import torch
 
+from amonarch.protocol.replies import Origin
+
 Site = tuple[CodeType, int]
 
 _LIBRARIES = (
@@ -36,14 +38,18 @@ def caller(skip: int = 1) -> Site:
     return frame.f_code, frame.f_lasti
 
 
-def line_number(site: Site) -> int:
+def origin_of(site: Site) -> Origin:
     code, offset = site
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    return next(lines, None) or code.co_firstlineno
+    return code.co_filename, next(lines, None) or code.co_firstlineno, code.co_name
 
 
-def describe(site: Site) -> str:
+def describe(where: Site | Origin) -> str:
     """Two lines, as in a traceback."""
-    code, line = site[0], line_number(site)
-    source = linecache.getline(code.co_filename, line).strip()
-    return f'  File "{code.co_filename}", line {line}, in {code.co_name}\n    {source}'.rstrip()
+    if len(where) == 2:
+        where = origin_of(where)
+    if not where:
+        return "  (a line that is no longer remembered)"
+    filename, line, function = where
+    source = linecache.getline(filename, line).strip()
+    return f'  File "{filename}", line {line}, in {function}\n    {source}'.rstrip()

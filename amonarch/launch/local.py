@@ -20,6 +20,7 @@ import torch
 from amonarch.controller.shell import Shell
 from amonarch.launch.opening import Opening
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.replies import how_it_ended
 from amonarch.transport import SHARED_BYTES, map_shared
 
 _BOOTSTRAP = (
@@ -129,7 +130,7 @@ class _LocalLauncher:
             with contextlib.suppress(BrokenPipeError):
                 supervisor.stdin.write(json.dumps(config).encode() + b"\n")
             await self._follow(supervisor.stdout.fileno(), exited)
-            how = _how_it_ended(supervisor.wait())
+            how = how_it_ended(supervisor.wait())
             for rank in range(self._size):
                 exited(rank, f"lost its parent process, which {how},")
 
@@ -145,7 +146,7 @@ class _LocalLauncher:
                 if "pid" in event:
                     self._pids[event["rank"]] = event["pid"]
                 else:
-                    exited(event["rank"], _how_it_ended(event["code"]))
+                    exited(event["rank"], how_it_ended(event["code"]))
                     del self._pids[event["rank"]]
 
     def _stop(self, supervisor: subprocess.Popen[bytes]) -> None:
@@ -186,13 +187,6 @@ class _LocalLauncher:
         process = f", pid {self._pids[rank]}" if rank in self._pids else ""
         said = f"Its last output:\n{output}" if output else "It printed nothing."
         return f"on host {socket.gethostname()}{process}. {said}"
-
-
-def _how_it_ended(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else "a signal"
-    return f"was killed by {name} (signal {-code})"
 
 
 def _tail(path: str) -> str:

@@ -20,7 +20,7 @@ import torch
 
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.replies import Failure, GroupBroken
+from amonarch.protocol.replies import Failure, GroupBroken, Origin
 
 Refs = tuple[int, ...]
 
@@ -90,9 +90,19 @@ class FunctionSpec(NamedTuple):
     path: tuple[str, ...]
 
 
+class GroupSpec(NamedTuple):
+    """A `torch.distributed` group for users' functions."""
+
+    layout: Layout
+    dims: tuple[str, ...]
+
+
+Spec = OpSpec | FunctionSpec | GroupSpec
+
+
 class Define(NamedTuple):
     results: Refs
-    spec: OpSpec | FunctionSpec
+    spec: Spec
     reads: Refs = ()
 
 
@@ -160,7 +170,8 @@ class Modes(NamedTuple):
 class Call(NamedTuple):
     """Runs a function. `reads` is the function, then what fills the slots of `arguments`.
 
-    `writes` are positions among those slots, and `names` say which argument holds each slot.
+    Slots that `arguments` does not use hold process groups that the function may reach.
+    `writes` are positions among the slots, and `names` say which argument holds each slot.
     """
 
     reads: Refs
@@ -270,6 +281,48 @@ class Reclaim(NamedTuple):
     results: Refs = ()
 
 
+class OpenPipe(NamedTuple):
+    """`reads` is the function, then the tensors that fill the slots of `arguments`."""
+
+    reads: Refs
+    results: Refs
+    name: str
+    arguments: bytes
+    layout: Layout
+    max_messages: int
+    seed: Seed
+    origin: Origin
+
+
+class PipeSend(NamedTuple):
+    """`reads` is the pipe, then the tensors that fill the slots of `skeleton`."""
+
+    reads: Refs
+    skeleton: bytes
+    results: Refs = ()
+
+
+class PipeClaim(NamedTuple):
+    """Reserves the next message without waiting. `Fetch` and `Unbundle` take it as a bundle."""
+
+    reads: Refs
+    results: Refs
+
+
+class Collect(NamedTuple):
+    """Waits for a claimed message, and gives refs to its tensors."""
+
+    reads: Refs
+    results: Refs
+    name: str
+    promise: Promise
+
+
+class ClosePipe(NamedTuple):
+    reads: Refs
+    results: Refs = ()
+
+
 Command = (
     Define
     | Upload
@@ -286,6 +339,11 @@ Command = (
     | FirstUse
     | Used
     | Reclaim
+    | OpenPipe
+    | PipeSend
+    | PipeClaim
+    | Collect
+    | ClosePipe
 )
 AnyCommand = Command | tuple[Any, ...] | int
 

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any, NamedTuple
 
 LOST = -1
+
+#: A file, a line number and a function; or nothing.
+Origin = tuple[str, int, str] | tuple[()]
+
+
+def how_it_ended(code: int) -> str:
+    """Words for a process's exit status."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else "a signal"
+    return f"was killed by {name} (signal {-code})"
 
 
 class Failure(NamedTuple):
     """Why a value is missing. It travels with the data, from rank to rank.
 
     `ident` is the command that failed, or `LOST` if the worker itself did. Failures sort by cause,
-    earliest first. `step` is the command within a replay.
+    earliest first. `step` is the command within a replay. `origin` is the user's line, for a
+    replay or a pipe, where the ident does not tell it.
     """
 
     ident: int
+    step: int
     rank: int
     text: str
     exception: bytes = b""
-    step: int | None = None
+    origin: Origin = ()
 
 
 class Hello(NamedTuple):

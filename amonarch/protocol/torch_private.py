@@ -120,3 +120,31 @@ def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) ->
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """Where a module keeps its own parameters, buffers and plain attributes."""
     return module._parameters, module._buffers, vars(module)
+
+
+def register_group(group: Any, name: str, members: Any, backend: str, device: str) -> None:
+    """Makes `torch.distributed`'s functions, DDP and DTensor accept a group made by hand."""
+    c10d: Any = torch.distributed.distributed_c10d
+    world, tag = c10d._world, f"ptd:{name}"
+    world.pg_map[group] = (backend, torch.distributed.HashStore())
+    world.pg_names[group] = name
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(members)}
+    world.pg_backend_config[group] = "cpu:gloo,cuda:nccl" if device == "cuda" else "cpu:gloo"
+    world.pg_to_tag[group] = tag
+    for key in ("", tag):
+        world.tags_to_pg.setdefault(key, []).append(group)
+    c10d._register_process_group(name, group)
+
+
+def set_default_group(group: Any) -> None:
+    torch.distributed.distributed_c10d._update_default_pg(group)
+
+
+def group_over(rank: int, size: int, host: Any, device: Any) -> Any:
+    """A `ProcessGroup` of a gloo backend, and of an NCCL one if `device` is another."""
+    group: Any = torch.distributed.ProcessGroup(torch.distributed.HashStore(), rank, size)
+    group._set_default_backend(group.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, host)
+    if device is not host:
+        group._register_backend(torch.device("cuda"), group.BackendType.NCCL, device)
+    return group

@@ -27,12 +27,13 @@ from amonarch.tensors.capture import Step, open_capture, refuse_read
 from amonarch.tensors.fetch import disagreement
 from amonarch.tensors.issue import check_access, forget_constant, submit, tracks_grad
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
+from amonarch.tensors.process_groups import GroupHandle, ProcessGroup
 from amonarch.tensors.rng import draw_seed
 from amonarch.tensors.traits import Traits
 
 _DEFINED_FUNCTIONS = 256
 
-HANDLE_TYPES = (Handle, OpaqueHandle)
+HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
 
 def pickled(what: str, obj: Any) -> tuple[bytes, list[Any]]:
@@ -118,7 +119,8 @@ class Invocation:
                 owners.setdefault(output.storage, ref).shared_storage().admit(ref)
         submit(self.place.controller, [self._step(promise, refs, self.place.layout)])
         outputs = zip(refs, promise.slots, strict=True)
-        return fill(promise.skeleton, [wrap(ref, out.offset if out else 0) for ref, out in outputs])
+        made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
+        return fill(promise.skeleton, _holding(self._groups(), made))
 
     def for_effects(self) -> Future[None]:
         return self._ask(Returns.NOTHING, self.place.layout, (), lambda *_: None)
@@ -140,34 +142,21 @@ class Invocation:
         self, told: Callable[[bytes, list[Meta | None]], None] | None = None
     ) -> Future[Any]:
         """A future of the result, with handles for its tensors. `told` hears what it was."""
-        place, name, cut = self.place, self.name, self._cut_gradient()
-        ranks = place.layout.ranks
+        place, name, cut, groups = self.place, self.name, self._cut_gradient(), self._groups()
 
-        def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
-            skeleton, metas = answers[ranks[0]][0]
-            orders = {}
-            for rank in ranks[1:]:
-                theirs, their_metas = answers[rank][0]
-                order = match(skeleton, theirs, len(metas))
-                if order is None:
-                    ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
-                    raise disagreement(place, rank, name, ours_shown, theirs_shown)
-                for meta, other in zip(metas, (their_metas[at] for at in order), strict=True):
-                    if _kind(meta) != _kind(other):
-                        raise disagreement(place, rank, name, _kind(meta), _kind(other))
-                if order != list(range(len(order))):
-                    orders[rank] = order
+        def agreed(skeleton: bytes, metas: list[Meta | None]) -> None:
             if any(metas):
                 _check_no_grad(cut)
             if told is not None:
                 told(skeleton, metas)
-            refs = [place.new_ref(meta) for meta in metas]
-            if refs:
-                command = Unbundle((bundle.id,), tuple(r.id for r in refs), tuple(metas), orders)
-                _submit_now(place, command)
-            return fill(skeleton, [wrap(ref) for ref in refs])
 
-        return self._ask(Returns.BUNDLE, place.layout, ranks, finish)
+        def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
+            return unbundled(place, name, bundle, answers, agreed, groups)
+
+        return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish)
+
+    def _groups(self) -> tuple[OpaqueHandle, ...]:
+        return tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
 
     def _ask(
         self,
@@ -198,7 +187,10 @@ class Invocation:
             _check_no_grad(self._cut_gradient())
         if (capture := open_capture()) is not None:
             capture.admit(self.place.controller)
-        reads = [self._definition(), *(handle._ref for handle in self.handles)]
+        reads = [
+            definition_of(self.place, self.name, self.function),
+            *(handle._ref for handle in self.handles),
+        ]
         for ref in reads:
             forget_constant(ref)  # the function may keep it, and write to it later
         command = Call(
@@ -213,18 +205,11 @@ class Invocation:
         )
         if self.is_users:
             bump_versions(tensors)
-        writes = [handle._ref for handle in written]
+        _holding(self._groups(), written)
+        writes = [handle._ref for handle in written if not isinstance(handle, GroupHandle)]
         return Step(
             self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
         )
-
-    def _definition(self) -> Ref:
-        functions = self.place.functions
-        if self.function not in functions:
-            spec = FunctionSpec(self.name, self.function, tuple(sys.path))
-            ref = self.place.define(spec, len(self.function))
-            remember(functions, self.function, ref, _DEFINED_FUNCTIONS)
-        return functions[self.function]
 
     def _modes(self) -> Modes:
         enabled = [on for on in DEVICE_TYPES if self.is_users and torch.is_autocast_enabled(on)]
@@ -249,6 +234,49 @@ def _kind(meta: Meta | None) -> str:
     return "an OpaqueRef" if meta is None else f"a tensor of {meta}"
 
 
-def _submit_now(place: Place, command: Unbundle) -> None:
-    """Outside any open block, since the future that is being read was made outside it."""
-    place.controller.submit([Entry(place.lane, command, caller())])
+def definition_of(place: Place, name: str, function: bytes) -> Ref:
+    if function not in place.functions:
+        ref = place.define(FunctionSpec(name, function, tuple(sys.path)), len(function))
+        remember(place.functions, function, ref, _DEFINED_FUNCTIONS)
+    return place.functions[function]
+
+
+def unbundled(
+    place: Place,
+    name: str,
+    bundle: Ref,
+    answers: dict[int, Any],
+    agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
+    groups: tuple[OpaqueHandle, ...] = (),
+) -> Any:
+    """The result that every rank has described, with handles in it."""
+    first, *others = place.layout.ranks
+    skeleton, metas = answers[first][0]
+    orders = {}
+    for rank in others:
+        theirs, their_metas = answers[rank][0]
+        order = match(skeleton, theirs, len(metas))
+        if order is None:
+            ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
+            raise disagreement(place, rank, name, ours_shown, theirs_shown)
+        for meta, other in zip(metas, (their_metas[at] for at in order), strict=True):
+            if _kind(meta) != _kind(other):
+                raise disagreement(place, rank, name, _kind(meta), _kind(other))
+        if order != list(range(len(order))):
+            orders[rank] = order
+    if agreed is not None:
+        agreed(skeleton, metas)
+    refs = [place.new_ref(meta) for meta in metas]
+    if refs:
+        # Past any open block, since the future that is being read was made outside it.
+        command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)
+        place.controller.submit([Entry(place.lane, command, caller())])
+    return fill(skeleton, _holding(groups, [wrap(ref) for ref in refs]))
+
+
+def _holding(groups: tuple[OpaqueHandle, ...], handles: list[Any]) -> list[Any]:
+    """An object such as DDP keeps its group, so later calls on it are calls with that group."""
+    for handle in handles:
+        if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
+            handle._groups = tuple(dict.fromkeys((*handle._groups, *groups)))
+    return handles

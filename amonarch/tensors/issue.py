@@ -102,6 +102,9 @@ def submit(
     expanded: list[Step] = []
     for step in steps:
         after: list[Step] = []
+        for ref in step.reads:
+            if ref.storage is not None and ref.storage.pending is not None:
+                ref.storage.pending()
         for loan in dict.fromkeys(ref.storage.loan for ref in step.reads if ref.storage):
             if loan is not None:
                 _use(controller, loan, capture, expanded, after)

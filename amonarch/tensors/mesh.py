@@ -20,6 +20,7 @@ from amonarch.tensors import activation, scope
 from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import submit
 from amonarch.tensors.place import Place, wrap
+from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.stream import Stream
 from amonarch.tensors.tensor import Tensor
 
@@ -150,6 +151,10 @@ class DeviceMesh:
         command = Coordinate((ref.id,), self._layout, names)
         submit(place.controller, [Step(place.lane, command, results=[ref])])
         return wrap(ref)  # type: ignore[no-any-return]
+
+    def process_group(self, dims: Dims = ()) -> ProcessGroup:
+        """In a remote function, this is each rank's `torch.distributed` group along `dims`."""
+        return ProcessGroup(self, self._layout.dims(dims))
 
     def _contains(self, other: DeviceMesh) -> bool:
         return other is self or (

@@ -13,7 +13,7 @@ from amonarch.controller.controller import Controller
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.refs import Ref
 from amonarch.controller.sites import caller
-from amonarch.protocol.commands import Define, FunctionSpec, OpSpec
+from amonarch.protocol.commands import Define, Spec
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.opaque import OpaqueRef
@@ -37,10 +37,11 @@ class Handle(torch.Tensor):
 
 
 class OpaqueHandle(OpaqueRef[Any]):
-    """An `OpaqueRef` as the controller holds it."""
+    """An `OpaqueRef` as the controller holds it. `_groups` are those that its object may hold."""
 
     def __init__(self, ref: Ref) -> None:
         self._ref = ref
+        self._groups: tuple[OpaqueHandle, ...] = ()
 
     def __repr__(self) -> str:
         return f"OpaqueRef(on {self.mesh}, stream={self.stream.name!r})"
@@ -95,6 +96,7 @@ class Place:
         self.home: Any = None
         self.plans: dict[Any, Any] = {}
         self.shortcuts: dict[Any, Any] = {}
+        self.groups: dict[Spec, Any] = {}
         self.functions: dict[bytes, Ref] = {}
         self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
         self._signatures = weakref.WeakValueDictionary()
@@ -116,9 +118,9 @@ class Place:
     def new_ref(self, meta: Meta | None = None) -> Ref:
         return Ref(self.controller.new_id(), self.release, self.signature(meta))
 
-    def define(self, spec: OpSpec | FunctionSpec, nbytes: int = 0) -> Ref:
+    def define(self, spec: Spec, nbytes: int = 0) -> Ref:
         """Issued at once, even inside a block: the caches that hold it outlive the block."""
-        ref = Ref(self.controller.new_id(), self.release, None)
+        ref = Ref(self.controller.new_id(), self.release, spec)
         self.controller.submit([Entry(self.lane, Define((ref.id,), spec), caller(), nbytes)])
         return ref
 

@@ -14,6 +14,7 @@ from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import fake_tensor, storage_key, version_of
 from amonarch.tensors.fakes import fake, fake_mode, fake_storage, meta_of_fake
 from amonarch.tensors.place import Handle, meta_of
+from amonarch.tensors.process_groups import GroupHandle
 
 _NEEDS_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
 
@@ -41,8 +42,11 @@ def propagate(
         return promise_of(result, storages, len(handles), device), writes
 
 
-def promise_of(result: Any, storages: dict[int, int], inputs: int, device: str) -> Promise:
-    """`storages` gives the position of an input for each storage that the inputs have."""
+def promise_of(result: Any, storages: dict[int, int] | None, inputs: int, device: str) -> Promise:
+    """`storages` gives the position of an input for each storage that the inputs have.
+
+    With `None`, the results are copies, and alias nothing.
+    """
     skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
     keys = [_storage_of(item) for item in found]
     slots: list[Output | None] = []
@@ -53,7 +57,7 @@ def promise_of(result: Any, storages: dict[int, int], inputs: int, device: str) 
         meta = meta_of(item) if isinstance(item, Handle) else meta_of_fake(item)
         if meta.device == "meta":
             meta = meta._replace(device=device)
-        if key is not None and (key in storages or keys.count(key) > 1):
+        if storages is not None and key is not None and (key in storages or keys.count(key) > 1):
             storage = storages.setdefault(key, inputs + len(storages))
             slots.append(Output(meta, storage, int(item.storage_offset())))
         else:
@@ -69,6 +73,19 @@ def _storage_of(item: Any) -> int | None:
     )
 
 
+class _Group:
+    """A process group, as far as shapes go."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def size(self) -> int:
+        return self._size
+
+    def rank(self) -> int:
+        return 0
+
+
 def _stand_ins(handles: Sequence[Any]) -> list[Any]:
     """Fakes that alias as the handles do."""
     storages: dict[int, torch.UntypedStorage] = {}
@@ -79,5 +96,7 @@ def _stand_ins(handles: Sequence[Any]) -> list[Any]:
             storage = storages.setdefault(shared, fake_storage(1 << 60))
             given.append(fake(meta_of(handle), handle._offset, storage))
         else:
-            given.append(OpaqueRef(None))
+            given.append(
+                _Group(handle.size) if isinstance(handle, GroupHandle) else OpaqueRef(None)
+            )
     return given

@@ -9,7 +9,7 @@ import operator
 import pickle
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -23,8 +23,12 @@ from amonarch.tensors import scope
 from amonarch.tensors.calls import Invocation, pickled
 from amonarch.tensors.capture import open_capture, refuse_read
 from amonarch.tensors.issue import check_access, common_place
-from amonarch.tensors.place import Handle, Place, remember
+from amonarch.tensors.place import Handle, OpaqueHandle, Place, remember
+from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.propagation import propagate
+
+if TYPE_CHECKING:
+    from amonarch.tensors.mesh import DeviceMesh
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -112,7 +116,7 @@ class Remote(Generic[P, T]):
         self, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
     ) -> Future[T]:
         """Runs on one rank only, and gives its plain result. Omitted coordinates are 0."""
-        call, _ = self._invocation(args, kwargs)
+        call, _ = self._invocation(args, kwargs, on_all=False)
         layout = call.place.layout
         alone = layout.slice(layout.coords(layout.rank_at(shard or {})))
         return combine([call.by_value(alone)], lambda results: results[0][0])
@@ -140,24 +144,35 @@ class Remote(Generic[P, T]):
         result = future.result()
         return result if promise and promise.slots else future
 
-    def _invocation(self, args: Any, kwargs: Any) -> tuple[Invocation, bool]:
+    def _invocation(self, args: Any, kwargs: Any, on_all: bool = True) -> tuple[Invocation, bool]:
         """Pickled anew for each call, so that the function sees its globals as they are now."""
         named = self._bind(args, kwargs)
         function, captured = pickled(f"the function {self.name}", self.fn)
         if captured:
             function, args = pickle.dumps(operator.call), (self.fn, *args)
         arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs))
+        among_tensors = any(isinstance(handle, Handle) for handle in handles)
         labels: dict[int, str] = {}
         for name, value in named.items():
             for leaf in pytree.tree_leaves(value):
                 labels.setdefault(id(leaf), label := f"argument {name!r} of {self.name}")
                 if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
-                    _check_local(leaf, label, bool(handles), name in self.mutates)
+                    _check_local(leaf, label, among_tensors, name in self.mutates)
         names = [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
         mutated = pickled(self.name, [named.get(name) for name in self.mutates])[1]
-        written = set(map(id, mutated))
+        written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
         writes = [at for at, handle in enumerate(handles) if id(handle) in written]
-        place = common_place(handles, names) if handles else self._active_place()
+        place = self._place_of(handles, names)
+        groups = [handle for handle in handles if isinstance(handle, ProcessGroup)]
+        if groups and not on_all:
+            raise UsageError(
+                f"{self.name} was given a process group, so it must run on all the group's "
+                "ranks; use call_on_all_and_fetch()"
+            )
+        handles = [h._handle_at(place) if isinstance(h, ProcessGroup) else h for h in handles]
+        if on_all:
+            held = [g for h in handles if isinstance(h, OpaqueHandle) for g in h._groups]
+            handles, names = handles + held, names + ["a process group"] * len(held)
         place.controller.check_open()
         check_access(handles, names, writes)
         call = Invocation(place, self.name, function, arguments, handles, names, writes)
@@ -171,18 +186,25 @@ class Remote(Generic[P, T]):
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
 
-    def _active_place(self) -> Place:
-        mesh = scope.get_active_mesh()
-        if mesh is None:
-            raise UsageError(
-                f"{self.name} has no remote argument and no mesh is active, so it has nowhere to "
-                "run; call it inside mesh.activate()"
-            )
-        return mesh._place(scope.current().stream)
+    def _place_of(self, handles: list[Any], names: list[str]) -> Place:
+        placed = [at for at, handle in enumerate(handles) if not isinstance(handle, ProcessGroup)]
+        if placed:
+            return common_place([handles[at] for at in placed], [names[at] for at in placed])
+        return active_place(self.name, handles[0].mesh if handles else None)
 
 
-def _check_local(tensor: torch.Tensor, label: str, among_handles: bool, written: bool) -> None:
-    if written or (among_handles and tensor.dim()):
+def active_place(name: str, fallback: DeviceMesh | None = None) -> Place:
+    mesh = scope.get_active_mesh() or fallback
+    if mesh is None:
+        raise UsageError(
+            f"{name} has no remote argument and no mesh is active, so it has nowhere to run; "
+            "call it inside mesh.activate()"
+        )
+    return mesh._place(scope.current().stream)
+
+
+def _check_local(tensor: torch.Tensor, label: str, among_tensors: bool, written: bool) -> None:
+    if written or (among_tensors and tensor.dim()):
         check_plain(tensor)
         raise LocalTensor(f"{label} is a local tensor; upload it with distribute(tensor, mesh)")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from amonarch.protocol.objects import pickle_error
-from amonarch.protocol.replies import Failed, Failure, Reply
+from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.worker.devices import Device
 from amonarch.worker.groups import Group, Groups
 from amonarch.worker.poison import Poison
@@ -26,6 +26,7 @@ class Shared:
     """The state that a worker's streams share. `env` maps refs to values."""
 
     rank: int
+    size: int
     device: Device
     groups: Groups
     reply: Callable[[Reply], None]
@@ -49,21 +50,26 @@ class Context:
         #: Calls its argument once the device has finished the work enqueued so far.
         self.when_done = when_done
         self.ident = 0
-        self.step: int | None = None
+        self.step = 0
+        self.origin: Origin = ()
+        self.first_failure: Failure | None = None
         self.replay: int | None = None
         self.epoch = 0
         self.running: str | None = None
         self.generator = functools.cache(torch.Generator)
+        self.hosted_groups: dict[tuple[int, ...], Any] = {}
         self.channels: dict[Group, Any] = {}
 
     def fail(self, error: BaseException) -> Failure:
         """Reports that the running command raised `error`."""
-        failure = Failure(self.ident, self.rank, _format(error), pickle_error(error), self.step)
+        text, exception = format_error(error), pickle_error(error)
+        failure = Failure(self.ident, self.step, self.rank, text, exception, self.origin)
+        self.first_failure = self.first_failure or failure
         self.shared.reply(Failed(failure))
         return failure
 
 
-def _format(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FILES)]
     return "".join(report.format())

@@ -22,6 +22,7 @@ from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
 from amonarch.worker import rng
 from amonarch.worker.context import Context
+from amonarch.worker.hosted_groups import HostedGroup, Hosting
 from amonarch.worker.ops import copy_as, relayout
 
 # Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
@@ -33,14 +34,14 @@ class Function:
 
     def __init__(self, spec: FunctionSpec) -> None:
         self.name = spec.name
-        self._spec = spec
+        self.spec = spec
         self._loaded: Any = None
 
     def load(self) -> Any:
         if self._loaded is None:
-            sys.path.extend(entry for entry in self._spec.path if entry not in sys.path)
+            sys.path.extend(entry for entry in self.spec.path if entry not in sys.path)
             importlib.invalidate_caches()
-            loaded = pickle.loads(self._spec.payload)
+            loaded = pickle.loads(self.spec.payload)
             self._loaded = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
         return self._loaded
 
@@ -56,16 +57,21 @@ class Bundle:
 def call(context: Context, command: Call, function: Function, *slots: Any) -> Sequence[Any]:
     poison, returns = context.poison, command.returns
     written = [slots[position] for position in command.writes]
-    failure = poison.first(slots)
+    hosting = Hosting([slot for slot in slots if isinstance(slot, HostedGroup)])
+    failure = min(filter(None, (poison.first(slots), hosting.begin())), default=None)
     if failure is None:
         context.running = function.name
         try:
-            return _call(context, command, function, slots, written)
+            with hosting.running():
+                return _call(context, command, function, slots, written)
         except BaseException as error:
-            failure = context.fail(error)
+            failure = hosting.cause_of(error) or context.fail(error)
         finally:
-            context.running = None
             context.shared.forward_output()
+            hosting.end(failure)
+            context.running = None
+    else:
+        hosting.end(failure)
     for value in written:
         poison.mark(value, failure)
     outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
@@ -111,7 +117,7 @@ def _call(
     found = [item.detach() if isinstance(item, torch.Tensor) else item for item in found]
     del result  # so that the only other users of a storage are those that outlive the call
     if isinstance(command.returns, Promise):
-        return _keep_promise(function.name, command.returns, skeleton, found, slots) or [
+        return keep_promise(function.name, command.returns, skeleton, found, slots) or [
             Bundle(None)
         ]
     metas = [Meta.of(item).dense() if isinstance(item, torch.Tensor) else None for item in found]
@@ -190,7 +196,7 @@ def _own(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
     return relayout(tensor, meta) if alone and exact else copy_as(tensor, meta)
 
 
-def _keep_promise(
+def keep_promise(
     name: str, promise: Promise, skeleton: bytes, found: list[Any], slots: Sequence[Any]
 ) -> list[Any]:
     order = match(promise.skeleton, skeleton, len(promise.slots))

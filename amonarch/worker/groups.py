@@ -21,7 +21,7 @@ from amonarch.protocol.torch_private import all_gather_flat, gloo_backend
 from amonarch.worker.devices import FOREVER, Device
 
 _POLL = datetime.timedelta(milliseconds=50)
-_CAUSE_PATIENCE = 2.0
+CAUSE_PATIENCE = 2.0
 _UNUSED_TAG = 0x7FFFFFF0
 
 # Freeing a gloo backend waits for its threads, and those of a broken one may never return.
@@ -45,6 +45,8 @@ class Group:
         self.index = members.index(groups.rank)
         self.size = len(members)
         self.failure: Failure | None = None
+        #: For a group whose user may be in a wait that does not poll.
+        self.hangs_up_on_abort = False
         self._groups = groups
         self._aborted = threading.Event()
         self._backends: dict[bool, Any] = {}
@@ -52,16 +54,19 @@ class Group:
     def abort(self, failure: Failure) -> None:
         self.failure = self.failure or failure
         self._aborted.set()
+        if self.hangs_up_on_abort:
+            self.hang_up()
 
     def broken_by(self, failure: Failure) -> GroupBroken:
         self.abort(failure)
         return GroupBroken(self.label, self.members, self.generation, failure)
 
     def backend(self, on_device: bool = False) -> Any:
-        self._check()
-        if on_device not in self._backends:
-            self._backends[on_device] = self._connect(on_device) or self.backend()
-        return self._backends[on_device]
+        self.check()
+        backend = self._backends.get(on_device)
+        if backend is None:
+            backend = self._backends[on_device] = self._connect(on_device) or self.backend()
+        return backend
 
     def sum(self, flat: torch.Tensor, on_device: bool) -> None:
         self._run(lambda backend: backend.allreduce([flat]), on_device)
@@ -102,28 +107,33 @@ class Group:
                     receive = host.recv([torch.empty(1)], peer, _UNUSED_TAG)  # type: ignore[union-attr]
                     receive.wait(datetime.timedelta(milliseconds=1))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self.failure is not None:
             self.hang_up()
             raise Broken(self.failure)
 
-    def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
-        backend = self.backend(on_device)
+    def finish(self, work: Any) -> None:
+        """Waits for a collective on the host, until it ends or the group is aborted."""
         try:
-            work = launch(backend)
-            if backend is self._backends.get(False):
-                while not _finishes_soon(work):
-                    self._check()
-            else:
-                work.wait()  # orders the device's stream; the thread goes on
+            while not _finishes_soon(work):
+                self.check()
         except RuntimeError:
             self._await_cause()
             raise
 
+    def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
+        backend = self.backend(on_device)
+        on_host = isinstance(backend, dist.ProcessGroupGloo)
+        work = launch(backend)
+        if on_host:
+            self.finish(work)
+        else:
+            work.wait()  # orders the device's stream; the thread goes on
+
     def _await_cause(self) -> None:
         # A peer's death shows as a closed connection before the controller can say who died.
-        self._aborted.wait(_CAUSE_PATIENCE)
-        self._check()
+        self._aborted.wait(CAUSE_PATIENCE)
+        self.check()
 
     def _connect(self, on_device: bool) -> Any:
         """On a thread of its own, since connecting waits for every member and cannot be ended."""
@@ -138,7 +148,7 @@ class Group:
 
         threading.Thread(target=connect, name="amonarch-connect", daemon=True).start()
         while not concurrent.futures.wait([made], _POLL.total_seconds()).done:
-            self._check()
+            self.check()
         if made.exception() is not None:
             self._await_cause()
         return made.result()

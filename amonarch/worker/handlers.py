@@ -8,16 +8,27 @@ from typing import Any
 import torch
 
 from amonarch.protocol import commands
-from amonarch.protocol.commands import Coordinate, Define, Fetch, OpSpec, Restride, Upload
+from amonarch.protocol.commands import (
+    Coordinate,
+    Define,
+    Fetch,
+    GroupSpec,
+    OpSpec,
+    Restride,
+    Upload,
+)
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Answer
-from amonarch.worker import collectives, functions, loans, transfers
+from amonarch.worker import collectives, functions, loans, pipes, transfers
 from amonarch.worker.context import Context
+from amonarch.worker.hosted_groups import hosted_group
 from amonarch.worker.ops import Op
 
 
 def define(context: Context, command: Define) -> Sequence[Any]:
     spec = command.spec
+    if isinstance(spec, GroupSpec):
+        return [hosted_group(context, spec)]
     return [Op(context, spec) if isinstance(spec, OpSpec) else functions.Function(spec)]
 
 
@@ -46,6 +57,12 @@ def restride(context: Context, command: Restride, base: torch.Tensor) -> Sequenc
 
 
 def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
+    if values and isinstance(claim := values[0], pipes.Claim):
+        ident = context.ident  # the stream goes on meanwhile
+        claim.arrived.add_done_callback(
+            lambda _: context.shared.reply(Answer(ident, claim.failure or [claim.answer]))
+        )
+        return ()
     answer: Any = context.poison.first(values)
     if answer is None and context.rank in command.senders:
         try:
@@ -76,6 +93,11 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.FirstUse: loans.first_use,
     commands.Used: loans.used,
     commands.Reclaim: loans.reclaim,
+    commands.OpenPipe: pipes.open_pipe,
+    commands.PipeSend: pipes.send,
+    commands.PipeClaim: pipes.claim,
+    commands.Collect: pipes.collect,
+    commands.ClosePipe: pipes.close,
 }
 
 

@@ -51,7 +51,9 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
         groups = Groups(rank, device, settings.directory)
-        self._worker = Worker(Shared(rank, device, groups, self._reply, self._output.forward))
+        self._worker = Worker(
+            Shared(rank, settings.size, device, groups, self._reply, self._output.forward)
+        )
 
     def run(self) -> None:
         self._link.dial(self._settings.address)

@@ -75,7 +75,7 @@ class Worker:
         with_idents = (command for command in commands if type(command) is not int)
         for ident, command in enumerate(with_idents, first):
             if isinstance(command, Reduce | Send | Receive):
-                self._shared.turnstile.enqueue((ident, None))
+                self._shared.turnstile.enqueue((ident, 0))
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands

@@ -1,0 +1,275 @@
+"""Pipes: a process beside each worker, which feeds it data or takes data from it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from amonarch.controller.future import Future
+from amonarch.controller.outbox import Entry
+from amonarch.controller.refs import Ref
+from amonarch.controller.sites import Site, caller, origin_of
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import (
+    ClosePipe,
+    Collect,
+    Fetch,
+    OpenPipe,
+    PipeClaim,
+    PipeSend,
+    Promise,
+)
+from amonarch.protocol.objects import fill
+from amonarch.tensors.calls import definition_of, pickled, unbundled
+from amonarch.tensors.capture import Step, open_capture, refuse_read
+from amonarch.tensors.fakes import fake, fake_mode
+from amonarch.tensors.fetch import disagreement
+from amonarch.tensors.issue import check_access, common_place, submit
+from amonarch.tensors.place import Handle, OpaqueHandle, Place, meta_of, wrap
+from amonarch.tensors.propagation import promise_of
+from amonarch.tensors.remote import Remote, active_place
+from amonarch.tensors.rng import draw_seed
+
+if TYPE_CHECKING:
+    from amonarch.tensors.mesh import DeviceMesh
+    from amonarch.tensors.stream import Stream
+
+_KEPT_SENDS = 4096
+
+
+class _ShapePipe:
+    """The pipe as its propagator sees it: shape-only copies of what was sent."""
+
+    def __init__(self, place: Place) -> None:
+        self.sizes = place.mesh.sizes
+        self.ranks = dict.fromkeys(self.sizes, 0)
+        self.sent: deque[tuple[bytes, list[Any]]] = deque()
+        self.overflowed = False
+
+    def note(self, skeleton: bytes, handles: Sequence[Handle]) -> None:
+        self.overflowed |= len(self.sent) >= _KEPT_SENDS
+        if not self.overflowed:
+            self.sent.append((skeleton, [meta_of(handle).dense() for handle in handles]))
+
+    def recv(self) -> Any:
+        if not self.sent:
+            raise UsageError(
+                "the pipe's propagator reads a message that has not been sent, or one more than "
+                f"{_KEPT_SENDS} sends back; call send() before the recv() that depends on it"
+            )
+        skeleton, metas = self.sent.popleft()
+        return fill(skeleton, [fake(meta._replace(device="cpu")) for meta in metas])
+
+
+class Pipe:
+    """The controller's end of a pipe. Make one with `create_pipe`."""
+
+    def __init__(
+        self, fn: Remote[Any, Any], args: Any, kwargs: dict[str, Any], max_messages: int
+    ) -> None:
+        if type(max_messages) is not int or max_messages < 1:
+            raise ValueError(f"max_messages must be a positive integer, not {max_messages!r}")
+        if open_capture() is not None:
+            raise UsageError("a pipe starts processes, so create it outside the block")
+        self._name = name = fn.name
+        function, captured = pickled(f"the function {name}", fn.fn)
+        arguments, handles = pickled(f"the arguments of {name}", (args, kwargs))
+        if captured:
+            raise UsageError(f"{name} holds remote tensors; pass them to it as arguments")
+        self._place = place = active_place(name)
+        self._handle = OpaqueHandle(place.new_ref())
+        self._closed = False
+        self._shapes = _ShapePipe(place)
+        self._promises: Generator[Any, None, None] | None = None
+        reads = [definition_of(place, name, function), *self._checked(handles)[1:]]
+        if callable(fn.propagate) or fn.propagate == "mocked":
+            propagator: Any = fn.fn if fn.propagate == "mocked" else fn.propagate
+            self._promises = self._start_propagator(propagator, arguments, handles)
+        command = OpenPipe(
+            reads=tuple(ref.id for ref in reads),
+            results=(self._handle._ref.id,),
+            name=name,
+            arguments=arguments,
+            layout=place.layout,
+            max_messages=max_messages,
+            seed=draw_seed(),
+            origin=origin_of(caller()),
+        )
+        submit(place.controller, [Step(place.lane, command, reads, nbytes=len(arguments))])
+
+    def __repr__(self) -> str:
+        return f"<Pipe {self._name} on {self.mesh}{', closed' * self._closed}>"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a pipe cannot be sent to a worker; pass what recv() gives")
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self._place.mesh
+
+    @property
+    def stream(self) -> Stream:
+        return self._place.stream
+
+    def send(self, tree: Any) -> None:
+        """Gives each producer a copy of `tree`, with its own rank's values for the handles."""
+        skeleton, handles = pickled(f"the message for {self._name}", tree)
+        reads = self._checked(handles)
+        command = PipeSend(tuple(ref.id for ref in reads), skeleton)
+        submit(
+            self._place.controller, [Step(self._place.lane, command, reads, nbytes=len(skeleton))]
+        )
+        if self._promises is not None:
+            self._shapes.note(skeleton, handles)
+
+    def recv(self) -> Any:
+        """The next message: with handles in it if the pipe has a propagator, else a `Future`.
+
+        Past the end of the data, there is an `EOFError`.
+        """
+        refuse_read("pipe.recv()")
+        self._checked([])
+        promise = None if self._promises is None else self._next_promise()
+        if promise is None or not promise.slots:
+            return self._ask(functools.partial(unbundled, self._place, self._name))
+        claim = self._place.new_ref()
+        submit(self._place.controller, [self._claim(claim)])
+        return self._handles(promise, claim)
+
+    def close(self) -> None:
+        """Ends the producers, once the stream has come to this point."""
+        if not (self._closed or self._place.controller.closed):
+            ref = self._handle._ref
+            submit(self._place.controller, [Step(self._place.lane, ClosePipe((ref.id,)), [ref])])
+        self._closed = True
+
+    def __enter__(self) -> Pipe:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Pipe:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            if self._promises is None:
+                return await self.recv()
+            refuse_read("reading a pipe")
+            self._checked([])
+            promise = self._next_promise()
+            if not promise.slots:
+                return await self._ask(functools.partial(unbundled, self._place, self._name))
+            return self._handles(promise, await self._ask(lambda claim, _: claim))
+        except _Ended:
+            raise StopAsyncIteration from None
+
+    def _checked(self, handles: Sequence[Any]) -> list[Ref]:
+        if self._closed:
+            raise UsageError(f"the pipe {self._name} is closed; create another")
+        if not all(isinstance(handle, Handle) for handle in handles):
+            raise UsageError("a pipe's process is not the worker's, so only tensors can go to it")
+        names = ["the pipe", *["a tensor for the pipe"] * len(handles)]
+        common_place([self._handle, *handles], names)
+        check_access([self._handle, *handles], names)
+        return [handle._ref for handle in (self._handle, *handles)]
+
+    def _claim(self, claim: Ref) -> Step:
+        pipe = self._handle._ref
+        return Step(self._place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])
+
+    def _ask(self, finish: Callable[[Ref, dict[int, Any]], Any]) -> Future[Any]:
+        place, claim = self._place, self._place.new_ref()
+        ranks = place.layout.ranks
+
+        def conclude(answers: list[dict[int, Any]]) -> Any:
+            # Through `self`, so that a pipe which someone waits for is not collected.
+            states = ["ended" if answers[0][rank][0] is None else "more data" for rank in ranks]
+            for rank, state in zip(ranks, states, strict=True):
+                if state != states[0]:
+                    raise disagreement(place, rank, f"the pipe {self._name}", states[0], state)
+            if states[0] == "ended":
+                raise _Ended(f"the pipe {self._name} has ended")
+            return finish(claim, answers[0])
+
+        future = place.controller.future(conclude)
+        fetch = Step(place.lane, Fetch((claim.id,), ranks), [claim])
+        submit(place.controller, [self._claim(claim), fetch], future)
+        return future
+
+    def _start_propagator(self, propagator: Any, arguments: bytes, handles: Any) -> Any:
+        with fake_mode():
+            metas = (meta_of(handle).dense()._replace(device="cpu") for handle in handles)
+            args, kwargs = fill(arguments, list(map(fake, metas)))
+            if not inspect.isgeneratorfunction(propagator):
+                raise TypeError("a pipe's propagator must be a generator that yields its messages")
+            return propagator(self._shapes, *args, **kwargs)
+
+    def _next_promise(self) -> Promise:
+        assert self._promises is not None
+        with fake_mode(), torch.no_grad():
+            try:
+                message = next(self._promises)
+            except StopIteration:
+                raise _Ended(f"the propagator of the pipe {self._name} has ended") from None
+            return promise_of(message, None, 0, "cpu")
+
+    def _handles(self, promise: Promise, claim: Ref) -> Any:
+        """The stream waits for the message only when one of its tensors is first used."""
+        place = self._place
+        refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
+        command = Collect((claim.id,), tuple(ref.id for ref in refs), self._name, promise)
+        watchers = [weakref.ref(ref.shared_storage()) for ref in refs]
+        collect = functools.partial(_collect, place, claim, command, watchers, caller())
+        for ref in refs:
+            ref.shared_storage().update(pending=collect)
+        return fill(promise.skeleton, [wrap(ref) for ref in refs])
+
+
+class _Ended(EOFError):
+    pass
+
+
+def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], site: Site) -> None:
+    storages = [watcher() for watcher in watchers]
+    entries = [Entry(place.lane, command, site)]
+    for ref, storage in zip(command.results, storages, strict=True):
+        if storage is None or storage.dropped or ref not in storage.members:
+            entries.append(Entry(place.lane, ref, site))
+        if storage is not None:
+            storage.update(pending=None)
+    place.controller.submit(entries)
+
+
+def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
+    """Runs `fn(pipe, *args, **kwargs)` in a process beside each worker of the active mesh.
+
+    It sends with `pipe.send` or `yield`, at most `max_messages` ahead of the reader, and receives
+    with `pipe.recv`.
+    """
+    function = fn if isinstance(fn, Remote) else Remote(fn, None, (), None)
+    return Pipe(function, args, kwargs, max_messages)
+
+
+def remote_generator(
+    producer: Any, max_messages: int = 50
+) -> Callable[[Callable[..., Any]], Callable[..., Pipe]]:
+    """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
+
+    def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:
+        fn = Remote(producer.fn if isinstance(producer, Remote) else producer, propagator, (), None)
+
+        @functools.wraps(propagator)
+        def factory(*args: Any, **kwargs: Any) -> Pipe:
+            return Pipe(fn, args, kwargs, max_messages)
+
+        return factory
+
+    return decorate

@@ -1,0 +1,128 @@
+"""The process that runs a pipe's function, beside a worker."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.protocol import opaque
+from amonarch.protocol.commands import FunctionSpec
+from amonarch.protocol.data import Data
+from amonarch.protocol.objects import fill, lift, pickle_error
+from amonarch.protocol.replies import Failure
+from amonarch.worker.context import format_error
+from amonarch.worker.functions import Function
+
+
+class Start(NamedTuple):
+    function: FunctionSpec
+    arguments: Message
+    ranks: dict[str, int]
+    sizes: dict[str, int]
+    max_messages: int
+    seed: int
+
+
+class Message(NamedTuple):
+    skeleton: bytes
+    tensors: list[Any]
+
+
+class Taken(NamedTuple):
+    """From the producer: it has read this many more bytes."""
+
+    nbytes: int
+
+
+class Ended(NamedTuple):
+    """From the producer. It raised if there is `text`, or was sent a value that had failed."""
+
+    text: str = ""
+    exception: bytes = b""
+    upstream: Failure | None = None
+
+
+class _Upstream(BaseException):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class ProducerPipe:
+    """What a pipe's function talks through. `ranks` are its worker's coordinates."""
+
+    def __init__(self, connection: Connection, start: Start) -> None:
+        self.ranks = start.ranks
+        self.sizes = start.sizes
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._room = threading.Semaphore(start.max_messages)
+        self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def send(self, value: Any) -> None:
+        """Waits while the reader is `max_messages` behind."""
+        self._room.acquire()
+        skeleton, tensors = lift(value, (torch.Tensor,))
+        self._post(Message(skeleton, [Data.snapshot(tensor) for tensor in tensors]))
+
+    def recv(self) -> Any:
+        """Waits for the controller's next `send`."""
+        payload = self._inbox.get()
+        self._post(Taken(len(payload)))
+        message = pickle.loads(payload)
+        if isinstance(message, Failure):
+            raise _Upstream(message)
+        return fill(*message)
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.recv()
+
+    def _post(self, message: Message | Ended | Taken) -> None:
+        payload = pickle.dumps(message, protocol=5)
+        with self._sending:
+            self._connection.send_bytes(payload)
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                payload = self._connection.recv_bytes()
+                if payload:
+                    self._inbox.put(payload)
+                else:  # the reader took a message
+                    self._room.release()
+        finally:
+            os.killpg(0, signal.SIGKILL)  # the worker is gone; so go, with any children
+
+
+def main(descriptor: int) -> None:
+    opaque.in_worker = True
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    start: Start = pickle.loads(connection.recv_bytes())
+    pipe = ProducerPipe(connection, start)
+    threading.Thread(target=pipe._listen, name="amonarch-pipe", daemon=True).start()
+    ended = Ended()
+    try:
+        torch.default_generator.manual_seed(start.seed)
+        args, kwargs = fill(*start.arguments)
+        result = Function(start.function).load()(pipe, *args, **kwargs)
+        if inspect.isgenerator(result):
+            for value in result:
+                pipe.send(value)
+    except _Upstream as upstream:
+        ended = Ended(upstream=upstream.failure)
+    except BaseException as error:
+        ended = Ended(format_error(error), pickle_error(error))
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    pipe._post(ended)

@@ -1,0 +1,160 @@
+import pytest
+import torch
+import torch.distributed as dist
+from support import assert_same, fail_on, per_rank
+from torch import nn
+
+import amonarch
+from amonarch import OpaqueRef, fetch_all, remote
+
+
+def every_collective(group):
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    first, other = dist.get_global_rank(group, 0), dist.get_global_rank(group, 1 - rank)
+    mine = torch.arange(4.0) + 10 * rank
+    out = {name: mine.clone() for name in ("all_reduce", "broadcast", "reduce", "all_to_all")}
+    dist.all_reduce(out["all_reduce"], dist.ReduceOp.MAX, group, async_op=True).wait()
+    dist.broadcast(out["broadcast"], first, group)
+    dist.reduce(out["reduce"], first, group=group)
+    dist.all_to_all_single(out["all_to_all"], mine, group=group)
+    dist.all_gather(out.setdefault("all_gather", [mine + 0, mine + 0]), mine, group)
+    dist.all_gather_into_tensor(out.setdefault("into", torch.empty(4 * size)), mine, group)
+    dist.reduce_scatter_tensor(out.setdefault("shard", torch.empty(2)), mine, group=group)
+    dist.reduce_scatter(out.setdefault("listed", torch.empty(2)), [*mine.chunk(2)], group=group)
+    out["gather"] = None if rank else [mine + 0, mine + 0]
+    dist.gather(mine, out["gather"], first, group)
+    out["scatter"] = torch.empty(2)
+    dist.scatter(out["scatter"], None if rank else [*mine.chunk(2)], first, group)
+    dist.all_gather_object(out.setdefault("objects", [None, None]), {"rank": rank}, group)
+    out["received"] = torch.empty(4)
+    operations = [(dist.isend, mine), (dist.irecv, out["received"])]
+    for work in dist.batch_isend_irecv([dist.P2POp(*op, other, group) for op in operations]):
+        work.wait()
+    out["stepped"] = torch.arange(6.0).view(2, 3) * (rank + 1)
+    dist.all_reduce(out["stepped"][:, 1], group=group)
+    dist.barrier(group)
+    return isinstance(group, dist.ProcessGroup), dist.get_process_group_ranks(group), out
+
+
+async def test_every_collective_works(mesh):
+    results = await remote(every_collective).call_on_all_and_fetch(mesh.process_group("dp"))
+    a, b = torch.arange(4.0), torch.arange(4.0) + 10
+    assert [result[:2] for result in results] == [(True, [0, 2]), (True, [1, 3])] * 2
+    first, second = results[1][2], results[3][2]
+    assert_same((first["reduce"], first["gather"]), (a + b, [a, b]))
+    del second["reduce"], second["gather"]
+    expected = {
+        "all_reduce": b,
+        "broadcast": a,
+        "all_to_all": torch.cat([a[2:], b[2:]]),
+        "all_gather": [a, b],
+        "into": torch.cat([a, b]),
+        "shard": (a + b)[2:],
+        "listed": (a + b)[2:],
+        "scatter": a[2:],
+        "objects": [{"rank": 0}, {"rank": 1}],
+        "received": a,
+        "stepped": torch.tensor([[0.0, 3, 4], [6, 12, 10]]),
+    }
+    assert_same(second, expected)
+
+
+async def test_the_group_of_all_ranks_is_the_default(mesh):
+    def spmd(group):
+        total = torch.tensor(dist.get_rank())
+        dist.all_reduce(total)
+        return total
+
+    assert await fetch_all(await remote(spmd)(mesh.process_group(()))) == [6] * 4
+    with pytest.raises(amonarch.RemoteException, match="group="):
+        await remote(spmd)(mesh.process_group("dp"))
+
+
+def make_model():
+    torch.manual_seed(3)
+    return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+@remote(propagate="cached")
+def gradient(model, x, failing_rank=None):
+    if dist.get_rank() == failing_rank:
+        raise ValueError("before the collective")
+    model.value.zero_grad()
+    model.value(x).square().mean().backward()
+    return model.value.module[0].weight.grad
+
+
+async def test_ddp_lives_in_an_opaque_ref_and_outlives_a_failure(pair):
+    x, reference = torch.randn(2, 5, 3), make_model()
+    reference(x).square().mean().backward()
+    wrap = remote(
+        lambda g: OpaqueRef(nn.parallel.DistributedDataParallel(make_model(), process_group=g))
+    )
+    model, batch = await wrap(pair.process_group("dp")), per_rank(pair, x)
+    for _ in range(3):
+        actual = await fetch_all(gradient(model, batch))
+        torch.testing.assert_close(actual, [reference[0].weight.grad] * 2)
+
+    def poke(model):
+        if dist.get_rank() == 2:
+            raise ValueError("before the collective")
+        dist.barrier(model.value.process_group)
+
+    with pytest.raises(ValueError, match="before the collective"):
+        await remote(poke)(model)
+    torch.testing.assert_close(await fetch_all(gradient(model, batch)), actual)
+
+
+async def test_dtensor(mesh):
+    def multiply(group, a, b):
+        from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+        devices = DeviceMesh.from_group(group, "cpu")
+        a, b = distribute_tensor(a, devices, [Shard(1)]), distribute_tensor(b, devices, [Shard(0)])
+        product = (a @ b).redistribute(placements=[Shard(0)])
+        return product.redistribute(placements=[Shard(1)]).full_tensor(), a.to_local().shape
+
+    a, b = torch.randn(4, 6), torch.randn(6, 2)
+    product, shard = await remote(multiply)(
+        mesh.process_group("tp"), *amonarch.distribute((a, b), mesh)
+    )
+    assert shard == (4, 3)
+    torch.testing.assert_close(await fetch_all(product), [a @ b] * 4)
+
+
+@remote(propagate=lambda group, x, *_: x.new_empty(group.size(), *x.shape))
+def gather(group, x, failing_rank=None, point_to_point=False):
+    if dist.get_rank() == failing_rank:
+        raise ValueError("before the collective")
+    if point_to_point:
+        dist.recv(x + 0, failing_rank, group)
+    rows = [torch.empty_like(x) for _ in range(group.size())]
+    dist.all_gather(rows, x, group)
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("how", ["raises", "raises before a send", "is skipped"])
+async def test_a_failed_rank_leaves_no_peer_waiting(mesh, how):
+    group, x = mesh.process_group(("dp", "tp")), mesh.rank(("dp", "tp"))
+    for rank in (3, 0, 1):
+        if how == "is skipped":
+            failed = gather(group, fail_on(rank, x, ValueError("before the collective")))
+        else:
+            failed = gather(group, x, rank, how != "raises")
+        queued_behind = gather(group, x)
+        with pytest.raises(ValueError, match="before the collective") as caught:
+            await failed.slice_mesh(dp=1, tp=0)
+        assert caught.value.rank == rank
+        assert [row.tolist() for row in await fetch_all(queued_behind)] == [[0, 1, 2, 3]] * 4
+
+
+async def test_misuse_is_refused(mesh, pair):
+    group = mesh.process_group("tp")
+    with pytest.raises(amonarch.WrongMesh, match="whole groups"):
+        gather(group, pair.rank("dp"))
+    with pytest.raises(amonarch.UsageError, match="call_on_all_and_fetch"):
+        gather.call_on_shard_and_fetch(group, mesh.rank("tp"))
+    with pytest.raises(ValueError, match="unknown dimension"):
+        mesh.process_group("pp")
+    part = mesh.slice(dp=1)
+    assert (await fetch_all(gather(group, part.rank("tp"))))[0].tolist() == [0, 1]
