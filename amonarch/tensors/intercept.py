@@ -51,7 +51,7 @@ def at_home(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _backward(function: Any, args: Any, kwargs: Any) -> Any:
     # Autograd's device threads would not have the task's scope.
-    with torch.autograd.set_multithreading_enabled(False):
+    with torch.autograd.set_multithreading_enabled(False), scope.changed(backward=True):
         return at_home(function, args, kwargs)
 
 

@@ -39,7 +39,8 @@ def common_place(handles: Sequence[AnyHandle], names: Sequence[str]) -> Place:
                 "move one with to_mesh()"
             )
     # Backward follows the forward's streams, whichever is active.
-    stream = place.stream_name if in_backward() else scope.current().stream
+    active = scope.current()
+    stream = place.stream_name if active.backward or in_backward() else active.stream
     for handle, name in zip(handles, names, strict=True):
         owner = place_of(handle).stream_name
         if owner != stream:

@@ -29,6 +29,8 @@ class Scope:
     stream: str = "main"
     variations: tuple[Variation, ...] = ()
     capture: Capture | None = None
+    #: In a call of `backward()`, which makes the first gradients before autograd starts.
+    backward: bool = False
 
 
 _scope = ContextVar("amonarch.scope", default=Scope())  # noqa: B039  (it is frozen)
