@@ -158,8 +158,7 @@ def _check_out(out: Any, promised: Meta, name: str) -> None:
 def _reduce(form: _Form, handles: list[Handle], outs: list[Handle] | None = None) -> Sequence[Any]:
     if tracks_grad([*handles, *(outs or ())]):
         if form.reduction in _LOCAL_FOLDS:
-            stacks = _reduce(form._replace(reduction="stack"), handles)
-            results = [_LOCAL_FOLDS[form.reduction](s, 0).to(s.dtype) for s in stacks]
+            results = _fold_locally(form, handles)
         else:
             results = _Reduce.apply(form, *handles)
         if outs is None:
@@ -179,6 +178,19 @@ def _reduce(form: _Form, handles: list[Handle], outs: list[Handle] | None = None
     return outs or [wrap(ref) for ref in refs]
 
 
+def _fold_locally(form: _Form, handles: list[Handle]) -> list[Any]:
+    """The gradients of prod, min and max depend on every rank's value, so each gathers them all."""
+    stacks: Sequence[Any] = [handle for handle in handles if handle.requires_grad]
+    for dim in form.dims:
+        stacks = _reduce(_Form((dim,), "stack", form.scatter), list(stacks))
+    # In one fold, so that ranks that tie get equal shares.
+    size, fold = place_of(handles[0]).layout.size(form.dims), _LOCAL_FOLDS[form.reduction]
+    folded = (fold(s.reshape(size, *s.shape[len(form.dims) :]), 0).to(s.dtype) for s in stacks)
+    constants = [handle for handle in handles if not handle.requires_grad]
+    others = iter(_reduce(form, constants) if constants else ())
+    return [next(folded if handle.requires_grad else others) for handle in handles]
+
+
 class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, form: _Form, *handles: Handle) -> Any:
@@ -196,8 +208,10 @@ class _Reduce(torch.autograd.Function):
         def adjoint(grads: list[Handle]) -> Sequence[Any]:
             if reduction == "stack":
                 return reduce(grads, dims, "stack" if scatter else "sum", scatter=True)
+            if grad == "identity":  # it and `replicated` are each other's backward, to any order
+                return [_Replicated.apply(dims, g) if tracks_grad([g]) else g for g in grads]
             if not scatter:
-                return grads if grad == "identity" else reduce(grads, dims, reduction)
+                return reduce(grads, dims, reduction)
             stacks = reduce(grads, dims, "stack")
             return [stack / ctx.size for stack in stacks] if reduction == "avg" else stacks
 
@@ -212,4 +226,4 @@ class _Replicated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return None, reduce(grads[0], ctx.dims)
+        return None, reduce(grads[0], ctx.dims, grad="identity")
