@@ -148,3 +148,10 @@ def group_over(rank: int, size: int, host: Any, device: Any) -> Any:
     if device is not host:
         group._register_backend(torch.device("cuda"), group.BackendType.NCCL, device)
     return group
+
+
+def autograd_may_save_unseen() -> bool:
+    """In a custom function's forward or a checkpoint, which keep tensors that need no gradient."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+        return True
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -88,7 +88,7 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
     submit(controller, steps)
 
     loan = Loan(owned, owner.lane, borrower.lane, offer, end, ref.id, caller())
-    loan.mutable, loan.capture = mutable, open_capture()
+    loan.mutable, loan.capture, loan.saved = mutable, open_capture(), tracks_grad([tensor])
     storage = owned.shared_storage()
     forget_constant(owned)
     if loan.capture is not None:
@@ -99,7 +99,7 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
         ]
     storage.update(loans=(*storage.loans, loan))
     lent.update(loan=loan)
-    handle = _Lent.apply(ref, tensor) if tracks_grad([tensor]) else _alias_with(ref, tensor)
+    handle = _Lent.apply(ref, tensor) if loan.saved else _alias_with(ref, tensor)
     return handle, Borrow(loan, owner, lent)
 
 

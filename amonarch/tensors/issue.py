@@ -15,7 +15,11 @@ from amonarch.controller.refs import Loan, Phase, Ref, Storage
 from amonarch.controller.sites import caller, describe
 from amonarch.errors import RequiresGrad, UsageError, WrongMesh, WrongStream
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
-from amonarch.protocol.torch_private import any_requires_grad, running_backward_id
+from amonarch.protocol.torch_private import (
+    any_requires_grad,
+    autograd_may_save_unseen,
+    running_backward_id,
+)
 from amonarch.tensors import scope
 from amonarch.tensors.capture import Capture, Step, open_capture
 from amonarch.tensors.place import AnyHandle, Place, place_of
@@ -61,6 +65,8 @@ def check_access(
             continue
         name, written = names[position], position in writes
         check_storage(storage, name, written)
+        if storage.loan is not None and autograd_may_save_unseen():
+            storage.loan.saved = True
         if storage.loan is not None and tracks_grad(handles):
             if written:
                 raise RequiresGrad(
