@@ -34,7 +34,9 @@ _live: weakref.WeakSet[Activation] = weakref.WeakSet()
 @contextlib.contextmanager
 def activated(mesh: DeviceMesh | None) -> Iterator[None]:
     try:
-        with scope.changed(activation=_new_activation(mesh)):
+        with scope.changed(
+            activation=_new_activation(mesh), backward_chose_mesh=scope.current().backward
+        ):
             _set_mode(True)
             yield
     finally:

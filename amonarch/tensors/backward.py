@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from amonarch.protocol.torch_private import running_autograd_node
+from amonarch.tensors import scope
 from amonarch.tensors.place import Handle, Place, place_of
 
 _KEY = "amonarch.place"
@@ -16,6 +17,14 @@ def mark_crossing(node: Any, place: Place) -> None:
 
 
 def place_in_backward() -> Place | None:
+    place, active = _place_of_running_node(), scope.current()
+    if place is None:
+        return None
+    mesh = (scope.get_active_mesh() if active.backward_chose_mesh else None) or place.mesh
+    return mesh._place(active.stream if active.backward_chose_stream else place.stream_name)
+
+
+def _place_of_running_node() -> Place | None:
     """The running node's place: that of the nearest leaf or crossing below it."""
     node = running_autograd_node()
     visited: list[Any] = []

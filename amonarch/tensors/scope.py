@@ -31,6 +31,9 @@ class Scope:
     capture: Capture | None = None
     #: In a call of `backward()`, which makes the first gradients before autograd starts.
     backward: bool = False
+    #: Whether code that backward runs, such as a recomputation, has activated its own.
+    backward_chose_mesh: bool = False
+    backward_chose_stream: bool = False
 
 
 _scope = ContextVar("amonarch.scope", default=Scope())  # noqa: B039  (it is frozen)

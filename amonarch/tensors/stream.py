@@ -37,7 +37,7 @@ class Stream:
     @contextlib.contextmanager
     def activate(self) -> Iterator[Stream]:
         """Inside, this task's work goes on this stream."""
-        with scope.changed(stream=self.name):
+        with scope.changed(stream=self.name, backward_chose_stream=scope.current().backward):
             yield self
 
     def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
