@@ -107,6 +107,7 @@ class Loan:
     """`owned`, lent from one lane to another. `offer` and `end` are its refs on the two streams.
 
     `saved` says that autograd may need the lent tensor after the loan is returned.
+    `upstream` is the loan through which the owner has it, if it lends what it has borrowed.
     """
 
     def __init__(
@@ -123,6 +124,7 @@ class Loan:
         self.phase = Phase.LENT
         self.uses = 0
         self.saved = False
+        self.upstream = owned.shared_storage().loan
         self.capture: Any = None
 
     def still_out(self, name: str) -> Borrowed:

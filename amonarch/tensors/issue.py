@@ -139,7 +139,11 @@ def _use(
 ) -> None:
     """Brackets a use of a borrowed tensor."""
     if loan.phase is Phase.RETURNED:
+        outer: list[Step] = []
+        if loan.upstream is not None:
+            _use(controller, loan.upstream, capture, before, outer)
         _lend_again(controller, loan, before, after)
+        after += outer
         return
     if capture is not None and loan.capture is not capture:
         if capture.recording:
