@@ -25,11 +25,13 @@ from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
 from amonarch.tensors.activation import no_mesh, set_default_mesh
 from amonarch.tensors.borrow import Borrow
+from amonarch.tensors.coalescing import coalescing
 from amonarch.tensors.collectives import reduce, reduce_
 from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
 from amonarch.tensors.mesh import DeviceMesh, RankStatus
 from amonarch.tensors.pipes import Pipe, create_pipe, remote_generator
 from amonarch.tensors.process_groups import ProcessGroup
+from amonarch.tensors.recording.compiled import Compiled, compile
 from amonarch.tensors.remote import Remote, remote
 from amonarch.tensors.scope import get_active_mesh
 from amonarch.tensors.stream import Stream, get_active_stream
@@ -43,6 +45,7 @@ __all__ = [
     "AmonarchError",
     "Borrow",
     "Borrowed",
+    "Compiled",
     "DeviceMesh",
     "Dropped",
     "Future",
@@ -65,6 +68,8 @@ __all__ = [
     "WouldDeadlock",
     "WrongMesh",
     "WrongStream",
+    "coalescing",
+    "compile",
     "create_pipe",
     "distribute",
     "fetch_all",

@@ -34,6 +34,7 @@ async def train(
     amonarch.distribute(model, mesh)
     optimizer, scheduler = make_optimizer(model, steps)
 
+    @amonarch.compile(warmup=1)
     def step(batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
         with mesh.vary_rng("dp"):  # each rank drops out other units

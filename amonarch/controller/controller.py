@@ -134,6 +134,7 @@ class Controller:
 
     def flush_due(self) -> bool:
         """Sends what is pending, for the network's timer. False if there was no work."""
+        self._output.write_due()
         if not self._lock.acquire(blocking=False):
             return True
         try:
@@ -201,6 +202,7 @@ class Controller:
 
     def stopped(self, why: str) -> None:
         """No reply will come any more."""
+        self._output.write_all()
         with self._lock:
             self.closed = self.closed or why
             self._outbox.take(steady=False)
@@ -233,8 +235,9 @@ class Controller:
             site = self._failures.reveal(failure)
         return error_for(failure, site, self.coords_of(failure.rank))
 
-    @staticmethod
-    def _deliver(questions: list[Question]) -> None:
+    def _deliver(self, questions: list[Question]) -> None:
+        if questions:
+            self._output.write_all()  # what a call printed comes before its result
         for question in questions:
             future, question.asker = question.asker, None
             settle(future, question)

@@ -34,6 +34,7 @@ class Future(Generic[T]):
         # so a failure counts as seen only when somebody looks.
         self._finish: Callable[[Any], T] | None = finish
         self._before_blocking = before_blocking
+        self._before_waiting: Callable[[], None] | None = None
         self._outcome: Any = _PENDING
         self._value: Any = None
         self._error: BaseException | None = None
@@ -100,6 +101,8 @@ class Future(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is _PENDING:
+            if self._before_waiting is not None:
+                self._before_waiting()
             woken, wake = _waiter()
             self._listen(wake, wake)
             try:
@@ -133,6 +136,8 @@ class Future(Generic[T]):
         notify()
 
     def _block(self, timeout: float | None) -> None:
+        if self._before_waiting is not None:
+            self._before_waiting()
         settled = threading.Lock()
         settled.acquire()
         self._listen(settled, settled.release)

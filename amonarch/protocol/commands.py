@@ -97,7 +97,25 @@ class GroupSpec(NamedTuple):
     dims: tuple[str, ...]
 
 
-Spec = OpSpec | FunctionSpec | GroupSpec
+class RecordingSpec(NamedTuple):
+    """One stream's `part` of a recording, whose commands name *slots* in place of refs.
+
+    `outside` gives the refs of the slots that it captured, and `writes` has those it mutates.
+    `ranks` is set if it spans meshes, which must then tell each other of a failure.
+    """
+
+    name: str
+    outside: dict[int, int]
+    arguments: Refs
+    results: Refs
+    writes: frozenset[int]
+    part: int
+    parts: int
+    ranks: tuple[int, ...] | None
+    backend: str | None
+
+
+Spec = OpSpec | FunctionSpec | GroupSpec | RecordingSpec
 
 
 class Define(NamedTuple):
@@ -323,6 +341,42 @@ class ClosePipe(NamedTuple):
     results: Refs = ()
 
 
+class Parameter(NamedTuple):
+    """In a recording: a scalar or a seed's value that each replay sends."""
+
+    position: int
+
+
+class Line(NamedTuple):
+    """A recorded command. `step` is its place in the whole recording."""
+
+    step: int
+    ranks: Sequence[int]
+    command: Any
+    origin: Origin
+
+
+class Extend(NamedTuple):
+    """Adds a chunk of lines to a recording."""
+
+    reads: Refs
+    lines: list[Line]
+    results: Refs = ()
+
+
+class Replay(NamedTuple):
+    """Runs a recording's part. A rank has only those `arguments` and `results` of its meshes.
+
+    `serial` is the same for all parts of one replay.
+    """
+
+    recording: int
+    arguments: Refs
+    results: Refs
+    parameters: tuple[Any, ...]
+    serial: int
+
+
 Command = (
     Define
     | Upload
@@ -344,6 +398,8 @@ Command = (
     | PipeClaim
     | Collect
     | ClosePipe
+    | Extend
+    | Replay
 )
 AnyCommand = Command | tuple[Any, ...] | int
 

@@ -122,6 +122,10 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, vars(module)
 
 
+def submodule_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 def register_group(group: Any, name: str, members: Any, backend: str, device: str) -> None:
     """Makes `torch.distributed`'s functions, DDP and DTensor accept a group made by hand."""
     c10d: Any = torch.distributed.distributed_c10d
@@ -155,3 +159,13 @@ def autograd_may_save_unseen() -> bool:
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
         return True
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def compile_graph(function: Any, examples: Any) -> Any:
+    """`torch.compile`'s default backend. Shapes are fixed, so its bytecode guards are left out."""
+    from torch._inductor import compile as inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad():
+        graph = make_fx(function, tracing_mode="fake")(*examples)
+        return inductor(graph, list(examples))

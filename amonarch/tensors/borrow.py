@@ -51,7 +51,8 @@ class Borrow:
                 "replay would end it again; drop it after the call"
             )
         check_claim(lent, "the borrowed tensor")
-        steps = [Step(loan.owner, Reclaim((loan.offer.id,), loan.uses), [loan.offer, owned])]
+        reclaim = Reclaim((loan.offer.id,), loan.uses)
+        steps = [Step(loan.owner, reclaim, [loan.offer, owned], [owned] * loan.mutable)]
         if not loan.saved:
             steps += [Step(loan.borrower, member) for member in list(lent.members)]
         submit(controller, steps)
@@ -130,6 +131,7 @@ def drop(handle: Handle) -> None:
         raise loan.still_out("the tensor to drop")
     check_claim(storage, "the tensor to drop")
     if (capture := open_capture()) is not None:
+        capture.admit(place.controller)
         capture.dropping(storage)
     submit(place.controller, [Step(place.lane, member) for member in list(storage.members)])
     why = "it, or a view of it, was dropped. Drop it later, or keep a clone(). It was dropped at:"

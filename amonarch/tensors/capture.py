@@ -8,18 +8,18 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future, settle
+from amonarch.controller.future import Future
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.refs import Loan, Ref, Storage
 from amonarch.controller.sites import Site, caller
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.tensors import scope
-from amonarch.tensors.place import Handle, rebind, wrap
+from amonarch.tensors.place import Handle, Signature, rebind, wrap
 
 
 class Step(NamedTuple):
@@ -50,7 +50,8 @@ class Capture:
         self.made: dict[int, tuple[weakref.ref[Ref], Lane]] = {}
         self.loans: list[Loan] = []
         self.undo: list[Callable[[], object]] = []
-        self._storages: list[Storage] = []
+        self._claims: list[tuple[Storage, Capture | None]] = []
+        self._read: list[Storage] = []
 
     def admit(self, controller: Controller) -> None:
         if self.controller not in (None, controller):
@@ -71,44 +72,62 @@ class Capture:
         """Called before a storage is dropped."""
         self.undo.append(functools.partial(storage.update, dropped=None))
 
+    def saw(self, handles: Sequence[Any], writes: Collection[int]) -> None:
+        """Called with the handles of each command."""
+
     def add(self, steps: Iterable[Step], site: Site, future: Future[Any] | None) -> None:
         for step in steps:
             for ref in step.reads:
-                if ref.id not in self.made:
+                if ref.id not in self.made and ref.id not in self.kept:
                     self.kept[ref.id] = ref
+                    if isinstance(ref.signature, Signature):
+                        self._note_reading(ref.shared_storage())
             for ref in step.writes:
                 if ref.id not in self.made:
                     self.written[ref.id] = ref
-                self._claim(ref)
+                self.claim(ref.shared_storage())
             for ref in step.results:
                 if ref.id not in self.made:
-                    self.adopt(ref, step.lane)
+                    self._adopt(ref, step.lane)
             self.entries.append(entry := Entry(step.lane, step.command, site, step.nbytes))
             if future is not None and type(step.command) is Fetch:
                 self.askers.append((entry, future))
+                future._before_waiting = functools.partial(_refuse_waiting, weakref.ref(self))
 
-    def adopt(self, ref: Ref, lane: Lane) -> None:
+    def _adopt(self, ref: Ref, lane: Lane) -> None:
         """Its delete must follow the held-back commands, so it is held back too."""
         if ref.signature is not None:
             lane = ref.signature.place.lane
         self.made[ref.id] = (weakref.ref(ref), lane)
         ref.release = functools.partial(_hold_delete, self.entries, lane, self.site)
-        if ref.storage is None or ref.storage.members <= self.made.keys():
-            self._claim(ref)
-
-    def _claim(self, ref: Ref) -> None:
         storage = ref.shared_storage()
+        if storage.capture is not self and storage.members <= self.made.keys():
+            self.claim(storage)
+        elif storage.capture is not self:
+            self._note_reading(storage)  # a view of a tensor from outside
+
+    def claim(self, storage: Storage) -> None:
+        """Other tasks may not use the storage until this block ends."""
         if storage.capture is not self:
-            self.undo.append(functools.partial(storage.update, capture=storage.capture))
+            self._claims.append((storage, storage.capture))
             storage.update(capture=self)
-            self._storages.append(storage)
+
+    def _note_reading(self, storage: Storage) -> None:
+        if self not in storage.readers:
+            self._read.append(storage)
+            storage.update(readers=(*storage.readers, self))
+
+    def is_anothers(self) -> bool:
+        return self.owner is not None and self.owner is not _task_or_thread()
 
     def survivors(self) -> list[Ref]:
         return [ref for watcher, _ in self.made.values() if (ref := watcher()) is not None]
 
     def release_claims(self) -> None:
-        for storage in self._storages:
-            storage.update(capture=None)
+        for storage, earlier in self._claims:
+            storage.update(capture=earlier)
+        for storage in self._read:
+            storage.update(readers=tuple(other for other in storage.readers if other is not self))
         for watcher, lane in self.made.values():
             if (ref := watcher()) is not None:
                 ref.release = lane.pending.append
@@ -117,14 +136,26 @@ class Capture:
         """As if nothing inside had been issued."""
         for undo in reversed(self.undo):
             undo()
+        self.release_claims()
         for ref in self.survivors():
-            gone = Storage()
-            if ref.storage is not None:
-                ref.storage.members.discard(ref.id)
-            gone.admit(ref)
-            gone.update(dropped=(why, self.site))
-        for _, future in self.askers:
-            settle(future, UsageError(f"this call was never sent: {why}"))
+            self.discard(ref, why)
+
+    def discard(self, ref: Ref, why: str) -> None:
+        if ref.storage is not None:
+            ref.storage.members.discard(ref.id)
+        Storage().admit(ref)
+        ref.shared_storage().update(dropped=(why, self.site))
+
+    def forget(self) -> None:
+        """Lets go of all it holds. A child task's scope may keep this object for long."""
+        for held in vars(self).values():
+            if isinstance(held, list | dict):
+                held.clear()
+
+
+def _refuse_waiting(capture: weakref.ref[Capture]) -> None:
+    if capture() is not None and capture() is open_capture():
+        refuse_read("waiting for a call")
 
 
 def _hold_delete(entries: list[Entry], lane: Lane, site: Site, ref: int) -> None:
@@ -158,7 +189,8 @@ def capturing(capture: Capture) -> Iterator[None]:
 
 def refuse_read(what: str) -> None:
     if (capture := open_capture()) is not None:
+        hint = ". If an optimizer reads it, make that with fused=True" * capture.recording
         raise UsageError(
             f"{what} needs a value from the workers, but nothing inside {capture.name} has been "
-            "sent yet; return the tensor and read it afterwards"
+            f"sent yet; read it after that has ended{hint}"
         )

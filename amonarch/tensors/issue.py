@@ -59,12 +59,17 @@ def common_place(handles: Sequence[AnyHandle], names: Sequence[str]) -> Place:
 def check_access(
     handles: Sequence[AnyHandle], names: Sequence[str], writes: Collection[int] = ()
 ) -> None:
+    if (capture := open_capture()) is not None:
+        capture.saw(handles, writes)
     for position, handle in enumerate(handles):
         storage = handle._ref.storage
         if storage is None or not storage.guarded:
             continue
         name, written = names[position], position in writes
         check_storage(storage, name, written)
+        for reader in storage.readers:
+            if handle._ref.id in reader.made and reader.is_anothers():
+                raise _in_open_block(name, reader, "made")
         if storage.loan is not None and autograd_may_save_unseen():
             storage.loan.saved = True
         if storage.loan is not None and tracks_grad(handles):
@@ -81,16 +86,20 @@ def check_storage(storage: Storage, name: str, written: bool) -> None:
         storage.check_write(name)
     elif not _needed_by_backward(storage):
         storage.check_read(name)
-    check_claim(storage, name)
+    check_claim(storage, name, written)
 
 
-def check_claim(storage: Storage, name: str) -> None:
-    capture = storage.capture
-    if capture is not None and capture.owner is not None and capture is not open_capture():
-        raise UsageError(
-            f"{name} was written in {capture.name} that another task still has open, so it has "
-            f"no value yet; use it after that block ends. It begins at:\n{describe(capture.site)}"
-        )
+def check_claim(storage: Storage, name: str, written: bool = True) -> None:
+    for capture in (storage.capture, *(storage.readers if written else ())):
+        if capture is not None and capture.is_anothers():
+            raise _in_open_block(name, capture, "written" if capture is storage.capture else "read")
+
+
+def _in_open_block(name: str, capture: Capture, verb: str) -> UsageError:
+    return UsageError(
+        f"{name} is {verb} by {capture.name} that another task still has open, and none of that "
+        f"has been sent; wait until it has ended. It begins at:\n{describe(capture.site)}"
+    )
 
 
 def _needed_by_backward(storage: Storage) -> bool:
@@ -109,12 +118,17 @@ def submit(
     expanded: list[Step] = []
     for step in steps:
         after: list[Step] = []
+        lent: dict[Loan, Storage] = {}
         for ref in step.reads:
-            if ref.storage is not None and ref.storage.pending is not None:
-                ref.storage.pending()
-        for loan in dict.fromkeys(ref.storage.loan for ref in step.reads if ref.storage):
-            if loan is not None:
-                _use(controller, loan, capture, expanded, after)
+            if ref.storage is not None and ref.storage.guarded:
+                if ref.storage.pending is not None:
+                    ref.storage.pending()
+                if ref.storage.loan is not None:
+                    lent[ref.storage.loan] = ref.storage
+        for loan, storage in lent.items():
+            if capture is not None and loan.phase is Phase.LENT:
+                capture.claim(storage)  # the command that first gets it is held back
+            _use(controller, loan, capture, expanded, after)
         expanded += [step, *after]
         for ref in step.writes:
             forget_constant(ref)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -152,8 +152,28 @@ def wrap(ref: Ref, offset: int = 0) -> Any:
     return handle
 
 
-def rebind(handle: Handle, other: Handle) -> None:
+class _Rebindings:
+    """When a handle last stopped standing for each ref. Recordings of that ref are then stale."""
+
+    def __init__(self) -> None:
+        self.clock = 0
+        self._when: weakref.WeakKeyDictionary[Ref, int] = weakref.WeakKeyDictionary()
+
+    def note(self, ref: Ref) -> None:
+        self.clock += 1
+        self._when[ref] = self.clock
+
+    def any_since(self, refs: Iterable[Ref], clock: int) -> bool:
+        return any(self._when.get(ref, 0) > clock for ref in refs)
+
+
+rebindings = _Rebindings()
+
+
+def rebind(handle: Handle, other: Handle, noted: bool = True) -> None:
     """Makes `handle` stand for what `other` does, and leaves its autograd state alone."""
+    if noted and handle._ref is not other._ref:
+        rebindings.note(handle._ref)
     with local():
         TensorBase.data.__set__(handle, other)
     handle._ref, handle._offset = other._ref, other._offset

@@ -41,7 +41,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Sequence[
     promised = _promised(command.metas, len(members), command.reduction, command.scatter)
     failures: Failures = [poison.failure_of(source) for source in sources]
     results: list[Any] = list(targets) or [None] * count
-    with context.shared.turnstile.turn((context.ident, context.step)):
+    with context.shared.turnstile.turn(context.ticket):
         try:
             buckets = list(_buckets(command.metas, promised, command.reduction))
             reduced: Iterable[Sequence[torch.Tensor]] = (

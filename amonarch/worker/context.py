@@ -34,7 +34,7 @@ class Shared:
     env: dict[int, Any] = field(default_factory=dict)
     poison: Poison = field(default_factory=Poison)
     turnstile: Turnstile = field(default_factory=Turnstile)
-    loans: dict[Any, Any] = field(default_factory=dict)
+    meetings: dict[Any, Any] = field(default_factory=dict)
     mailboxes: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -59,6 +59,13 @@ class Context:
         self.generator = functools.cache(torch.Generator)
         self.hosted_groups: dict[tuple[int, ...], Any] = {}
         self.channels: dict[Group, Any] = {}
+
+    @property
+    def ticket(self) -> tuple[str, int, int]:
+        """The running command's place in the turnstile's line."""
+        if self.replay is None:
+            return "command", self.ident, 0
+        return "replay", self.replay, self.step
 
     def fail(self, error: BaseException) -> Failure:
         """Reports that the running command raised `error`."""

@@ -11,9 +11,12 @@ from amonarch.protocol import commands
 from amonarch.protocol.commands import (
     Coordinate,
     Define,
+    Extend,
     Fetch,
     GroupSpec,
     OpSpec,
+    RecordingSpec,
+    Replay,
     Restride,
     Upload,
 )
@@ -23,13 +26,22 @@ from amonarch.worker import collectives, functions, loans, pipes, transfers
 from amonarch.worker.context import Context
 from amonarch.worker.hosted_groups import hosted_group
 from amonarch.worker.ops import Op
+from amonarch.worker.program import Program
+from amonarch.worker.replay import replay
 
 
 def define(context: Context, command: Define) -> Sequence[Any]:
     spec = command.spec
+    if isinstance(spec, RecordingSpec):
+        return [Program(spec)]
     if isinstance(spec, GroupSpec):
         return [hosted_group(context, spec)]
     return [Op(context, spec) if isinstance(spec, OpSpec) else functions.Function(spec)]
+
+
+def extend(context: Context, command: Extend, program: Program) -> Sequence[Any]:
+    program.extend(command.lines, context.rank, context.shared.env)
+    return ()
 
 
 def _make(context: Context, meta: Meta, make: Callable[[], torch.Tensor]) -> Sequence[Any]:
@@ -98,11 +110,15 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.PipeClaim: pipes.claim,
     commands.Collect: pipes.collect,
     commands.ClosePipe: pipes.close,
+    commands.Extend: extend,
 }
 
 
 def execute(context: Context, env: dict[int, Any], command: Any) -> None:
     """Runs one command that is not a delete, on the values in `env`."""
+    if type(command) is Replay:
+        replay(context, env, command, execute)
+        return
     if type(command) is not tuple:
         results = HANDLERS[type(command)](context, command, *[env[ref] for ref in command.reads])
         env.update(zip(command.results, results, strict=True))

@@ -21,9 +21,9 @@ class Loan:
 def _meet(context: Context, loan: int) -> Loan:
     """Whichever stream comes first makes the loan, and the second takes it off the table."""
     key, ours = (loan, context.replay), Loan()
-    found: Loan = context.shared.loans.setdefault(key, ours)
+    found: Loan = context.shared.meetings.setdefault(key, ours)
     if found is not ours:
-        del context.shared.loans[key]
+        del context.shared.meetings[key]
     return found
 
 

@@ -55,7 +55,7 @@ def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
         copies = _unpack(context, tensors, command.metas, failures)
         _mailbox(context, route).put((copies, context.device.record()))
     links = [_link(context, route, rank, peer) for peer in receivers if peer != rank]
-    with context.shared.turnstile.turn((context.ident, context.step)):
+    with context.shared.turnstile.turn(context.ticket):
         if links:
             _send_to_peers(context, command, tensors, failures, links)
     return ()
@@ -93,7 +93,7 @@ def _send_to_peers(
 
 def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
     route, rank, metas = command.route, context.rank, command.metas
-    with context.shared.turnstile.turn((context.ident, context.step)):
+    with context.shared.turnstile.turn(context.ticket):
         if rank not in route.target.ranks:
             return _unpack(context, [torch.zeros((), dtype=m.dtype) for m in metas], metas, None)
         sender = sender_of(route.source, route.target, rank)

@@ -11,19 +11,48 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from amonarch.protocol.commands import Batch, Extend, Receive, Reduce, Replay, Send
+
+_LAUNCHING = (Reduce, Send, Receive)
+
 
 class Turnstile:
     def __init__(self) -> None:
         self._line: deque[Any] = deque()
         self._moved = threading.Condition()
+        self._recorded: dict[int, list[int]] = {}
 
-    def enqueue(self, ticket: Any) -> None:
+    def admit(self, batch: Batch, rank: int) -> None:
+        """Gives tickets to a batch's collectives, before any stream has seen it."""
+        tickets: list[Any] = []
+        replays: dict[int, list[Any]] = {}
+        for _, first, _, commands in batch.runs:
+            ident = first
+            for command in commands:
+                if type(command) is int:
+                    self._recorded.pop(command, None)
+                    continue
+                if isinstance(command, _LAUNCHING):
+                    tickets.append([("command", ident, 0)])
+                elif isinstance(command, Extend):
+                    self._recorded.setdefault(command.reads[0], []).extend(
+                        line.step
+                        for line in command.lines
+                        if rank in line.ranks and isinstance(line.command, _LAUNCHING)
+                    )
+                elif isinstance(command, Replay):
+                    if command.serial not in replays:
+                        tickets.append(replays.setdefault(command.serial, []))
+                    steps = self._recorded.get(command.recording, ())
+                    replays[command.serial] += (("replay", command.serial, s) for s in steps)
+                ident += 1
         with self._moved:
-            self._line.append(ticket)
+            for together in tickets:
+                self._line += sorted(together)
 
     @contextlib.contextmanager
     def turn(self, ticket: Any) -> Iterator[None]:
-        """Waits for earlier tickets. One that was never enqueued passes at once."""
+        """Waits for earlier tickets. One that was never admitted passes at once."""
         with self._moved:
             in_line = ticket in self._line
             self._moved.wait_for(lambda: not in_line or self._line[0] == ticket)

@@ -18,9 +18,6 @@ from amonarch.protocol.commands import (
     Exit,
     Message,
     PeerLost,
-    Receive,
-    Reduce,
-    Send,
 )
 from amonarch.protocol.replies import Answer, Drained, Progress
 from amonarch.worker.context import Shared
@@ -44,9 +41,9 @@ class Worker:
         shared = self._shared
         match message:
             case Batch():
+                if shared.device.asynchronous:
+                    shared.turnstile.admit(message, shared.rank)
                 for name, first, nbytes, commands in message.runs:
-                    if shared.device.asynchronous:
-                        self._take_tickets(first, commands)
                     self._stream(name).enqueue(message.epoch, first, nbytes, commands)
             case AskStatus():
                 self._after_streams(
@@ -70,12 +67,6 @@ class Worker:
         if name not in self._streams:
             self._streams[name] = Stream(self._shared, name, self._completed)
         return self._streams[name]
-
-    def _take_tickets(self, first: int, commands: list[Any]) -> None:
-        with_idents = (command for command in commands if type(command) is not int)
-        for ident, command in enumerate(with_idents, first):
-            if isinstance(command, Reduce | Send | Receive):
-                self._shared.turnstile.enqueue((ident, 0))
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands

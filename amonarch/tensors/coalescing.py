@@ -1,0 +1,46 @@
+"""`coalescing`: many commands as one message, or none at all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from amonarch.controller.future import settle
+from amonarch.errors import MeshClosed, UsageError
+from amonarch.tensors.capture import Capture, capturing, open_capture
+
+
+@contextlib.contextmanager
+def coalescing() -> Iterator[None]:
+    """Sends all that is issued inside when the outermost block ends, and nothing if it raises."""
+    if open_capture() is not None:
+        yield
+        return
+    capture = Capture()
+    try:
+        with capturing(capture):
+            yield
+    except BaseException:
+        capture.abandon("it was made in a coalescing() block that raised, which begins at:")
+        for _, future in capture.askers:
+            settle(future, UsageError("this call was never sent: its coalescing() block raised"))
+        capture.forget()
+        raise
+    _send(capture)
+
+
+def _send(capture: Capture) -> None:
+    # Held until their commands are out, or a delete could overtake them.
+    survivors = capture.survivors()
+    capture.release_claims()
+    if capture.controller is not None:
+        futures = {id(entry): future for entry, future in capture.askers}
+        askers = {at: futures[id(e)] for at, e in enumerate(capture.entries) if id(e) in futures}
+        try:
+            capture.controller.submit_asking(capture.entries, askers, now=True)
+        except MeshClosed as closed:
+            for future in futures.values():
+                settle(future, closed)
+            raise
+    del survivors
+    capture.forget()

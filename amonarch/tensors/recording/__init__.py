@@ -1,0 +1,1 @@
+"""`compile`: a function's commands, recorded once and replayed with one message."""

@@ -1,0 +1,145 @@
+"""What about a call's arguments decides whether a recording fits it."""
+
+from __future__ import annotations
+
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from amonarch.controller.task_modes import DEVICE_TYPES
+from amonarch.errors import LocalTensor, RequiresGrad
+from amonarch.protocol.objects import fill, lift
+from amonarch.protocol.torch_private import any_autocast, any_requires_grad, pytree
+from amonarch.tensors import scope
+from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle
+
+_PLAIN = frozenset({int, bool, str, bytes, type(None), torch.dtype, torch.device})
+_BY_VALUE = (types.SimpleNamespace, numpy.ndarray, set, slice)
+_HANDLES = (Handle, OpaqueHandle)
+
+
+class Identity:
+    """A key for an object itself. It holds the object, so that the id stays its own."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+class Template:
+    """A pytree with its handles taken out, which may be inside dataclasses too."""
+
+    def __init__(self, tree: Any) -> None:
+        self.handles: list[AnyHandle] = []
+        self.leaves, self._spec = pytree.tree_flatten(tree)
+        #: For each leaf that has handles: its position, their number, and its pickle.
+        self._holes: list[tuple[int, int, bytes | None]] = []
+        for position, leaf in enumerate(self.leaves):
+            skeleton, found = None, [leaf] if isinstance(leaf, _HANDLES) else []
+            if not found and _is_record(leaf):
+                skeleton, found = _lifted(leaf)
+            if found:
+                self.handles += found
+                self._holes.append((position, len(found), skeleton))
+                self.leaves[position] = _Hole(skeleton)
+
+    def key(self, key_of: Callable[[Any], Any]) -> Any:
+        return self._spec, *map(key_of, self.leaves)
+
+    def filled(self, handles: list[Any]) -> Any:
+        leaves, start = list(self.leaves), 0
+        for position, count, skeleton in self._holes:
+            found = handles[start : start + count]
+            leaves[position] = found[0] if skeleton is None else fill(skeleton, found)
+            start += count
+        return pytree.tree_unflatten(leaves, self._spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hole:
+    skeleton: bytes | None
+
+
+def _is_record(value: Any) -> bool:
+    if type(value) in _PLAIN or isinstance(value, torch.nn.Module | type):
+        return False
+    return dataclasses.is_dataclass(value) or isinstance(value, _BY_VALUE)
+
+
+def _lifted(value: Any) -> tuple[bytes | None, list[Any]]:
+    try:
+        return lift(value, _HANDLES)
+    except Exception:
+        return None, []
+
+
+def value_key(value: Any) -> Any:
+    """Equal for arguments that the function could not tell apart."""
+    kind = type(value)
+    if kind in _PLAIN or kind is _Hole:
+        return kind, value
+    if isinstance(value, float | complex | numpy.generic):
+        return kind, repr(value)  # NaN equals NaN, and 0.0 is not -0.0
+    if isinstance(value, torch.Tensor) and not isinstance(value, Handle):
+        return value.dtype, value.shape, repr(value.tolist())
+    if isinstance(value, list | tuple):
+        return kind, *map(value_key, value)
+    if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, *_HANDLES)):
+        return Identity(value)  # guards watch these
+    if _is_record(value) and not _holds_state(value) and (skeleton := _lifted(value)[0]):
+        return kind, skeleton
+    if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
+        return kind, value
+    settings = getattr(value, "__dict__", {}) if not callable(value) else {}
+    plain = [(k, value_key(v)) for k, v in settings.items() if isinstance(v, int | float | str)]
+    return Identity(value), *plain
+
+
+def _holds_state(record: Any) -> bool:
+    fields = getattr(record, "__dict__", {}).values()
+    return any(isinstance(field, torch.nn.Module | torch.optim.Optimizer) for field in fields)
+
+
+def key_of_call(name: str, arguments: Template) -> Any:
+    handles, active = arguments.handles, scope.current()
+    if any_requires_grad(*handles):
+        raise RequiresGrad(
+            f"an argument of {name} requires grad, and autograd cannot see into a replay. Pass "
+            "a detach(), or let the function capture the tensor and call backward() inside"
+        )
+    for leaf in arguments.leaves:
+        if isinstance(leaf, torch.Tensor) and leaf.dim():
+            raise LocalTensor(
+                f"an argument of {name} is a local tensor of shape {tuple(leaf.shape)}; "
+                "upload it with distribute(tensor, mesh)"
+            )
+    tensors: list[Any] = []
+    first_on_storage: dict[int, int] = {}
+    first_of_handle: dict[int, int] = {}
+    for position, handle in enumerate(handles):
+        ref = handle._ref
+        first = first_on_storage.setdefault(id(ref.storage or ref), position)
+        apart = getattr(handle, "_offset", 0) - getattr(handles[first], "_offset", 0)
+        groups = getattr(handle, "_groups", None)
+        same = first_of_handle.setdefault(id(handle), position)
+        tensors.append((ref.signature, first, apart, same, groups))
+    autocast = any_autocast() and [
+        (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in DEVICE_TYPES
+    ]
+    return (
+        *(arguments.key(value_key), *tensors),
+        *(scope.get_active_mesh(), active.stream, active.variations),
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        *(autocast and tuple(autocast), torch.get_default_dtype()),
+    )

@@ -1,0 +1,116 @@
+"""One stream's share of a recording on one rank: its steps, and when each value can go."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from amonarch.protocol.commands import Call, Line, Parameter, RecordingSpec
+from amonarch.protocol.replies import Origin
+from amonarch.worker.ops import Op
+
+
+class Step(NamedTuple):
+    """`op` is set if the command is an op. It `varies` if it takes a replay's parameters."""
+
+    number: int
+    command: Any
+    origin: Origin
+    op: Op | None
+    reads: Sequence[int]
+    results: Sequence[int]
+    varies: bool
+
+    def bound(self, parameters: Sequence[Any]) -> Any:
+        """The command, with this replay's seeds and scalars."""
+        command = self.command
+        if not self.varies:
+            return command
+        if isinstance(command, Call):
+            return command._replace(seed=bind(command.seed, parameters))
+        return tuple([bind(value, parameters) for value in command])
+
+
+def bind(value: Any, parameters: Sequence[Any]) -> Any:
+    if isinstance(value, Parameter):
+        return parameters[value.position]
+    return (parameters[value[0].position], value[1]) if is_parameter(value) else value
+
+
+def is_parameter(value: Any) -> bool:
+    """A scalar, or a seed with its variations."""
+    return isinstance(value[0] if type(value) is tuple else value, Parameter)
+
+
+class Namespace:
+    """The globals of a generated function."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: Any) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._values[name] = value
+        return name
+
+    def define(self, lines: Sequence[str]) -> Any:
+        """The function whose `def` is the first line."""
+        scope = dict(self._values)
+        exec(compile("\n    ".join(lines), __file__, "exec"), scope)
+        self._values, self._names = {}, {}
+        return scope.pop(lines[0].removeprefix("def ").partition("(")[0])
+
+
+class Program:
+    """`fixed` has the definitions, which it keeps. `captures` maps other slots to their refs."""
+
+    def __init__(self, spec: RecordingSpec) -> None:
+        self.spec = spec
+        self.steps: list[Step] = []
+        self.fixed: dict[int, Any] = {}
+        self.captures: dict[int, int] = {}
+        self.arguments: dict[int, int] = {}
+        self.replays = 0
+        #: The generated function, and the steps with an input that is not floating point.
+        self.generated: Any = None
+        self.integer_steps: set[int] = set()
+        self._positions = {slot: at for at, slot in enumerate(spec.arguments)}
+        self._deaths: list[list[int]] | None = None
+
+    def extend(self, lines: Sequence[Line], rank: int, env: dict[int, Any]) -> None:
+        outside = self.spec.outside
+        for number, ranks, command, origin in lines:
+            if rank not in ranks:
+                continue
+            op: Op | None = None
+            if isinstance(command, Call):
+                self.fixed[command.reads[0]] = env[outside[command.reads[0]]]
+            if type(command) is tuple:
+                op = self.fixed[command[0]] = env[outside[command[0]]]
+                assert op is not None
+                results, reads, scalars = op.split(command)
+            else:
+                results, reads = command.results, command.reads
+                scalars = [command.seed] if isinstance(command, Call) else []
+            for slot in reads:
+                if slot in self._positions:
+                    self.arguments[slot] = self._positions[slot]
+                elif slot in outside and slot not in self.fixed:
+                    self.captures[slot] = outside[slot]
+            varies = any(map(is_parameter, scalars))
+            self.steps.append(Step(number, command, origin, op, reads, results, varies))
+
+    @property
+    def deaths(self) -> list[list[int]]:
+        """For each step, the slots made inside that nothing needs after it."""
+        if self._deaths is None:
+            last: dict[int, int] = {}
+            for index, step in enumerate(self.steps):
+                last.update(dict.fromkeys((*step.reads, *step.results), index))
+            for slot in (*self.spec.results, *self.fixed, *self.captures, *self.arguments):
+                last.pop(slot, None)
+            self._deaths = [[] for _ in self.steps]
+            for slot, index in last.items():
+                self._deaths[index].append(slot)
+        return self._deaths
