@@ -9,6 +9,7 @@ from harness import Target, compare
 
 ONE, EIGHT = "engine:adds_on_one", "engine:adds_on_eight"
 LOCAL, MONARCH, RPC = "peers:local", "peers:monarch_engine", "peers:torch_rpc"
+REPLAY, INDUCTOR = "Replay of 100 adds, per op", 'GPT step with `backend="inductor"`'
 
 
 def _same(
@@ -44,6 +45,28 @@ TARGETS = [
         3,
         "µs",
         "`a + x`",
+    ),
+    Target(REPLAY, ("replay:adds", "replay_us"), (LOCAL, "add_us"), 1.5, "µs", "local torch"),
+    _same(REPLAY, "replay:adds", MONARCH, "replay_us", 1 / 15, "Monarch's replay"),
+    Target(
+        "Controller time to replay 10,000 ops",
+        ("replay:call_cost", "10000_us"),
+        ("replay:call_cost", "10_us"),
+        1.2,
+        "µs",
+        "10 ops",
+    ),
+    _same("MLP step, replayed on 2 ranks", "replay:mlp", "ddp:mlp", "step_ms", 1.05, "DDP"),
+    _same("GPT step, replayed on 2 ranks", "replay:gpt", "ddp:gpt", "step_ms", 1.05, "DDP"),
+    _same(INDUCTOR, "replay:gpt_inductor", "ddp:gpt", "step_ms", 1, "DDP"),
+    _same(INDUCTOR, "replay:gpt_inductor", "ddp:gpt_compiled", "step_ms", None, "compiled DDP"),
+    Target(
+        "Peak tensor memory of the GPT step, replayed",
+        ("replay:peak_memory", "replay_mib"),
+        ("replay:peak_memory", "eager_mib"),
+        1,
+        "MiB",
+        "eager",
     ),
 ]
 

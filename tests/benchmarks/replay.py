@@ -1,0 +1,110 @@
+"""amonarch's side of the benchmarks of `compile`."""
+
+from __future__ import annotations
+
+import statistics
+import time
+
+import torch
+from harness import median_seconds
+from workloads import STEPS, add_chain, data_parallel
+
+import amonarch
+
+
+def adds() -> dict[str, float]:
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh, mesh.activate():
+        a, x = torch.zeros(4), torch.ones(4)
+        chain = amonarch.compile(lambda a: add_chain(a, x, 100))
+
+        def replays() -> None:
+            total = a
+            for _ in range(200):
+                total = chain(total)
+            assert amonarch.inspect(total)[0] == 20_000
+
+        return {"replay_us": median_seconds(replays, 21) / 20_000 * 1e6}
+
+
+def call_cost() -> dict[str, float]:
+    """CPU time of the calling thread, with the two sizes taking turns."""
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh, mesh.activate():
+        a, x = torch.zeros(4), torch.ones(4)
+        chains = {n: amonarch.compile(lambda a, n=n: add_chain(a, x, n)) for n in (10, 10_000)}
+        times: dict[int, list[float]] = {n: [] for n in chains}
+        for _ in range(12):
+            for n, chain in chains.items():
+                for _ in range(20):
+                    start = time.thread_time()
+                    result = chain(a)
+                    times[n].append(time.thread_time() - start)
+                assert amonarch.inspect(result)[0] == n
+    return {f"{n}_us": statistics.median(seconds) * 1e6 for n, seconds in times.items()}
+
+
+def _step(mesh: amonarch.DeviceMesh, name: str):
+    model, batch, make_optimizer, step = data_parallel(name)
+    model, batch = amonarch.distribute((model, batch), mesh)
+    optimizer = make_optimizer(model.parameters())
+
+    def average() -> None:
+        amonarch.reduce_([p.grad for p in model.parameters()], "dp", "avg")
+
+    return lambda: step(model, optimizer, average, *batch)
+
+
+def _step_ms(name: str, backend: str | None) -> dict[str, float]:
+    with amonarch.local_mesh(dp=2, device="cpu", threads=1) as mesh:
+        step = amonarch.compile(_step(mesh, name), warmup=1, backend=backend)
+
+        def steps() -> None:
+            amonarch.inspect([step() for _ in range(STEPS[name])])
+
+        return {"step_ms": median_seconds(steps, 9) / STEPS[name] * 1e3}
+
+
+def mlp() -> dict[str, float]:
+    return _step_ms("mlp", None)
+
+
+def gpt() -> dict[str, float]:
+    return _step_ms("gpt", None)
+
+
+def gpt_inductor() -> dict[str, float]:
+    return _step_ms("gpt", "inductor")
+
+
+@amonarch.remote
+def _profile(action: str) -> float | None:
+    """At "stop", the most bytes that torch's allocator held at once since "mark"."""
+    if action == "start":
+        torch.benchmark_profile = torch.profiler.profile(profile_memory=True)
+        return torch.benchmark_profile.start()
+    if action == "mark":
+        with torch.profiler.record_function("mark"):
+            return None
+    torch.benchmark_profile.stop()
+    events = torch.benchmark_profile.profiler.kineto_results.events()
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes() if event.name() == "[memory]" else 0
+        peak = held if event.name() == "mark" else max(peak, held)
+    return peak
+
+
+def peak_memory() -> dict[str, float]:
+    figures = {}
+    for how in ("eager", "replay"):
+        with amonarch.local_mesh(dp=2, device="cpu", threads=1) as mesh, mesh.activate():
+            # From before the model is made, so that every tensor is counted.
+            _profile.call_on_shard_and_fetch("start")
+            with amonarch.no_mesh.activate():
+                step = _step(mesh, "gpt")
+            run = step if how == "eager" else amonarch.compile(step, warmup=1)
+            for call in range(7):
+                if call == 1:
+                    _profile.call_on_shard_and_fetch("mark")
+                run()
+            figures[f"{how}_mib"] = _profile.call_on_shard_and_fetch("stop").result() / 2**20
+    return figures

@@ -1,0 +1,80 @@
+"""Races as lists of events, with no socket and no sleep."""
+
+import sys
+
+from amonarch.controller.failures import Failures
+from amonarch.controller.ledger import WINDOW_BYTES, WINDOW_COMMANDS, Ledger, Question
+from amonarch.controller.outbox import Entry, Outbox, Run, batches
+from amonarch.protocol.replies import LOST, Failure
+
+SITE = (sys._getframe().f_code, 0)
+BOTH = range(2)
+
+
+def failure(ident, rank):
+    return Failure(ident, 0, rank, "text")
+
+
+def test_idents_follow_the_order_of_issue_and_a_delete_follows_every_use():
+    outbox = Outbox()
+    whole, part = outbox.lane_for(BOTH, "main"), outbox.lane_for(range(1), "main")
+    outbox.add(Entry(whole, ("make",), SITE))
+    outbox.add(Entry(part, ("use",), SITE))
+    whole.pending.append(7)  # a finalizer
+    outbox.add(Entry(part, ("more",), SITE))
+    runs = outbox.take(steady=False)
+    assert [(run.first, run.commands) for run in runs] == [
+        (0, [("make",)]),
+        (1, [("use",), ("more",)]),
+        (3, [7]),
+    ]
+    sent = {tuple(ranks): [run[3] for run in batch.runs] for ranks, batch in batches(runs, 0)}
+    assert sent == {(0,): [run.commands for run in runs], (1,): [[("make",)], [7]]}
+    assert outbox.take(steady=False) == []
+
+
+def test_a_fetch_fails_with_the_earliest_cause_even_if_it_comes_last():
+    ledger, question = Ledger(3), Question("asker", {9: range(3)})
+    assert ledger.asked(question) == []
+    assert ledger.answered(0, 9, 2.5) == ledger.answered(1, 9, failure(5, 1)) == []
+    assert ledger.answered(2, 9, failure(3, 2)) == [question]
+    assert question.failure == failure(3, 2)
+
+
+def test_a_lost_worker_settles_only_what_still_waits_for_it():
+    ledger = Ledger(2)
+    waiting, past, elsewhere = Question(0, {0: BOTH}), Question(1, {1: BOTH}), Question(2, {2: [0]})
+    for question in (waiting, past, elsewhere):
+        ledger.asked(question)
+    ledger.answered(1, 1, "value")
+    assert ledger.worker_lost(failure(LOST, 1)) == [waiting]
+    assert ledger.answered(0, 0, "late") == []
+    assert ledger.asked(later := Question(3, {3: BOTH})) == [later] and later.failure.rank == 1
+    assert ledger.closed() == [past, elsewhere]
+
+
+def test_the_window_and_the_history_are_per_rank_and_stream():
+    ledger, outbox = Ledger(2), Outbox()
+    lane, first_rank = outbox.lane_for(BOTH, "main"), outbox.lane_for(range(1), "main")
+    ledger.sent(Run(lane, 0, 10 * WINDOW_BYTES, [], [SITE]))
+    assert not ledger.window_is_full(lane)
+    ledger.sent(Run(lane, 1, 0, [], [SITE] * (WINDOW_COMMANDS + 1)))
+    ledger.sent(Run(lane, WINDOW_COMMANDS + 2, 0, [], [SITE]))
+    assert ledger.window_is_full(lane) and not ledger.window_is_full(outbox.lane_for(BOTH, "side"))
+    ledger.progressed(0, {"main": WINDOW_COMMANDS + 2})
+    assert ledger.window_is_full(lane) and not ledger.window_is_full(first_rank)
+    assert (ledger.site_of(0, 5), ledger.site_of(1, 5)) == (None, SITE)
+    ledger.worker_lost(failure(LOST, 1))
+    assert not ledger.window_is_full(lane)
+
+
+def test_a_failure_seen_from_one_rank_is_not_raised_again_for_another():
+    failures = Failures()
+    failures.note(failure(4, 0), SITE)
+    assert failures.reveal(failure(4, 0)) == SITE
+    failures.note(failure(4, 1), SITE)
+    for ident in range(10, 100_000):
+        failures.note(failure(ident, 0), SITE)
+    unseen = failures.take_unseen()
+    assert unseen[0] == (failure(10, 0), SITE) and len(unseen) < 100
+    assert failures.take_unseen() == []
