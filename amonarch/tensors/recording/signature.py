@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -42,7 +43,8 @@ class Template:
 
     def __init__(self, tree: Any) -> None:
         self.handles: list[AnyHandle] = []
-        self.leaves, self._spec = pytree.tree_flatten(tree)
+        self.leaves: list[Any] = []
+        self._spec = _flatten(tree, self.leaves)
         #: For each leaf that has handles: its position, their number, and its pickle.
         self._holes: list[tuple[int, int, bytes | None]] = []
         for position, leaf in enumerate(self.leaves):
@@ -63,11 +65,35 @@ class Template:
             found = handles[start : start + count]
             leaves[position] = found[0] if skeleton is None else fill(skeleton, found)
             start += count
-        return pytree.tree_unflatten(leaves, self._spec)
+        return _unflatten(self._spec, iter(leaves))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Hole:
+def _flatten(tree: Any, leaves: list[Any]) -> Any:
+    """Torch's own takes a third of a replay's time, so it is left the unusual containers."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind, *[_flatten(item, leaves) for item in tree]
+    if kind is dict:
+        return kind, *[(key, _flatten(item, leaves)) for key, item in tree.items()]
+    if kind in _PLAIN or isinstance(tree, _HANDLES):
+        leaves.append(tree)
+        return None
+    found, spec = pytree.tree_flatten(tree)
+    leaves += found
+    return spec
+
+
+def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
+    if spec is None:
+        return next(leaves)
+    if type(spec) is not tuple:
+        return pytree.tree_unflatten(list(itertools.islice(leaves, spec.num_leaves)), spec)
+    if spec[0] is dict:
+        return {key: _unflatten(item, leaves) for key, item in spec[1:]}
+    return spec[0]([_unflatten(item, leaves) for item in spec[1:]])
+
+
+class _Hole(NamedTuple):
     skeleton: bytes | None
 
 
