@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import types
 from typing import Any, ClassVar
 
 
@@ -112,11 +113,13 @@ class RemoteException(AmonarchError):
             original, StopIteration | StopAsyncIteration | RemoteException
         ):
             with contextlib.suppress(Exception):
-                error = original.__new__(_also(original))
+                parts = exception.args if isinstance(exception, ExceptionGroup) else ()
+                error = original.__new__(_also(original), *parts)
                 vars(error).update(vars(exception))
-                if isinstance(exception, OSError):
-                    for name in ("errno", "strerror", "filename"):
-                        setattr(error, name, getattr(exception, name))
+                for name in dir(original):  # built-in errors keep their details in slots
+                    if isinstance(getattr(original, name, None), types.MemberDescriptorType):
+                        with contextlib.suppress(AttributeError, TypeError):
+                            setattr(error, name, getattr(exception, name))
                 return error
         return super().__new__(cls)
 

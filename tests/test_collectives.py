@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -184,3 +185,17 @@ async def test_a_sender_does_not_wait_for_its_receiver(mesh, tmp_path):
         moved = x.to_mesh(right)
         assert await fetch_all(x + 1) == [1, 2]
     assert await fetch_all(moved) == [0, 1]
+
+
+def test_handles_are_found_in_any_container(pair):
+    @dataclasses.dataclass
+    class Holder:
+        value: torch.Tensor
+
+    held = {"rank": pair.rank("dp")}
+    amonarch.reduce_(held.values(), "dp")
+    assert amonarch.inspect([amonarch.reduce(Holder(held["rank"]), "dp")]) == [Holder(2)]
+    model = amonarch.distribute(torch.nn.Linear(1, 1), pair)
+    assert type(amonarch.inspect(model).weight) is torch.nn.Parameter
+    with pytest.raises(TypeError, match="pass a list"):
+        amonarch.ready(model.parameters())

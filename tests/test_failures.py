@@ -49,10 +49,20 @@ async def test_awkward_exceptions_arrive(x):
         (lambda: ValueError(sys.stdin), "stdin"),
         (lambda: SystemExit(3), "SystemExit"),
         (StopIteration, "StopIteration"),
+        (lambda: KeyError(type("Mute", (), {"__repr__": lambda _: 1 / 0})()), "KeyError"),
         (KeyboardInterrupt, "KeyboardInterrupt"),
     ]:
         with pytest.raises(RemoteException, match=text):
             await remote(raiser)(x, make)
+
+
+async def test_built_in_errors_keep_their_details(x):
+    with pytest.raises(UnicodeDecodeError) as caught:
+        await remote(lambda t: b"ab\xff".decode())(x)
+    assert (caught.value.start, caught.value.object) == (2, b"ab\xff")
+    with pytest.raises(ExceptionGroup) as caught:
+        await fail_on(0, x, ExceptionGroup("several", [KeyError(1)]))
+    assert caught.value.subgroup(KeyError) and caught.value.rank == 0
 
 
 async def test_a_failure_follows_the_data_and_other_work_goes_on(mesh, x):

@@ -3,6 +3,7 @@ import gc
 import os
 import sys
 
+import anyio
 import pytest
 import torch
 from support import Gate, eventually
@@ -112,6 +113,7 @@ async def test_a_child_task_outlives_the_block_that_it_inherited(mesh):
     with mesh.activate():
         task = asyncio.create_task(child())
         assert (await asyncio.to_thread(torch.ones, 1)).mesh == mesh
+        assert (await anyio.to_thread.run_sync(torch.ones, 1)).mesh == mesh
     assert type(torch.ones(1)) is torch.Tensor
     go.set()
     assert (await task).mesh == mesh

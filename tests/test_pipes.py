@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import os
 import signal
@@ -123,3 +124,27 @@ def test_misuse_is_refused(one):
             create_pipe(print, max_messages=0)
         with pytest.raises(TypeError, match="generator"):
             create_pipe(remote(print, propagate=len))
+
+
+async def test_closing_the_mesh_delivers_what_was_sent_and_asked_for(tmp_path):
+    def write(pipe):
+        yield "started"
+        (tmp_path / "log").write_text(" ".join(pipe))
+
+    async with amonarch.local_mesh(n=1, device="cpu") as mesh:
+        with mesh.activate():
+            pipe = create_pipe(write)
+        first = pipe.recv()
+        for word in ("all", "of", "it"):
+            pipe.send(word)
+    assert await first == "started" and (tmp_path / "log").read_text() == "all of it"
+
+
+async def test_a_timeout_loses_no_message(one):
+    with one.activate():
+        pipe = create_pipe(lambda pipe: (word.upper() for word in pipe))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(anext(pipe), 0.01)
+    pipe.send("a")
+    pipe.send("b")
+    assert [await anext(pipe), await pipe.recv()] == ["A", "B"]

@@ -158,3 +158,43 @@ async def test_misuse_is_refused(mesh, pair):
         mesh.process_group("pp")
     part = mesh.slice(dp=1)
     assert (await fetch_all(gather(group, part.rank("tp"))))[0].tolist() == [0, 1]
+
+
+def return_early(group):
+    if dist.get_rank(group):
+        dist.all_reduce(torch.ones(2), group=group)
+
+
+@pytest.mark.parametrize(
+    ("fn", "text"),
+    [
+        (return_early, "rank 0 returned without calling this allreduce"),
+        (lambda g: dist.all_reduce(torch.ones(2 + 99 * g.rank()), group=g), "the same sizes"),
+        (lambda g: dist.new_group([0, 1, 2, 3]), "mesh.process_group"),
+        (lambda g: dist.new_group([0, 1, 2, 3], backend="gloo"), "mesh.process_group"),
+    ],
+)
+async def test_a_mistake_in_spmd_code_is_an_error_and_no_hang(pair, fn, text):
+    group = pair.process_group("dp")
+    with pytest.raises(amonarch.RemoteException, match=text):
+        await remote(fn)(group)
+    assert (await fetch_all(gather(group, pair.rank("dp"))))[0].tolist() == [0, 1]
+
+
+async def test_a_receive_into_a_view_does_not_block_the_send(pair):
+    def swap(group):
+        other, received = dist.get_global_rank(group, 1 - group.rank()), torch.zeros(2, 3).t()
+        work = dist.irecv(received, other, group)
+        dist.isend(torch.arange(6.0).view(3, 2) + other, other, group).wait()
+        work.wait()
+        return received
+
+    assert_same(
+        amonarch.inspect(await remote(swap)(pair.process_group())), torch.arange(6.0).view(3, 2)
+    )
+
+
+async def test_a_collectives_write_must_be_declared(pair):
+    large = amonarch.distribute(torch.ones(1 << 19), pair)
+    with pytest.raises(amonarch.RemoteException, match="mutates"):
+        await remote(lambda g, t: dist.all_reduce(t, group=g))(pair.process_group(), large)

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import sys
 import threading
+from collections import deque
 
 import pytest
 import torch
@@ -264,3 +265,55 @@ async def test_an_opaque_object_fails_with_a_call_that_mutates_it(x):
     remote(lambda ref, t: None, mutates=["ref"])(ref, failed)
     with pytest.raises(ValueError, match="planned"):
         await ref
+
+
+async def test_a_class_that_goes_by_value_is_unchanged_when_it_comes_back(x):
+    notes = []
+
+    class Noting:
+        def note(self):
+            notes.append(1)
+
+    returned = await remote(lambda t, value: value)(x, Noting())
+    returned.note()
+    assert type(returned) is Noting and notes == [1]
+
+
+@pytest.mark.parametrize("values", [(torch.float32, torch.float64), map(deque, ("a", "b"))])
+async def test_any_kind_of_value_must_agree(pair, values):
+    with pytest.raises(amonarch.RanksDisagree):
+        await remote(lambda rank, values: values[rank])(pair.rank("dp"), list(values))
+
+
+async def test_a_modules_parameters_stay_parameters(x):
+    def weight_gradient(model, t):
+        model(t).sum().backward()
+        return model.weight.grad
+
+    with x.mesh.activate():
+        model = await remote(lambda: torch.nn.Linear(4, 1)).call_on_shard_and_fetch()
+    assert isinstance(model.weight, torch.nn.Parameter) and model.weight.requires_grad
+    gradient = remote(weight_gradient).call_on_shard_and_fetch(distribute(model, x.mesh), x)
+    assert_same(await gradient, torch.arange(4.0)[None])
+
+
+async def test_a_call_leaves_no_state_behind(x):
+    def make():
+        seen = []
+        return lambda t: (seen.append(1), torch.set_default_device("meta"), len(seen))[-1]
+
+    assert [await remote(make())(x) for _ in range(3)] == [1, 1, 1]
+    assert inspect(x.mesh.rank("dp"), dp=1) == 1
+
+
+async def test_an_opaque_object_in_a_cycle_is_freed(one, tmp_path):
+    class Cyclic:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            (tmp_path / "freed").touch()
+
+    with one.activate():
+        await remote(lambda: OpaqueRef(Cyclic()))()
+    eventually((tmp_path / "freed").exists)

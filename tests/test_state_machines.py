@@ -76,5 +76,5 @@ def test_a_failure_seen_from_one_rank_is_not_raised_again_for_another():
     for ident in range(10, 100_000):
         failures.note(failure(ident, 0), SITE)
     unseen = failures.take_unseen()
-    assert unseen[0] == (failure(10, 0), SITE) and len(unseen) < 100
+    assert unseen[0] == (failure(10, 0), SITE) and len(unseen) <= 10_000
     assert failures.take_unseen() == []

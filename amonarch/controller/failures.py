@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import pickle
-
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
+from amonarch.protocol.objects import fill, text_of
 from amonarch.protocol.replies import LOST, Failure
 
 _REMEMBERED = 10_000
-_UNSEEN = 64
+_UNSEEN_IN_FULL = 64
 
 
 def _key(failure: Failure) -> tuple[int, int]:
@@ -29,7 +28,9 @@ class Failures:
         self._sites[key] = site
         if len(self._sites) > _REMEMBERED:
             del self._sites[next(iter(self._sites))]
-        if len(self._unseen) < _UNSEEN:
+        if len(self._unseen) >= _UNSEEN_IN_FULL:
+            failure = failure._replace(text=failure.text[-200:], exception=b"")
+        if len(self._unseen) < _REMEMBERED:
             self._unseen[key] = (failure, site)
 
     def reveal(self, failure: Failure) -> Site | None:
@@ -51,14 +52,14 @@ def error_for(failure: Failure, site: Site | None, coords: str) -> AmonarchError
             failure.rank,
         )
     try:
-        original = pickle.loads(failure.exception)
+        original = fill(failure.exception, ())
     except Exception:
         original = RuntimeError(failure.text.rstrip().rpartition("\n")[2])
     issued = describe(failure.origin or site or ())
     if failure.origin and site and issued != describe(site):
         issued += f"\nand replayed it at:\n{describe(site)}"
     return RemoteException(
-        f"{who} failed: {type(original).__name__}: {original}\n\n"
+        f"{who} failed: {type(original).__name__}: {text_of(original)}\n\n"
         f"The controller issued the work at:\n{issued}\n\nOn the worker:\n{failure.text.rstrip()}",
         failure.rank,
         original,

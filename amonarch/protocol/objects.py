@@ -8,11 +8,15 @@ import linecache
 import marshal
 import pickle
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy
+import torch
+
+from amonarch.protocol import opaque
 
 
 class Slot(NamedTuple):
@@ -25,16 +29,39 @@ def _slot(number: int) -> Slot:
     return Slot(number)
 
 
+class _Lifted:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _slot, (self.number,)
+
+
+def _parameter(value: Any, requires_grad: bool) -> Any:
+    """A module's parameters stay parameters."""
+    return torch.nn.Parameter(value, requires_grad) if isinstance(value, torch.Tensor) else value
+
+
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
 class _Lifter(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, kinds: tuple[type, ...]) -> None:
         super().__init__(file, protocol=5)
         self.kinds = kinds
         self.lifted: list[Any] = []
+        self.parameters: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, self.kinds):
             self.lifted.append(obj)
+            if id(obj) in self.parameters and isinstance(obj, torch.Tensor):
+                return _parameter, (_Lifted(len(self.lifted) - 1), obj.requires_grad)
             return _slot, (len(self.lifted) - 1,)
+        if isinstance(obj, torch.nn.Module):
+            self.parameters.update(map(id, obj.parameters(recurse=False)))
+        if isinstance(obj, type) and not opaque.in_worker:
+            _own_classes.add(obj)
         if type(obj) is types.CodeType:
             # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
             return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
@@ -55,14 +82,18 @@ def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
 
 
 class _Filler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, slots: Sequence[Any]) -> None:
+    def __init__(self, skeleton: bytes, slots: Sequence[Any] | None) -> None:
         super().__init__(io.BytesIO(skeleton))
         self.slots = slots
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "_slot"):
-            return self.slots.__getitem__
-        return super().find_class(module, name)
+            return self.slots.__getitem__ if self.slots is not None else _slot
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle") and name == "_class_setstate":
+            # A class that went by value comes back as itself, and must not get its copy's methods.
+            return lambda kind, state: kind if kind in _own_classes else found(kind, state)
+        return found
 
 
 def lift(obj: object, kinds: tuple[type, ...]) -> tuple[bytes, list[Any]]:
@@ -82,7 +113,7 @@ def fill(skeleton: bytes, slots: Sequence[Any]) -> Any:
 
 def outline(skeleton: bytes) -> Any:
     """The object with a `Slot` in place of each lifted one."""
-    return pickle.loads(skeleton)
+    return _Filler(skeleton, None).load()
 
 
 def match(ours: bytes, theirs: bytes, count: int) -> list[int] | None:
@@ -124,20 +155,35 @@ def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> b
         if isinstance(a, list | tuple):
             return len(a) == len(b) and all(map(compare, a, b))
         try:
-            return compare(a.__reduce_ex__(4)[1:3], b.__reduce_ex__(4)[1:3])
+            return compare(_contents(a), _contents(b))
         except TypeError:
             return bool(a == b)
 
     return compare(a, b)
 
 
+def _contents(value: Any) -> Any:
+    """What pickle would write of it."""
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def text_of(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
 def pickle_error(error: BaseException) -> bytes:
     """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
-    texts = tuple(map(str, error.args))
+    texts = tuple(map(text_of, error.args))
     for candidate in (error, _Bare(error, error.args, vars(error)), _Bare(error, texts, {})):
         with contextlib.suppress(Exception):
             payload: bytes = cloudpickle.dumps(candidate)
-            if str(pickle.loads(payload)) == str(error):
+            if text_of(pickle.loads(payload)) == text_of(error):
                 return payload
     return b""
 

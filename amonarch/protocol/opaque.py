@@ -10,6 +10,8 @@ from amonarch.errors import UsageError
 T = TypeVar("T")
 
 in_worker = False
+#: Set when a worker frees one. Its object may be in a cycle, which only the collector frees.
+wants_collection = False
 
 
 class OpaqueRef(Generic[T]):
@@ -30,6 +32,10 @@ class OpaqueRef(Generic[T]):
     def value(self, value: T) -> None:
         _check_in_worker()
         self._value = value
+
+    def __del__(self) -> None:
+        global wants_collection
+        wants_collection = True
 
     def __reduce__(self) -> Any:
         raise UsageError(

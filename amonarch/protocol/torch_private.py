@@ -126,11 +126,13 @@ def submodule_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def register_group(group: Any, name: str, members: Any, backend: str, device: str) -> None:
+def register_group(
+    group: Any, name: str, members: Any, backend: str, device: str, store: Any
+) -> None:
     """Makes `torch.distributed`'s functions, DDP and DTensor accept a group made by hand."""
     c10d: Any = torch.distributed.distributed_c10d
     world, tag = c10d._world, f"ptd:{name}"
-    world.pg_map[group] = (backend, torch.distributed.HashStore())
+    world.pg_map[group] = (backend, store)
     world.pg_names[group] = name
     world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(members)}
     world.pg_backend_config[group] = "cpu:gloo,cuda:nccl" if device == "cuda" else "cpu:gloo"

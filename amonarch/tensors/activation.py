@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+import anyio.to_thread
+
 from amonarch.protocol.torch_private import (
     DeviceContext,
     count_function_modes,
@@ -89,6 +91,7 @@ def _set_mode(present: bool) -> None:
 def _follow_into_thread_pools() -> None:
     """`asyncio.to_thread` copies the task's scope to a thread that lacks the mode to read it."""
     submit: Any = ThreadPoolExecutor.submit
+    run_sync: Any = anyio.to_thread.run_sync
 
     def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         _set_mode(True)
@@ -103,6 +106,12 @@ def _follow_into_thread_pools() -> None:
             return submit(self, function, *args, **kwargs)
         return submit(self, with_mode, function, *args, **kwargs)
 
+    @functools.wraps(run_sync)
+    async def run_sync_with_mode(function: Any, *args: Any, **options: Any) -> Any:
+        first = [function] if scope.get_active_mesh() is None else [with_mode, function]
+        return await run_sync(*first, *args, **options)
+
+    anyio.to_thread.run_sync = run_sync_with_mode  # type: ignore[assignment]
     ThreadPoolExecutor.submit = submit_with_mode  # type: ignore[method-assign]
 
 

@@ -32,6 +32,7 @@ from amonarch.tensors.rng import draw_seed
 from amonarch.tensors.traits import Traits
 
 _DEFINED_FUNCTIONS = 256
+_DEFINED_BYTES = 16 << 20
 
 HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
@@ -236,7 +237,10 @@ def _kind(meta: Meta | None) -> str:
 
 def definition_of(place: Place, name: str, function: bytes) -> Ref:
     if function not in place.functions:
-        ref = place.define(FunctionSpec(name, function, tuple(sys.path)), len(function))
+        if sum(map(len, place.functions)) > _DEFINED_BYTES:
+            place.functions.clear()
+        path = tuple(entry for entry in sys.path if isinstance(entry, str))
+        ref = place.define(FunctionSpec(name, function, path), len(function))
         remember(place.functions, function, ref, _DEFINED_FUNCTIONS)
     return place.functions[function]
 
@@ -267,7 +271,7 @@ def unbundled(
     if agreed is not None:
         agreed(skeleton, metas)
     refs = [place.new_ref(meta) for meta in metas]
-    if refs:
+    if refs and not place.controller.closed:
         # Past any open block, since the future that is being read was made outside it.
         command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)
         place.controller.submit([Entry(place.lane, command, caller())])

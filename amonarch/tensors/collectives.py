@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
 
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol.commands import Reduce, reduced_meta
@@ -16,7 +15,7 @@ from amonarch.protocol.torch_private import bump_versions, pytree
 from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, meta_of, place_of, wrap
-from amonarch.tensors.trees import Selection, leaf_names
+from amonarch.tensors.trees import flatten, leaf_names
 
 T = TypeVar("T")
 
@@ -52,12 +51,12 @@ def reduce(
         raise ValueError(
             f"grad={grad!r} does not fit; use 'adjoint', or 'identity' for a plain sum"
         )
-    leaves, spec = pytree.tree_flatten(tree)
-    targets = None if out is None else leaves if out is tree else _flatten_like(out, spec)
+    leaves, layouts, rebuild = flatten(tree)
+    targets = None if out is None else leaves if out is tree else _flatten_like(out, tree, leaves)
     check_tensors(leaves, "reduce()")
     groups: dict[Place, list[int]] = {}
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Selection):
+        if isinstance(leaf, Handle) and layouts[position] != place_of(leaf).layout:
             raise UsageError("a slice of a mesh cannot be reduced; send it with to_mesh() first")
         if isinstance(leaf, Handle):
             groups.setdefault(place_of(leaf), []).append(position)
@@ -72,7 +71,7 @@ def reduce(
     for positions, form, handles, outs in work:
         for position, result in zip(positions, _reduce(form, handles, outs), strict=True):
             results[position] = result
-    return pytree.tree_unflatten(results, spec) if out is None else out  # type: ignore[no-any-return]
+    return rebuild(results) if out is None else out  # type: ignore[no-any-return]
 
 
 def reduce_(
@@ -93,8 +92,6 @@ def check_tensors(leaves: Sequence[Any], what: str) -> None:
         if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
             (name,) = leaf_names([position], len(leaves))
             raise LocalTensor(f"{name} given to {what} is local; upload it with distribute()")
-        if isinstance(leaf, Iterator | nn.Module):
-            raise TypeError(f"{what} cannot look inside a {type(leaf).__name__}; pass a list")
 
 
 def present(function: Callable[[list[Any]], Sequence[Any]], grads: Sequence[Any]) -> list[Any]:
@@ -104,12 +101,12 @@ def present(function: Callable[[list[Any]], Sequence[Any]], grads: Sequence[Any]
     return [None if grad is None else next(results) for grad in grads]
 
 
-def _flatten_like(out: Any, spec: Any) -> list[Any]:
-    leaves, out_spec = pytree.tree_flatten(out)
-    if out_spec != spec:
+def _flatten_like(out: Any, tree: Any, sources: list[Any]) -> list[Any]:
+    leaves = flatten(out)[0]
+    if len(leaves) != len(sources) or pytree.tree_structure(out) != pytree.tree_structure(tree):
         raise ValueError("`out` must have the same structure as the tensors to reduce")
     check_tensors(leaves, "reduce(out=)")
-    return leaves  # type: ignore[no-any-return]
+    return leaves
 
 
 def _check(

@@ -31,6 +31,8 @@ def fetch_shard(
 def fetch_shard(tree: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
     """One rank's values, as they are at this point of the program. Omitted coordinates are 0."""
     leaves, layouts, rebuild = flatten(tree)
+    if shard is not None and not isinstance(shard, Mapping):
+        raise TypeError(f"a shard is named by its coordinates, as in dp=1, not by {shard!r}")
     coords = {**shard, **coords} if shard else coords
     meshes = [layout for layout in dict.fromkeys(layouts) if layout]
     for name in coords:

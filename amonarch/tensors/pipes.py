@@ -85,6 +85,7 @@ class Pipe:
         self._place = place = active_place(name)
         self._handle = OpaqueHandle(place.new_ref())
         self._closed = False
+        self._unread: tuple[Promise | None, Ref, Any] | None = None
         self._shapes = _ShapePipe(place)
         self._promises: Generator[Any, None, None] | None = None
         reads = [definition_of(place, name, function), *self._checked(handles)[1:]]
@@ -133,17 +134,12 @@ class Pipe:
 
         Past the end of the data, there is an `EOFError`.
         """
-        refuse_read("pipe.recv()")
-        self._checked([])
-        promise = None if self._promises is None else self._next_promise()
-        if promise is None or not promise.slots:
-            return self._ask(functools.partial(unbundled, self._place, self._name))
-        claim = self._place.new_ref()
-        submit(self._place.controller, [self._claim(claim)])
-        return self._handles(promise, claim)
+        promise, claim, future = self._next(answered=False)
+        self._unread = None
+        return future if promise is None else self._handles(promise, claim)
 
     def close(self) -> None:
-        """Ends the producers, once the stream has come to this point."""
+        """Ends the producers, once they have read all that was sent."""
         if not (self._closed or self._place.controller.closed):
             ref = self._handle._ref
             submit(self._place.controller, [Step(self._place.lane, ClosePipe((ref.id,)), [ref])])
@@ -159,17 +155,38 @@ class Pipe:
         return self
 
     async def __anext__(self) -> Any:
+        unread = None
         try:
-            if self._promises is None:
-                return await self.recv()
-            refuse_read("reading a pipe")
-            self._checked([])
-            promise = self._next_promise()
-            if not promise.slots:
-                return await self._ask(functools.partial(unbundled, self._place, self._name))
-            return self._handles(promise, await self._ask(lambda claim, _: claim))
+            promise, claim, future = unread = self._next(answered=True)
+            self._unread = None
+            message = await future
         except _Ended:
             raise StopAsyncIteration from None
+        except Exception:
+            raise
+        except BaseException:
+            self._unread = unread  # a waiter that is cancelled leaves the message for the next
+            raise
+        return message if promise is None else self._handles(promise, claim)
+
+    def _next(self, answered: bool) -> tuple[Promise | None, Ref, Any]:
+        """Claims a message. The future gives it if there is no promise of its tensors."""
+        refuse_read("reading a pipe")
+        self._checked([])
+        if self._unread is not None:
+            return self._unread
+        promise = None if self._promises is None else self._next_promise()
+        claim = self._place.new_ref()
+        if promise is None or not promise.slots:
+            return (
+                None,
+                claim,
+                self._ask(claim, functools.partial(unbundled, self._place, self._name)),
+            )
+        if answered:
+            return promise, claim, self._ask(claim, lambda *_: None)
+        submit(self._place.controller, [self._claim(claim)])
+        return promise, claim, None
 
     def _checked(self, handles: Sequence[Any]) -> list[Ref]:
         if self._closed:
@@ -185,8 +202,8 @@ class Pipe:
         pipe = self._handle._ref
         return Step(self._place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])
 
-    def _ask(self, finish: Callable[[Ref, dict[int, Any]], Any]) -> Future[Any]:
-        place, claim = self._place, self._place.new_ref()
+    def _ask(self, claim: Ref, finish: Callable[[Ref, dict[int, Any]], Any]) -> Future[Any]:
+        place = self._place
         ranks = place.layout.ranks
 
         def conclude(answers: list[dict[int, Any]]) -> Any:

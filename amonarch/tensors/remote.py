@@ -91,6 +91,10 @@ class Remote(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
         if opaque.in_worker:
             return _plain(self.fn)(*args, **kwargs)
+        if inspect.isgeneratorfunction(self.fn):
+            raise TypeError(
+                f"{self.name} yields, so it is for create_pipe() rather than for a call"
+            )
         call, captures = self._invocation(args, kwargs)
         if self.propagate == "inspect":
             return call.for_effects()

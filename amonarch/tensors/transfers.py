@@ -55,6 +55,8 @@ def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
     """
     if not hasattr(mesh, "_place"):
         raise TypeError(f"to_mesh() needs a mesh, not {mesh!r}")
+    if stream is not None and not hasattr(stream, "borrow"):
+        raise TypeError(f"to_mesh() takes a Stream, not {stream!r}; write Stream({stream!r})")
     leaves, layouts, rebuild = flatten(tree)
     check_tensors(leaves, "to_mesh()")
     groups: dict[tuple[Place, Layout], list[int]] = {}

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
+import torch
+
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.torch_private import pytree
-from amonarch.tensors.place import AnyHandle, place_of
+from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of
 
 Rebuild = Callable[[Sequence[Any]], Any]
+
+_OPAQUE_LEAVES = (torch.Tensor, OpaqueHandle, int, float, str, bytes, type(None), numpy.ndarray)
 
 
 class Selection:
@@ -30,7 +38,9 @@ def flatten(tree: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
         sliced = {layout: layout.slice(tree._coords) for layout in set(layouts) if layout}
         return leaves, [sliced[layout] if layout else None for layout in layouts], rebuild
     leaves, spec = pytree.tree_flatten(tree)
-    if not any(isinstance(leaf, Selection) for leaf in leaves):
+    if spec.is_leaf() and not isinstance(tree, _OPAQUE_LEAVES):
+        return _flatten_object(tree)
+    if all(isinstance(leaf, _OPAQUE_LEAVES) for leaf in leaves):
         layouts = [
             place_of(leaf).layout if isinstance(leaf, AnyHandle) else None for leaf in leaves
         ]
@@ -48,6 +58,18 @@ def flatten(tree: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
         [layout for part in parts for layout in part[1]],
         rebuild_parts,
     )
+
+
+def _flatten_object(value: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
+    """Any other object may hold handles too. It is rebuilt as a copy."""
+    if isinstance(value, Iterator):
+        raise TypeError(f"a {type(value).__name__} can be read only once; pass a list")
+    with contextlib.suppress(Exception):
+        skeleton, handles = lift(value, (Handle, OpaqueHandle))
+        if handles:
+            layouts: list[Layout | None] = [place_of(handle).layout for handle in handles]
+            return handles, layouts, functools.partial(fill, skeleton)
+    return [value], [None], _only
 
 
 def _only(values: Sequence[Any]) -> Any:

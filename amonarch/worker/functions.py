@@ -22,7 +22,7 @@ from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
 from amonarch.worker import rng
 from amonarch.worker.context import Context
-from amonarch.worker.hosted_groups import HostedGroup, Hosting
+from amonarch.worker.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.ops import copy_as, relayout
 
 # Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
@@ -30,20 +30,21 @@ _COMPARED_BYTES = 1 << 20
 
 
 class Function:
-    """Loaded by its first call, so that an import error is that call's failure."""
+    """Loaded by each call, so that an import error is that call's, and no state is left over."""
 
     def __init__(self, spec: FunctionSpec) -> None:
         self.name = spec.name
         self.spec = spec
-        self._loaded: Any = None
+        self._is_new = True
 
     def load(self) -> Any:
-        if self._loaded is None:
+        if self._is_new:
             sys.path.extend(entry for entry in self.spec.path if entry not in sys.path)
             importlib.invalidate_caches()
-            loaded = pickle.loads(self.spec.payload)
-            self._loaded = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
-        return self._loaded
+        loaded = pickle.loads(self.spec.payload)
+        function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
+        self._is_new = False
+        return function
 
 
 class Bundle:
@@ -155,7 +156,7 @@ class _Watch:
     def was_written(self) -> bool:
         if self._bytes is not None:
             return self._bytes != _bytes_of(self._view)
-        return version_of(self._tensor) != self._version
+        return version_of(self._tensor) != self._version or written_by_collective(self.storage)
 
     def was_rebound(self) -> bool:
         tensor = self._tensor
@@ -174,6 +175,7 @@ def _modes(modes: Modes) -> Iterator[None]:
         stack.enter_context(torch.set_grad_enabled(modes.grad))
         for device, dtype in modes.autocast:
             stack.enter_context(torch.autocast(device, dtype))
+        stack.callback(torch.set_default_device, None)  # or it would apply to this stream's ops
         yield
 
 

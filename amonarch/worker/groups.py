@@ -24,8 +24,7 @@ _POLL = datetime.timedelta(milliseconds=50)
 CAUSE_PATIENCE = 2.0
 _UNUSED_TAG = 0x7FFFFFF0
 
-# Freeing a gloo backend waits for its threads, and those of a broken one may never return.
-_abandoned: list[Any] = []
+_RELEASE_AFTER = 5.0
 
 
 class Broken(Exception):
@@ -96,7 +95,12 @@ class Group:
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
         backends, self._backends = self._backends, {}
-        _abandoned.extend(backends.values())
+        if backends:
+            # Freeing a gloo backend waits for its threads, and a broken one's may never return.
+            # So a thread that nobody waits for is made its last owner.
+            release = threading.Timer(_RELEASE_AFTER, list(backends.values()).clear)
+            release.daemon = True
+            release.start()
         host = backends.get(False)
         if backends.get(True, host) is not host:
             backends[True].abort()

@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +20,12 @@ from amonarch.errors import UsageError
 from amonarch.protocol import torch_private
 from amonarch.protocol.commands import GroupSpec
 from amonarch.protocol.replies import Failure, GroupBroken
-from amonarch.protocol.torch_private import pytree
+from amonarch.protocol.torch_private import pytree, storage_key
 from amonarch.worker.context import Context
 from amonarch.worker.groups import CAUSE_PATIENCE, Broken, Group
 
 _BACKEND = "amonarch"
+_RETURNED = -1
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
 _COLLECTIVES = (
     *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
@@ -36,7 +38,9 @@ _COLLECTIVES = (
 
 
 class _Thread(threading.local):
-    groups: Sequence[HostedGroup] = ()
+    def __init__(self) -> None:
+        self.groups: Sequence[HostedGroup] = ()
+        self.written: set[int] = set()
 
 
 _thread = _Thread()
@@ -54,7 +58,7 @@ class _Forwarding(dist.ProcessGroup):
         self.members = members
         self._name = name
         self._device = torch.device(device)
-        torch_private.register_group(self, name, members, _BACKEND, device)
+        torch_private.register_group(self, name, members, _BACKEND, device, _RefusingStore())
 
     def forward(self, method: str, args: Any, kwargs: Any) -> Any:
         for group in _thread.groups:
@@ -94,8 +98,11 @@ class HostedGroup(_Forwarding):
         shared, device = context.shared, context.device.type
         with _registering:
             if not dist.is_initialized():
+                dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
                 everyone = tuple(range(shared.size))
-                torch_private.set_default_group(_Forwarding("0", everyone, context.rank, device))
+                torch_private.set_default_group(
+                    _Forwarding("default", everyone, context.rank, device)
+                )
             super().__init__(f"{context.stream} {members}", members, context.rank, device)
         self._context = context
         self._generation = 0
@@ -110,23 +117,42 @@ class HostedGroup(_Forwarding):
             )
         group, inner = self._connected
         group.check()
-        tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        tensors = _tensors_in((args, kwargs))
+        if method in _COLLECTIVES:
+            self._announce(group, method, tensors)
+        if method != "send" and args:
+            _thread.written.update(storage_key(t) for t in _tensors_in(args[0]))
         # Gloo reads and writes a tensor's memory as if it were contiguous.
-        copies = {id(t): (t, t.contiguous()) for t in tensors if _is_gapped(t)}
+        copies = {id(t): (t, t.contiguous()) for t in tensors if not t.is_contiguous()}
         if copies:
             args, kwargs = pytree.tree_map(
                 lambda leaf: copies.get(id(leaf), (leaf, leaf))[1], (args, kwargs)
             )
         work = getattr(inner, method)(*args, **kwargs)
-        on_host = all(tensor.is_cpu for tensor in tensors)
-        if method in _COLLECTIVES and on_host and work is not None:
-            group.finish(work)
-        elif copies and method != "send" and work is not None:
-            work.wait()
-        for original, copy in copies.values():
-            if method != "send" and not torch.equal(original, copy):
-                original.detach().copy_(copy)
+        if method in _POINT_TO_POINT:
+            return _CopyingBack(work, copies.values()) if copies and method != "send" else work
+        if method in _COLLECTIVES and work is not None:
+            if all(tensor.is_cpu for tensor in tensors):
+                group.finish(work)
+            if copies:
+                _CopyingBack(work, copies.values()).wait()
         return work
+
+    def _announce(self, group: Group, method: str, tensors: list[torch.Tensor]) -> None:
+        """Gloo would wait forever for a member that has returned, and abort on unequal sizes."""
+        uniform = not method.startswith(("gather", "scatter", "alltoall", "all_to_all", "barrier"))
+        ours = (method, [(tensor.dtype, tensor.numel()) for tensor in tensors if uniform])
+        digest = zlib.crc32(repr(ours).encode())
+        theirs = group.gather(torch.tensor([digest], device="cpu")).view(-1).tolist()
+        for member, other in zip(self.members, theirs, strict=True):
+            if other != digest:
+                did = (
+                    "returned without calling" if other == _RETURNED else "called something unlike"
+                )
+                raise UsageError(
+                    f"rank {member} {did} this {method} of {ours[1]}; all members of a group must "
+                    "call the same collectives, in the same order and with the same sizes"
+                )
 
     def begin(self) -> None:
         """Connects. Every member does, even one that will skip the function."""
@@ -146,6 +172,9 @@ class HostedGroup(_Forwarding):
     def end(self, failed: bool) -> None:
         self._in_call = False
         context = self._context
+        if not failed:
+            with contextlib.suppress(Broken, RuntimeError):  # the verdict will say
+                self._current().gather(torch.tensor([_RETURNED]))
         verdicts = context.shared.groups.get(f"verdicts {context.stream}", self.members, 0)
         with contextlib.suppress(Broken):  # a member is lost, as the next call will find
             failed = bool(verdicts.gather(torch.tensor([int(failed)])).any())
@@ -161,8 +190,44 @@ class HostedGroup(_Forwarding):
         return group
 
 
-def _is_gapped(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_contiguous()
+class _CopyingBack:
+    """Work on contiguous copies of tensors, which are given their results when it has finished."""
+
+    def __init__(self, work: Any, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._work = work
+        self._copies = list(copies)
+
+    def wait(self, *timeout: Any) -> Any:
+        finished = self._work.wait(*timeout)
+        while self._copies:
+            original, copy = self._copies.pop()
+            if not torch.equal(original, copy):
+                original.detach().copy_(copy)
+        return finished
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    leaves = pytree.tree_leaves(tree)
+    return [t for t in leaves if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+
+
+def written_by_collective(storage: int) -> bool:
+    """In the running function. Collectives bump no version counter."""
+    return storage in _thread.written
+
+
+def _refuse_new_group(*_: Any, **__: Any) -> Any:
+    raise UsageError(
+        "a remote function cannot make process groups, since a failure could not free their "
+        "members; pass it mesh.process_group(dims), and use DeviceMesh.from_group for DTensor"
+    )
+
+
+class _RefusingStore(dist.Store):
+    set = get = add = wait = _refuse_new_group
 
 
 def hosted_group(context: Context, spec: GroupSpec) -> HostedGroup:
@@ -195,7 +260,7 @@ class Hosting:
         try:
             yield
         finally:
-            _thread.groups = ()
+            _thread.groups, _thread.written = (), set()
 
     def cause_of(self, error: BaseException) -> Failure | None:
         """A peer's failure, if that is why this rank's function raised."""

@@ -28,6 +28,9 @@ from amonarch.worker.functions import Bundle, Function, keep_promise
 from amonarch.worker.producer import Ended, Message, Start, Taken
 
 UNREAD_BYTES = 256 << 20
+_CLOSING_PATIENCE = 60.0
+
+_closing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "
@@ -56,6 +59,9 @@ class _Producer:
         self._messages: deque[Message] = deque()
         self._ending: Ended | None = None
         self._unread_bytes = 0
+        self._claimed = 0
+        self._was_sent_to = False
+        self._closing = False
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -76,6 +82,7 @@ class _Producer:
     def claim(self) -> Claim:
         with self._changed:
             self._claims.append(claim := Claim())
+            self._claimed += 1
             self._match()
         return claim
 
@@ -84,6 +91,7 @@ class _Producer:
         with self._changed:
             self._changed.wait_for(lambda: self._ending or self._unread_bytes < UNREAD_BYTES)
             if self._ending is None:
+                self._was_sent_to = True
                 self._unread_bytes += len(payload)
                 self._outgoing.put(payload)
 
@@ -101,6 +109,23 @@ class _Producer:
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Lets the producer read what it was sent and answer what was claimed, and then ends it."""
+        with self._changed:
+            if self._closing:
+                return
+            self._closing = True
+            self._outgoing.put(b"%d" % self._claimed)
+        _closing.add(_spawn(self._wind_down))
+
+    def _wind_down(self) -> None:
+        with self._changed:
+            while self._ending is None and (self._was_sent_to or self._claims):
+                if not self._changed.wait(_CLOSING_PATIENCE):
+                    error = TimeoutError(
+                        f"the pipe {self.name} was closed, and its producer neither read nor "
+                        f"returned for {_CLOSING_PATIENCE:g} s, so it was killed"
+                    )
+                    self.end(Ended(f"TimeoutError: {error}", pickle_error(error)))
         self.end(Ended())
         self._kill()
 
@@ -126,10 +151,10 @@ class _Producer:
                 with self._changed:
                     if isinstance(message, Taken):
                         self._unread_bytes -= message.nbytes
-                        self._changed.notify_all()
                     else:
                         self._messages.append(message)
                         self._match()
+                    self._changed.notify_all()
             self.end(message)
 
     def _write(self, connection: Connection, reader: threading.Thread) -> None:
@@ -149,6 +174,11 @@ class _Producer:
         error = RuntimeError(f"the process of the pipe {self.name} {how_it_ended(code)}")
         self.end(Ended(f"RuntimeError: {error}", pickle_error(error)))
         self._outgoing.put(None)
+
+
+def finish_closing() -> None:
+    for thread in list(_closing):
+        thread.join()
 
 
 def _spawn(target: Callable[..., None], *args: Any) -> threading.Thread:

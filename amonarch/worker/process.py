@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -85,6 +86,9 @@ class Process:
                 next_heartbeat = now + self._settings.heartbeat
                 self._output.forward(flush=False)
                 self._worker.report_progress()
+                if opaque.wants_collection:
+                    opaque.wants_collection = False
+                    gc.collect()
             for ready, _ in poller.poll(1000 * (next_heartbeat - now)):
                 if ready == readable:
                     self._receive()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import pickle
@@ -57,6 +58,14 @@ class _Upstream(BaseException):
         self.failure = failure
 
 
+class _Closed(BaseException):
+    """Unwinds a producer that sends to a closed pipe."""
+
+
+class _NoMore(EOFError):
+    pass
+
+
 class ProducerPipe:
     """What a pipe's function talks through. `ranks` are its worker's coordinates."""
 
@@ -67,16 +76,27 @@ class ProducerPipe:
         self._sending = threading.Lock()
         self._room = threading.Semaphore(start.max_messages)
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._sent = 0
+        self._wanted: int | None = None
 
     def send(self, value: Any) -> None:
         """Waits while the reader is `max_messages` behind."""
-        self._room.acquire()
+        if self._wanted is None:
+            self._room.acquire()
+        if self._wanted is not None and self._sent >= self._wanted:
+            if self._inbox.qsize() > 1:  # more than the end: it must get to read the rest
+                return
+            raise _Closed
+        self._sent += 1
         skeleton, tensors = lift(value, (torch.Tensor,))
         self._post(Message(skeleton, [Data.snapshot(tensor) for tensor in tensors]))
 
     def recv(self) -> Any:
-        """Waits for the controller's next `send`."""
+        """Waits for the controller's next `send`. Raises `EOFError` once the pipe is closed."""
         payload = self._inbox.get()
+        if not payload:
+            self._inbox.put(payload)
+            raise _NoMore("the pipe was closed")
         self._post(Taken(len(payload)))
         message = pickle.loads(payload)
         if isinstance(message, Failure):
@@ -84,8 +104,9 @@ class ProducerPipe:
         return fill(*message)
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield self.recv()
+        with contextlib.suppress(_NoMore):
+            while True:
+                yield self.recv()
 
     def _post(self, message: Message | Ended | Taken) -> None:
         payload = pickle.dumps(message, protocol=5)
@@ -96,7 +117,11 @@ class ProducerPipe:
         try:
             while True:
                 payload = self._connection.recv_bytes()
-                if payload:
+                if payload.isdigit():  # closed, after asking for this many messages in all
+                    self._inbox.put(b"")
+                    self._wanted = int(payload)
+                    self._room.release()
+                elif payload:
                     self._inbox.put(payload)
                 else:  # the reader took a message
                     self._room.release()
@@ -119,6 +144,8 @@ def main(descriptor: int) -> None:
         if inspect.isgenerator(result):
             for value in result:
                 pipe.send(value)
+    except (_Closed, _NoMore):
+        pass
     except _Upstream as upstream:
         ended = Ended(upstream=upstream.failure)
     except BaseException as error:

@@ -20,6 +20,7 @@ from amonarch.protocol.commands import (
     PeerLost,
 )
 from amonarch.protocol.replies import Answer, Drained, Progress
+from amonarch.worker import pipes
 from amonarch.worker.context import Shared
 from amonarch.worker.stream import Stream
 
@@ -90,6 +91,7 @@ class Worker:
 
     def _drained(self) -> None:
         self._shared.env.clear()  # closes the files that users' objects hold
+        pipes.finish_closing()
         self._shared.forward_output(final=True)
         self._shared.reply(Drained())
 
