@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. Submodules are internal.
 """
 
+from amonarch.checkpoint.loading import load
+from amonarch.checkpoint.manifest import CheckpointError
+from amonarch.checkpoint.saving import save
 from amonarch.controller.future import Future
 from amonarch.errors import (
     AmonarchError,
@@ -45,6 +48,7 @@ __all__ = [
     "AmonarchError",
     "Borrow",
     "Borrowed",
+    "CheckpointError",
     "Compiled",
     "DeviceMesh",
     "Dropped",
@@ -77,6 +81,7 @@ __all__ = [
     "get_active_mesh",
     "get_active_stream",
     "inspect",
+    "load",
     "local_mesh",
     "no_mesh",
     "ready",
@@ -84,6 +89,7 @@ __all__ = [
     "reduce_",
     "remote",
     "remote_generator",
+    "save",
     "set_default_mesh",
     "slice_mesh",
     "to_mesh",

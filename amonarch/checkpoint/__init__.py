@@ -1,0 +1,1 @@
+"""`save` and `load`. The stored format is described in docs/checkpoints.md."""

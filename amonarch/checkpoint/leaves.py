@@ -1,0 +1,54 @@
+"""What `save` and `load` both ask of the tensors in a user's tree."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+
+import torch
+
+from amonarch.checkpoint.manifest import MAX_DIMS
+from amonarch.controller.controller import Controller
+from amonarch.errors import UsageError, WrongMesh
+from amonarch.protocol.metadata import Meta, check_plain
+from amonarch.protocol.torch_private import storage_key
+from amonarch.tensors.mesh import DeviceMesh
+from amonarch.tensors.place import Handle, local, meta_of
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, even after `state_dict()` has detached each of them."""
+    if isinstance(tensor, Handle):
+        return tensor._ref
+    with local():
+        return storage_key(tensor), tensor.storage_offset(), Meta.of(tensor)
+
+
+def any_meta(tensor: torch.Tensor) -> Meta:
+    return meta_of(tensor) if isinstance(tensor, Handle) else Meta.of(tensor)
+
+
+def check_storable(tensor: torch.Tensor, label: str) -> None:
+    try:
+        if not isinstance(tensor, Handle):
+            check_plain(tensor)
+    except UsageError:
+        raise UsageError(
+            f"{label} is a sparse, nested, quantized or wrapped tensor, which a checkpoint cannot "
+            "hold; convert it to a plain one"
+        ) from None
+    if torch.nn.parameter.is_lazy(tensor) or any_meta(tensor).device == "meta":
+        raise UsageError(f"{label} is a meta or lazy tensor, with no values; initialise it first")
+    if len(any_meta(tensor).shape) > MAX_DIMS:
+        raise UsageError(f"{label} has more than {MAX_DIMS} dimensions; reshape it")
+
+
+def one_controller(meshes: Iterable[DeviceMesh], what: str) -> Controller | None:
+    controllers = {mesh._world.controller for mesh in meshes}
+    if len(controllers) > 1:
+        raise WrongMesh(
+            f"{what} was given tensors of meshes that were started separately, whose workers "
+            "cannot wait for each other; give each a directory of its own"
+        )
+    for controller in controllers:
+        controller.check_open()
+    return next(iter(controllers), None)

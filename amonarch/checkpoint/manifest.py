@@ -1,0 +1,165 @@
+"""The manifest: all of a checkpoint but the values of its remote tensors."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.checkpoint import values
+from amonarch.errors import AmonarchError, UsageError
+from amonarch.protocol.geometry import Layout
+
+FORMAT = "amonarch-checkpoint"
+VERSION = 1
+NAME = "manifest.json"
+MAX_BYTES = 32 << 20
+MAX_DIMS = 64
+
+FOLDER = re.compile(r"shards-[0-9a-f]{32}")
+SHARD = re.compile(r"[0-9]+-[0-9]+\.safetensors")
+
+
+class CheckpointError(AmonarchError, ValueError):
+    """A checkpoint is damaged, too new, or does not fit the mesh or tree that it is loaded into."""
+
+
+class Entry(NamedTuple):
+    """A remote tensor has the number of its `mesh`, and a local one has its `data`.
+
+    `host` marks one that was kept in host memory on a mesh of GPUs.
+    """
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    mesh: int | None = None
+    host: bool = False
+    data: bytes = b""
+
+
+@dataclass
+class Manifest:
+    """`meshes` has the dimensions of each mesh along which values may differ."""
+
+    folder: str
+    replicated: list[str]
+    meshes: list[dict[str, int]]
+    tensors: list[Entry]
+    tree: Any
+
+    def paths(self) -> dict[values.Path, int]:
+        """The number of the tensor at each place in the tree that has one."""
+        found: dict[values.Path, int] = {}
+        values.decode(self.tree, lambda number, path: found.setdefault(path, number))
+        return found
+
+    def files(self, mesh: int, layout: Layout) -> list[str]:
+        """For each rank of `layout`, which must fit, the name of the file with its values."""
+        dims = [name for name in self.meshes[mesh] if name in layout.names]
+        return [f"{mesh}-{layout.position(rank, dims)}.safetensors" for rank in layout.ranks]
+
+    def fits(self, mesh: int, sizes: Mapping[str, int]) -> bool:
+        saved = self.meshes[mesh]
+        names = {*saved, *sizes}.difference(self.replicated)
+        return all(saved.get(name, 1) == sizes.get(name, 1) for name in names)
+
+    def to_json(self) -> bytes:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "folder": self.folder,
+            "replicated": self.replicated,
+            "meshes": [list(dims.items()) for dims in self.meshes],
+            "tensors": [_entry_to_json(entry) for entry in self.tensors],
+            "tree": self.tree,
+        }
+        text = json.dumps(document, allow_nan=False).encode()
+        if len(text) > MAX_BYTES:
+            raise UsageError(
+                f"the tree's plain values and local tensors need a manifest of {len(text)} bytes, "
+                f"and the limit is {MAX_BYTES}; upload the large ones with distribute()"
+            )
+        return text
+
+
+def _entry_to_json(entry: Entry) -> dict[str, Any]:
+    node: dict[str, Any] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
+    if entry.mesh is None:
+        return node | {"data": base64.b64encode(entry.data).decode()}
+    return node | {"mesh": entry.mesh} | ({"host": True} if entry.host else {})
+
+
+def read(directory: str) -> Manifest:
+    path = os.path.join(directory, NAME)
+    if not os.path.lexists(path):
+        raise FileNotFoundError(
+            f"there is no checkpoint in {directory}: {NAME} is missing. Check the path, and that "
+            "a save to it has finished"
+        )
+    try:
+        if not os.path.isfile(path):  # opening a FIFO would wait forever
+            raise ValueError("it is not a regular file")
+        with open(path, "rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES} bytes")
+        return _parse(json.loads(text), directory)
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        why = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise CheckpointError(
+            f"the manifest {path} is corrupt or truncated: {why!s:.300}. Load another checkpoint"
+        ) from None
+
+
+def _parse(document: Any, directory: str) -> Manifest:
+    _require(type(document) is dict and document["format"] == FORMAT, "format")
+    version = document["version"]
+    _require(_is_count(version) and version >= 1, "version")
+    if version > VERSION:
+        raise CheckpointError(
+            f"the checkpoint in {directory} has format version {version}, which is newer than "
+            f"version {VERSION} that this amonarch reads; upgrade amonarch"
+        )
+    folder, replicated = document["folder"], document["replicated"]
+    _require(type(folder) is str and FOLDER.fullmatch(folder), "folder")
+    _require(type(replicated) is list and all(type(n) is str for n in replicated), "replicated")
+    meshes, any_size = [dict(dims) for dims in document["meshes"]], set(replicated)
+    for name, size in (pair for dims in meshes for pair in dims.items()):
+        _require(type(name) is str and name not in any_size and _is_count(size) and size, "meshes")
+    tensors = [_parse_entry(node, len(meshes)) for node in document["tensors"]]
+    manifest = Manifest(folder, replicated, meshes, tensors, document["tree"])
+    _require(set(manifest.paths().values()) == set(range(len(tensors))), "tree")
+    return manifest
+
+
+def _parse_entry(node: Any, meshes: int) -> Entry:
+    name, shape = node["dtype"], node["shape"]
+    if name not in values.DTYPES or name.startswith("q"):
+        raise ValueError(f"this torch has no plain tensors of dtype {name!r}")
+    dtype = values.DTYPES[name]
+    _require(type(shape) is list and len(shape) <= MAX_DIMS and all(map(_is_count, shape)), "shape")
+    _require(_is_count(math.prod(filter(None, shape)) * dtype.itemsize), "shape")
+    if "data" in node:
+        data = base64.b64decode(node["data"], validate=True)
+        _require(len(data) == math.prod(shape) * dtype.itemsize, "data")
+        return Entry(dtype, tuple(shape), data=data)
+    _require(_is_count(node["mesh"]) and node["mesh"] < meshes, "mesh")
+    return Entry(dtype, tuple(shape), node["mesh"], node.get("host") is True)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _require(condition: object, field: str) -> None:
+    if not condition:
+        raise ValueError(f"its {field!r} is not valid")

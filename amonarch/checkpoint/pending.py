@@ -1,0 +1,65 @@
+"""The saves and loads under way, so that those of one directory take effect in program order."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from amonarch.checkpoint import steps
+from amonarch.checkpoint.manifest import Manifest
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future, on_settled
+from amonarch.tensors.place import Handle, place_of
+
+
+class Pending(NamedTuple):
+    """`tokens` are made when it has finished with the directory. A save has the other two."""
+
+    directory: str
+    tokens: Sequence[Handle]
+    manifest: Manifest | None = None
+    outcome: Future[Any] | None = None
+
+    @property
+    def controller(self) -> Controller:
+        return place_of(self.tokens[0]).controller
+
+
+#: Held while a save or load is issued: two threads' steps must not interleave on a stream.
+issuing = threading.RLock()
+
+# Directories belong to the process, not to a controller. Entries go on the controller's thread,
+# which must not wait for `issuing`, so each access is a single operation on the dict.
+_under_way: dict[object, Pending] = {}
+
+
+def add(pending: Pending) -> None:
+    key = object()
+
+    def finished() -> None:
+        _under_way.pop(key, None)
+
+    _under_way[key] = pending
+    try:
+        on_settled(steps.watch(pending.tokens, None), finished)
+    except BaseException:
+        finished()
+        raise
+
+
+def since_last_save(directory: str, controller: Controller | None) -> list[Pending]:
+    """That save, if it is under way, and the loads after it. The save waits for all before it."""
+    found: list[Pending] = []
+    for pending in _under_way.copy().values():
+        if pending.directory == directory and controller in (None, pending.controller):
+            found = [*found, pending] if pending.manifest is None else [pending]
+    return found
+
+
+def _forget_after_fork() -> None:
+    _under_way.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

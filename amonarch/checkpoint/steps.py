@@ -1,0 +1,114 @@
+"""Chaining steps across workers, with no help from the controller once they are issued.
+
+A step's result is a small tensor, its token. A step that takes a token runs after the step that
+made it, and is skipped if that failed. So the order holds through `close()`, awaited or not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from amonarch.controller.future import Future
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import Fetch, Output, Promise
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.objects import lift
+from amonarch.tensors.calls import Invocation, pickled
+from amonarch.tensors.capture import Step, open_capture
+from amonarch.tensors.collectives import reduce
+from amonarch.tensors.issue import submit
+from amonarch.tensors.mesh import DeviceMesh
+from amonarch.tensors.place import Handle, Place, place_of
+from amonarch.tensors.traits import traits_of
+from amonarch.tensors.transfers import move
+
+T = TypeVar("T")
+
+STREAM = "amonarch.checkpoint"
+TOKEN = Meta.contiguous((1,), torch.uint8, "cpu")
+
+
+class _Result:
+    """Stands for a tensor in a promise."""
+
+
+def new_token() -> torch.Tensor:
+    return TOKEN.empty().zero_()
+
+
+def refuse_in_block(what: str) -> None:
+    if (capture := open_capture()) is not None:
+        raise UsageError(f"{what} cannot be part of {capture.name}; call it after that has ended")
+
+
+def background(mesh: DeviceMesh) -> Place:
+    """The mesh's ranks in one row, on the stream that checkpoints have to themselves."""
+    return mesh.flatten("rank")._place(STREAM)
+
+
+def first_of(mesh: DeviceMesh) -> Place:
+    return background(mesh).mesh.slice(rank=0)._place(STREAM)
+
+
+def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: Any) -> list[Any]:
+    """Calls `step`, which returns a list of tensors, on every rank of `place`."""
+    name = f"checkpoint {step.__name__.strip('_')}"
+    arguments, handles = pickled(name, (args, {}))
+    # As an op that is not random. A remote function would draw a seed, and then a run that saves
+    # would part ways with one that does not.
+    traits = traits_of(torch.ops.aten.clone.default)
+    function, names = pickled(name, step)[0], ["a tensor"] * len(handles)
+    call = Invocation(place, name, function, arguments, handles, names, op=traits)
+    skeleton, _ = lift([_Result() for _ in results], (_Result,))
+    made: list[Any] = call.promised(Promise(skeleton, tuple(map(Output, results))))
+    return made
+
+
+def position(place: Place) -> Handle:
+    """Each rank's place in the order of its mesh."""
+    with place.stream.activate(), place.mesh.activate():
+        return place.mesh.rank()
+
+
+def hand_over(handles: Sequence[Handle], place: Place) -> Sequence[Handle]:
+    """Copies to another stream of the same ranks. The stream that they leave does not wait."""
+    return move(handles, place.layout, place, place.layout)
+
+
+def gather(token: Handle, leader: Place) -> Handle:
+    """Every rank's token, stacked, on the one rank of `leader`."""
+    row = background(place_of(token).mesh)
+    stacked = _stack(token if place_of(token) is row else hand_over([token], row)[0])
+    gathered: Handle = move([stacked], first_of(row.mesh).layout, leader, leader.layout)[0]
+    return gathered
+
+
+def spread(token: Handle, place: Place) -> Handle:
+    """A token on every rank of `place` that follows the leader's `token`."""
+    row = background(place.mesh)
+    # By way of one rank, so that the leader needs no link of its own to each of the others.
+    stacked = _stack(move([token], place_of(token).layout, row, first_of(row.mesh).layout)[0])
+    return stacked if place is row else hand_over([stacked], place)[0]
+
+
+def _stack(token: Handle) -> Handle:
+    with place_of(token).stream.activate():
+        return reduce(token, "rank", "stack")
+
+
+def watch(handles: Sequence[Handle], result: T) -> Future[T]:
+    """Like `ready`, but the future keeps none of the handles alive."""
+    groups: dict[Place, list[Any]] = {}
+    for handle in handles:
+        groups.setdefault(place_of(handle), []).append(handle._ref)
+    fetches = [
+        Step(place.lane, Fetch(tuple(ref.id for ref in refs), ()), refs)
+        for place, refs in groups.items()
+    ]
+    controller = place_of(handles[0]).controller
+    future = controller.future(lambda _: result)
+    submit(controller, fetches, future)
+    return future
