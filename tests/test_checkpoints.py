@@ -21,7 +21,7 @@ from torch import nn
 import amonarch
 from amonarch import CheckpointError, distribute, fetch_all, fetch_shard, load, save
 from amonarch.checkpoint import directory as disk
-from amonarch.checkpoint import manifest
+from amonarch.checkpoint import manifest, shards
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
 
@@ -272,6 +272,30 @@ async def test_saving_and_loading_draw_no_random_numbers_and_keep_nothing(mesh, 
     await load(path, mesh)
     assert_same(torch.get_rng_state(), before)
     eventually(lambda: live_tensors() == [0] * 4)
+
+
+async def test_a_save_being_written_leaves_the_workers_generator_to_others(one, path, tmp_path):
+    def hold_next_write(_):
+        write = shards.write
+
+        def held(*args):
+            shards.write = write
+            gate.wait()
+            write(*args)
+
+        shards.write = held
+
+    def draw(_):
+        torch.manual_seed(5)
+        return torch.rand(3)
+
+    x, _ = ranked(one)
+    with Gate(tmp_path) as gate:
+        await amonarch.remote(hold_next_write).call_on_shard_and_fetch(x)
+        saving = save(x, path)
+        eventually(gate.reached)
+        assert_same(await amonarch.remote(draw).call_on_shard_and_fetch(x), draw(None))
+    await saving
 
 
 async def test_a_cancelled_save_commits(pair, path):

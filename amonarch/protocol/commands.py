@@ -33,6 +33,8 @@ class Variation(NamedTuple):
 
 
 Seed = tuple[int, tuple[Variation, ...]]
+#: For a call that draws no random numbers.
+NO_SEED: Seed = (0, ())
 
 
 class Input(NamedTuple):

@@ -18,7 +18,16 @@ from amonarch.controller.refs import Ref
 from amonarch.controller.sites import caller
 from amonarch.controller.task_modes import DEVICE_TYPES
 from amonarch.errors import RequiresGrad, UsageError
-from amonarch.protocol.commands import Call, Fetch, FunctionSpec, Modes, Promise, Returns, Unbundle
+from amonarch.protocol.commands import (
+    NO_SEED,
+    Call,
+    Fetch,
+    FunctionSpec,
+    Modes,
+    Promise,
+    Returns,
+    Unbundle,
+)
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
@@ -202,7 +211,7 @@ class Invocation:
             writes=tuple(sorted(self.writes)),
             returns=returns,
             modes=self._modes(),
-            seed=draw_seed() if self._random else (0, ()),
+            seed=draw_seed() if self._random else NO_SEED,
         )
         if self.is_users:
             bump_versions(tensors)

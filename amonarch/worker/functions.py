@@ -14,7 +14,16 @@ from typing import Any
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.protocol.commands import Call, FunctionSpec, Modes, Output, Promise, Returns, Unbundle
+from amonarch.protocol.commands import (
+    NO_SEED,
+    Call,
+    FunctionSpec,
+    Modes,
+    Output,
+    Promise,
+    Returns,
+    Unbundle,
+)
 from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
@@ -93,8 +102,9 @@ def _call(
     target = function.load()
     args, kwargs = fill(command.arguments, given)
     seed = rng.seed_for(context.rank, command.seed)
+    seeded = rng.seeded_function(seed, context.device.type)
     try:
-        with rng.seeded_function(seed, context.device.type), _modes(command.modes):
+        with contextlib.nullcontext() if command.seed == NO_SEED else seeded, _modes(command.modes):
             result = target(*args, **kwargs)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
