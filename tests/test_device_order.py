@@ -10,6 +10,7 @@ from support import Gate, assert_same, eventually
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard
+from amonarch.checkpoint import shards
 from amonarch.controller.controller import Controller
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Command, Replay
@@ -185,3 +186,14 @@ def test_sends_in_a_cycle_go_through_the_host(cluster):
     swapped = cluster.mesh.rank("dp").to_mesh(cluster.mesh.slice(dp=slice(None, None, -1)))
     assert amonarch.fetch_all(swapped).result() == [0, 1]
     assert not any(what == "launch" for _, what, _ in cluster.devices[0].log)
+
+
+def test_collectives_do_not_queue_behind_a_checkpoint_being_written(cluster, tmp_path, monkeypatch):
+    for device in cluster.devices:
+        device.type = "cuda"  # so that these tensors count as the host's
+    x, write = distribute(torch.ones(1), cluster.mesh), shards.write
+    with Gate(tmp_path) as gate:
+        monkeypatch.setattr(shards, "write", lambda *args: (gate.wait(), write(*args)))
+        saving = amonarch.save(x, tmp_path / "checkpoint")
+        assert fetch_shard(x.reduce("dp")).result(timeout=20) == 2
+    saving.result()

@@ -16,13 +16,18 @@ from amonarch.protocol.commands import Batch, Extend, Receive, Reduce, Replay, S
 _LAUNCHING = (Reduce, Send, Receive)
 
 
+def _launches(command: Any, device: str) -> bool:
+    """Host tensors go by gloo. In line, those of a slow stream would hold up all the others."""
+    return isinstance(command, _LAUNCHING) and any(meta.device == device for meta in command.metas)
+
+
 class Turnstile:
     def __init__(self) -> None:
         self._line: deque[Any] = deque()
         self._moved = threading.Condition()
         self._recorded: dict[int, list[int]] = {}
 
-    def admit(self, batch: Batch, rank: int) -> None:
+    def admit(self, batch: Batch, rank: int, device: str) -> None:
         """Gives tickets to a batch's collectives, before any stream has seen it."""
         tickets: list[Any] = []
         replays: dict[int, list[Any]] = {}
@@ -32,13 +37,13 @@ class Turnstile:
                 if type(command) is int:
                     self._recorded.pop(command, None)
                     continue
-                if isinstance(command, _LAUNCHING):
+                if _launches(command, device):
                     tickets.append([("command", ident, 0)])
                 elif isinstance(command, Extend):
                     self._recorded.setdefault(command.reads[0], []).extend(
                         line.step
                         for line in command.lines
-                        if rank in line.ranks and isinstance(line.command, _LAUNCHING)
+                        if rank in line.ranks and _launches(line.command, device)
                     )
                 elif isinstance(command, Replay):
                     if command.serial not in replays:

@@ -43,7 +43,7 @@ class Worker:
         match message:
             case Batch():
                 if shared.device.asynchronous:
-                    shared.turnstile.admit(message, shared.rank)
+                    shared.turnstile.admit(message, shared.rank, shared.device.type)
                 for name, first, nbytes, commands in message.runs:
                     self._stream(name).enqueue(message.epoch, first, nbytes, commands)
             case AskStatus():
