@@ -110,3 +110,17 @@ async def test_another_task_is_not_swept_in_and_cannot_race_with_the_block(x):
         written.mul_(2)
         await asyncio.create_task(other_task())
     assert inspect([made[3], view[0], written[3]]) == [4, 1, 6]
+
+
+def test_an_inner_block_that_raises_is_left_out(x, live_tensors):
+    with coalescing():
+        kept, dying = x + 1, x + 2
+        with pytest.raises(KeyError), coalescing():
+            kept.drop()
+            lost = x.zero_() + 1
+            del dying
+            raise KeyError
+    assert inspect([x[3], kept[3]]) == [3, 4]
+    assert live_tensors() == [1, 0, 1, 0]
+    with pytest.raises(amonarch.Dropped):
+        lost + 1

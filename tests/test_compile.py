@@ -230,7 +230,7 @@ def test_verify_shows_where_the_second_recording_diverges(one):
 @pytest.mark.parametrize(
     ("body", "text"),
     [
-        (lambda x: x.sum().item(), "needs a value.*fused=True"),
+        (lambda x: x.sum().item(), "needs a value"),
         (lambda x: x[x > 0], "depends on the data"),
         (lambda x: amonarch.fetch_shard(x), "needs a value"),
         (lambda x: remote(torch.clone)(x), "no propagator"),
@@ -239,6 +239,7 @@ def test_verify_shows_where_the_second_recording_diverges(one):
         (lambda x: x.unsqueeze_(0), "copy_"),
         (lambda x: x + torch.rand(()), "random numbers on the controller"),
         (lambda x: torch.ones(2), "local Tensor"),
+        (lambda x: x.clone().normal_(generator=torch.Generator()), "pass it as an argument"),
     ],
 )
 def test_what_cannot_be_replayed_is_refused(one, body, text):
@@ -422,3 +423,79 @@ async def test_inductor_fuses_runs_and_keeps_values_aliases_and_failures(one, ca
     assert "without the backend" not in capfd.readouterr().err
     with pytest.raises(IndexError, match="index_select"):
         await step(*distribute((arange(3, 4), torch.tensor([9, 0])), one))[0]
+
+
+def test_a_write_through_a_view_made_inside_is_a_write(one):
+    weight = distribute(arange(2).requires_grad_(), one)
+    step = compile(torch.no_grad()(lambda: weight[:1].add_(1).clone()))
+    for _ in CALLS:
+        loss = (weight * weight).sum()
+        step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with side.borrow(weight)[1], pytest.raises(amonarch.MutatingBorrow):
+        step()
+
+
+async def test_a_failure_spares_an_input_that_a_result_is_a_view_of(one):
+    table = distribute(arange(3), one)
+    step = compile(lambda index: (table[:2], table.index_select(0, index)))
+    with pytest.raises(IndexError):
+        await step(distribute(torch.tensor([9]), one))[1]
+    assert inspect(step(distribute(torch.tensor([2]), one))[1]) == 2
+
+
+def test_changing_a_container_argument_is_refused(one):
+    x = distribute(arange(2), one)
+    for body, argument in [
+        (lambda state: state.update(x=state["x"] + 1), {"x": x}),
+        (lambda items: items.append(x + 1), []),
+        (lambda batch: setattr(batch, "scale", 3), Batch(x, 1)),
+    ]:
+        with pytest.raises(amonarch.UsageError, match="return the new value"):
+            compile(body)(argument)
+
+
+def test_rebinding_is_seen_wherever_the_tensor_is_held(one):
+    class Settings:
+        pass
+
+    def number(value):
+        return distribute(torch.tensor([float(value)]), one)
+
+    inner_weight, listed, settings, model = number(0), [number(0)], Settings(), nn.Sequential()
+    settings.offsets, model.cache = [0], [number(0)]
+    inner = compile(lambda: inner_weight + 0)
+    step = compile(lambda s: model(inner() + listed[0] + model.cache[0] + s.offsets[0]))
+
+    def results():
+        return {inspect(step(settings)).item() for _ in CALLS}
+
+    assert results() == {0}
+    inner_weight = number(1)
+    assert results() == {1}
+    listed[0] = number(2)
+    assert results() == {3}
+    model.cache = [number(4)]
+    assert results() == {7}
+    settings.offsets = [8]
+    assert results() == {15}
+    model.append(nn.ReLU6())
+    assert results() == {6}
+
+
+def test_seeding_and_forking_inside_draw_what_eager_code_would(one):
+    generator = torch.Generator()
+
+    def body():
+        first = torch.rand(1)
+        with torch.random.fork_rng():
+            forked = torch.rand(1)
+        return first, forked, torch.rand(1, generator=generator.manual_seed(7))
+
+    def run(function):
+        torch.manual_seed(0)
+        with one.activate():
+            return inspect([function() for _ in CALLS])
+
+    assert_same(run(compile(body)), run(body))

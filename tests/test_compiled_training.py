@@ -177,3 +177,61 @@ def test_gradients_accumulate_across_replays_or_it_is_an_error(pair):
         inspect(weight.grad)
     with pytest.raises(amonarch.Dropped):
         accumulate(x)
+
+
+def both_ways(mesh, program):
+    """`program(wrap, weight, optimizer)` must leave the same weight, compiled or not."""
+    outcomes = []
+    for wrap in (lambda fn: fn, compile):
+        weight = distribute(torch.ones(2, requires_grad=True), mesh)
+        program(wrap, weight, SGD([weight], lr=0.5))
+        outcomes.append(inspect(weight))
+    assert_same(*outcomes)
+
+
+@pytest.mark.parametrize(
+    "set_to_none", [[False] * 6, [True] * 6, [False, False, False, True, False]]
+)
+def test_compiled_parts_of_an_eager_step_see_its_gradients(one, set_to_none):
+    def program(wrap, weight, optimizer):
+        evaluate, update = wrap(lambda: weight.detach() * 2), wrap(lambda: optimizer.step())
+        evaluate()
+        for step, to_none in enumerate(set_to_none):
+            optimizer.zero_grad(to_none)
+            (weight * step).sum().backward()
+            evaluate()
+            update()
+
+    both_ways(one, program)
+
+
+def test_the_body_may_read_and_compare_the_learning_rate(one):
+    def program(wrap, weight, optimizer):
+        @wrap
+        @torch.no_grad()
+        def decay():
+            weight.mul_(1 - min(optimizer.param_groups[0]["lr"], 0.25))
+
+        for step in range(8):
+            optimizer.param_groups[0]["lr"] = step / 16
+            decay()
+
+    both_ways(one, program)
+
+
+def test_an_optimizer_that_counts_in_its_groups_is_refused(one):
+    class Counting(SGD):
+        def step(self):
+            self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+
+    optimizer = Counting([distribute(torch.ones(1, requires_grad=True), one)])
+    with pytest.raises(amonarch.UsageError, match="settings were changed"):
+        compile(lambda: optimizer.step())()
+
+
+def test_a_replay_leaves_a_module_in_the_mode_that_the_body_does(one):
+    model, x = distribute((nn.Dropout(), torch.ones(4)), one)
+    evaluate = compile(lambda: model.eval()(x) + 0)
+    for _ in range(5):
+        model.train()
+        assert inspect(evaluate()).sum() == 4 and not model.training

@@ -96,6 +96,11 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def generator_key(generator: Any) -> int:
+    """Dispatch hands out new Python objects for one generator."""
+    return int(generator._cdata)
+
+
 def tensors_sharing_storage(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()  # one of the users that torch counts
     return int(_native._storage_Use_Count(storage._cdata)) - 1

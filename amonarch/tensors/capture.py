@@ -8,11 +8,11 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, settle
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.refs import Loan, Ref, Storage
 from amonarch.controller.sites import Site, caller
@@ -33,6 +33,13 @@ class Step(NamedTuple):
     nbytes: int = 0
 
 
+class Mark(NamedTuple):
+    entries: int = 0
+    undo: int = 0
+    made: int = 0
+    askers: int = 0
+
+
 class Capture:
     """`kept` holds the refs from outside that its commands name. Those `made` inside may die."""
 
@@ -46,7 +53,7 @@ class Capture:
         self.entries: list[Entry] = []
         self.askers: list[tuple[Entry, Future[Any]]] = []
         self.kept: dict[int, Ref] = {}
-        self.written: dict[int, Ref] = {}
+        self.written: dict[Storage | None, None] = {}
         self.made: dict[int, tuple[weakref.ref[Ref], Lane]] = {}
         self.loans: list[Loan] = []
         self.undo: list[Callable[[], object]] = []
@@ -72,8 +79,12 @@ class Capture:
         """Called before a storage is dropped."""
         self.undo.append(functools.partial(storage.update, dropped=None))
 
-    def saw(self, handles: Sequence[Any], writes: Collection[int]) -> None:
+    def saw(self, handles: Sequence[Any]) -> None:
         """Called with the handles of each command."""
+
+    def read_hint(self) -> str:
+        """Another repair for a refused read."""
+        return ""
 
     def add(self, steps: Iterable[Step], site: Site, future: Future[Any] | None) -> None:
         for step in steps:
@@ -83,8 +94,7 @@ class Capture:
                     if isinstance(ref.signature, Signature):
                         self._note_reading(ref.shared_storage())
             for ref in step.writes:
-                if ref.id not in self.made:
-                    self.written[ref.id] = ref
+                self.written[ref.shared_storage()] = None
                 self.claim(ref.shared_storage())
             for ref in step.results:
                 if ref.id not in self.made:
@@ -132,13 +142,27 @@ class Capture:
             if (ref := watcher()) is not None:
                 ref.release = lane.pending.append
 
-    def abandon(self, why: str) -> None:
-        """As if nothing inside had been issued."""
-        for undo in reversed(self.undo):
-            undo()
+    def mark(self) -> Mark:
+        return Mark(len(self.entries), len(self.undo), len(self.made), len(self.askers))
+
+    def roll_back(self, mark: Mark, why: str, refusal: str) -> None:
+        """As if nothing had been issued since `mark`. `why` explains the tensors made since."""
+        while len(self.undo) > mark.undo:
+            self.undo.pop()()
+        for watcher, _ in list(self.made.values())[mark.made :]:
+            if (ref := watcher()) is not None:
+                self.discard(ref, why)
+        while len(self.askers) > mark.askers:
+            settle(self.askers.pop()[1], UsageError(refusal))
+        # Deletes of handles that died meanwhile still stand.
+        since = self.entries[mark.entries :]
+        kept = [entry for entry in since if entry.site is self.site and type(entry.command) is int]
+        self.entries[mark.entries : mark.entries + len(since)] = kept
+
+    def abandon(self, why: str, refusal: str) -> None:
+        self.roll_back(Mark(), why, refusal)
         self.release_claims()
-        for ref in self.survivors():
-            self.discard(ref, why)
+        self.forget()
 
     def discard(self, ref: Ref, why: str) -> None:
         if ref.storage is not None:
@@ -189,8 +213,7 @@ def capturing(capture: Capture) -> Iterator[None]:
 
 def refuse_read(what: str) -> None:
     if (capture := open_capture()) is not None:
-        hint = ". If an optimizer reads it, make that with fused=True" * capture.recording
         raise UsageError(
             f"{what} needs a value from the workers, but nothing inside {capture.name} has been "
-            f"sent yet; read it after that has ended{hint}"
+            f"sent yet; read it after that has ended{capture.read_hint()}"
         )

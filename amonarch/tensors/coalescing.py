@@ -6,25 +6,30 @@ import contextlib
 from collections.abc import Iterator
 
 from amonarch.controller.future import settle
-from amonarch.errors import MeshClosed, UsageError
+from amonarch.errors import MeshClosed
 from amonarch.tensors.capture import Capture, capturing, open_capture
+
+_MADE = "it was made in a coalescing() block that raised. The outermost block begins at:"
+_NEVER_SENT = "this call was never sent: its coalescing() block raised"
 
 
 @contextlib.contextmanager
 def coalescing() -> Iterator[None]:
     """Sends all that is issued inside when the outermost block ends, and nothing if it raises."""
-    if open_capture() is not None:
-        yield
+    if (outer := open_capture()) is not None:
+        mark = outer.mark()
+        try:
+            yield
+        except BaseException:
+            outer.roll_back(mark, _MADE, _NEVER_SENT)
+            raise
         return
     capture = Capture()
     try:
         with capturing(capture):
             yield
     except BaseException:
-        capture.abandon("it was made in a coalescing() block that raised, which begins at:")
-        for _, future in capture.askers:
-            settle(future, UsageError("this call was never sent: its coalescing() block raised"))
-        capture.forget()
+        capture.abandon(_MADE, _NEVER_SENT)
         raise
     _send(capture)
 

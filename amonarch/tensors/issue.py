@@ -60,7 +60,7 @@ def check_access(
     handles: Sequence[AnyHandle], names: Sequence[str], writes: Collection[int] = ()
 ) -> None:
     if (capture := open_capture()) is not None:
-        capture.saw(handles, writes)
+        capture.saw(handles)
     for position, handle in enumerate(handles):
         storage = handle._ref.storage
         if storage is None or not storage.guarded:

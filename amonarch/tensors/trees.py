@@ -18,7 +18,17 @@ from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of
 
 Rebuild = Callable[[Sequence[Any]], Any]
 
-_OPAQUE_LEAVES = (torch.Tensor, OpaqueHandle, int, float, str, bytes, type(None), numpy.ndarray)
+_LEAVES = (
+    torch.Tensor,
+    torch.Size,
+    OpaqueHandle,
+    int,
+    float,
+    str,
+    bytes,
+    type(None),
+    numpy.ndarray,
+)
 
 
 class Selection:
@@ -37,10 +47,10 @@ def flatten(tree: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
         leaves, layouts, rebuild = flatten(tree._tree)
         sliced = {layout: layout.slice(tree._coords) for layout in set(layouts) if layout}
         return leaves, [sliced[layout] if layout else None for layout in layouts], rebuild
-    leaves, spec = pytree.tree_flatten(tree)
-    if spec.is_leaf() and not isinstance(tree, _OPAQUE_LEAVES):
+    leaves, spec = pytree.tree_flatten(tree, lambda node: type(node) is torch.Size)
+    if spec.is_leaf() and not isinstance(tree, _LEAVES):
         return _flatten_object(tree)
-    if all(isinstance(leaf, _OPAQUE_LEAVES) for leaf in leaves):
+    if all(isinstance(leaf, _LEAVES) for leaf in leaves):
         layouts = [
             place_of(leaf).layout if isinstance(leaf, AnyHandle) else None for leaf in leaves
         ]

@@ -114,10 +114,7 @@ class _Mover:
             return
         check_plain(tensor)
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise UsageError(
-                "a meta or lazy tensor has no values to upload; initialise it first, or build "
-                "the module inside mesh.activate()"
-            )
+            raise UsageError("a meta or lazy tensor has no values to upload; initialise it first")
         shape = list(tensor.shape)
         for name, dim in self._split.items():
             if tensor.size(dim) and shape[dim] % self._sizes[name]:

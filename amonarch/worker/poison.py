@@ -52,7 +52,7 @@ class Poison:
         self.marks: dict[int, _Mark] = {}
 
     def failure_of(self, value: Any) -> Failure | None:
-        mark = self.marks.get(id(_carrier(value))) if self.marks else None
+        mark = self.marks.get(id(carrier_of(value))) if self.marks else None
         if mark is None or (isinstance(value, torch.Tensor) and mark.spares(value)):
             return None
         return mark.failure
@@ -64,7 +64,7 @@ class Poison:
         return min(filter(None, map(self.failure_of, values)), default=None)
 
     def mark(self, value: Any, failure: Failure) -> Any:
-        carrier = _carrier(value)
+        carrier = carrier_of(value)
         key, marks = id(carrier), self.marks
         earlier = self.failure_of(value)
         watcher = weakref.ref(carrier, lambda _: marks.pop(key, None))
@@ -89,7 +89,7 @@ class Poison:
         return self.mark(meta.empty("meta"), failure)
 
 
-def _carrier(value: Any) -> Any:
+def carrier_of(value: Any) -> Any:
     # Torch keeps one Python object for a storage as long as the storage lives.
     return value.untyped_storage() if isinstance(value, torch.Tensor) else value
 

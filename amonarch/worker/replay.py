@@ -13,6 +13,7 @@ from amonarch.protocol.replies import Failure
 from amonarch.worker.codegen import Generated
 from amonarch.worker.collectives import give_up
 from amonarch.worker.context import Context
+from amonarch.worker.poison import carrier_of
 from amonarch.worker.program import Program, Step
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
@@ -27,6 +28,7 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
     values = {slot: env[ref] for slot, ref in program.captures.items()}
     for slot, position in program.arguments.items():
         values[slot] = env[command.arguments[position]]
+    inputs = list(values.values())
     written = [values[slot] for slot in spec.writes if slot in values] if spec.writes else []
 
     def run_step(step: Step, values: dict[int, Any]) -> None:
@@ -54,8 +56,11 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
         if spec.parts > 1 or spec.ranks:
             failure = _agree(context, program, failure)
         if failure is not None:
+            # A result may be a view of an input that was only read, and that input is still good.
+            spared = {*map(id, map(carrier_of, inputs))} - {*map(id, map(carrier_of, written))}
             for value in touched:
-                poison.mark(value, failure)
+                if id(carrier_of(value)) not in spared:
+                    poison.mark(value, failure)
         env.update(results)
     finally:
         context.replay, context.step, context.origin = None, 0, ()

@@ -6,11 +6,12 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from amonarch.errors import UsageError
 from amonarch.tensors.capture import open_capture
+from amonarch.tensors.recording.hyperparameters import Trace
 from amonarch.tensors.recording.recorder import Recorder, watch_optimizers
 from amonarch.tensors.recording.recording import Recording
 from amonarch.tensors.recording.signature import Template, key_of_call
@@ -65,7 +66,8 @@ class Compiled(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         capture = open_capture()
-        if capture is not None and capture.recording:
+        if isinstance(capture, Recorder):
+            capture.look_into([self._fn])
             return self._fn(*args, **kwargs)
         arguments = Template((args, kwargs))
         key = key_of_call(self._name, arguments)
@@ -73,57 +75,70 @@ class Compiled(Generic[P, T]):
             result = self._fn(*args, **kwargs)
             self._eager_calls -= 1
             return result
-        return self._recording_for(key, arguments).replay(arguments.handles)  # type: ignore[no-any-return]
+        recording, grads = self._recording_for(key, arguments)
+        return recording.replay(arguments.handles, grads)  # type: ignore[no-any-return]
 
-    def _recording_for(self, key: Any, arguments: Template) -> Recording:
+    def _recording_for(self, key: Any, arguments: Template) -> tuple[Recording, Any]:
+        """A recording that fits, and the state of the gradients as the call found them."""
         candidates = self._recordings.get(key, [])
-        fitting = [recording for recording in candidates if recording.fits(arguments.handles)]
-        if not fitting:
-            if candidates and self._varying:
-                self._varying.update(candidates[0].guards.changed_settings())
-            return self._keep(key, self._record(arguments))
-        self._in_a_row = 0
-        self._recordings[key] = self._recordings.pop(key)
-        for recording in fitting:
-            if recording.grads_now() in recording.verified:
-                return recording
-        return self._confirm(key, fitting[0], arguments)
+        unconfirmed = None
+        for recording in candidates:
+            if recording.fits(arguments.handles):
+                if (grads := recording.grads_now()) in recording.verified:
+                    self._in_a_row = 0
+                    if len(self._recordings) > 1:
+                        self._recordings[key] = self._recordings.pop(key)
+                    return recording, grads
+                unconfirmed = unconfirmed or recording
+        if unconfirmed is not None:
+            return self._confirm(key, unconfirmed, arguments)
+        if candidates and self._varying:
+            self._varying.update(candidates[0].guards.changed_settings())
+        return self._keep(key, self._record(arguments))
 
-    def _confirm(self, key: Any, first: Recording, arguments: Template) -> Recording:
+    def _confirm(self, key: Any, first: Recording, arguments: Template) -> tuple[Recording, Any]:
         """Records once more: to verify, or since the body may branch on which gradients exist."""
         first.check(arguments.handles)
         grads = first.grads_now()
         second = self._record(arguments)
         where = first.divergence(second)
         if where is None:
-            first.verified.add(grads)
-            return first
-        if first.needs_verifying:
-            # Its optimizer does more with a setting than tracing follows: record for each value.
-            self._varying.clear()
-            self._recordings[key].remove(first)
-            self._count -= 1
-            return self._keep(key, self._record(arguments))
+            first.verified[grads] = second.grads_set
+            return first, grads
         if grads != first.first_grads and (first.verified or second.uses_other_grads(first)):
             return self._keep(key, second)
+        if first.trace.values and not first.divergence(self._record(arguments, first.trace.values)):
+            # It does more with a setting than tracing follows, so each value needs a recording.
+            self._varying.clear()
+            self._recordings, self._count = {}, 0
+            return self._keep(key, self._record(arguments))
         raise RuntimeError(
             f"the second recording of {self._name} diverges from the first {where}\n"
             "A replay repeats the first, so the function must not depend on Python state that "
             "changes. Pass that state as an argument, or keep it in a tensor"
         )
 
-    def _record(self, arguments: Template) -> Recording:
-        recorder = Recorder(self._name, arguments.handles, self._varying)
+    def _record(self, arguments: Template, stand_ins: Sequence[float] = ()) -> Recording:
+        recorder = Recorder(self._name, arguments.handles, self._varying, Trace(stand_ins))
         try:
-            args, kwargs = arguments.filled(recorder.formals)
+            args, kwargs = given = arguments.filled(recorder.formals)
+            before = Template(given)
             with recorder.running([self._fn, *arguments.leaves]):
                 returned = self._fn(*args, **kwargs)
                 recorder.check_finished()
+                after = Template(given)
+                if not before.is_like(after) or [*map(id, before.handles)] != [
+                    *map(id, after.handles)
+                ]:
+                    raise UsageError(
+                        f"{self._name} changes a list, dict or dataclass that it was passed, which "
+                        "a replay would not repeat; return the new value, or copy_() into the old"
+                    )
                 return Recording(recorder, returned, arguments.handles)
         finally:
             recorder.close()
 
-    def _keep(self, key: Any, recording: Recording) -> Recording:
+    def _keep(self, key: Any, recording: Recording) -> tuple[Recording, Any]:
         verify, _, backend = self._options
         if backend == "cudagraphs" and recording.device not in (None, "cuda"):
             raise UsageError(
@@ -132,7 +147,7 @@ class Compiled(Generic[P, T]):
             )
         recording.define(backend)
         if not verify and not recording.needs_verifying:
-            recording.verified.add(recording.first_grads)
+            recording.verified[recording.first_grads] = recording.grads_set
         self._recordings[key] = [recording, *self._recordings.pop(key, [])]
         self._count += 1
         self._in_a_row += 1
@@ -147,11 +162,12 @@ class Compiled(Generic[P, T]):
             self._warned = True
             warnings.warn(
                 f"{self._name} keeps being recorded anew, which is slower than running it eagerly. "
-                "Pass values that change as tensors, and pad shapes that change to a few sizes",
+                "Pass values that change as tensors, and pad shapes that change to a few sizes. If "
+                "it reads gradients made outside, keep them with zero_grad(set_to_none=False)",
                 RuntimeWarning,
                 stacklevel=4,
             )
-        return recording
+        return recording, recording.first_grads
 
 
 @overload

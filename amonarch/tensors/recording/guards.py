@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,15 +18,18 @@ from amonarch.protocol.torch_private import NoFunctionHooks, module_tables, subm
 from amonarch.tensors.place import AnyHandle, Handle, rebindings
 from amonarch.tensors.recording.signature import value_key
 
-_STATEFUL = (AnyHandle, nn.Module, Optimizer)
+_STATEFUL = (AnyHandle, nn.Module, Optimizer, torch.Generator)
+_MODULE_OWN = set(vars(nn.Module()))
 _ABSENT = object()
-_SEARCH_DEPTH = 3
+_SEARCH_DEPTH = 5
+_SEARCH_WIDTH = 256
 
 
 class Guards:
     def __init__(self) -> None:
         self._same: list[tuple[Mapping[Any, Any], Any, Any]] = []
         self._cells: list[tuple[types.CellType, Any]] = []
+        self._lists: list[tuple[list[Any], list[Any]]] = []
         self._sizes: list[tuple[Any, int]] = []
         self._settings: list[tuple[dict[str, Any], str, Any]] = []
         self._trainable: list[tuple[Handle, bool]] = []
@@ -45,10 +50,14 @@ class Guards:
 
     def module(self, module: nn.Module) -> None:
         self.entry(vars(module), "training")
-        for table in (*module_tables(module), submodule_table(module)):
-            for name, value in table.items():
-                if isinstance(value, _STATEFUL):
-                    self.entry(table, name)
+        parameters, buffers, _ = module_tables(module)
+        for table in (parameters, buffers, submodule_table(module)):
+            self.size(table)
+            for name in table:
+                self.entry(table, name)
+
+    def items(self, values: list[Any]) -> None:
+        self._lists.append((values, list(values)))
 
     def tensors(self, handles: Iterable[Handle], captured: Iterable[Ref]) -> None:
         with NoFunctionHooks():
@@ -70,6 +79,9 @@ class Guards:
             with NoFunctionHooks():
                 if any(handle.requires_grad != flag for handle, flag in self._trainable):
                     return False
+        for now, then in self._lists:
+            if len(now) != len(then) or not all(map(operator.is_, now, then)):
+                return False
         return (
             all(cell.cell_contents is value for cell, value in self._cells)
             and all(len(container) == size for container, size in self._sizes)
@@ -78,14 +90,21 @@ class Guards:
 
 
 def reachable(roots: Iterable[Any], guards: Guards) -> list[Any]:
-    """The modules and optimizers that `roots` name. Guards the names that lead to them."""
+    """The stateful objects that `roots` name. Guards the names that lead to them."""
     found: dict[int, Any] = {}
     level = list(roots)
     for _ in range(_SEARCH_DEPTH):
-        fresh = [value for value in level if id(value) not in found]
+        fresh = list({id(value): value for value in level if id(value) not in found}.values())
         found |= {id(value): value for value in fresh}
         level = [inner for value in fresh for inner in _named_by(value, guards)]
-    return [v for v in (*found.values(), *level) if isinstance(v, nn.Module | Optimizer)]
+    return [value for value in (*found.values(), *level) if isinstance(value, _STATEFUL)]
+
+
+def _is_stateful(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(isinstance(item, _STATEFUL) for item in itertools.islice(items, _SEARCH_WIDTH))
+    return isinstance(value, _STATEFUL)
 
 
 def _named_by(value: Any, guards: Guards) -> Iterator[Any]:
@@ -94,27 +113,35 @@ def _named_by(value: Any, guards: Guards) -> Iterator[Any]:
     elif isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, types.FunctionType):
-        yield from _entries(value.__globals__, _names_in(value.__code__), guards)
+        if not value.__module__ or not value.__module__.startswith(("torch.", "amonarch.")):
+            yield from _entries(value.__globals__, _names_in(value.__code__), guards)
         for cell in value.__closure__ or ():
             try:
                 contents = cell.cell_contents
             except ValueError:
                 continue
-            if isinstance(contents, _STATEFUL):
+            if _is_stateful(contents):
                 guards.cell(cell)
             yield contents
+    elif isinstance(value, list | tuple):
+        if isinstance(value, list) and _is_stateful(value):
+            guards.items(value)
+        yield from value[:_SEARCH_WIDTH]
     elif isinstance(value, dict):
-        yield from _entries(value, list(value)[:256], guards)
+        yield from _entries(value, list(itertools.islice(value, _SEARCH_WIDTH)), guards)
+    elif isinstance(value, nn.Module):
+        for module in value.modules():
+            yield from _entries(vars(module), vars(module).keys() - _MODULE_OWN, guards)
     elif not isinstance(value, (*_STATEFUL, torch.Tensor, types.ModuleType, type)):
         attributes = getattr(value, "__dict__", None)
-        if isinstance(attributes, dict) and not type(value).__module__.startswith("amonarch"):
+        if isinstance(attributes, dict) and not type(value).__module__.startswith("amonarch."):
             yield from _entries(attributes, list(attributes), guards)
 
 
 def _entries(table: dict[Any, Any], keys: Iterable[Any], guards: Guards) -> Iterator[Any]:
     for key in keys:
         if key in table:
-            if isinstance(table[key], _STATEFUL):
+            if _is_stateful(table[key]):
                 guards.entry(table, key)
             yield table[key]
 

@@ -1,14 +1,14 @@
 """Lets an optimizer's floats, such as `lr`, change between replays.
 
-While `step` is recorded, each is a float subclass that remembers the arithmetic done with it. Ops
-receive plain floats, so every result is given a value of its own, by which it is found again.
+While a function is recorded, each is a float subclass that remembers the arithmetic done with it.
+Ops receive plain floats, so every result is given a value of its own, by which it is found again.
 """
 
 from __future__ import annotations
 
 import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Formula = Callable[[], float]
@@ -17,24 +17,51 @@ _NUDGE = 1e-9
 _random = random.SystemRandom()
 
 
-class Traced(float):
-    formula: Formula
-    _formulas: dict[float, Formula]
+class Trace:
+    """`formulas` compute each traced value anew, and `branches` must all stay true.
 
-    def __new__(cls, value: float, formula: Formula, formulas: dict[float, Formula]) -> Traced:
+    `values` are the stand-ins that were used. `again` repeats those of an earlier trace.
+    """
+
+    def __init__(self, again: Sequence[float] = ()) -> None:
+        self.inputs: list[Formula] = []
+        self.values: list[float] = []
+        self.formulas: dict[float, Formula] = {}
+        self.branches: list[Callable[[], bool]] = []
+        self._again = iter(again)
+
+    def stand_in(self, read: Formula) -> Traced:
+        """Nearly the value of `read()`, and equal to no other float in the program."""
+        self.inputs.append(read)
+        self.values.append(next(self._again, None) or _nudged(read() or _NUDGE**3))
+        return Traced(self.values[-1], read(), read, self)
+
+
+def _nudged(value: float) -> float:
+    return value * (1 - _NUDGE * _random.random())
+
+
+class Traced(float):
+    exact: float
+    formula: Formula
+    trace: Trace
+
+    def __new__(cls, value: float, exact: float, formula: Formula, trace: Trace) -> Traced:
         traced = super().__new__(cls, value)
-        traced.formula, traced._formulas = formula, formulas
+        traced.exact, traced.formula, traced.trace = exact, formula, trace
         if value:  # zero times anything is the same zero as everybody's
-            formulas[value] = formula
+            trace.formulas[value] = formula
         return traced
 
     def __neg__(self) -> Traced:
-        return Traced(-float(self), lambda: -self.formula(), self._formulas)
+        return Traced(-float(self), -self.exact, lambda: -self.formula(), self.trace)
+
+    def __bool__(self) -> bool:
+        return self != 0
 
 
-def stand_in(read: Formula, formulas: dict[float, Formula]) -> Traced:
-    """Nearly the value of `read()`, and equal to no other float in the program."""
-    return Traced((read() or _NUDGE**3) * (1 - _NUDGE * _random.random()), read, formulas)
+def _parts(value: Any) -> tuple[float, Formula]:
+    return (value.exact, value.formula) if isinstance(value, Traced) else (value, lambda: value)
 
 
 def _arithmetic(function: Callable[[Any, Any], float], swapped: bool) -> Any:
@@ -44,11 +71,23 @@ def _arithmetic(function: Callable[[Any, Any], float], swapped: bool) -> Any:
     def method(self: Traced, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        ours, theirs = self.formula, other.formula if isinstance(other, Traced) else lambda: other
+        ours, (exact, theirs) = self.formula, _parts(other)
         value = apply(float(self), float(other))
-        if value == other and not isinstance(other, Traced):
-            value *= 1 - _NUDGE * _random.random()  # the traced part was rounded away
-        return Traced(value, lambda: apply(ours(), theirs()), self._formulas)
+        if not isinstance(other, Traced) and value == other:
+            value = _nudged(value)  # the traced part was rounded away
+        return Traced(value, apply(self.exact, exact), lambda: apply(ours(), theirs()), self.trace)
+
+    return method
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Any:
+    def method(self: Traced, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        ours, (exact, theirs) = self.formula, _parts(other)
+        outcome = function(self.exact, exact)
+        self.trace.branches.append(lambda: function(ours(), theirs()) == outcome)
+        return outcome
 
     return method
 
@@ -56,3 +95,5 @@ def _arithmetic(function: Callable[[Any, Any], float], swapped: bool) -> Any:
 for _name in ("add", "sub", "mul", "truediv", "pow"):
     setattr(Traced, f"__{_name}__", _arithmetic(getattr(operator, _name), swapped=False))
     setattr(Traced, f"__r{_name}__", _arithmetic(getattr(operator, _name), swapped=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Traced, f"__{_name}__", _comparison(getattr(operator, _name)))

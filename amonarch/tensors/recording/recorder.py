@@ -16,14 +16,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from amonarch.controller.future import settle
 from amonarch.controller.refs import Phase, Ref, Storage
 from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
-from amonarch.protocol.torch_private import NoFunctionHooks
+from amonarch.protocol.torch_private import NoFunctionHooks, version_of
 from amonarch.tensors.capture import Capture, capturing, open_capture
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of, wrap
 from amonarch.tensors.recording.guards import Guards, reachable
+from amonarch.tensors.recording.hyperparameters import Trace
 from amonarch.tensors.recording.seeds import SeedTracer
 from amonarch.tensors.recording.training import OptimizerTracer, refusing_schedulers
 
@@ -35,19 +35,22 @@ class Recorder(Capture):
 
     recording = True
 
-    def __init__(self, name: str, arguments: Sequence[AnyHandle], varying: Collection[str]) -> None:
+    def __init__(
+        self, name: str, arguments: Sequence[AnyHandle], varying: Collection[str], trace: Trace
+    ) -> None:
         super().__init__()
         self.name = f"the compiled function {name}"
         self.guards = Guards()
         self.seeds = SeedTracer()
-        self.optimizers = OptimizerTracer(self.guards, varying)
+        self.optimizers = OptimizerTracer(self.guards, varying, trace)
         self.seen: dict[int, Handle] = {}
-        self.written_handles: dict[int, Handle] = {}
         self.entry_grads: dict[int, Any] = {}
-        self._modules: dict[int, bool] = {}
+        self._versions: dict[int, int] = {}
+        self._modules: dict[nn.Module, bool] = {}
         stand_ins = {id(handle): self._formal(handle) for handle in arguments}
         self.formals = [stand_ins[id(handle)] for handle in arguments]
         self.formal_refs = [formal._ref for formal in self.formals]
+        self.saw(self.formals)
 
     def _formal(self, handle: AnyHandle) -> AnyHandle:
         """With a ref of its own, so that it is told from a capture of the same tensor."""
@@ -63,25 +66,36 @@ class Recorder(Capture):
     @contextlib.contextmanager
     def running(self, roots: Sequence[Any]) -> Iterator[None]:
         """`roots` are the function and its arguments."""
-        for found in (*reachable(roots, self.guards), *_optimizers):
-            if isinstance(found, Optimizer):
-                self.optimizers.watch(found)
-                self.saw([p for group in found.param_groups for p in group["params"]], ())
-            else:
-                self.saw_module(found)
         hook = nn.modules.module.register_module_forward_pre_hook(_before_forward)
         # Autocast keeps casts of weights, which must pass neither in nor out.
         torch.clear_autocast_cache()
         try:
             with capturing(self), refusing_schedulers(lambda: _recorder() is not None):
+                for optimizer in _optimizers:
+                    self.optimizers.watch(optimizer)
+                    self._note_grads(_parameters_of(optimizer))
+                self.look_into(roots)
                 yield
         finally:
             hook.remove()
             torch.clear_autocast_cache()
             self.optimizers.restore()
 
+    def look_into(self, roots: Sequence[Any]) -> None:
+        for found in reachable(roots, self.guards):
+            if isinstance(found, Optimizer):
+                self.optimizers.follow(found)
+                self.saw(_parameters_of(found))
+            elif isinstance(found, nn.Module):
+                self.saw_module(found)
+            elif isinstance(found, torch.Generator):
+                self.seeds.watch(found)
+            else:
+                self.saw([found])
+
     def check_finished(self) -> None:
         self.optimizers.check_settings()
+        self.optimizers.restore()
         for loan in self.loans:
             if loan.phase is not Phase.RETURNED:
                 raise UsageError(
@@ -91,38 +105,53 @@ class Recorder(Capture):
 
     def close(self) -> None:
         self.seeds.restore()
+        for ref in self.formal_refs:
+            self.discard(
+                ref, f"it stood for an argument of {self.name} while that was recorded, at:"
+            )
         self.abandon(
             f"it was made inside {self.name} and left by another way than its result, so no "
             "replay refreshes it. Return it, or copy_() it into a tensor made outside. "
-            "The function was recorded at:"
+            "The function was recorded at:",
+            f"this call is part of {self.name}; await the function's results instead",
         )
-        for ref in self.formal_refs:
-            why = f"it stood for an argument of {self.name} while that was recorded, at:"
-            self.discard(ref, why)
-        for _, future in self.askers:
-            refusal = f"this call is part of {self.name}; await the function's results instead"
-            settle(future, UsageError(refusal))
-        self.forget()
 
     def is_outside(self, handle: AnyHandle) -> bool:
         return handle._ref.id not in self.made
 
-    def saw(self, handles: Sequence[Any], writes: Collection[int]) -> None:
-        for position, handle in enumerate(handles):
-            if isinstance(handle, Handle) and self.is_outside(handle):
-                if id(handle) not in self.seen:
-                    self.seen[id(handle)] = handle
-                    with NoFunctionHooks():
-                        self.entry_grads[id(handle)] = handle.grad if handle.is_leaf else None
-                if position in writes:
-                    self.written_handles[id(handle)] = handle
+    def saw(self, handles: Sequence[Any]) -> None:
+        for handle in handles:
+            if (
+                id(handle) not in self.seen
+                and isinstance(handle, Handle)
+                and self.is_outside(handle)
+            ):
+                self.seen[id(handle)] = handle
+                self._versions[id(handle)] = _version_of(handle)
+                self._note_grads([handle])
+
+    def _note_grads(self, tensors: Sequence[torch.Tensor]) -> None:
+        with NoFunctionHooks():
+            for tensor in tensors:
+                self.entry_grads.setdefault(id(tensor), tensor.grad if tensor.is_leaf else None)
+
+    def was_written(self, handle: Any) -> bool:
+        """As autograd sees it, so through a view too."""
+        return id(handle) in self.seen and _version_of(handle) != self._versions[id(handle)]
 
     def saw_module(self, root: nn.Module) -> None:
-        for module in () if id(root) in self._modules else root.modules():
-            if id(module) not in self._modules:
-                self._modules[id(module)] = True
+        for module in () if root in self._modules else root.modules():
+            if module not in self._modules:
+                self._modules[module] = module.training
                 self.guards.module(module)
-                self.saw(list(module.parameters(recurse=False)), ())
+                self.saw(list(module.parameters(recurse=False)))
+
+    def switched_modules(self) -> list[tuple[nn.Module, bool]]:
+        """Those that the body left in another mode than it found them in."""
+        return [(m, m.training) for m, found in self._modules.items() if m.training != found]
+
+    def read_hint(self) -> str:
+        return ", or make the optimizer with fused=True" * self.optimizers.stepping
 
     def drawing_from(self, generator: Any) -> None:
         self.seeds.drawing_from(generator)
@@ -142,6 +171,15 @@ class Recorder(Capture):
             )
 
 
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _version_of(handle: Handle) -> int:
+    with NoFunctionHooks():
+        return 0 if handle.is_inference() else version_of(handle)
+
+
 def _never_sent(ref: int) -> None:
     pass
 
@@ -159,6 +197,7 @@ def _before_forward(module: nn.Module, args: Any) -> None:
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _optimizers.add(optimizer)
     if (recorder := _recorder()) is not None:
+        recorder.saw(_parameters_of(optimizer))
         recorder.optimizers.before_step(optimizer)
 
 

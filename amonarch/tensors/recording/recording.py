@@ -33,35 +33,47 @@ class _Part:
 
 
 class Recording:
-    """`verified` has the states of the gradients in which the function was seen to record this."""
+    """`verified` has the states of the gradients in which the function was seen to record this.
+
+    For each, it has the gradients that the body then sets.
+    """
 
     def __init__(self, recorder: Recorder, returned: Any, arguments: Sequence[AnyHandle]) -> None:
         self.script = script = Script(recorder)
         self.results = Results(recorder, script, returned)
         self.guards = recorder.guards
-        self.verified: set[Any] = set()
+        self.verified: dict[Any, list[tuple[Handle, Any]]] = {}
         self._name = recorder.name
         self._controller = recorder.controller
         self._parts: list[_Part] = []
         self._captures = [r for r in script.outside.values() if isinstance(r.signature, Signature)]
-        self._written = {ref.id for ref in self._captures if ref.id in recorder.written}
+        self._written = {ref.id for ref in self._captures if ref.storage in recorder.written}
         self._written_arguments = {
-            at for at, ref in enumerate(recorder.formal_refs) if ref.id in recorder.written
+            at for at, ref in enumerate(recorder.formal_refs) if ref.storage in recorder.written
         }
         self._returned_captures = [handle._ref for handle in self.results.captures]
         self._storages = {id(ref.shared_storage()) for ref in self._captures}
         self._aliases = self._aliases_of(arguments)
-        self._offsets = _offsets_of(arguments) if script.uses_absolute_offsets() else None
+        absolute = script.uses_absolute_offsets() or any(self._aliases)
+        self._offsets = _offsets_of(arguments) if absolute else None
 
+        self._captured = {ref.id for ref in self._captures}
         formals = set(map(id, recorder.formals))
-        captured = {ref.id for ref in self._captures}
-        handles = [h for h in recorder.seen.values() if h._ref.id in captured]
-        self._bumped = [h for at, h in recorder.written_handles.items() if at not in formals]
-        self.guards.tensors(handles, [*self._captures, *self._returned_captures])
+        seen = [handle for key, handle in recorder.seen.items() if key not in formals]
+        self._bumped = list(filter(recorder.was_written, seen))
+        self._bumped_arguments = [
+            at for at, h in enumerate(recorder.formals) if recorder.was_written(h)
+        ]
+        self._switched = recorder.switched_modules()
+        self.guards.tensors(seen, [*self._captures, *self._returned_captures])
         with NoFunctionHooks():
-            self._exit_grads = [(h, h.grad) for h in handles if h.is_leaf and h.requires_grad]
-        self.first_grads = self._grads([recorder.entry_grads[id(h)] for h, _ in self._exit_grads])
-        self._inputs = recorder.optimizers.inputs
+            self._leaves = [handle for handle in seen if handle.is_leaf and handle.requires_grad]
+            found = [recorder.entry_grads[id(leaf)] for leaf in self._leaves]
+            pairs = zip(self._leaves, found, strict=True)
+            self.grads_set = [(leaf, leaf.grad) for leaf, grad in pairs if leaf.grad is not grad]
+        self.first_grads = self._grads(found)
+        self.trace = recorder.optimizers.trace
+        self._inputs = self.trace.inputs
         self._settings = self._read_settings()
         #: An optimizer of the user's own may use a traced setting in a way that escapes tracing.
         self.needs_verifying = bool(self._inputs) and recorder.optimizers.any_custom
@@ -81,7 +93,11 @@ class Recording:
     def _grads(self, grads: list[Any]) -> tuple[Any, ...]:
         """Whether each gradient is missing, is one that the recording uses, or is another."""
         return tuple(
-            None if grad is None else id(ref) if (ref := grad._ref).id in self._written else 0
+            None
+            if grad is None
+            else id(ref)
+            if (ref := getattr(grad, "_ref", None)) and ref.id in self._captured
+            else 0
             for grad in grads
         )
 
@@ -90,11 +106,14 @@ class Recording:
             self._aliases == self._aliases_of(arguments)
             and (self._offsets is None or self._offsets == _offsets_of(arguments))
             and self.guards.hold()
+            and all(branch() for branch in self.trace.branches)
         )
 
     def grads_now(self) -> tuple[Any, ...]:
+        if not self._leaves:
+            return ()
         with NoFunctionHooks():
-            return self._grads([handle.grad for handle, _ in self._exit_grads])
+            return self._grads([leaf.grad for leaf in self._leaves])
 
     def uses_other_grads(self, other: Recording) -> bool:
         """Whether it accumulates into gradients that `other` did not find, or the reverse."""
@@ -165,7 +184,7 @@ class Recording:
                     ref.storage, f"a tensor captured by {self._name}", ref.id in self._written
                 )
 
-    def replay(self, arguments: Sequence[AnyHandle]) -> Any:
+    def replay(self, arguments: Sequence[AnyHandle], grads: Any) -> Any:
         self.check(arguments)
         if self._inputs and (settings := self._read_settings()) != self._settings:
             self._settings, self._floats = settings, [formula() for formula in self.script.formulas]
@@ -184,17 +203,17 @@ class Recording:
             steps.append(Step(part.lane, command, reads, writes + part.written, results))
         if self._controller is not None:
             submit(self._controller, steps)
-        self._leave_as_recorded(arguments)
+        self._leave_as_recorded(arguments, self.verified.get(grads, self.grads_set))
         return self.results.wrap(made, arguments)
 
-    def _leave_as_recorded(self, arguments: Sequence[AnyHandle]) -> None:
-        written = (arguments[at] for at in self._written_arguments)
-        bump_versions([*self._bumped, *(h for h in written if isinstance(h, Handle))])
-        if self._exit_grads:
+    def _leave_as_recorded(self, arguments: Sequence[AnyHandle], grads: list[Any]) -> None:
+        bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
+        for module, training in self._switched:
+            module.training = training
+        if grads:
             with NoFunctionHooks():
-                for handle, grad in self._exit_grads:
-                    if handle.grad is not grad:
-                        handle.grad = grad
+                for leaf, grad in grads:
+                    leaf.grad = grad
 
 
 def _offsets_of(arguments: Sequence[AnyHandle]) -> list[int]:

@@ -41,7 +41,7 @@ class Script:
         held = [e for e in recorder.entries if type(e.command) not in (int, Fetch)]
         seeds = {seed[0] for entry in held if (seed := self._seed_of(entry.command))}
         self.draws, self._seed_positions = recorder.seeds.finish(recorder.name, seeds)
-        self._traced = recorder.optimizers.formulas
+        self._traced = recorder.optimizers.trace.formulas
         self._first_formula = sum(draws.number for draws in self.draws)
         self._formula_positions: dict[float, int] = {}
         self.formulas: list[Formula] = []

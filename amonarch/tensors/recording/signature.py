@@ -20,6 +20,7 @@ from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle
 
 _PLAIN = frozenset({int, bool, str, bytes, type(None), torch.dtype, torch.device})
 _BY_VALUE = (types.SimpleNamespace, numpy.ndarray, set, slice)
+_KEYED_ELEMENTS = 64
 _HANDLES = (Handle, OpaqueHandle)
 
 
@@ -58,6 +59,12 @@ class Template:
 
     def key(self, key_of: Callable[[Any], Any]) -> Any:
         return self._spec, *map(key_of, self.leaves)
+
+    def is_like(self, other: Template) -> bool:
+        pairs = zip(self.leaves, other.leaves, strict=True)
+        return self._spec == other._spec and all(
+            a is b or (isinstance(a, _Hole) and a == b) for a, b in pairs
+        )
 
     def filled(self, handles: list[Any]) -> Any:
         leaves, start = list(self.leaves), 0
@@ -98,7 +105,7 @@ class _Hole(NamedTuple):
 
 
 def _is_record(value: Any) -> bool:
-    if type(value) in _PLAIN or isinstance(value, torch.nn.Module | type):
+    if type(value) in _PLAIN or isinstance(value, torch.nn.Module | type | types.ModuleType):
         return False
     return dataclasses.is_dataclass(value) or isinstance(value, _BY_VALUE)
 
@@ -110,7 +117,7 @@ def _lifted(value: Any) -> tuple[bytes | None, list[Any]]:
         return None, []
 
 
-def value_key(value: Any) -> Any:
+def value_key(value: Any, depth: int = 4) -> Any:
     """Equal for arguments that the function could not tell apart."""
     kind = type(value)
     if kind in _PLAIN or kind is _Hole:
@@ -118,18 +125,22 @@ def value_key(value: Any) -> Any:
     if isinstance(value, float | complex | numpy.generic):
         return kind, repr(value)  # NaN equals NaN, and 0.0 is not -0.0
     if isinstance(value, torch.Tensor) and not isinstance(value, Handle):
+        if value.numel() > _KEYED_ELEMENTS:
+            return Identity(value)
         return value.dtype, value.shape, repr(value.tolist())
     if isinstance(value, list | tuple):
-        return kind, *map(value_key, value)
+        return kind, *(value_key(item, depth - 1) for item in value if depth)
+    if isinstance(value, dict):
+        return kind, *((key, value_key(item, depth - 1)) for key, item in value.items() if depth)
     if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, *_HANDLES)):
         return Identity(value)  # guards watch these
     if _is_record(value) and not _holds_state(value) and (skeleton := _lifted(value)[0]):
         return kind, skeleton
     if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
         return kind, value
-    settings = getattr(value, "__dict__", {}) if not callable(value) else {}
-    plain = [(k, value_key(v)) for k, v in settings.items() if isinstance(v, int | float | str)]
-    return Identity(value), *plain
+    has_settings = not (callable(value) or kind.__module__.startswith(("amonarch.", "torch.")))
+    settings = getattr(value, "__dict__", None) if has_settings else None
+    return Identity(value), value_key(settings, depth) if isinstance(settings, dict) else None
 
 
 def _holds_state(record: Any) -> bool:

@@ -15,7 +15,7 @@ from amonarch.errors import UsageError
 from amonarch.tensors import scope
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.recording.guards import Guards
-from amonarch.tensors.recording.hyperparameters import Formula, stand_in
+from amonarch.tensors.recording.hyperparameters import Trace
 from amonarch.tensors.recording.signature import value_key
 from amonarch.tensors.upload import upload
 
@@ -26,64 +26,71 @@ _SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the nex
 class OptimizerTracer:
     """`varying` names the settings that may change without a new recording."""
 
-    def __init__(self, guards: Guards, varying: Collection[str]) -> None:
-        self.formulas: dict[float, Formula] = {}
-        self.inputs: list[Formula] = []
+    def __init__(self, guards: Guards, varying: Collection[str], trace: Trace) -> None:
+        self.trace = trace
         self.any_custom = False
         self._guards = guards
         self._varying = varying
         self._settings: dict[Optimizer, Any] = {}
-        self._stepping: dict[Optimizer, Callable[[], bool]] = {}
+        self._originals: dict[Optimizer, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._states: dict[Optimizer, dict[Any, dict[str, Any]]] = {}
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._states)
 
     def watch(self, optimizer: Optimizer) -> None:
         self._settings.setdefault(optimizer, _settings_of(optimizer))
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._stepping:  # a subclass's step calls its parent's
+    def follow(self, optimizer: Optimizer) -> None:
+        """Traces or guards each of its settings from here on."""
+        if optimizer in self._originals:
             return
-        self.watch(optimizer)
         self.check_settings()
+        groups = self._originals[optimizer] = [(g, dict(g)) for g in optimizer.param_groups]
+        for group, original in groups:
+            for name in original:
+                if name not in _NOT_SETTINGS:
+                    self._trace(group, name)
+        self._settings[optimizer] = _settings_of(optimizer)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._states:  # a subclass's step calls its parent's
+            return
+        self.follow(optimizer)
+        self.any_custom |= not type(optimizer).__module__.startswith("torch.optim")
         _upload_counters(optimizer)
         self._guard(optimizer)
-        self.any_custom |= not type(optimizer).__module__.startswith("torch.optim")
-        groups = [(group, dict(group)) for group in optimizer.param_groups]
-        state = {parameter: dict(values) for parameter, values in optimizer.state.items()}
-
-        def restore() -> bool:
-            """False if the step made or replaced any state."""
-            for group, original in groups:
-                group.update(original)
-            now = {key: values for key, values in optimizer.state.items() if values}
-            if _keys_of(now) == _keys_of({key: values for key, values in state.items() if values}):
-                return True
-            optimizer.state.clear()
-            optimizer.state.update(state)
-            return False
-
-        self._stepping[optimizer] = restore
-        for group, original in groups:
-            for name in original.keys() - _NOT_SETTINGS:
-                self._trace(group, name)
+        self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
 
     def after_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._stepping and not self._stepping.pop(optimizer)():
+        if optimizer not in self._states:
+            return
+        if _keys_of(optimizer.state) != _keys_of(self._states[optimizer]):
             raise UsageError(
                 f"{type(optimizer).__name__}.step() made or replaced its state while it was being "
                 "recorded, and every replay would do so again. Let the first step run eagerly, "
                 "with compile(warmup=1); if it counts steps in Python, use a fused optimizer"
             )
+        del self._states[optimizer]
 
     def check_settings(self) -> None:
         for optimizer, settings in self._settings.items():
-            if optimizer not in self._stepping and _settings_of(optimizer) != settings:
+            if _settings_of(optimizer) != settings:
                 raise UsageError(
                     "an optimizer's settings were changed inside a compiled function, where a "
                     f"replay would not repeat it. {_SET_OUTSIDE}"
                 )
 
     def restore(self) -> None:
-        while self._stepping:
-            self._stepping.popitem()[1]()
+        for optimizer, state in self._states.items():
+            optimizer.state.clear()
+            optimizer.state.update(state)
+        for groups in self._originals.values():
+            for group, original in groups:
+                group.clear()
+                group.update(original)
+        self._states, self._originals, self._settings = {}, {}, {}
 
     def _guard(self, optimizer: Optimizer) -> None:
         guards = self._guards
@@ -100,16 +107,12 @@ class OptimizerTracer:
     def _trace(self, group: dict[str, Any], name: str) -> None:
         value = group[name]
         if name in self._varying and _is_number(value):
-            group[name] = self._stand_in(lambda: float(group[name]))
+            group[name] = self.trace.stand_in(lambda: float(group[name]))
         elif name in self._varying and isinstance(value, tuple) and all(map(_is_number, value)):
-            reads = [lambda at=at: float(group[name][at]) for at in range(len(value))]
-            group[name] = tuple(map(self._stand_in, reads))
+            reads: list[Any] = [lambda at=at: float(group[name][at]) for at in range(len(value))]
+            group[name] = tuple(map(self.trace.stand_in, reads))
         else:
             self._guards.setting(group, name)
-
-    def _stand_in(self, read: Any) -> float:
-        self.inputs.append(read)
-        return stand_in(read, self.formulas)
 
 
 def _is_number(value: Any) -> bool:
@@ -126,7 +129,9 @@ def _settings_of(optimizer: Optimizer) -> Any:
 
 
 def _keys_of(state: dict[Any, dict[str, Any]]) -> Any:
-    return {id(p): {k: value_key(v) for k, v in values.items()} for p, values in state.items()}
+    return {
+        id(p): {k: value_key(v) for k, v in values.items()} for p, values in state.items() if values
+    }
 
 
 def _upload_counters(optimizer: Optimizer) -> None:
