@@ -176,3 +176,43 @@ def compile_graph(function: Any, examples: Any) -> Any:
     with torch.no_grad():
         graph = make_fx(function, tracing_mode="fake")(*examples)
         return inductor(graph, list(examples))
+CustomOpDef: Any = torch.library.CustomOpDef
+OpOverloadPacket: Any = torch._ops.OpOverloadPacket
+
+#: A dispatch key that comes before autograd, and that plain tensors outside any mode never reach.
+SUBCLASS_KEY = "PythonTLSSnapshot"
+
+
+def overload_of(definition: Any) -> OpOverload:
+    """The op behind a `torch.library.custom_op`."""
+    op: OpOverload = definition._opoverload
+    return op
+
+
+def custom_op_kernels(qualified_name: str) -> dict[str | None, Any]:
+    """A `torch.library.custom_op`'s functions by device type. Empty for any other op."""
+    definition = torch._library.custom_ops.OPDEFS.get(qualified_name)
+    if definition is None:
+        return {}
+    return {
+        device: definition._init_fn if device in definition._disabled_kernel else kernel
+        for device, kernel in definition._backend_fns.items()
+    }
+
+
+def has_fake_kernel(op: OpOverload) -> bool:
+    return bool(_native._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta"))
+
+
+def registrations_of(op: OpOverload) -> str:
+    """Text that has `registered at FILE:LINE` for the op's schema and each of its kernels."""
+    return str(_native._dispatch_dump(op.name()))
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Optimizers and gradient clipping use their multi-tensor ops for listed types alone."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(kind)
+    for_clipping.append(kind)

@@ -24,6 +24,7 @@ from amonarch.protocol.torch_private import (
 )
 from amonarch.tensors.arguments import Arguments, Template
 from amonarch.tensors.backward import place_in_backward
+from amonarch.tensors.custom_ops import source_of
 from amonarch.tensors.inference import infer
 from amonarch.tensors.issue import check_access, common_place
 from amonarch.tensors.place import Handle, Place, meta_of, place_of, remember
@@ -40,7 +41,7 @@ _LOCAL_CODE = tuple(
     _TORCH + path.replace("/", os.sep)
     for path in (
         *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
-        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
+        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/", "nn/utils/rnn.py"),
     )
 )
 _LIFT = torch.ops.aten.lift_fresh.default
@@ -55,11 +56,15 @@ thread = _Thread()
 
 
 class Home(DispatchMode):
-    """Says where the tensors that a call makes from nothing belong. `None` keeps them local."""
+    """Says where the tensors that a call makes from nothing belong. `None` keeps them local.
 
-    def __init__(self, place: Place | None) -> None:
+    `by_default` is its twin for a call with no remote argument, where the mesh is merely active.
+    """
+
+    def __init__(self, place: Place | None, by_default: bool = False) -> None:
         super().__init__()
         self.place = place
+        self.by_default: Home = self if by_default else Home(place, by_default=True)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(op, args, kwargs or {}, self)
@@ -131,8 +136,8 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
                 args, kwargs = _upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
-    if traits.absolute_offsets:
-        key += [handle._offset for handle in handles]
+    if traits.keyed_further:
+        key += [source_of(op), *(handle._offset for handle in handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
         with NoFunctionHooks():
@@ -221,12 +226,21 @@ def _place_for_factory(
         return None
     if arguments.foreign and traits.op is not _LIFT:
         return None
-    frame: Any = sys._getframe(2)
-    while frame is not None:
-        if frame.f_code.co_filename.startswith(_LOCAL_CODE):
-            return None
-        frame = frame.f_back
+    if home is home.by_default and _called_from(_LOCAL_CODE):
+        return None
     return place_in_backward() or home.place
+
+
+def _called_from(files: str | tuple[str, ...]) -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_filename.startswith(files):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _packing() -> bool:
+    """Torch's helpers for packed sequences mix their own index tensors with the user's."""
+    return _called_from(torch.nn.utils.rnn.__file__)
 
 
 def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:
@@ -244,8 +258,12 @@ def _upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) ->
         for leaf in pytree.tree_leaves(value):
             _check_by_value(traits, name, leaf)
 
+    place = place_of(neighbour)
+
     def send(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if isinstance(tensor, Handle) else upload(place_of(neighbour), tensor, "cpu")
+        if isinstance(tensor, Handle):
+            return tensor
+        return upload(place, tensor, "cpu" if tensor.is_cpu else place.mesh.device.type)
 
     return pytree.tree_map_only(torch.Tensor, send, (args, kwargs))  # type: ignore[no-any-return]
 
@@ -267,7 +285,7 @@ def _check_by_value(traits: Traits, name: str, value: Any) -> None:
             f"{label} is a local tensor, and a remote value cannot be written into it; upload it "
             "with distribute(), or bring the value here with fetch_shard()"
         )
-    if (value.dim() and name != traits.by_value) or value.is_meta:
+    if value.is_meta or (value.dim() and name not in traits.by_value and not _packing()):
         raise LocalTensor(
             f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
             "it with distribute(tensor, mesh), or make it inside mesh.activate()"

@@ -11,7 +11,7 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.torch_private import fake_tensor
+from amonarch.protocol.torch_private import fake_tensor, has_fake_kernel
 from amonarch.tensors.arguments import Template
 from amonarch.tensors.fakes import fake, fake_mode, fake_storage, meta_of_fake, undisturbed
 from amonarch.tensors.traits import Traits
@@ -56,6 +56,8 @@ def infer(
     """`None` if only the workers can tell."""
     if not traits.aliases and not traits.outs and not traits.name.startswith("_foreach"):
         return Inferred([Constant(None)], None, {})
+    if traits.custom and not has_fake_kernel(traits.op):
+        return None
     try:
         with fake_mode():
             return _run_fake(traits, template, metas, offsets, scalars)
@@ -65,7 +67,7 @@ def infer(
         raise
     except Exception as error:
         fake_error = error
-    if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.op.namespace != "aten":
+    if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.custom:
         if "no fake impl" in str(fake_error):
             return None
         raise fake_error

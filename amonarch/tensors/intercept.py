@@ -121,7 +121,7 @@ class ActiveMeshMode(TorchFunctionMode):
         mesh = scope.get_active_mesh()
         if mesh is None:
             return NOWHERE.call(function, args, kwargs)
-        return home_of(mesh._place(scope.current().stream)).call(function, args, kwargs)
+        return home_of(mesh._place(scope.current().stream)).by_default.call(function, args, kwargs)
 
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}

@@ -11,8 +11,8 @@ import torch
 
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol.geometry import Dims
-from amonarch.protocol.torch_private import NoFunctionHooks, TensorBase
-from amonarch.tensors import borrow, collectives, transfers
+from amonarch.protocol.torch_private import NoFunctionHooks, TensorBase, allow_foreach
+from amonarch.tensors import borrow, collectives, host_reads, transfers
 from amonarch.tensors.dispatch import dispatch
 from amonarch.tensors.fetch import agreed_value, ready
 from amonarch.tensors.intercept import call_on_handles
@@ -181,3 +181,6 @@ class Tensor(WithOperators):
 
 
 _OURS = ("_ref", "_offset")
+
+allow_foreach(Tensor)
+host_reads.install()

@@ -55,13 +55,13 @@ _OPAQUE_OUTPUTS = {
 
 # Local tensors of any size may be passed for these, as CPU tensors may to a CUDA op.
 _BY_VALUE = {
-    "index": "indices",
-    "_unsafe_index": "indices",
-    "index_put": "indices",
-    "index_put_": "indices",
-    "_index_put_impl_": "indices",
-    "copy_": "src",
-    "_foreach_copy_": "src",
+    **dict.fromkeys(("index", "_unsafe_index"), ("indices",)),
+    **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_"), ("indices",)),
+    **dict.fromkeys(("index_select", "index_add", "index_add_"), ("index",)),
+    **dict.fromkeys(("copy_", "_foreach_copy_"), ("src",)),
+    **dict.fromkeys(
+        ("_ctc_loss", "_ctc_loss_backward"), ("targets", "input_lengths", "target_lengths")
+    ),
 }
 
 _VARYING_TYPES = {
@@ -79,11 +79,12 @@ class Traits:
         self.op = op
         self.name = name
         self.label = str(op)
+        self.custom = op.namespace != "aten"
         self.names = [argument.name for argument in schema.arguments]
         self.composite = is_composite(op)
         self.makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         self.changes_metadata = torch.Tag.inplace_view in op.tags
-        self.by_value = _BY_VALUE.get(name)
+        self.by_value = _BY_VALUE.get(name, ())
         self.positional = op in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor)
         self.unchecked = _OPAQUE_OUTPUTS.get(name, ())
         self.absolute_offsets = (
@@ -92,10 +93,15 @@ class Traits:
         self.varies = {
             argument.name
             for argument in schema.arguments
-            if str(argument.type) in _VARYING_TYPES and name not in _SCALARS_MATTER
+            if str(argument.type) in _VARYING_TYPES
+            and name not in _SCALARS_MATTER
+            and not self.custom
         } - {"dropout_p"} | set(_POSITIONS.get(name, ()))
         self.varies_at = [argument in self.varies for argument in self.names]
-        self.random = torch.Tag.nondeterministic_seeded in op.tags and self.makes_tensors
+        # Few custom ops that draw random numbers say so.
+        seeded = torch.Tag.nondeterministic_seeded in op.tags
+        self.random = self.custom or (seeded and self.makes_tensors)
+        self.keyed_further = self.absolute_offsets or self.custom
 
         aliased = [argument for argument in schema.arguments if argument.alias_info]
         self.writes = {argument.name for argument in aliased if argument.alias_info.is_write}
@@ -114,7 +120,9 @@ class Traits:
 
     def draws(self, bound: dict[str, Any]) -> bool:
         """Attention without dropout must not advance the generator."""
-        return self.random and ("dropout_p" not in self.names or bool(bound.get("dropout_p")))
+        return self.custom or (
+            self.random and ("dropout_p" not in self.names or bool(bound.get("dropout_p")))
+        )
 
 
 def _aliased_by(result: Any, aliased: list[Any]) -> str | None:

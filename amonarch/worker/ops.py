@@ -110,6 +110,9 @@ class Op:
         self, op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Any], seed: Seed
     ) -> Any:
         value = rng.seed_for(self._context.rank, seed)
+        if self.spec.source is not None:  # a user's code, which may run for long
+            with rng.seeded_function(value, self._context.device.type):
+                return op(*args, **kwargs)
         device = self.promised[0].meta.device if self.promised else inputs[0].device.type
         overload = rng.with_generator(op)
         if overload is None:
