@@ -140,6 +140,17 @@ def test_library_ops_that_call_each_other(pair):
     assert_matches_local(pair, thrice(torch.ops.cases.halves), torch.randn(6))
 
 
+def test_ops_inside_a_remote_function(one):
+    @torch.library.custom_op("cases::halve", mutates_args=())
+    def halve(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    x = amonarch.distribute(torch.tensor([3.0]), one)
+    assert amonarch.remote(lambda x: torch.ops.aten.neg(halve(x)))(x).result().item() == -1.5
+    with pytest.raises(amonarch.RequiresGrad, match="autograd formula"):
+        amonarch.remote(lambda x: halve(x.requires_grad_()))(x).result()
+
+
 def test_random_kernel_is_seeded(pair):
     @torch.library.custom_op("cases::noise", mutates_args=())
     def noise(x: torch.Tensor) -> torch.Tensor:

@@ -41,10 +41,9 @@ def test_operator_raises_the_refusal(mesh, one, apply):
     with pytest.raises(amonarch.WrongMesh):
         apply(remote, elsewhere)
     remote.drop()
-    with pytest.raises(amonarch.Dropped):
-        apply(remote, 2)
-    with pytest.raises(amonarch.Dropped):
-        apply(2, remote) if apply is not operator.matmul else remote @ remote
+    for operands in [(remote, remote)] if apply is operator.matmul else [(remote, 2), (2, remote)]:
+        with pytest.raises(amonarch.Dropped):
+            apply(*operands)
 
 
 def test_adding_into_a_local_scalar_is_refused(one):

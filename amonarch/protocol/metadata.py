@@ -123,7 +123,11 @@ def check_plain(tensor: torch.Tensor) -> None:
         kind, remedy = type(tensor).__name__, "take the plain tensor out of it (to_local())"
     else:
         return
-    raise UsageError(
+    raise not_a_handle(kind, remedy)
+
+
+def not_a_handle(kind: str, remedy: str) -> UsageError:
+    return UsageError(
         f"{kind} tensors cannot be handles; {remedy}, or keep the tensor inside a remote "
         "function, behind an OpaqueRef"
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from amonarch.errors import UsageError
-from amonarch.protocol.torch_private import OpOverload, pytree
+from amonarch.errors import RequiresGrad, UsageError
+from amonarch.protocol.torch_private import OpOverload, any_requires_grad, pytree
 
 Kernel = Callable[..., Any]
 
@@ -101,6 +101,11 @@ class ShippedOp:
         kernel = next((self.kernels[key] for key in keys if key in self.kernels), None)
         if kernel is None:
             raise NotImplementedError(f"{self.name} has no kernel for {keys[0]}")
+        if torch.is_grad_enabled() and any_requires_grad(*leaves):
+            raise RequiresGrad(
+                f"{self.name} came to the worker without its autograd formula; to differentiate "
+                "it in a remote function, define it in a module that workers can import"
+            )
         for helper in self.helpers:
             _publish(*helper)
         with torch.no_grad():

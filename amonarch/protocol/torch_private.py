@@ -216,3 +216,10 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
     for_optimizers.append(kind)
     for_clipping.append(kind)
+
+
+def under_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside the wrappers of `vmap`, `grad` and the like."""
+    while _native._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _native._functorch.get_unwrapped(tensor)
+    return tensor

@@ -8,6 +8,7 @@ import torch
 
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Input, Scalar
+from amonarch.protocol.metadata import not_a_handle
 from amonarch.tensors.place import Handle
 from amonarch.tensors.traits import Traits
 
@@ -15,6 +16,7 @@ _NUMBERS = frozenset({int, float, bool, complex})
 _PLAIN = frozenset(
     {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
 )
+_QUANTIZED = {torch.qint8, torch.qint32, torch.quint8, torch.quint4x2, torch.quint2x4}
 
 
 class Arguments:
@@ -92,4 +94,6 @@ class Template:
                     f"this mesh has no device {value}; use mesh.device, which is each rank's own"
                 )
             return torch.device(value.type)
+        if isinstance(value, torch.dtype) and value in _QUANTIZED:
+            raise not_a_handle("quantized", "use torch.fake_quantize_per_tensor_affine()")
         return None if isinstance(value, torch.Generator) else value

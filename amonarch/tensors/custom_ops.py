@@ -191,6 +191,16 @@ class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return load_op, (str(value), source_of(value))
 
 
+def _reduce_for_function(definition: Any) -> tuple[Any, ...]:
+    op = overload_of(definition)
+    return load_op, (str(op), source_of(op))
+
+
+# Remote functions may use ops too. Without these, cloudpickle fails on any that does.
+cloudpickle.Pickler.dispatch_table[CustomOpDef] = _reduce_for_function
+cloudpickle.Pickler.dispatch_table[type(torch.ops)] = lambda _: (getattr, (torch, "ops"))
+
+
 def _ops_named_in(code: types.CodeType | None) -> Iterator[OpOverload]:
     """The Python ops that `code` could reach as `torch.ops.namespace.name`."""
     if code is None:

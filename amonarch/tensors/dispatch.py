@@ -41,7 +41,8 @@ _LOCAL_CODE = tuple(
     _TORCH + path.replace("/", os.sep)
     for path in (
         *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
-        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/", "nn/utils/rnn.py"),
+        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
+        *("nn/utils/rnn.py", "nn/parameter.py"),
     )
 )
 _LIFT = torch.ops.aten.lift_fresh.default

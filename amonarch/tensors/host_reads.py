@@ -79,6 +79,18 @@ def _pad(
     return padded, upload(place_of(data), lengths, "cpu")
 
 
+def _ctc_loss(usual: Any, log_probs: Any, targets: Any, *rest: Any, **kwargs: Any) -> Any:
+    """Torch takes the lengths from the host on any device, and copies them through a pointer."""
+    lengths = rest[:2]
+    if not isinstance(log_probs, Handle) or all(isinstance(given, Handle) for given in lengths):
+        return usual(log_probs, targets, *rest, **kwargs)
+    with local():
+        lengths = tuple(map(torch.as_tensor, lengths))
+    place = place_of(log_probs)
+    sent = [part if isinstance(part, Handle) else upload(place, part, "cpu") for part in lengths]
+    return aten.ctc_loss.Tensor(log_probs, targets, *sent, *rest[2:], **kwargs)
+
+
 def _through_copy(functional: Any) -> StandIn:
     """For an `out=` form that compares storages, or that forgets to write a subclass."""
 
@@ -140,6 +152,8 @@ def install() -> None:
             _replace(getattr(aten, name).default, _refusing(getattr(aten, name).default))
     _replace(aten._pack_padded_sequence.default, _pack)
     _replace(aten._pad_packed_sequence.default, _pad)
+    _replace(aten.ctc_loss.IntList, _ctc_loss)
+    _replace(aten.ctc_loss.Tensor, _ctc_loss)
     _replace(aten._has_compatible_shallow_copy_type.default, _share_memory)
     _replace(aten.matmul.out, _through_copy(aten.matmul.default))
     rank = aten.linalg_matrix_rank

@@ -9,7 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from amonarch.protocol.torch_private import NoSubclassHooks, count_function_modes
+from amonarch.protocol.torch_private import (
+    NoSubclassHooks,
+    count_function_modes,
+    transforms_active,
+    under_transforms,
+)
 from amonarch.tensors import scope
 from amonarch.tensors.dispatch import NOWHERE, home_of
 from amonarch.tensors.place import Handle, place_of
@@ -116,7 +121,9 @@ class ActiveMeshMode(TorchFunctionMode):
                     route = at_home
                 return route(function, args, kwargs or {})
         kwargs = kwargs or {}
-        if (args and isinstance(args[0], torch.Tensor)) or not _is_factory(function, args, kwargs):
+        if not _is_factory(function, args, kwargs):
+            if transforms_active() and (handle := _wrapped_handle(args)) is not None:
+                return home_of(place_of(handle)).call(function, args, kwargs)
             return function(*args, **kwargs)
         mesh = scope.get_active_mesh()
         if mesh is None:
@@ -125,10 +132,26 @@ class ActiveMeshMode(TorchFunctionMode):
 
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+# A tensor among these functions' arguments stands for a number.
+_FROM_NUMBERS = {
+    *(torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.empty_strided),
+    *(torch.arange, torch.rand, torch.randn, torch.randint, torch.randperm),
+}
 
 
 def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
     """Whether a call has no tensor to follow. `torch.tensor([a, b])` only reads its tensors."""
+    if function in _FROM_NUMBERS:
+        return True
+    if args and isinstance(args[0], torch.Tensor):
+        return False
     if function in _FROM_DATA and args:
         return True
     return _find((*args, *kwargs.values()), torch.Tensor) is None
+
+
+def _wrapped_handle(args: Any) -> Handle | None:
+    """Under `vmap` or `grad` a handle shows as a plain tensor, and their rules call factories."""
+    tensor = _find(args, torch.Tensor)
+    inner = None if tensor is None else under_transforms(tensor)
+    return inner if isinstance(inner, Handle) and inner is not tensor else None

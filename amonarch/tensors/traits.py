@@ -59,9 +59,6 @@ _BY_VALUE = {
     **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_"), ("indices",)),
     **dict.fromkeys(("index_select", "index_add", "index_add_"), ("index",)),
     **dict.fromkeys(("copy_", "_foreach_copy_"), ("src",)),
-    **dict.fromkeys(
-        ("_ctc_loss", "_ctc_loss_backward"), ("targets", "input_lengths", "target_lengths")
-    ),
 }
 
 _VARYING_TYPES = {
@@ -105,6 +102,8 @@ class Traits:
 
         aliased = [argument for argument in schema.arguments if argument.alias_info]
         self.writes = {argument.name for argument in aliased if argument.alias_info.is_write}
+        if name == "_fused_adagrad_":  # it only reads these, so they may be local
+            self.writes.discard("state_steps")
         self.outs = {argument.name for argument in schema.arguments if argument.is_out}
         self.overwrites = self.outs | ({"self"} if name in _OVERWRITERS else set())
         self._writes_statistics = name in _SECRET_WRITERS
