@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import amonarch
@@ -42,8 +41,16 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
+def leaves_of(tree):
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [leaf for item in tree for leaf in leaves_of(item)]
+    return [tree]
+
+
 def tensors_in(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def map_tensors(function, value):
@@ -118,7 +125,7 @@ class Case:
                 gradients = self.gradients(result, tensors_in((args, kwargs)), move)
         if self.variant == "inplace":
             assert result is args[0], "an in-place op must return its input"
-        return [result, gradients, tensors_in((args, kwargs))]
+        return leaves_of([result, gradients, tensors_in((args, kwargs))])
 
     @functools.cached_property
     def outs(self):
@@ -161,8 +168,12 @@ def is_random(case):
     return mode.drew
 
 
+def identical(a, b):
+    return a.layout is torch.strided and a.dtype != torch.complex32 and torch.equal(a, b)
+
+
 def compare(handles, fetched, expected, values):
-    leaves = [pytree.tree_leaves(tree) for tree in (handles, fetched, expected)]
+    leaves = map(leaves_of, (handles, fetched, expected))
     for position, (handle, actual, wanted) in enumerate(zip(*leaves, strict=True)):
         if not isinstance(wanted, torch.Tensor):
             assert not values or actual == wanted or (actual != actual and wanted != wanted), (
@@ -175,7 +186,7 @@ def compare(handles, fetched, expected, values):
                 f"not {wanted.dtype} {wanted.shape}"
             )
         assert handle.requires_grad == wanted.requires_grad, f"requires_grad of leaf {position}"
-        if values:
+        if values and not identical(actual, wanted):
             inexact = wanted.is_floating_point() or wanted.is_complex()
             tolerance = TOLERANCE.get(wanted.dtype, 1e-4) if inexact else 0
             torch.testing.assert_close(
@@ -326,6 +337,8 @@ def main():
 
     faulthandler.enable()
     torch.set_num_threads(1)
+    # Every sample seeds, and seeding the absent accelerators is a fifth of the run.
+    torch.manual_seed = torch.default_generator.manual_seed
     started, outcomes, shown = time.monotonic(), [], set()
     for outcome in run(ops[first::step], options):
         outcomes.append(outcome)
