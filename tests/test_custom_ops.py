@@ -197,6 +197,14 @@ def test_importable_op_need_not_pickle(one, tmp_path, monkeypatch):
     assert_matches_local(one, importlib.import_module("locking_ops").shift, torch.randn(3))
 
 
+def test_kernel_added_to_an_importable_op(one, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    write_module(tmp_path, "extended_ops", setup="def other(x): return x * 5", amount="1")
+    module = importlib.import_module("extended_ops")
+    module.shift.register_kernel("cpu", module.other)
+    assert_matches_local(one, module.shift, torch.randn(3))
+
+
 def test_reloaded_module(one, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     x = amonarch.distribute(torch.zeros(1), one)

@@ -172,6 +172,7 @@ def conversions(model, x):
     index = x.argmax() % 3
     plain += [[5, 6, 7][index], len(x), first in x, torch.equal(x, x), torch.allclose(x, x + 1)]
     copies = [torch.as_tensor(x, dtype=torch.float64), x.new_tensor([[1, 2]]), x.new(2).fill_(1)]
+    copies += [torch.tensor([first, 2.0]), torch.tensor([index, index]), torch.tensor([first > 0])]
     return plain, copies, list(x), x[index], x[[0, 2]], x[numpy.array([1, 0])], reversed(x)
 
 
@@ -204,6 +205,22 @@ def test_program_matches_local(pair, program, active):
         pytest.skip("it calls a factory, which needs an active mesh")
     x = torch.randn(6, 4)
     assert_matches_local(pair, program, network(), x, active=active, rtol=1e-4, atol=1e-4)
+
+
+def test_failed_factorization_raises_at_the_call(pair):
+    with pair.activate():
+        for _ in range(3):
+            with pytest.raises(torch.linalg.LinAlgError, match="not positive-definite"):
+                torch.linalg.cholesky(torch.eye(2) * pair.rank("dp"))
+        assert torch.linalg.cholesky(torch.eye(2) * 4).tolist() == [[2, 0], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: x.apply_(abs), lambda x: x.share_memory_(), torch.from_dlpack]
+)
+def test_direct_use_of_memory_is_refused(one, use):
+    with pytest.raises(amonarch.UsageError, match=r"remote function|fetch_shard"):
+        use(amonarch.distribute(torch.ones(2), one))
 
 
 def test_writing_a_saved_tensor_is_noticed(one):
@@ -294,6 +311,27 @@ def test_local_tensors_work_inside_activate(one):
     expected = program()
     with one.activate():
         torch.testing.assert_close(program(), expected)
+
+
+def test_hook_can_save_a_local_tensor(one):
+    local, loaded = torch.randn(3), []
+
+    def hook(grad):
+        file = io.BytesIO()
+        torch.save(local, file)
+        loaded.append(torch.load(io.BytesIO(file.getvalue())))
+
+    x = amonarch.distribute(torch.ones(2), one).requires_grad_()
+    x.register_hook(hook)
+    x.sum().backward()
+    assert_same(loaded, [local])
+
+
+def test_loss_of_transposed_inputs_can_be_viewed(one):
+    def losses(scores, labels):
+        return F.nll_loss(scores, labels.permute(2, 1, 0), reduction="none").view(-1)
+
+    assert_matches_local(one, losses, torch.randn(2, 5, 3, 4), torch.randint(5, (4, 3, 2)))
 
 
 def test_comparing_handles(one):

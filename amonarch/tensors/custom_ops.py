@@ -9,6 +9,7 @@ import io
 import pickle
 import re
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,7 @@ _registered: dict[str, list[tuple[weakref.ref[Any], str, Kernel]]] = {}
 _first_kernels: dict[str, dict[str, Kernel]] = {}
 _imported: dict[str, bytes] = {}
 _redefined: set[str] = set()
+_registered_outside_import: set[str] = set()
 
 
 def _watch_registrations() -> None:
@@ -52,6 +54,8 @@ def _watch_registrations() -> None:
             entries = _registered.setdefault(name, [])
             if any(key == earlier for _, earlier, _ in entries):
                 _redefined.add(name)
+            if not _importing():
+                _registered_outside_import.add(name)
             entries[:] = [*filter(_in_force, entries), (weakref.ref(self), key, fn)]
         return result
 
@@ -59,6 +63,11 @@ def _watch_registrations() -> None:
 
 
 _watch_registrations()
+
+
+def _importing() -> bool:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return any(file.startswith("<frozen importlib") for file in files)
 
 
 def _in_force(entry: Any) -> bool:
@@ -76,14 +85,16 @@ def source_of(op: OpOverload) -> bytes | None:
         return _by_value(op, kernels)
     if name not in _imported:
         _imported[name] = _by_import(op, kernels, None)  # a kernel may refer to its own op
-        if kernels:  # for when importable functions were registered somewhere else
+        if kernels:  # for when it was registered before we watched, and not by an import
             with contextlib.suppress(UsageError):
                 _imported[name] = _by_import(op, kernels, _by_value(op, kernels))
     return _imported[name]
 
 
 def _is_importable(op: OpOverload, kernels: dict[str, Kernel]) -> bool:
-    return not kernels or (op.name() not in _redefined and all(map(_module_of, kernels.values())))
+    if op.name() in _redefined or op.name() in _registered_outside_import:
+        return not kernels
+    return all(map(_module_of, kernels.values()))
 
 
 def _kernels_of(op: OpOverload) -> dict[str, Kernel]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from types import CodeType
 from typing import Any
 
 import torch
@@ -42,9 +43,10 @@ _LOCAL_CODE = tuple(
     for path in (
         *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
         *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
-        *("nn/utils/rnn.py", "nn/parameter.py"),
+        *("nn/parameter.py", "quasirandom.py"),
     )
 )
+_PACKING_CODE = torch.nn.utils.rnn.__file__
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -119,7 +121,9 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
     if traits.composite:  # these arrive whole under inference mode
         return _decompose(op, args, kwargs, home)
     if id(op) in SPECIAL and isinstance(args[0], Handle):
-        return SPECIAL[id(op)](*args, **kwargs)
+        result = SPECIAL[id(op)](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
     if traits.positional and isinstance(args[0], Handle):
         return _select_or_slice(traits, *args)
     arguments = Arguments(traits, args, kwargs)
@@ -227,21 +231,25 @@ def _place_for_factory(
         return None
     if arguments.foreign and traits.op is not _LIFT:
         return None
-    if home is home.by_default and _called_from(_LOCAL_CODE):
-        return None
-    return place_in_backward() or home.place
+    if home is home.by_default:
+        stays_local = _called_from((*_LOCAL_CODE, _PACKING_CODE))
+    else:  # such code may call an op on handles, or be called by a hook during their backward
+        stays_local = _called_from(_LOCAL_CODE, since=Home.call.__code__)
+    return None if stays_local else place_in_backward() or home.place
 
 
-def _called_from(files: str | tuple[str, ...]) -> bool:
+def _called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
     frame: Any = sys._getframe(1)
-    while frame is not None and not frame.f_code.co_filename.startswith(files):
+    while frame is not None and frame.f_code is not since:
+        if frame.f_code.co_filename.startswith(files):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False
 
 
 def _packing() -> bool:
     """Torch's helpers for packed sequences mix their own index tensors with the user's."""
-    return _called_from(torch.nn.utils.rnn.__file__)
+    return _called_from(_PACKING_CODE)
 
 
 def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:

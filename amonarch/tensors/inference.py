@@ -117,7 +117,10 @@ def _run_fake(
             if not isinstance(value, torch.Tensor):
                 results.append(Constant(value))
             elif alias is None:
-                results.append(Output(meta_of_fake(value)))
+                meta = meta_of_fake(value)
+                if traits.contiguous:
+                    meta = Meta.contiguous(meta.shape, meta.dtype, meta.device)
+                results.append(Output(meta))
             else:
                 source = template.names.index(alias)
                 offset = int(value.storage_offset()) - offsets[source]

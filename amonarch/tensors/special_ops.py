@@ -12,15 +12,16 @@ from amonarch.errors import UsageError
 from amonarch.protocol.commands import Restride, fill_arguments
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import call_op
+from amonarch.protocol.torch_private import NoFunctionHooks
 from amonarch.tensors.arguments import Template
 from amonarch.tensors.calls import Invocation, pickled
 from amonarch.tensors.capture import Step, open_capture, refuse_read
 from amonarch.tensors.custom_ops import source_of
 from amonarch.tensors.fetch import agreed_value
 from amonarch.tensors.issue import check_access, common_place, forget_constant, submit
-from amonarch.tensors.place import Handle, Place, local, meta_of, rebind
+from amonarch.tensors.place import Handle, Place, local, meta_of, place_of, rebind
 from amonarch.tensors.plan import wrap_view
-from amonarch.tensors.traits import Traits
+from amonarch.tensors.traits import Traits, traits_of
 
 aten = torch.ops.aten
 
@@ -34,6 +35,16 @@ def item(handle: Handle) -> Any:
     value = agreed_value(handle, "reading a tensor's value (item(), bool(), float())")
     with local():
         return value.item()
+
+
+def check_factorization(info: Handle, *args: Any, **kwargs: Any) -> Any:
+    """Blocks as on a GPU, so that `try: cholesky(a)` works and no garbage gets out."""
+    if open_capture() is not None:
+        return NotImplemented  # an ordinary op, whose failure is reported at close
+    traits = traits_of(aten._linalg_check_errors.default)
+    template = Template(traits, (info, *args), kwargs, place_of(info).mesh.device.type)
+    with NoFunctionHooks():
+        return round_trip(place_of(info), traits, template, [info], [])
 
 
 def set_(handle: Handle, source: Any = None, *view: Any) -> Handle:
@@ -107,16 +118,16 @@ def round_trip(
     return results if len(results) > 1 else results[0]
 
 
-SPECIAL: dict[int, Callable[..., Any]] = {
-    id(op): handler
-    for op, handler in {
-        aten.detach.default: alias,
-        aten.alias.default: alias,
-        aten.lift_fresh.default: alias,
-        aten._local_scalar_dense.default: item,
-        aten.set_.default: set_,
-        aten.set_.source_Tensor: set_,
-        aten.set_.source_Storage: set_,
-        aten.set_.source_Storage_storage_offset: set_,
-    }.items()
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: alias,
+    aten.alias.default: alias,
+    aten.lift_fresh.default: alias,
+    aten._local_scalar_dense.default: item,
+    aten._linalg_check_errors.default: check_factorization,
+    aten.set_.default: set_,
+    aten.set_.source_Tensor: set_,
+    aten.set_.source_Storage: set_,
+    aten.set_.source_Storage_storage_offset: set_,
 }
+#: A handler that returns `NotImplemented` leaves the op to the usual path.
+SPECIAL = {id(op): handler for op, handler in _HANDLERS.items()}

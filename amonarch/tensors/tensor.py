@@ -125,6 +125,27 @@ class Tensor(WithOperators):
             )
         return item(self)
 
+    # `torch.tensor([a, b])` calls these with dispatch to Python switched off.
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if meta_of(self).numel != 1 or self.dtype.is_floating_point or self.dtype.is_complex:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(item(self))
+
+    def _scalar(self) -> Any:
+        if meta_of(self).numel != 1:
+            raise ValueError("only one element tensors can be converted to Python scalars")
+        return item(self)
+
     def tolist(self) -> Any:
         return agreed_value(self, "tolist()").tolist()
 
@@ -178,6 +199,16 @@ class Tensor(WithOperators):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError("a remote tensor has no memory here to share; use fetch_shard()")
+
+    share_memory_ = __dlpack__
+
+    def apply_(self, *args: Any) -> NoReturn:
+        raise UsageError(
+            "a Python function cannot visit a remote tensor's elements from here; "
+            "call apply_() or map_() inside a remote function"
+        )
+
+    map_ = map2_ = apply_  # type: ignore[assignment]
 
 
 _OURS = ("_ref", "_offset")

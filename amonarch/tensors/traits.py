@@ -53,12 +53,17 @@ _OPAQUE_OUTPUTS = {
     "log_sigmoid_forward": (1,),
 }
 
+# Their fake kernels follow the input's layout, which would break a `view()` that works locally.
+_ALWAYS_CONTIGUOUS = {"nll_loss2d_forward"}
+
 # Local tensors of any size may be passed for these, as CPU tensors may to a CUDA op.
 _BY_VALUE = {
     **dict.fromkeys(("index", "_unsafe_index"), ("indices",)),
     **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_"), ("indices",)),
     **dict.fromkeys(("index_select", "index_add", "index_add_"), ("index",)),
     **dict.fromkeys(("copy_", "_foreach_copy_"), ("src",)),
+    **dict.fromkeys(("_foreach_addcmul", "_foreach_addcmul_"), ("scalars",)),
+    **dict.fromkeys(("_foreach_addcdiv", "_foreach_addcdiv_"), ("scalars",)),
 }
 
 _VARYING_TYPES = {
@@ -83,6 +88,7 @@ class Traits:
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.by_value = _BY_VALUE.get(name, ())
         self.positional = op in (torch.ops.aten.select.int, torch.ops.aten.slice.Tensor)
+        self.contiguous = name in _ALWAYS_CONTIGUOUS
         self.unchecked = _OPAQUE_OUTPUTS.get(name, ())
         self.absolute_offsets = (
             name in _ABSOLUTE_OFFSETS or self.changes_metadata or op is torch.ops.aten.view.dtype
