@@ -80,6 +80,14 @@ def test_shape_that_depends_on_the_data(pair):
     assert_matches_local(pair, thrice(positives), torch.randn(9))
 
 
+def test_ops_that_torch_defines_in_python(one):
+    def run(x):
+        torch.ops.prims.collapse_view(x, 0, 1)[4].add_(1)
+        return torch.ops.prims.sin(x)
+
+    assert_matches_local(one, thrice(run), torch.randn(2, 3))
+
+
 def test_wrong_fake_is_reported(one):
     @torch.library.custom_op("cases::liar", mutates_args=())
     def liar(x: torch.Tensor) -> torch.Tensor:

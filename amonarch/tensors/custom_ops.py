@@ -19,7 +19,15 @@ import cloudpickle
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.protocol.op_names import KERNEL_KEYS, Kernel, ShippedOp, find_op, import_op, load_op
+from amonarch.protocol.op_names import (
+    KERNEL_KEYS,
+    Kernel,
+    ShippedOp,
+    find_op,
+    import_op,
+    load_op,
+    unpickle_op,
+)
 from amonarch.protocol.torch_private import (
     CustomOpDef,
     OpOverload,
@@ -82,7 +90,7 @@ def source_of(op: OpOverload) -> bytes | None:
     if _first_kernels.setdefault(name, kernels) != kernels:
         _redefined.add(name)
     if not _is_importable(op, kernels):
-        return _by_value(op, kernels)
+        return pickle.dumps(_Call(unpickle_op, list(sys.path), _by_value(op, kernels)))
     if name not in _imported:
         _imported[name] = _by_import(op, kernels, None)  # a kernel may refer to its own op
         if kernels:  # for when it was registered before we watched, and not by an import

@@ -66,7 +66,8 @@ class Plan:
         )
         single = self.outputs[0] if self.structure is None and self.outputs else None
         self.only_result = single[0] if single and single[1] is None else None
-        self.only_view = single if single and single[1] == 0 and len(metas) == 1 else None
+        plain = len(metas) == 1 and not self.random
+        self.only_view = single if single and single[1] == 0 and plain else None
         # Autograd bumps the versions of what an op returns, but not of lists that it writes.
         self.bumps = bool(self.writes) and not traits.aliases
         effect = self.outputs or self.writes or not traits.aliases
