@@ -1,8 +1,11 @@
 """Ops from `torch.library`, wherever they were defined."""
 
 import importlib
+import shutil
+import subprocess
 import textwrap
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -254,3 +257,26 @@ def test_ops_from_before_amonarch_was_imported(tmp_path):
         """,
     )
     assert result.stdout.split() == ["6.0", "True"], result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_compiled_library(one, tmp_path):
+    source, library = tmp_path / "ops.cpp", tmp_path / "ops.so"
+    source.write_text(
+        """
+        #include <ATen/core/Tensor.h>
+        #include <torch/library.h>
+
+        at::Tensor add_first(const at::Tensor& x) { return x.add(*x.const_data_ptr<float>()); }
+
+        TORCH_LIBRARY(compiled_cases, m) { m.def("add_first(Tensor x) -> Tensor"); }
+        TORCH_LIBRARY_IMPL(compiled_cases, CompositeExplicitAutograd, m) {
+            m.impl("add_first", add_first);
+        }
+        """
+    )
+    root = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
+    subprocess.run(["g++", *flags, source, "-lc10", "-ltorch_cpu", "-o", library], check=True)
+    torch.ops.load_library(library)
+    assert_matches_local(one, thrice(torch.ops.compiled_cases.add_first), torch.randn(3))

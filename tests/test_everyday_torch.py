@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from support import assert_same
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
@@ -367,13 +369,6 @@ def test_default_dtype(one):
     assert_matches_local(one, lambda x: [program(x) for _ in range(3)], torch.arange(3))
 
 
-class Wrapper(torch.Tensor):
-    """Torch knows DTensor and its like by this method."""
-
-    def __tensor_flatten__(self):
-        return [], None
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "convert"),
@@ -401,9 +396,16 @@ def test_sparse_gradients_are_refused_by_name(one):
         table(torch.tensor([1])).sum().backward()
 
 
-def test_wrapper_subclass_is_refused_by_name(one):
-    wrapped = torch.ones(()).as_subclass(Wrapper)
-    with pytest.raises(amonarch.UsageError, match="Wrapper"):
-        amonarch.distribute(wrapped, one)
-    with pytest.raises(amonarch.UsageError, match="Wrapper"):
-        amonarch.distribute(torch.ones(2), one) * wrapped
+def test_dtensor_is_refused_by_name(one):
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
+    try:
+        devices = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        sharded = DTensor.from_local(torch.ones(2), devices)
+        remote = amonarch.distribute(torch.ones(2), one)
+        with pytest.raises(amonarch.UsageError, match="DTensor"):
+            amonarch.distribute(sharded, one)
+        for operands in [(remote, sharded), (sharded, remote)]:
+            with pytest.raises(amonarch.UsageError, match="DTensor"):
+                torch.mul(*operands)
+    finally:
+        torch.distributed.destroy_process_group()
