@@ -176,6 +176,8 @@ def compile_graph(function: Any, examples: Any) -> Any:
     with torch.no_grad():
         graph = make_fx(function, tracing_mode="fake")(*examples)
         return inductor(graph, list(examples))
+
+
 CustomOpDef: Any = torch.library.CustomOpDef
 OpOverloadPacket: Any = torch._ops.OpOverloadPacket
 
