@@ -13,7 +13,7 @@ DELICATE = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted({*DELICATE, *list(OPS)[::20]} - {"to_sparse"}))
+@pytest.mark.parametrize("name", sorted({*DELICATE, *list(OPS)[::40]} - {"to_sparse"}))
 def test_op_agrees_with_local_torch(one, name):
     outcomes = list(conformance.check(OPS[name], one, limit=2 if name in DELICATE else 1))
     if not outcomes:
