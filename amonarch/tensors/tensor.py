@@ -194,7 +194,7 @@ class Tensor(WithOperators):
         raise UsageError(
             "a remote tensor holds no data, so it cannot be pickled or passed to torch.save(). "
             "Bring one rank's values here with fetch_shard() and save those, or have every worker "
-            "save its own shard in a remote function"
+            "write its own shard with amonarch.save()"
         )
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
