@@ -68,9 +68,27 @@ def test_uploads_behind_a_slow_op_are_held_back(one, tmp_path):
         gate.hold(one.rank())
         producer.start()
         eventually(lambda: blocked_in_the_window(producer))
-        assert len(uploads) <= WINDOW_BYTES // chunk.nbytes + 1
+        assert len(uploads) <= WINDOW_BYTES // chunk.nbytes + 2
     producer.join()
     assert amonarch.inspect(uploads) == [1] * 10
+
+
+def test_a_producer_slower_than_the_timer_is_held_back_too(one, tmp_path, monkeypatch):
+    monkeypatch.setattr("amonarch.controller.ledger.WINDOW_COMMANDS", 20)
+    total = amonarch.distribute(torch.zeros(1), one)
+
+    def produce():
+        for _ in range(100):
+            total.add_(1.0)
+            one._world.controller.flush_due()
+
+    producer = threading.Thread(target=produce)
+    with Gate(tmp_path) as gate:
+        gate.hold(total)
+        producer.start()
+        eventually(lambda: blocked_in_the_window(producer))
+    producer.join()
+    assert total.item() == 100
 
 
 def test_threads_can_issue_side_by_side(mesh):

@@ -48,6 +48,8 @@ class Controller:
         self._control_idents = itertools.count(-2, -1)
         self._epoch = 0
         self._flushing = False
+        #: Lanes whose window was full after a flush. The next command for one waits first.
+        self._crowded: set[Lane] = set()
 
     def coords_of(self, rank: int) -> str:
         return ", ".join(f"{name}={at}" for name, at in self.layout.coords(rank).items())
@@ -65,6 +67,8 @@ class Controller:
         outbox = self._outbox
         with self._lock:
             if lane is not outbox.lane:
+                if lane in self._crowded:
+                    self._wait_for_room(lane)
                 self.check_open()
                 outbox.turn_to(lane)
                 self.network.work_pending()
@@ -72,7 +76,6 @@ class Controller:
             outbox.room -= 1
             if outbox.room <= 0:
                 self._flush(steady=True)
-                self._wait_for_room(lane)
 
     def submit(self, entries: Sequence[Entry], future: Future[Any] | None = None) -> None:
         """Issues all of `entries` in one batch. `future` gets the answers to their fetches."""
@@ -86,6 +89,8 @@ class Controller:
         """`askers` maps the positions of fetches to the futures that wait for them."""
         outbox = self._outbox
         with self._lock:
+            for lane in self._crowded and self._crowded.intersection(e.lane for e in entries):
+                self._wait_for_room(lane)
             self.check_open()
             with Uninterrupted():
                 parts: dict[Future[Any], dict[int, Sequence[int]]] = {}
@@ -101,8 +106,6 @@ class Controller:
                     self.network.work_pending()
                     return
                 self._send_batches(steady=not askers)
-            for lane in {entry.lane for entry in entries}:
-                self._wait_for_room(lane)
 
     def future(self, finish: Callable[[Answers], T]) -> Future[T]:
         """A future of `finish(answers)`, with one dict from rank to answer for each fetch."""
@@ -158,6 +161,7 @@ class Controller:
             if runs and self.closed is None:
                 for run in runs:
                     self._ledger.sent(run)
+                self._crowded.update(filter(self._ledger.window_is_full, {r.lane for r in runs}))
                 for ranks, batch in batches(runs, self._epoch):
                     self.network.send(ranks, batch)
         finally:
@@ -166,6 +170,7 @@ class Controller:
     def _wait_for_room(self, lane: Lane) -> None:
         while self._ledger.window_is_full(lane):
             self._window.wait()
+        self._crowded.discard(lane)
 
     def received(
         self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Printed
