@@ -7,6 +7,8 @@ from amonarch.checkpoint.loading import load
 from amonarch.checkpoint.manifest import CheckpointError
 from amonarch.checkpoint.saving import save
 from amonarch.controller.future import Future
+from amonarch.debugger.api import Debugger
+from amonarch.debugger.sessions import DebugSession
 from amonarch.errors import (
     AmonarchError,
     Borrowed,
@@ -50,6 +52,8 @@ __all__ = [
     "Borrowed",
     "CheckpointError",
     "Compiled",
+    "DebugSession",
+    "Debugger",
     "DeviceMesh",
     "Dropped",
     "Future",

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import pickle
 import types
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 
@@ -105,6 +106,7 @@ class RemoteException(AmonarchError):
     rank: int
     exception: BaseException
     _text: str
+    _post_mortem: Callable[[], Any] | None = None
 
     def __new__(cls, text: str, rank: int, exception: BaseException) -> RemoteException:
         original: Any = type(exception)
@@ -131,6 +133,15 @@ class RemoteException(AmonarchError):
 
     def __str__(self) -> str:
         return self._text
+
+    def post_mortem(self) -> Any:
+        """A `Future` of a `DebugSession` in the frame that raised, while the worker keeps it."""
+        if self._post_mortem is None:
+            raise UsageError(
+                "this error has no mesh to ask: it was copied, or raised at close. "
+                "Await the failed work and call post_mortem() on the error that this raises"
+            )
+        return self._post_mortem()
 
     def __repr__(self) -> str:
         return f"RemoteException(rank={self.rank}, exception={self.exception!r})"

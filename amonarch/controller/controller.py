@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from amonarch.controller.failures import Failures, error_for
-from amonarch.controller.future import Future, settle
+from amonarch.controller.future import BLOCKED_POLL, Future, is_awaited, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
-from amonarch.controller.outbox import Entry, Lane, Outbox, batches
+from amonarch.controller.observer import Observer
+from amonarch.controller.outbox import Entry, Lane, Outbox, Run, batches
 from amonarch.controller.output import Output
 from amonarch.controller.sites import Site
-from amonarch.errors import AmonarchError, MeshClosed
+from amonarch.errors import AmonarchError, MeshClosed, RemoteException
 from amonarch.protocol.commands import AbortGroup, AnyCommand, Fetch, Message, PeerLost
+from amonarch.protocol.debugging import Event
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import LOST, Answer, Failed, Failure, GroupBroken, Printed, Progress
 
@@ -39,6 +43,11 @@ class Controller:
         self.network = network
         self.new_id = itertools.count().__next__
         self.closed: str | None = None
+        self.observer = Observer()
+        #: While a trace is on, gets the runs of each flush and the time when it began.
+        self.on_sent: Callable[[list[Run], int], None] | None = None
+        self._ended = False
+        self._held_back = 0
         self._lock = threading.RLock()
         self._window = threading.Condition(self._lock)
         self._outbox = Outbox()
@@ -117,23 +126,40 @@ class Controller:
                 raise self._error_for(outcome.failure)
             return finish(list(outcome.answers.values()))
 
-        return Future(conclude)
+        return Future(conclude, self._while_blocked)
 
     def ask(
         self,
         ranks: Sequence[int],
         message: Callable[[int], Message],
         finish: Callable[[Answers], T],
+        *,
+        while_closing: bool = False,
     ) -> Future[T]:
         """Sends a message that overtakes queued work, and that each rank answers."""
         future = self.future(finish)
         with self._lock, Uninterrupted():
-            self.check_open()
+            if self._ended or not while_closing:
+                self.check_open()
             self._send_batches(steady=False)
             ident = next(self._control_idents)
             self._deliver(self._ledger.asked(Question(future, {ident: ranks})))
             self.network.send(ranks, message(ident))
         return future
+
+    def site_of(self, rank: int, ident: int) -> Site | None:
+        with self._lock:
+            return self._ledger.site_of(rank, ident)
+
+    def is_awaited(self) -> bool:
+        """Whether some thread or task is waiting for the workers."""
+        with self._lock:
+            waiting = self._held_back > 0 or self.closed is not None
+            return waiting or any(map(is_awaited, self._ledger.askers()))
+
+    def _while_blocked(self, future: Future[Any]) -> None:
+        with self._lock:
+            self.observer.blocked(lambda: self._ledger.holding_up(future))
 
     def flush_due(self) -> bool:
         """Sends what is pending, for the network's timer. False if there was no work."""
@@ -159,24 +185,36 @@ class Controller:
         try:
             runs = self._outbox.take(steady=steady)
             if runs and self.closed is None:
+                began = time.time_ns() if self.on_sent else 0
                 for run in runs:
                     self._ledger.sent(run)
                 self._crowded.update(filter(self._ledger.window_is_full, {r.lane for r in runs}))
                 for ranks, batch in batches(runs, self._epoch):
                     self.network.send(ranks, batch)
+                if self.on_sent:
+                    self.on_sent(runs, began)
         finally:
             self._flushing = False
 
     def _wait_for_room(self, lane: Lane) -> None:
         while self._ledger.window_is_full(lane):
-            self._window.wait()
+            self._held_back += 1
+            try:
+                self._window.wait(BLOCKED_POLL)
+                self.observer.blocked(lambda: self._ledger.filling(lane))
+            finally:
+                self._held_back -= 1
         self._crowded.discard(lane)
 
     def received(
-        self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Printed
+        self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Printed | Event
     ) -> None:
         if isinstance(reply, Printed):
             self._output.add(rank, reply)
+            return
+        if isinstance(reply, Event):
+            self._output.write_all()
+            self.observer.received(rank, reply)
             return
         with self._lock:
             if isinstance(reply, Answer):
@@ -197,28 +235,33 @@ class Controller:
             self._deliver(self._ledger.worker_lost(failure))
             self._window.notify_all()
             self.network.send(self.layout.ranks, PeerLost(failure))
+        self.observer.lost(rank, lambda: self._error_for(failure))
 
     def refuse_more(self, why: str) -> None:
         """Sends what is pending, and makes later use raise `MeshClosed`."""
         with self._lock:
-            if self.closed is None:
-                self._flush(steady=False)
-                self.closed = why
+            if self.closed is not None:
+                return
+            self._flush(steady=False)
+            self.closed = why
+        self.observer.closing()
 
     def stopped(self, why: str) -> None:
         """No reply will come any more."""
         self._output.write_all()
         with self._lock:
-            self.closed = self.closed or why
+            self.closed, self._ended = self.closed or why, True
             self._outbox.take(steady=False)
             for question in self._ledger.closed():
                 settle(question.asker, MeshClosed(why))
             self._window.notify_all()
+        self.observer.stopped(why)
 
     def disown(self) -> None:
         """In a forked child, where the lock's holder may not exist."""
         self._lock = threading.RLock()
         self._outbox.lane = None
+        self.observer, self._ended = Observer(), True
         self.closed = "this process was forked from the mesh's owner; use the mesh in the parent"
 
     def raise_unseen(self) -> None:
@@ -238,7 +281,10 @@ class Controller:
         with self._lock:
             self._note(failure)  # a peer may have passed it on before its own rank reported it
             site = self._failures.reveal(failure)
-        return error_for(failure, site, self.coords_of(failure.rank))
+        error = error_for(failure, site, self.coords_of(failure.rank))
+        if isinstance(error, RemoteException):
+            error._post_mortem = functools.partial(self.observer.post_mortem, failure)
+        return error
 
     def _deliver(self, questions: list[Question]) -> None:
         if questions:

@@ -15,6 +15,8 @@ from amonarch.controller.task_modes import parked
 
 T = TypeVar("T")
 
+BLOCKED_POLL = 0.25
+
 _log = logging.getLogger("amonarch")
 _PENDING: Any = object()
 _CANCELLED: Any = object()
@@ -28,12 +30,12 @@ class Future(Generic[T]):
     """
 
     def __init__(
-        self, finish: Callable[[Any], T], before_blocking: Callable[[], None] | None = None
+        self, finish: Callable[[Any], T], while_blocked: Callable[[Future[Any]], None] | None = None
     ):
         # `finish` turns the outcome into a result or an error. It runs in the consumer's thread,
         # so a failure counts as seen only when somebody looks.
         self._finish: Callable[[Any], T] | None = finish
-        self._before_blocking = before_blocking
+        self._while_blocked = while_blocked
         self._before_waiting: Callable[[], None] | None = None
         self._outcome: Any = _PENDING
         self._value: Any = None
@@ -146,10 +148,9 @@ class Future(Generic[T]):
                 if not settled.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
                     raise TimeoutError(f"no result after {timeout} s; the work goes on")
                 return
-            while self._outcome is _PENDING:
-                if self._before_blocking is not None:
-                    self._before_blocking()
-                settled.acquire(timeout=0.25)
+            while not settled.acquire(timeout=BLOCKED_POLL) and self._outcome is _PENDING:
+                if self._while_blocked is not None:
+                    self._while_blocked(self)
         finally:
             self.remove_done_callback(settled)
 
@@ -163,9 +164,19 @@ def on_settled(future: Future[Any], notify: Callable[[], None]) -> None:
     future._listen(notify, notify)
 
 
+def is_awaited(future: Future[Any]) -> bool:
+    return bool(future._listeners)
+
+
 def combine(parts: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:
     """A future of `finish` applied to the results of all `parts`."""
-    whole: Future[T] = Future(lambda _: finish([part.result() for part in parts]))
+
+    def while_blocked(_: Future[Any]) -> None:
+        for part in parts:
+            if part._while_blocked is not None and not part.done():
+                part._while_blocked(part)
+
+    whole: Future[T] = Future(lambda _: finish([part.result() for part in parts]), while_blocked)
 
     def check() -> None:
         if all(part.done() for part in parts):

@@ -99,11 +99,33 @@ class Ledger:
 
     def site_of(self, rank: int, ident: int) -> Site | None:
         """Known until the rank reports that it is past the command."""
-        for backlog in self._backlogs[rank].values():
+        return self._find(rank, ident)[1]
+
+    def _find(self, rank: int, ident: int) -> tuple[str | None, Site | None]:
+        for stream, backlog in self._backlogs[rank].items():
             for span in backlog.spans:
                 if 0 <= ident - span.first < len(span.sites):
-                    return span.sites[ident - span.first]
-        return None
+                    return stream, span.sites[ident - span.first]
+        return None, None
+
+    def askers(self) -> list[Any]:
+        """Those who wait for work, rather than for a control message."""
+        return [question.asker for ident, question in self._questions.items() if ident >= 0]
+
+    def holding_up(self, asker: Any) -> list[tuple[int, str | None]]:
+        """The ranks and streams that owe `asker` an answer. No stream means a pipe."""
+        return [
+            (rank, self._find(rank, ident)[0])
+            for ident, question in self._questions.items()
+            if ident >= 0 and question.asker is asker
+            for rank in question.parts[ident]
+            if rank not in question.answers[ident]
+        ]
+
+    def filling(self, lane: Lane) -> list[tuple[int, str | None]]:
+        """The ranks on which the lane's window is full."""
+        backlogs = {rank: self._backlogs[rank].get(lane.stream) for rank in lane.ranks}
+        return [(rank, lane.stream) for rank, log in backlogs.items() if log and log.full]
 
     def asked(self, question: Question) -> list[Question]:
         for rank, failure in self.lost.items():

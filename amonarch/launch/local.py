@@ -45,6 +45,7 @@ def local_mesh(
     """A mesh of worker processes on this machine, with the given dimensions.
 
     `threads` is each worker's number of torch threads; by default, its share of the cores.
+    A command that runs for `stall_after` seconds is explained on the `amonarch` logger.
     A stopped worker counts as lost after `lost_after` seconds.
     """
     gpus = torch.cuda.device_count()
@@ -65,7 +66,9 @@ def local_mesh(
         if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
             raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
     kind = kind or ("cuda" if gpus >= size else "cpu")
-    launcher = _LocalLauncher(size, kind, threads or max(1, _cores() // size), lost_after)
+    launcher = _LocalLauncher(
+        size, kind, threads or max(1, _cores() // size), lost_after, stall_after
+    )
     return Opening(Shell(layout, launcher, lost_after), kind)
 
 
@@ -76,12 +79,15 @@ def _cores() -> int:
 class _LocalLauncher:
     """Sockets, stores and logs live in a directory that only this user can enter."""
 
-    def __init__(self, size: int, device: str, threads: int, lost_after: float) -> None:
+    def __init__(
+        self, size: int, device: str, threads: int, lost_after: float, stall_after: float
+    ) -> None:
         self._config = {
             "size": size,
             "device": device,
             "threads": threads,
             "heartbeat": min(0.25, lost_after / 8),
+            "stall_after": stall_after,
             "controller": os.getpid(),
             "path": [os.path.abspath(entry) for entry in sys.path],
         }

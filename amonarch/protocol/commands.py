@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from amonarch.protocol.debugging import Request
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken, Origin
@@ -458,4 +459,4 @@ def flatten_returns(returned: Any) -> list[Any]:
     return [leaf for item in returned for leaf in flatten_returns(item)]
 
 
-Message = Batch | AskStatus | PeerLost | AbortGroup | Exit
+Message = Batch | AskStatus | PeerLost | AbortGroup | Exit | Request

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -12,6 +13,11 @@ import torch
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
+from amonarch.debugger import stacks
+from amonarch.debugger.api import Debugger
+from amonarch.debugger.desk import Desk
+from amonarch.debugger.stacks import Stacks
+from amonarch.debugger.trace import Trace
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import AskStatus, Coordinate, Variation
 from amonarch.protocol.geometry import Dims, Layout
@@ -31,6 +37,7 @@ class World:
     def __init__(self, controller: Controller, device: str) -> None:
         self.controller = controller
         self.device = torch.device(device)
+        self.desk = Desk(controller)
         self._meshes: dict[Layout, DeviceMesh] = {}
 
     def mesh(self, layout: Layout) -> DeviceMesh:
@@ -169,6 +176,23 @@ class DeviceMesh:
             return [RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks]
 
         return self._world.controller.ask(layout.ranks, AskStatus, finish)
+
+    @property
+    def debugger(self) -> Debugger:
+        """Talks to the ranks that are paused at a `breakpoint()`."""
+        return Debugger(self._world.desk.sessions, self._layout)
+
+    def stacks(self) -> Future[Stacks]:
+        """The Python stack of every busy stream, as text, with equal ones merged."""
+        return stacks.stacks(self._world.controller, self._layout.ranks)
+
+    def interrupt(self) -> Future[list[int]]:
+        """Raises `KeyboardInterrupt` in the remote functions now running. Gives their ranks."""
+        return stacks.interrupt(self._world.controller, self._layout.ranks)
+
+    def trace(self, path: str | os.PathLike[str]) -> Trace:
+        """Use with `async with` or `with`. Writes a trace of the block that Perfetto opens."""
+        return Trace(self._world.controller, self._layout.ranks, path)
 
     def close(self) -> Future[None]:
         """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""

@@ -11,8 +11,12 @@ from typing import Any
 
 import torch
 
+from amonarch.protocol.debugging import Event
 from amonarch.protocol.objects import pickle_error
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
+from amonarch.worker.debug.channel import Switchboard
+from amonarch.worker.debug.remains import Remains
+from amonarch.worker.debug.runner import Runner
 from amonarch.worker.devices import Device
 from amonarch.worker.groups import Group, Groups
 from amonarch.worker.poison import Poison
@@ -29,8 +33,11 @@ class Shared:
     size: int
     device: Device
     groups: Groups
-    reply: Callable[[Reply], None]
+    reply: Callable[[Reply | Event], None]
     forward_output: Callable[..., None]
+    board: Switchboard
+    stall_after: float
+    remains: Remains = field(default_factory=Remains)
     env: dict[int, Any] = field(default_factory=dict)
     poison: Poison = field(default_factory=Poison)
     turnstile: Turnstile = field(default_factory=Turnstile)
@@ -56,6 +63,7 @@ class Context:
         self.replay: int | None = None
         self.epoch = 0
         self.running: str | None = None
+        self.runner = Runner(stream)
         self.generator = functools.cache(torch.Generator)
         self.hosted_groups: dict[tuple[int, ...], Any] = {}
         self.channels: dict[Group, Any] = {}
@@ -72,6 +80,7 @@ class Context:
         text, exception = format_error(error), pickle_error(error)
         failure = Failure(self.ident, self.step, self.rank, text, exception, self.origin)
         self.first_failure = self.first_failure or failure
+        self.shared.remains.keep(self.ident, self.step, self.stream, error)
         self.shared.reply(Failed(failure))
         return failure
 

@@ -105,7 +105,7 @@ def _call(
     seeded = rng.seeded_function(seed, context.device.type)
     try:
         with contextlib.nullcontext() if command.seed == NO_SEED else seeded, _modes(command.modes):
-            result = target(*args, **kwargs)
+            result = context.runner.run(target, args, kwargs)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
         written += [slots[position] for position in stray]

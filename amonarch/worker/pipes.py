@@ -19,13 +19,15 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from amonarch.protocol.commands import ClosePipe, Collect, OpenPipe, PipeClaim, PipeSend
+from amonarch.protocol.debugging import Prompted, Resumed
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import pickle_error
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
 from amonarch.worker import rng
 from amonarch.worker.context import Context
+from amonarch.worker.debug.channel import Relay
 from amonarch.worker.functions import Bundle, Function, keep_promise
-from amonarch.worker.producer import Ended, Message, Start, Taken
+from amonarch.worker.producer import FOR_DEBUGGER, Ended, Message, Start, Taken
 
 UNREAD_BYTES = 256 << 20
 _CLOSING_PATIENCE = 60.0
@@ -63,6 +65,9 @@ class _Producer:
         self._was_sent_to = False
         self._closing = False
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._relay = Relay(
+            context.shared.board, lambda line: self._outgoing.put(FOR_DEBUGGER + pickle.dumps(line))
+        )
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, start: Start) -> None:
@@ -151,11 +156,14 @@ class _Producer:
                 with self._changed:
                     if isinstance(message, Taken):
                         self._unread_bytes -= message.nbytes
+                    elif isinstance(message, Prompted | Resumed):
+                        self._relay.pass_on(message)
                     else:
                         self._messages.append(message)
                         self._match()
                     self._changed.notify_all()
             self.end(message)
+        self._relay.close()
 
     def _write(self, connection: Connection, reader: threading.Thread) -> None:
         with contextlib.suppress(OSError):

@@ -16,10 +16,13 @@ import torch
 from amonarch.protocol import opaque
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
+from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Crashed, Hello, Reply
 from amonarch.protocol.versions import versions
 from amonarch.transport import Link, map_shared
 from amonarch.worker.context import Shared
+from amonarch.worker.debug import preempt, runner
+from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.devices import Cpu, Cuda
 from amonarch.worker.groups import Groups
 from amonarch.worker.output import Output
@@ -36,6 +39,7 @@ class Settings:
     threads: int
     heartbeat: float
     memory: int | None
+    stall_after: float = 60.0
 
 
 class Process:
@@ -52,8 +56,20 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
         groups = Groups(rank, device, settings.directory)
+        board = Switchboard(self._reply_after_output)
+        runner.install(board)
+        preempt.make_sleep_preemptible()
         self._worker = Worker(
-            Shared(rank, settings.size, device, groups, self._reply, self._output.forward)
+            Shared(
+                rank,
+                settings.size,
+                device,
+                groups,
+                self._reply,
+                self._output.forward,
+                board,
+                settings.stall_after,
+            )
         )
 
     def run(self) -> None:
@@ -65,9 +81,13 @@ class Process:
             self._reply(Crashed(traceback.format_exc()))
             signal.pause()  # until the controller has read that, and ends us
 
-    def _reply(self, reply: Reply) -> None:
+    def _reply(self, reply: Reply | Event) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
         self._link.send(*encode(reply))
+
+    def _reply_after_output(self, reply: Reply | Event) -> None:
+        self._output.forward()
+        self._reply(reply)
 
     def _wake_to_flush(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -86,6 +106,7 @@ class Process:
                 next_heartbeat = now + self._settings.heartbeat
                 self._output.forward(flush=False)
                 self._worker.report_progress()
+                self._worker.inspector.tick()
                 if opaque.wants_collection:
                     opaque.wants_collection = False
                     gc.collect()

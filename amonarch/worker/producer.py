@@ -19,10 +19,16 @@ import torch
 from amonarch.protocol import opaque
 from amonarch.protocol.commands import FunctionSpec
 from amonarch.protocol.data import Data
+from amonarch.protocol.debugging import Kind, Prompted, Resumed
 from amonarch.protocol.objects import fill, lift, pickle_error
 from amonarch.protocol.replies import Failure
 from amonarch.worker.context import format_error
+from amonarch.worker.debug import runner
+from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.functions import Function
+
+#: Marks a payload for the debugger. A pickle never starts with it.
+FOR_DEBUGGER = b"?"
 
 
 class Start(NamedTuple):
@@ -108,16 +114,18 @@ class ProducerPipe:
             while True:
                 yield self.recv()
 
-    def _post(self, message: Message | Ended | Taken) -> None:
+    def _post(self, message: Message | Ended | Taken | Prompted | Resumed) -> None:
         payload = pickle.dumps(message, protocol=5)
         with self._sending:
             self._connection.send_bytes(payload)
 
-    def _listen(self) -> None:
+    def _listen(self, board: Switchboard) -> None:
         try:
             while True:
                 payload = self._connection.recv_bytes()
-                if payload.isdigit():  # closed, after asking for this many messages in all
+                if payload.startswith(FOR_DEBUGGER):
+                    board.deliver(pickle.loads(payload.removeprefix(FOR_DEBUGGER)))
+                elif payload.isdigit():  # closed, after asking for this many messages in all
                     self._inbox.put(b"")
                     self._wanted = int(payload)
                     self._room.release()
@@ -129,21 +137,31 @@ class ProducerPipe:
             os.killpg(0, signal.SIGKILL)  # the worker is gone; so go, with any children
 
 
+def _produce(function: Any, pipe: ProducerPipe, args: Any, kwargs: Any) -> None:
+    result = function(pipe, *args, **kwargs)
+    if inspect.isgenerator(result):
+        for value in result:
+            pipe.send(value)
+
+
 def main(descriptor: int) -> None:
     opaque.in_worker = True
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     start: Start = pickle.loads(connection.recv_bytes())
     pipe = ProducerPipe(connection, start)
-    threading.Thread(target=pipe._listen, name="amonarch-pipe", daemon=True).start()
+    board, producing = (
+        Switchboard(pipe._post),
+        runner.Runner(f"pipe {start.function.name}", Kind.PIPE),
+    )
+    runner.install(board)
+    runner.bind(producing)
+    threading.Thread(target=pipe._listen, args=[board], name="amonarch-pipe", daemon=True).start()
     ended = Ended()
     try:
         torch.default_generator.manual_seed(start.seed)
         args, kwargs = fill(*start.arguments)
-        result = Function(start.function).load()(pipe, *args, **kwargs)
-        if inspect.isgenerator(result):
-            for value in result:
-                pipe.send(value)
+        producing.run(_produce, (Function(start.function).load(), pipe, args, kwargs), {})
     except (_Closed, _NoMore):
         pass
     except _Upstream as upstream:

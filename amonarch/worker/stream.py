@@ -12,7 +12,8 @@ from typing import Any
 from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.replies import Crashed
 from amonarch.worker.context import Context, Shared
-from amonarch.worker.handlers import execute
+from amonarch.worker.debug import runner
+from amonarch.worker.replay import Execute
 
 
 class Stream:
@@ -27,6 +28,7 @@ class Stream:
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._work.put(lambda: shared.device.open_stream(name))
+        self._work.put(lambda: runner.bind(self.context.runner))
         self.thread = self._serve(self._work, f"stream {name}")
         if shared.device.asynchronous:
             self._serve(self._events, f"events of stream {name}")
@@ -43,8 +45,10 @@ class Stream:
             return op.spec.name if op else None
         return None if command is None else self.context.running or type(command).__name__
 
-    def enqueue(self, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]) -> None:
-        self._work.put(functools.partial(self._run, epoch, first, nbytes, commands))
+    def enqueue(
+        self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]
+    ) -> None:
+        self._work.put(functools.partial(self._run, execute, epoch, first, nbytes, commands))
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Calls back when all that is queued now has finished."""
@@ -62,7 +66,9 @@ class Stream:
         thread.start()
         return thread
 
-    def _run(self, epoch: int, first: int, nbytes: int, commands: list[Any]) -> None:
+    def _run(
+        self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[Any]
+    ) -> None:
         context, env = self.context, self._shared.env
         context.epoch, context.ident = epoch, first
         # Popped as they run, so that an upload's data is freed with its tensor.

@@ -95,7 +95,7 @@ class Supervisor:
             _redirect(2, f"{prefix}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             sys.stdout.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
             numpy.random.seed()
-            names = ("size", "directory", "device", "threads", "heartbeat", "memory")
+            names = ("size", "directory", "device", "threads", "heartbeat", "memory", "stall_after")
             shared = {name: config[name] for name in names}
             Process(Settings(rank, address=config["addresses"][rank], **shared)).run()
         except BaseException:

@@ -22,6 +22,7 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.replies import Answer, Drained, Progress
 from amonarch.worker import pipes
 from amonarch.worker.context import Shared
+from amonarch.worker.debug.inspector import Inspector
 from amonarch.worker.stream import Stream
 
 # An eighth of the controller's window: often enough to keep it open, and rare enough to be free.
@@ -34,6 +35,7 @@ class Worker:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._streams: dict[str, Stream] = {}
+        self.inspector = Inspector(shared, self._streams, self._after_streams)
         self._unreported_commands = 0
         self._unreported_bytes = 0
 
@@ -44,8 +46,9 @@ class Worker:
             case Batch():
                 if shared.device.asynchronous:
                     shared.turnstile.admit(message, shared.rank, shared.device.type)
+                execute = self.inspector.execute
                 for name, first, nbytes, commands in message.runs:
-                    self._stream(name).enqueue(message.epoch, first, nbytes, commands)
+                    self._stream(name).enqueue(execute, message.epoch, first, nbytes, commands)
             case AskStatus():
                 self._after_streams(
                     lambda: shared.reply(Answer(message.ident, self._status())), _STATUS_PATIENCE
@@ -56,6 +59,8 @@ class Worker:
                 shared.groups.abort(message)
             case Exit():
                 self._after_streams(self._drained, None)
+            case _:
+                self.inspector.handle(message)
 
     def report_progress(self) -> None:
         self._unreported_commands = self._unreported_bytes = 0
@@ -90,6 +95,7 @@ class Worker:
         threading.Thread(target=wait, name="amonarch-waiter", daemon=True).start()
 
     def _drained(self) -> None:
+        self._shared.remains.release()
         self._shared.env.clear()  # closes the files that users' objects hold
         pipes.finish_closing()
         self._shared.forward_output(final=True)

@@ -1,0 +1,5 @@
+import sys
+
+from amonarch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,18 @@
+"""The `amonarch` command."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from amonarch.cli import attach
+from amonarch.protocol.versions import VERSION
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="amonarch", description="Tools for amonarch programs.")
+    parser.add_argument("--version", action="version", version=f"amonarch {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    attach.add_commands(commands)
+    options = parser.parse_args(arguments)
+    return int(options.run(options))

@@ -1,0 +1,1 @@
+"""The controller's side of debugging: sessions, consoles, stall reports and traces."""

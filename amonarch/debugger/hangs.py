@@ -1,0 +1,142 @@
+"""Explains a stall once, and refuses a wait that could never end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from amonarch.controller.future import Future
+from amonarch.debugger.sessions import DebugSession, Sessions, held_by
+from amonarch.debugger.stacks import Place, Survey, ask_each, collect, describe_busy, waits_on
+from amonarch.errors import MeshClosed, WouldDeadlock
+from amonarch.protocol.debugging import Activity, AskActivity, Stalled
+
+_log = logging.getLogger("amonarch")
+_ANSWER_PATIENCE = 5.0
+_REMEMBERED = 1000
+# A task on another thread gets this long to show that it is answering pauses.
+_GRACE = 0.5
+
+
+class Stalls:
+    def __init__(self, table: Sessions) -> None:
+        self._table = table
+        self._lock = threading.Lock()
+        self._reports: dict[tuple[int, str], Stalled] = {}
+        self._looking = False
+        self._warned: dict[int, None] = {}
+
+    def report(self, rank: int, stalled: Stalled) -> None:
+        with self._lock:
+            if stalled.ident not in self._warned:
+                self._reports[rank, stalled.stream] = stalled
+                if not self._looking:
+                    self._looking = True
+                    threading.Thread(target=self._look, name="amonarch-stall", daemon=True).start()
+
+    def _look(self) -> None:
+        with contextlib.suppress(MeshClosed):
+            while True:
+                with self._lock:
+                    reports, self._reports = self._reports, {}
+                    self._looking = bool(reports)
+                if not reports:
+                    return
+                survey = collect(ask_each(self._table.controller, AskActivity), _ANSWER_PATIENCE)
+                self._explain(survey, reports)
+
+    def _explain(self, survey: Survey, reports: dict[tuple[int, str], Stalled]) -> None:
+        after = next(iter(reports.values())).after
+        # Time spent behind a pause does not count, even once the pause is over.
+        paused = self._table.held(within=after)
+        busy = [
+            (rank, activity)
+            for rank, activities in survey.items()
+            for activity in activities
+            if not waits_on(survey, [(rank, activity.stream)], paused)
+        ]
+        stalled: list[Place] = [
+            (rank, activity.stream)
+            for rank, activity in busy
+            if (report := reports.get((rank, activity.stream)))
+            and report.ident == activity.ident
+            and activity.ident not in self._warned
+        ]
+        if not stalled:
+            return
+        idents = {activity.ident for rank, activity in busy if (rank, activity.stream) in stalled}
+
+        def involved(rank: int, activity: Activity) -> bool:
+            place = [(rank, activity.stream)]
+            related = waits_on(survey, place, stalled) or waits_on(survey, stalled, place)
+            return related or activity.ident in idents or activity.seconds > after / 2
+
+        shown = [pair for pair in busy if involved(*pair)]
+        with self._lock:
+            self._warned.update(dict.fromkeys(activity.ident for _, activity in shown))
+            while len(self._warned) > _REMEMBERED:
+                del self._warned[next(iter(self._warned))]
+        _log.warning(
+            "amonarch: work has been stalled for over %g s (stall_after), and is still running.\n"
+            "%s\nmesh.interrupt() ends a remote function, and mesh.debugger.pause() enters it.",
+            after,
+            describe_busy(self._table.controller, survey, shown),
+        )
+
+
+class Deadlocks:
+    """`attended` says whether a console is, or may come to be, answering a session."""
+
+    def __init__(self, table: Sessions, attended: Callable[[DebugSession], bool]) -> None:
+        self._table = table
+        self._attended = attended
+        self._asked: dict[int, Future[Any]] = {}
+        self._asked_at = 0.0
+
+    def check(self, behind: Callable[[], list[Place]]) -> None:
+        """Polled by a blocked thread that holds the controller's lock, so it cannot wait."""
+        stuck = self._only_this_thread_can_resume()
+        if not stuck or not (places := behind()):
+            return
+        survey = self._recent_survey()
+        for session in stuck:
+            if waits_on(survey, places, held_by([session])):
+                raise WouldDeadlock(
+                    f"this call would block forever: it waits for {session._describe()}, which is "
+                    "paused until this very thread resumes it. Resume it first, await the value "
+                    "instead of blocking, or set mesh.debugger.mode = 'auto'"
+                )
+
+    def _only_this_thread_can_resume(self) -> list[DebugSession]:
+        table, this = self._table, threading.current_thread()
+        with table.changed:
+            paused, drivers = table.paused(), list(table.drivers)
+        if not paused or any(thread is not this and thread.is_alive() for thread in drivers):
+            return []
+        if this not in drivers and not _runs_a_loop():
+            return []
+        since = time.monotonic() - _GRACE
+        return [s for s in paused if not (s._inputs or self._attended(s) or s._prompted_at > since)]
+
+    def _recent_survey(self) -> Survey:
+        """The answers to the last poll's question, which show waits that pass through peers."""
+        asked, age = self._asked, time.monotonic() - self._asked_at
+        complete = all(future.done() for future in asked.values())
+        if complete or age > _ANSWER_PATIENCE:
+            self._asked = ask_each(self._table.controller, AskActivity)
+            self._asked_at = time.monotonic()
+        return collect(asked, 0) if age < 2 * _GRACE else {}
+
+
+def _runs_a_loop() -> bool:
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    with contextlib.suppress(KeyError, RuntimeError):
+        return bool(sys.modules["trio"].lowlevel.current_trio_token())
+    return False

@@ -1,0 +1,152 @@
+"""Serves `amonarch debug`, `status` and `stacks` from inside a controller."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from amonarch.debugger import rendezvous
+from amonarch.debugger.console import POLL, Console, Withdrawn
+from amonarch.debugger.rendezvous import Wire
+from amonarch.debugger.sessions import Sessions
+from amonarch.debugger.stacks import ask_each, collect, describe_all
+from amonarch.errors import AmonarchError
+from amonarch.protocol.commands import AskStatus
+from amonarch.protocol.debugging import AskActivity, Leave, Pause
+
+_log = logging.getLogger("amonarch")
+_serials = itertools.count()
+_ANSWER_PATIENCE = 5.0
+
+
+class _Client:
+    """The screen of an attached `amonarch debug`."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+
+    def write(self, text: str) -> None:
+        self._wire.send(text=text)
+
+    def read(self, prompt: str, wanted: Callable[[], bool]) -> str | None:
+        self._wire.send(prompt=prompt)
+        while wanted():
+            if (message := self._wire.receive(POLL)) is not None:
+                return None if message["line"] is None else str(message["line"])
+        self._wire.send(withdrawn=True)
+        raise Withdrawn
+
+
+class Server:
+    def __init__(self, table: Sessions) -> None:
+        self._table = table
+        self._controller = table.controller
+        self._listening: tuple[socket.socket, Path] | None = None
+        self._attachment = threading.Lock()
+
+    @property
+    def attached(self) -> bool:
+        return self._attachment.locked()
+
+    def start(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            path = rendezvous.directory() / f"{os.getpid()}-{next(_serials)}.sock"
+            path.unlink(missing_ok=True)  # left by a killed process with the same id
+            listener.bind(str(path))
+            listener.listen()
+        except OSError as error:
+            listener.close()
+            _log.warning("amonarch: `amonarch debug` will not find this program: %s", error)
+            return
+        self._listening = (listener, path)
+        threading.Thread(
+            target=self._accept, args=[listener], name="amonarch-server", daemon=True
+        ).start()
+
+    def stop(self) -> None:
+        if self._listening is not None:
+            (listener, path), self._listening = self._listening, None
+            with contextlib.suppress(OSError):
+                path.unlink()
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # wakes `accept`, as closing would not
+            listener.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = listener.accept()
+                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, ValueError, KeyError, AmonarchError):
+            wire = Wire(connection)
+            wire.send(program=" ".join(sys.argv), mesh=str(self._controller.layout))
+            request = wire.receive(_ANSWER_PATIENCE) or {}
+            if request["command"] == "debug":
+                self._debug(wire, bool(request.get("pause")))
+            else:
+                report = {"status": self._status, "stacks": self._stacks}[request["command"]]
+                wire.send(text=report() + "\n")
+            wire.send(done=True)
+
+    def _debug(self, wire: Wire, pause: bool) -> None:
+        table = self._table
+        if not self._attachment.acquire(blocking=False):
+            wire.send(error="another `amonarch debug` is attached; leave that one first")
+            return
+        try:
+            if pause:
+                collect(ask_each(self._controller, Pause), _ANSWER_PATIENCE)
+            console, idle = Console(table, _Client(wire), table.paused), False
+            while self._listening is not None:
+                if table.paused():
+                    idle = False
+                    console.step()
+                    continue
+                console.write_late()
+                wire.receive(4 * POLL)  # raises if the client has gone
+                if not (idle or table.paused()):
+                    idle = True
+                    wire.send(text="Waiting for a breakpoint. Ctrl-C detaches.\n", idle=True)
+            wire.send(text="The mesh has closed.\n")
+        finally:
+            for session in table.paused():
+                if not session._claimed:
+                    session._send(Leave.DETACH)
+            self._attachment.release()
+
+    def _stacks(self) -> str:
+        controller = self._controller
+        survey = collect(ask_each(controller, AskActivity), _ANSWER_PATIENCE)
+        paused = [f"Paused: {session._describe()}" for session in self._table.paused()]
+        return "\n".join([describe_all(controller, survey, controller.layout.ranks), *paused])
+
+    def _status(self) -> str:
+        controller = self._controller
+        asked = ask_each(controller, AskStatus)
+        survey = collect(ask_each(controller, AskActivity), _ANSWER_PATIENCE)
+        statuses = collect(asked, 1.0)
+        paused = {(session.rank, session.stream) for session in self._table.paused()}
+        rows = [["rank", "coords", "host", "pid", "tensors", "MiB", "doing"]]
+        for rank in controller.layout.ranks:
+            doing = [
+                f"{each.stream}: {'paused in ' * ((rank, each.stream) in paused)}{each.name} "
+                f"for {each.seconds:.1f} s"
+                for each in survey.get(rank, ())
+            ]
+            facts = ["", "", "", "", "no answer"]
+            if status := statuses.get(rank):
+                facts = [str(status[name]) for name in ("host", "pid", "tensors")]
+                facts += [f"{status['tensor_bytes'] / 2**20:.1f}", "; ".join(doing) or "idle"]
+            rows.append([str(rank), controller.coords_of(rank), *facts])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

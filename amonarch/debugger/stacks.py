@@ -1,0 +1,148 @@
+"""What the ranks are doing: asking, following who waits for whom, and putting it in words."""
+
+from __future__ import annotations
+
+import contextlib
+import textwrap
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future
+from amonarch.controller.sites import describe
+from amonarch.errors import WorkerLost
+from amonarch.protocol.debugging import Activity, AskActivity, Interrupt
+
+#: A rank and one of its streams. No stream means a pipe, or in `waits_for`, any.
+Place = tuple[int, str | None]
+#: The ranks that answered, and their busy streams.
+Survey = dict[int, list[Activity]]
+
+_NAMED_RANKS = 8
+
+
+class Stacks(str):
+    """Text that a notebook or a REPL shows as it prints."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def stacks(controller: Controller, ranks: Sequence[int]) -> Future[Stacks]:
+    def finish(answers: list[dict[int, Any]]) -> Stacks:
+        return Stacks(describe_all(controller, answers[0], ranks))
+
+    return controller.ask(ranks, AskActivity, finish, while_closing=True)
+
+
+def interrupt(controller: Controller, ranks: Sequence[int]) -> Future[list[int]]:
+    def finish(answers: list[dict[int, Any]]) -> list[int]:
+        return [rank for rank in ranks if answers[0][rank]]
+
+    return controller.ask(ranks, Interrupt, finish, while_closing=True)
+
+
+def ask_each(controller: Controller, message: Any) -> dict[int, Future[Any]]:
+    """One question a rank, so that a lost or silent one does not hide the others."""
+    return {
+        rank: controller.ask([rank], message, only_answer, while_closing=True)
+        for rank in controller.layout.ranks
+    }
+
+
+def only_answer(answers: list[dict[int, Any]]) -> Any:
+    (answer,) = answers[0].values()
+    return answer
+
+
+def collect(asked: Mapping[int, Future[Any]], patience: float) -> dict[int, Any]:
+    deadline, answers = time.monotonic() + patience, {}
+    for rank, future in asked.items():
+        with contextlib.suppress(TimeoutError, WorkerLost):
+            answers[rank] = future.result(deadline - time.monotonic())
+    return answers
+
+
+def waits_on(survey: Survey, start: Iterable[Place], held: Collection[Place]) -> bool:
+    """Whether any of `start` is one of `held`, or cannot finish before one of them does."""
+    todo, seen = list(start), set()
+    while todo:
+        place = rank, stream = todo.pop()
+        if place in held or (rank, "*") in held:
+            return True
+        if place in seen:
+            continue
+        seen.add(place)
+        for activity in survey.get(rank, ()):
+            if activity.stream == stream:
+                for peer, name in activity.waits_for:
+                    names = [name] if name else [None, *(a.stream for a in survey.get(peer, ()))]
+                    todo += [(peer, each) for each in names]
+    return False
+
+
+def name_ranks(controller: Controller, ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} ({controller.coords_of(ranks[0])})"
+    if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    more = f" and {len(ranks) - _NAMED_RANKS} more" if len(ranks) > _NAMED_RANKS else ""
+    return f"ranks {', '.join(map(str, ranks[:_NAMED_RANKS]))}{more}"
+
+
+def describe_all(controller: Controller, survey: Survey, ranks: Sequence[int]) -> str:
+    busy = [(rank, activity) for rank in ranks for activity in survey.get(rank, ())]
+    parts = [describe_busy(controller, survey, busy)] if busy else []
+    for state, those in (
+        ("idle", [rank for rank in ranks if survey.get(rank) == []]),
+        ("no answer", [rank for rank in ranks if rank not in survey]),
+    ):
+        if those:
+            parts.append(f"{name_ranks(controller, those)}: {state}")
+    return "\n".join(parts)
+
+
+def describe_busy(
+    controller: Controller, survey: Survey, busy: Sequence[tuple[int, Activity]]
+) -> str:
+    """A paragraph for each set of ranks with the same stack in the same command."""
+    groups: dict[tuple[Any, ...], list[tuple[int, Activity]]] = {}
+    for rank, activity in sorted(busy, key=lambda pair: (pair[1].ident, pair[0])):
+        key = (activity.stream, activity.ident, activity.stack, _absent(survey, rank, activity))
+        groups.setdefault(key, []).append((rank, activity))
+    paragraphs = []
+    for (*_, absent), members in groups.items():
+        rank, activity = members[0]
+        who = name_ranks(controller, [rank for rank, _ in members])
+        seconds = max(each.seconds for _, each in members)
+        lines = [f"{who}, stream {activity.stream}: in {activity.name} for {seconds:.1f} s"]
+        if site := activity.origin or controller.site_of(rank, activity.ident):
+            lines += ["  Issued at:", textwrap.indent(describe(site), "  ")]
+        if activity.stack:
+            lines += ["  On the worker:", textwrap.indent(activity.stack.rstrip(), "  ")]
+        doing: dict[str, list[int]] = {}
+        for peer in absent:
+            doing.setdefault(_doing(survey, peer, activity.stream), []).append(peer)
+        for what, peers in doing.items():
+            lines.append(f"  Not arrived: {name_ranks(controller, peers)}, {what}")
+        paragraphs.append("\n".join(lines))
+    return "\n".join(paragraphs)
+
+
+def _absent(survey: Survey, rank: int, activity: Activity) -> tuple[int, ...]:
+    def arrived(peer: int) -> bool:
+        return any(
+            other.in_collective and (other.ident, other.step) == (activity.ident, activity.step)
+            for other in survey.get(peer, ())
+        )
+
+    peers = sorted({peer for peer, _ in activity.waits_for} - {rank})
+    return tuple(peer for peer in peers if activity.in_collective and not arrived(peer))
+
+
+def _doing(survey: Survey, rank: int, stream: str) -> str:
+    if rank not in survey:
+        return "not answering"
+    activities = [each for each in survey[rank] if each.stream == stream] or survey[rank]
+    return " and ".join(f"in {each.name} on stream {each.stream}" for each in activities) or "idle"

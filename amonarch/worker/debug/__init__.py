@@ -1,0 +1,1 @@
+"""Looking into a worker: pdb, interrupts, the watchdog and tracing."""

@@ -1,0 +1,151 @@
+"""The file that pdb reads and writes, whose other end is the controller."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from amonarch.protocol.debugging import DebugInput, Kind, Leave, Prompted, Resumed, SessionId
+
+_LONGEST_OUTPUT = 1 << 20
+
+
+class Switchboard:
+    """Connects a process's sessions to the controller."""
+
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        self.routes: dict[SessionId, Callable[[DebugInput], None]] = {}
+        self._serials = itertools.count()
+        self._outgoing: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Not sent by the paused thread, where an interrupt could land halfway through a message.
+        self.post = self._outgoing.put
+        threading.Thread(target=self._send, args=[send], name="amonarch-pdb", daemon=True).start()
+
+    def new_id(self) -> SessionId:
+        return os.getpid(), next(self._serials)
+
+    def deliver(self, message: DebugInput) -> None:
+        if (route := self.routes.get(message.session)) is not None:
+            route(message)
+
+    def _send(self, send: Callable[[Any], None]) -> None:
+        while True:
+            send(self._outgoing.get())
+
+
+class Relay:
+    """Speaks for the sessions of a pipe's producer. `send` takes their input to it."""
+
+    def __init__(self, board: Switchboard, send: Callable[[DebugInput], None]) -> None:
+        self._board = board
+        self._send = send
+        self._open: set[SessionId] = set()
+
+    def pass_on(self, event: Prompted | Resumed) -> None:
+        if isinstance(event, Prompted):
+            self._open.add(event.session)
+            self._board.routes[event.session] = self._send
+        else:
+            self._open.discard(event.session)
+            self._board.routes.pop(event.session, None)
+        self._board.post(event)
+
+    def close(self) -> None:
+        for session in list(self._open):
+            self.pass_on(Resumed(session, ""))
+
+
+class Channel(io.TextIOBase):
+    """A session begins with the first read, and lasts until `end`.
+
+    Once `leaving` is set every read finds the end of input, which unwinds nested prompts.
+    """
+
+    def __init__(
+        self, board: Switchboard, kind: Kind, stream: str, where: Callable[[], tuple[str, int, str]]
+    ) -> None:
+        self.session: SessionId | None = None
+        self.leaving: Leave | None = None
+        self.waiting = threading.Event()
+        self._board, self._kind, self._stream, self._where = board, kind, stream, where
+        self._written: list[str] = []
+        self._inbox: queue.SimpleQueue[DebugInput] = queue.SimpleQueue()
+
+    def write(self, text: str) -> int:
+        self._written.append(text)
+        return len(text)
+
+    def readline(self, size: int | None = -1) -> str:  # type: ignore[override]
+        if self.leaving is not None:
+            return ""
+        if self.session is None:
+            self.session, self._inbox = self._board.new_id(), queue.SimpleQueue()
+            self._board.routes[self.session] = self._inbox.put
+        output, newline, prompt = self._take().rpartition("\n")
+        place = (self.session, self._kind, self._stream, self._where())
+        self._board.post(Prompted(*place, output + newline, prompt))
+        self.waiting.set()
+        try:
+            line = self._inbox.get().line
+        finally:
+            self.waiting.clear()
+        if isinstance(line, Leave):
+            self.leaving = line
+        return line + "\n" if isinstance(line, str) else ""
+
+    def close(self) -> None:
+        """Stays open: `exit()` in `interact` closes stdin."""
+
+    def leave(self, how: Leave) -> None:
+        if (session := self.session) is not None:
+            self._inbox.put(DebugInput(session, how))
+
+    def end(self) -> None:
+        session, output = self.session, self._take()
+        if session is not None:
+            self._board.routes.pop(session, None)
+            self._board.post(Resumed(session, "" if self.leaving else output))
+        self.session = self.leaving = None
+
+    def _take(self) -> str:
+        text, self._written = "".join(self._written), []
+        if (extra := len(text) - _LONGEST_OUTPUT) > 0:
+            half = _LONGEST_OUTPUT // 2
+            return f"{text[:half]}\n... {extra} characters left out ...\n{text[-half:]}"
+        return text
+
+    @contextlib.contextmanager
+    def as_standard_streams(self) -> Iterator[None]:
+        """For this thread alone: other streams keep printing to the worker's output."""
+        with _installing:
+            for name in ("stdin", "stdout", "stderr"):
+                if not isinstance(getattr(sys, name), _PerThread):
+                    setattr(sys, name, _PerThread(getattr(sys, name)))
+        _diverted.channel = self
+        try:
+            yield
+        finally:
+            _diverted.channel = None
+
+
+class _Diverted(threading.local):
+    channel: Channel | None = None
+
+
+class _PerThread:
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_diverted.channel or self._usual, name)
+
+
+_diverted = _Diverted()
+_installing = threading.Lock()

@@ -1,0 +1,91 @@
+"""Answers the controller's requests to look into this worker."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from amonarch.protocol import debugging
+from amonarch.protocol.replies import Answer
+from amonarch.worker.context import Shared
+from amonarch.worker.debug.tracing import Recorder
+from amonarch.worker.debug.watchdog import Watchdog
+from amonarch.worker.handlers import execute
+from amonarch.worker.replay import Execute
+from amonarch.worker.stream import Stream
+
+_PAUSE_PATIENCE = 2.0
+
+AfterStreams = Callable[[Callable[[], None], float | None], None]
+
+
+class Inspector:
+    def __init__(
+        self, shared: Shared, streams: Mapping[str, Stream], after_streams: AfterStreams
+    ) -> None:
+        #: What runs the commands that arrive now.
+        self.execute: Execute = execute
+        self._shared = shared
+        self._streams = streams
+        self._after_streams = after_streams
+        self._watchdog = Watchdog(shared.stall_after)
+        self._recorder = Recorder()
+
+    def tick(self) -> None:
+        self._shared.remains.tidy()
+        for name, stream in self._streams.items():
+            if stalled := self._watchdog.check(name, stream):
+                self._shared.reply(stalled)
+
+    def handle(self, message: debugging.Request) -> None:
+        """Never waits."""
+        shared, streams = self._shared, self._streams
+        runners = [stream.context.runner for stream in streams.values()]
+
+        def answer(value: Any) -> None:
+            assert not isinstance(message, debugging.DebugInput)
+            shared.board.post(Answer(message.ident, value))  # behind the prompts that it speaks of
+
+        match message:
+            case debugging.DebugInput():
+                shared.board.deliver(message)
+            case debugging.Interrupt():
+                answer([runner.name for runner in runners if runner.interrupt()])
+            case debugging.Pause():
+                for runner in runners:
+                    runner.pause()
+                deadline = time.monotonic() + _PAUSE_PATIENCE
+
+                def await_pauses() -> None:
+                    for runner in runners:
+                        runner.await_pause(deadline)
+                    answer(None)
+
+                _in_background(await_pauses)
+            case debugging.OpenPostMortem():
+                _in_background(lambda: answer(shared.remains.open(shared.board, message.failed)))
+            case debugging.ReleaseFrames():
+
+                def release() -> None:  # runs users' finalizers
+                    shared.remains.release()
+                    answer(None)
+
+                _in_background(release)
+            case debugging.AskActivity():
+                found = [self._watchdog.activity(*item) for item in streams.items()]
+                answer([activity for activity in found if activity is not None])
+            case debugging.StartTrace():
+                self._recorder = Recorder()
+                self.execute = self._recorder.execute
+                answer(None)
+            case debugging.StopTrace():
+                recorder, self._recorder, self.execute = self._recorder, Recorder(), execute
+                self._after_streams(
+                    lambda: answer((list(recorder.slices), recorder.left_out)), message.patience
+                )
+
+
+def _in_background(job: Callable[[], None]) -> None:
+    threading.Thread(target=job, name="amonarch-inspector", daemon=True).start()

@@ -1,0 +1,82 @@
+"""Makes another thread raise, or call a function, at its next step of Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_NAP = 0.05
+_pending: dict[int, Callable[[FrameType], None]] = {}
+_current_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+
+
+class Target:
+    """The thread that makes it."""
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+        self._state = _current_state()
+
+    def throw(self, error: type[BaseException]) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self.ident), ctypes.py_object(error)
+        )
+
+    def call(self, callback: Callable[[FrameType], None]) -> None:
+        """`callback` gets the running frame. It must not raise, and must set any trace function."""
+        _pending[self.ident] = callback
+        if sys.version_info >= (3, 12):
+            _monitor()
+        else:
+            ctypes.pythonapi._PyEval_SetTrace(ctypes.c_void_p(self._state), _traced, None)
+
+
+def _arrive(frame: FrameType) -> None:
+    if (callback := _pending.pop(threading.get_ident(), None)) is not None:
+        sys.settrace(None)
+        callback(frame)
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object, ctypes.c_int, ctypes.c_void_p)
+def _traced(_: int, frame: FrameType, event: int, argument: int) -> int:
+    _arrive(frame)
+    return 0
+
+
+def _monitor() -> None:
+    monitoring: Any = vars(sys)["monitoring"]
+    tool, events = 4, monitoring.events  # an id that Python assigns to no kind of tool
+
+    def stepped(*_: object) -> None:
+        _arrive(sys._getframe(1))
+        if not _pending:
+            monitoring.set_events(tool, 0)
+            if _pending:  # a request came in between
+                monitoring.set_events(tool, events.LINE | events.JUMP)
+
+    if monitoring.get_tool(tool) is None:
+        monitoring.use_tool_id(tool, "amonarch")
+        monitoring.register_callback(tool, events.LINE, stepped)
+        monitoring.register_callback(tool, events.JUMP, stepped)
+    monitoring.set_events(tool, events.LINE | events.JUMP)
+
+
+def make_sleep_preemptible() -> None:
+    """Only the main thread can be woken from `time.sleep`, so long sleeps are taken in naps."""
+    real_sleep = time.sleep
+
+    @functools.wraps(real_sleep)
+    def sleep(seconds: float, /) -> None:
+        if not isinstance(seconds, int | float) or not seconds > _NAP:
+            return real_sleep(seconds)
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            real_sleep(min(left, _NAP))
+
+    time.sleep = sleep  # type: ignore[assignment]

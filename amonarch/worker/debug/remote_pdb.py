@@ -1,0 +1,173 @@
+"""Python's own pdb, kept within the user's frames and talking through a channel."""
+
+from __future__ import annotations
+
+import bdb
+import contextlib
+import ctypes
+import inspect
+import pdb
+import sys
+import traceback
+from types import FrameType, TracebackType
+from typing import Any
+
+from amonarch.protocol.debugging import Kind, Leave
+from amonarch.worker.debug.channel import Channel, Switchboard
+from amonarch.worker.debug.frames import called_by, is_library, is_ours, nearest_of_ours
+
+
+class RemotePdb(pdb.Pdb):
+    """Debugs what `entry`, a frame of amonarch's, calls.
+
+    Stepping stays in one session. `continue` ends it, and the next stop begins another.
+    """
+
+    def __init__(
+        self, board: Switchboard, kind: Kind, stream: str, entry: FrameType | None = None
+    ) -> None:
+        self.channel = Channel(board, kind, stream, self._where)
+        file: Any = self.channel
+        super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False)
+        self.entry = entry
+        self.interacting = False
+        self._kind = kind
+        self._breaking_in = False
+        self._abort: tuple[type[BaseException], tuple[str, ...]] | None = None
+
+    def break_in(self, frame: FrameType) -> None:
+        """Stops at the next step, even if that is deep in a library or in `time.sleep`."""
+        self.set_trace(frame)
+        self._breaking_in = True
+
+    def run_to_breakpoints(self) -> None:
+        self.reset()
+        self.botframe = self.entry
+        self.set_continue()
+        sys.settrace(self.trace_dispatch)
+
+    def finish(self) -> None:
+        sys.settrace(None)
+        self.channel.end()
+        # Only the cycle collector frees a Pdb, and the user's values must not wait for that.
+        self.forget()
+        self.displaying.clear()
+        self.botframe = self.stopframe = self.returnframe = self.entry = None
+        vars(self).pop("enterframe", None)
+        if sys.version_info < (3, 13):
+            self.curframe_locals = {}
+
+    def post_mortem(self, error: BaseException, trace: TracebackType) -> None:
+        self.reset()
+        self.message("".join(traceback.format_exception_only(error)).rstrip())
+        try:
+            self.interaction(None, trace)
+        finally:
+            self.finish()
+
+    def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._breaking_in and (frames := called_by(self.entry, frame)):
+            self._breaking_in = False
+            self.interaction(next((f for f in frames if not is_library(f)), frames[0]), None)
+            return self.trace_dispatch
+        tracer = super().trace_dispatch(frame, event, arg)
+        outermost = event == "return" and frame.f_back is self.entry and not is_ours(frame)
+        if outermost and self._kind is not Kind.PIPE and not _is_generator(frame):
+            self.finish()
+        return tracer
+
+    def stop_here(self, frame: FrameType) -> bool:
+        return super().stop_here(frame) and self._is_users(frame)
+
+    def break_here(self, frame: FrameType) -> bool:
+        try:
+            return super().break_here(frame)
+        except KeyError:  # breakpoints belong to the process, and another stream cleared this one
+            return False
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
+        stack, index = super().get_stack(f, t)
+        frames = [frame for frame, _ in stack]
+        start = frames.index(self.entry) if self.entry in frames else 0
+        shown = [at for at in range(start, len(stack)) if not is_ours(frames[at])]
+        return [stack[at] for at in shown], max(0, sum(at <= index for at in shown) - 1)
+
+    def interaction(self, frame: FrameType | None, trace: Any) -> None:
+        self.interacting = True
+        try:
+            with self.channel.as_standard_streams():
+                super().interaction(frame, trace)
+        finally:
+            self.interacting = False
+        if self._abort is not None and self._kind is not Kind.POST_MORTEM:
+            kind, args = self._abort
+            self._abort = None
+            self.clear_all_breaks()
+            self.finish()
+            raise kind(*args)
+
+    def set_continue(self) -> None:
+        if self._kind is not Kind.POST_MORTEM:
+            super().set_continue()
+        self.channel.end()
+
+    def default(self, line: str) -> None:
+        # Pdb's own swaps the whole process's stdout, and with it that of the other streams.
+        frame = self.curframe
+        assert frame is not None
+        names = frame.f_locals if sys.version_info >= (3, 13) else self.curframe_locals
+        try:
+            code = compile(line.removeprefix("!").strip() + "\n", "<stdin>", "single")
+            exec(code, frame.f_globals, names)
+        except BaseException as error:
+            self.error(traceback.format_exception_only(error)[-1].strip())
+        if sys.version_info < (3, 13):  # or only the innermost frame would keep an assignment
+            assigned = dict(names)  # reading `f_locals` undoes it, and is needed to write back
+            frame.f_locals.update(assigned)
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+
+    def onecmd(self, line: str) -> bool:
+        try:
+            return super().onecmd(line)
+        except Exception as error:  # a mistyped command must not fail the user's call
+            self.error(traceback.format_exception_only(error)[-1].strip())
+            return False
+
+    def do_interact(self, arg: str) -> None:
+        with contextlib.suppress(SystemExit):
+            super().do_interact(arg)
+
+    def do_run(self, arg: str) -> None:
+        self.error("a remote function cannot be restarted; use `jump`, or call it again")
+
+    def do_quit(self, arg: str) -> bool:
+        self._abort = (bdb.BdbQuit, ("the call was quit in the debugger",))
+        return True
+
+    def do_EOF(self, arg: str) -> bool:
+        how = self.channel.leaving
+        if how is Leave.INTERRUPT:
+            self._abort = (KeyboardInterrupt, ())
+        elif how in (Leave.CONTINUE, Leave.DETACH):
+            if how is Leave.DETACH:
+                self.clear_all_breaks()
+            self.set_continue()
+        else:
+            self.do_quit(arg)
+        return True
+
+    do_restart = do_run
+    do_q = do_exit = do_quit
+    for _name in ("interact", "run", "quit", "EOF"):  # `help` reads these
+        locals()[f"do_{_name}"].__doc__ = getattr(pdb.Pdb, f"do_{_name}").__doc__
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return not is_ours(frame) and nearest_of_ours(frame) is self.entry
+
+    def _where(self) -> tuple[str, int, str]:
+        frame, line = self.stack[self.curindex]
+        return frame.f_code.co_filename, line, frame.f_code.co_name
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE))

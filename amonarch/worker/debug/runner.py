@@ -1,0 +1,139 @@
+"""The way into a user's function: the one place where it can be paused or interrupted."""
+
+from __future__ import annotations
+
+import bdb
+import os
+import pdb
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from amonarch.protocol.debugging import Kind, Leave
+from amonarch.worker.debug import preempt
+from amonarch.worker.debug.channel import Switchboard
+from amonarch.worker.debug.frames import nearest_of_ours
+from amonarch.worker.debug.remote_pdb import RemotePdb
+
+
+class _Thread(threading.local):
+    runner: Runner | None = None
+
+
+_thread = _Thread()
+_board: Switchboard | None = None
+
+
+class Runner:
+    """Belongs to the thread that calls `run`. `interrupt` and `pause` are for other threads."""
+
+    def __init__(self, name: str, kind: Kind = Kind.STREAM) -> None:
+        self.name = name
+        self._kind = kind
+        self._lock = threading.Lock()
+        self._target: preempt.Target | None = None
+        #: The frame of `run`, while it is in a function.
+        self.entry: FrameType | None = None
+        self._pdb: RemotePdb | None = None
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._target is None:
+            self._target = preempt.Target()
+        try:
+            try:
+                self.entry = sys._getframe()
+                if bdb.Breakpoint.bplist and _board is not None:
+                    self._debugger(self.entry).run_to_breakpoints()
+                return function(*args, **kwargs)
+            finally:
+                # Python delivers an interrupt only at a call or a loop, and there is none before
+                # the lock is held. None is sent afterwards, and one on its way lands in this call.
+                with self._lock:
+                    self.entry = None
+                _take_interrupt()
+        finally:
+            if self._pdb is not None:
+                self._pdb.finish()
+                self._pdb = None
+
+    def interrupt(self) -> bool:
+        """False if no function is running."""
+        with self._lock:
+            if self.entry is None or self._target is None:
+                return False
+            if (debugger := self._pdb) is not None and debugger.channel.waiting.is_set():
+                debugger.channel.leave(Leave.INTERRUPT)
+            else:
+                self._target.throw(KeyboardInterrupt)
+            return True
+
+    def pause(self) -> None:
+        with self._lock:
+            busy = self._pdb is not None and self._pdb.interacting
+            if self.entry is not None and self._target is not None and not busy:
+                self._target.call(self._break_in)
+
+    def await_pause(self, deadline: float) -> None:
+        while self.entry is not None and time.monotonic() < deadline:
+            if (debugger := self._pdb) is not None and debugger.channel.waiting.is_set():
+                return
+            time.sleep(0.005)
+
+    def set_trace(self, frame: FrameType, header: str | None) -> None:
+        if self._pdb is not None and self._pdb.interacting:
+            return  # in a function that was called from the prompt
+        debugger = self._debugger(nearest_of_ours(frame))
+        if header is not None:
+            debugger.message(header)
+        debugger.set_trace(frame)
+
+    def _break_in(self, frame: FrameType) -> None:
+        if self.entry is not None:
+            self._debugger(self.entry).break_in(frame)
+
+    def _debugger(self, entry: FrameType | None) -> RemotePdb:
+        assert _board is not None
+        if self._pdb is None:
+            self._pdb = RemotePdb(_board, self._kind, self.name)
+        self._pdb.entry = entry
+        return self._pdb
+
+
+def _take_interrupt() -> None:
+    pass
+
+
+def bind(runner: Runner) -> None:
+    """Names this thread's sessions, also outside `run`, as in a custom op's kernel."""
+    _thread.runner = runner
+
+
+def install(board: Switchboard) -> None:
+    """Sends this process's `breakpoint()` and `pdb.set_trace()` to the controller."""
+    global _board
+    _board = board
+    pdb.set_trace = _set_trace
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        sys.breakpointhook = _set_trace
+    os.register_at_fork(after_in_child=_disconnect)
+
+
+def _disconnect() -> None:
+    global _board
+    _board = None
+
+
+def _set_trace(*, header: str | None = None) -> None:
+    if _board is None:
+        print(
+            "amonarch: skipped a breakpoint in a forked process; for a DataLoader, "
+            "debug with num_workers=0",
+            file=sys.stderr,
+        )
+        return
+    if _thread.runner is None:
+        _thread.runner = Runner(f"thread {threading.current_thread().name}", Kind.THREAD)
+    _thread.runner.set_trace(sys._getframe(1), header)

@@ -1,0 +1,106 @@
+"""What each stream is doing, and for how long. It is read from outside, at no cost to a stream."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import traceback
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from amonarch.protocol.debugging import Activity, Stalled
+from amonarch.worker.debug.frames import called_by, is_ours, outwards
+from amonarch.worker.groups import Group
+
+if TYPE_CHECKING:
+    from amonarch.worker.stream import Stream
+
+_GROUP_METHODS = {Group.finish.__code__, Group._connect.__code__}
+_LOCAL_WAITS = {"wait", "wait_for", "result", "receive"}
+_DEEPEST_STACK = 40
+
+
+class _Sighting:
+    def __init__(self, position: tuple[int, ...]) -> None:
+        self.position = position
+        self.since = self.reported = time.monotonic()
+
+
+class Watchdog:
+    def __init__(self, stall_after: float) -> None:
+        self._stall_after = stall_after
+        self._sightings: dict[str, _Sighting] = {}
+
+    def check(self, name: str, stream: Stream) -> Stalled | None:
+        sighting, now = self._sight(name, stream), time.monotonic()
+        if sighting is None or now - sighting.reported < self._stall_after:
+            return None
+        sighting.reported = now
+        return Stalled(name, _ident(stream), self._stall_after)
+
+    def activity(self, name: str, stream: Stream) -> Activity | None:
+        context, sighting = stream.context, self._sight(name, stream)
+        if sighting is None:
+            return None
+        frame = sys._current_frames().get(stream.thread.ident or 0)
+        group = _awaited_group(frame)
+        waits_for: list[tuple[int, str | None]] = [
+            (rank, name)
+            for hosted in list(context.hosted_groups.values())
+            if hosted._in_call
+            for rank in hosted.members
+        ]
+        if group is not None and not waits_for:
+            # Only the two ends of a transfer can be on different streams.
+            waits_for = [(rank, name if group.label == name else None) for rank in group.members]
+        elif context.running is None and frame and frame.f_code.co_name in _LOCAL_WAITS:
+            waits_for.append((context.rank, None))  # for a borrow or a pipe
+        return Activity(
+            stream=name,
+            ident=_ident(stream),
+            step=context.step,
+            name=stream.running() or "work on the device",
+            seconds=time.monotonic() - sighting.since,
+            origin=context.origin,
+            stack=_stack(context.runner.entry, frame),
+            waits_for=tuple(dict.fromkeys(waits_for)),
+            in_collective=group is not None,
+        )
+
+    def _sight(self, name: str, stream: Stream) -> _Sighting | None:
+        context = stream.context
+        if stream.running() is None and stream.first_uncompleted_ident >= context.ident:
+            self._sightings.pop(name, None)
+            return None
+        position = (context.ident, context.step, stream.first_uncompleted_ident)
+        sighting = self._sightings.get(name)
+        if sighting is None or sighting.position != position:
+            sighting = self._sightings[name] = _Sighting(position)
+        return sighting
+
+
+def _ident(stream: Stream) -> int:
+    return stream.context.ident if stream.running() else stream.first_uncompleted_ident
+
+
+def _awaited_group(frame: FrameType | None) -> Group | None:
+    for each in outwards(frame):
+        if each.f_code in _GROUP_METHODS:
+            with contextlib.suppress(KeyError):  # it may have returned meanwhile
+                group: Group = each.f_locals["self"]
+                return group
+    return None
+
+
+def _stack(entry: FrameType | None, frame: FrameType | None) -> str:
+    """The user's frames if there are any, and else the last of amonarch's."""
+    frames = called_by(entry, frame) if entry else []
+    frames = frames[:_DEEPEST_STACK] or [f for f in outwards(frame) if _is_handler(f)][:2]
+    lines = ((each, each.f_lineno or each.f_code.co_firstlineno) for each in reversed(frames))
+    return "".join(traceback.StackSummary.extract(lines).format())
+
+
+def _is_handler(frame: FrameType) -> bool:
+    # Where in its polling a group's wait happens to be would only keep equal stacks apart.
+    return is_ours(frame) and frame.f_globals.get("__name__") != Group.__module__

@@ -1,0 +1,329 @@
+"""The debugger's async API."""
+
+import asyncio
+import bdb
+import os
+import pdb
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import Gate, assert_same, eventually, fail_on, per_rank
+
+import amonarch
+from amonarch import RemoteException, UsageError, WouldDeadlock, fetch_all, fetch_shard, remote
+from amonarch.controller import ledger
+
+
+@pytest.fixture(autouse=True)
+def debugger(mesh):
+    mesh.debugger.mode = "manual"
+    yield mesh.debugger
+    mesh.debugger.mode = "ignore"
+    eventually(lambda: not mesh.debugger.sessions)
+    mesh.debugger.mode = "auto"
+
+
+def numbered(mesh):
+    return per_rank(mesh, [torch.tensor(rank + 1.0) for rank in range(mesh.size())])
+
+
+def double(x):
+    result = x * 2
+    return result
+
+
+@remote(propagate=torch.clone)
+def paused(x):
+    scale = 3
+    breakpoint()
+    y = double(x)
+    return y * scale
+
+
+@remote(propagate=torch.clone)
+def paused_on_rank_0(x):
+    if os.environ["RANK"] == "0":
+        pdb.set_trace()
+    return x.clone()
+
+
+async def test_a_session_is_in_the_users_frame_and_can_change_it(mesh, debugger):
+    y = paused(numbered(mesh.slice(dp=1, tp=0)))
+    session = await debugger.next()
+    assert (session.rank, session.coords, session.stream) == (2, {"dp": 1, "tp": 0}, "main")
+    assert (session.filename, session.function) == (__file__, "paused")
+    assert debugger.sessions == [session]
+    assert await session.command("p x") == "tensor(1.)\n"
+    assert await session.command("print(scale + 1)") == "4\n"
+    assert "breakpoint()" in await session.command("list")
+    assert "NameError" in await session.command("missing")
+    assert "Print the value" in await session.command("help p")
+    await session.command("scale = 10")
+    await session.resume()
+    assert debugger.sessions == []
+    assert await fetch_shard(y) == 20
+    with pytest.raises(UsageError, match="is over"):
+        session.command("p x")
+
+
+async def test_stepping_stays_in_the_users_frames(one, debugger):
+    y = paused(numbered(one))
+    session = await debugger.next()
+    while session.function != "double":
+        await session.command("step")
+    where = await session.command("where")
+    assert [line[-8:] for line in where.splitlines()[::2]] == ["paused()", "double()"]
+    await session.command("up")
+    assert await session.command("p scale") == "3\n"
+    assert "Oldest frame" in await session.command("up")
+    seen = set()
+    while session.paused:
+        seen.add(session.function)
+        await session.command("next")
+    assert seen <= {"paused", "double"}
+    assert await fetch_shard(y) == 6
+
+
+async def test_a_conditional_breakpoint_holds_in_later_calls_until_cleared(one, debugger):
+    x = numbered(one)
+    paused(x)
+    session = await debugger.next()
+    line = double.__code__.co_firstlineno + 2
+    assert "Breakpoint" in await session.command(f"break {line}, result == 6")
+    await session.command("continue")
+    results = [remote(double, propagate=torch.clone)(x * n) for n in (2, 3, 4, 3)]
+    session = await debugger.next()
+    assert (session.lineno, await session.command("p x")) == (line, "tensor(3.)\n")
+    await session.command("clear")
+    assert "Deleted" in await session.command("y")
+    await session.resume()
+    assert await fetch_shard(results) == [4, 6, 8, 6]
+
+
+async def test_interact_runs_blocks_and_can_be_left_either_way(one, debugger):
+    y = paused(numbered(one))
+    session = await debugger.next()
+    for line in ("interact", "for i in range(2):", "    print(i * scale)"):
+        await session.command(line)
+    assert await session.command("") == "0\n3\n"
+    await session.command("exit()")
+    assert await session.command("p scale") == "3\n"
+    await session.command("interact")
+    await session.resume()
+    assert await fetch_shard(y) == 6
+
+
+async def test_cast_reaches_the_matching_ranks(mesh, debugger):
+    y = paused(numbered(mesh))
+    sessions = await asyncio.gather(*(debugger.next() for _ in range(4)))
+    assert sorted(session.rank for session in sessions) == [0, 1, 2, 3]
+    assert await debugger.cast("p x.item()", tp=1) == {1: "2.0\n", 3: "4.0\n"}
+    assert await mesh.flatten("all").debugger.cast("p scale", all=2) == {2: "3\n"}
+    with pytest.raises(ValueError, match="unknown dimension"):
+        debugger.cast("p x", pp=0)
+    await debugger.resume_all()
+    assert await fetch_all(y) == [6, 12, 18, 24]
+
+
+async def test_other_streams_and_ranks_go_on(mesh, one, debugger):
+    paused(numbered(one))
+    session = await debugger.next()
+    with amonarch.Stream("side").activate():
+        assert await fetch_shard(remote(double, propagate=torch.clone)(numbered(one))) == 2
+    assert (numbered(mesh.slice(dp=1)).reduce("tp")).item() == 3
+    assert session.paused
+
+
+async def test_a_timed_out_next_does_not_swallow_a_session(one, debugger):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(debugger.next(), 0.01)
+    paused(numbered(one))
+    assert (await debugger.next()).function == "paused"
+
+
+async def test_quit_just_before_a_reduce_fails_that_call_alone(mesh, debugger):
+    x = numbered(mesh)
+    total = paused_on_rank_0(x).reduce(())
+    await (await debugger.next()).command("q")
+    with pytest.raises(RemoteException, match="quit in the debugger") as raised:
+        await fetch_shard(total, dp=1)
+    assert isinstance(raised.value.exception, bdb.BdbQuit)
+    assert await fetch_shard(x.reduce(())) == 10
+
+
+@pytest.mark.parametrize("how", ["quit", "interrupt"])
+async def test_peers_in_a_process_group_are_released(pair, debugger, how):
+    def all_reduce(x, group, pause):
+        if pause and dist.get_rank(group) == 0:
+            breakpoint()
+        dist.all_reduce(total := x.clone(), group=group)
+        return total
+
+    call = remote(all_reduce, propagate=lambda x, *_: x.clone())
+    x, group = numbered(pair), pair.process_group("dp")
+    total = call(x, group, True)
+    session = await debugger.next()
+    await (session.command("q") if how == "quit" else pair.interrupt())
+    with pytest.raises(RemoteException, match=r"BdbQuit|KeyboardInterrupt"):
+        await total
+    assert not session.paused
+    assert await fetch_all(call(x, group, False)) == [3, 3]
+
+
+async def test_a_replayed_function_pauses_each_time(one, debugger):
+    step = amonarch.compile(lambda x: paused(x + 1) + 1, verify=False)
+    x = numbered(one)
+    for n in range(4):
+        y = step(x * n)
+        session = await debugger.next()
+        assert await session.command("p x.item()") == f"{n + 1}.0\n"
+        await session.resume()
+        assert await fetch_shard(y) == 6 * (n + 1) + 1
+
+
+async def test_a_producer_pauses_and_closing_its_pipe_ends_the_session(one, debugger):
+    def count(pipe):
+        for n in range(100):
+            breakpoint()
+            yield n
+
+    with one.activate():
+        pipe = amonarch.create_pipe(count)
+    session = await debugger.next()
+    assert (session.function, await session.command("p n")) == ("count", "0\n")
+    assert "pipe" in session.stream
+    with pytest.raises(WouldDeadlock):
+        pipe.recv().result()
+    await session.command("next")
+    assert session.function == "count"
+    await session.resume()
+    session = await debugger.next()
+    assert await session.command("p n") == "1\n"
+    pipe.close()
+    assert eventually(lambda: not session.paused)
+
+
+async def test_a_thread_of_the_function_can_pause(one, debugger):
+    def in_thread():
+        thread = threading.Thread(target=lambda: (breakpoint(), None), name="helper")
+        thread.start()
+        thread.join()
+
+    with one.activate():
+        done = remote(in_thread)()
+    session = await debugger.next()
+    assert session.stream == "thread helper"
+    await session.resume()
+    await done
+
+
+async def test_ignore_runs_on(mesh, debugger):
+    debugger.mode = "ignore"
+    assert await fetch_all(paused(numbered(mesh))) == [6, 12, 18, 24]
+    with pytest.raises(ValueError, match="must be one of"):
+        debugger.mode = "off"
+
+
+@pytest.mark.parametrize("sleep", [False, True])
+async def test_pause_breaks_into_a_running_function(pair, debugger, tmp_path, sleep):
+    def spin(x, gate):
+        going = True
+        open(f"{gate.path}{os.environ['RANK']}", "w").close()
+        while going:
+            if sleep:
+                time.sleep(1000)
+        return x + 1
+
+    y = remote(spin, propagate=lambda x, _: x.clone())(numbered(pair), Gate(tmp_path))
+    eventually(lambda: len(os.listdir(tmp_path)) == 2)
+    await debugger.pause(dp=1)
+    session = await debugger.next()
+    assert (session.rank, session.function, debugger.sessions) == (2, "spin", [session])
+    await pair.debugger.pause()
+    eventually(lambda: len(debugger.sessions) == 2)
+    if sleep:
+        await debugger.cast("q")
+        with pytest.raises(bdb.BdbQuit):
+            await y
+    else:
+        await debugger.cast("going = False")
+        await debugger.resume_all()
+        assert await fetch_all(y) == [2, 3]
+
+
+async def failure_of(tensor):
+    with pytest.raises(RemoteException) as raised:
+        await tensor
+    return raised.value
+
+
+async def test_post_mortem_opens_the_frame_that_raised_while_streams_go_on(mesh):
+    x = numbered(mesh)
+    error = await failure_of(fail_on(2, x).reduce("dp"))
+    session = await error.post_mortem()
+    assert (session.rank, session.function) == (2, "copy_or_raise")
+    assert "planned failure on 2" in session.output
+    assert await session.command("p tensor") == "tensor(3.)\n"
+    assert "amonarch/worker" not in await session.command("where")
+    assert x.reduce(()).item() == 10
+    await session.command("q")
+    assert not session.paused
+    await (await error.post_mortem()).resume()
+
+
+async def test_only_the_last_failures_are_kept_and_can_be_released(one, debugger, tmp_path):
+    def fail_holding(name):
+        held = torch.ones(3)
+        weakref.finalize(held, (tmp_path / name).touch)
+        raise ValueError(name)
+
+    with one.activate():
+        errors = [await failure_of(remote(fail_holding)(str(n))) for n in range(6)]
+    eventually(lambda: sorted(os.listdir(tmp_path)) == ["0", "1"])
+    with pytest.raises(UsageError, match="last 4 failures"):
+        await errors[1].post_mortem()
+    session = await errors[2].post_mortem()
+    assert await session.command("p name") == "'2'\n"
+    await session.resume()
+    await debugger.release_frames()
+    assert eventually(lambda: len(os.listdir(tmp_path)) == 6)
+    with pytest.raises(UsageError, match="release_frames"):
+        await errors[5].post_mortem()
+
+
+async def test_blocking_behind_a_pause_raises_even_through_a_peer(mesh, one, debugger):
+    y = paused(numbered(one))
+    with pytest.raises(WouldDeadlock, match=r"rank 0 .* in paused"):
+        y.item()
+    moved = y.to_mesh(mesh.slice(dp=1, tp=1))
+    with pytest.raises(WouldDeadlock):
+        moved.item()
+    await debugger.resume_all()
+    assert moved.item() == 6
+
+
+async def test_blocking_beside_a_pause_or_on_another_thread_is_fine(mesh, one, debugger):
+    def slow(x):
+        time.sleep(1.2)  # long enough to be checked several times
+        return x.clone()
+
+    y = paused(numbered(one))
+    blocked = asyncio.ensure_future(asyncio.to_thread(y.item))
+    session = await debugger.next()
+    assert remote(slow, propagate=torch.clone)(numbered(mesh.slice(dp=1, tp=0))).item() == 1
+    await session.resume()
+    assert await blocked == 6
+
+
+async def test_a_full_window_behind_a_pause_raises(one, debugger, monkeypatch):
+    monkeypatch.setattr(ledger, "WINDOW_COMMANDS", 100)
+    y = paused(numbered(one))
+    with pytest.raises(WouldDeadlock):
+        for _ in range(100_000):
+            y + 1
+    await debugger.resume_all()
+    assert_same(await fetch_shard(y), torch.tensor(6.0))
