@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
+from amonarch.controller.future import on_settled
 from amonarch.controller.shell import Shell
 from amonarch.tensors.mesh import DeviceMesh, World
 
@@ -14,7 +15,9 @@ class Opening:
 
     def __init__(self, shell: Shell, device: str) -> None:
         self._shell = shell
-        self._mesh = World(shell.controller, device).mesh(shell.controller.layout)
+        world = World(shell.controller, device)
+        self._mesh = world.mesh(shell.controller.layout)
+        on_settled(shell.started, world.desk.open)
 
     def __await__(self) -> Generator[Any, None, DeviceMesh]:
         return self.__aenter__().__await__()
