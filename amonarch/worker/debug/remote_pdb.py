@@ -51,7 +51,7 @@ class RemotePdb(pdb.Pdb):
         self.channel.end()
         # Only the cycle collector frees a Pdb, and the user's values must not wait for that.
         self.forget()
-        self.displaying.clear()
+        self.displaying: dict[FrameType, dict[str, Any]] = {}
         self.botframe = self.stopframe = self.returnframe = self.entry = None
         vars(self).pop("enterframe", None)
         if sys.version_info < (3, 13):
