@@ -8,10 +8,11 @@ import threading
 import time
 import weakref
 
+import debug_nan
 import pytest
 import torch
 import torch.distributed as dist
-from support import Gate, assert_same, eventually, fail_on, per_rank
+from support import Gate, assert_same, eventually, fail_on, is_gone, per_rank
 
 import amonarch
 from amonarch import RemoteException, UsageError, WouldDeadlock, fetch_all, fetch_shard, remote
@@ -185,11 +186,12 @@ async def test_a_replayed_function_pauses_each_time(one, debugger):
         assert await fetch_shard(y) == 6 * (n + 1) + 1
 
 
-async def test_a_producer_pauses_and_closing_its_pipe_ends_the_session(one, debugger):
+async def test_a_producer_pauses_and_has_a_post_mortem_until_its_pipe_closes(one, debugger):
     def count(pipe):
-        for n in range(100):
+        for n in range(2):
             breakpoint()
             yield n
+        raise OSError("no more")
 
     with one.activate():
         pipe = amonarch.create_pipe(count)
@@ -203,8 +205,16 @@ async def test_a_producer_pauses_and_closing_its_pipe_ends_the_session(one, debu
     await session.resume()
     session = await debugger.next()
     assert await session.command("p n") == "1\n"
+    await session.resume()
+    assert await pipe.recv() == 1
+    error = await failure_of(pipe.recv())
+    session = await error.post_mortem()
+    assert (session.function, await session.command("p n")) == ("count", "1\n")
+    pid = int(await session.command("p __import__('os').getpid()"))
     pipe.close()
-    assert eventually(lambda: not session.paused)
+    assert eventually(lambda: is_gone(pid) and not session.paused)
+    with pytest.raises(UsageError, match="open pipes"):
+        await error.post_mortem()
 
 
 async def test_a_thread_of_the_function_can_pause(one, debugger):
@@ -219,6 +229,24 @@ async def test_a_thread_of_the_function_can_pause(one, debugger):
     assert session.stream == "thread helper"
     await session.resume()
     await done
+
+
+async def test_a_step_that_waits_for_a_paused_peer_ends_when_that_resumes(pair, debugger):
+    def all_reduce(x, group):
+        breakpoint()
+        dist.all_reduce(x, group=group)
+        return x
+
+    call = remote(all_reduce, propagate=lambda x, _: x, mutates=["x"])
+    total = call(numbered(pair), pair.process_group("dp"))
+    first, second = await asyncio.gather(debugger.next(), debugger.next())
+    stepped = first.command(f"until {all_reduce.__code__.co_firstlineno + 3}")
+    printed = first.command("p x")
+    await second.resume()
+    assert "-> return x" in await stepped
+    assert await printed == "tensor(3.)\n"
+    await first.resume()
+    assert await fetch_all(total) == [3, 3]
 
 
 async def test_ignore_runs_on(mesh, debugger):
@@ -295,6 +323,25 @@ async def test_only_the_last_failures_are_kept_and_can_be_released(one, debugger
         await errors[5].post_mortem()
 
 
+async def test_debugging_keeps_no_other_value_alive(one, debugger, tmp_path):
+    def make(name):
+        weakref.finalize(value := torch.ones(1), (tmp_path / name).touch)
+        return amonarch.OpaqueRef(value)
+
+    def look_at(ref):
+        breakpoint()
+        return ref.value.sum().item()
+
+    with one.activate():
+        seen, beside = await remote(make)("seen"), await remote(make)("beside")
+    done = remote(look_at)(seen)
+    await (await debugger.next()).resume()
+    assert await done == 1
+    await failure_of(fail_on(0, numbered(one)))
+    del seen, beside, done
+    assert eventually(lambda: len(os.listdir(tmp_path)) == 2)
+
+
 async def test_blocking_behind_a_pause_raises_even_through_a_peer(mesh, one, debugger):
     y = paused(numbered(one))
     with pytest.raises(WouldDeadlock, match=r"rank 0 .* in paused"):
@@ -327,3 +374,9 @@ async def test_a_full_window_behind_a_pause_raises(one, debugger, monkeypatch):
             y + 1
     await debugger.resume_all()
     assert_same(await fetch_shard(y), torch.tensor(6.0))
+
+
+@pytest.mark.parametrize("sample", [3, 21])
+async def test_the_example_tracks_a_nan_to_its_sample(mesh, sample):
+    data = debug_nan.make_batch(ranks=4, faulty_sample=sample)
+    assert await debug_nan.find_nan(mesh.flatten("dp"), data) == sample

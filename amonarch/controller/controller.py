@@ -13,8 +13,8 @@ from amonarch.controller.failures import Failures, error_for
 from amonarch.controller.future import BLOCKED_POLL, Future, is_awaited, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
-from amonarch.controller.observer import Observer
-from amonarch.controller.outbox import Entry, Lane, Outbox, Run, batches
+from amonarch.controller.observer import Observer, Tracer
+from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
 from amonarch.controller.sites import Site
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
@@ -44,8 +44,7 @@ class Controller:
         self.new_id = itertools.count().__next__
         self.closed: str | None = None
         self.observer = Observer()
-        #: While a trace is on, gets the runs of each flush and the time when it began.
-        self.on_sent: Callable[[list[Run], int], None] | None = None
+        self.tracer: Tracer | None = None
         self._ended = False
         self._held_back = 0
         self._lock = threading.RLock()
@@ -185,14 +184,15 @@ class Controller:
         try:
             runs = self._outbox.take(steady=steady)
             if runs and self.closed is None:
-                began = time.time_ns() if self.on_sent else 0
+                tracer = self.tracer
+                began = time.time_ns() if tracer else 0
                 for run in runs:
                     self._ledger.sent(run)
                 self._crowded.update(filter(self._ledger.window_is_full, {r.lane for r in runs}))
                 for ranks, batch in batches(runs, self._epoch):
                     self.network.send(ranks, batch)
-                if self.on_sent:
-                    self.on_sent(runs, began)
+                if tracer:
+                    tracer.sent(runs, began)
         finally:
             self._flushing = False
 
@@ -290,6 +290,8 @@ class Controller:
         if questions:
             self._output.write_all()  # what a call printed comes before its result
         for question in questions:
+            if tracer := self.tracer:
+                tracer.answered(max(question.parts, default=-1))
             future, question.asker = question.asker, None
             settle(future, question)
 

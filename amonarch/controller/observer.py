@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from amonarch.controller.outbox import Run
 from amonarch.errors import AmonarchError, UsageError
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Failure
+
+
+class Tracer(Protocol):
+    def sent(self, runs: list[Run], began: int) -> None:
+        """A flush that `began` at this `time.time_ns()` has sent `runs`."""
+
+    def answered(self, ident: int) -> None:
+        """The last answer to this fetch has come."""
 
 
 class Observer:

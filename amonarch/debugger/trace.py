@@ -18,6 +18,7 @@ from amonarch.controller.outbox import Run
 from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.debugger.stacks import only_answer
 from amonarch.errors import AmonarchError, UsageError
+from amonarch.protocol.commands import Fetch
 from amonarch.protocol.debugging import StartTrace, StopTrace
 from amonarch.protocol.replies import Origin
 
@@ -39,15 +40,17 @@ class Trace:
     def __enter__(self) -> None:
         controller = self._controller
         controller.check_open()
-        if controller.on_sent is not None:
+        if controller.tracer is not None:
             raise UsageError("these workers are being traced already; end that block first")
         open(self._path, "w").close()  # so that a bad path fails before the work, not after it
         self._runs: list[tuple[int, list[Site]]] = []
         self._flushes: list[tuple[int, int, int, Site]] = []
+        self._fetches: dict[int, int] = {}
+        self._waits: list[tuple[int, int, int]] = []
         self._room = _MOST_SITES
         self._began = time.time_ns()
         controller.ask(self._ranks, StartTrace, lambda _: None)
-        controller.on_sent = self._sent
+        controller.tracer = self
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         asked, recorded = self._stop(raised), {}
@@ -72,13 +75,20 @@ class Trace:
         finally:
             self._write(recorded)
 
-    def _sent(self, runs: list[Run], began: int) -> None:
+    def sent(self, runs: list[Run], began: int) -> None:
         issued = [run for run in runs if run.sites]
         if issued and self._room > 0:
             count = sum(len(run.sites) for run in issued)
             self._room -= count
             self._runs += [(run.first, run.sites) for run in issued]
             self._flushes.append((began, time.time_ns(), count, issued[-1].sites[-1]))
+            for run in issued:  # a fetch always ends its run
+                if type(next(c for c in reversed(run.commands) if type(c) is not int)) is Fetch:
+                    self._fetches[run.first + len(run.sites) - 1] = began
+
+    def answered(self, ident: int) -> None:
+        if ident in self._fetches:
+            self._waits.append((self._fetches.pop(ident), time.time_ns(), ident))
 
     def _stop(self, raised: object) -> dict[int, Future[Any]]:
         stop = functools.partial(StopTrace, patience=_PATIENCE_AFTER_ERROR if raised else None)
@@ -87,7 +97,7 @@ class Trace:
         except AmonarchError:  # closed inside the block
             return {}
         finally:
-            self._controller.on_sent = None
+            self._controller.tracer = None
             self._ended = time.time_ns()
 
     def _write(self, recorded: dict[int, Any]) -> None:
@@ -104,7 +114,14 @@ class Trace:
         yield self._slice(0, 0, "traced block", self._began, self._ended, source(self._site))
         for start, end, count, site in self._flushes:
             yield self._slice(0, 0, "send", start, end, source(site) | {"commands": count})
-        firsts = [first for first, _ in self._runs]
+        busy_until: list[int] = []  # slices of one track must not overlap, and waits do
+        for start, end, ident in sorted(self._waits):
+            row = next((at for at, then in enumerate(busy_until) if then <= start), len(busy_until))
+            if row == len(busy_until):
+                busy_until.append(end)
+                yield _name("thread", 0, row + 1, "waits")
+            busy_until[row] = end
+            yield self._slice(0, row + 1, "wait", start, end, source(self._site_of(ident)))
         for rank in self._ranks:
             slices, left_out = recorded.get(rank, ([], 0))
             label = f"rank {rank} ({self._controller.coords_of(rank)})"
@@ -117,12 +134,13 @@ class Trace:
             for stream, tid in tids.items():
                 yield _name("thread", pid, tid, f"stream {stream}")
             for each in sorted(slices, key=lambda each: (each.start, -each.end)):
-                where = each.origin
-                if not where and (at := bisect.bisect_right(firsts, each.ident)):
-                    first, sites = self._runs[at - 1]
-                    where = sites[each.ident - first] if each.ident - first < len(sites) else ()
-                args = source(where) | {"ident": each.ident}
+                args = source(each.origin or self._site_of(each.ident)) | {"ident": each.ident}
                 yield self._slice(pid, tids[each.stream], each.name, each.start, each.end, args)
+
+    def _site_of(self, ident: int) -> Site | Origin:
+        at = bisect.bisect_right(self._runs, ident, key=lambda run: run[0])
+        first, sites = self._runs[at - 1] if at else (ident, [])
+        return sites[ident - first] if ident - first < len(sites) else ()
 
     def _slice(
         self, pid: int, tid: int, name: str, start: int, end: int, args: dict[str, Any]

@@ -19,13 +19,14 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from amonarch.protocol.commands import ClosePipe, Collect, OpenPipe, PipeClaim, PipeSend
-from amonarch.protocol.debugging import Prompted, Resumed
+from amonarch.protocol.debugging import Prompted, Resumed, SessionId
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import pickle_error
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
 from amonarch.worker import rng
 from amonarch.worker.context import Context
-from amonarch.worker.debug.channel import Relay
+from amonarch.worker.debug.channel import Relay, Switchboard
+from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions import Bundle, Function, keep_promise
 from amonarch.worker.producer import FOR_DEBUGGER, Ended, Message, Start, Taken
 
@@ -152,7 +153,13 @@ class _Producer:
 
     def _read(self, connection: Connection) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while not isinstance(message := pickle.loads(connection.recv_bytes()), Ended):
+            while True:
+                message = pickle.loads(connection.recv_bytes())
+                if isinstance(message, Ended):
+                    if message.lingers:
+                        self._context.shared.remains.add(self._blank.ident, 0, _Lingering(self))
+                    self.end(message)
+                    continue
                 with self._changed:
                     if isinstance(message, Taken):
                         self._unread_bytes -= message.nbytes
@@ -162,7 +169,6 @@ class _Producer:
                         self._messages.append(message)
                         self._match()
                     self._changed.notify_all()
-            self.end(message)
         self._relay.close()
 
     def _write(self, connection: Connection, reader: threading.Thread) -> None:
@@ -182,6 +188,18 @@ class _Producer:
         error = RuntimeError(f"the process of the pipe {self.name} {how_it_ended(code)}")
         self.end(Ended(f"RuntimeError: {error}", pickle_error(error)))
         self._outgoing.put(None)
+
+
+class _Lingering:
+    """The frames of a failed producer. They are in its process, which ends when this is freed."""
+
+    def __init__(self, producer: _Producer) -> None:
+        self._producer = producer
+        weakref.finalize(self, producer.close)
+
+    def open(self, board: Switchboard) -> SessionId | None:
+        self._producer._outgoing.put(FOR_DEBUGGER)
+        return self._producer._relay.await_post_mortem(PROMPT_PATIENCE)
 
 
 def finish_closing() -> None:

@@ -58,7 +58,7 @@ class Process:
         groups = Groups(rank, device, settings.directory)
         board = Switchboard(self._reply_after_output)
         runner.install(board)
-        preempt.make_sleep_preemptible()
+        preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(
             Shared(
                 rank,

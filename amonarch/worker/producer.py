@@ -25,9 +25,10 @@ from amonarch.protocol.replies import Failure
 from amonarch.worker.context import format_error
 from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
+from amonarch.worker.debug.remains import OwnFrames
 from amonarch.worker.functions import Function
 
-#: Marks a payload for the debugger. A pickle never starts with it.
+#: Marks a payload for pdb; alone, asks for a post-mortem. A pickle never starts with it.
 FOR_DEBUGGER = b"?"
 
 
@@ -57,6 +58,8 @@ class Ended(NamedTuple):
     text: str = ""
     exception: bytes = b""
     upstream: Failure | None = None
+    #: It stays, for a post-mortem, until it is killed.
+    lingers: bool = False
 
 
 class _Upstream(BaseException):
@@ -81,6 +84,7 @@ class ProducerPipe:
         self._connection = connection
         self._sending = threading.Lock()
         self._room = threading.Semaphore(start.max_messages)
+        self._frames: OwnFrames | None = None
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._sent = 0
         self._wanted: int | None = None
@@ -119,12 +123,18 @@ class ProducerPipe:
         with self._sending:
             self._connection.send_bytes(payload)
 
+    def _debug(self, board: Switchboard, request: bytes) -> None:
+        if request:
+            board.deliver(pickle.loads(request))
+        elif self._frames is not None:
+            self._frames.open(board)
+
     def _listen(self, board: Switchboard) -> None:
         try:
             while True:
                 payload = self._connection.recv_bytes()
                 if payload.startswith(FOR_DEBUGGER):
-                    board.deliver(pickle.loads(payload.removeprefix(FOR_DEBUGGER)))
+                    self._debug(board, payload.removeprefix(FOR_DEBUGGER))
                 elif payload.isdigit():  # closed, after asking for this many messages in all
                     self._inbox.put(b"")
                     self._wanted = int(payload)
@@ -167,7 +177,10 @@ def main(descriptor: int) -> None:
     except _Upstream as upstream:
         ended = Ended(upstream=upstream.failure)
     except BaseException as error:
-        ended = Ended(format_error(error), pickle_error(error))
+        pipe._frames = OwnFrames.of(producing.name, error)
+        ended = Ended(format_error(error), pickle_error(error), lingers=bool(pipe._frames))
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     pipe._post(ended)
+    if ended.lingers:
+        threading.Event().wait()

@@ -47,8 +47,11 @@ class Relay:
         self._board = board
         self._send = send
         self._open: set[SessionId] = set()
+        self._closed = False
+        self._post_mortems: queue.SimpleQueue[SessionId | None] = queue.SimpleQueue()
 
     def pass_on(self, event: Prompted | Resumed) -> None:
+        new = event.session not in self._open
         if isinstance(event, Prompted):
             self._open.add(event.session)
             self._board.routes[event.session] = self._send
@@ -56,10 +59,20 @@ class Relay:
             self._open.discard(event.session)
             self._board.routes.pop(event.session, None)
         self._board.post(event)
+        if new and isinstance(event, Prompted) and event.kind is Kind.POST_MORTEM:
+            self._post_mortems.put(event.session)
 
     def close(self) -> None:
         for session in list(self._open):
             self.pass_on(Resumed(session, ""))
+        self._closed = True
+        self._post_mortems.put(None)
+
+    def await_post_mortem(self, patience: float) -> SessionId | None:
+        try:
+            return None if self._closed else self._post_mortems.get(timeout=patience)
+        except queue.Empty:
+            return None
 
 
 class Channel(io.TextIOBase):

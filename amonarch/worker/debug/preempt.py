@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 _NAP = 0.05
+_CONDITION_WAIT = threading.Condition.wait.__code__
 _pending: dict[int, Callable[[FrameType], None]] = {}
 _current_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 
@@ -67,16 +69,38 @@ def _monitor() -> None:
     monitoring.set_events(tool, events.LINE | events.JUMP)
 
 
-def make_sleep_preemptible() -> None:
-    """Only the main thread can be woken from `time.sleep`, so long sleeps are taken in naps."""
-    real_sleep = time.sleep
+def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
+    """Only the main thread can be woken from a wait in C, so a function's are taken in naps.
+
+    This covers `time.sleep`, and what is built on `threading.Condition`: events, queues, futures.
+    """
+    real_sleep, real_lock = time.sleep, vars(threading)["_allocate_lock"]
 
     @functools.wraps(real_sleep)
     def sleep(seconds: float, /) -> None:
-        if not isinstance(seconds, int | float) or not seconds > _NAP:
+        if not isinstance(seconds, int | float) or not (seconds > _NAP and in_function()):
             return real_sleep(seconds)
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             real_sleep(min(left, _NAP))
 
+    def allocate_lock() -> Any:
+        # `Condition.wait` parks on a new lock. Napping in the wait itself could miss a notify.
+        waiting = sys._getframe(1).f_code is _CONDITION_WAIT and in_function()
+        return _NappingLock(real_lock()) if waiting else real_lock()
+
     time.sleep = sleep  # type: ignore[assignment]
+    vars(threading)["_allocate_lock"] = allocate_lock
+
+
+class _NappingLock:
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self.release = lock.release
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        deadline = time.monotonic() + ((math.inf if timeout < 0 else timeout) if blocking else 0)
+        while not self._lock.acquire(timeout=max(0, min(deadline - time.monotonic(), _NAP))):
+            if time.monotonic() >= deadline:
+                return False
+        return True

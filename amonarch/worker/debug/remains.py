@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections import deque
 from types import FrameType, TracebackType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -18,31 +18,57 @@ from amonarch.worker.debug.remote_pdb import RemotePdb
 from amonarch.worker.debug.runner import Runner
 
 KEPT = 4
-_PROMPT_PATIENCE = 10.0
+PROMPT_PATIENCE = 10.0
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
-class _Kept(NamedTuple):
-    failed: tuple[int, int]
+class Frames(Protocol):
+    """A failure's frames, which are freed with this object."""
+
+    def open(self, board: Switchboard) -> SessionId | None:
+        """Starts a session, and returns once it has prompted."""
+
+
+class OwnFrames(NamedTuple):
     stream: str
     error: BaseException
     trace: TracebackType
 
-
-class Remains:
-    def __init__(self) -> None:
-        self._kept: deque[_Kept] = deque(maxlen=KEPT)
-        self._callers: deque[FrameType] = deque()
-
-    def keep(self, ident: int, step: int, stream: str, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            self.release()  # a retry needs that memory
-            return
+    @classmethod
+    def of(cls, stream: str, error: BaseException) -> OwnFrames | None:
+        """`None` unless the error came out of a user's function, and is worth a look."""
         trace = error.__traceback__
         while trace is not None and trace.tb_frame.f_code is not Runner.run.__code__:
             trace = trace.tb_next
-        if trace is not None and trace.tb_next is not None and not isinstance(error, bdb.BdbQuit):
-            self._kept.append(_Kept((ident, step), stream, error, trace.tb_next))
-            self._callers.extend(filter(_returns, outwards(trace.tb_frame)))
+        while trace is not None and is_ours(trace.tb_frame):
+            trace = trace.tb_next
+        if trace is None or isinstance(error, (bdb.BdbQuit, *_OUT_OF_MEMORY)):
+            return None
+        return cls(stream, error, trace)
+
+    def open(self, board: Switchboard) -> SessionId | None:
+        # On a thread of its own, so that the streams go on.
+        debugger = RemotePdb(board, Kind.POST_MORTEM, self.stream)
+        arguments = (self.error, self.trace)
+        threading.Thread(target=debugger.post_mortem, args=arguments, daemon=True).start()
+        debugger.channel.waiting.wait(PROMPT_PATIENCE)
+        return debugger.channel.session
+
+
+class Remains:
+    def __init__(self) -> None:
+        self._kept: deque[tuple[tuple[int, int], Frames]] = deque(maxlen=KEPT)
+        self._callers: deque[FrameType] = deque()
+
+    def keep(self, ident: int, step: int, stream: str, error: BaseException) -> None:
+        if isinstance(error, _OUT_OF_MEMORY):
+            self.release()  # a retry needs that memory
+        elif (frames := OwnFrames.of(stream, error)) is not None:
+            self.add(ident, step, frames)
+            self._callers.extend(filter(_returns, outwards(frames.trace.tb_frame.f_back)))
+
+    def add(self, ident: int, step: int, frames: Frames) -> None:
+        self._kept.append(((ident, step), frames))
 
     def release(self) -> None:
         self._kept.clear()
@@ -59,19 +85,13 @@ class Remains:
                     self._callers.append(frame)
 
     def open(self, board: Switchboard, failed: tuple[int, int]) -> SessionId | str:
-        """Starts a session on a thread of its own, so that the streams go on."""
-        kept = next((each for each in list(self._kept) if each.failed == failed), None)
-        if kept is None:
-            return (
-                f"its frames are not kept. A worker keeps those of its last {KEPT} failures in "
-                "remote functions, until release_frames() or running out of memory, and none for "
-                "a torch op or a pipe. Run it again, or put breakpoint() before the failing line"
-            )
-        debugger = RemotePdb(board, Kind.POST_MORTEM, kept.stream)
-        arguments = (kept.error, kept.trace)
-        threading.Thread(target=debugger.post_mortem, args=arguments, daemon=True).start()
-        debugger.channel.waiting.wait(_PROMPT_PATIENCE)
-        return debugger.channel.session or "pdb did not start; see the worker's output"
+        """The new session, or why there is none."""
+        frames = dict(list(self._kept)).get(failed)
+        return (frames and frames.open(board)) or (
+            f"its frames are not kept. A worker keeps those of its last {KEPT} failures in remote "
+            "functions and open pipes, until release_frames() or running out of memory; a torch "
+            "op has none. Run it again, or put breakpoint() before the failing line"
+        )
 
 
 def _returns(frame: FrameType) -> bool:

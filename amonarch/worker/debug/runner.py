@@ -106,6 +106,10 @@ def _take_interrupt() -> None:
     pass
 
 
+def in_function() -> bool:
+    return _thread.runner is not None and _thread.runner.entry is not None
+
+
 def bind(runner: Runner) -> None:
     """Names this thread's sessions, also outside `run`, as in a custom op's kernel."""
     _thread.runner = runner
