@@ -59,7 +59,7 @@ async def find_nan(mesh: amonarch.DeviceMesh, data: torch.Tensor) -> int:
     await ask(session, f"p batch[{row}], spread[{row}]")
     await session.resume()
     await again
-    return session.coords["dp"] * ROWS + row
+    return session.rank * ROWS + row
 
 
 async def main() -> None:

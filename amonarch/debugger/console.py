@@ -113,9 +113,9 @@ class Console:
         elif match := re.fullmatch(rf"cast +({_COORDS}*)(?<=[ ,])([^ =].*)", text):
             self._send(self._select(match[1]), match[2], labelled=True)
         elif re.fullmatch(r"(c|cont|continue) +all", text):
-            self._send(self._ready(), Leave.CONTINUE)
+            self._send(self._visible(), Leave.CONTINUE)
         elif re.fullmatch(r"(q|quit) +all", text):
-            self._send(self._ready(), Leave.QUIT)
+            self._send(self._visible(), Leave.QUIT)
         else:
             self._send([session], line)
             if text in ("h", "help"):

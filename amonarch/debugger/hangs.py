@@ -20,7 +20,7 @@ from amonarch.protocol.debugging import Activity, AskActivity, Stalled
 _log = logging.getLogger("amonarch")
 _ANSWER_PATIENCE = 5.0
 _REMEMBERED = 1000
-# A task on another thread gets this long to show that it is answering pauses.
+# Another thread gets this long to show that it is answering pauses.
 _GRACE = 0.5
 
 
@@ -119,7 +119,7 @@ class Deadlocks:
             paused, drivers = table.paused(), list(table.drivers)
         if not paused or any(thread is not this and thread.is_alive() for thread in drivers):
             return []
-        if this not in drivers and not _runs_a_loop():
+        if not (this in drivers or _runs_a_loop() or _is_alone(this)):
             return []
         since = time.monotonic() - _GRACE
         return [s for s in paused if not (s._inputs or self._attended(s) or s._prompted_at > since)]
@@ -132,6 +132,10 @@ class Deadlocks:
             self._asked = ask_each(self._table.controller, AskActivity)
             self._asked_at = time.monotonic()
         return collect(asked, 0) if age < 2 * _GRACE else {}
+
+
+def _is_alone(this: threading.Thread) -> bool:
+    return all(other is this or "amonarch-" in other.name for other in threading.enumerate())
 
 
 def _runs_a_loop() -> bool:

@@ -84,7 +84,9 @@ class Server:
         with contextlib.suppress(OSError):
             while True:
                 connection, _ = listener.accept()
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+                threading.Thread(
+                    target=self._serve, args=[connection], name="amonarch-client", daemon=True
+                ).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError, KeyError, AmonarchError):
@@ -110,6 +112,7 @@ class Server:
             while self._listening is not None:
                 if table.paused():
                     idle = False
+                    wire.receive(0)  # drops a line for a prompt that was taken back
                     console.step()
                     continue
                 console.write_late()

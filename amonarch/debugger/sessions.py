@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import logging
 import threading
 import time
 import weakref
@@ -14,6 +15,8 @@ from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, is_awaited, on_settled, settle
 from amonarch.errors import AmonarchError, MeshClosed, UsageError
 from amonarch.protocol.debugging import DebugInput, Kind, Leave, Prompted, Resumed, SessionId
+
+_log = logging.getLogger("amonarch")
 
 MakeError = Callable[[], AmonarchError]
 
@@ -28,6 +31,7 @@ class DebugSession:
     """One pause of one stream. It lasts through stepping, and ends when the code runs on.
 
     `filename`, `lineno` and `function` follow the selected frame. `output` is what pdb wrote last.
+    `coords` are those of the whole mesh, whichever view gave the session.
     """
 
     filename: str
@@ -167,6 +171,7 @@ class Sessions:
         self._paused: dict[tuple[int, SessionId], DebugSession] = {}
         self._ended_at: dict[tuple[int, str | None], float] = {}
         self._waiters: list[_Next] = []
+        self._skipped = False
         self._stopped: MakeError | None = None
 
     def paused(self) -> list[DebugSession]:
@@ -214,6 +219,7 @@ class Sessions:
                 session._prompted(event)
             elif self.running_on or (self.mode == "ignore" and event.kind is not Kind.POST_MORTEM):
                 self.controller.network.send([rank], DebugInput(event.session, Leave.DETACH))
+                self._note_skipped(event)
             else:
                 self._paused[rank, event.session] = DebugSession(self, rank, event)
                 waiters, self._waiters = self._waiters, []
@@ -235,6 +241,15 @@ class Sessions:
                 self._remove(session, self._stopped)
             while self._waiters:
                 settle(self._waiters.pop(), self._stopped)
+
+    def _note_skipped(self, event: Prompted) -> None:
+        if self.mode == "auto" and not self._skipped:
+            self._skipped = True
+            _log.warning(
+                "amonarch: the mesh is closing, so the breakpoint at %s:%d was passed over. "
+                "To stop there, await the call's result before closing.",
+                *event.where[:2],
+            )
 
     def _remove(self, session: DebugSession, outcome: str | MakeError) -> None:
         del self._paused[session.rank, session._id]

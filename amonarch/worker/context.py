@@ -35,14 +35,20 @@ class Shared:
     groups: Groups
     reply: Callable[[Reply | Event], None]
     forward_output: Callable[..., None]
-    board: Switchboard
-    stall_after: float
+    stall_after: float = 60.0
     remains: Remains = field(default_factory=Remains)
     env: dict[int, Any] = field(default_factory=dict)
     poison: Poison = field(default_factory=Poison)
     turnstile: Turnstile = field(default_factory=Turnstile)
     meetings: dict[Any, Any] = field(default_factory=dict)
     mailboxes: dict[Any, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.board = Switchboard(self._reply_after_output)
+
+    def _reply_after_output(self, reply: Reply | Event) -> None:
+        self.forward_output()
+        self.reply(reply)
 
 
 class Context:

@@ -22,7 +22,6 @@ from amonarch.protocol.versions import versions
 from amonarch.transport import Link, map_shared
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
-from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.devices import Cpu, Cuda
 from amonarch.worker.groups import Groups
 from amonarch.worker.output import Output
@@ -56,21 +55,13 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
         groups = Groups(rank, device, settings.directory)
-        board = Switchboard(self._reply_after_output)
-        runner.install(board)
-        preempt.make_waits_preemptible(runner.in_function)
-        self._worker = Worker(
-            Shared(
-                rank,
-                settings.size,
-                device,
-                groups,
-                self._reply,
-                self._output.forward,
-                board,
-                settings.stall_after,
-            )
+        forward = self._output.forward
+        shared = Shared(
+            rank, settings.size, device, groups, self._reply, forward, settings.stall_after
         )
+        runner.install(shared.board)
+        preempt.make_waits_preemptible(runner.in_function)
+        self._worker = Worker(shared)
 
     def run(self) -> None:
         self._link.dial(self._settings.address)
@@ -84,10 +75,6 @@ class Process:
     def _reply(self, reply: Reply | Event) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
         self._link.send(*encode(reply))
-
-    def _reply_after_output(self, reply: Reply | Event) -> None:
-        self._output.forward()
-        self._reply(reply)
 
     def _wake_to_flush(self) -> None:
         with contextlib.suppress(BlockingIOError):

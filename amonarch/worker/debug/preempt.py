@@ -74,23 +74,34 @@ def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
 
     This covers `time.sleep`, and what is built on `threading.Condition`: events, queues, futures.
     """
-    real_sleep, real_lock = time.sleep, vars(threading)["_allocate_lock"]
-
-    @functools.wraps(real_sleep)
-    def sleep(seconds: float, /) -> None:
-        if not isinstance(seconds, int | float) or not (seconds > _NAP and in_function()):
-            return real_sleep(seconds)
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            real_sleep(min(left, _NAP))
+    real_lock = vars(threading)["_allocate_lock"]
 
     def allocate_lock() -> Any:
         # `Condition.wait` parks on a new lock. Napping in the wait itself could miss a notify.
         waiting = sys._getframe(1).f_code is _CONDITION_WAIT and in_function()
         return _NappingLock(real_lock()) if waiting else real_lock()
 
-    time.sleep = sleep  # type: ignore[assignment]
+    time.sleep = _NappingSleep(time.sleep, in_function)
     vars(threading)["_allocate_lock"] = allocate_lock
+
+
+class _NappingSleep:
+    """Like the builtin, and unlike a function, it does not become a method in a class's body."""
+
+    def __init__(self, sleep: Callable[[Any], None], in_function: Callable[[], bool]) -> None:
+        functools.update_wrapper(self, sleep)
+        self._sleep = sleep
+        self._in_function = in_function
+
+    def __call__(self, seconds: Any, /) -> None:
+        if not (isinstance(seconds, int | float) and seconds > _NAP and self._in_function()):
+            return self._sleep(seconds)
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._sleep(min(left, _NAP))
+
+    def __reduce__(self) -> str:
+        return "sleep"
 
 
 class _NappingLock:

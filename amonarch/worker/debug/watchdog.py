@@ -10,7 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from amonarch.protocol.debugging import Activity, Stalled
-from amonarch.worker.debug.frames import called_by, is_library, is_ours, nearest_of_ours, outwards
+from amonarch.worker.debug.frames import called_by, is_library, nearest_of_ours, outwards
 from amonarch.worker.groups import Group
 
 if TYPE_CHECKING:
@@ -94,15 +94,10 @@ def _awaited_group(frame: FrameType | None) -> Group | None:
 
 
 def _stack(entry: FrameType | None, frame: FrameType | None) -> str:
-    """The user's frames if there are any, and else the last of amonarch's."""
+    """The user's frames: of a function, or else of an import or a custom op."""
     frames = called_by(entry or (frame and nearest_of_ours(frame)), frame)
     if entry is None and all(map(is_library, frames)):
         frames = []
-    frames = frames[:_DEEPEST_STACK] or [f for f in outwards(frame) if _is_handler(f)][:2]
+    frames = frames[:_DEEPEST_STACK]
     lines = ((each, each.f_lineno or each.f_code.co_firstlineno) for each in reversed(frames))
     return "".join(traceback.StackSummary.extract(lines).format())
-
-
-def _is_handler(frame: FrameType) -> bool:
-    # Where in its polling a group's wait happens to be would only keep equal stacks apart.
-    return is_ours(frame) and frame.f_globals.get("__name__") != Group.__module__
