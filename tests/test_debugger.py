@@ -361,9 +361,22 @@ async def test_blocking_beside_a_pause_or_on_another_thread_is_fine(mesh, one, d
     y = paused(numbered(one))
     blocked = asyncio.ensure_future(asyncio.to_thread(y.item))
     session = await debugger.next()
-    assert remote(slow, propagate=torch.clone)(numbered(mesh.slice(dp=1, tp=0))).item() == 1
+    with amonarch.Stream("side").activate():
+        slowly = remote(slow, propagate=torch.clone)(numbered(one))
+        assert slowly.to_mesh(mesh.slice(dp=1, tp=0)).item() == 1
     await session.resume()
     assert await blocked == 6
+
+
+async def test_blocking_behind_a_paused_lender_raises(one, debugger):
+    side = amonarch.Stream("side")
+    lent, borrow = side.borrow(paused(numbered(one)))
+    with borrow, side.activate():
+        y = lent + 1
+        with pytest.raises(WouldDeadlock):
+            y.item()
+        await debugger.resume_all()
+        assert y.item() == 7
 
 
 async def test_a_full_window_behind_a_pause_raises(one, debugger, monkeypatch):

@@ -126,7 +126,7 @@ class _Producer:
     def _wind_down(self) -> None:
         with self._changed:
             while self._ending is None and (self._was_sent_to or self._claims):
-                if not self._changed.wait(_CLOSING_PATIENCE):
+                if not (self._changed.wait(_CLOSING_PATIENCE) or self._relay.paused):
                     error = TimeoutError(
                         f"the pipe {self.name} was closed, and its producer neither read nor "
                         f"returned for {_CLOSING_PATIENCE:g} s, so it was killed"

@@ -50,6 +50,10 @@ class Relay:
         self._closed = False
         self._post_mortems: queue.SimpleQueue[SessionId | None] = queue.SimpleQueue()
 
+    @property
+    def paused(self) -> bool:
+        return bool(self._open)
+
     def pass_on(self, event: Prompted | Resumed) -> None:
         new = event.session not in self._open
         if isinstance(event, Prompted):

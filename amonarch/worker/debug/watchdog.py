@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
+import threading
 import time
 import traceback
-from types import FrameType
-from typing import TYPE_CHECKING
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
 
 from amonarch.protocol.debugging import Activity, Stalled
+from amonarch.protocol.geometry import receivers_of, sender_of
+from amonarch.worker import transfers
 from amonarch.worker.debug.frames import called_by, is_library, nearest_of_ours, outwards
 from amonarch.worker.groups import Group
 
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from amonarch.worker.stream import Stream
 
 _GROUP_METHODS = {Group.finish.__code__, Group._connect.__code__}
-_LOCAL_WAITS = {"wait", "wait_for", "result", "receive"}
 _DEEPEST_STACK = 40
 
 
@@ -44,18 +45,24 @@ class Watchdog:
         if sighting is None:
             return None
         frame = sys._current_frames().get(stream.thread.ident or 0)
-        group = _awaited_group(frame)
+        group: Group | None = _local(frame, _GROUP_METHODS, "self")
         waits_for: list[tuple[int, str | None]] = [
             (rank, name)
             for hosted in list(context.hosted_groups.values())
             if hosted._in_call
             for rank in hosted.members
         ]
-        if group is not None and not waits_for:
-            # Only the two ends of a transfer can be on different streams.
-            waits_for = [(rank, name if group.label == name else None) for rank in group.members]
-        elif context.running is None and frame and frame.f_code.co_name in _LOCAL_WAITS:
-            waits_for.append((context.rank, None))  # for a borrow or a pipe
+        if route := _local(frame, {transfers.receive.__code__}, "route"):
+            if context.rank in route.target.ranks:
+                sender = sender_of(route.source, route.target, context.rank)
+                waits_for.append((sender, route.source_stream))
+        elif route := _local(frame, {transfers.send.__code__}, "route"):
+            receivers = receivers_of(route.source, route.target, context.rank)
+            waits_for += [(rank, route.target_stream) for rank in receivers]
+        elif group is not None:
+            waits_for += [(rank, name) for rank in group.members]
+        if context.running is None and group is None and _is_waiting(frame):
+            waits_for.append((context.rank, None))  # for a borrow, a pipe or its turn
         return Activity(
             stream=name,
             ident=_ident(stream),
@@ -65,7 +72,7 @@ class Watchdog:
             origin=context.origin,
             stack=_stack(context.runner.entry, frame),
             waits_for=tuple(dict.fromkeys(waits_for)),
-            in_collective=group is not None,
+            in_collective=group is not None or route is not None,
         )
 
     def _sight(self, name: str, stream: Stream) -> _Sighting | None:
@@ -84,13 +91,14 @@ def _ident(stream: Stream) -> int:
     return stream.context.ident if stream.running() else stream.first_uncompleted_ident
 
 
-def _awaited_group(frame: FrameType | None) -> Group | None:
-    for each in outwards(frame):
-        if each.f_code in _GROUP_METHODS:
-            with contextlib.suppress(KeyError):  # it may have returned meanwhile
-                group: Group = each.f_locals["self"]
-                return group
-    return None
+def _local(frame: FrameType | None, functions: set[CodeType], name: str) -> Any:
+    """A variable of the innermost of these functions on the stack."""
+    found = (each.f_locals.get(name) for each in outwards(frame) if each.f_code in functions)
+    return next(found, None)
+
+
+def _is_waiting(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code is threading.Condition.wait.__code__
 
 
 def _stack(entry: FrameType | None, frame: FrameType | None) -> str:
