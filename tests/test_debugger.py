@@ -2,6 +2,7 @@
 
 import asyncio
 import bdb
+import multiprocessing
 import os
 import pdb
 import threading
@@ -249,6 +250,18 @@ async def test_a_step_that_waits_for_a_paused_peer_ends_when_that_resumes(pair, 
     assert await fetch_all(total) == [3, 3]
 
 
+async def test_a_breakpoint_in_a_forked_child_is_passed_over(one, capfd):
+    def in_child():
+        child = multiprocessing.get_context("fork").Process(target=lambda: breakpoint())
+        child.start()
+        child.join()
+        return child.exitcode
+
+    with one.activate():
+        assert await remote(in_child)() == 0
+    assert "num_workers=0" in capfd.readouterr().err
+
+
 async def test_ignore_runs_on(mesh, debugger):
     debugger.mode = "ignore"
     assert await fetch_all(paused(numbered(mesh))) == [6, 12, 18, 24]
@@ -321,6 +334,14 @@ async def test_only_the_last_failures_are_kept_and_can_be_released(one, debugger
     assert eventually(lambda: len(os.listdir(tmp_path)) == 6)
     with pytest.raises(UsageError, match="release_frames"):
         await errors[5].post_mortem()
+
+
+async def test_running_out_of_memory_frees_the_kept_frames(one):
+    x = numbered(one)
+    earlier = await failure_of(fail_on(0, x))
+    for error in (await failure_of(fail_on(0, x, torch.OutOfMemoryError())), earlier):
+        with pytest.raises(UsageError, match="out of memory"):
+            await error.post_mortem()
 
 
 async def test_debugging_keeps_no_other_value_alive(one, debugger, tmp_path):

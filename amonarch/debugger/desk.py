@@ -34,6 +34,7 @@ class Desk(Observer):
         self._stalls = Stalls(self.sessions)
         self._deadlocks = Deadlocks(self.sessions, self._is_attended)
         self._attending = False
+        self._can_prompt = True
         controller.observer = self
 
     def open(self) -> None:
@@ -81,7 +82,7 @@ class Desk(Observer):
         return [] if self._server.attached else self._unanswered()
 
     def _screen(self) -> Terminal | Notebook | None:
-        return Notebook.find(self._is_awaited) or Terminal.find()
+        return (Notebook.find(self._is_awaited) or Terminal.find()) if self._can_prompt else None
 
     def _is_awaited(self) -> bool:
         return any(s._invited for s in self._unanswered()) or self._controller.is_awaited()
@@ -111,6 +112,9 @@ class Desk(Observer):
                     while self._visible() and screen.is_free():
                         console.step()
                     console.write_late()
+                except Exception:  # the other ways in must go on working
+                    _log.exception("amonarch: cannot prompt here")
+                    self._can_prompt = False
                 finally:
                     _keyboard.release()
                 continue
