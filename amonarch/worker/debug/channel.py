@@ -15,6 +15,7 @@ from typing import Any
 from amonarch.protocol.debugging import DebugInput, Kind, Leave, Prompted, Resumed, SessionId
 
 _LONGEST_OUTPUT = 1 << 20
+_STANDARD = ("stdin", "stdout", "stderr")
 
 
 class Switchboard:
@@ -142,7 +143,8 @@ class Channel(io.TextIOBase):
     def as_standard_streams(self) -> Iterator[None]:
         """For this thread alone: other streams keep printing to the worker's output."""
         with _installing:
-            for name in ("stdin", "stdout", "stderr"):
+            _diverting.add(self)
+            for name in _STANDARD:
                 if not isinstance(getattr(sys, name), _PerThread):
                     setattr(sys, name, _PerThread(getattr(sys, name)))
         _diverted.channel = self
@@ -150,6 +152,11 @@ class Channel(io.TextIOBase):
             yield
         finally:
             _diverted.channel = None
+            with _installing:
+                _diverting.discard(self)
+                for name in () if _diverting else _STANDARD:
+                    if isinstance(stream := getattr(sys, name), _PerThread):
+                        setattr(sys, name, stream._usual)
 
 
 class _Diverted(threading.local):
@@ -165,4 +172,5 @@ class _PerThread:
 
 
 _diverted = _Diverted()
+_diverting: set[Channel] = set()
 _installing = threading.Lock()
