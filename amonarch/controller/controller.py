@@ -44,7 +44,7 @@ class Controller:
         self._outbox = Outbox()
         self._ledger = Ledger(len(layout.ranks))
         self._failures = Failures()
-        self._output = Output(self.coords_of)
+        self._output = Output(layout)
         self._control_idents = itertools.count(-2, -1)
         self._epoch = 0
         self._flushing = False

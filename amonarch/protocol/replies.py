@@ -68,8 +68,11 @@ class GroupBroken(NamedTuple):
 
 
 class Printed(NamedTuple):
+    """Lines of output, which follow `left_out` bytes that were not sent."""
+
     stream: str
     text: str
+    left_out: int = 0
 
 
 class Crashed(NamedTuple):

@@ -1,4 +1,4 @@
-"""Forwards the worker's stdout and stderr, from Python or from C.
+"""Forwards the worker's stdout, stderr and logging, from Python or from C.
 
 They go to files rather than pipes: a writer never blocks, and the last words survive a crash.
 """
@@ -7,15 +7,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 
+from amonarch.protocol.log_lines import LogLine
 from amonarch.protocol.replies import Printed
 
 _libc = ctypes.CDLL(None)
-_KEPT_BYTES = 1 << 20
+_HEAD_BYTES = 1 << 20
+_TAIL_BYTES = 1 << 14
+_UNFINISHED_PATIENCE = 2.0
 _PUNCH_HOLE_KEEP_SIZE = 0x3
 
 
@@ -23,35 +28,93 @@ class Output:
     def __init__(self, prefix: str, reply: Callable[[Printed], None]) -> None:
         self._reply = reply
         self._lock = threading.Lock()
-        self._files = {
-            name: os.open(f"{prefix}.{name}", os.O_RDWR) for name in ("stdout", "stderr")
-        }
-        self._sent = dict.fromkeys(self._files, 0)
+        self._files = [_File(name, f"{prefix}.{name}") for name in ("stdout", "stderr")]
+        # The controller's logging decides what is shown, and its level may change at any time.
+        logging.root.setLevel(logging.INFO)
+        logging.root.addHandler(_LogHandler())
 
     def forward(self, final: bool = False, flush: bool = True) -> None:
-        """Sends whole lines; with `final`, an unfinished one too."""
+        """Sends what is new. Without `flush` or `final`, a line may wait a while for its end."""
         if flush:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
                     stream.flush()
             _libc.fflush(None)
         with self._lock:
-            for name, file in self._files.items():
-                start = self._sent[name]
-                size = os.fstat(file).st_size - start
-                if size <= 0:
-                    continue
-                skipped = max(0, size - _KEPT_BYTES)
-                data = os.pread(file, size - skipped, start + skipped)
-                if not (final or skipped):
-                    data = data[: data.rfind(b"\n") + 1]
-                self._sent[name] += skipped + len(data)
-                notice = f"... {skipped} bytes of output left out ...\n" if skipped else ""
-                if data:
-                    self._reply(Printed(name, notice + data.decode(errors="replace")))
-                _free_disk(file, self._sent[name] - _KEPT_BYTES)
+            for file in self._files:
+                for printed in file.read(unfinished=final or flush):
+                    self._reply(printed)
 
 
-def _free_disk(file: int, end: int) -> None:
-    if end > 0 and sys.platform == "linux":
-        _libc.fallocate(file, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(end))
+class _File:
+    def __init__(self, stream: str, path: str) -> None:
+        self._stream = stream
+        self._descriptor = os.open(path, os.O_RDWR)
+        self._sent = 0
+        self._mid_line = False
+        self._waiting_since: float | None = None
+
+    def read(self, unfinished: bool) -> list[Printed]:
+        """What was written since the last time; of a flood, its start and its end."""
+        start, end = self._sent, os.fstat(self._descriptor).st_size
+        if end <= start:
+            self._sent = end  # `open("/dev/stdout", "w")` empties the file
+            return []
+        parts, left_out = [], 0
+        if end - start > _HEAD_BYTES + _TAIL_BYTES:
+            head = os.pread(self._descriptor, _HEAD_BYTES, start)
+            head = head[: head.rfind(b"\n") + 1] or head
+            parts.append(self._take(head))
+            data = os.pread(self._descriptor, _TAIL_BYTES, end - _TAIL_BYTES)
+            data = data[data.find(b"\n", 0, -1) + 1 :]
+            left_out = end - len(data) - self._sent
+        else:
+            data = os.pread(self._descriptor, end - start, start)
+        if not unfinished:
+            data = self._due(data)
+        if data or left_out:
+            parts.append(self._take(data, left_out))
+        self._free_disk(self._sent - _HEAD_BYTES)
+        return parts
+
+    def _due(self, data: bytes) -> bytes:
+        """Whole lines; or an unfinished one that has waited long, as a progress bar does."""
+        if whole := data[: data.rfind(b"\n") + 1]:
+            return whole
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return data if time.monotonic() - self._waiting_since > _UNFINISHED_PATIENCE else b""
+
+    def _take(self, data: bytes, left_out: int = 0) -> Printed:
+        self._sent += left_out + len(data)
+        # The end of a line that was sent without one is not a blank line.
+        text = data.removeprefix(b"\n") if self._mid_line else data
+        self._mid_line, self._waiting_since = not data.endswith(b"\n"), None
+        return Printed(self._stream, text.decode(errors="replace"), left_out)
+
+    def _free_disk(self, end: int) -> None:
+        if end > 0 and sys.platform == "linux":
+            span = ctypes.c_int64(0), ctypes.c_int64(end)
+            _libc.fallocate(self._descriptor, _PUNCH_HOLE_KEEP_SIZE, *span)
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if _already_printed(record):
+            return
+        try:
+            line = LogLine(record.levelno, record.name, self.format(record)).encode()
+            os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+        except Exception:
+            self.handleError(record)
+
+
+def _already_printed(record: logging.LogRecord) -> bool:
+    """Whether a handler of the user's writes this record to a stream that is forwarded."""
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger is not None:
+        for handler in logger.handlers:
+            stream = getattr(handler, "stream", None)
+            if stream in (sys.stdout, sys.stderr) and record.levelno >= handler.level:
+                return True
+        logger = logger.parent
+    return False
