@@ -32,6 +32,7 @@ from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
 from amonarch.protocol.torch_private import bump_versions
+from amonarch.tensors import reloads
 from amonarch.tensors.capture import Step, open_capture, refuse_read
 from amonarch.tensors.fetch import disagreement
 from amonarch.tensors.issue import check_access, forget_constant, submit, tracks_grad
@@ -245,7 +246,9 @@ def _kind(meta: Meta | None) -> str:
 
 
 def definition_of(place: Place, name: str, function: bytes) -> Ref:
+    function = reloads.up_to_date(function)
     if function not in place.functions:
+        reloads.watch()
         if sum(map(len, place.functions)) > _DEFINED_BYTES:
             place.functions.clear()
         path = tuple(entry for entry in sys.path if isinstance(entry, str))

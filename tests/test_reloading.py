@@ -1,0 +1,53 @@
+"""Editing a module that a remote function uses."""
+
+import importlib
+import sys
+
+import pytest
+
+from amonarch import remote
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(name, source):
+        # Python trusts a cached compilation if the source has the same size and second.
+        path = tmp_path / f"{name}.py"
+        path.write_text(source + "#" * (path.stat().st_size if path.exists() else 0))
+        importlib.invalidate_caches()
+
+    return write
+
+
+def run(mesh, function):
+    with mesh.activate():
+        return remote(function).call_on_all_and_fetch().result()
+
+
+def test_the_new_code_runs_after_a_reload(pair, write):
+    write("edited_helper", "def base(): return 10\n")
+    write("edited", "import edited_helper\ndef answer(): return edited_helper.base() + 1\n")
+    edited = importlib.import_module("edited")
+    assert run(pair, edited.answer) == run(pair, "edited.answer") == [11, 11]
+    write("edited", "import edited_helper\ndef answer(): return edited_helper.base() + 2\n")
+    assert run(pair, edited.answer) == [11, 11]
+    importlib.reload(edited)
+    assert run(pair, edited.answer) == run(pair, "edited.answer") == [12, 12]
+    write("edited_helper", "def base(): return 20\n")
+    importlib.reload(edited.edited_helper)
+    assert run(pair, edited.answer) == [22, 22]
+    write("edited", "def answer(): return 3\n")
+    del sys.modules["edited"]
+    assert run(pair, importlib.import_module("edited").answer) == [3, 3]
+
+
+def test_a_reload_that_fails_on_a_worker_is_a_warning(one, write, caplog):
+    write("fragile", "def answer(): return 1\n")
+    fragile = importlib.import_module("fragile")
+    assert run(one, fragile.answer) == [1]
+    write("fragile", "import os\nassert 'RANK' not in os.environ\ndef answer(): return 2\n")
+    importlib.reload(fragile)
+    assert run(one, fragile.answer) == [1]
+    assert "could not reload fragile, so its old code will run" in caplog.text
