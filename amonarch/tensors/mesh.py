@@ -54,6 +54,10 @@ class RankStatus:
         return vars(self)[name]
 
 
+class MeshStatus(list[RankStatus]):
+    """One entry a rank. A notebook shows it as a table."""
+
+
 class DeviceMesh:
     """Workers arranged along named dimensions. Get one from `local_mesh`."""
 
@@ -166,7 +170,9 @@ class DeviceMesh:
         layout = self._layout
 
         def finish(answers: Answers) -> list[RankStatus]:
-            return [RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks]
+            return MeshStatus(
+                RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks
+            )
 
         return self._world.controller.ask(layout.ranks, AskStatus, finish)
 
