@@ -24,6 +24,7 @@ from amonarch.errors import (
     WrongStream,
 )
 from amonarch.launch.local import local_mesh
+from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
 from amonarch.tensors.activation import no_mesh, set_default_mesh
@@ -31,7 +32,7 @@ from amonarch.tensors.borrow import Borrow
 from amonarch.tensors.coalescing import coalescing
 from amonarch.tensors.collectives import reduce, reduce_
 from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
-from amonarch.tensors.mesh import DeviceMesh, RankStatus
+from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.tensors.pipes import Pipe, create_pipe, remote_generator
 from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.recording.compiled import Compiled, compile
@@ -56,6 +57,7 @@ __all__ = [
     "LocalTensor",
     "MeshClosed",
     "MeshSlice",
+    "MeshStatus",
     "MutatingBorrow",
     "OpaqueRef",
     "Pipe",
@@ -65,6 +67,8 @@ __all__ = [
     "Remote",
     "RemoteException",
     "RequiresGrad",
+    "Shard",
+    "Shards",
     "Stream",
     "Tensor",
     "UsageError",
@@ -82,6 +86,7 @@ __all__ = [
     "get_active_stream",
     "inspect",
     "load",
+    "load_ipython_extension",
     "local_mesh",
     "no_mesh",
     "ready",
@@ -91,6 +96,7 @@ __all__ = [
     "remote_generator",
     "save",
     "set_default_mesh",
+    "show",
     "slice_mesh",
     "to_mesh",
 ]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from amonarch.controller.shell import Shell
 from amonarch.tensors.mesh import DeviceMesh, World
+
+#: Told of each mesh that was started with a bare `await`, so that no block will close it.
+observers: list[Callable[[DeviceMesh], None]] = []
 
 
 class Opening:
@@ -17,7 +20,10 @@ class Opening:
         self._mesh = World(shell.controller, device).mesh(shell.controller.layout)
 
     def __await__(self) -> Generator[Any, None, DeviceMesh]:
-        return self.__aenter__().__await__()
+        mesh = yield from self.__aenter__().__await__()
+        for observer in observers:
+            observer(mesh)
+        return mesh
 
     async def __aenter__(self) -> DeviceMesh:
         self._shell.start()

@@ -1,0 +1,125 @@
+"""Runs the source of a cell on workers, each of which keeps the variables that it assigns."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import itertools
+import linecache
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from amonarch.controller.future import Future
+from amonarch.errors import WrongMesh
+from amonarch.protocol.geometry import Layout
+from amonarch.tensors.calls import pickled
+from amonarch.tensors.mesh import DeviceMesh, World
+from amonarch.tensors.place import AnyHandle, place_of
+from amonarch.tensors.remote import remote
+
+_numbers = itertools.count(1)
+
+
+class RemoteCell:
+    """`variables` are the notebook's; those that the cell reads before assigning go with it."""
+
+    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+        filename = f"<remote cell {next(_numbers)}>"
+        source = f"# %%remote\n{source}"  # so that lines have the numbers that the user sees
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        tree = ast.parse(source, filename)
+        for last in tree.body[-1:]:
+            if isinstance(last, ast.Expr) and not source.rstrip().endswith(";"):
+                target = ast.Name(_RESULT, ast.Store())
+                tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+        self._code = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
+        reads, self._assigns, self._deletes = _names(self._code)
+        self._inputs = {name: variables[name] for name in sorted(reads & variables.keys())}
+
+    def mesh_of_inputs(self) -> DeviceMesh | None:
+        """The open mesh of a tensor that the cell names."""
+        meshes = (place_of(v).mesh for v in self._inputs.values() if isinstance(v, AnyHandle))
+        return next((mesh for mesh in meshes if not mesh._world.controller.closed), None)
+
+    def run(self, mesh: DeviceMesh, layout: Layout) -> Future[Any]:
+        """On the ranks of `layout`, a part of `mesh`."""
+        assigned = _assigned.setdefault(mesh._world, {})
+        everywhere = set.intersection(*(assigned.setdefault(r, set()) for r in layout.ranks))
+        inputs = {name: value for name, value in self._inputs.items() if name not in everywhere}
+        for name, value in inputs.items():
+            for handle in pickled(f"the variable {name!r}", value)[1]:
+                if isinstance(handle, AnyHandle):
+                    _check_reach(name, place_of(handle).mesh, mesh, layout)
+        # Handles are arguments of their own, so that errors name them.
+        handles = {name: value for name, value in inputs.items() if isinstance(value, AnyHandle)}
+        with mesh.activate():
+            call, _ = remote(remote_cell)._invocation((_Job(self._code, inputs),), handles)
+        return call.by_value(layout)
+
+    def ran(self, mesh: DeviceMesh, layout: Layout) -> None:
+        for rank in layout.ranks:
+            _assigned[mesh._world][rank] |= self._assigns
+            _assigned[mesh._world][rank] -= self._deletes
+
+
+_RESULT = "__cell_result__"
+_assigned: weakref.WeakKeyDictionary[World, dict[int, set[str]]] = weakref.WeakKeyDictionary()
+
+
+def _check_reach(name: str, home: DeviceMesh, mesh: DeviceMesh, layout: Layout) -> None:
+    home._world.controller.check_open()
+    if home._world is not mesh._world or not set(layout.ranks) <= set(home._layout.ranks):
+        raise WrongMesh(
+            f"the variable {name!r} is on {home}, which lacks some of the ranks that this cell "
+            "runs on; name its mesh after %%remote, or move it with to_mesh()"
+        )
+
+
+def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
+    """The globals that `code` may read before it assigns them, that it assigns, and deletes."""
+    deletes: set[str] = set()
+    reads: set[str] = set()
+    assigns: set[str] = set()
+    for op, name in _accesses(code):
+        if op == "STORE_NAME":
+            assigns.add(name)
+        elif op == "DELETE_NAME":
+            deletes.add(name)
+        elif op in ("LOAD_NAME", "LOAD_GLOBAL") and name not in assigns:
+            reads.add(name)
+    return reads, assigns, deletes
+
+
+def _accesses(code: CodeType) -> Iterator[tuple[str, Any]]:
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from (pair for pair in _accesses(instruction.argval) if "LOAD" in pair[0])
+        else:
+            yield instruction.opname, instruction.argval
+
+
+@dataclass
+class _Job:
+    code: CodeType
+    inputs: dict[str, Any]
+
+
+_namespace: dict[str, Any] = {"__name__": "__main__"}
+
+
+def remote_cell(job: _Job, /, **_: Any) -> None:
+    """Runs on a worker."""
+    lent = {name: value for name, value in job.inputs.items() if name not in _namespace}
+    _namespace.update(lent)
+    try:
+        exec(job.code, _namespace)
+        if (result := _namespace.pop(_RESULT, None)) is not None:
+            print(repr(result))
+    finally:
+        # Kept, they would hold tensors' memory and hide the notebook's later values.
+        for name, value in lent.items():
+            if _namespace.get(name) is value:
+                del _namespace[name]

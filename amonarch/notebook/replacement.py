@@ -1,0 +1,94 @@
+"""Closes the meshes that a cell has replaced.
+
+Reference counts cannot tell: `Out`, old tensors and tracebacks all keep an old mesh referenced.
+So this goes by what the user did, and by which variables hold the mesh itself.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from amonarch.tensors import scope
+from amonarch.tensors.activation import set_default_mesh
+from amonarch.tensors.mesh import DeviceMesh
+
+_SEARCHED_ITEMS = 1000
+_REPLACED = (
+    "this mesh was closed when a cell started another in its place. Run the cells that made this "
+    "tensor or mesh again. To have both meshes, keep the first in a variable of its own"
+)
+
+
+@dataclass
+class _Started:
+    mesh: DeviceMesh
+    #: What identifies the cell that started it: its source, and its id if it has one.
+    cell: set[str] = field(default_factory=set)
+    #: The variables in which that cell left the mesh, or views of it.
+    homes: dict[str, DeviceMesh] = field(default_factory=dict)
+
+
+class Meshes:
+    """Those that cells have started and left open."""
+
+    def __init__(self) -> None:
+        self._old: list[_Started] = []
+        self._new: list[_Started] = []
+
+    def started(self, mesh: DeviceMesh) -> None:
+        self._new.append(_Started(mesh))
+
+    def open(self) -> list[DeviceMesh]:
+        return [started.mesh for started in _still_open(self._old + self._new)]
+
+    def cell_ended(self, cell: set[str], variables: dict[str, Any]) -> None:
+        new, self._new = _still_open(self._new), []
+        meshes = {name: value for name, value in variables.items() if _is_mesh(value)}
+        for started in new:
+            started.cell = cell
+            started.homes = {n: m for n, m in meshes.items() if m._world is started.mesh._world}
+        taken = {name: mesh for started in new for name, mesh in started.homes.items()}
+        for old in _still_open(self._old) if new else ():
+            again = bool(old.cell & cell)
+            if (again or old.homes.keys() & taken) and not _is_kept(old, variables, again):
+                _close(old, taken)
+        self._old = _still_open(self._old) + new
+
+
+def _is_mesh(value: Any) -> bool:
+    return issubclass(type(value), DeviceMesh)  # `isinstance` would wake lazy proxies
+
+
+def _still_open(meshes: list[_Started]) -> list[_Started]:
+    return [started for started in meshes if started.mesh._world.controller.closed is None]
+
+
+def _is_kept(old: _Started, variables: dict[str, Any], same_cell: bool) -> bool:
+    # When the same cell runs again, objects that later cells built on its mesh are merely stale.
+    wanted = {id(mesh) for mesh in (old.mesh, *old.homes.values())}
+    held = (item for value in variables.values() for item in _contents(value, not same_cell))
+    return any(id(item) in wanted for item in held)
+
+
+def _contents(value: Any, attributes: bool) -> Iterator[Any]:
+    yield value
+    kind = type(value)
+    if issubclass(kind, list | tuple | set | dict):
+        if len(value) <= _SEARCHED_ITEMS:
+            yield from list(value.values() if issubclass(kind, dict) else value)
+    elif attributes and kind.__dictoffset__ and not kind.__module__.startswith("amonarch."):
+        yield from list(object.__getattribute__(value, "__dict__").values())
+
+
+def _close(old: _Started, taken: dict[str, DeviceMesh]) -> None:
+    default, notice = scope.default.mesh, f"Closed the earlier {old.mesh}, which this cell replaces"
+    old.mesh._world.controller.refuse_more(_REPLACED)
+    old.mesh._stop(drain=False).result()
+    if default is not None and default._world is old.mesh._world:
+        heirs = [taken[name] for name, m in old.homes.items() if m is default and name in taken]
+        set_default_mesh(heirs[0] if heirs else None)
+        notice += "; the new one is the default" if heirs else "; there is now no default mesh"
+    print(f"{notice}.", file=sys.stderr)

@@ -1,0 +1,150 @@
+"""`show`: each rank's shard of a tensor, side by side."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.controller.future import Future, combine
+from amonarch.notebook import heatmap
+from amonarch.notebook.cells import running_shell
+from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, coords_text, fields, grid, tag
+from amonarch.notebook.statistics import Shard, measure
+from amonarch.protocol.geometry import Layout
+from amonarch.tensors.place import Handle, place_of
+from amonarch.tensors.remote import remote
+from amonarch.tensors.trees import Selection, flatten
+
+_DRAWN = 32
+_COLUMNS = 4
+_STATISTICS = ("min", "max", "mean", "std")
+_PIXELS = "image-rendering:pixelated;margin:0"
+
+
+def show(
+    tensor: torch.Tensor | Selection,
+    shard: Mapping[str, int | slice] | None = None,
+    /,
+    **coords: int | slice,
+) -> Future[Shards]:
+    """When awaited, displays each rank's statistics, NaN count and heat map, and returns them.
+
+    The workers compute these, so the tensor stays where it is. Coordinates narrow the mesh.
+    """
+    leaves, layouts, _ = flatten(tensor) if isinstance(tensor, Handle | Selection) else ([], [], 0)
+    if len(leaves) != 1 or layouts[0] is None or not isinstance(leaves[0], Handle):
+        raise TypeError(
+            f"show() takes one remote tensor, not {type(tensor).__module__}."
+            f"{type(tensor).__name__}; await a Future first, and upload a local tensor with "
+            "distribute()"
+        )
+    handle, layout = leaves[0], layouts[0].slice({**(shard or {}), **coords})
+    place, title = place_of(handle), f"{tuple(handle.shape)} {handle.dtype}"
+    # Looking at a tensor must not change the random numbers that the program goes on to draw.
+    with place.stream.activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
+        call, _ = remote(measure)._invocation((handle,), {})
+        measured = call.by_value(layout)
+
+    def finish(results: list[Any]) -> Shards:
+        ranks = zip(layout.ranks, results[0], strict=True)
+        shards = Shards(title, layout, [Shard(r, place.layout.coords(r), **m) for r, m in ranks])
+        shards._display()
+        return shards
+
+    return combine([measured], finish)
+
+
+class Shards(Sequence[Shard]):
+    """What `show` found, in rank order."""
+
+    def __init__(self, title: str, layout: Layout, shards: list[Shard]) -> None:
+        self._title = title
+        self._columns = min((1, *layout.sizes)[-1], _COLUMNS) if len(shards) > _COLUMNS else 4
+        self._shards = shards
+        # When there are too many to draw, those with NaNs or infinities go first.
+        chosen = sorted(range(len(shards)), key=lambda at: not (shards[at].nans or shards[at].infs))
+        self._drawn = [shards[at] for at in sorted(chosen[:_DRAWN])]
+        self._scale = heatmap.Scale(shard.cells for shard in self._drawn)
+        self._shown_in_cell: int | None = None
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._shards[index]
+
+    def _display(self) -> None:
+        if (shell := running_shell()) is None:
+            print(self)
+            return
+        self._shown_in_cell = shell.execution_count
+        shell.display_pub.publish({"text/plain": repr(self), "text/html": self._repr_html_()})
+
+    def _ipython_display_(self) -> None:
+        # As the value of the cell that has just displayed it, it would appear twice.
+        if running_shell().execution_count != self._shown_in_cell:
+            self._display()
+
+    def _summary(self) -> str:
+        parts = [f"{self._title} on {len(self)} rank{'s' * (len(self) != 1)}"]
+        if bad := sum(bool(shard.nans or shard.infs) for shard in self):
+            parts.append(f"{bad} with NaN or infinite values")
+        if len(self._drawn) < len(self):
+            parts.append(f"{len(self._drawn)} drawn (give coordinates to see others)")
+        return ", ".join(parts)
+
+    def __repr__(self) -> str:
+        panels = [self._text_panel(shard) for shard in self._drawn]
+        width = max(len(line) for panel in panels for line in panel) + 3
+        across = max(1, shutil.get_terminal_size().columns // width)
+        lines = [self._summary()]
+        for start in range(0, len(panels), across):
+            rows = zip(*panels[start : start + across], strict=True)
+            lines += ["", *("".join(text.ljust(width) for text in row).rstrip() for row in rows)]
+        return "\n".join([*lines, "", self._scale.text_legend()])
+
+    def _text_panel(self, shard: Shard) -> list[str]:
+        numbers = _numbers(shard) | {"NaN": f"{shard.nans:,}", "inf": f"{shard.infs:,}"}
+        facts = [f"{name:<5}{text}" for name, text in numbers.items()]
+        return [_name(shard), *self._scale.text(shard.cells), *facts]
+
+    def _repr_html_(self) -> str:
+        panels = grid(min(self._columns, len(self)), map(self._html_panel, self._drawn))
+        legend = tag(
+            "div",
+            *(f"{self._scale.low:.4g}", _swatch(heatmap.ramp_picture(), 96)),
+            f"{self._scale.high:.4g} (mean of each cell) ",
+            *(_swatch(heatmap.png_uri([[heatmap.NAN]]), 10), "NaN "),
+            *(_swatch(heatmap.png_uri([[heatmap.INF]]), 10), "infinite"),
+        )
+        return card("Shards", self._summary(), panels, legend)
+
+    def _html_panel(self, shard: Shard) -> Html:
+        counts = {
+            name: tag("span", f"{count:,}", style=ALARM if count else MUTED)
+            for name, count in (("NaN", shard.nans), ("inf", shard.infs))
+        }
+        parts = [tag("b", _name(shard))]
+        if shard.cells:
+            height = min(128, max(24, 128 * len(shard.cells) // len(shard.cells[0])))
+            style = f"{_PIXELS};display:block;margin-top:4px;width:128px;height:{height}px"
+            parts.append(tag("img", src=self._scale.picture(shard.cells), alt="", style=style))
+        border = ";border-color:#e5383b" if shard.nans or shard.infs else ""
+        return tag("div", *parts, fields({**_numbers(shard), **counts}), style=BOX + border)
+
+
+def _name(shard: Shard) -> str:
+    return coords_text(shard.coords) or f"rank {shard.rank}"
+
+
+def _numbers(shard: Shard) -> dict[str, str]:
+    values = {name: getattr(shard, name) for name in _STATISTICS}
+    return {name: "-" if value is None else f"{value:.4g}" for name, value in values.items()}
+
+
+def _swatch(picture: str, width: int) -> Html:
+    style = f"display:inline;width:{width}px;height:10px;margin:0 5px;vertical-align:baseline"
+    return tag("img", src=picture, alt="", style=style)

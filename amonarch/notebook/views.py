@@ -1,0 +1,112 @@
+"""HTML views of meshes, tensors, futures and status. They use what the controller already knows."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from typing import Any
+
+from amonarch.controller.future import Future
+from amonarch.errors import AmonarchError
+from amonarch.notebook.markup import (
+    ALARM,
+    BOX,
+    MUTED,
+    Html,
+    bytes_text,
+    card,
+    coords_text,
+    fields,
+    grid,
+    table,
+    tag,
+)
+from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.tensors.place import local, meta_of
+from amonarch.tensors.tensor import Tensor
+
+_DRAWN_RANKS = 64
+_COLUMNS = 8
+_brief = reprlib.Repr()
+_brief.maxother = _brief.maxstring = 300
+
+
+def attach() -> None:
+    """Done from here, so that the engine's classes need know nothing of HTML."""
+    views: dict[Any, Any] = {
+        DeviceMesh: mesh_view,
+        Tensor: tensor_view,
+        Future: future_view,
+        MeshStatus: status_view,
+        RankStatus: lambda rank: status_view([rank]),
+    }
+    for kind, view in views.items():
+        kind._repr_html_ = view
+
+
+def mesh_view(mesh: DeviceMesh) -> str:
+    layout, controller = mesh._layout, mesh._world.controller
+
+    def box(rank: int) -> Html:
+        lost = [tag("span", " lost", style=ALARM)] if rank in controller._ledger.lost else []
+        where = tag("div", coords_text(layout.coords(rank)), style=MUTED)
+        return tag("div", f"rank {rank}", *lost, where, style=BOX)
+
+    count = len(layout.ranks)
+    body = [grid(min((1, *layout.sizes)[-1], _COLUMNS), map(box, layout.ranks[:_DRAWN_RANKS]))]
+    if count > _DRAWN_RANKS:
+        body.append(tag("div", f"and {count - _DRAWN_RANKS} more", style=MUTED))
+    if controller.closed is not None:
+        body.append(tag("div", tag("span", "Closed: ", style=ALARM), controller.closed))
+    ranks = f"{count} rank{'s' * (count != 1)} on {mesh.device}"
+    return card("DeviceMesh", " · ".join(filter(None, (str(layout), ranks))), *body)
+
+
+def tensor_view(tensor: Tensor) -> str:
+    meta, storage = meta_of(tensor), tensor._ref.storage
+    facts: dict[str, object] = {
+        "mesh": tensor.mesh,
+        "stream": tensor.stream.name,
+        "each rank": f"{bytes_text(math.prod(meta.shape) * meta.dtype.itemsize)} on {meta.device}",
+    }
+    with local():
+        if tensor.requires_grad:
+            facts["grad"] = tensor.grad_fn.name() if tensor.grad_fn else "required"
+    if storage is not None and storage.dropped:
+        values = tag("span", "dropped", style=ALARM)
+    elif tensor.mesh._world.controller.closed is not None:
+        values = tag("span", "gone with the closed mesh", style=ALARM)
+    else:
+        values = tag("span", "see ", tag("code", "await amonarch.show(...)"))
+    return card("Tensor", f"{meta.shape} {meta.dtype}", fields(facts | {"values": values}))
+
+
+def future_view(future: Future[Any]) -> str:
+    # Not `result()`, even when done: that may issue work, and counts a failure as seen.
+    if future.cancelled():
+        return card("Future", "cancelled")
+    if not future.done():
+        return card("Future", "pending when shown; await it for the result")
+    if future._finish is not None:
+        outcome = future._outcome
+        if isinstance(outcome, AmonarchError) or getattr(outcome, "failure", None):
+            return card("Future", tag("span", "failed; await it for the error", style=ALARM))
+        return card("Future", "finished; await it for the outcome")
+    if (error := future._error) is not None:
+        summary = f"{type(error).__name__}: {error}".partition("\n")[0]
+        return card("Future", tag("span", "failed", style=ALARM), tag("div", summary))
+    return card("Future", "done", tag("pre", _brief.repr(future._value), style="margin:4px 0 0"))
+
+
+def status_view(status: list[RankStatus]) -> str:
+    def row(rank: RankStatus) -> list[object]:
+        busy = ", ".join(f"{stream}: {what}" for stream, what in rank.running.items())
+        return [
+            *(rank.rank, coords_text(rank.coords), rank.host, rank.pid),
+            *(rank.tensors, bytes_text(rank.tensor_bytes)),
+            busy or tag("span", "idle", style=MUTED),
+        ]
+
+    header = ("rank", "coordinates", "host", "pid", "tensors", "memory", "running")
+    summary = f"{sum(bool(rank.running) for rank in status)} of {len(status)} busy"
+    return card("Status", summary, table(header, map(row, status)))
