@@ -141,6 +141,14 @@ def test_a_death_spares_the_kernel_and_the_set_up_cell_replaces_the_mesh(kernel)
     kernel.run("amonarch.set_default_mesh(None)")
 
 
+def test_a_second_mesh_stays_open_until_its_own_cell_runs_again(kernel):
+    start = "setup = {'kept': [await amonarch.local_mesh(%s=1, device='cpu')]}"
+    assert kernel.run(start % "first", cell_id="second mesh").stderr == ""
+    assert kernel.value("mesh.rank().reduce(()).item()") == 6
+    assert "DeviceMesh(first=1)" in kernel.run(start % "edited", cell_id="second mesh").stderr
+    assert kernel.value("mesh.rank().reduce(()).item()") == 6
+
+
 def test_restarting_the_kernel_ends_the_workers(kernel):
     pids = kernel.value(PIDS)
     kernel.run("busy = amonarch.remote(lambda _: time.sleep(600))(mesh.rank())")
@@ -174,7 +182,9 @@ def test_terminal_ipython(tmp_path):
         said, new = start(2)
         assert "Closed the earlier" in said
         assert [is_gone(pid) for pid in old + new] == [True, False, False]
-        enter("amonarch.set_default_mesh(mesh); x = torch.arange(4.0) / mesh.rank()")
+        enter("with mesh.activate(): x = (await torch.arange(4.0)) * torch.ones(4)\n")
+        assert "True" in enter("x.mesh is mesh and amonarch.get_active_mesh() is None")
+        enter("amonarch.set_default_mesh(mesh); x = x / mesh.rank()")
         assert re.search(r"NaN +1 +NaN +0", enter("await amonarch.show(x)"))
         terminal.sendline("await amonarch.remote(lambda: (print('busy'), time.sleep(600)))()")
         terminal.expect(r"\] busy")

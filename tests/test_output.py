@@ -16,6 +16,7 @@ from amonarch import distribute, remote
 from amonarch.controller.merging import Merger, label
 from amonarch.controller.output import Output
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.log_lines import LogLine
 from amonarch.protocol.replies import Printed
 
 GRID = Layout.of({"dp": 2, "tp": 2})
@@ -106,6 +107,13 @@ def test_a_steady_flood_is_bounded_and_spares_other_ranks(capsys):
     assert len(out) < 1 << 20
     assert accounted_bytes(out) == 100 * len(chunk)
     assert err == "[dp=0, tp=1] a quiet rank\n"
+
+
+def test_hidden_log_records_are_no_flood(capsys):
+    output, chatter = Output(GRID), LogLine(logging.INFO, "library", "chatter").encode() + "\n"
+    output.add(0, Printed("stderr", chatter * 50_000 + "seen\n" + chatter * 1000))
+    output.write_all()
+    assert capsys.readouterr().err == "[dp=0, tp=0] seen\n"
 
 
 async def test_python_and_c_output_comes_before_the_result(one, capsys):
@@ -207,7 +215,9 @@ def test_everything_arrives_when_the_block_is_left_at_once(tmp_path):
     result = run_script(
         tmp_path,
         """
-        import logging, os, amonarch
+        import logging, os, sys
+        sys.modules["IPython"] = None  # it is optional
+        import amonarch
 
         def talk():
             logging.warning("careful")

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 
 from amonarch.controller.merging import Merger, label
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.log_lines import LogLine
+from amonarch.protocol.log_lines import LogLine, keep_records
 from amonarch.protocol.replies import Printed
 
 # Longer than a heartbeat, with which the other ranks' copies of a line may come.
@@ -45,9 +45,11 @@ class Output:
 
     def add(self, rank: int, printed: Printed) -> None:
         source, now = (rank, printed.stream), self._clock()
+        # First of all, so that records which nobody will see do not count as a flood.
+        text = keep_records(printed.text, _is_enabled)
         with self._lock:
             allowance = self._allowances.setdefault(source, _Allowance(now))
-            self._hold(source, allowance.admit(printed.text, printed.left_out, now), now)
+            self._hold(source, allowance.admit(text, printed.left_out, now), now)
             if allowance.exceeded:
                 self._flooding.setdefault(source, now)
 
@@ -62,8 +64,7 @@ class Output:
     def _hold(self, source: tuple[int, str], text: str, now: float) -> None:
         rank, stream = source
         for line in _lines(text):
-            if isinstance(line, str) or logging.getLogger(line.logger).isEnabledFor(line.level):
-                self._merger.add(rank, (stream, line), now)
+            self._merger.add(rank, (stream, line), now)
 
     def _write(self, lines_until: float, floods_until: float) -> None:
         # Held while writing: a future must not settle while another thread has its lines in hand.
@@ -115,6 +116,10 @@ class _Allowance:
         notice = f"... {self._left_out:,} bytes of output left out ...\n" if self._left_out else ""
         text, self._left_out, self._tail = notice + self._tail, 0, ""
         return text
+
+
+def _is_enabled(level: int, logger: str) -> bool:
+    return logging.getLogger(logger).isEnabledFor(level)
 
 
 def _lines(text: str) -> Iterator[str | LogLine]:

@@ -87,15 +87,18 @@ _cells_of = functools.cache(Cells)
 
 def _let_interrupts_end_waits() -> None:
     """In a cell that awaits, ipykernel leaves an interrupt to the loop, which `.item()` blocks."""
-    kernels: Any = signal.getsignal(signal.SIGINT)
+    handler = signal.getsignal(signal.SIGINT)
     on_main_thread = threading.current_thread() is threading.main_thread()
-    if not (on_main_thread and "_cancel_on_sigint" in getattr(kernels, "__qualname__", "")):
+    if not (on_main_thread and "_cancel_on_sigint" in getattr(handler, "__qualname__", "")):
         return
     loop, cell = asyncio.get_running_loop(), asyncio.current_task()
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         if asyncio.current_task(loop) is cell:
             raise KeyboardInterrupt
-        loop.call_soon_threadsafe(kernels, number, None)  # which by itself wakes no idle loop
+        # At once: were it queued, the cell might first wake up and block.
+        if cell is not None:
+            cell.cancel()
+        loop.call_soon_threadsafe(lambda: None)  # a signal does not wake an idle loop
 
     signal.signal(signal.SIGINT, interrupt)  # ipykernel restores the usual one after the cell

@@ -79,7 +79,7 @@ def _contents(value: Any, attributes: bool) -> Iterator[Any]:
     if issubclass(kind, list | tuple | set | dict):
         if len(value) <= _SEARCHED_ITEMS:
             yield from list(value.values() if issubclass(kind, dict) else value)
-    elif attributes and kind.__dictoffset__ and not kind.__module__.startswith("amonarch."):
+    elif attributes and kind.__dictoffset__ and not str(kind.__module__).startswith("amonarch."):
         yield from list(object.__getattribute__(value, "__dict__").values())
 
 

@@ -13,7 +13,6 @@ from amonarch.notebook import heatmap
 from amonarch.notebook.cells import running_shell
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, coords_text, fields, grid, tag
 from amonarch.notebook.statistics import Shard, measure
-from amonarch.protocol.geometry import Layout
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.remote import remote
 from amonarch.tensors.trees import Selection, flatten
@@ -50,7 +49,7 @@ def show(
 
     def finish(results: list[Any]) -> Shards:
         ranks = zip(layout.ranks, results[0], strict=True)
-        shards = Shards(title, layout, [Shard(r, place.layout.coords(r), **m) for r, m in ranks])
+        shards = Shards(title, [Shard(r, place.layout.coords(r), **m) for r, m in ranks])
         shards._display()
         return shards
 
@@ -60,9 +59,8 @@ def show(
 class Shards(Sequence[Shard]):
     """What `show` found, in rank order."""
 
-    def __init__(self, title: str, layout: Layout, shards: list[Shard]) -> None:
+    def __init__(self, title: str, shards: list[Shard]) -> None:
         self._title = title
-        self._columns = min((1, *layout.sizes)[-1], _COLUMNS) if len(shards) > _COLUMNS else 4
         self._shards = shards
         # When there are too many to draw, those with NaNs or infinities go first.
         chosen = sorted(range(len(shards)), key=lambda at: not (shards[at].nans or shards[at].infs))
@@ -112,11 +110,11 @@ class Shards(Sequence[Shard]):
         return [_name(shard), *self._scale.text(shard.cells), *facts]
 
     def _repr_html_(self) -> str:
-        panels = grid(min(self._columns, len(self)), map(self._html_panel, self._drawn))
+        panels = grid(min(_COLUMNS, len(self)), map(self._html_panel, self._drawn))
         legend = tag(
             "div",
             *(f"{self._scale.low:.4g}", _swatch(heatmap.ramp_picture(), 96)),
-            f"{self._scale.high:.4g} (mean of each cell) ",
+            f"{self._scale.high:.4g} (block means) ",
             *(_swatch(heatmap.png_uri([[heatmap.NAN]]), 10), "NaN "),
             *(_swatch(heatmap.png_uri([[heatmap.INF]]), 10), "infinite"),
         )

@@ -6,9 +6,10 @@ There it keeps its order among other lines, obeys the same limits, and survives 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
-_LINE = re.compile(r"\x1e(\d{1,9}):([^:]*):(.*)")
+_LINE = re.compile(r"\x1e(\d{1,9}):([^:\n]*):(.*)\n?")
 
 
 class LogLine(NamedTuple):
@@ -24,3 +25,8 @@ class LogLine(NamedTuple):
     def decode(cls, line: str) -> LogLine | None:
         found = _LINE.fullmatch(line)
         return found and cls(int(found[1]), found[2], found[3].replace("\v", "\n"))
+
+
+def keep_records(text: str, wanted: Callable[[int, str], bool]) -> str:
+    """`text` without the records whose level and logger are not `wanted`."""
+    return _LINE.sub(lambda found: found[0] if wanted(int(found[1]), found[2]) else "", text)
