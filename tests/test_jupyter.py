@@ -111,6 +111,7 @@ def test_mistakes_in_a_remote_cell_are_explained(kernel):
     assert "'part' is on" in kernel.attempt("%%remote mesh\npart").error
     error = kernel.attempt("%%remote tp=1\nzero = 0\n1 / zero").error
     assert re.search(r"ZeroDivisionError.*line 3, in <module>\n +1 / zero", error, re.S)
+    assert "IPython" not in error
 
 
 def test_autoreload_reaches_the_workers(kernel, tmp_path):
@@ -182,7 +183,7 @@ def test_terminal_ipython(tmp_path):
         said, new = start(2)
         assert "Closed the earlier" in said
         assert [is_gone(pid) for pid in old + new] == [True, False, False]
-        enter("with mesh.activate(): x = (await torch.arange(4.0)) * torch.ones(4)\n")
+        enter("with mesh.activate(): x = (await torch.arange(4.0)) * torch.ones(4)")
         assert "True" in enter("x.mesh is mesh and amonarch.get_active_mesh() is None")
         enter("amonarch.set_default_mesh(mesh); x = x / mesh.rank()")
         assert re.search(r"NaN +1 +NaN +0", enter("await amonarch.show(x)"))

@@ -28,7 +28,7 @@ async def test_close_finishes_work_and_raises_an_unseen_failure_once(mesh, capfd
     with pytest.raises(ValueError, match="on 0"):
         await fail_on(0, x)
     fail_on(1, x)
-    remote(lambda t: print("unfinished", end=""))(x)
+    remote(lambda t: print("unfinished", os.getpid(), end=""))(x)
     early = fetch_shard(x + 1)
     with pytest.raises(ValueError, match="on 1"):
         await own.close()

@@ -57,7 +57,9 @@ class RemoteCell:
         handles = {name: value for name, value in inputs.items() if isinstance(value, AnyHandle)}
         with mesh.activate():
             call, _ = remote(remote_cell)._invocation((_Job(self._code, inputs),), handles)
-        return call.by_value(layout)
+        # Through the cell's own file, or errors would name a line of IPython's as the user's.
+        issue = compile("call.by_value(layout)", self._code.co_filename, "eval")
+        return eval(issue, {"call": call, "layout": layout})  # type: ignore[no-any-return]
 
     def ran(self, mesh: DeviceMesh, layout: Layout) -> None:
         for rank in layout.ranks:
