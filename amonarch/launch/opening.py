@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from amonarch.controller.future import on_settled
 from amonarch.controller.shell import Shell
 from amonarch.tensors.mesh import DeviceMesh, World
+
+#: Told of each mesh that was started with a bare `await`, so that no block will close it.
+observers: list[Callable[[DeviceMesh], None]] = []
 
 
 class Opening:
@@ -20,7 +23,10 @@ class Opening:
         on_settled(shell.started, world.desk.open)
 
     def __await__(self) -> Generator[Any, None, DeviceMesh]:
-        return self.__aenter__().__await__()
+        mesh = yield from self.__aenter__().__await__()
+        for observer in observers:
+            observer(mesh)
+        return mesh
 
     async def __aenter__(self) -> DeviceMesh:
         self._shell.start()
