@@ -2,7 +2,7 @@
 
 import nbclient
 import nbformat
-from kernels import started_manager
+from jupyter_kernels import started_manager
 from support import ROOT
 
 

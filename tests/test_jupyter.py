@@ -5,7 +5,7 @@ import sys
 
 import pexpect
 import pytest
-from kernels import Kernel, environment, started_manager
+from jupyter_kernels import Kernel, environment, started_manager
 from support import eventually, is_gone
 
 SET_UP = "mesh = await amonarch.local_mesh(dp=2, tp=2, device='cpu')"
