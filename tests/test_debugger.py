@@ -414,3 +414,28 @@ async def test_a_full_window_behind_a_pause_raises(one, debugger, monkeypatch):
 async def test_the_example_tracks_a_nan_to_its_sample(mesh, sample):
     data = debug_nan.make_batch(ranks=4, faulty_sample=sample)
     assert await debug_nan.find_nan(mesh.flatten("dp"), data) == sample
+
+
+async def test_a_paused_thread_holds_up_no_later_call(one, debugger):
+    with one.activate():
+        remote(lambda: threading.Thread(target=lambda: (breakpoint(), None)).start())().result()
+        session = await debugger.next()
+        assert remote(lambda: time.sleep(1.5) or 3)().result() == 3
+    await session.resume()
+
+
+async def test_an_idle_pool_thread_does_not_hide_a_deadlock(one, debugger):
+    y = paused(numbered(one))
+    await asyncio.to_thread(lambda: debugger.next().result())
+    with pytest.raises(WouldDeadlock):
+        y.item()
+
+
+async def test_a_runaway_command_in_a_post_mortem_can_be_interrupted(one):
+    with pytest.raises(RemoteException) as caught:
+        await fail_on(0, numbered(one))
+    session = await caught.value.post_mortem()
+    running = session.command("while True: pass")
+    eventually(lambda: one.interrupt().result())
+    assert "KeyboardInterrupt" in await running
+    await session.resume()

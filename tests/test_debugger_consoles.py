@@ -234,3 +234,12 @@ def test_a_notebook_prompts_in_its_input_box(kernel):
     """
     shown = run_cell(kernel, cell, "offset = 0", "c", "p offset - 77", "q")
     assert "post-mortem] (Pdb) " in shown and "-77" in shown
+
+
+def test_lines_typed_behind_a_slow_command_stay_with_its_rank(pair, address):
+    y = paused(per_rank(pair, torch.tensor([1, 2])))
+    eventually(lambda: len(pair.debugger.sessions) == 2)
+    lines = "rank 0\n__import__('time').sleep(2.5)\nx = x * 10\nc all\n"
+    command = [sys.executable, "-m", "amonarch", "debug", address]
+    subprocess.run(command, input=lines, capture_output=True, text=True, cwd=ROOT, check=True)
+    assert amonarch.fetch_all(y).result() == [11, 3]

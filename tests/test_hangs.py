@@ -1,6 +1,7 @@
 """Stalls explain themselves, runaway functions can be ended, and pauses leave nothing stuck."""
 
 import asyncio
+import ctypes
 import os
 import queue
 import signal
@@ -142,3 +143,31 @@ async def test_interrupts_land_only_in_functions(one):
             assert await plain == 1
             error = called.exception()
             assert type(error.exception) is KeyboardInterrupt if error else called.result() == 2000
+
+
+async def test_interrupt_reaches_a_join(one, tmp_path):
+    def join(gate):
+        (thread := threading.Thread(target=gate.wait)).start()
+        thread.join()
+
+    with Gate(tmp_path) as gate, one.activate():
+        joining = remote(join)(gate)
+        eventually(gate.reached)
+        assert await one.interrupt() == [0]
+        with pytest.raises(RemoteException, match="KeyboardInterrupt"):
+            await joining
+
+
+async def test_a_silent_or_lost_rank_is_reported_and_hides_no_other(caplog, monkeypatch):
+    monkeypatch.setattr("amonarch.debugger.stacks._SILENT_PATIENCE", 2)
+    async with amonarch.local_mesh(n=2, device="cpu", stall_after=1) as mesh:
+        pid = (await mesh.status())[1].pid
+        with mesh.slice(n=1).activate():
+            stuck = remote(lambda: ctypes.PyDLL(None).sleep(600))()
+        eventually(lambda: "has been silent" in caplog.text)
+        assert "stuck = remote(" in caplog.text
+        assert await mesh.stacks() == "rank 0 (n=0): idle\nrank 1 (n=1): no answer"
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(amonarch.WorkerLost):
+            await stuck
+        assert "rank 0 (n=0): idle" in await mesh.stacks() and await mesh.interrupt() == []

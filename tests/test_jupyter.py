@@ -97,6 +97,13 @@ def test_a_remote_cell_reads_shards_and_keeps_its_own_variables(kernel):
     assert kernel.run("%%remote dp=1 tp=1\nprint(mine)").stdout == "[dp=1, tp=1] the notebook\n"
 
 
+def test_a_remote_cell_finds_variables_that_it_only_seems_to_assign(kernel):
+    kernel.run("same = mesh.rank() + 0.5; rate = 3; maybe = 4")
+    kernel.run("%%remote dp=0 tp=0\nsame = same.float()\ndef doubled(): return rate * 2")
+    source = "%%remote dp=0 tp=0\nif not doubled(): maybe = 5\nfloat(same), doubled(), maybe"
+    assert kernel.run(source).stdout == "[dp=0, tp=0] (0.5, 6, 4)\n"
+
+
 def test_mistakes_in_a_remote_cell_are_explained(kernel):
     for line, problem in [
         ("pp=0", "unknown dimension 'pp'"),

@@ -234,3 +234,26 @@ def test_everything_arrives_when_the_block_is_left_at_once(tmp_path):
     assert {line.partition("] ")[2] for line in result.stderr.splitlines()} == {
         "WARNING:root:careful"
     }
+
+
+async def test_output_after_the_file_is_emptied_arrives_whole(one, capsys):
+    def overwrite(text):
+        os.system(f"echo {text} > /dev/stderr")
+
+    with one.activate():
+        await remote(overwrite)("short")
+        await remote(overwrite)("a longer line than the first")
+    err = capsys.readouterr().err
+    assert "] a longer line than the first" in err and "use >>" in err
+
+
+async def test_hidden_log_records_do_not_crowd_out_warnings(one, caplog):
+    def chatter():
+        for number in range(6000):
+            logging.info("x" * 2000)
+            if number % 1000 == 500:
+                logging.warning("important")
+
+    with one.activate():
+        await remote(chatter)()
+    assert caplog.text.count("important") == 6

@@ -41,6 +41,7 @@ def survivors(cells):
         ["m = start()", "half = m(gpu=0); trainer = Holder(mesh=m)", "m = start()"],
         ["m = start().rename(gpu='dp')", "m = start().rename(gpu='tp')"],
         ["amonarch.set_default_mesh(start())"] * 2,
+        ["amonarch.set_default_mesh(start())", "amonarch.set_default_mesh(start())  # edited"],
         ["7: trainer = Holder(mesh=start())", "7: trainer = Holder(mesh=start(), lr=1)"],
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from amonarch.controller.ledger import Answers, Ledger, Question
 from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
-from amonarch.controller.sites import Site
+from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
 from amonarch.protocol.commands import AbortGroup, AnyCommand, Fetch, Message, PeerLost
 from amonarch.protocol.debugging import Event
@@ -149,6 +150,17 @@ class Controller:
     def site_of(self, rank: int, ident: int) -> Site | None:
         with self._lock:
             return self._ledger.site_of(rank, ident)
+
+    def warn_of_silence(self, rank: int, seconds: float) -> None:
+        with self._lock:
+            sites = self._ledger.unfinished_sites(rank)
+        lines = "\n".join(dict.fromkeys(map(describe, sites)))
+        logging.getLogger("amonarch").warning(
+            "amonarch: rank %d (%s) has been silent for over %g s (stall_after). It is stopped, or "
+            "in a call to C that holds Python's lock, which nothing can interrupt. %s",
+            *(rank, self.coords_of(rank), seconds),
+            lines and f"Its first unfinished work was issued at:\n{lines}",
+        )
 
     def is_awaited(self) -> bool:
         """Whether some thread or task is waiting for the workers."""

@@ -127,6 +127,11 @@ class Ledger:
         backlogs = {rank: self._backlogs[rank].get(lane.stream) for rank in lane.ranks}
         return [(rank, lane.stream) for rank, log in backlogs.items() if log and log.full]
 
+    def unfinished_sites(self, rank: int) -> list[Site]:
+        """The first few of each stream, as far as the rank has reported."""
+        spans = (list(backlog.spans)[:4] for backlog in self._backlogs[rank].values())
+        return [site for some in spans for span in some for site in span.sites[:4]]
+
     def asked(self, question: Question) -> list[Question]:
         for rank, failure in self.lost.items():
             if question.waits_for(rank):

@@ -67,12 +67,15 @@ class _Peer:
 
 
 class Shell:
-    def __init__(self, layout: Layout, launcher: Launcher, lost_after: float) -> None:
+    def __init__(
+        self, layout: Layout, launcher: Launcher, lost_after: float, stall_after: float
+    ) -> None:
         self.controller = Controller(layout, self)
         self.started: Future[None] = Future(_raise_if_error)
         self._stopped: Future[None] = Future(_raise_if_error)
         self._launcher = launcher
         self._lost_after = lost_after
+        self._stall_after = max(stall_after, 1.0)  # heartbeats are a quarter of a second apart
         self._peers: list[_Peer] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop: anyio.Event | None = None
@@ -252,6 +255,8 @@ class Shell:
                 heard = peer.link.frames_received != peer.frames_at_last_check
                 peer.frames_at_last_check = peer.link.frames_received
                 peer.silence = 0 if heard or peer.lost else peer.silence + interval
+                if peer.greeted and peer.silence - interval < self._stall_after <= peer.silence:
+                    self.controller.warn_of_silence(peer.rank, self._stall_after)
                 overdue = peer.silence + interval >= self._lost_after
                 if overdue and not self._launcher.is_running(peer.rank):
                     self._lose(peer.rank, f"was silent for {self._lost_after:g} s (lost_after)")

@@ -6,6 +6,7 @@ from typing import Any
 
 from amonarch.controller.future import Future, combine
 from amonarch.debugger.sessions import DebugSession, Sessions, check_line
+from amonarch.debugger.stacks import ask_each, those_that_answer
 from amonarch.errors import UsageError
 from amonarch.protocol.debugging import OpenPostMortem, Pause, ReleaseFrames
 from amonarch.protocol.geometry import Layout
@@ -77,7 +78,8 @@ class Debugger:
         if self.mode == "ignore":
             raise UsageError("the debugger's mode is 'ignore'; set it to 'auto' or 'manual' first")
         ranks = self._layout.slice(coords).ranks
-        return self._table.controller.ask(ranks, Pause, lambda _: self._matching(coords))
+        asked = ask_each(self._table.controller, Pause, ranks)
+        return those_that_answer(asked, lambda _: self._matching(coords))
 
     def release_frames(self) -> Future[None]:
         """Frees the frames that are kept for `post_mortem()`, and the tensors that they hold."""

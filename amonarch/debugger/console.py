@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import textwrap
 import time
@@ -9,10 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from amonarch.controller.future import Future
-from amonarch.debugger.sessions import DebugSession, Sessions
-from amonarch.debugger.stacks import name_ranks
+from amonarch.debugger.sessions import DebugSession, Sessions, held_by
+from amonarch.debugger.stacks import ask_each, collect, name_ranks, waits_on
 from amonarch.errors import AmonarchError
-from amonarch.protocol.debugging import Kind, Leave
+from amonarch.protocol.debugging import AskActivity, Kind, Leave
 
 HELP = """\
 Commands for many ranks
@@ -24,8 +25,10 @@ cast dp=0 tp=0:2 p x      the same on a slice of the mesh
 continue all, quit all    also `c all` and `q all`
 """
 POLL = 0.05
-# A step may wait for a rank that is paused too, so the prompt does not wait for it for long.
-_ANSWER_PATIENCE = 2.0
+# The prompt moves on from a step that waits for another paused rank. It stays with one that is
+# merely slow, or a line typed ahead would run on the wrong rank.
+_ANSWER_PATIENCE = 1.0
+_LONGEST_WAIT = 120.0
 _COORDS = r"(?:\w+=-?\d*:?-?\d+:?[ ,]*)"
 
 
@@ -136,18 +139,24 @@ class Console:
         self, sessions: list[DebugSession], line: str | Leave | None, labelled: bool = False
     ) -> None:
         sent = [(session, session._send(line)) for session in sessions]
-        deadline = time.monotonic() + _ANSWER_PATIENCE
-        for _, future in sent:
-            try:
-                future.exception(deadline - time.monotonic())
-            except TimeoutError:
-                break
+        deadline = time.monotonic() + _LONGEST_WAIT
+        for session, future in sent:
+            while not future.done() and time.monotonic() < deadline:
+                with contextlib.suppress(TimeoutError):
+                    future.exception(_ANSWER_PATIENCE)
+                if not future.done() and self._waits_for_a_prompt(session):
+                    deadline = 0
         late = [pair for pair in sent if not pair[1].done()]
         self._write_answers([pair for pair in sent if pair not in late], labelled)
         self._late += late
         if late and self._ready():
             who = self._name([session for session, _ in late])
             self._screen.write(f"amonarch: {who} still running; it may wait for a paused rank.\n")
+
+    def _waits_for_a_prompt(self, session: DebugSession) -> bool:
+        survey = collect(ask_each(self._table.controller, AskActivity), _ANSWER_PATIENCE)
+        at_prompts = [other for other in self._table.paused() if not other._inputs]
+        return waits_on(survey, held_by([session]), held_by(at_prompts))
 
     def write_late(self) -> None:
         done = [pair for pair in self._late if pair[1].done()]

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from amonarch.controller.future import Future
@@ -117,7 +118,7 @@ class Deadlocks:
         table, this = self._table, threading.current_thread()
         with table.changed:
             paused, drivers = table.paused(), list(table.drivers)
-        if not paused or any(thread is not this and thread.is_alive() for thread in drivers):
+        if not paused or any(thread is not this and _may_act(thread) for thread in drivers):
             return []
         if not (this in drivers or _runs_a_loop() or _is_alone(this)):
             return []
@@ -132,6 +133,13 @@ class Deadlocks:
             self._asked = ask_each(self._table.controller, AskActivity)
             self._asked_at = time.monotonic()
         return collect(asked, 0) if age < 2 * _GRACE else {}
+
+
+def _may_act(thread: threading.Thread) -> bool:
+    """False if it has ended, or is a pool's thread with no job."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    in_pool = frame is not None and frame.f_globals.get("__name__") == ThreadPoolExecutor.__module__
+    return thread.is_alive() and not in_pool
 
 
 def _is_alone(this: threading.Thread) -> bool:

@@ -273,10 +273,9 @@ class Sessions:
 
 
 def held_by(sessions: Sequence[DebugSession]) -> set[tuple[int, str | None]]:
-    """The ranks and streams that cannot go on. No stream means a pipe, and "*" any stream."""
-    streams: dict[Kind, str | None] = {Kind.PIPE: None, Kind.THREAD: "*"}
+    """The ranks and streams that cannot go on. No stream means a pipe."""
     return {
-        (session.rank, streams.get(session._kind, session.stream))
+        (session.rank, None if session._kind is Kind.PIPE else session.stream)
         for session in sessions
         if session._kind is not Kind.POST_MORTEM
     }

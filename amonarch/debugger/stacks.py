@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import textwrap
+import threading
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, combine, on_settled, settle
 from amonarch.controller.sites import describe
 from amonarch.errors import WorkerLost
 from amonarch.protocol.debugging import Activity, AskActivity, Interrupt
@@ -19,7 +20,10 @@ Place = tuple[int, str | None]
 #: The ranks that answered, and their busy streams.
 Survey = dict[int, list[Activity]]
 
+T = TypeVar("T")
+
 _NAMED_RANKS = 8
+_SILENT_PATIENCE = 5.0
 
 
 class Stacks(str):
@@ -30,25 +34,40 @@ class Stacks(str):
 
 
 def stacks(controller: Controller, ranks: Sequence[int]) -> Future[Stacks]:
-    def finish(answers: list[dict[int, Any]]) -> Stacks:
-        return Stacks(describe_all(controller, answers[0], ranks))
+    def finish(survey: Survey) -> Stacks:
+        return Stacks(describe_all(controller, survey, ranks))
 
-    return controller.ask(ranks, AskActivity, finish, while_closing=True)
+    return those_that_answer(ask_each(controller, AskActivity, ranks), finish)
 
 
 def interrupt(controller: Controller, ranks: Sequence[int]) -> Future[list[int]]:
-    def finish(answers: list[dict[int, Any]]) -> list[int]:
-        return [rank for rank in ranks if answers[0][rank]]
+    def finish(answers: dict[int, Any]) -> list[int]:
+        return [rank for rank, interrupted in answers.items() if interrupted]
 
-    return controller.ask(ranks, Interrupt, finish, while_closing=True)
+    return those_that_answer(ask_each(controller, Interrupt, ranks), finish)
 
 
-def ask_each(controller: Controller, message: Any) -> dict[int, Future[Any]]:
+def ask_each(
+    controller: Controller, message: Any, ranks: Sequence[int] | None = None
+) -> dict[int, Future[Any]]:
     """One question a rank, so that a lost or silent one does not hide the others."""
     return {
         rank: controller.ask([rank], message, only_answer, while_closing=True)
-        for rank in controller.layout.ranks
+        for rank in ranks or controller.layout.ranks
     }
+
+
+def those_that_answer(
+    asked: Mapping[int, Future[Any]], finish: Callable[[dict[int, Any]], T]
+) -> Future[T]:
+    """Leaves out ranks that are lost, or that stay silent for a while."""
+    whole: Future[T] = Future(lambda _: finish(collect(asked, 0)))
+    timer = threading.Timer(_SILENT_PATIENCE, settle, (whole, None))
+    timer.name, timer.daemon = "amonarch-timer", True
+    timer.start()
+    on_settled(whole, timer.cancel)
+    on_settled(combine(list(asked.values()), list), lambda: settle(whole, None))
+    return whole
 
 
 def only_answer(answers: list[dict[int, Any]]) -> Any:
@@ -69,7 +88,7 @@ def waits_on(survey: Survey, start: Iterable[Place], held: Collection[Place]) ->
     todo, seen = list(start), set()
     while todo:
         place = rank, stream = todo.pop()
-        if place in held or (rank, "*") in held:
+        if place in held:
             return True
         if place in seen:
             continue

@@ -69,7 +69,7 @@ def local_mesh(
     launcher = _LocalLauncher(
         size, kind, threads or max(1, _cores() // size), lost_after, stall_after
     )
-    return Opening(Shell(layout, launcher, lost_after), kind)
+    return Opening(Shell(layout, launcher, lost_after, stall_after), kind)
 
 
 def _cores() -> int:

@@ -44,8 +44,7 @@ def _remote(shell: Any, line: str, source: str) -> None:
         layout = mesh._layout.slice(selection)
     except (ValueError, IndexError) as error:
         raise _usage(str(error)) from None
-    cell.run(mesh, layout).result()
-    cell.ran(mesh, layout)
+    cell.ran(mesh, layout, cell.run(mesh, layout).result())
 
 
 def _coordinate(word: str) -> tuple[str, int | slice]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import itertools
 import linecache
@@ -13,9 +14,10 @@ from types import CodeType
 from typing import Any
 
 from amonarch.controller.future import Future
-from amonarch.errors import WrongMesh
+from amonarch.errors import AmonarchError, WrongMesh
 from amonarch.protocol.geometry import Layout
 from amonarch.tensors.calls import pickled
+from amonarch.tensors.issue import check_access
 from amonarch.tensors.mesh import DeviceMesh, World
 from amonarch.tensors.place import AnyHandle, place_of
 from amonarch.tensors.remote import remote
@@ -36,7 +38,8 @@ class RemoteCell:
                 target = ast.Name(_RESULT, ast.Store())
                 tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
         self._code = compile(ast.fix_missing_locations(tree), filename, "exec", dont_inherit=True)
-        reads, self._assigns, self._deletes = _names(self._code)
+        reads, self._maybe_reads, self._function_reads = _names(self._code)
+        self._variables = variables
         self._inputs = {name: variables[name] for name in sorted(reads & variables.keys())}
 
     def mesh_of_inputs(self) -> DeviceMesh | None:
@@ -50,9 +53,15 @@ class RemoteCell:
         everywhere = set.intersection(*(assigned.setdefault(r, set()) for r in layout.ranks))
         inputs = {name: value for name, value in self._inputs.items() if name not in everywhere}
         for name, value in inputs.items():
-            for handle in pickled(f"the variable {name!r}", value)[1]:
-                if isinstance(handle, AnyHandle):
-                    _check_reach(name, place_of(handle).mesh, mesh, layout)
+            _check_sendable(name, value, mesh, layout)
+        # Functions from earlier cells may read these, or a branch may skip their assignment.
+        in_functions = _function_reads.setdefault(mesh._world, set())
+        in_functions |= self._function_reads
+        for name in ((in_functions | self._maybe_reads) & self._variables.keys()) - everywhere:
+            with contextlib.suppress(AmonarchError):
+                homes = _check_sendable(name, self._variables[name], mesh, layout)
+                if homes <= {mesh}:
+                    inputs[name] = self._variables[name]
         # Handles are arguments of their own, so that errors name them.
         handles = {name: value for name, value in inputs.items() if isinstance(value, AnyHandle)}
         with mesh.activate():
@@ -61,14 +70,23 @@ class RemoteCell:
         issue = compile("call.by_value(layout)", self._code.co_filename, "eval")
         return eval(issue, {"call": call, "layout": layout})  # type: ignore[no-any-return]
 
-    def ran(self, mesh: DeviceMesh, layout: Layout) -> None:
-        for rank in layout.ranks:
-            _assigned[mesh._world][rank] |= self._assigns
-            _assigned[mesh._world][rank] -= self._deletes
+    def ran(self, mesh: DeviceMesh, layout: Layout, kept: list[set[str]]) -> None:
+        _assigned[mesh._world].update(zip(layout.ranks, kept, strict=True))
 
 
 _RESULT = "__cell_result__"
 _assigned: weakref.WeakKeyDictionary[World, dict[int, set[str]]] = weakref.WeakKeyDictionary()
+_function_reads: weakref.WeakKeyDictionary[World, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _check_sendable(name: str, value: Any, mesh: DeviceMesh, layout: Layout) -> set[DeviceMesh]:
+    """The meshes of the handles in it."""
+    found = pickled(f"the variable {name!r}", value)[1]
+    handles = [handle for handle in found if isinstance(handle, AnyHandle)]
+    for handle in handles:
+        _check_reach(name, place_of(handle).mesh, mesh, layout)
+    check_access(handles, [f"the variable {name!r}"] * len(handles))
+    return {place_of(handle).mesh for handle in handles}
 
 
 def _check_reach(name: str, home: DeviceMesh, mesh: DeviceMesh, layout: Layout) -> None:
@@ -81,18 +99,19 @@ def _check_reach(name: str, home: DeviceMesh, mesh: DeviceMesh, layout: Layout) 
 
 
 def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
-    """The globals that `code` may read before it assigns them, that it assigns, and deletes."""
-    deletes: set[str] = set()
-    reads: set[str] = set()
+    """The globals that `code` reads before any assignment, after one, and in its functions."""
     assigns: set[str] = set()
+    before: set[str] = set()
+    after: set[str] = set()
+    in_functions: set[str] = set()
     for op, name in _accesses(code):
         if op == "STORE_NAME":
             assigns.add(name)
-        elif op == "DELETE_NAME":
-            deletes.add(name)
-        elif op in ("LOAD_NAME", "LOAD_GLOBAL") and name not in assigns:
-            reads.add(name)
-    return reads, assigns, deletes
+        elif op in ("LOAD_NAME", "LOAD_GLOBAL"):
+            (after if name in assigns else before).add(name)
+            if op == "LOAD_GLOBAL":
+                in_functions.add(name)
+    return before, after, in_functions
 
 
 def _accesses(code: CodeType) -> Iterator[tuple[str, Any]]:
@@ -112,8 +131,8 @@ class _Job:
 _namespace: dict[str, Any] = {"__name__": "__main__"}
 
 
-def remote_cell(job: _Job, /, **_: Any) -> None:
-    """Runs on a worker."""
+def remote_cell(job: _Job, /, **_: Any) -> set[str]:
+    """Runs on a worker. Gives the names that it then has."""
     lent = {name: value for name, value in job.inputs.items() if name not in _namespace}
     _namespace.update(lent)
     try:
@@ -125,3 +144,4 @@ def remote_cell(job: _Job, /, **_: Any) -> None:
         for name, value in lent.items():
             if _namespace.get(name) is value:
                 del _namespace[name]
+    return set(_namespace)

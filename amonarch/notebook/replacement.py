@@ -15,6 +15,7 @@ from amonarch.tensors import scope
 from amonarch.tensors.activation import set_default_mesh
 from amonarch.tensors.mesh import DeviceMesh
 
+_DEFAULT = "the default mesh"  # a home like a variable, for a mesh that has no other
 _SEARCHED_ITEMS = 1000
 _REPLACED = (
     "this mesh was closed when a cell started another in its place. Run the cells that made this "
@@ -47,6 +48,9 @@ class Meshes:
     def cell_ended(self, cell: set[str], variables: dict[str, Any]) -> None:
         new, self._new = _still_open(self._new), []
         meshes = {name: value for name, value in variables.items() if _is_mesh(value)}
+        default = scope.default.mesh
+        if default and not any(mesh._world is default._world for mesh in meshes.values()):
+            meshes[_DEFAULT] = default
         for started in new:
             started.cell = cell
             started.homes = {n: m for n, m in meshes.items() if m._world is started.mesh._world}

@@ -33,7 +33,11 @@ class Data:
 
     @classmethod
     def snapshot(cls, tensor: torch.Tensor) -> Data:
-        meta = Meta.of(tensor).dense()
+        meta = Meta.of(tensor)
+        small = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.nbytes <= INLINE_BYTES
+        if small and tensor.is_contiguous() and not (meta.conj or meta.neg or tensor.requires_grad):
+            return cls(tensor.clone(), meta)  # the same as below, in a third of the time
+        meta = meta.dense()
         return cls(host_empty(meta).copy_(tensor.detach()), meta)
 
     def __reduce__(self) -> tuple[Any, ...]:

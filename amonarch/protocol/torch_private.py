@@ -25,6 +25,7 @@ any_autocast = _native._is_any_autocast_enabled
 NoFunctionHooks = _native.DisableTorchFunction
 NoSubclassHooks = _native.DisableTorchFunctionSubclass
 NoDispatchHooks = _native._DisableTorchDispatch
+BelowAutograd = _native._AutoDispatchBelowAutograd
 InferenceGuard = _native._InferenceMode
 
 no_dispatch_modes: Any = _disable_current_modes
@@ -70,7 +71,7 @@ def kernel_of(op: OpOverload) -> Any:
 
 def binding_spaces() -> tuple[Any, ...]:
     """Where torch's C++ bindings of aten ops live."""
-    return _native._VariableFunctions, TensorBase, _native._nn
+    return TensorBase, _native._VariableFunctions, _native._nn
 
 
 def is_composite(op: OpOverload) -> bool:

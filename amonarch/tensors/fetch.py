@@ -9,9 +9,12 @@ import torch
 
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine
+from amonarch.controller.outbox import Entry
+from amonarch.controller.sites import caller
 from amonarch.errors import RanksDisagree, UsageError
 from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
+from amonarch.tensors import scope
 from amonarch.tensors.capture import Step, refuse_read
 from amonarch.tensors.issue import check_access, submit
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, local, place_of
@@ -30,6 +33,8 @@ def fetch_shard(
 ) -> Future[Any]: ...
 def fetch_shard(tree: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
     """One rank's values, as they are at this point of the program. Omitted coordinates are 0."""
+    if isinstance(tree, Handle) and shard is None and _is_unrestricted(tree):
+        return _fetch_one(tree, coords)
     leaves, layouts, rebuild = flatten(tree)
     if shard is not None and not isinstance(shard, Mapping):
         raise TypeError(f"a shard is named by its coordinates, as in dp=1, not by {shard!r}")
@@ -44,6 +49,21 @@ def fetch_shard(tree: Any, shard: Mapping[str, int] | None = None, **coords: int
         return (layout.rank_at(own) if own else layout.ranks[0],)
 
     return _fetch("fetch_shard()", leaves, layouts, sender, 1, lambda rows: rebuild(rows[0]))
+
+
+def _is_unrestricted(handle: Handle) -> bool:
+    storage = handle._ref.storage
+    return scope.current().capture is None and not (storage and storage.guarded)
+
+
+def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[Any]:
+    """The commonest fetch, where the controller's own time is a good part of the round trip."""
+    place = place_of(handle)
+    sender = place.layout.rank_at(coords) if coords else place.layout.ranks[0]
+    future = place.controller.future(lambda answers: answers[0][sender][0])
+    entry = Entry(place.lane, Fetch((handle._ref.id,), (sender,)), caller(2))
+    place.controller.submit_asking([entry], {0: future})
+    return future
 
 
 def fetch_all(tree: Any) -> Future[list[Any]]:

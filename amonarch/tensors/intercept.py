@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from amonarch.protocol.torch_private import (
     NoSubclassHooks,
     count_function_modes,
+    function_mode_at,
     transforms_active,
     under_transforms,
 )
@@ -155,3 +156,9 @@ def _wrapped_handle(args: Any) -> Handle | None:
     tensor = _find(args, torch.Tensor)
     inner = None if tensor is None else under_transforms(tensor)
     return inner if isinstance(inner, Handle) and inner is not tensor else None
+
+
+def other_modes() -> bool:
+    """Whether a function mode that is not ours wants to see calls."""
+    count = count_function_modes()
+    return bool(count and (count > 1 or type(function_mode_at(0)) is not ActiveMeshMode))

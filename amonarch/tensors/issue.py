@@ -134,9 +134,15 @@ def submit(
             forget_constant(ref)
     if capture is not None:
         capture.add(expanded, site, future)
+    elif future is None and len(expanded) == 1 and _is_light(expanded[0]):
+        controller.issue(expanded[0].lane, expanded[0].command, site)
     else:
         entries = [Entry(step.lane, step.command, site, step.nbytes) for step in expanded]
         controller.submit(entries, future)
+
+
+def _is_light(step: Step) -> bool:
+    return not step.nbytes and type(step.command) is not int
 
 
 def forget_constant(ref: Ref) -> None:

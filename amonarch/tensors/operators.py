@@ -15,7 +15,10 @@ from typing import Any
 import torch
 
 from amonarch.errors import LocalTensor
+from amonarch.protocol.torch_private import TensorBase
+from amonarch.tensors.intercept import other_modes
 from amonarch.tensors.place import Handle
+from amonarch.tensors.shortcuts import try_shortcut
 
 Operator = Callable[[Any, Any], Any]
 
@@ -24,6 +27,11 @@ _ARITHMETIC = {
     **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
     **{"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
+}
+_DIRECT = {
+    f"__{prefix}{name}__": _ARITHMETIC[name] + suffix
+    for name in ("add", "sub", "mul", "truediv")
+    for prefix, suffix in (("", ""), ("i", "_"))
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BINARY_OP = dis.opmap["BINARY_OP"]
@@ -39,7 +47,14 @@ def _define(name: str, named: Operator, reflected: bool = False) -> None:
     if inherited is None:
         return
 
+    method = getattr(TensorBase, _DIRECT[name]) if name in _DIRECT else None
+
     def operator(self: Any, other: Any) -> Any:
+        # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
+        if method and (type(other) is type(self) or type(other) is float) and not other_modes():
+            result = try_shortcut(method, (self, other), None)
+            if result is not None:
+                return result
         if reflected and isinstance(other, torch.Tensor):
             _refuse_in_place(sys._getframe(1))
         result = inherited(self, other)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from amonarch.protocol.commands import Reclaim
+from amonarch.protocol.torch_private import BelowAutograd, usual_dispatch_keys
 from amonarch.worker.context import Context
 from amonarch.worker.fusion import Run, fused_runs
 from amonarch.worker.program import Namespace, Program, Step, bind, is_parameter
@@ -63,7 +64,8 @@ class Generated:
         """The step at which the interpreter must go on, and the values that are live there."""
         try:
             given = [inputs[slot] for slot in self._inputs]
-            return len(self._steps), self._function(parameters, run_step, *given)
+            with BelowAutograd():  # which has nothing to do here, and takes a tenth of a small op
+                return len(self._steps), self._function(parameters, run_step, *given)
         except BaseException as error:
             return self._hand_over(error, parameters)
 
@@ -122,7 +124,8 @@ class Generated:
 
     def _command(self, run_step: RunStep, step: Step, *reads: Any) -> list[Any]:
         values = dict(zip(step.reads, reads, strict=True))
-        run_step(step, values)
+        with usual_dispatch_keys():
+            run_step(step, values)
         # A borrower may have failed the tensor that `Reclaim` takes back without naming it.
         poison = self._context.poison
         if poison.marks and (isinstance(step.command, Reclaim) or poison.first(values.values())):

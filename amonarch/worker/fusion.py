@@ -11,7 +11,7 @@ import torch
 from amonarch.protocol.commands import fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import find_op
-from amonarch.protocol.torch_private import compile_graph
+from amonarch.protocol.torch_private import compile_graph, usual_dispatch_keys
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.program import Program, Step
 
@@ -91,7 +91,8 @@ class Run:
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if self._compiled is None:
-            self._compiled = self._compile(inputs)
+            with usual_dispatch_keys():
+                self._compiled = self._compile(inputs)
         values: dict[int, Any] = dict(zip(self.reads, inputs, strict=True))
         taken = {tensor.data_ptr() for tensor in inputs}
         for (slot, meta), tensor in zip(self._bases.items(), self._compiled(*inputs), strict=True):

@@ -22,6 +22,7 @@ _HEAD_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 14
 _UNFINISHED_PATIENCE = 2.0
 _PUNCH_HOLE_KEEP_SIZE = 0x3
+_EMPTIED = "... `> /dev/{0}` emptied this worker's output, and may have lost some; use >> ...\n"
 
 
 class Output:
@@ -31,7 +32,8 @@ class Output:
         self._files = [_File(name, f"{prefix}.{name}") for name in ("stdout", "stderr")]
         # The controller's logging decides what is shown, and its level may change at any time.
         logging.root.setLevel(logging.INFO)
-        logging.root.addHandler(_LogHandler())
+        self._log = _LogHandler(self._files[1])
+        logging.root.addHandler(self._log)
 
     def forward(self, final: bool = False, flush: bool = True) -> None:
         """Sends what is new. Without `flush` or `final`, a line may wait a while for its end."""
@@ -41,6 +43,7 @@ class Output:
                     stream.flush()
             _libc.fflush(None)
         with self._lock:
+            self._log.note_dropped()
             for file in self._files:
                 for printed in file.read(unfinished=final or flush):
                     self._reply(printed)
@@ -51,16 +54,19 @@ class _File:
         self._stream = stream
         self._descriptor = os.open(path, os.O_RDWR)
         self._sent = 0
+        self._last = b""
         self._mid_line = False
         self._waiting_since: float | None = None
 
     def read(self, unfinished: bool) -> list[Printed]:
         """What was written since the last time; of a flood, its start and its end."""
+        parts, left_out = [], 0
+        if self._was_emptied():
+            self._sent, self._last, self._mid_line = 0, b"", False
+            parts.append(Printed(self._stream, _EMPTIED.format(self._stream)))
         start, end = self._sent, os.fstat(self._descriptor).st_size
         if end <= start:
-            self._sent = end  # `open("/dev/stdout", "w")` empties the file
-            return []
-        parts, left_out = [], 0
+            return parts
         if end - start > _HEAD_BYTES + _TAIL_BYTES:
             head = os.pread(self._descriptor, _HEAD_BYTES, start)
             head = head[: head.rfind(b"\n") + 1] or head
@@ -77,6 +83,13 @@ class _File:
         self._free_disk(self._sent - _HEAD_BYTES)
         return parts
 
+    def unsent(self) -> int:
+        return os.fstat(self._descriptor).st_size - self._sent
+
+    def _was_emptied(self) -> bool:
+        size = len(self._last)
+        return size > 0 and os.pread(self._descriptor, size, self._sent - size) != self._last
+
     def _due(self, data: bytes) -> bytes:
         """Whole lines; or an unfinished one that has waited long, as a progress bar does."""
         if whole := data[: data.rfind(b"\n") + 1]:
@@ -86,6 +99,7 @@ class _File:
 
     def _take(self, data: bytes, left_out: int = 0) -> Printed:
         self._sent += left_out + len(data)
+        self._last = data[-64:]
         # The end of a line that was sent without one is not a blank line.
         text = data.removeprefix(b"\n") if self._mid_line else data
         self._mid_line, self._waiting_since = not data.endswith(b"\n"), None
@@ -98,14 +112,35 @@ class _File:
 
 
 class _LogHandler(logging.Handler):
+    def __init__(self, stderr: _File) -> None:
+        super().__init__()
+        self._stderr = stderr
+        self._dropped = 0
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Without the usual lock, which a paused stream could hold. Each record is one write.
+        self.emit(record)
+        return True
+
     def emit(self, record: logging.LogRecord) -> None:
         if _already_printed(record):
             return
+        if record.levelno < logging.WARNING and self._stderr.unsent() > _HEAD_BYTES // 2:
+            self._dropped += 1  # or records that may not even be shown would crowd out the rest
+            return
         try:
-            line = LogLine(record.levelno, record.name, self.format(record)).encode()
-            os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+            _write(LogLine(record.levelno, record.name, self.format(record)))
         except Exception:
             self.handleError(record)
+
+    def note_dropped(self) -> None:
+        if dropped := self._dropped:
+            self._dropped -= dropped
+            _write(LogLine(logging.INFO, "root", f"... {dropped:,} log records left out ..."))
+
+
+def _write(line: LogLine) -> None:
+    os.write(2, f"{line.encode()}\n".encode(errors="backslashreplace"))
 
 
 def _already_printed(record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import os
 import select
@@ -27,6 +28,8 @@ from amonarch.worker.groups import Groups
 from amonarch.worker.output import Output
 from amonarch.worker.worker import Worker
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 @dataclass
 class Settings:
@@ -46,6 +49,7 @@ class Process:
         rank = settings.rank
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(settings.size))
         torch.set_num_threads(settings.threads)
+        _keep_freed_memory()
         opaque.in_worker = True
         device = Cuda(rank) if settings.device == "cuda" else Cpu()
         self._settings = settings
@@ -108,6 +112,14 @@ class Process:
     def _receive(self) -> None:
         for message in self._link.receive():
             self._worker.handle(decode(*message))
+
+
+def _keep_freed_memory() -> None:
+    """Glibc would give a step's activations back to the system, and fault them in again."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _leave() -> None:

@@ -9,11 +9,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from amonarch.protocol.commands import AnyCommand
+import torch
+
+from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.replies import Crashed
 from amonarch.worker.context import Context, Shared
 from amonarch.worker.debug import runner
 from amonarch.worker.replay import Execute
+
+_SMALL_FETCH_BYTES = 4096
 
 
 class Stream:
@@ -25,6 +29,7 @@ class Stream:
         self._completed = completed
         self._completed_ident = 0
         self._command: Any = None
+        self._runs_given = self._runs_finished = 0
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._work.put(lambda: shared.device.open_stream(name))
@@ -48,7 +53,19 @@ class Stream:
     def enqueue(
         self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]
     ) -> None:
-        self._work.put(functools.partial(self._run, execute, epoch, first, nbytes, commands))
+        run = functools.partial(self._run, execute, epoch, first, nbytes, commands)
+        idle = self._runs_finished == self._runs_given
+        self._runs_given += 1
+        if idle and len(commands) == 1 and self._is_small_fetch(commands[0]):
+            run()  # on the caller's thread: waking this stream's would take longer
+        else:
+            self._work.put(run)
+
+    def _is_small_fetch(self, command: AnyCommand) -> bool:
+        if type(command) is not Fetch or len(command.reads) > 1 or self._shared.device.asynchronous:
+            return False
+        value = self._shared.env.get(command.reads[0])
+        return type(value) is torch.Tensor and value.nbytes <= _SMALL_FETCH_BYTES
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Calls back when all that is queued now has finished."""
@@ -83,6 +100,7 @@ class Stream:
                 context.ident += 1
         self._command = None
         self._when_done(functools.partial(self._finished, first, context.ident, nbytes))
+        self._runs_finished += 1
 
     def _finished(self, first: int, end: int, nbytes: int) -> None:
         self._completed_ident = end

@@ -8,24 +8,27 @@ import time
 
 import psutil
 import torch
-from harness import median_seconds
+from harness import in_turns, median_seconds
 from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
 
 import amonarch
 
 
 def _adds(workers: int) -> dict[str, float]:
-    with amonarch.local_mesh(rank=workers, device="cpu", threads=1) as mesh, mesh.activate():
-        a, x = torch.zeros(4), torch.ones(4)
+    with amonarch.local_mesh(rank=workers, device="cpu", threads=1) as mesh:
+        local = (torch.zeros(4), torch.ones(4))
+        a, x = amonarch.distribute(local, mesh)
+        cpu = []
 
         def work() -> None:
-            assert amonarch.inspect(add_chain(a, x))[0] == ADDS
+            start = time.process_time()
+            with mesh.activate():
+                assert amonarch.inspect(add_chain(a, x))[0] == ADDS
+            cpu.append(time.process_time() - start)
 
-        work()
-        start = time.process_time()
-        seconds = median_seconds(work, repeats=7, warmup=0)
-        cpu = (time.process_time() - start) / 7
-    return {"add_us": seconds / ADDS * 1e6, "cpu_us": cpu / ADDS * 1e6}
+        seconds = in_turns({"add_us": work, "local_us": lambda: add_chain(*local)}, 15)
+    seconds["cpu_us"] = statistics.median(cpu)
+    return {name: value / ADDS * 1e6 for name, value in seconds.items()}
 
 
 def adds_on_one() -> dict[str, float]:

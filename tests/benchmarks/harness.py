@@ -43,6 +43,15 @@ def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) ->
     return statistics.median(times[warmup:])
 
 
+def in_turns(works: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """The median seconds of each. Taking turns, they share any drift in the machine's speed."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(1 + repeats):
+        for name, work in works.items():
+            times[name].append(median_seconds(work, 1, warmup=0))
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
 def report(figures: dict[str, float]) -> None:
     print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
 

@@ -14,7 +14,6 @@ from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
 
 
 def local() -> dict[str, float]:
-    a, x = torch.zeros(4), torch.ones(4)
     model, inputs, labels = mlp()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
@@ -22,10 +21,7 @@ def local() -> dict[str, float]:
         for _ in range(50):
             mlp_step(model, optimizer, inputs, labels)
 
-    return {
-        "add_us": median_seconds(lambda: add_chain(a, x), 21) / ADDS * 1e6,
-        "step_ms": median_seconds(steps, 7) / 50 * 1e3,
-    }
+    return {"step_ms": median_seconds(steps, 7) / 50 * 1e3}
 
 
 def import_torch() -> dict[str, float]:

@@ -6,24 +6,26 @@ import statistics
 import time
 
 import torch
-from harness import median_seconds
-from workloads import STEPS, add_chain, data_parallel
+from harness import in_turns, median_seconds
+from workloads import ADDS, STEPS, add_chain, data_parallel
 
 import amonarch
 
 
 def adds() -> dict[str, float]:
-    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh, mesh.activate():
-        a, x = torch.zeros(4), torch.ones(4)
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh:
+        local = (torch.zeros(4), torch.ones(4))
+        a, x = amonarch.distribute(local, mesh)
         chain = amonarch.compile(lambda a: add_chain(a, x, 100))
 
         def replays() -> None:
             total = a
-            for _ in range(200):
+            for _ in range(ADDS // 100):
                 total = chain(total)
-            assert amonarch.inspect(total)[0] == 20_000
+            assert amonarch.inspect(total)[0] == ADDS
 
-        return {"replay_us": median_seconds(replays, 21) / 20_000 * 1e6}
+        seconds = in_turns({"replay_us": replays, "local_us": lambda: add_chain(*local)}, 41)
+    return {name: value / ADDS * 1e6 for name, value in seconds.items()}
 
 
 def call_cost() -> dict[str, float]:

@@ -27,7 +27,7 @@ def _memory(process: str) -> Target:
 
 TARGETS = [
     _same("`a = a + x`, per op", ONE, MONARCH, "add_us", 1 / 50, "Monarch"),
-    _same("`a = a + x`, per op", ONE, LOCAL, "add_us", 10, "local torch"),
+    Target("`a = a + x`, per op", (ONE, "add_us"), (ONE, "local_us"), 10, "µs", "local torch"),
     _same("Controller CPU per op, 8 workers", EIGHT, ONE, "cpu_us", 1.5, "1 worker"),
     _same("`await fetch_shard` of 4 floats", "engine:transfers", RPC, "trip_us", 1.2, "torch RPC"),
     _same("Fetch of 64 MiB", "engine:transfers", RPC, "fetch_ms", 1, "torch RPC"),
@@ -46,7 +46,9 @@ TARGETS = [
         "µs",
         "`a + x`",
     ),
-    Target(REPLAY, ("replay:adds", "replay_us"), (LOCAL, "add_us"), 1.5, "µs", "local torch"),
+    Target(
+        REPLAY, ("replay:adds", "replay_us"), ("replay:adds", "local_us"), 1.5, "µs", "local torch"
+    ),
     _same(REPLAY, "replay:adds", MONARCH, "replay_us", 1 / 15, "Monarch's replay"),
     Target(
         "Controller time to replay 10,000 ops",

@@ -10,6 +10,7 @@ from typing import Any
 from amonarch.protocol import debugging
 from amonarch.protocol.replies import Answer
 from amonarch.worker.context import Shared
+from amonarch.worker.debug.remains import interrupt_post_mortems
 from amonarch.worker.debug.tracing import Recorder
 from amonarch.worker.debug.watchdog import Watchdog
 from amonarch.worker.handlers import execute
@@ -52,7 +53,7 @@ class Inspector:
             case debugging.DebugInput():
                 shared.board.deliver(message)
             case debugging.Interrupt():
-                answer([runner.name for runner in runners if runner.interrupt()])
+                answer([r.name for r in runners if r.interrupt()] + interrupt_post_mortems())
             case debugging.Pause():
                 for runner in runners:
                     runner.pause()

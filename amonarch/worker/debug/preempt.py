@@ -72,7 +72,8 @@ def _monitor() -> None:
 def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
     """Only the main thread can be woken from a wait in C, so a function's are taken in naps.
 
-    This covers `time.sleep`, and what is built on `threading.Condition`: events, queues, futures.
+    This covers `time.sleep`, `Thread.join`, and what is built on `threading.Condition`: events,
+    queues and futures.
     """
     real_lock = vars(threading)["_allocate_lock"]
 
@@ -81,6 +82,19 @@ def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
         waiting = sys._getframe(1).f_code is _CONDITION_WAIT and in_function()
         return _NappingLock(real_lock()) if waiting else real_lock()
 
+    join = threading.Thread.join
+
+    @functools.wraps(join)
+    def napping_join(self: threading.Thread, timeout: float | None = None) -> None:
+        # Not `join(_NAP)`: an interrupt in there makes Python 3.11 take the thread for ended.
+        deadline, nap = time.monotonic() + (math.inf if timeout is None else timeout), 1e-4
+        while in_function() and self.is_alive() and self is not threading.current_thread():
+            if time.monotonic() >= deadline:
+                return
+            time.sleep(nap := min(2 * nap, _NAP / 10))
+        join(self, timeout)
+
+    threading.Thread.join = napping_join  # type: ignore[method-assign,assignment]
     time.sleep = _NappingSleep(time.sleep, in_function)
     vars(threading)["_allocate_lock"] = allocate_lock
 

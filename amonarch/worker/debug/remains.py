@@ -14,6 +14,7 @@ import torch
 from amonarch.protocol.debugging import Kind, SessionId
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import is_ours, outwards
+from amonarch.worker.debug.preempt import Target
 from amonarch.worker.debug.remote_pdb import RemotePdb
 from amonarch.worker.debug.runner import Runner
 
@@ -49,10 +50,28 @@ class OwnFrames(NamedTuple):
     def open(self, board: Switchboard) -> SessionId | None:
         # On a thread of its own, so that the streams go on.
         debugger = RemotePdb(board, Kind.POST_MORTEM, self.stream)
-        arguments = (self.error, self.trace)
-        threading.Thread(target=debugger.post_mortem, args=arguments, daemon=True).start()
+
+        def examine() -> None:
+            _examining[debugger] = Target()
+            try:
+                debugger.post_mortem(self.error, self.trace)
+            finally:
+                del _examining[debugger]
+
+        threading.Thread(target=examine, daemon=True).start()
         debugger.channel.waiting.wait(PROMPT_PATIENCE)
         return debugger.channel.session
+
+
+_examining: dict[RemotePdb, Target] = {}
+
+
+def interrupt_post_mortems() -> list[str]:
+    """Ends the commands that post-mortems are running."""
+    busy = [target for pdb, target in list(_examining.items()) if pdb.evaluating]
+    for target in busy:
+        target.throw(KeyboardInterrupt)
+    return ["post-mortem"] * len(busy)
 
 
 class Remains:

@@ -30,7 +30,7 @@ class RemotePdb(pdb.Pdb):
         file: Any = self.channel
         super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False)
         self.entry = entry
-        self.interacting = False
+        self.interacting = self.evaluating = False
         self._kind = kind
         self._breaking_in = False
         self._abort: tuple[type[BaseException], tuple[str, ...]] | None = None
@@ -117,8 +117,12 @@ class RemotePdb(pdb.Pdb):
         assert frame is not None
         names = frame.f_locals if sys.version_info >= (3, 13) else self.curframe_locals
         try:
-            code = compile(line.removeprefix("!").strip() + "\n", "<stdin>", "single")
-            exec(code, frame.f_globals, names)
+            source = line.removeprefix("!").strip() + "\n"
+            try:
+                code = compile(source, "<stdin>", "eval")
+            except SyntaxError:
+                code = compile(source, "<stdin>", "single")
+            self.displayhook(eval(code, frame.f_globals, names))  # Python's would keep it as `_`
         except BaseException as error:
             self.error(traceback.format_exception_only(error)[-1].strip())
         if sys.version_info < (3, 13):  # or only the innermost frame would keep an assignment
@@ -128,10 +132,13 @@ class RemotePdb(pdb.Pdb):
 
     def onecmd(self, line: str) -> bool:
         try:
+            self.evaluating = True
             return super().onecmd(line)
         except Exception as error:  # a mistyped command must not fail the user's call
             self.error(traceback.format_exception_only(error)[-1].strip())
             return False
+        finally:
+            self.evaluating = False
 
     def do_interact(self, arg: str) -> None:
         with contextlib.suppress(SystemExit):

@@ -8,6 +8,7 @@ import pdb
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -25,6 +26,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _board: Switchboard | None = None
+_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
 
 
 class Runner:
@@ -38,10 +40,14 @@ class Runner:
         #: The frame of `run`, while it is in a function.
         self.entry: FrameType | None = None
         self._pdb: RemotePdb | None = None
+        #: The threads that paused during the running function, which may be waiting for them.
+        self.paused_threads: tuple[str, ...] = ()
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._target is None:
             self._target = preempt.Target()
+            _runners.add(self)
+        self.paused_threads = ()
         try:
             try:
                 self.entry = sys._getframe()
@@ -85,6 +91,8 @@ class Runner:
     def set_trace(self, frame: FrameType, header: str | None) -> None:
         if self._pdb is not None and self._pdb.interacting:
             return  # in a function that was called from the prompt
+        for other in list(_runners) if self._kind is Kind.THREAD else ():
+            other.paused_threads = tuple({*other.paused_threads, self.name})
         debugger = self._debugger(nearest_of_ours(frame))
         if header is not None:
             debugger.message(header)

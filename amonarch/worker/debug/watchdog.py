@@ -63,6 +63,8 @@ class Watchdog:
             waits_for += [(rank, name) for rank in group.members]
         if context.running is None and group is None and _is_waiting(frame):
             waits_for.append((context.rank, None))  # for a borrow, a pipe or its turn
+        if context.runner.entry is not None:
+            waits_for += [(context.rank, thread) for thread in context.runner.paused_threads]
         return Activity(
             stream=name,
             ident=_ident(stream),
