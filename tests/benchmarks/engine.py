@@ -9,6 +9,7 @@ import time
 import psutil
 import torch
 from harness import in_turns, median_seconds
+from peers import rpc_server
 from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
 
 import amonarch
@@ -40,26 +41,30 @@ def adds_on_eight() -> dict[str, float]:
 
 
 def transfers() -> dict[str, float]:
-    async def round_trip(small: torch.Tensor) -> float:
-        times = []
-        for _ in range(2000):
-            start = time.perf_counter()
-            await amonarch.fetch_shard(small)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+    trips = 100
 
-    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh:
+    async def round_trips() -> None:
+        for _ in range(trips):
+            await amonarch.fetch_shard(small)
+
+    opening = amonarch.local_mesh(rank=1, device="cpu", threads=1)
+    with rpc_server() as (put, get), opening as mesh, asyncio.Runner() as loop:
+        small = amonarch.distribute(torch.ones(4), mesh)
+        put(torch.ones(4))
+        works = {
+            "trip": lambda: loop.run(round_trips()),
+            "rpc_trip": lambda: [get() for _ in range(trips)],
+        }
+        figures = {name: seconds / trips * 1e6 for name, seconds in in_turns(works, 41).items()}
         large = torch.randn(LARGE)
         remote = amonarch.distribute(large, mesh)
-
-        def upload() -> None:
-            amonarch.ready(amonarch.distribute(large, mesh)).result()
-
-        return {
-            "trip_us": asyncio.run(round_trip(amonarch.distribute(torch.ones(4), mesh))) * 1e6,
-            "fetch_ms": median_seconds(lambda: amonarch.inspect(remote), 11) * 1e3,
-            "upload_ms": median_seconds(upload, 11) * 1e3,
+        works = {
+            "upload": lambda: amonarch.ready(amonarch.distribute(large, mesh)).result(),
+            "rpc_upload": lambda: put(large),
+            "fetch": lambda: amonarch.inspect(remote),
+            "rpc_fetch": get,
         }
+        return figures | {name: seconds * 1e3 for name, seconds in in_turns(works, 11).items()}
 
 
 def mlp_steps() -> dict[str, float]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 
 import torch
 from harness import median_seconds
 from torch.distributed import rpc
-from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
+from workloads import ADDS, add_chain, mlp, mlp_step
 
 
 def local() -> dict[str, float]:
@@ -50,22 +52,19 @@ def _serve_rpc(directory: str) -> None:
     rpc.shutdown()
 
 
-def torch_rpc() -> dict[str, float]:
+@contextlib.contextmanager
+def rpc_server() -> Iterator[tuple[Callable, Callable]]:
+    """Functions that put a tensor in another process by torch RPC, and get it back."""
     with tempfile.TemporaryDirectory() as directory:
         server = multiprocessing.get_context("spawn").Process(target=_serve_rpc, args=(directory,))
         server.start()
         _join_rpc(0, directory)
-        large = torch.randn(LARGE)
-        rpc.rpc_sync("rank1", _put, ("small", torch.ones(4)))
-        figures = {
-            "trip_us": median_seconds(lambda: rpc.rpc_sync("rank1", _get, ("small",)), 2000) * 1e6,
-            "upload_ms": median_seconds(lambda: rpc.rpc_sync("rank1", _put, ("l", large)), 11)
-            * 1e3,
-            "fetch_ms": median_seconds(lambda: rpc.rpc_sync("rank1", _get, ("l",)), 11) * 1e3,
-        }
+        yield (
+            lambda tensor: rpc.rpc_sync("rank1", _put, ("held", tensor)),
+            lambda: rpc.rpc_sync("rank1", _get, ("held",)),
+        )
         rpc.shutdown()
         server.join()
-    return figures
 
 
 def monarch_engine() -> dict[str, float]:

@@ -8,7 +8,7 @@ import sys
 from harness import Target, compare
 
 ONE, EIGHT = "engine:adds_on_one", "engine:adds_on_eight"
-LOCAL, MONARCH, RPC = "peers:local", "peers:monarch_engine", "peers:torch_rpc"
+LOCAL, MONARCH = "peers:local", "peers:monarch_engine"
 REPLAY, INDUCTOR = "Replay of 100 adds, per op", 'GPT step with `backend="inductor"`'
 
 
@@ -17,6 +17,11 @@ def _same(
 ) -> Target:
     unit = {"us": "µs", "ms": "ms", "seconds": "s"}[figure.rpartition("_")[2]]
     return Target(work, (ours, figure), (theirs, figure), limit, unit, against)
+
+
+def _rpc(work: str, figure: str, limit: float, unit: str) -> Target:
+    ours, theirs = (("engine:transfers", name) for name in (figure, f"rpc_{figure}"))
+    return Target(work, ours, theirs, limit, unit, "torch RPC")
 
 
 def _memory(process: str) -> Target:
@@ -29,9 +34,9 @@ TARGETS = [
     _same("`a = a + x`, per op", ONE, MONARCH, "add_us", 1 / 50, "Monarch"),
     Target("`a = a + x`, per op", (ONE, "add_us"), (ONE, "local_us"), 10, "µs", "local torch"),
     _same("Controller CPU per op, 8 workers", EIGHT, ONE, "cpu_us", 1.5, "1 worker"),
-    _same("`await fetch_shard` of 4 floats", "engine:transfers", RPC, "trip_us", 1.2, "torch RPC"),
-    _same("Fetch of 64 MiB", "engine:transfers", RPC, "fetch_ms", 1, "torch RPC"),
-    _same("Upload of 64 MiB", "engine:transfers", RPC, "upload_ms", 1, "torch RPC"),
+    _rpc("`await fetch_shard` of 4 floats", "trip", 1.2, "µs"),
+    _rpc("Fetch of 64 MiB", "fetch", 1, "ms"),
+    _rpc("Upload of 64 MiB", "upload", 1, "ms"),
     _same("MLP step, eager", "engine:mlp_steps", LOCAL, "step_ms", 1.3, "local torch"),
     _same(
         "Start of 8 workers", "engine:start", "peers:import_torch", "seconds", 2, "`import torch`"
