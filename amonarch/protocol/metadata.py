@@ -11,6 +11,10 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.torch_private import set_conj, set_neg
 
+#: What C++ takes a `cuda` handle's device for, on a controller that has no GPU. It has an index,
+#: because torch skips work for plain `meta`.
+STAND_IN = torch.device("meta", 1)
+
 
 class Meta(NamedTuple):
     """`device` is a type: "cuda" means each rank's own GPU."""

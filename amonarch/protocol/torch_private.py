@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ any_requires_grad = _native._any_requires_grad
 any_autocast = _native._is_any_autocast_enabled
 
 NoFunctionHooks = _native.DisableTorchFunction
+FunctionHooks = _native._EnableTorchFunction
 NoSubclassHooks = _native.DisableTorchFunctionSubclass
 NoDispatchHooks = _native._DisableTorchDispatch
 BelowAutograd = _native._AutoDispatchBelowAutograd
@@ -226,3 +228,43 @@ def under_transforms(tensor: torch.Tensor) -> torch.Tensor:
     while _native._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _native._functorch.get_unwrapped(tensor)
     return tensor
+
+
+only_lifts_cpu_tensors = _native._only_lift_cpu_tensors
+set_only_lift_cpu_tensors = _native._set_only_lift_cpu_tensors
+attention_priorities = _native._get_sdp_priority_order
+is_natively_meta = TensorBase.is_meta.__get__
+
+#: Functions to wrap, as their owner and name.
+CUDA_START = (torch.cuda, "_lazy_init")
+MODULE_APPLY = (torch.nn.Module, "_apply")
+TRUNCATED_NORMAL = (torch.nn.init, "_no_grad_trunc_normal_")
+GROUP_BY_DEVICE = (_native, "_group_tensors_by_device_and_dtype")
+
+_CUDA_AUTOCAST = _native.DispatchKeySet(_native.DispatchKey.AutocastCUDA)
+#: With the CUDA key, `tensor.data = ` takes a stand-in for a CPU tensor. Meta's key outranks it.
+STAND_IN_KEYS = _CUDA_AUTOCAST | _native.DispatchKeySet(_native.DispatchKey.CUDA)
+
+
+def no_cuda_autocast() -> Any:
+    return _native._ExcludeDispatchKeyGuard(_CUDA_AUTOCAST)
+
+
+def cuda_autocast_ops() -> list[OpOverload]:
+    """The aten ops that CUDA autocast treats."""
+    names = _native._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    parts = (name[6:].partition(".") for name in names if name.startswith("aten::"))
+    return [
+        getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts
+    ]
+
+
+def unregister(library: Any) -> None:
+    library._destroy()
+
+
+def make_optimizer_state(optimizer: Any, group: dict[str, Any]) -> None:
+    """What torch's optimizers do at the start of their first step."""
+    if hasattr(optimizer, "_init_group"):
+        lists = len(inspect.signature(optimizer._init_group).parameters) - 1
+        optimizer._init_group(group, *([] for _ in range(lists)))

@@ -34,10 +34,10 @@ _live: weakref.WeakSet[Activation] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def activated(mesh: DeviceMesh | None) -> Iterator[None]:
+def activated(mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> Iterator[None]:
     try:
         with scope.changed(
-            activation=_new_activation(mesh), backward_chose_mesh=scope.current().backward
+            activation=_new_activation(mesh, mock), backward_chose_mesh=scope.current().backward
         ):
             _set_mode(True)
             yield
@@ -45,9 +45,9 @@ def activated(mesh: DeviceMesh | None) -> Iterator[None]:
         tidy()
 
 
-def _new_activation(mesh: DeviceMesh | None) -> Activation:
-    activation = Activation(mesh)
-    if mesh is not None:
+def _new_activation(mesh: DeviceMesh | None, mock: DeviceMesh | None) -> Activation:
+    activation = Activation(mesh, mock)
+    if mesh is not None or mock is not None:
         _live.add(activation)
         _follow_into_thread_pools()
     return activation
@@ -67,7 +67,7 @@ def tidy() -> None:
 
 
 def _needed() -> bool:
-    meshes = [activation.mesh for activation in (scope.default, *_live)]
+    meshes = [activation.mesh or activation.mock for activation in (scope.default, *_live)]
     return scope.current().activation is not None or any(
         mesh is not None and not mesh._world.controller.closed for mesh in meshes
     )
@@ -102,13 +102,13 @@ def _follow_into_thread_pools() -> None:
 
     @functools.wraps(submit)
     def submit_with_mode(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if scope.get_active_mesh() is None:
+        if scope.mesh_for_factories() is None:
             return submit(self, function, *args, **kwargs)
         return submit(self, with_mode, function, *args, **kwargs)
 
     @functools.wraps(run_sync)
     async def run_sync_with_mode(function: Any, *args: Any, **options: Any) -> Any:
-        first = [function] if scope.get_active_mesh() is None else [with_mode, function]
+        first = [function] if scope.mesh_for_factories() is None else [with_mode, function]
         return await run_sync(*first, *args, **options)
 
     anyio.to_thread.run_sync = run_sync_with_mode  # type: ignore[assignment]

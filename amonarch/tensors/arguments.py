@@ -8,7 +8,7 @@ import torch
 
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Input, Scalar
-from amonarch.protocol.metadata import not_a_handle
+from amonarch.protocol.metadata import STAND_IN, not_a_handle
 from amonarch.tensors.place import Handle
 from amonarch.tensors.traits import Traits
 
@@ -89,6 +89,8 @@ class Template:
         if isinstance(value, list | tuple):
             return [self._mark(name, item) for item in value]
         if isinstance(value, torch.device):
+            if value == STAND_IN:
+                value = torch.device("cuda")
             if value.type not in ("cpu", self._device) or (value.index and value.type != "cpu"):
                 raise UsageError(
                     f"this mesh has no device {value}; use mesh.device, which is each rank's own"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from amonarch.errors import LocalTensor, UsageError
-from amonarch.protocol.metadata import check_plain
+from amonarch.protocol.metadata import STAND_IN, check_plain
 from amonarch.protocol.torch_private import (
     DispatchMode,
     NoDispatchHooks,
@@ -67,7 +67,7 @@ class Home(DispatchMode):
     def __init__(self, place: Place | None, by_default: bool = False) -> None:
         super().__init__()
         self.place = place
-        self.by_default: Home = self if by_default else Home(place, by_default=True)
+        self.by_default: Home = self if by_default else type(self)(place, by_default=True)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(op, args, kwargs or {}, self)
@@ -111,7 +111,7 @@ NOWHERE = Home(None)
 
 def home_of(place: Place) -> Home:
     if place.home is None:
-        place.home = Home(place)
+        place.home = (place.handle_type._home_type or Home)(place)
     home: Home = place.home
     return home
 
@@ -188,7 +188,8 @@ def _plan_and_run(
 
 
 def _to_meta(kwargs: dict[str, Any]) -> bool:
-    return kwargs.get("device") is not None and kwargs["device"].type == "meta"
+    device = kwargs.get("device")
+    return device is not None and device.type == "meta" and device != STAND_IN
 
 
 def _decompose(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:

@@ -19,6 +19,7 @@ from amonarch.protocol.torch_private import (
     no_dispatch_modes,
     usual_dispatch_keys,
 )
+from amonarch.tensors.stand_in.fakes import StandInFakeMode, rewriting
 
 
 class _Thread(threading.local):
@@ -27,8 +28,18 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_mode_type: Any = fake_tensor.FakeTensorMode
 # Torch logs a traceback for each error of a fake kernel, which we raise to the user anyway.
 logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _thread.depth)
+
+
+def use_stand_in() -> None:
+    global _mode_type
+    _mode_type = StandInFakeMode
+
+
+def in_fake_mode() -> bool:
+    return _thread.depth > 0
 
 
 @contextlib.contextmanager
@@ -44,15 +55,15 @@ def undisturbed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fake_mode() -> Iterator[None]:
-    if _thread.mode is None:
-        _thread.mode = fake_tensor.FakeTensorMode(
-            allow_fallback_kernels=False, allow_non_fake_inputs=True
-        )
+def fake_mode(*, one_op: bool = False) -> Iterator[None]:
+    """`one_op` says that no code of the user's will run, whose devices may need rewriting."""
+    if type(_thread.mode) is not _mode_type and not _thread.depth:
+        _thread.mode = _mode_type(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         _thread.mode.cache_enabled = False  # plans are the cache
     _thread.depth += 1
+    rewrites = _mode_type is StandInFakeMode and not one_op
     try:
-        with undisturbed(), _thread.mode:
+        with undisturbed(), _thread.mode, rewriting() if rewrites else contextlib.nullcontext():
             yield
     finally:
         _thread.depth -= 1

@@ -59,7 +59,7 @@ def infer(
     if traits.custom and not has_fake_kernel(traits.op):
         return None
     try:
-        with fake_mode():
+        with fake_mode(one_op=True):
             return _run_fake(traits, template, metas, offsets, scalars)
     except _NEEDS_DATA:
         return None
@@ -70,6 +70,9 @@ def infer(
     if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.custom:
         if "no fake impl" in str(fake_error):
             return None
+        raise fake_error
+    wanted = {meta.device for meta in metas} | {str(template.kwargs.get("device") or "")} - {""}
+    if "cuda" in wanted and not torch.cuda.is_available():
         raise fake_error
     # Fake kernels word their errors differently, and a few refuse what real ones accept.
     with undisturbed(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():

@@ -20,6 +20,7 @@ from amonarch.tensors import scope
 from amonarch.tensors.dispatch import NOWHERE, home_of
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.tensors.stand_in.devices import MOVES
 
 Route = Callable[[Any, Any, Any], Any]
 
@@ -122,14 +123,22 @@ class ActiveMeshMode(TorchFunctionMode):
                     route = at_home
                 return route(function, args, kwargs or {})
         kwargs = kwargs or {}
-        if not _is_factory(function, args, kwargs):
+        if not _is_factory(function, args, kwargs) and not (
+            (function in MOVES or "device" in kwargs) and _no_local_gpu()
+        ):
             if transforms_active() and (handle := _wrapped_handle(args)) is not None:
                 return home_of(place_of(handle)).call(function, args, kwargs)
             return function(*args, **kwargs)
-        mesh = scope.get_active_mesh()
+        mesh = scope.mesh_for_factories()
         if mesh is None:
             return NOWHERE.call(function, args, kwargs)
         return home_of(mesh._place(scope.current().stream)).by_default.call(function, args, kwargs)
+
+
+def _no_local_gpu() -> bool:
+    """Whether a local tensor that asks for a GPU has only the active mesh's to go to."""
+    mesh = scope.mesh_for_factories()
+    return mesh is not None and mesh._world.handle_type._home_type is not None
 
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}

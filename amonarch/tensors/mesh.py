@@ -27,6 +27,7 @@ from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import submit
 from amonarch.tensors.place import Place, wrap
 from amonarch.tensors.process_groups import ProcessGroup
+from amonarch.tensors.stand_in.support import handle_type_for
 from amonarch.tensors.stream import Stream
 from amonarch.tensors.tensor import Tensor
 
@@ -34,8 +35,11 @@ from amonarch.tensors.tensor import Tensor
 class World:
     """One controller's workers. It has one mesh for each layout, so equal meshes are identical."""
 
-    def __init__(self, controller: Controller, device: str) -> None:
+    def __init__(
+        self, controller: Controller, device: str, handle_type: type[Tensor] | None = None
+    ) -> None:
         self.controller = controller
+        self.handle_type = handle_type or handle_type_for(device)
         self.device = torch.device(device)
         self.desk = Desk(controller)
         self._meshes: dict[Layout, DeviceMesh] = {}
@@ -75,7 +79,7 @@ class DeviceMesh:
 
     def _place(self, stream: str) -> Place:
         if stream not in self._places:
-            place = Place(self._world.controller, self, Stream(stream), Tensor)
+            place = Place(self._world.controller, self, Stream(stream), self._world.handle_type)
             self._places.setdefault(stream, place)
         return self._places[stream]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -34,6 +34,13 @@ class Handle(torch.Tensor):
 
     _ref: Ref
     _offset = 0
+    #: If set, the mode that calls on such handles run under.
+    _home_type: ClassVar[Any] = None
+
+    @classmethod
+    def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
+        """The arguments of `make_wrapper`, from the device on."""
+        return (meta.torch_device,)
 
 
 class OpaqueHandle(OpaqueRef[Any]):
@@ -77,7 +84,7 @@ class Signature:
             self.flagged = meta.conj or meta.neg
             self.arguments = (
                 *(place.handle_type, meta.shape, meta.stride, 0),
-                *(None, meta.dtype, torch.strided, self.device),
+                *(None, meta.dtype, torch.strided, *place.handle_type._device_arguments(meta)),
             )
 
 

@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 
 
 class Activation:
-    """One `activate()`. It lives for as long as any task inherits it."""
+    """One `activate()`. It lives for as long as any task inherits it.
 
-    def __init__(self, mesh: DeviceMesh | None) -> None:
+    `mock` is the mesh of `mock_cuda()`, which takes only the tensors that ask for a GPU.
+    """
+
+    def __init__(self, mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> None:
         self.mesh = mesh
+        self.mock = mock
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,11 @@ def changed(**fields: Any) -> Iterator[None]:
 def get_active_mesh() -> DeviceMesh | None:
     """The mesh on which new tensors are made, or `None` if they are local."""
     return (current().activation or default).mesh
+
+
+def mesh_for_factories() -> DeviceMesh | None:
+    activation = current().activation or default
+    return activation.mesh or activation.mock
 
 
 def _forget_after_fork() -> None:

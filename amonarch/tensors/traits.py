@@ -51,6 +51,9 @@ _OPAQUE_OUTPUTS = {
     "_batch_norm_no_update": (1, 2, 3),
     "cudnn_batch_norm": (1, 2, 3),
     "log_sigmoid_forward": (1,),
+    "_scaled_dot_product_flash_attention": (6, 7, 8),
+    "_scaled_dot_product_efficient_attention": (2, 3),
+    "_scaled_dot_product_cudnn_attention": (6, 7, 8),
 }
 
 # Their fake kernels follow the input's layout, which would break a `view()` that works locally.

@@ -1,0 +1,66 @@
+"""`mock_cuda`: a mesh of one rank that nobody runs, which takes the tensors that ask for a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.outbox import Entry, Lane
+from amonarch.controller.sites import caller, describe
+from amonarch.errors import UsageError
+from amonarch.protocol.geometry import Layout
+from amonarch.tensors.activation import activated
+from amonarch.tensors.fakes import in_fake_mode
+from amonarch.tensors.mesh import DeviceMesh, World
+from amonarch.tensors.stand_in.support import supported
+from amonarch.tensors.stand_in.tensor import StandInTensor
+
+
+@contextlib.contextmanager
+def mock_cuda() -> Iterator[None]:
+    """Inside, `cuda` tensors have shapes and no values, and need no GPU. CPU tensors stay real."""
+    if in_fake_mode():  # in a propagator, where that holds already
+        yield
+        return
+    with supported(), activated(None, mock=_mesh()):
+        yield
+
+
+@functools.cache
+def _mesh() -> DeviceMesh:
+    """One for all blocks, so that their tensors mix."""
+    controller = _Discarding(Layout.of({"mock": 1}), _NoNetwork())
+    return World(controller, "cuda", StandInTensor).mesh(controller.layout)
+
+
+class _Discarding(Controller):
+    def issue(self, lane: Lane, *_: Any) -> None:
+        lane.pending.clear()  # the deletes
+
+    def submit_asking(self, entries: Sequence[Entry], askers: Any, *, now: bool = False) -> None:
+        if askers:
+            _refuse()
+        for entry in entries:
+            entry.lane.pending.clear()
+
+
+class _NoNetwork:
+    def send(self, *_: Any) -> NoReturn:
+        _refuse()
+
+    def work_pending(self) -> None:
+        pass
+
+    def stop(self, *, drain: bool) -> NoReturn:
+        raise UsageError("the mesh of mock_cuda() has no workers to stop; leave its block instead")
+
+
+def _refuse() -> NoReturn:
+    raise UsageError(
+        "a tensor of mock_cuda() has a shape and no values, and this line needs its values:\n"
+        f"{describe(caller())}\n"
+        "Compute it from shapes or CPU tensors, or run this code outside mock_cuda(), on a GPU"
+    )

@@ -1,0 +1,59 @@
+"""Turns the `cuda` in a call's arguments into the stand-in, before torch acts on it."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.metadata import STAND_IN
+
+MOVES = frozenset({torch.Tensor.to, torch.Tensor.cuda})
+
+
+class _Thread(threading.local):
+    #: Whether a mode is there to take the ops that name `cuda`.
+    intercepting = False
+
+
+thread = _Thread()
+
+
+def names_gpu(device: Any) -> bool:
+    """Whether a `device=` argument means a GPU. To torch, a bare index does."""
+    if isinstance(device, torch.device):
+        return device.type == "cuda" or device == STAND_IN
+    return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
+
+
+def moves_to_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    """For the arguments of `to()`, less the tensor or module itself."""
+    return names_gpu(args[0] if args else kwargs.get("device"))
+
+
+def replaced(device: Any) -> Any:
+    if not names_gpu(device) or device == STAND_IN:
+        return device
+    if device if type(device) is int else torch.device(device).index:
+        raise UsageError(
+            f"this mesh has no device {device!r}; use mesh.device, which is each rank's own"
+        )
+    return STAND_IN
+
+
+def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The same call, with the stand-in in place of a GPU."""
+    if function is torch.Tensor.cuda:
+        kwargs = dict(zip(("device", "non_blocking"), args[1:], strict=False)) | kwargs
+        device = kwargs.get("device")
+        if device is not None and not names_gpu(device):
+            raise RuntimeError("Invalid device, must be cuda device")
+        function, args = torch.Tensor.to, args[:1]
+        kwargs["device"] = STAND_IN if device is None else device
+    if function is torch.Tensor.to and len(args) > 1:
+        args = (args[0], replaced(args[1]), *args[2:])
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": replaced(kwargs["device"])}
+    return function, args, kwargs

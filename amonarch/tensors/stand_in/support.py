@@ -1,0 +1,169 @@
+"""What must change in torch for stand-ins to work. Nothing does until the first one is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from amonarch.protocol.metadata import STAND_IN
+from amonarch.protocol.torch_private import (
+    CUDA_START,
+    GROUP_BY_DEVICE,
+    MODULE_APPLY,
+    TRUNCATED_NORMAL,
+    make_optimizer_state,
+    module_tables,
+    unregister,
+)
+from amonarch.tensors import fakes, scope
+from amonarch.tensors.place import Handle
+from amonarch.tensors.stand_in import autocast, devices, kernels
+from amonarch.tensors.stand_in.tensor import StandInTensor
+from amonarch.tensors.tensor import Tensor
+from amonarch.tensors.upload import distribute
+
+#: For tests: use the stand-in even where there is a GPU.
+forced = False
+
+_lock = threading.Lock()
+_users = 0
+_changes = contextlib.ExitStack()
+
+
+def handle_type_for(device: str, *, imaginary: bool = False) -> type[Tensor]:
+    """The class of a world's handles. `imaginary` GPUs have stand-ins even beside a real one."""
+    if device != "cuda" or (torch.cuda.is_available() and not (forced or imaginary)):
+        return Tensor
+    _acquire()  # for good: a handle may outlive its mesh
+    return StandInTensor
+
+
+@contextlib.contextmanager
+def supported() -> Iterator[None]:
+    """Beside a real GPU the changes are undone afterwards, since they slow its autocast."""
+    global _users
+    _acquire()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= torch.cuda.is_available()
+            if not _users:
+                _changes.close()
+
+
+def _acquire() -> None:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _install()
+
+
+def _install() -> None:
+    library = torch.library.Library("aten", "IMPL")
+    _changes.callback(unregister, library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that kernels are overridden
+        autocast.register(library)
+    kernels.register(library, "AutogradMeta")
+    _wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
+    _wrap(*GROUP_BY_DEVICE, _group_by_device)
+    _wrap(*TRUNCATED_NORMAL, _truncated_normal)
+    _wrap(nn.Module, "cuda", _module_cuda)
+    _wrap(nn.Module, "to", _module_to)
+    _changes.callback(register_optimizer_step_pre_hook(_make_state_on_mesh).remove)
+    if not torch.cuda.is_available():
+        kernels.register(library, "AutogradCUDA")  # for propagators' tensors
+        fakes.use_stand_in()
+        _wrap(*MODULE_APPLY, _convert_fake_module)
+        _wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
+        _wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
+        _wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` takes the original, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    _changes.callback(setattr, owner, name, original)
+
+
+def _clear_autocast_cache(clear: Any) -> None:
+    autocast.forget_casts()
+    clear()
+
+
+def _group_by_device(group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Optimizers and gradient clipping choose their multi-tensor ops by these keys."""
+    return {
+        (torch.device("cuda", 0) if device == STAND_IN else device, dtype): members
+        for (device, dtype), members in group(*args, **kwargs).items()
+    }
+
+
+def _truncated_normal(by_rejection: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    sample = kernels.truncated_normal if kernels.stands_in(tensor) else by_rejection
+    return sample(tensor, *args, **kwargs)
+
+
+def _convert_fake_module(apply: Any, module: nn.Module, fn: Any, recurse: bool = True) -> Any:
+    """Torch would swap fake parameters' contents, which their mode's weak references forbid."""
+    if not fakes.in_fake_mode():
+        return apply(module, fn, recurse)
+    converted: dict[torch.Tensor, torch.Tensor] = {}
+    for part in module.modules() if recurse else [module]:
+        for table in module_tables(part)[:2]:
+            for name, old in table.items():
+                if old is not None and old not in converted:
+                    new = fn(old.detach())
+                    is_parameter = isinstance(old, nn.Parameter)
+                    converted[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+                table[name] = converted.get(old)
+    return module
+
+
+def _module_cuda(cuda: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    _upload_if_local(module)
+    return cuda(module, *args, **kwargs)
+
+
+def _module_to(to: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if devices.moves_to_gpu(args, kwargs):
+        _upload_if_local(module)
+    return to(module, *args, **kwargs)
+
+
+def _upload_if_local(module: nn.Module) -> None:
+    """A local parameter cannot become a handle in place, as torch would have it."""
+    mesh, tensors = scope.mesh_for_factories(), (*module.parameters(), *module.buffers())
+    if mesh is None or mesh._world.handle_type is not StandInTensor or fakes.in_fake_mode():
+        return
+    if not all(isinstance(tensor, Handle) for tensor in tensors):
+        distribute(module, mesh)
+
+
+def _make_state_on_mesh(optimizer: Optimizer, *_: Any) -> None:
+    """A fused optimizer counts its steps on the GPU, and outside `activate()` there is none."""
+    for group in optimizer.param_groups:
+        if not (group.get("fused") or group.get("capturable")):
+            continue
+        for parameter in group["params"]:
+            new = isinstance(parameter, StandInTensor) and not optimizer.state.get(parameter)
+            if new and parameter.grad is not None:
+                with parameter.mesh.activate(), torch.no_grad():
+                    make_optimizer_state(optimizer, {**group, "params": [parameter]})

@@ -1,0 +1,104 @@
+"""The handle of a mesh whose GPUs this process cannot see, and the mode that its ops run under."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from amonarch.protocol.metadata import STAND_IN, Meta
+from amonarch.protocol.torch_private import (
+    STAND_IN_KEYS,
+    NoFunctionHooks,
+    allow_foreach,
+    only_lifts_cpu_tensors,
+    set_only_lift_cpu_tensors,
+)
+from amonarch.tensors import scope
+from amonarch.tensors.dispatch import NOWHERE, Home, dispatch
+from amonarch.tensors.place import Handle, meta_of
+from amonarch.tensors.stand_in import devices
+from amonarch.tensors.stand_in.kernels import CHOICES, stands_in
+from amonarch.tensors.tensor import Tensor
+from amonarch.tensors.upload import upload
+
+
+class StandInHome(Home):
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        function, args, kwargs = devices.rewrite(function, args, kwargs)
+        thread = devices.thread
+        intercepting, only_lifted = thread.intercepting, only_lifts_cpu_tensors()
+        thread.intercepting = True
+        # Or `torch.tensor(data, device=...)` would move its data out of our sight, and lose it.
+        set_only_lift_cpu_tensors(True)
+        try:
+            return super().call(function, args, kwargs)
+        finally:
+            thread.intercepting = intercepting
+            set_only_lift_cpu_tensors(only_lifted)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if id(op) in CHOICES and stands_in(args[0]):  # these arrive whole under inference mode
+            return self.call(CHOICES[id(op)], args, kwargs)
+        if not devices.names_gpu(kwargs.get("device")):
+            local = self is self.by_default and scope.get_active_mesh() is None  # in `mock_cuda`
+            return dispatch(op, args, kwargs, NOWHERE if local else self)
+        if args and isinstance(args[0], torch.Tensor) and not isinstance(args[0], Handle):
+            assert self.place is not None
+            with NoFunctionHooks():  # there is no GPU here to move a local tensor to
+                args = (upload(self.place, args[0], "cpu"), *args[1:])
+        return dispatch(op, args, kwargs, self)
+
+
+class StandInTensor(Tensor):
+    """Methods and not routes of `intercept`, since those are not consulted during backward."""
+
+    _home_type = StandInHome
+
+    @classmethod
+    def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
+        if meta.device != "cuda":
+            return super()._device_arguments(meta)
+        return STAND_IN, False, False, None, False, False, STAND_IN_KEYS
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return meta_of(self).device == "cuda"
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        return False
+
+    def get_device(self) -> int:
+        return 0 if self.is_cuda else -1
+
+    def type(self, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        result = super().type(dtype, *args, **kwargs)
+        return result.replace(".meta.", ".cuda.") if dtype is None else result
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rewritten(torch.Tensor.to, args, kwargs)
+
+    def cuda(self, *args: Any, **kwargs: Any) -> Any:
+        return self._rewritten(torch.Tensor.cuda, args, kwargs)
+
+    # Torch's own would take the device's type without its index, which is plain `meta`.
+
+    def new_tensor(self, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        kwargs["device"] = self.device if device is None else device
+        return self._rewritten(torch.Tensor.new_tensor, args, kwargs)
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_cuda or (args and isinstance(args[0], torch.Tensor)):
+            return super().new(*args, **kwargs)
+        if len(args) == 1 and not isinstance(args[0], int | torch.Size):
+            return self.new_tensor(args[0], **kwargs)
+        return self.new_empty(args[0] if len(args) == 1 else args or 0, **kwargs)
+
+    def _rewritten(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        method, args, kwargs = devices.rewrite(method, (self, *args), kwargs)
+        return method(*args, **kwargs)
+
+
+allow_foreach(StandInTensor)

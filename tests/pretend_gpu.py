@@ -1,0 +1,78 @@
+"""A worker on a thread of this process that runs a CUDA mesh's commands on the CPU."""
+
+import contextlib
+import io
+import pickle
+import queue
+import threading
+
+import torch
+
+from amonarch.controller.controller import Controller
+from amonarch.protocol.codec import decode, encode
+from amonarch.protocol.commands import OpSpec
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.replies import Crashed
+from amonarch.tensors.mesh import World
+from amonarch.tensors.stand_in.support import handle_type_for
+from amonarch.worker.context import Shared
+from amonarch.worker.devices import Cpu
+from amonarch.worker.groups import Groups
+from amonarch.worker.worker import Worker
+
+
+class PretendGpu:
+    """`ops` has the name of each op that was defined, and `devices` each device that was named."""
+
+    def __init__(self, directory):
+        self.controller = Controller(Layout.of({"gpu": 1}), self)
+        world = World(self.controller, "cuda", handle_type_for("cuda", imaginary=True))
+        self.mesh = world.mesh(self.controller.layout)
+        self.ops, self.devices = [], set()
+        self.replies = queue.SimpleQueue()
+        device = Cpu()
+        groups = Groups(0, device, str(directory))
+        self.worker = Worker(Shared(0, 1, device, groups, self._reply, lambda **_: None))
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def _reply(self, message):
+        self.replies.put(decode(*encode(message)))
+
+    def _deliver(self):
+        for reply in iter(self.replies.get, None):
+            assert not isinstance(reply, Crashed), reply.traceback
+            self.controller.received(0, reply)
+
+    def _on_cpu(self, value):
+        if isinstance(value, OpSpec):
+            self.ops.append(value.name)
+        if isinstance(value, Meta):
+            self.devices.add(value.device)
+            return Meta, tuple(value._replace(device="cpu"))
+        if isinstance(value, torch.device):
+            self.devices.add(str(value))
+            return torch.device, ("cpu",)
+        return NotImplemented
+
+    def send(self, ranks, message):
+        class Translator(pickle.Pickler):
+            reducer_override = self._on_cpu
+
+        body, buffers = io.BytesIO(), []
+        Translator(body, 5, buffer_callback=buffers.append).dump(message)
+        raw = [torch.frombuffer(buffer.raw(), dtype=torch.uint8) for buffer in buffers]
+        self.worker.handle(decode(body.getvalue(), raw))
+
+    def work_pending(self):
+        pass
+
+
+@contextlib.contextmanager
+def pretend_gpu(directory):
+    gpu = PretendGpu(directory)
+    try:
+        yield gpu
+    finally:
+        gpu.controller.stopped("the test has ended")
+        gpu.replies.put(None)
