@@ -12,10 +12,12 @@ from amonarch.debugger.sessions import DebugSession
 from amonarch.errors import (
     AmonarchError,
     Borrowed,
+    Deadlock,
     Dropped,
     LocalTensor,
     MeshClosed,
     MutatingBorrow,
+    NoValues,
     RanksDisagree,
     RemoteException,
     RequiresGrad,
@@ -29,6 +31,11 @@ from amonarch.launch.local import local_mesh
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
+from amonarch.simulator.hardware import Hardware
+from amonarch.simulator.report import MemoryHolder, RankReport, Report, StreamReport
+from amonarch.simulator.simulator import Simulator
+from amonarch.simulator.work import OpWork
+from amonarch.simulator.workload import Workload
 from amonarch.tensors.activation import no_mesh, set_default_mesh
 from amonarch.tensors.borrow import Borrow
 from amonarch.tensors.coalescing import coalescing
@@ -53,30 +60,40 @@ __all__ = [
     "Borrowed",
     "CheckpointError",
     "Compiled",
+    "Deadlock",
     "DebugSession",
     "Debugger",
     "DeviceMesh",
     "Dropped",
     "Future",
+    "Hardware",
     "LocalTensor",
+    "MemoryHolder",
     "MeshClosed",
     "MeshSlice",
     "MeshStatus",
     "MutatingBorrow",
+    "NoValues",
+    "OpWork",
     "OpaqueRef",
     "Pipe",
     "ProcessGroup",
+    "RankReport",
     "RankStatus",
     "RanksDisagree",
     "Remote",
     "RemoteException",
+    "Report",
     "RequiresGrad",
     "Shard",
     "Shards",
+    "Simulator",
     "Stream",
+    "StreamReport",
     "Tensor",
     "UsageError",
     "WorkerLost",
+    "Workload",
     "WouldDeadlock",
     "WrongMesh",
     "WrongStream",

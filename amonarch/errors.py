@@ -77,6 +77,19 @@ class RequiresGrad(UsageError):
     code = "REQUIRES_GRAD"
 
 
+class NoValues(UsageError):
+    """A value was read where none is computed, as on a simulated mesh. Wait without reading::
+
+    await loss
+    """
+
+    code = "NO_VALUES"
+
+
+class Deadlock(AmonarchError):
+    """Simulated streams wait for each other in a cycle. Issue one side's work earlier."""
+
+
 class RanksDisagree(AmonarchError):
     """One value was needed and ranks differ. Reduce it, or branch inside a remote function."""
 

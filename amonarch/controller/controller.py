@@ -39,6 +39,9 @@ class Network(Protocol):
 
 
 class Controller:
+    #: Whether its commands are only timed, so that no value is ever computed.
+    simulated = False
+
     def __init__(self, layout: Layout, network: Network) -> None:
         self.layout = layout
         self.network = network

@@ -188,11 +188,23 @@ class Modes(NamedTuple):
     default_dtype: torch.dtype
 
 
+class Rehearsal(NamedTuple):
+    """What a function did on shape-only tensors, for the simulator.
+
+    Each op is `(name, args, kwargs, flattened returns)`, with a `Meta` in place of each tensor.
+    `scratch_bytes` is the most device memory that it held beyond its results.
+    """
+
+    ops: tuple[tuple[str, Any, dict[str, Any], list[Meta | None]], ...]
+    scratch_bytes: int
+
+
 class Call(NamedTuple):
     """Runs a function. `reads` is the function, then what fills the slots of `arguments`.
 
     Slots that `arguments` does not use hold process groups that the function may reach.
     `writes` are positions among the slots, and `names` say which argument holds each slot.
+    Only the simulator reads `cost`.
     """
 
     reads: Refs
@@ -203,6 +215,7 @@ class Call(NamedTuple):
     returns: Promise | Returns
     modes: Modes
     seed: Seed
+    cost: float | Rehearsal | None = None
 
 
 class Unbundle(NamedTuple):

@@ -25,6 +25,7 @@ from amonarch.protocol.commands import (
     FunctionSpec,
     Modes,
     Promise,
+    Rehearsal,
     Returns,
     Unbundle,
 )
@@ -113,6 +114,7 @@ class Invocation:
         self.handles = handles
         self.names = names
         self.writes = set(writes)
+        self.cost: float | Rehearsal | None = None
         # For an op, autograd and autocast have done their work already.
         self.is_users = op is None
         self._random = op is None or op.random
@@ -213,6 +215,7 @@ class Invocation:
             returns=returns,
             modes=self._modes(),
             seed=draw_seed() if self._random else NO_SEED,
+            cost=self.cost,
         )
         if self.is_users:
             bump_versions(tensors)

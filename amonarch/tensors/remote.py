@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
+import numbers
 import operator
 import pickle
 import pkgutil
@@ -57,7 +59,7 @@ class Remote(Generic[P, T]):
             raise ValueError(
                 f"propagate must be None, a callable or one of {_MODES}: {propagate!r}"
             )
-        if cost is not None and not cost >= 0:
+        if cost is not None and not (isinstance(cost, numbers.Real) and 0 <= cost < math.inf):
             raise ValueError(f"cost must be a number of seconds, not {cost!r}")
         if callable(fn):
             functools.update_wrapper(self, fn, updated=())
@@ -180,6 +182,7 @@ class Remote(Generic[P, T]):
         place.controller.check_open()
         check_access(handles, names, writes)
         call = Invocation(place, self.name, function, arguments, handles, names, writes)
+        call.cost = self.cost
         return call, bool(captured)
 
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -256,7 +259,8 @@ def remote(
     `propagate` says how the controller learns the result: `None` for a `Future` of it; a callable
     that computes it on shape-only tensors; "mocked", for the function itself as that callable;
     "cached", to learn it from the first call; or "inspect", for no result.
-    `mutates` names the parameters that the function writes to.
+    `mutates` names the parameters that the function writes to. `cost` is the seconds that a call
+    takes in the simulator; without it, a "mocked" function is charged for the ops that it runs.
     """
     if fn is None:
         return functools.partial(remote, propagate=propagate, mutates=mutates, cost=cost)

@@ -1,0 +1,1 @@
+"""Time and memory for the same commands that workers take."""

@@ -1,0 +1,197 @@
+"""A controller whose commands go into a record, with no outbox, window or work for each rank."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import anyio.lowlevel
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future, combine, settle
+from amonarch.controller.interrupts import Uninterrupted
+from amonarch.controller.ledger import Answers, Question
+from amonarch.controller.outbox import Entry, Lane
+from amonarch.controller.sites import Site, caller, origin_of
+from amonarch.controller.task_modes import parked
+from amonarch.errors import AmonarchError
+from amonarch.protocol import debugging
+from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.replies import Answer
+from amonarch.simulator.answers import answer_fetch, statuses
+from amonarch.simulator.handlers import execute
+from amonarch.simulator.machine import Issued, Machine
+from amonarch.simulator.ordering import AWAITS, Ordering
+from amonarch.simulator.record import Record, Tables
+from amonarch.simulator.replays import one_by_one
+from amonarch.simulator.work import Awaiting
+from amonarch.simulator.workload import Workload
+
+T = TypeVar("T")
+
+_BATCH = 512
+_CLOSED = "the simulated mesh was closed; make a new Simulator. Its report() still works"
+
+
+class _Answered(Future[T]):
+    """It is settled at once, but yields all the same, or a loop of awaits would starve others."""
+
+    def __await__(self) -> Generator[Any, None, T]:
+        with parked():
+            yield from anyio.lowlevel.checkpoint().__await__()
+        return (yield from super().__await__())
+
+
+class SimulatedController(Controller):
+    simulated = True
+
+    def __init__(self, layout: Layout, device: str, placeholder: float | None) -> None:
+        super().__init__(layout, _NoWorkers(self))
+        self.machine = Machine(Tables(), Record(), device)
+        self._placeholder = placeholder
+        self._ordering = Ordering(self.machine, layout, self._run)
+        # One queue for all lanes, so that each delete keeps its place in the program.
+        self._queue: deque[Any] = deque()
+        self._lane_numbers: dict[Lane, int] = {}
+        self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
+        self._fetched: dict[int, tuple[int, Any]] = {}
+        self._draining = False
+
+    def lane(self, ranks: Sequence[int], stream: str) -> Lane:
+        lane = super().lane(ranks, stream)
+        lane.pending = self._queue
+        return lane
+
+    def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
+        self.check_open()
+        self._queue.append((lane, command, site))
+        if len(self._queue) >= _BATCH:
+            self.drain()
+
+    def submit_asking(
+        self, entries: Sequence[Entry], askers: dict[int, Future[Any]], *, now: bool = False
+    ) -> None:
+        with self._lock, Uninterrupted():
+            self.check_open()
+            for same in one_by_one(entries, lambda entry: entry.command):
+                lane, command, site, _ = same[0]
+                if len(same) > 1:
+                    ranks = sorted(rank for entry in same for rank in entry.lane.ranks)
+                    lane = self.lane(tuple(ranks), lane.stream)
+                self._queue.append(command if type(command) is int else (lane, command, site))
+            self.drain()
+            outcomes: dict[Future[Any], list[tuple[int | None, Any]]] = {}
+            for position, future in askers.items():
+                fetched = self._fetched.get(id(entries[position].command))
+                outcomes.setdefault(future, []).append(fetched or (None, self._stuck()))
+            self._fetched.clear()
+        for future, outcome in outcomes.items():
+            settle(future, outcome)
+
+    def _stuck(self) -> AmonarchError:
+        if self._ordering.held:
+            return self._ordering.deadlock()
+        return AmonarchError("a finalizer cannot wait for a simulated mesh; wait elsewhere")
+
+    def future(self, finish: Callable[[Answers], T]) -> Future[T]:
+        def conclude(outcome: Any) -> T:
+            if isinstance(outcome, AmonarchError):
+                raise outcome
+            if isinstance(outcome, Question):
+                return finish(list(outcome.answers.values()))
+            for task, answer in outcome:
+                if isinstance(answer, AmonarchError):
+                    raise answer
+                self._wait_for(task)
+            return finish([answer for _, answer in outcome])
+
+        return _Answered(conclude)
+
+    def _wait_for(self, task: int) -> None:
+        """The program has looked at an answer, so what it issues next comes after that."""
+        with self._lock, Uninterrupted():
+            self.drain()
+            nobody = Issued(self.machine.tables.lane((), ""), None, self._origin(caller()))
+            self.machine.task(nobody, Awaiting("wait"), after=task)
+
+    def drain(self) -> None:
+        with self._lock, Uninterrupted():
+            if self._draining:  # a user's finalizer issued work in the middle of it
+                return
+            self._draining = True
+            try:
+                self._take_queue()
+            finally:
+                self._draining = False
+
+    def _take_queue(self) -> None:
+        queue, machine, ordering = self._queue, self.machine, self._ordering
+        lanes, held = self._lane_numbers, ordering.held
+        while queue:
+            item = queue.popleft()
+            if type(item) is int:
+                (ordering.feed if held else machine.delete)(item)
+                continue
+            lane, command, site = item
+            if lane not in lanes:
+                lanes[lane] = machine.tables.lane(lane.ranks, lane.stream)
+            if held or type(command) in AWAITS:
+                ordering.feed(Issued(lanes[lane], command, self._origin(site)))
+            elif type(command) is tuple:
+                machine.run_op(lanes[lane], command, self._origin(site))
+            else:
+                self._run(Issued(lanes[lane], command, self._origin(site)))
+
+    def _origin(self, site: Site) -> int:
+        # By id, since code is slow to hash. Each entry keeps its code alive.
+        key = (id(site[0]), site[1])
+        if key not in self._sites:
+            self._sites[key] = (self.machine.tables.origins.number(origin_of(site)), site)
+        return self._sites[key][0]
+
+    def _run(self, issued: Issued) -> None:
+        execute(self.machine, issued)
+        if type(issued.command) is Fetch:
+            answer = answer_fetch(self.machine, issued, self._placeholder)
+            self._fetched[id(issued.command)] = (self.machine.record.task_count - 1, answer)
+
+    def workload(self) -> Workload:
+        with self._lock:
+            self.drain()
+            if self._ordering.held:
+                raise self._ordering.deadlock()
+            return Workload(self.layout, self.machine.tables, self.machine.record)
+
+
+class _NoWorkers:
+    """Answers the messages that skip the streams. Nothing is running, paused or lost."""
+
+    def __init__(self, controller: SimulatedController) -> None:
+        self._controller = controller
+
+    def send(self, ranks: Sequence[int], message: Message) -> None:
+        controller = self._controller
+        if (ident := getattr(message, "ident", None)) is None:
+            return
+        controller.drain()
+        answers: Sequence[Any] = [None] * len(ranks)
+        if isinstance(message, AskStatus):
+            answers = statuses(controller.machine, ranks)
+        elif isinstance(message, debugging.AskActivity):
+            answers = [[] for _ in ranks]
+        for rank, answer in zip(ranks, answers, strict=True):
+            controller.received(rank, Answer(ident, answer))
+
+    def work_pending(self) -> None:
+        pass
+
+    def restart(self) -> Future[None]:
+        self._controller.check_open()
+        return combine([], lambda _: None)
+
+    def stop(self, *, drain: bool) -> Future[None]:
+        self._controller.refuse_more(_CLOSED)
+        self._controller.stopped(_CLOSED)
+        return combine([], lambda _: None)

@@ -1,0 +1,123 @@
+"""An op's FLOPs and bytes, from its arguments' metadata."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_names import find_op
+from amonarch.simulator.work import Free, OpWork
+from amonarch.tensors.fakes import undisturbed
+from amonarch.tensors.traits import Traits, traits_of
+
+_ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# These read no more of their first argument than they return.
+_GATHERERS = {"embedding", "index", "_unsafe_index", "index_select", "gather", "take"}
+# These touch no more of their first argument than their other arguments hold.
+_SCATTERERS = {
+    *("index_put_", "_index_put_impl_", "index_add_", "index_copy_", "index_fill_"),
+    *("scatter_", "scatter_add_", "scatter_reduce_", "put_"),
+}
+# Torch has no formula for the first of each pair, whose leading arguments are the second's.
+_SAME_FLOPS = {
+    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "_scaled_dot_product_flash_attention_backward"
+    ),
+    "addmm_": "addmm",
+    "baddbmm_": "baddbmm",
+    "_int_mm": "mm",
+}
+
+
+def count(
+    name: str, args: Any, kwargs: dict[str, Any], results: Sequence[Meta | None], device: str
+) -> OpWork | Free:
+    """The arguments have a `Meta` for each tensor. `results` follows the flattened returns."""
+    traits = traits_of(find_op(name))
+    is_view = bool(traits.aliases) and all(traits.aliases) and not traits.writes
+    if is_view or traits.changes_metadata or traits.name in _ALLOCATORS:
+        return Free(name)
+    bound = dict(zip(traits.names, args, strict=False)) | kwargs
+    inputs = _metas_in(list(bound.values()))
+    made = [] if any(traits.aliases) else _metas_in(results)
+    traffic = _traffic(traits, bound, made)
+    # A matrix product's operands say more than its result, which may be wider.
+    inexact = [meta for meta in (*inputs, *made) if meta.dtype.is_floating_point and meta.shape]
+    computed = next(iter(inexact or inputs or made), None)
+    return OpWork(
+        name=name,
+        flops=_flops(traits, args, kwargs, results),
+        nbytes=sum(nbytes for on, nbytes in traffic if on == device),
+        host_bytes=sum(nbytes for on, nbytes in traffic if on != device),
+        dtype=computed.dtype if computed else torch.float32,
+        shapes=tuple(meta.shape for meta in inputs),
+    )
+
+
+def _traffic(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> list[tuple[str, int]]:
+    """The device and the size of each read and write."""
+    traffic = [(meta.device, _touched(meta)) for meta in made]
+    written = traits.written(bound)
+    for name, value in bound.items():
+        passes = (name not in traits.overwrites) + (name in written)
+        for meta in _metas_in(value):
+            nbytes = _touched(meta)
+            if name == traits.names[0]:
+                nbytes = min(nbytes, _limit_of_first(traits, bound, made))
+            traffic.append((meta.device, passes * nbytes))
+    return traffic
+
+
+def _limit_of_first(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> int:
+    if traits.name.endswith("_like") or traits.name.startswith("new_"):
+        return 0
+    if traits.name in _GATHERERS and made:
+        return made[0].nbytes
+    if traits.name in _SCATTERERS:
+        return max((meta.nbytes for meta in _metas_in(list(bound.values())[1:])), default=0)
+    return 1 << 62
+
+
+def _touched(meta: Meta) -> int:
+    """An expanded tensor has fewer elements in memory than it shows."""
+    return min(meta.numel, meta.extent) * meta.dtype.itemsize
+
+
+def _metas_in(value: Any) -> list[Meta]:
+    if isinstance(value, Meta):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [meta for item in value for meta in _metas_in(item)]
+    return []
+
+
+def _flops(traits: Traits, args: Any, kwargs: dict[str, Any], results: Sequence[Any]) -> int:
+    from torch.utils.flop_counter import flop_registry  # slow to import, and few programs simulate
+
+    twin = _SAME_FLOPS.get(traits.name)
+    formula = flop_registry.get(getattr(torch.ops.aten, twin) if twin else traits.op.overloadpacket)
+    if formula is None:
+        return 0
+    with undisturbed():
+        returned = _shape_only(results[0] if len(results) == 1 else results)
+        named = {name: _shape_only(value) for name, value in kwargs.items()}
+        try:
+            return int(formula(*_shape_only(args), **named, out_val=returned))
+        except Exception as error:
+            warnings.warn(
+                f"the FLOP formula of {traits.label} failed ({error!r}), so the simulator charges "
+                "only its bytes; give it a cost with Hardware(op_costs=...)",
+                stacklevel=1,
+            )
+            return 0
+
+
+def _shape_only(value: Any) -> Any:
+    if isinstance(value, Meta):
+        return value.empty("meta")
+    return [_shape_only(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,67 @@
+"""One cohort's device memory over time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy
+
+from amonarch.simulator.record import Integers
+from amonarch.simulator.timing import Seconds, Timing, Track
+
+
+class Changes(NamedTuple):
+    """Allocations and frees in the order in which they happen. A free has negative `nbytes`."""
+
+    time: Seconds
+    nbytes: Integers
+    task: Integers
+
+    def where(self, chosen: numpy.ndarray) -> Changes:
+        return Changes(self.time[chosen], self.nbytes[chosen], self.task[chosen])
+
+    @property
+    def live(self) -> int:
+        return int(self.nbytes.sum())
+
+    @property
+    def levels(self) -> Integers:
+        """The bytes in use after each change."""
+        return numpy.cumsum(self.nbytes)
+
+    @property
+    def peak(self) -> int:
+        return int(self.levels.max(initial=0))
+
+    def held_at_peak(self, origins: Integers) -> Counter[int]:
+        """Bytes by the origin of the task that allocated them."""
+        until = int(self.levels.argmax()) + 1 if len(self.nbytes) else 0
+        held = numpy.zeros(origins.max(initial=0) + 1, numpy.int64)
+        numpy.add.at(held, origins[self.task[:until]], self.nbytes[:until])
+        return Counter({origin: nbytes for origin, nbytes in enumerate(held.tolist()) if nbytes})
+
+
+def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes:
+    """A storage is freed when every stream that held it has come to its delete."""
+    workload = timing.workload
+    allocations, releases, own = workload.allocations, workload.releases, timing.lanes_of(cohort)
+    taken = numpy.zeros(len(allocations.task))
+    freed = numpy.zeros(len(allocations.task))
+    freed_before = numpy.zeros(len(allocations.task), numpy.int64)
+    for stream, track in tracks.items():
+        lanes = own & numpy.array([lane.stream == stream for lane in workload.lanes], bool)
+        made = numpy.flatnonzero(lanes[workload.tasks.lane[allocations.task]])
+        taken[made] = track.start[numpy.searchsorted(track.tasks, allocations.task[made])]
+        here = lanes[releases.lane]
+        which, before = releases.allocation[here], releases.before[here]
+        reached = numpy.append(0.0, track.end)[numpy.searchsorted(track.tasks, before)]
+        numpy.maximum.at(freed, which, numpy.maximum(reached, timing.issued[before - 1]))
+        numpy.maximum.at(freed_before, which, before)
+    ours = numpy.flatnonzero(own[workload.tasks.lane[allocations.task]])
+    gone = ours[freed_before[ours] > 0]
+    time = numpy.concatenate([taken[ours], freed[gone]])
+    place = numpy.concatenate([2 * allocations.task[ours] + 1, 2 * freed_before[gone]])
+    nbytes = numpy.concatenate([allocations.nbytes[ours], -allocations.nbytes[gone]])
+    task = allocations.task[numpy.concatenate([ours, gone])]
+    return Changes(time, nbytes, task).where(numpy.lexsort((place, time)))

@@ -1,0 +1,95 @@
+"""A report in words and rows, for the terminal and the notebook."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from amonarch.simulator.report import Cohort, Report
+
+HEADER = ("ranks", "compute", "communication", "idle", "peak memory", "live at end", "fits")
+_ROWS = 32
+_HOLDERS = 5
+
+
+def seconds_text(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.{4 if seconds < 1e4 else 9}g} {unit}"
+    return f"{seconds * 1e9:.4g} ns" if seconds else "0"
+
+
+def bytes_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def summary(report: Report) -> str:
+    capacity, count = report.hardware.memory, len(report.ranks)
+    verdict = "fits in" if report.fits else "DOES NOT FIT in"
+    limit = "" if capacity == math.inf else f", which {verdict} {bytes_text(capacity)}"
+    ranks = f"{count:,} rank{'s' * (count != 1)} of {report.hardware.name}"
+    peak = bytes_text(report.peak_memory)
+    return f"{seconds_text(report.time)} on {ranks}. Peak memory {peak}{limit}."
+
+
+def fullest(report: Report) -> Cohort:
+    return max(report._cohorts, key=lambda cohort: cohort.changes.peak)
+
+
+def shown(report: Report, most: int) -> list[Cohort]:
+    """Evenly spaced, with the fullest among them."""
+    cohorts = report._cohorts
+    if len(cohorts) <= most:
+        return cohorts
+    chosen = {cohorts[at * (len(cohorts) - 1) // (most - 2)] for at in range(most - 1)}
+    return sorted({*chosen, fullest(report)}, key=lambda cohort: cohort.ranks[0])
+
+
+def rows(report: Report) -> list[list[str]]:
+    found = []
+    cohorts = shown(report, _ROWS)
+    for cohort in cohorts:
+        rank = cohort.first
+        times = map(seconds_text, (rank.compute, rank.communication, rank.idle))
+        sizes = map(bytes_text, (rank.peak_memory, rank.memory))
+        found.append([cohort.label, *times, *sizes, "yes" if rank.fits else "NO"])
+    if left_out := len(report.ranks) - sum(len(cohort.ranks) for cohort in cohorts):
+        found.append([f"and {left_out} more ranks", *[""] * (len(HEADER) - 1)])
+    return found
+
+
+def holders(cohort: Cohort) -> list[list[str]]:
+    held = cohort.first.peak_holders
+    found = [
+        [bytes_text(each.nbytes), f"{os.path.basename(each.filename)}:{each.lineno}", each.line]
+        for each in held[:_HOLDERS]
+    ]
+    if rest := held[_HOLDERS:]:
+        found.append([bytes_text(sum(each.nbytes for each in rest)), "other lines", ""])
+    return found
+
+
+def text(report: Report) -> str:
+    parts = [summary(report), _aligned([HEADER, *rows(report)], right=range(1, len(HEADER)))]
+    if report.peak_memory:
+        cohort = fullest(report)
+        parts.append(f"At the peak ({cohort.label}):\n{_aligned(holders(cohort), right=[0])}")
+    return "\n\n".join(parts)
+
+
+def _aligned(lines: Sequence[Sequence[str]], right: Sequence[int]) -> str:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(widths[at]) if at in right else cell.ljust(widths[at])
+            for at, cell in enumerate(line)
+        ).rstrip()
+        for line in lines
+    )

@@ -1,0 +1,155 @@
+"""When each task runs.
+
+A task starts when it has been issued, the one before it on its stream has ended, and what it waits
+for has happened. Python visits only the tasks that wait; numpy does the stretches between them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy
+from numpy.typing import NDArray
+
+from amonarch.simulator.costs import collective_seconds, local_seconds, send_seconds
+from amonarch.simulator.hardware import Hardware
+from amonarch.simulator.record import Integers
+from amonarch.simulator.work import (
+    Awaiting,
+    Collective,
+    Local,
+    Receiving,
+    Sending,
+    Together,
+    Waiting,
+    Work,
+)
+from amonarch.simulator.workload import Workload
+
+Seconds = NDArray[numpy.float64]
+
+
+class Track(NamedTuple):
+    """The tasks of one stream of one cohort. Time spent waiting lies between them."""
+
+    tasks: Integers
+    start: Seconds
+    end: Seconds
+
+
+class Timing:
+    """`issued` is when the controller has issued each task, and `time` is when all have ended."""
+
+    def __init__(self, workload: Workload, hardware: Hardware) -> None:
+        self.workload = workload
+        self.cohorts = workload.cohorts(hardware.devices_per_host)
+        tasks = workload.tasks
+        prices = [self._price(hardware, work) for work in workload.works]
+        longest = numpy.array([max(price.values(), default=0.0) for price in prices])
+        # Every duration is a multiple of one power of two, so all sums are exact. Events that
+        # coincide on two streams then compare equal, and the order of issue decides between them.
+        bound = longest[tasks.work].sum() + hardware.issue_overhead * tasks.issued.sum()
+        self._tick = math.ldexp(1.0, math.frexp(bound)[1] - 52)
+        self._prices = [{key: self._exact(s) for key, s in price.items()} for price in prices]
+        self._seconds = numpy.array([price.get(None, 0.0) for price in self._prices])[tasks.work]
+        self.issued = numpy.cumsum(tasks.issued, dtype=float) * self._exact(hardware.issue_overhead)
+        #: For each cohort, the start and the duration of each of its tasks that wait.
+        self._waited: list[list[float]] = [[] for _ in self.cohorts.members]
+        self.time = self._run() if len(tasks.work) else 0.0
+
+    def _exact(self, seconds: float) -> float:
+        return round(seconds / self._tick) * self._tick
+
+    def _price(self, hardware: Hardware, work: Work) -> dict[Any, float]:
+        """Seconds for each set of cohorts that meet, for each sender, or under `None` for all."""
+        if isinstance(work, Local):
+            return {None: local_seconds(hardware, work)}
+        if isinstance(work, Collective):
+            return {
+                cohorts: collective_seconds(hardware, work.pattern, work.nbytes, spread)
+                for cohorts, spread in self.cohorts.meetings[work.groups]
+            }
+        if isinstance(work, Together):
+            seconds = local_seconds(hardware, work.function)
+            return {cohorts: seconds for cohorts, _ in self.cohorts.meetings[work.groups]}
+        if isinstance(work, Sending | Receiving):
+            senders = self.cohorts.senders[work.path].items()
+            return {by: send_seconds(hardware, work.nbytes, fanout) for by, fanout in senders}
+        return {}
+
+    def _run(self) -> float:
+        workload, waited = self.workload, self._waited
+        first, stretches = workload.stretches.first, workload.stretches[1:]
+        done = numpy.cumsum(self._seconds)
+        before = done - self._seconds
+        last = numpy.append(first[1:], len(done)) - 1
+        totals = done[last] - before[first]
+        # When each stretch would end on a stream that was idle, and so paced by the controller.
+        soonest = numpy.maximum.reduceat(self.issued - before, first) + done[last]
+
+        streams = {lane.stream: [0.0] * len(waited) for lane in workload.lanes}
+        clocks_of = [streams[lane.stream] for lane in workload.lanes]
+        of_lane, prices, kinds = self.cohorts.of_lane, self._prices, list(map(type, workload.works))
+        receivers = [
+            self.cohorts.receivers[work.path] if isinstance(work, Receiving) else {}
+            for work in workload.works
+        ]
+        ends: dict[int, dict[int, float]] = {}
+        delays = numpy.zeros(len(done))
+        delay = 0.0  # how long the controller has waited so far
+        rows = zip(*stretches, totals.tolist(), soonest.tolist(), strict=True)
+        for at, (lane, work, follows, awaited, total, floor) in enumerate(rows):
+            clocks, cohorts = clocks_of[lane], of_lane[lane]
+            floor += delay
+            if work < 0:
+                for cohort in cohorts:
+                    end = clocks[cohort] + total
+                    clocks[cohort] = end if end > floor else floor
+            elif (kind := kinds[work]) is Collective or kind is Together:
+                for group, seconds in prices[work].items():
+                    start = max(floor, *[clocks[cohort] for cohort in group])
+                    for cohort in group:
+                        if kind is Collective or cohort in cohorts:
+                            waited[cohort] += (start, seconds)
+                            clocks[cohort] = start + seconds
+            elif kind is Awaiting:
+                delays[first[at]] = longer = max(0.0, max(ends[follows].values()) - floor)
+                delay += longer
+            else:
+                for cohort in cohorts:
+                    ready = seconds = 0.0
+                    if kind is Waiting:
+                        ready = ends[follows][cohort]
+                    elif kind is Sending:
+                        seconds = prices[work][cohort]
+                    elif cohort in receivers[work]:
+                        sender, is_own = receivers[work][cohort]
+                        seconds = 0.0 if is_own else prices[work][sender]
+                        ready = ends[follows][sender] - seconds
+                    start = max(floor, clocks[cohort], ready)
+                    waited[cohort] += (start, seconds)
+                    clocks[cohort] = start + seconds
+            if awaited:
+                ends[at] = {cohort: clocks[cohort] for cohort in cohorts}
+        self.issued += numpy.cumsum(delays)
+        return max(float(self.issued[-1]), *map(max, streams.values()))
+
+    def tracks(self, cohort: int) -> dict[str, Track]:
+        """By stream."""
+        workload = self.workload
+        own = self.lanes_of(cohort)
+        tasks = numpy.flatnonzero(own[workload.tasks.lane])
+        ready, seconds, waits = self.issued[tasks], self._seconds[tasks], workload.waits[tasks]
+        ready[waits], seconds[waits] = numpy.array(self._waited[cohort]).reshape(-1, 2).T
+        streams = numpy.array([lane.stream for lane in workload.lanes], object)
+        tracks = {}
+        for stream in dict.fromkeys(["main", *streams[own]]):
+            here = (streams == stream)[workload.tasks.lane[tasks]]
+            done = numpy.cumsum(seconds[here])
+            end = done + numpy.maximum.accumulate(ready[here] - (done - seconds[here]))
+            tracks[stream] = Track(tasks[here], end - seconds[here], end)
+        return tracks
+
+    def lanes_of(self, cohort: int) -> NDArray[numpy.bool_]:
+        return numpy.array([cohort in cohorts for cohorts in self.cohorts.of_lane], bool)

@@ -1,0 +1,116 @@
+"""What a task has to do, whatever the hardware."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from amonarch.protocol.geometry import Layout
+
+
+@dataclass(frozen=True)
+class OpWork:
+    """One op for one signature, as a function in `Hardware.op_costs` gets it.
+
+    `nbytes` are read or written in device memory, and `host_bytes` in the host's. `shapes` are
+    those of the tensor arguments, and `dtype` is the one that it computes in.
+    """
+
+    name: str
+    flops: int = 0
+    nbytes: int = 0
+    host_bytes: int = 0
+    dtype: torch.dtype = torch.float32
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A remote function. It takes `seconds` if it said so, and else as long as its `ops`."""
+
+    name: str
+    seconds: float | None = None
+    ops: tuple[OpWork, ...] = ()
+
+
+@dataclass(frozen=True)
+class Free:
+    """It takes the controller's time, and none of the device's: a view, say."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The sets of ranks that differ along `dims` alone."""
+
+    layout: Layout
+    dims: tuple[str, ...]
+
+
+class Pattern(enum.Enum):
+    ALL_REDUCE = "all-reduce"
+    REDUCE_SCATTER = "reduce-scatter"
+    ALL_GATHER = "all-gather"
+    ALL_TO_ALL = "all-to-all"
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`nbytes` is the whole: what an all-gather gives, and what the others take."""
+
+    name: str
+    groups: Groups
+    pattern: Pattern
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Together:
+    """A function that starts when its whole group has come."""
+
+    name: str
+    groups: Groups
+    function: Function
+
+
+@dataclass(frozen=True)
+class Path:
+    source: Layout
+    target: Layout
+
+
+@dataclass(frozen=True)
+class Sending:
+    name: str
+    path: Path
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Receiving:
+    """Its task follows that of the `Sending`."""
+
+    name: str
+    path: Path
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A stream waits for a task on another stream of the same rank."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Awaiting:
+    """The controller waits until every rank has finished a task."""
+
+    name: str
+
+
+Local = OpWork | Function | Free
+Work = Local | Collective | Together | Sending | Receiving | Waiting | Awaiting

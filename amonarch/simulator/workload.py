@@ -1,0 +1,82 @@
+"""All that a program issued, ready to be timed on any hardware."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy
+
+from amonarch.protocol.geometry import Layout
+from amonarch.simulator.hardware import Hardware, as_hardware
+from amonarch.simulator.record import Integers, Record, Tables
+from amonarch.simulator.symmetry import Cohorts
+from amonarch.simulator.work import Local
+
+if TYPE_CHECKING:
+    from amonarch.simulator.report import Report
+
+
+class Stretches(NamedTuple):
+    """Tasks in a row on one lane that wait for nobody. Any other task is a stretch of its own.
+
+    `follows` is the stretch whose end each waits for, or -1. `awaited` is its inverse, as flags.
+    """
+
+    first: Integers
+    lane: list[int]
+    work: list[int]
+    follows: list[int]
+    awaited: list[bool]
+
+
+class Workload:
+    """What was issued to a simulated mesh. It does not depend on the hardware, and it pickles."""
+
+    def __init__(self, layout: Layout, tables: Tables, record: Record) -> None:
+        self.layout = layout
+        self.works = list(tables.works.items)
+        self.lanes = list(tables.lanes.items)
+        self.origins = list(tables.origins.items)
+        self.tasks, self.allocations, self.releases = record.columns()
+        self._cohorts: dict[int | None, Cohorts] = {}
+
+    def __repr__(self) -> str:
+        return f"<Workload of {len(self.tasks.work):,} tasks on {self.layout}>"
+
+    def report(self, hardware: Hardware | str) -> Report:
+        """Its time and memory on `hardware`."""
+        from amonarch.simulator.report import Report  # which is made from this class
+
+        return Report(self, as_hardware(hardware))
+
+    def cohorts(self, per_host: int | None) -> Cohorts:
+        if per_host not in self._cohorts:
+            size = len(self.layout.ranks)
+            self._cohorts[per_host] = Cohorts(size, self.lanes, self.works, per_host)
+        return self._cohorts[per_host]
+
+    @functools.cached_property
+    def waits(self) -> numpy.ndarray:
+        """For each task, whether it may wait for another stream or rank."""
+        return numpy.array([not isinstance(w, Local) for w in self.works], bool)[self.tasks.work]
+
+    @functools.cached_property
+    def stretches(self) -> Stretches:
+        tasks, waits = self.tasks, self.waits
+        followers = numpy.flatnonzero(tasks.follows)
+        awaited = numpy.zeros(len(waits), bool)
+        awaited[followers - tasks.follows[followers]] = True
+        begins = numpy.ones(len(waits), bool)
+        begins[1:] = waits[1:] | waits[:-1] | awaited[:-1] | (tasks.lane[1:] != tasks.lane[:-1])
+        first, stretch_of = numpy.flatnonzero(begins), numpy.cumsum(begins) - 1
+        back = tasks.follows[first]
+        is_awaited = numpy.zeros(len(first), bool)
+        is_awaited[stretch_of[awaited]] = True
+        return Stretches(
+            first,
+            tasks.lane[first].tolist(),
+            numpy.where(waits[first], tasks.work[first], -1).tolist(),
+            numpy.where(back > 0, stretch_of[first - back], -1).tolist(),
+            is_awaited.tolist(),
+        )
