@@ -27,6 +27,7 @@ from amonarch.errors import (
     WrongMesh,
     WrongStream,
 )
+from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.opaque import OpaqueRef
@@ -106,6 +107,7 @@ __all__ = [
     "get_active_mesh",
     "get_active_stream",
     "inspect",
+    "listen_mesh",
     "load",
     "load_ipython_extension",
     "local_mesh",

@@ -71,27 +71,29 @@ class RecordingDevice(Cpu):
 class InProcess:
     """Two workers on threads of this process, behind the ordinary controller."""
 
-    def __init__(self, directory):
+    def __init__(self):
         self.controller = Controller(Layout.of({"dp": 2}), self)
         self.mesh = World(self.controller, "cpu").mesh(self.controller.layout)
         self.devices = [RecordingDevice(), RecordingDevice()]
         self.replies = queue.SimpleQueue()
-        self.workers = [self._worker(rank, str(directory)) for rank in range(2)]
+        self.workers = [self._worker(rank) for rank in range(2)]
         threading.Thread(target=self._deliver, daemon=True).start()
 
-    def _worker(self, rank, directory):
+    def _worker(self, rank):
         device = self.devices[rank]
 
         def reply(message):
             self.replies.put((rank, decode(*encode(message))))
 
         return Worker(
-            Shared(rank, 2, device, Groups(rank, device, directory), reply, lambda **_: None)
+            Shared(
+                rank, 2, device, Groups(rank, device, "127.0.0.1", reply), reply, lambda **_: None
+            )
         )
 
     def _deliver(self):
         for rank, reply in iter(self.replies.get, None):
-            assert not isinstance(reply, Crashed), reply.traceback
+            assert not isinstance(reply, Crashed), reply.how
             self.controller.received(rank, reply)
 
     def send(self, ranks, message):
@@ -103,8 +105,8 @@ class InProcess:
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    cluster = InProcess(tmp_path)
+def cluster():
+    cluster = InProcess()
     yield cluster
     cluster.controller.stopped("the test has ended")
     cluster.replies.put(None)

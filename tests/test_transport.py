@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from amonarch.transport import CHUNK_BYTES, SHARED_BYTES, Link, LinkError
+from amonarch.transport.link import CHUNK_BYTES, SHARED_BYTES, Link, LinkError
 
 
 @pytest.fixture(params=["frames", "shared memory"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from amonarch.cli import attach
+from amonarch.cli import attach, worker
 from amonarch.protocol.versions import VERSION
 
 
@@ -14,5 +14,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"amonarch {VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     attach.add_commands(commands)
+    worker.add_command(commands)
     options = parser.parse_args(arguments)
     return int(options.run(options))

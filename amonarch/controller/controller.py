@@ -7,22 +7,41 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from amonarch.controller.failures import Failures, error_for
+from amonarch.controller.failures import Failures, Losses, error_for
 from amonarch.controller.future import BLOCKED_POLL, Future, is_awaited, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
 from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
+from amonarch.controller.refs import Ref
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
-from amonarch.protocol.commands import AbortGroup, AnyCommand, Fetch, Message, PeerLost
+from amonarch.protocol.commands import (
+    AbortGroup,
+    AnyCommand,
+    AskStatus,
+    Fetch,
+    Message,
+    PeerLost,
+    Replaced,
+    Restore,
+)
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.replies import LOST, Answer, Failed, Failure, GroupBroken, Printed, Progress
+from amonarch.protocol.replies import (
+    Answer,
+    Failed,
+    Failure,
+    GroupBroken,
+    Posted,
+    Printed,
+    Progress,
+)
 
 T = TypeVar("T")
 
@@ -34,6 +53,9 @@ class Network(Protocol):
 
     def work_pending(self) -> None:
         """Asks for `flush_due` to be called soon."""
+
+    def replace(self, rank: int) -> None:
+        """Starts a worker for a rank that it reported lost. What is sent from now on is for it."""
 
     def stop(self, *, drain: bool) -> Future[None]: ...
 
@@ -59,6 +81,9 @@ class Controller:
         self._output = Output(layout)
         self._control_idents = itertools.count(-2, -1)
         self._epoch = 0
+        self._losses = Losses()
+        self._definitions: weakref.WeakKeyDictionary[Ref, list[tuple[Entry, object]]]
+        self._definitions = weakref.WeakKeyDictionary()
         self._flushing = False
         #: Lanes whose window was full after a flush. The next command for one waits first.
         self._crowded: set[Lane] = set()
@@ -69,6 +94,9 @@ class Controller:
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         with self._lock:
             return self._outbox.lane_for(ranks, stream)
+
+    def lanes(self) -> list[Lane]:
+        return self._outbox.lanes()
 
     def check_open(self) -> None:
         if self.closed is not None:
@@ -94,6 +122,15 @@ class Controller:
         self.submit_asking(
             entries, {} if future is None else dict.fromkeys(_fetches(entries), future)
         )
+
+    def define(self, ref: Ref, entry: Entry, needs: object = None) -> None:
+        """Issues `entry` now, and again to any replacement worker while `ref` lives.
+
+        For that time it keeps `needs` alive.
+        """
+        with self._lock:
+            self.submit([entry])
+            self._definitions.setdefault(ref, []).append((entry, needs))
 
     def submit_asking(
         self, entries: Sequence[Entry], askers: dict[int, Future[Any]], *, now: bool = False
@@ -222,8 +259,13 @@ class Controller:
         self._crowded.discard(lane)
 
     def received(
-        self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Printed | Event
+        self,
+        rank: int,
+        reply: Answer | Failed | Progress | GroupBroken | Posted | Printed | Event,
     ) -> None:
+        if isinstance(reply, Posted):
+            self.network.send(reply.members, reply)
+            return
         if isinstance(reply, Printed):
             self._output.add(rank, reply)
             return
@@ -243,14 +285,51 @@ class Controller:
                 self._epoch += 1
                 self.network.send(reply.members, AbortGroup(reply, self._epoch))
 
-    def worker_lost(self, rank: int, why: str) -> None:
+    def worker_lost(self, rank: int, why: str, *, had_started: bool = True) -> None:
         with self._lock:
-            failure = Failure(LOST, 0, rank, why)
+            failure = self._losses.add(rank, why)
             self._note(failure)
+            if not had_started:  # which `restart` raises, and which is no news at close
+                self._failures.reveal(failure)
             self._deliver(self._ledger.worker_lost(failure))
             self._window.notify_all()
             self.network.send(self.layout.ranks, PeerLost(failure))
         self.observer.lost(rank, lambda: self._error_for(failure))
+
+    def restart(
+        self, ranks: Sequence[int], inventories: Callable[[list[Failure]], Iterable[Restore]]
+    ) -> Future[None]:
+        """Replaces the lost workers among `ranks`. Work issued from now on goes to the new ones."""
+        with self._lock, Uninterrupted():
+            self.check_open()
+            self._send_batches(steady=False)
+            if lost := [loss for rank, loss in self._ledger.lost.items() if rank in ranks]:
+                self._replace(list(inventories(lost)))
+            # Those of an earlier call too, which may still be starting.
+            new = [rank for rank in self._losses.replaced_ranks() if rank in ranks]
+            return self.ask(new, AskStatus, lambda _: None)
+
+    def _replace(self, restores: list[Restore]) -> None:
+        ranks = tuple(restore.failure.rank for restore in restores)
+        for restore in restores:
+            rank = restore.failure.rank
+            self._failures.reveal(self._ledger.lost.pop(rank))
+            self._losses.replaced(restore.failure, self.new_id())
+            self.network.replace(rank)
+            self.network.send([rank], restore)
+        for failure in self._ledger.lost.values():
+            self.network.send(ranks, PeerLost(failure))
+        self._epoch += 1
+        self.network.send(self.layout.ranks, Replaced(ranks, self._epoch))
+        for _, entries in sorted((ref.id, held) for ref, held in self._definitions.items()):
+            for entry, _ in entries:
+                if new := tuple(rank for rank in ranks if rank in entry.lane.ranks):
+                    self._outbox.add(entry._replace(lane=self.lane(new, entry.lane.stream)))
+
+    def check_not_lost(self, ref: Ref, ranks: Sequence[int]) -> None:
+        """Raises if one of `ranks` has lost the worker that `ref` was made on."""
+        if failure := self._losses.of(ref.id, ranks):
+            raise self._error_for(failure)
 
     def refuse_more(self, why: str) -> None:
         """Sends what is pending, and makes later use raise `MeshClosed`."""
@@ -296,7 +375,8 @@ class Controller:
         with self._lock:
             self._note(failure)  # a peer may have passed it on before its own rank reported it
             site = self._failures.reveal(failure)
-        error = error_for(failure, site, self.coords_of(failure.rank))
+            replaced = failure != self._ledger.lost.get(failure.rank)
+        error = error_for(failure, site, self.coords_of(failure.rank), replaced)
         if isinstance(error, RemoteException):
             error._post_mortem = functools.partial(self.observer.post_mortem, failure)
         return error

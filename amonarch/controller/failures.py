@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
 from amonarch.protocol.objects import fill, text_of
@@ -9,11 +12,16 @@ from amonarch.protocol.replies import LOST, Failure
 
 _REMEMBERED = 10_000
 _UNSEEN_IN_FULL = 64
+_BEFORE_RESTART = "Meshes without this rank still work; for the rest, `await mesh.restart()`."
+_AFTER_RESTART = (
+    "The worker has been replaced, but this needs a value that was lost with it. Overwrite a lost "
+    "tensor whole, as load(..., into=) and copy_() do; make pipes and OpaqueRefs anew."
+)
 
 
 def _key(failure: Failure) -> tuple[int, int]:
     """One command that fails on several ranks is one failure."""
-    return failure.ident, failure.rank if failure.ident == LOST else 0
+    return failure.ident, failure.step if failure.ident == LOST else 0
 
 
 class Failures:
@@ -43,13 +51,36 @@ class Failures:
         return [unseen[key] for key in sorted(unseen)]
 
 
-def error_for(failure: Failure, site: Site | None, coords: str) -> AmonarchError:
+class Losses:
+    """Every worker that was lost; and if it was replaced, the first ref that its successor knew."""
+
+    def __init__(self) -> None:
+        self._first_refs: dict[Failure, float] = {}
+
+    def add(self, rank: int, why: str) -> Failure:
+        failure = Failure(LOST, len(self._first_refs), rank, why)
+        self._first_refs[failure] = math.inf
+        return failure
+
+    def replaced(self, failure: Failure, first_ref: int) -> None:
+        self._first_refs[failure] = first_ref
+
+    def replaced_ranks(self) -> set[int]:
+        return {failure.rank for failure, first in self._first_refs.items() if first < math.inf}
+
+    def of(self, ref: int, ranks: Sequence[int]) -> Failure | None:
+        """The loss that took `ref` from one of `ranks`."""
+        losses = list(self._first_refs.items())
+        return next((loss for loss, first in losses if ref < first and loss.rank in ranks), None)
+
+
+def error_for(
+    failure: Failure, site: Site | None, coords: str, replaced: bool = False
+) -> AmonarchError:
     who = f"rank {failure.rank} ({coords})"
     if failure.ident == LOST:
         return WorkerLost(
-            f"{who} {failure.text}\nMeshes without this rank still work; "
-            "for the rest, start a new mesh.",
-            failure.rank,
+            f"{who} {failure.text}\n{_AFTER_RESTART if replaced else _BEFORE_RESTART}", failure.rank
         )
     try:
         original = fill(failure.exception, ())

@@ -64,6 +64,9 @@ class Outbox:
     def lane_for(self, ranks: Sequence[int], stream: str) -> Lane:
         return self._lanes.setdefault((ranks, stream), Lane(ranks, stream))
 
+    def lanes(self) -> list[Lane]:
+        return list(self._lanes.values())
+
     def turn_to(self, lane: Lane) -> None:
         self.seal()
         self.lane = lane

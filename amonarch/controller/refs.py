@@ -15,10 +15,11 @@ class Ref:
     """Keeps one entry of the workers' tables alive.
 
     `storage` stays `None` until the value is aliased or restricted, which most never are.
-    `signature` is for the layer above.
+    `signature` is for the layer above. `offset` is a view's into its storage, and unset if 0.
     """
 
-    __slots__ = ("__weakref__", "id", "release", "signature", "storage")
+    __slots__ = ("__weakref__", "id", "offset", "release", "signature", "storage")
+    offset: int
 
     def __init__(self, id: int, release: Callable[[int], None], signature: Any) -> None:
         self.id = id

@@ -13,62 +13,52 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import anyio
 
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled, settle
+from amonarch.controller.launcher import Launcher
+from amonarch.controller.liveness import Pulse, check_interval
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Exit, Message
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.replies import Crashed, Drained, Hello
-from amonarch.protocol.versions import versions
-from amonarch.transport import Link
+from amonarch.protocol.replies import Crashed, Drained, Hello, Printed
+from amonarch.transport.link import Link
 
 _SHORTEST_TICK = 0.001
 _LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
 _EXIT_CODE_PATIENCE = 0.3
+_LAST_WORDS = 4000
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
 
 
-class Launcher(Protocol):
-    """Starts, watches and ends the worker processes."""
-
-    def address(self, rank: int) -> str: ...
-
-    def shared_memory(self, rank: int) -> memoryview | None:
-        """For the rank's link, if it runs on this machine."""
-
-    async def run(self, exited: Callable[[int, str], None]) -> None:
-        """Reports each worker's exit. When cancelled, ends the rest."""
-
-    def is_running(self, rank: int) -> bool:
-        """Whether a silent worker is known to be merely busy."""
-
-    def end(self, rank: int) -> None: ...
-
-    def epitaph(self, rank: int) -> str:
-        """Where the worker ran, and its last output."""
-
-
 class _Peer:
-    def __init__(self, rank: int, link: Link) -> None:
+    """One worker. Its replacement is another, with another link, so nothing late can reach that."""
+
+    def __init__(self, rank: int, lost_after: float) -> None:
         self.rank = rank
-        self.link = link
+        self.link: Link
+        self.pulse = Pulse(lost_after)
+        self.printed = ""
+        self.waited = 0.0
         self.greeted = False
         self.drained = False
         self.lost = False
-        self.frames_at_last_check = 0
-        self.silence = 0.0
 
 
 class Shell:
     def __init__(
-        self, layout: Layout, launcher: Launcher, lost_after: float, stall_after: float
+        self,
+        layout: Layout,
+        launcher: Launcher,
+        lost_after: float,
+        stall_after: float,
+        start_timeout: float,
     ) -> None:
         self.controller = Controller(layout, self)
         self.started: Future[None] = Future(_raise_if_error)
@@ -76,7 +66,10 @@ class Shell:
         self._launcher = launcher
         self._lost_after = lost_after
         self._stall_after = max(stall_after, 1.0)  # heartbeats are a quarter of a second apart
+        self._start_timeout = start_timeout
         self._peers: list[_Peer] = []
+        #: Those that the launcher knows of. It hears of a replacement a moment later.
+        self._launched: dict[int, _Peer] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop: anyio.Event | None = None
         self._stopping = False
@@ -110,6 +103,10 @@ class Shell:
         if self._idle:
             self._idle = False
             self._soon(self._wake)
+
+    def replace(self, rank: int) -> None:
+        peer = self._peers[rank] = self._new_peer(rank)
+        self._soon(self._launch, peer)
 
     def stop(self, *, drain: bool) -> Future[None]:
         """Stops the workers. With `drain`, first lets them finish, and raises what went unseen."""
@@ -159,33 +156,41 @@ class Shell:
             self._halt()
 
         loop.set_exception_handler(on_fault)
-        with contextlib.ExitStack() as links:
+        self._launcher.exited = lambda rank, how: self._lose(self._launched[rank], how)
+        try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._launcher.run, self._lose)
-                tasks.start_soon(self._watch_silence)
-                for rank in self.controller.layout.ranks:
-                    links.callback(self._disconnect, self._connect(rank))
+                tasks.start_soon(self._launcher.run)
+                tasks.start_soon(self._watch)
+                self._peers += map(self._new_peer, self.controller.layout.ranks)
+                for peer in self._peers:
+                    self._launch(peer)
                 self._tick()
                 if not self._stopping:
                     await self._stop.wait()
                 self._stopping = True
                 tasks.cancel_scope.cancel()
+        finally:
+            for peer in self._peers:
+                self._disconnect(peer)
         if faults:
             raise faults[0]
 
-    def _connect(self, rank: int) -> _Peer:
-        assert self._loop is not None
-        link = Link(
-            functools.partial(self._soon, self._link_down, rank),
-            functools.partial(self._soon, self._send_rest, rank),
+    def _new_peer(self, rank: int) -> _Peer:
+        peer = _Peer(rank, self._lost_after)
+        peer.link = Link(
+            functools.partial(self._soon, self._link_down, peer),
+            functools.partial(self._soon, self._send_rest, peer),
             landing_zone,
             self._launcher.shared_memory(rank),
         )
-        peer = _Peer(rank, link)
-        self._peers.append(peer)
-        link.listen(self._launcher.address(rank))
-        self._loop.add_reader(link.readable_fd, self._receive, peer)
         return peer
+
+    def _launch(self, peer: _Peer) -> None:
+        assert self._loop is not None
+        if not (peer.lost or self._stopping):
+            self._launched[peer.rank] = peer
+            self._loop.add_reader(peer.link.readable_fd, self._receive, peer)
+            self._launcher.start(peer.rank, peer.link)
 
     def _disconnect(self, peer: _Peer) -> None:
         assert self._loop is not None
@@ -195,71 +200,77 @@ class Shell:
             self._loop.remove_reader(peer.link.writable_fd)
             peer.link.close()
 
-    def _send_rest(self, rank: int) -> None:
+    def _send_rest(self, peer: _Peer) -> None:
         assert self._loop is not None
-        peer = self._peers[rank]
         if peer.lost:
             return
         if peer.link.flush():
             self._loop.remove_reader(peer.link.writable_fd)
         else:
-            self._loop.add_reader(peer.link.writable_fd, self._send_rest, rank)
+            self._loop.add_reader(peer.link.writable_fd, self._send_rest, peer)
 
     def _receive(self, peer: _Peer) -> None:
         for body, attachments in peer.link.receive():
             reply = decode(body, attachments)
             if isinstance(reply, Hello):
-                self._greet(peer, reply)
+                peer.greeted = True
+                if all(other.greeted for other in self._peers):
+                    settle(self.started, None)
             elif isinstance(reply, Drained):
                 peer.drained = True
                 self._halt_if_drained()
             elif isinstance(reply, Crashed):
-                self._lose(peer.rank, f"hit a fault in amonarch:\n{reply.traceback}")
+                self._lose(peer, reply.how)
             else:
+                if isinstance(reply, Printed):
+                    peer.printed = (peer.printed + reply.text[-_LAST_WORDS:])[-_LAST_WORDS:]
                 self.controller.received(peer.rank, reply)
 
-    def _greet(self, peer: _Peer, hello: Hello) -> None:
-        if hello.versions != versions():
-            self._lose(peer.rank, f"runs {hello.versions}, and the controller {versions()}")
-            return
-        peer.greeted = True
-        if all(other.greeted for other in self._peers):
-            settle(self.started, None)
-
-    def _link_down(self, rank: int) -> None:
+    def _link_down(self, peer: _Peer) -> None:
         assert self._loop is not None
-        self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, rank, "closed its connection")
+        self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, peer, "closed its connection")
 
-    def _lose(self, rank: int, how: str) -> None:
-        peer = self._peers[rank]
+    def _lose(self, peer: _Peer, how: str, epitaph: bool = True) -> None:
         self._receive(peer)  # its last words may explain it
         if peer.lost or self._stopping:
             return
         self._disconnect(peer)
-        why = f"{how} {self._launcher.epitaph(rank)}"
+        rank = peer.rank
+        why = f"{how} {self._launcher.epitaph(rank, peer.printed)}" if epitaph else how
         self._launcher.end(rank)
         if self.started.done():
-            self.controller.worker_lost(rank, why)
+            self.controller.worker_lost(rank, why, had_started=peer.greeted)
             self._halt_if_drained()
         elif self._start_error is None:
             self._start_error = WorkerLost(f"rank {rank} could not start: it {why}", rank)
             self._halt()
 
-    async def _watch_silence(self) -> None:
-        # Counted in checks rather than by the clock, so that a controller which was itself held
-        # up blames nobody.
-        interval = min(0.25, self._lost_after / 4)
+    async def _watch(self) -> None:
+        interval = check_interval(self._lost_after)
         while True:
             await anyio.sleep(interval)
-            for peer in self._peers:
-                heard = peer.link.frames_received != peer.frames_at_last_check
-                peer.frames_at_last_check = peer.link.frames_received
-                peer.silence = 0 if heard or peer.lost else peer.silence + interval
-                if peer.greeted and peer.silence - interval < self._stall_after <= peer.silence:
+            peers = [peer for peer in self._launched.values() if not peer.lost]
+            self._check_starts([peer for peer in peers if not peer.greeted], interval)
+            for peer in (peer for peer in peers if peer.greeted):
+                pulse, before = peer.pulse, peer.pulse.silence
+                if how := pulse.check(peer.link.frames_received, self._launcher.vitals(peer.rank)):
+                    self._lose(peer, how)
+                elif before < self._stall_after <= pulse.silence:
                     self.controller.warn_of_silence(peer.rank, self._stall_after)
-                overdue = peer.silence + interval >= self._lost_after
-                if overdue and not self._launcher.is_running(peer.rank):
-                    self._lose(peer.rank, f"was silent for {self._lost_after:g} s (lost_after)")
+
+    def _check_starts(self, starting: list[_Peer], interval: float) -> None:
+        for peer in starting:
+            peer.waited += 0 if self._launcher.is_queued() else interval
+            if self._draining and self._launcher.vitals(peer.rank) is None:
+                self._lose(peer, "had not been replaced when the mesh closed.", epitaph=False)
+        if late := [peer.rank for peer in starting if peer.waited >= self._start_timeout]:
+            missing = self._launcher.awaited(late)
+            how = (
+                f"did not come within {self._start_timeout:g} s (start_timeout). Missing ranks: "
+                f"{', '.join(map(str, missing))}. {self._launcher.absence(missing)}"
+            )
+            for rank in missing:
+                self._lose(self._launched[rank], how, epitaph=False)
 
     def _wake(self) -> None:
         assert self._timer is not None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
-from amonarch.controller.future import on_settled
+from amonarch.controller.launcher import Launcher
 from amonarch.controller.shell import Shell
+from amonarch.launch.options import Options
+from amonarch.protocol.geometry import Layout
 from amonarch.tensors.mesh import DeviceMesh, World
 
 #: Told of each mesh that was started with a bare `await`, so that no block will close it.
@@ -14,13 +17,25 @@ observers: list[Callable[[DeviceMesh], None]] = []
 
 
 class Opening:
-    """Use it with `async with`, `await` or `with`. Workers start at that point."""
+    """Use it with `async with`, `await` or `with`. Workers start at that point.
 
-    def __init__(self, shell: Shell, device: str) -> None:
-        self._shell = shell
-        world = World(shell.controller, device)
-        self._mesh = world.mesh(shell.controller.layout)
-        on_settled(shell.started, world.desk.open)
+    `address` is where workers on other hosts connect.
+    """
+
+    def __init__(
+        self, layout: Layout, launcher: Launcher, options: Options, address: str | None = None
+    ) -> None:
+        self.address = address
+        self._launcher = launcher
+        timeouts = options.lost_after, options.stall_after, options.start_timeout
+        self._shell = Shell(layout, launcher, *timeouts)
+
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        """Made once the workers are there, since they decide the device."""
+        world = World(self._shell.controller, self._launcher.device)
+        world.desk.open()
+        return world.mesh(world.controller.layout)
 
     def __await__(self) -> Generator[Any, None, DeviceMesh]:
         mesh = yield from self.__aenter__().__await__()

@@ -21,7 +21,7 @@ import torch
 from amonarch.protocol.debugging import Request
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.replies import Failure, GroupBroken, Origin
+from amonarch.protocol.replies import Failure, GroupBroken, Origin, Posted
 
 Refs = tuple[int, ...]
 
@@ -423,7 +423,7 @@ AnyCommand = Command | tuple[Any, ...] | int
 class Batch(NamedTuple):
     """`(stream, first ident, bytes of data, commands)` runs, in ident order.
 
-    `epoch` counts the `AbortGroup` messages sent before it.
+    `epoch` counts the `AbortGroup` and `Replaced` messages sent before it.
     """
 
     epoch: int
@@ -446,6 +446,32 @@ class AbortGroup(NamedTuple):
 
     broken: GroupBroken
     epoch: int
+
+
+class Replaced(NamedTuple):
+    """From `epoch` on, these ranks have new workers, and their groups connect anew."""
+
+    ranks: tuple[int, ...]
+    epoch: int
+
+
+class LostView(NamedTuple):
+    ref: int
+    meta: Meta
+    offset: int
+
+
+class Restore(NamedTuple):
+    """To a new worker: the refs that were live when its predecessor was lost, by `failure`.
+
+    Each of `storages` lists tensors that share memory. `loans` has the refs of a loan's two ends
+    and of its tensor, and its uses so far.
+    """
+
+    failure: Failure
+    storages: list[list[LostView]]
+    objects: list[int]
+    loans: list[tuple[int, int, int, int]]
 
 
 class Exit(NamedTuple):
@@ -472,4 +498,4 @@ def flatten_returns(returned: Any) -> list[Any]:
     return [leaf for item in returned for leaf in flatten_returns(item)]
 
 
-Message = Batch | AskStatus | PeerLost | AbortGroup | Exit | Request
+Message = Batch | AskStatus | PeerLost | AbortGroup | Posted | Replaced | Restore | Exit | Request

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import traceback
 from typing import Any, NamedTuple
 
 LOST = -1
@@ -23,8 +24,8 @@ class Failure(NamedTuple):
     """Why a value is missing. It travels with the data, from rank to rank.
 
     `ident` is the command that failed, or `LOST` if the worker itself did. Failures sort by cause,
-    earliest first. `step` is the command within a replay. `origin` is the user's line, for a
-    replay or a pipe, where the ident does not tell it.
+    earliest first. `step` is the command within a replay, or counts the mesh's losses. `origin` is
+    the user's line, for a replay or a pipe, where the ident does not tell it.
     """
 
     ident: int
@@ -36,7 +37,7 @@ class Failure(NamedTuple):
 
 
 class Hello(NamedTuple):
-    versions: dict[str, str]
+    """The worker is ready."""
 
 
 class Answer(NamedTuple):
@@ -67,6 +68,15 @@ class GroupBroken(NamedTuple):
     failure: Failure
 
 
+class Posted(NamedTuple):
+    """An entry of the store in which a group's `members` meet. The controller passes it on."""
+
+    name: str
+    members: tuple[int, ...]
+    key: str
+    value: bytes
+
+
 class Printed(NamedTuple):
     """Lines of output, which follow `left_out` bytes that were not sent."""
 
@@ -76,13 +86,17 @@ class Printed(NamedTuple):
 
 
 class Crashed(NamedTuple):
-    """A fault in amonarch itself; the worker's state can no longer be trusted."""
+    """The worker's state can no longer be trusted. `how` goes on from "rank 3"."""
 
-    traceback: str
+    how: str
+
+    @classmethod
+    def by_exception(cls) -> Crashed:
+        return cls(f"hit a fault in amonarch:\n{traceback.format_exc()}")
 
 
 class Drained(NamedTuple):
     """Everything sent before `Exit` has finished."""
 
 
-Reply = Hello | Answer | Failed | Progress | GroupBroken | Printed | Crashed | Drained
+Reply = Hello | Answer | Failed | Progress | GroupBroken | Posted | Printed | Crashed | Drained

@@ -107,7 +107,7 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
 def _alias_with(ref: Ref, tensor: Handle) -> Any:
     # Through `detach()`, so that autograd sees one version counter for both.
     lent: Any = tensor.detach()
-    lent._ref = ref
+    lent._ref, ref.offset = ref, tensor._offset
     return lent
 
 

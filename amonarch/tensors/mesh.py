@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -23,10 +24,11 @@ from amonarch.protocol.commands import AskStatus, Coordinate, Variation
 from amonarch.protocol.geometry import Dims, Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.tensors import activation, scope
-from amonarch.tensors.capture import Step
+from amonarch.tensors.capture import Step, open_capture
 from amonarch.tensors.issue import submit
 from amonarch.tensors.place import Place, wrap
 from amonarch.tensors.process_groups import ProcessGroup
+from amonarch.tensors.restarting import inventories
 from amonarch.tensors.stand_in.support import handle_type_for
 from amonarch.tensors.stream import Stream
 from amonarch.tensors.tensor import Tensor
@@ -203,6 +205,16 @@ class DeviceMesh:
     def trace(self, path: str | os.PathLike[str]) -> Trace:
         """Use with `async with` or `with`. Writes a trace of the block that Perfetto opens."""
         return Trace(self._world.controller, self._layout.ranks, path)
+
+    def restart(self) -> Future[None]:
+        """Replaces this mesh's lost workers. Work that is issued from now on waits for them.
+
+        What they held stays an error until it is overwritten whole.
+        """
+        if (capture := open_capture()) is not None:
+            raise UsageError(f"restart() cannot be part of {capture.name}; call it afterwards")
+        controller = self._world.controller
+        return controller.restart(self._layout.ranks, functools.partial(inventories, controller))
 
     def close(self) -> Future[None]:
         """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""

@@ -193,6 +193,7 @@ class Pipe:
             raise UsageError(f"the pipe {self._name} is closed; create another")
         if not all(isinstance(handle, Handle) for handle in handles):
             raise UsageError("a pipe's process is not the worker's, so only tensors can go to it")
+        self._place.controller.check_not_lost(self._handle._ref, self._place.layout.ranks)
         names = ["the pipe", *["a tensor for the pipe"] * len(handles)]
         common_place([self._handle, *handles], names)
         check_access([self._handle, *handles], names)

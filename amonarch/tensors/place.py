@@ -128,7 +128,7 @@ class Place:
     def define(self, spec: Spec, nbytes: int = 0) -> Ref:
         """Issued at once, even inside a block: the caches that hold it outlive the block."""
         ref = Ref(self.controller.new_id(), self.release, spec)
-        self.controller.submit([Entry(self.lane, Define((ref.id,), spec), caller(), nbytes)])
+        self.controller.define(ref, Entry(self.lane, Define((ref.id,), spec), caller(), nbytes))
         return ref
 
 
@@ -150,7 +150,7 @@ def wrap(ref: Ref, offset: int = 0) -> Any:
     arguments = signature.arguments
     if offset:
         handle = make_wrapper(*arguments[:3], offset, *arguments[4:])
-        handle._offset = offset
+        handle._offset = ref.offset = offset
     else:
         handle = make_wrapper(*arguments)
     handle._ref = ref

@@ -86,8 +86,9 @@ class Plan:
                 ref = Ref(place.controller.new_id(), place.release, signature)
                 storage.admit(ref)
                 command = (self.definition.id, ref.id, base._ref.id, *scalars)  # type: ignore[union-attr]
+                view = wrap_view(ref, base, base._offset + offset + shift)
                 place.controller.issue(place.lane, command, caller(4))
-                return wrap_view(ref, base, base._offset + offset + shift)
+                return view
         ids = []
         for handle in handles:
             ref = handle._ref

@@ -149,6 +149,8 @@ def _reduce_bucket(
             theirs = group.gather_objects([failures[position] for position in bucket.positions])
             for position, causes in zip(bucket.positions, zip(*theirs, strict=True), strict=True):
                 failures[position] = min(filter(None, causes), default=None)
+        if on_device:
+            group.vouch()
 
     if command.reduction != "stack":
         gathered = _fold(gathered, command.reduction, group.size)

@@ -31,6 +31,8 @@ class Device(Protocol):
     def finish(self, event: Any) -> None:
         """Blocks the thread until the event fires."""
 
+    def has_fired(self, event: Any) -> bool: ...
+
     def share(self, tensor: torch.Tensor) -> None:
         """Keeps the allocator from reusing a borrowed tensor while this stream works on it."""
 
@@ -58,6 +60,9 @@ class Cpu:
 
     def finish(self, event: None) -> None:
         pass
+
+    def has_fired(self, event: None) -> bool:
+        return True
 
     def share(self, tensor: torch.Tensor) -> None:
         pass
@@ -95,6 +100,9 @@ class Cuda:
 
     def finish(self, event: torch.cuda.Event) -> None:
         event.synchronize()
+
+    def has_fired(self, event: torch.cuda.Event) -> bool:
+        return event.query()
 
     def share(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:

@@ -33,6 +33,7 @@ from amonarch.worker import rng
 from amonarch.worker.context import Context
 from amonarch.worker.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.ops import copy_as, relayout
+from amonarch.worker.poison import Missing
 
 # Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
 _COMPARED_BYTES = 1 << 20
@@ -137,6 +138,8 @@ def _call(
 
 
 def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
+    if isinstance(bundle, Missing) and (failure := context.poison.failure_of(bundle)):
+        return [context.poison.filler(meta, failure) for meta in command.metas]
     order = command.orders.get(context.rank, range(len(command.metas)))
     results: list[Any] = []
     for position, meta in zip(order, command.metas, strict=True):

@@ -5,26 +5,28 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import datetime
-import hashlib
-import os
+import math
 import pickle
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from amonarch.protocol.commands import AbortGroup
-from amonarch.protocol.replies import Failure, GroupBroken
+from amonarch.protocol.commands import AbortGroup, Replaced
+from amonarch.protocol.replies import Crashed, Failure, GroupBroken, Reply
 from amonarch.protocol.torch_private import all_gather_flat, gloo_backend
 from amonarch.worker.devices import FOREVER, Device
+from amonarch.worker.stores import Noticeboard, RelayedStore
 
 _POLL = datetime.timedelta(milliseconds=50)
 CAUSE_PATIENCE = 2.0
 _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
+_DEVICE_PATIENCE = 0.3
 
 
 class Broken(Exception):
@@ -49,6 +51,32 @@ class Group:
         self._groups = groups
         self._aborted = threading.Event()
         self._backends: dict[bool, Any] = {}
+        self._stores: list[RelayedStore] = []
+        self._vouched: Any = None
+        self._vouching = threading.Lock()
+
+    def vouch(self) -> None:
+        """What the device was asked to receive so far is about to be taken as good."""
+        with self._vouching:
+            self.check()
+            self._vouched = self._groups.device.record()
+
+    def lose(self, failure: Failure) -> None:
+        """A member is gone. Frees whatever waits for it, on the host or on the device."""
+        with self._vouching:
+            self.failure = self.failure or failure
+        self._aborted.set()
+        threading.Thread(target=self._leave, name="amonarch-leave", daemon=True).start()
+
+    def _leave(self) -> None:
+        device, deadline = self._groups.device, time.monotonic() + _DEVICE_PATIENCE
+        while self._vouched is not None and not device.has_fired(self._vouched):
+            if time.monotonic() > deadline:
+                # Aborting would let the work that is enqueued behind it run on, with garbage.
+                self._groups.reply(Crashed("lost a peer while data moved between their devices,"))
+                return
+            time.sleep(0.005)
+        self.hang_up()
 
     def abort(self, failure: Failure) -> None:
         self.failure = self.failure or failure
@@ -142,11 +170,13 @@ class Group:
     def _connect(self, on_device: bool) -> Any:
         """On a thread of its own, since connecting waits for every member and cannot be ended."""
         made: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        name = (self.label, self.members, self.generation, on_device)
+        name = repr((self.label, self.members, self.generation, on_device))
+        store = RelayedStore(self._groups.board, name, self.members, self._aborted)
+        self._stores.append(store)  # a backend holds only its C++ half
 
         def connect() -> None:
             try:
-                made.set_result(self._groups.connect(name, self.index, self.size, on_device))
+                made.set_result(self._groups.connect(store, self.index, self.size, on_device))
             except Exception as error:
                 made.set_exception(error)
 
@@ -169,28 +199,45 @@ def _finishes_soon(work: Any) -> bool:
 
 
 class Groups:
-    """A worker's groups. Members of a broken one connect anew, all from the same command on."""
+    """A worker's groups. Members of a broken one connect anew, all from the same command on.
 
-    def __init__(self, rank: int, device: Device, directory: str) -> None:
+    A group's *era* is the epoch at which one of its members was last replaced. A new worker knows
+    nothing of earlier aborts, so generations count from there. `host` is this worker's address.
+    """
+
+    def __init__(self, rank: int, device: Device, host: str, reply: Callable[[Reply], None]):
         self.rank = rank
-        self._device = device
-        self._directory = directory
+        self.device = device
+        self.reply = reply
+        self.board = Noticeboard(reply)
+        self._host = host
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, tuple[int, ...], int], Group] = {}
         self._aborts: dict[tuple[str, tuple[int, ...]], list[AbortGroup]] = {}
-        self._lost: dict[int, Failure] = {}
+        #: Each loss, and the epoch from which it is mended.
+        self._losses: dict[Failure, float] = {}
+        self._replacements: list[Replaced] = []
+
+    def era(self, members: Container[int], epoch: int) -> int:
+        for ranks, since in self._replacements[::-1]:
+            if since <= epoch and any(rank in members for rank in ranks):
+                return since
+        return 0
 
     def get(self, label: str, members: Sequence[int], epoch: int) -> Group:
         members = tuple(members)
         with self._lock:
+            era = self.era(members, epoch)
+            label = f"{label} since {era}"
             aborts = self._aborts.get((label, members), [])
             generation = sum(abort.epoch <= epoch for abort in aborts)
             group = self._groups.get((label, members, generation))
             if group is None:
                 group = Group(self, label, members, generation)
                 self._groups[label, members, generation] = group
-                for rank in self._lost.keys() & members:
-                    group.abort(self._lost[rank])
+                for failure, mended in self._losses.items():
+                    if failure.rank in members and era < mended:
+                        group.abort(failure)
                 if generation < len(aborts):
                     group.abort(aborts[generation].broken.failure)
             return group
@@ -206,19 +253,19 @@ class Groups:
 
     def peer_lost(self, failure: Failure) -> None:
         with self._lock:
-            self._lost[failure.rank] = failure
+            self._losses[failure] = math.inf
             for group in self._groups.values():
                 if failure.rank in group.members:
-                    group.abort(failure)
+                    group.lose(failure)
 
-    def store(self, name: object) -> Any:
-        """Where the members of one group meet. A file needs no port."""
-        digest = hashlib.blake2b(repr(name).encode(), digest_size=12).hexdigest()
-        store = dist.FileStore(os.path.join(self._directory, f"store-{digest}"), -1)
-        store.set_timeout(FOREVER)
-        return store
+    def replaced(self, replacement: Replaced) -> None:
+        with self._lock:
+            self._replacements.append(replacement)
+            for failure, mended in self._losses.items():
+                if failure.rank in replacement.ranks:
+                    self._losses[failure] = min(mended, replacement.epoch)
 
-    def connect(self, name: object, index: int, size: int, on_device: bool) -> Any:
+    def connect(self, store: Any, index: int, size: int, on_device: bool) -> Any:
         if on_device:
-            return self._device.backend(self.store(name), index, size)
-        return gloo_backend(self.store(name), index, size, FOREVER, "127.0.0.1")
+            return self.device.backend(store, index, size)
+        return gloo_backend(store, index, size, FOREVER, self._host)

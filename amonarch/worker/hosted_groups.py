@@ -105,7 +105,7 @@ class HostedGroup(_Forwarding):
                 )
             super().__init__(f"{context.stream} {members}", members, context.rank, device)
         self._context = context
-        self._generation = 0
+        self._era = self._generation = 0
         self._in_call = False
         self._connected: tuple[Group, Any] | None = None
 
@@ -157,6 +157,9 @@ class HostedGroup(_Forwarding):
     def begin(self) -> None:
         """Connects. Every member does, even one that will skip the function."""
         self._in_call = True
+        era = self._context.shared.groups.era(self.members, self._context.epoch)
+        if era != self._era:
+            self._era, self._generation, self._connected = era, 0, None
         if self._connected is None:
             group = self._current()
             host, own = group.backend(), group.backend(on_device=True)
@@ -169,14 +172,18 @@ class HostedGroup(_Forwarding):
     def report(self, failure: Failure) -> None:
         self._context.shared.reply(GroupBroken(self._current().label, self.members, 0, failure))
 
+    def vouch(self) -> None:
+        if self._context.device.asynchronous:
+            self._current().vouch()
+
     def end(self, failed: bool) -> None:
         self._in_call = False
         context = self._context
         if not failed:
             with contextlib.suppress(Broken, RuntimeError):  # the verdict will say
                 self._current().gather(torch.tensor([_RETURNED]))
-        verdicts = context.shared.groups.get(f"verdicts {context.stream}", self.members, 0)
-        with contextlib.suppress(Broken):  # a member is lost, as the next call will find
+        verdicts = context.shared.groups.get(f"verdicts {context.stream}", self.members, self._era)
+        with contextlib.suppress(Broken, RuntimeError):  # a member is lost, as the next call finds
             failed = bool(verdicts.gather(torch.tensor([int(failed)])).any())
         if failed:
             self._current().hang_up()
@@ -185,7 +192,7 @@ class HostedGroup(_Forwarding):
 
     def _current(self) -> Group:
         label = f"hosted {self._context.stream} {self._generation}"
-        group = self._context.shared.groups.get(label, self.members, 0)
+        group = self._context.shared.groups.get(label, self.members, self._era)
         group.hangs_up_on_abort = True
         return group
 
@@ -259,6 +266,8 @@ class Hosting:
         _thread.groups = self._groups
         try:
             yield
+            for group in self._groups:
+                group.vouch()
         finally:
             _thread.groups, _thread.written = (), set()
 

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from amonarch.protocol.log_lines import LogLine
 from amonarch.protocol.replies import Printed
@@ -26,10 +26,10 @@ _EMPTIED = "... `> /dev/{0}` emptied this worker's output, and may have lost som
 
 
 class Output:
-    def __init__(self, prefix: str, reply: Callable[[Printed], None]) -> None:
+    def __init__(self, files: Sequence[int], reply: Callable[[Printed], None]) -> None:
         self._reply = reply
         self._lock = threading.Lock()
-        self._files = [_File(name, f"{prefix}.{name}") for name in ("stdout", "stderr")]
+        self._files = list(map(_File, ("stdout", "stderr"), files))
         # The controller's logging decides what is shown, and its level may change at any time.
         logging.root.setLevel(logging.INFO)
         self._log = _LogHandler(self._files[1])
@@ -50,9 +50,9 @@ class Output:
 
 
 class _File:
-    def __init__(self, stream: str, path: str) -> None:
+    def __init__(self, stream: str, descriptor: int) -> None:
         self._stream = stream
-        self._descriptor = os.open(path, os.O_RDWR)
+        self._descriptor = descriptor
         self._sent = 0
         self._last = b""
         self._mid_line = False

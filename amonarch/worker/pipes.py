@@ -28,6 +28,7 @@ from amonarch.worker.context import Context
 from amonarch.worker.debug.channel import Relay, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions import Bundle, Function, keep_promise
+from amonarch.worker.poison import Missing
 from amonarch.worker.producer import FOR_DEBUGGER, Ended, Message, Start, Taken
 
 UNREAD_BYTES = 256 << 20
@@ -251,17 +252,20 @@ def open_pipe(
 
 
 def send(context: Context, command: PipeSend, pipe: PipeEnd, *tensors: Any) -> tuple[()]:
-    pipe.producer.send(_message(context, command.skeleton, tensors))
+    if not isinstance(pipe, Missing):
+        pipe.producer.send(_message(context, command.skeleton, tensors))
     return ()
 
 
-def claim(context: Context, command: PipeClaim, pipe: PipeEnd) -> Sequence[Claim]:
-    return [pipe.producer.claim()]
+def claim(context: Context, command: PipeClaim, pipe: PipeEnd) -> Sequence[Claim | Missing]:
+    return [pipe if isinstance(pipe, Missing) else pipe.producer.claim()]
 
 
 def collect(context: Context, command: Collect, claim: Claim) -> Sequence[Any]:
-    claim.arrived.result()
-    failure, slots = claim.failure, command.promise.slots
+    failure, slots = context.poison.failure_of(claim), command.promise.slots
+    if failure is None:
+        claim.arrived.result()
+        failure = claim.failure
     if failure is None:
         try:
             if claim.answer is None:
@@ -275,5 +279,6 @@ def collect(context: Context, command: Collect, claim: Claim) -> Sequence[Any]:
 
 
 def close(context: Context, command: ClosePipe, pipe: PipeEnd) -> tuple[()]:
-    pipe.producer.close()
+    if not isinstance(pipe, Missing):
+        pipe.producer.close()
     return ()

@@ -9,8 +9,7 @@ import os
 import select
 import signal
 import time
-import traceback
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 
@@ -19,8 +18,8 @@ from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Crashed, Hello, Reply
-from amonarch.protocol.versions import versions
-from amonarch.transport import Link, map_shared
+from amonarch.protocol.supervision import Start
+from amonarch.transport.link import Link, map_shared
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
 from amonarch.worker.devices import Cpu, Cuda
@@ -31,49 +30,39 @@ from amonarch.worker.worker import Worker
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-@dataclass
-class Settings:
-    rank: int
-    size: int
-    address: str
-    directory: str
-    device: str
-    threads: int
-    heartbeat: float
-    memory: int | None
-    stall_after: float = 60.0
-
-
 class Process:
-    def __init__(self, settings: Settings) -> None:
-        rank = settings.rank
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(settings.size))
-        torch.set_num_threads(settings.threads)
+    """`outputs` are the files behind stdout and stderr. The supervisor reads `frames_sent`."""
+
+    def __init__(
+        self, start: Start, outputs: Sequence[int], memory: int | None, frames_sent: memoryview
+    ) -> None:
+        rank, size = start.rank, start.size
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(start.local_rank), WORLD_SIZE=str(size))
+        torch.set_num_threads(start.threads)
         _keep_freed_memory()
         opaque.in_worker = True
-        device = Cuda(rank) if settings.device == "cuda" else Cpu()
-        self._settings = settings
-        memory = None if settings.memory is None else map_shared(settings.memory, rank)
-        self._link = Link(_leave, self._wake_to_flush, landing_zone, memory)
+        device = Cpu() if start.gpu is None else Cuda(start.gpu)
+        self._start = start
+        self._frames_sent = frames_sent
+        shared_memory = None if memory is None else map_shared(memory, rank)
+        self._link = Link(_leave, self._wake_to_flush, landing_zone, shared_memory)
         self._backed_up, self._signal_backed_up = os.pipe()
         os.set_blocking(self._signal_backed_up, False)
-        self._output = Output(os.path.join(settings.directory, str(rank)), self._reply)
-        groups = Groups(rank, device, settings.directory)
+        self._output = Output(outputs, self._reply)
+        groups = Groups(rank, device, start.host, self._reply)
         forward = self._output.forward
-        shared = Shared(
-            rank, settings.size, device, groups, self._reply, forward, settings.stall_after
-        )
+        shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         runner.install(shared.board)
         preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(shared)
 
     def run(self) -> None:
-        self._link.dial(self._settings.address)
-        self._reply(Hello(versions()))
+        self._link.dial(self._start.address, self._start.secret)
+        self._reply(Hello())
         try:
             self._serve()
         except Exception:
-            self._reply(Crashed(traceback.format_exc()))
+            self._reply(Crashed.by_exception())
             signal.pause()  # until the controller has read that, and ends us
 
     def _reply(self, reply: Reply | Event) -> None:
@@ -94,9 +83,10 @@ class Process:
         while True:
             now = time.monotonic()
             if now >= next_heartbeat:
-                next_heartbeat = now + self._settings.heartbeat
+                next_heartbeat = now + self._start.heartbeat
                 self._output.forward(flush=False)
                 self._worker.report_progress()
+                self._frames_sent[0] = link.frames_sent
                 self._worker.inspector.tick()
                 if opaque.wants_collection:
                     opaque.wants_collection = False

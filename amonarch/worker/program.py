@@ -71,7 +71,7 @@ class Program:
         self.fixed: dict[int, Any] = {}
         self.captures: dict[int, int] = {}
         self.arguments: dict[int, int] = {}
-        self.replays = 0
+        self.replays = self.era = 0
         #: The generated function, and the steps with an input that is not floating point.
         self.generated: Any = None
         self.integer_steps: set[int] = set()

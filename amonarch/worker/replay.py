@@ -35,6 +35,11 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
         context.step, context.origin = step.number, step.origin
         execute(context, values, step.bound(parameters))
 
+    if spec.backend:
+        # Fused code rounds otherwise, so all ranks interpret again while a new worker must.
+        era = context.shared.groups.era(range(context.shared.size), context.epoch)
+        if era != program.era:
+            program.era, program.replays = era, 0
     context.replay, context.first_failure = command.serial, None
     try:
         start = 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import queue
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -77,7 +76,7 @@ class Stream:
                 while True:
                     jobs.get()()
             except BaseException:
-                self._shared.reply(Crashed(traceback.format_exc()))
+                self._shared.reply(Crashed.by_exception())
 
         thread = threading.Thread(target=serve, name=name, daemon=True)
         thread.start()

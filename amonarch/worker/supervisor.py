@@ -1,119 +1,123 @@
-"""Imports torch once, forks a local mesh's workers, and ends them when the controller goes.
+"""Imports torch once, forks workers when the controller says so, and ends them when it goes.
 
-It reports their ids and exits as JSON lines on stdout. It must never open a socket of nng's or
-touch CUDA: neither survives a fork.
+It must never open a socket of nng's or touch CUDA: neither survives a fork.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
-import json
 import os
 import select
 import shutil
 import signal
+import socket
 import sys
 import traceback
 from typing import Any, NoReturn
 
-import numpy
+from amonarch.protocol import supervision
+from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started
+from amonarch.transport.access import format_address
+from amonarch.worker.children import Child
 
-from amonarch.worker.process import Process, Settings
-
-_PR_SET_PDEATHSIG = 1
 _PARENT_CHECK = 0.25
 
 
-class Supervisor:
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
-        self._ranks: dict[int, int] = {}
+class Line:
+    """The supervisor's end of its connection to the controller. Raises `OSError` once it is cut."""
 
-    def run(self) -> NoReturn:
-        child_exited, signal_fd = os.pipe()
-        os.set_blocking(signal_fd, False)
-        signal.set_wakeup_fd(signal_fd)
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._unread = b""
+
+    def send(self, *reports: supervision.Report) -> None:
+        self.connection.sendall(b"".join(map(supervision.to_line, reports)))
+
+    @property
+    def has_order(self) -> bool:
+        return b"\n" in self._unread
+
+    def receive(self) -> Any:
+        while not self.has_order:
+            if not (data := self.connection.recv(1 << 16)):
+                raise ConnectionResetError("the connection was closed")
+            self._unread += data
+        line, _, self._unread = self._unread.partition(b"\n")
+        return supervision.from_line(line)
+
+
+class Supervisor:
+    """`memory` holds the shared rings of a local mesh, and `parent` is its controller."""
+
+    def __init__(self, line: Line, memory: int | None = None, parent: int | None = None) -> None:
+        self._line = line
+        self._memory = memory
+        self._parent = parent
+        self._children: list[Child] = []
+
+    def run(self) -> Leave:
+        """Until the controller says to leave, or is gone: then it raises `OSError`."""
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
         gc.freeze()  # or each worker's collector would copy the pages that they share
         try:
-            for rank in range(self._config["size"]):
-                self._start(rank)
-            # A child of the controller may hold stdin open, so the parent is watched as well.
-            while os.getppid() == self._config["controller"]:
-                ready, _, _ = select.select([0, child_exited], [], [], _PARENT_CHECK)
-                if 0 in ready:
-                    break
-                if ready:
-                    os.read(child_exited, 4096)
-                self._reap()
-        except Exception:
-            traceback.print_exc()
+            # A child of the controller may hold the line open, so the parent is watched as well.
+            while self._parent in (None, os.getppid()):
+                line = self._line
+                patience = 0 if line.has_order else _PARENT_CHECK
+                ready, _, _ = select.select([line.connection.fileno(), woken], [], [], patience)
+                if woken in ready:
+                    os.read(woken, 4096)
+                    self._reap()
+                if line.has_order or line.connection.fileno() in ready:
+                    order = line.receive()
+                    if isinstance(order, Leave):
+                        return order
+                    self._obey(order)
+            raise ConnectionResetError("the controller has exited")
         finally:
-            for pid in self._ranks:
-                _kill(pid)
-            for pid in self._ranks:
-                os.waitpid(pid, 0)
-            shutil.rmtree(self._config["directory"], ignore_errors=True)
-            os._exit(0)
+            for child in self._children:
+                child.kill()
+            for child in self._children:
+                child.bury()
 
-    def _start(self, rank: int) -> None:
-        supervisor = os.getpid()
-        pid = os.fork()
-        if pid == 0:
-            self._become_worker(rank, supervisor)
-        os.setpgid(pid, pid)
-        self._ranks[pid] = rank
-        _report(rank=rank, pid=pid)
+    def _obey(self, order: Start | End | Ping) -> None:
+        match order:
+            case Start():
+                if order.secret:  # by the way that the line took, which may be a tunnel or a NAT
+                    host = self._line.connection.getpeername()[0]
+                    order = order._replace(address=format_address(host, int(order.address)))
+                inherited = [self._line.connection.fileno()]
+                inherited += [fd for child in self._children for fd in child.descriptors]
+                self._children.append(child := Child(order, self._memory, inherited))
+                self._line.send(Started(order.rank, order.serial, child.pid))
+            case End():
+                for child in self._children:
+                    if child.start.rank == order.rank:
+                        child.kill()
+            case Ping():
+                self._line.send(*(child.vitals() for child in self._children), Pong())
 
     def _reap(self) -> None:
-        while self._ranks:
-            # Left unreaped at first, so that its id is not reused before its group is killed.
-            exited = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if exited is None:
-                return
-            _kill(exited.si_pid)
-            _, status = os.waitpid(exited.si_pid, 0)
-            _report(rank=self._ranks.pop(exited.si_pid), code=os.waitstatus_to_exitcode(status))
-
-    def _become_worker(self, rank: int, supervisor: int) -> NoReturn:
-        config = self._config
-        try:
-            os.setpgid(0, 0)
-            if sys.platform == "linux":
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() != supervisor:
-                os._exit(1)
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            prefix = os.path.join(config["directory"], str(rank))
-            _redirect(0, os.devnull, os.O_RDONLY)
-            _redirect(1, f"{prefix}.stdout", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            _redirect(2, f"{prefix}.stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-            sys.stdout.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
-            numpy.random.seed()
-            names = ("size", "directory", "device", "threads", "heartbeat", "memory", "stall_after")
-            shared = {name: config[name] for name in names}
-            Process(Settings(rank, address=config["addresses"][rank], **shared)).run()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+        for child in [child for child in self._children if child.has_exited()]:
+            self._children.remove(child)
+            output = child.last_output()
+            self._line.send(Ended(child.start.rank, child.start.serial, child.bury(), output))
 
 
-def _redirect(descriptor: int, path: str, flags: int) -> None:
-    opened = os.open(path, flags, 0o600)
-    os.dup2(opened, descriptor)
-    os.close(opened)
-
-
-def _kill(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def _report(**event: int) -> None:
-    os.write(1, b"\n" + json.dumps(event).encode() + b"\n")
+def supervise_local_mesh(config: dict[str, Any]) -> NoReturn:
+    line = Line(socket.socket(fileno=config["line"]))
+    try:
+        with contextlib.suppress(ConnectionError):
+            Supervisor(line, config["memory"], config["controller"]).run()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        shutil.rmtree(config["directory"], ignore_errors=True)
+        os._exit(0)

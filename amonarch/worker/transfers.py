@@ -114,6 +114,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
                 failures = pickle.loads(causes.numpy().tobytes())
             if len(parcel.direct):
                 direct.broadcast(parcel.direct, on_device=True)
+                direct.vouch()
         except Exception as error:
             cause = _give_up(context, link, error)
             return [context.poison.filler(meta, cause) for meta in metas]

@@ -18,11 +18,14 @@ from amonarch.protocol.commands import (
     Exit,
     Message,
     PeerLost,
+    Replaced,
+    Restore,
 )
-from amonarch.protocol.replies import Answer, Drained, Progress
+from amonarch.protocol.replies import Answer, Drained, Posted, Progress
 from amonarch.worker import pipes
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
+from amonarch.worker.restoring import restore
 from amonarch.worker.stream import Stream
 
 # An eighth of the controller's window: often enough to keep it open, and rare enough to be free.
@@ -57,6 +60,12 @@ class Worker:
                 shared.groups.peer_lost(message.failure)
             case AbortGroup():
                 shared.groups.abort(message)
+            case Posted():
+                shared.groups.board.received(message)
+            case Replaced():
+                shared.groups.replaced(message)
+            case Restore():
+                restore(shared, message)
             case Exit():
                 self._after_streams(self._drained, None)
             case _:

@@ -136,6 +136,7 @@ class Recording:
         if on_several_meshes:
             ranks = tuple(sorted({rank for lane in lanes for rank in lane.ranks}))
         streams = list(dict.fromkeys(lane.stream for lane in lanes))
+        definitions = [r for r in script.outside.values() if r.id not in self._captured]
         for index, stream in enumerate(streams):
             part = self._part(controller.lane(ranks, stream))
             ref = part.definition = Ref(controller.new_id(), part.lane.pending.append, None)
@@ -152,13 +153,13 @@ class Recording:
                 ranks=tuple(ranks) if on_several_meshes else None,
                 backend=backend,
             )
-            controller.submit([Entry(part.lane, Define((ref.id,), spec), caller())])
+            controller.define(ref, Entry(part.lane, Define((ref.id,), spec), caller()), definitions)
             lines = script.lines(stream)
             for start in range(0, len(lines), CHUNK_COMMANDS):
                 chunk = lines[start : start + CHUNK_COMMANDS]
                 data = sum(x.command.meta.nbytes for x in chunk if isinstance(x.command, Upload))
                 extend = Extend((ref.id,), chunk)
-                controller.submit([Entry(part.lane, extend, caller(), data + 64 * len(chunk))])
+                controller.define(ref, Entry(part.lane, extend, caller(), data + 64 * len(chunk)))
             self._parts.append(part)
 
     def _part(self, lane: Lane) -> _Part:

@@ -18,9 +18,13 @@ from typing import Any
 import pynng
 from pynng import ffi, lib
 
+from amonarch.transport.access import format_address
+
 # Small enough to stay in cache and to be reused by malloc; whole messages are 7 times slower.
 CHUNK_BYTES = 512 * 1024
 _QUEUED_FRAMES = 64
+# Only a list of attachments' lengths can make a frame longer than a chunk.
+_LONGEST_FRAME = 16 << 20
 
 # On one machine, chunks cross in a ring of shared slots, which saves three copies of each.
 _SLOTS = 3
@@ -81,6 +85,8 @@ class Link:
         self._free_slots = _SLOTS
         self._receipts_owed = 0
         self._peer: int | None = None
+        self._tls: Any = None
+        self._opened = False
         self._closed = False
         self._lock = threading.Lock()
         self._unsent: deque[bytes | memoryview] = deque()
@@ -90,7 +96,9 @@ class Link:
         self._unfilled: deque[memoryview] = deque()
         self._frame = ffi.new("nng_msg **")
         self._socket = pynng.Pair0(
-            recv_buffer_size=_QUEUED_FRAMES, send_buffer_size=_QUEUED_FRAMES, recv_max_size=0
+            recv_buffer_size=_QUEUED_FRAMES,
+            send_buffer_size=_QUEUED_FRAMES,
+            recv_max_size=_LONGEST_FRAME,
         )
         self._socket.add_pre_pipe_connect_cb(self._latch)
         self._socket.add_post_pipe_remove_cb(self._removed)
@@ -98,12 +106,38 @@ class Link:
         _links.add(self)
 
     def listen(self, address: str) -> None:
-        self._outgoing, self._incoming = self._rings()
+        """What was sent before now waits for the peer."""
         self._socket.listen(address)
+        self._open(*self._rings())
 
-    def dial(self, address: str) -> None:
-        self._incoming, self._outgoing = self._rings()
-        self._socket.dial(address, block=True)
+    def listen_secured(self, host: str, port: int, secret: str) -> int:
+        """The port, on which only a peer with `secret` gets through."""
+        self._secure(pynng.TLSConfig.MODE_SERVER, secret)
+        try:
+            self.listen(f"tls+tcp://{format_address(host, port)}")
+        except pynng.NNGException as error:
+            raise LinkError(f"cannot listen on port {port}: {error}") from None
+        return int(self._socket.listeners[-1].url.rpartition(":")[2])
+
+    def dial(self, address: str, secret: str = "") -> None:
+        if secret:
+            self._secure(pynng.TLSConfig.MODE_CLIENT, secret)
+        self._socket.dial(f"tls+tcp://{address}" if secret else address, block=True)
+        self._open(*self._rings()[::-1])
+
+    def _secure(self, mode: int, secret: str) -> None:
+        """With a shared key and no certificates, TLS can succeed only if both ends have it."""
+        if self._tls is None:
+            self._tls = pynng.TLSConfig(mode, server_name="amonarch")
+            key = bytes.fromhex(secret)
+            pynng.check_err(lib.nng_tls_config_psk(self._tls._tls_config, b"link", key, len(key)))
+            self._socket.tls_config = self._tls
+
+    def _open(self, outgoing: deque[memoryview], incoming: deque[memoryview]) -> None:
+        with self._lock:
+            self._outgoing, self._incoming, self._opened = outgoing, incoming, True
+            if not self._flush():
+                self._on_backed_up()
 
     def _rings(self) -> tuple[deque[memoryview], deque[memoryview]]:
         slots = [] if self._shared is None else list(_chunks(self._shared, _SLOT_BYTES))
@@ -150,7 +184,7 @@ class Link:
                 return False
             self._receipts_owed -= 1
         unsent = self._unsent
-        while unsent:
+        while unsent and self._opened:
             frame = unsent[0]
             if self._outgoing and isinstance(frame, memoryview):
                 if not self._free_slots:

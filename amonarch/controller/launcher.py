@@ -1,0 +1,44 @@
+"""What the controller needs of whatever starts its workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from amonarch.protocol.supervision import Vitals
+from amonarch.transport.link import Link
+
+
+class Launcher(Protocol):
+    """All but `shared_memory` are called on the controller's loop."""
+
+    #: Known once the workers have started.
+    device: str
+    #: Set by the controller. Takes a rank, and words such as "exited with code 1".
+    exited: Callable[[int, str], None]
+
+    def shared_memory(self, rank: int) -> memoryview | None:
+        """For the rank's link, if it runs on this machine."""
+
+    def start(self, rank: int, link: Link) -> None:
+        """Has `link` listen, and a new worker dial it."""
+
+    async def run(self) -> None:
+        """When cancelled, ends all workers."""
+
+    def vitals(self, rank: int) -> Vitals | None:
+        """`None` if nobody can speak for the worker."""
+
+    def end(self, rank: int) -> None: ...
+
+    def epitaph(self, rank: int, printed: str) -> str:
+        """Where the worker ran, and its last output, of which `printed` has arrived."""
+
+    def is_queued(self) -> bool:
+        """Whether a scheduler is holding the workers back, which no timeout counts."""
+
+    def awaited(self, ranks: Sequence[int]) -> Sequence[int]:
+        """Of the ranks that have not started, those that the others wait for."""
+
+    def absence(self, ranks: Sequence[int]) -> str:
+        """What to do about ranks that did not come."""

@@ -1,0 +1,251 @@
+"""Workers on any host, whose supervisors somebody else starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import secrets
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+
+import anyio
+import torch
+from anyio.abc import ByteStream
+
+from amonarch.launch import placement
+from amonarch.launch.door import Door
+from amonarch.launch.opening import Opening
+from amonarch.launch.options import Options
+from amonarch.launch.supervision import Line, Supervised
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.supervision import Admit, Ask, Join, Versions
+from amonarch.protocol.versions import versions
+from amonarch.transport.link import Link, LinkError
+
+_log = logging.getLogger("amonarch")
+_JOINING_PATIENCE = 60.0
+
+
+def listen_mesh(
+    address: str,
+    sizes: Mapping[str, int] | None = None,
+    /,
+    *,
+    key: str | bytes,
+    interface: str | None = None,
+    ports: Iterable[int] | None = None,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+    stall_after: float = 60.0,
+    lost_after: float = 30.0,
+    start_timeout: float = 600.0,
+    **dims: int,
+) -> Opening:
+    """A mesh over workers that are started with `amonarch worker --connect ADDRESS`.
+
+    They read `key` from `AMONARCH_KEY`. With port 0, the result's `address` tells the port.
+    Each worker's link takes one more port here, from `ports` if given. `interface` names the
+    network on which the workers reach each other. The rest is as for `local_mesh`.
+    """
+    options = Options(device, threads, stall_after, lost_after, start_timeout)
+    layout = layout_of(sizes, dims)
+    launcher = Listening(len(layout.ranks), options, address, key, interface, ports)
+    return Opening(layout, launcher, options, launcher.address)
+
+
+def layout_of(sizes: Mapping[str, int] | None, dims: Mapping[str, int]) -> Layout:
+    if not (sizes or dims):
+        raise ValueError("say how many workers to wait for, with dimensions such as dp=8")
+    return Layout.of({**(sizes or {}), **dims})
+
+
+@dataclasses.dataclass
+class _Guest:
+    """A supervisor that was let in. It keeps its `gpu` from one worker to the next."""
+
+    line: Line
+    join: Join
+    stay: anyio.CancelScope
+    gpu: int | None = None
+
+
+class Listening(Supervised):
+    def __init__(
+        self,
+        size: int,
+        options: Options,
+        address: str,
+        key: str | bytes,
+        interface: str | None,
+        ports: Iterable[int] | None,
+    ) -> None:
+        super().__init__(size, options)
+        if not isinstance(key, str | bytes) or not key:
+            raise ValueError("`key` must be a secret string; make one with secrets.token_hex()")
+        if interface is not None and not isinstance(interface, str):
+            raise TypeError(f"`interface` is a name such as 'eth0', not {interface!r}")
+        self.device = ""  # until all have joined
+        self.guests: dict[int, _Guest] = {}
+        self._interface = interface
+        self._ports = _checked_ports(ports, size)
+        path = [os.path.abspath(entry) for entry in sys.path]
+        self._admit = Admit(min(options.lost_after, 1e8), path, os.getcwd())
+        self._refusals: deque[str] = deque(maxlen=8)
+        self._door = Door(address, key)
+        self.address = self._door.address
+
+    def shared_memory(self, rank: int) -> None:
+        pass
+
+    def start(self, rank: int, link: Link) -> None:
+        # Each link has a secret of its own, so nothing from an earlier worker or mesh can enter.
+        secret = secrets.token_hex(32)
+        for _ in self._ports.copy():
+            self._ports.rotate(-1)
+            try:
+                port = link.listen_secured(self._door.host, self._ports[-1], secret)
+            except LinkError:
+                continue
+            self.post(rank, str(port), secret)
+            self._fill_vacancies()
+            return
+        self.post(rank, "")
+        self.exited(rank, f"found no free port among the {len(self._ports)} of `ports`,")
+
+    async def run(self) -> None:
+        await self._door.serve(self._receive, self._wrong_key)
+
+    def absence(self, ranks: Sequence[int]) -> str:
+        absent = [rank for rank in ranks if rank not in self.guests]
+        advice = [
+            f"Start each with `amonarch worker --connect {self.address} --rank N`, and the key "
+            "in AMONARCH_KEY; or raise start_timeout."
+            if absent
+            else "Their supervisors are here, so a firewall may be closing the links' `ports`."
+        ]
+        return "\n".join([*advice, *self._refusals])
+
+    def awaited(self, ranks: Sequence[int]) -> Sequence[int]:
+        return [rank for rank in ranks if rank not in self.guests] or ranks
+
+    async def _receive(self, stream: ByteStream) -> None:
+        line = Line(stream, self.options.lost_after)
+        with anyio.fail_after(_JOINING_PATIENCE):
+            greeting = await line.receive()
+            if not isinstance(greeting, Versions):
+                return
+            rank, refusal = greeting.rank, _mismatch(greeting.versions)
+            if refusal is None:
+                await line.send(Ask(self._interface))
+                join = await line.receive()
+                if not isinstance(join, Join):
+                    return
+                refusal = self._objection(rank, join)
+        if refusal is not None:
+            self._note(f"A worker for rank {rank} was refused: {refusal}")
+            await line.dismiss(refusal)
+            return
+        await self._host(rank, _Guest(line, join, anyio.CancelScope()))
+
+    async def _host(self, rank: int, guest: _Guest) -> None:
+        if rank in self.guests:  # which has no worker, and makes way
+            self.guests[rank].stay.cancel()
+        self.guests[rank] = guest
+        guest.line.order(self._admit)
+        try:
+            with guest.stay:
+                self._fill_vacancies()
+                await guest.line.attend(self.heard, until_silent=True)
+                silent = f"was silent for {self.options.lost_after:g} s (lost_after)"
+                how = silent if guest.line.is_silent else "lost its supervisor"
+                self._forget(rank, guest)
+                self.line_cut(guest.line, how)
+                return
+        except BaseException:
+            await guest.line.dismiss()
+            raise
+        await guest.line.dismiss()
+
+    def _forget(self, rank: int, guest: _Guest) -> None:
+        if self.guests.get(rank) is guest:
+            del self.guests[rank]
+
+    def _objection(self, rank: int, join: Join) -> str | None:
+        if type(rank) is not int or not 0 <= rank < self.size:
+            return f"the mesh has ranks 0 to {self.size - 1}; start {self.size} workers"
+        if rank in self.guests and not self.posts[rank].over:
+            holder = self.guests[rank].join
+            return (
+                f"pid {join.pid} on {join.host} asks for rank {rank}, which pid {holder.pid} on "
+                f"{holder.host} has; give each worker a rank of its own"
+            )
+        others = {r: guest for r, guest in self.guests.items() if r != rank}
+        if "cuda" in (self.device, self.options.device):
+            gpus = _assign_gpus({r: g.join for r, g in others.items()} | {rank: join}, others)
+            if None in gpus.values():
+                return (
+                    f"the mesh is on CUDA, and of the {len(join.gpus)} GPUs that it sees on "
+                    f"{join.host} none is free; start fewer workers there, or pass device='cpu'"
+                )
+        return placement.unreachable(join, {r: guest.join for r, guest in others.items()})
+
+    def _fill_vacancies(self) -> None:
+        """The first workers wait for each other, since their shares depend on who else comes."""
+        if not self.device and len(self.guests) < self.size:
+            return
+        joins = {rank: guest.join for rank, guest in self.guests.items()}
+        gpus = _assign_gpus(joins, self.guests)
+        possible = "cpu" if None in gpus.values() else "cuda"
+        self.device = self.device or str(self.options.device or possible)
+        for rank in self.vacant():
+            if guest := self.guests.get(rank):
+                guest.gpu = gpus[rank] if self.device == "cuda" else None
+                self.order_start(
+                    *(rank, guest.line, guest.join.host),
+                    local_rank=placement.local_rank(rank, joins),
+                    host=guest.join.address,
+                    gpu=guest.gpu,
+                    threads=self.options.threads or placement.threads(rank, joins),
+                )
+
+    def _wrong_key(self, peer: str) -> None:
+        self._note(f"A peer at {peer} was turned away, since it does not hold the key.")
+
+    def _note(self, refusal: str) -> None:
+        if refusal not in self._refusals:
+            self._refusals.append(refusal)
+            _log.warning("amonarch: %s", refusal)
+
+
+def _assign_gpus(joins: Mapping[int, Join], guests: Mapping[int, _Guest]) -> dict[int, int | None]:
+    gpus: dict[int, int | None] = {r: g.gpu for r, g in guests.items() if g.gpu is not None}
+    taken = {joins[rank].gpus[gpu] for rank, gpu in gpus.items() if gpu is not None}
+    for rank in sorted(joins.keys() - gpus.keys()):
+        gpu = gpus[rank] = placement.free_gpu(joins[rank], taken)
+        if gpu is not None:
+            taken.add(joins[rank].gpus[gpu])
+    return gpus
+
+
+def _mismatch(theirs: Mapping[str, str]) -> str | None:
+    differences = [
+        f"{name} {theirs.get(name)} and the controller {ours}"
+        for name, ours in versions().items()
+        if theirs.get(name) != ours
+    ]
+    if differences:
+        return f"it has {'; and '.join(differences)}. Install the same versions on both"
+    return None
+
+
+def _checked_ports(ports: Iterable[int] | None, size: int) -> deque[int]:
+    if ports is None:
+        return deque([0])
+    listed = list(ports) if isinstance(ports, Iterable) else [None]
+    if not all(type(port) is int and 0 < port < 65536 for port in listed):
+        raise ValueError(f"`ports` is a range of ports, such as range(29601, 29700), not {ports!r}")
+    if len(set(listed)) < size:
+        raise ValueError(f"{size} workers need {size} ports, and `ports` has {len(set(listed))}")
+    return deque(listed)  # type: ignore[arg-type]

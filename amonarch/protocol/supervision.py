@@ -1,0 +1,122 @@
+"""What a controller and a supervisor say to each other: JSON, one message a line.
+
+A supervisor forks workers, and speaks for them when they cannot: when they are dead, stopped, or
+too busy to say anything. A `serial` tells a rank's worker from those that it replaced.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple, get_args
+
+LONGEST_LINE = 1 << 22
+
+
+class Versions(NamedTuple):
+    """A remote supervisor's first words. Like `Leave`, they must read the same in every release."""
+
+    rank: int
+    versions: dict[str, str]
+
+
+class Join(NamedTuple):
+    """`address` is where other workers reach this one, and `gpus` has its devices' UUIDs."""
+
+    host: str
+    pid: int
+    address: str
+    local_rank: int | None
+    gpus: list[str]
+    cores: list[int]
+
+
+class Started(NamedTuple):
+    rank: int
+    serial: int
+    pid: int
+
+
+class Ended(NamedTuple):
+    rank: int
+    serial: int
+    code: int
+    output: str
+
+
+class Vitals(NamedTuple):
+    """`frames_sent` is as of the worker's last heartbeat. `output` is given if it is stopped."""
+
+    rank: int
+    serial: int
+    frames_sent: int
+    stopped: bool
+    output: str
+
+
+class Pong(NamedTuple):
+    """Follows the `Vitals` of each worker."""
+
+
+class Ask(NamedTuple):
+    """For the `Join` of a supervisor whose versions are right."""
+
+    interface: str | None
+
+
+class Admit(NamedTuple):
+    lost_after: float
+    path: list[str]
+    directory: str
+
+
+class Start(NamedTuple):
+    """All that a worker is told before it dials. Its groups use the IP address `host`.
+
+    With a `secret`, `address` is only a port, on the host at the other end of the line.
+    """
+
+    rank: int
+    serial: int
+    size: int
+    local_rank: int
+    address: str
+    secret: str
+    host: str
+    gpu: int | None
+    threads: int
+    heartbeat: float
+    stall_after: float
+
+
+class End(NamedTuple):
+    rank: int
+
+
+class Ping(NamedTuple):
+    pass
+
+
+class Leave(NamedTuple):
+    """With a `refusal`, the supervisor was not wanted."""
+
+    refusal: str = ""
+
+
+Report = Versions | Join | Started | Ended | Vitals | Pong
+Order = Ask | Admit | Start | End | Ping | Leave
+
+_KINDS = {kind.__name__: kind for kind in get_args(Report | Order)}
+
+
+def to_line(message: Report | Order) -> bytes:
+    return json.dumps([type(message).__name__, *message]).encode() + b"\n"
+
+
+def from_line(line: bytes) -> Report | Order:
+    """Raises `ValueError` if it is no message."""
+    try:
+        kind, *fields = json.loads(line)
+        message: Report | Order = _KINDS[kind](*fields)
+    except (KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"{line[:80]!r} is not a message of amonarch's") from error
+    return message

@@ -1,0 +1,67 @@
+"""Tells replacement workers which values the program still holds.
+
+Keeping a list of them would cost every op, so they are looked up when a worker is replaced.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator, Sequence
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.outbox import Lane
+from amonarch.controller.refs import Ref, Storage
+from amonarch.protocol.commands import LostView, Restore
+from amonarch.protocol.replies import Failure
+from amonarch.tensors.issue import forget_constant
+from amonarch.tensors.place import Signature
+
+
+def inventories(controller: Controller, losses: Sequence[Failure]) -> Iterator[Restore]:
+    """One for each lost worker."""
+    held = _live_refs(controller.lanes())
+    for failure in losses:
+        refs = (ref for lane, some in held.items() if failure.rank in lane.ranks for ref in some)
+        yield _inventory(failure, refs)
+
+
+def _live_refs(lanes: Sequence[Lane]) -> dict[Lane, list[Ref]]:
+    """A ref belongs to the lane that its delete will go to. One of an open block has none yet."""
+    by_queue = {id(lane.pending): lane for lane in lanes}
+    held: dict[Lane, list[Ref]] = {}
+    gc.unfreeze()  # frozen objects are not searched
+    for ref in gc.get_referrers(Ref):
+        if type(ref) is Ref and hasattr(ref, "storage"):
+            lane = by_queue.get(id(getattr(ref.release, "__self__", None)))
+            if lane is not None and not _is_deleted(ref.storage):
+                held.setdefault(lane, []).append(ref)
+    return held
+
+
+def _is_deleted(storage: Storage | None) -> bool:
+    if storage is None or not storage.dropped:
+        return False
+    return not (storage.readers or storage.capture or (storage.loan and storage.loan.saved))
+
+
+def _inventory(failure: Failure, refs: Iterator[Ref]) -> Restore:
+    storages: dict[object, list[LostView]] = {}
+    objects, loans = [], {}
+    for ref in refs:
+        meta = ref.signature.meta if isinstance(ref.signature, Signature) else None
+        if meta is None:
+            objects.append(ref.id)
+            continue
+        forget_constant(ref)
+        view = LostView(ref.id, meta, getattr(ref, "offset", 0))
+        storages.setdefault(_owners_storage(ref.storage) or ref.id, []).append(view)
+        for loan in ref.storage.loans if ref.storage else ():
+            if loan.owned is ref:
+                loans[loan] = (loan.offer.id, loan.end.id, ref.id, loan.uses)
+    return Restore(failure, list(storages.values()), objects, list(loans.values()))
+
+
+def _owners_storage(storage: Storage | None) -> Storage | None:
+    while storage and storage.loan and storage.loan.owned:
+        storage = storage.loan.owned.storage
+    return storage

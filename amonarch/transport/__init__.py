@@ -1,0 +1,1 @@
+"""Bytes between processes, and who may send them."""
