@@ -32,7 +32,7 @@ class PretendGpu:
         self.ops, self.devices = [], set()
         self.replies = queue.SimpleQueue()
         device = Cpu()
-        groups = Groups(0, device, str(directory))
+        groups = Groups(0, device, "127.0.0.1", self._reply)
         self.worker = Worker(Shared(0, 1, device, groups, self._reply, lambda **_: None))
         threading.Thread(target=self._deliver, daemon=True).start()
 

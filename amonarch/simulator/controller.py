@@ -187,9 +187,8 @@ class _NoWorkers:
     def work_pending(self) -> None:
         pass
 
-    def restart(self) -> Future[None]:
-        self._controller.check_open()
-        return combine([], lambda _: None)
+    def replace(self, rank: int) -> None:
+        raise AssertionError("a simulated worker is never lost")
 
     def stop(self, *, drain: bool) -> Future[None]:
         self._controller.refuse_more(_CLOSED)

@@ -54,6 +54,9 @@ class _NoNetwork:
     def work_pending(self) -> None:
         pass
 
+    def replace(self, rank: int) -> None:
+        raise AssertionError("there is no worker to lose")
+
     def stop(self, *, drain: bool) -> NoReturn:
         raise UsageError("the mesh of mock_cuda() has no workers to stop; leave its block instead")
 
