@@ -43,6 +43,7 @@ from amonarch.tensors.coalescing import coalescing
 from amonarch.tensors.collectives import reduce, reduce_
 from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
 from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.tensors.mock_cuda import mock_cuda
 from amonarch.tensors.pipes import Pipe, create_pipe, remote_generator
 from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.recording.compiled import Compiled, compile
@@ -111,6 +112,7 @@ __all__ = [
     "load",
     "load_ipython_extension",
     "local_mesh",
+    "mock_cuda",
     "no_mesh",
     "ready",
     "reduce",

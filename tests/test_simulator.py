@@ -252,7 +252,7 @@ def test_a_replay_has_the_time_and_memory_of_the_eager_run():
 
 
 def test_a_thousand_ranks_that_do_the_same_work_are_one_cohort():
-    sim = Simulator(dp=128, tp=8, device="cpu")
+    sim = Simulator(dp=128, tp=8)
     model = amonarch.distribute(nn.Linear(4, 4), sim.mesh)
     batch = amonarch.distribute(torch.ones(128, 4), sim.mesh, {"dp": 0})
     model(batch).reduce("tp").sum().backward()
@@ -291,10 +291,10 @@ def test_cohorts_give_what_simulating_each_rank_does(seed, monkeypatch):
 
 
 def test_a_workload_pickles_and_is_timed_again_on_other_hardware():
-    sim = Simulator(dp=16, hardware="a100", device="cpu")
+    sim = Simulator(dp=16, hardware="a100")
     assert (sim.report().time, sim.report().ranks[3].peak_memory) == (0, 0)
     with sim.mesh.activate():
-        x = torch.ones(4096, 4096, dtype=torch.bfloat16)
+        x = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
         (x @ x).reduce("dp")
         before = sim.report()
         workload = pickle.loads(pickle.dumps(sim.workload()))

@@ -10,6 +10,7 @@ import amonarch
 from amonarch import Hardware, Simulator
 
 T_FORWARD, T_BACKWARD = 0.003, 0.007
+HALF = {"dtype": torch.float16, "device": "cuda"}
 
 
 def same_shape(x):
@@ -40,7 +41,7 @@ def run_pipeline(mesh, order, microbatches):
                 with stages[at].activate():
                     x = inbox[way].popleft()
                     if way == FORWARD:
-                        saved[at].append(torch.empty(1 << 20, dtype=torch.uint8))
+                        saved[at].append(torch.empty(1 << 20, dtype=torch.uint8, device="cuda"))
                         y = forward(torch.empty(1) if x is None else x)
                     else:
                         y = backward(x)
@@ -56,7 +57,7 @@ def run_pipeline(mesh, order, microbatches):
 @pytest.mark.parametrize("order", [gpipe, schedule], ids=["GPipe", "1F1B"])
 @pytest.mark.parametrize(("p", "m"), [(1, 3), (2, 2), (4, 8), (5, 3)])
 def test_a_pipeline_with_free_links_has_the_known_bubble(order, p, m):
-    sim = Simulator(pp=p, dp=2, hardware=Hardware(), device="cpu")
+    sim = Simulator(pp=p, dp=2, hardware=Hardware())
     run_pipeline(sim.mesh, order, m)
     report = sim.report()
     assert report.time == pytest.approx((m + p - 1) * (T_FORWARD + T_BACKWARD), rel=1e-12)
@@ -80,9 +81,9 @@ def test_a_pipeline_with_free_links_has_the_known_bubble(order, p, m):
 )
 def test_collectives_take_the_rings_time(n, collective, laps):
     bandwidth, latency = 50e9, 3e-6
-    sim = Simulator(dp=n, hardware=Hardware(link_bandwidth=bandwidth), device="cpu")
+    sim = Simulator(dp=n, hardware=Hardware(link_bandwidth=bandwidth))
     with sim.mesh.activate():
-        x = torch.ones(n, (1 << 26) // n)
+        x = torch.ones(n, (1 << 26) // n, device="cuda")
         collective(x)
     moving = laps * (n - 1) / n * (4 << 26) / bandwidth
     assert sim.report().time == pytest.approx(moving, rel=1e-12)
@@ -94,9 +95,9 @@ def test_collectives_take_the_rings_time(n, collective, laps):
 def test_zero_holds_what_its_paper_says(stage, gigabytes):
     """One step of mixed-precision Adam, on 7.5 billion parameters in 3 layers."""
     ranks, width = 64, 50_000
-    sim = Simulator(dp=ranks, device="cpu")
+    sim = Simulator(dp=ranks)
     with sim.mesh.activate():
-        rows = [torch.randn(width * width // ranks, dtype=torch.float16) for _ in range(3)]
+        rows = [torch.randn(width * width // ranks, **HALF) for _ in range(3)]
         masters = [row.float() for row in rows]
         optimizer = torch.optim.Adam(masters)
         whole = lambda row: row.reduce("dp", "stack").view(width, width)  # noqa: E731
@@ -105,7 +106,7 @@ def test_zero_holds_what_its_paper_says(stage, gigabytes):
         grads = []
         for kept, master in zip(weights, masters, strict=True):
             weight = (whole(kept) if stage == 3 else kept.detach()).requires_grad_()
-            (torch.ones(1, width, dtype=torch.float16) @ weight).sum().backward()
+            (torch.ones(1, width, **HALF) @ weight).sum().backward()
             own = weight.grad.view(ranks, -1).reduce("dp", "avg", scatter=True)
             grads.append(weight.grad if stage == 1 else own)
             master.grad = own.float()

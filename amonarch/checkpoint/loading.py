@@ -11,7 +11,8 @@ from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import CheckpointError, Entry, Manifest
-from amonarch.checkpoint.targets import match
+from amonarch.checkpoint.targets import match, tensors_in
+from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine
 from amonarch.errors import UsageError
 from amonarch.protocol.metadata import Meta
@@ -41,13 +42,14 @@ def load(
         )
     path = os.path.realpath(os.fsdecode(directory))
     with pending.issuing, torch.no_grad():
-        manifest, commit = _latest(path)
+        unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
+        manifest, commit = (unwritten, None) if unwritten else _latest(path)
         targets = {} if into is None else match(into, manifest, may_add=mesh is not None)
         places = _places(manifest, targets, mesh or scope.get_active_mesh())
         reads = _plan(manifest, places)
         meshes = [place.mesh for place in places.values()]
         one_controller(meshes + ([] if commit is None else [place_of(commit).mesh]), "load()")
-        if commit is None:
+        if commit is None and unwritten is None:
             for (place, saved), entries in reads.items():
                 for name in dict.fromkeys(manifest.files(saved, place.layout)):
                     shards.check(path, f"{manifest.folder}/{name}", entries)
@@ -56,6 +58,14 @@ def load(
         tree = values.decode(manifest.tree, filler.tensor)
         awaited = [t for t in (*filler.done.values(), commit) if isinstance(t, Handle)]
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
+
+
+def _likely_controller(mesh: DeviceMesh | None, into: Any) -> Controller | None:
+    for target in tensors_in(into):
+        if isinstance(target, Handle):
+            return place_of(target).controller
+    mesh = mesh or scope.get_active_mesh()
+    return None if mesh is None else mesh._world.controller
 
 
 def _latest(directory: str) -> tuple[Manifest, Handle | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,8 +35,17 @@ issuing = threading.RLock()
 # which must not wait for `issuing`, so each access is a single operation on the dict.
 _under_way: dict[object, Pending] = {}
 
+#: A simulated save writes nothing, so it is remembered for that simulator's loads.
+_simulated: weakref.WeakKeyDictionary[Controller, dict[str, Manifest]] = weakref.WeakKeyDictionary()
+
+
+def simulated_save(directory: str, controller: Controller | None) -> Manifest | None:
+    return None if controller is None else _simulated.get(controller, {}).get(directory)
+
 
 def add(pending: Pending) -> None:
+    if pending.manifest is not None and pending.controller.simulated:
+        _simulated.setdefault(pending.controller, {})[pending.directory] = pending.manifest
     key = object()
 
     def finished() -> None:

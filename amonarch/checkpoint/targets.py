@@ -51,6 +51,12 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> dict[Path, torch.Tens
     return targets
 
 
+def tensors_in(into: Any) -> list[torch.Tensor]:
+    targets: dict[Path, torch.Tensor] = {}
+    _collect(into, (), targets, set())
+    return list(targets.values())
+
+
 def _collect(value: Any, path: Path, targets: dict[Path, torch.Tensor], empty: set[Path]) -> None:
     check_depth(path, "into")
     if isinstance(value, torch.Tensor):

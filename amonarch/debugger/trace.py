@@ -9,7 +9,7 @@ import json
 import linecache
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from amonarch.controller.controller import Controller
@@ -101,16 +101,15 @@ class Trace:
             self._ended = time.time_ns()
 
     def _write(self, recorded: dict[int, Any]) -> None:
-        with open(self._path, "w") as file:
-            file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-            for position, event in enumerate(self._events(recorded)):
-                file.write(f"{',' if position else ''}\n{json.dumps(event)}")
-            file.write("\n]}\n")
+        if recorded and self._controller.simulated:  # whose answer gives the events of any ranks
+            write_events(self._path, recorded[self._ranks[0]](self._ranks))
+        else:
+            write_events(self._path, self._events(recorded))
 
     def _events(self, recorded: dict[int, Any]) -> Iterator[dict[str, Any]]:
-        source = functools.cache(_source)
-        yield _name("process", 0, 0, "controller")
-        yield _name("thread", 0, 0, "program")
+        source = functools.cache(source_of)
+        yield name_event("process", 0, 0, "controller")
+        yield name_event("thread", 0, 0, "program")
         yield self._slice(0, 0, "traced block", self._began, self._ended, source(self._site))
         for start, end, count, site in self._flushes:
             yield self._slice(0, 0, "send", start, end, source(site) | {"commands": count})
@@ -119,7 +118,7 @@ class Trace:
             row = next((at for at, then in enumerate(busy_until) if then <= start), len(busy_until))
             if row == len(busy_until):
                 busy_until.append(end)
-                yield _name("thread", 0, row + 1, "waits")
+                yield name_event("thread", 0, row + 1, "waits")
             busy_until[row] = end
             yield self._slice(0, row + 1, "wait", start, end, source(self._site_of(ident)))
         for rank in self._ranks:
@@ -127,12 +126,12 @@ class Trace:
             label = f"rank {rank} ({self._controller.coords_of(rank)})"
             label += f", last {left_out} commands left out" if left_out else ""
             pid = rank + 1
-            yield _name("process", pid, 0, label)
+            yield name_event("process", pid, 0, label)
             streams = dict.fromkeys(["main", *(each.stream for each in slices)])
             # Perfetto takes thread ids to be unique across processes.
             tids = {stream: (pid << 16) + at for at, stream in enumerate(streams)}
             for stream, tid in tids.items():
-                yield _name("thread", pid, tid, f"stream {stream}")
+                yield name_event("thread", pid, tid, f"stream {stream}")
             for each in sorted(slices, key=lambda each: (each.start, -each.end)):
                 args = source(each.origin or self._site_of(each.ident)) | {"ident": each.ident}
                 yield self._slice(pid, tids[each.stream], each.name, each.start, each.end, args)
@@ -149,11 +148,19 @@ class Trace:
         return {"ph": "X", "pid": pid, "tid": tid, "name": name, **times, "args": args}
 
 
-def _name(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+def write_events(path: str | os.PathLike[str], events: Iterable[dict[str, Any]]) -> None:
+    with open(path, "w") as file:
+        file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+        for position, event in enumerate(events):
+            file.write(f"{',' if position else ''}\n{json.dumps(event)}")
+        file.write("\n]}\n")
+
+
+def name_event(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "pid": pid, "tid": tid, "name": f"{kind}_name", "args": {"name": name}}
 
 
-def _source(where: Site | Origin) -> dict[str, Any]:
+def source_of(where: Site | Origin) -> dict[str, Any]:
     if len(where) == 2:
         where = origin_of(where)
     if not where:

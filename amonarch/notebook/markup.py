@@ -8,6 +8,8 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
+from amonarch.simulator.table import bytes_text as bytes_text
+
 MUTED = "opacity:.7"
 ALARM = "color:#e5383b;font-weight:600"
 BOX = "border:1px solid rgba(128,128,128,.4);border-radius:6px;padding:6px 10px"
@@ -52,11 +54,3 @@ def grid(columns: int, items: Iterable[Html]) -> Html:
 
 def coords_text(coords: dict[str, int]) -> str:
     return ", ".join(f"{name}={at}" for name, at in coords.items())
-
-
-def bytes_text(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
-            break
-        count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

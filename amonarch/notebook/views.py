@@ -21,6 +21,8 @@ from amonarch.notebook.markup import (
     table,
     tag,
 )
+from amonarch.notebook.simulation import report_view
+from amonarch.simulator.report import Report
 from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.tensors.place import local, meta_of
 from amonarch.tensors.tensor import Tensor
@@ -37,6 +39,7 @@ def attach() -> None:
         DeviceMesh: mesh_view,
         Tensor: tensor_view,
         Future: future_view,
+        Report: report_view,
         MeshStatus: status_view,
         RankStatus: lambda rank: status_view([rank]),
     }

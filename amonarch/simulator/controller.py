@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
 import anyio.lowlevel
@@ -20,8 +20,10 @@ from amonarch.protocol import debugging
 from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Answer
+from amonarch.simulator import perfetto
 from amonarch.simulator.answers import answer_fetch, statuses
 from amonarch.simulator.handlers import execute
+from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.machine import Issued, Machine
 from amonarch.simulator.ordering import AWAITS, Ordering
 from amonarch.simulator.record import Record, Tables
@@ -47,22 +49,26 @@ class _Answered(Future[T]):
 class SimulatedController(Controller):
     simulated = True
 
-    def __init__(self, layout: Layout, device: str, placeholder: float | None) -> None:
+    def __init__(
+        self, layout: Layout, device: str, hardware: Hardware, placeholder: float | None
+    ) -> None:
         super().__init__(layout, _NoWorkers(self))
         self.machine = Machine(Tables(), Record(), device)
+        self.hardware = hardware
         self._placeholder = placeholder
         self._ordering = Ordering(self.machine, layout, self._run)
         # One queue for all lanes, so that each delete keeps its place in the program.
         self._queue: deque[Any] = deque()
+        self._lanes: dict[tuple[Sequence[int], str], Lane] = {}
         self._lane_numbers: dict[Lane, int] = {}
         self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
         self._fetched: dict[int, tuple[int, Any]] = {}
         self._draining = False
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
-        lane = super().lane(ranks, stream)
+        lane = Lane(ranks, stream)
         lane.pending = self._queue
-        return lane
+        return self._lanes.setdefault((ranks, stream), lane)
 
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
         self.check_open()
@@ -170,6 +176,7 @@ class _NoWorkers:
 
     def __init__(self, controller: SimulatedController) -> None:
         self._controller = controller
+        self._traced_since = 0
 
     def send(self, ranks: Sequence[int], message: Message) -> None:
         controller = self._controller
@@ -181,8 +188,16 @@ class _NoWorkers:
             answers = statuses(controller.machine, ranks)
         elif isinstance(message, debugging.AskActivity):
             answers = [[] for _ in ranks]
+        elif isinstance(message, debugging.StartTrace):
+            self._traced_since = controller.machine.record.task_count
+        elif isinstance(message, debugging.StopTrace):
+            answers = [self._trace] * len(ranks)
         for rank, answer in zip(ranks, answers, strict=True):
             controller.received(rank, Answer(ident, answer))
+
+    def _trace(self, ranks: Sequence[int]) -> Iterator[perfetto.Event]:
+        report = self._controller.workload().report(self._controller.hardware)
+        return perfetto.events(report, ranks, self._traced_since)
 
     def work_pending(self) -> None:
         pass

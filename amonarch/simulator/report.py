@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import linecache
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy
 
 from amonarch.controller.merging import label
-from amonarch.simulator import table
+from amonarch.debugger.trace import write_events
+from amonarch.simulator import perfetto, table
 from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.memory import Changes, changes_of
 from amonarch.simulator.timing import Timing, Track
@@ -179,6 +181,11 @@ class Report:
     @property
     def fits(self) -> bool:
         return self.peak_memory <= self.hardware.memory
+
+    def save_trace(self, path: str | os.PathLike[str], ranks: Iterable[int] | None = None) -> None:
+        """Writes a trace that Perfetto opens. Of over 16 ranks, it draws one for each cohort."""
+        chosen = range(len(self.ranks)) if ranks is None else [self.ranks[r].rank for r in ranks]
+        write_events(path, perfetto.events(self, chosen))
 
     def __repr__(self) -> str:
         return table.text(self)

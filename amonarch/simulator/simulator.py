@@ -38,13 +38,18 @@ class Simulator:
             raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
         if not isinstance(placeholder, numbers.Real | None):
             raise TypeError(f"placeholder must be a number or None, not {placeholder!r}")
-        self.hardware = as_hardware(hardware)
         layout = Layout.of({**(sizes or {}), **dims} or {"gpu": 1})
-        self._controller = SimulatedController(layout, str(device), placeholder)
+        self._controller = SimulatedController(
+            layout, str(device), as_hardware(hardware), placeholder
+        )
         self.mesh: DeviceMesh = World(self._controller, str(device)).mesh(layout)
 
     def __repr__(self) -> str:
         return f"Simulator({self._controller.layout}, hardware={self.hardware.name!r})"
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._controller.hardware
 
     def report(self, hardware: Hardware | str | None = None) -> Report:
         """Time and memory of all that was issued so far, on this or on other hardware."""

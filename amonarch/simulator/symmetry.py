@@ -38,7 +38,8 @@ class Cohorts:
         for path in paths:
             self._split(fanouts[path].items())
         known = 0
-        while known < (known := len(set(self.of_rank))):
+        while (count := len(set(self.of_rank))) > known:
+            known = count
             for each in groups.values():
                 marks = [(ranks, (self._among(ranks), spread)) for ranks, spread in each]
                 self._split((rank, mark) for ranks, mark in marks for rank in ranks)

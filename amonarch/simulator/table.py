@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from amonarch.simulator.work import Function, OpWork
+
 if TYPE_CHECKING:
     from amonarch.simulator.report import Cohort, Report
 
@@ -76,12 +78,31 @@ def holders(cohort: Cohort) -> list[list[str]]:
     return found
 
 
+def notes(report: Report) -> list[str]:
+    """What may make the figures mislead."""
+    works, found = report._timing.workload.works, []
+    functions = (getattr(work, "function", work) for work in works)
+    unpriced = {
+        each.name: None
+        for each in functions
+        if isinstance(each, Function) and each.seconds is None and not each.ops
+    }
+    if names := ", ".join(name for name in unpriced if name not in report.hardware.op_costs):
+        found.append(f"These functions have no cost=, so their time is left out: {names}.")
+    if any(isinstance(op, OpWork) and op.flops and op.host_bytes and not op.nbytes for op in works):
+        found.append(
+            "Some matrix products are of host tensors, which take no device memory and are timed "
+            'only roughly. Make tensors with device="cuda", or use Simulator(device="cpu").'
+        )
+    return found
+
+
 def text(report: Report) -> str:
     parts = [summary(report), _aligned([HEADER, *rows(report)], right=range(1, len(HEADER)))]
     if report.peak_memory:
         cohort = fullest(report)
         parts.append(f"At the peak ({cohort.label}):\n{_aligned(holders(cohort), right=[0])}")
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, *notes(report)])
 
 
 def _aligned(lines: Sequence[Sequence[str]], right: Sequence[int]) -> str:

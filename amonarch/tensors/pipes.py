@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, settle
 from amonarch.controller.outbox import Entry
 from amonarch.controller.refs import Ref
-from amonarch.controller.sites import Site, caller, origin_of
-from amonarch.errors import UsageError
+from amonarch.controller.sites import Site, caller, describe, origin_of
+from amonarch.errors import NoValues, UsageError
 from amonarch.protocol.commands import (
     ClosePipe,
     Collect,
@@ -177,6 +177,8 @@ class Pipe:
             return self._unread
         promise = None if self._promises is None else self._next_promise()
         claim = self._place.new_ref()
+        if self._place.controller.simulated:
+            return self._next_simulated(promise, claim)
         if promise is None or not promise.slots:
             return (
                 None,
@@ -187,6 +189,19 @@ class Pipe:
             return promise, claim, self._ask(claim, lambda *_: None)
         submit(self._place.controller, [self._claim(claim)])
         return promise, claim, None
+
+    def _next_simulated(self, promise: Promise | None, claim: Ref) -> tuple[Any, Ref, Any]:
+        """No producer runs, so the propagator's word stands for it."""
+        if promise is None:
+            raise NoValues(
+                f"a simulated mesh runs no producer, so the messages of {self._name} are unknown:"
+                f"\n{describe(caller())}\nSay what they are with @remote_generator"
+            )
+        submit(self._place.controller, [self._claim(claim)])
+        message = None if promise.slots else fill(promise.skeleton, ())
+        future = self._place.controller.future(lambda _: message)
+        settle(future, [])
+        return promise if promise.slots else None, claim, future
 
     def _checked(self, handles: Sequence[Any]) -> list[Ref]:
         if self._closed:

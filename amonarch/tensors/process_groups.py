@@ -58,7 +58,11 @@ class GroupHandle(OpaqueHandle):
 
 def _whole(spec: GroupSpec, layout: Layout) -> bool:
     ranks = set(layout.ranks)
-    return all(
-        rank in spec.layout.ranks and ranks.issuperset(spec.layout.group(rank, spec.dims))
-        for rank in ranks
-    )
+    if not ranks.issubset(spec.layout.ranks):
+        return False
+    while ranks:
+        group = spec.layout.group(next(iter(ranks)), spec.dims)
+        if not ranks.issuperset(group):
+            return False
+        ranks.difference_update(group)
+    return True

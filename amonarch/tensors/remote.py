@@ -28,6 +28,7 @@ from amonarch.tensors.issue import check_access, common_place
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, remember
 from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.propagation import propagate
+from amonarch.tensors.rehearsal import Audience
 
 if TYPE_CHECKING:
     from amonarch.tensors.mesh import DeviceMesh
@@ -114,7 +115,13 @@ class Remote(Generic[P, T]):
         if captures:  # the function itself comes first among the arguments
             run = operator.call if self.propagate == "mocked" else _without_first(run)
         device = call.place.mesh.device.type
+        watched = self.propagate == "mocked" and self.cost is None
+        audience = Audience(device) if watched and call.place.controller.simulated else None
+        if audience is not None:
+            run = functools.partial(audience.run, run)
         promise, writes = propagate(self.name, run, call.arguments, call.handles, device)
+        if audience is not None:
+            call.cost = audience.rehearsal
         call.writes |= writes
         return call.promised(promise)
 
