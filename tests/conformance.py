@@ -102,7 +102,7 @@ def weights_for(output):
     with amonarch.no_mesh.activate():
         angles = torch.arange(1, output.numel() + 1, dtype=torch.float32).view(output.shape)
         values = torch.complex(angles.sin(), angles.cos()) if output.is_complex() else angles.sin()
-        return values.to(output.dtype)
+        return values.to(output.device, output.dtype)
 
 
 class Case:
@@ -156,10 +156,15 @@ class Draws(TorchDispatchMode):
     drew = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        before = torch.get_rng_state()
+        before = self.states()
         result = op(*args, **(kwargs or {}))
-        self.drew |= not torch.equal(before, torch.get_rng_state())
+        self.drew |= not all(map(torch.equal, before, self.states()))
         return result
+
+    @staticmethod
+    def states():
+        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return [torch.get_rng_state(), *gpus]
 
 
 def is_random(case):
@@ -186,6 +191,8 @@ def compare(handles, fetched, expected, values):
                 f"not {wanted.dtype} {wanted.shape}"
             )
         assert handle.requires_grad == wanted.requires_grad, f"requires_grad of leaf {position}"
+        assert handle.device.type == wanted.device.type, f"leaf {position} is on {handle.device}"
+        actual, wanted = actual.cpu(), wanted.cpu()
         if values and not identical(actual, wanted):
             inexact = wanted.is_floating_point() or wanted.is_complex()
             tolerance = TOLERANCE.get(wanted.dtype, 1e-4) if inexact else 0
@@ -206,7 +213,10 @@ def judge(case, mesh):
             expected[1] = case.run(torch.clone, 1)
         except Exception:
             repeats[1] = 0
-    upload = functools.partial(amonarch.distribute, mesh=mesh)
+
+    def upload(tensor):
+        return amonarch.distribute(tensor, mesh).to(tensor.device.type)
+
     # An op must follow its tensors whether or not their mesh is active.
     inactive = contextlib.nullcontext if tensors_in(case.arguments) else mesh.activate
     try:
@@ -242,17 +252,17 @@ def spread(samples, limit):
     return [(at, samples[at]) for at in ((2 * i + 1) * count // (2 * limit) for i in range(limit))]
 
 
-def cases_of(op, dtype, variants, limit):
-    if dtype not in op.supported_dtypes("cpu"):
+def cases_of(op, dtype, variants, limit, device):
+    if dtype not in op.supported_dtypes(device):
         return
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     differentiable &= dtype.is_floating_point or dtype.is_complex
     applies = {"backward": differentiable, "inplace": op.inplace_variant, "out": op.supports_out}
 
     @functools.cache
     def samples(requires_grad):
         torch.manual_seed(0)
-        return list(op.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+        return list(op.sample_inputs(device, dtype, requires_grad=requires_grad))
 
     for variant in variants:
         if not applies.get(variant, True):
@@ -279,7 +289,9 @@ def check(op, mesh, dtypes=DTYPES, variants=VARIANTS, limit=0):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for dtype in dtypes:
-            for number, case in cases_of(op, getattr(torch, dtype), variants, limit):
+            for number, case in cases_of(
+                op, getattr(torch, dtype), variants, limit, mesh.device.type
+            ):
                 if (verdict := judge(case, mesh)) is not None:
                     yield Outcome(verdict[0], name_of(op), dtype, case.variant, number, verdict[1])
 
@@ -290,7 +302,7 @@ def run(ops, options):
         # Failures on the worker were counted already, when their results were fetched.
         with (
             contextlib.suppress(amonarch.RemoteException, amonarch.WorkerLost),
-            amonarch.local_mesh(gpu=1, device="cpu", threads=1) as mesh,
+            amonarch.local_mesh(gpu=1, device=options.device, threads=1) as mesh,
         ):
             while remaining:
                 op = remaining.popleft()
@@ -329,6 +341,7 @@ def main():
     parser.add_argument(
         "--samples", type=int, default=0, help="at most this many for each op, dtype and variant"
     )
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--shard", default="0/1", help="I/N runs every Nth op, from the Ith")
     parser.add_argument("--verbose", action="store_true", help="name each op as it starts")
     options = parser.parse_args()
@@ -338,7 +351,8 @@ def main():
     faulthandler.enable()
     torch.set_num_threads(1)
     # Every sample seeds, and seeding the absent accelerators is a fifth of the run.
-    torch.manual_seed = torch.default_generator.manual_seed
+    if options.device == "cpu":
+        torch.manual_seed = torch.default_generator.manual_seed
     started, outcomes, shown = time.monotonic(), [], set()
     for outcome in run(ops[first::step], options):
         outcomes.append(outcome)

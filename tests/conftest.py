@@ -5,12 +5,21 @@ import gc
 
 import pytest
 import torch
+from support import cuda_mesh
 
 import amonarch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="put the shared mesh on GPUs")
+
+
 @pytest.fixture(scope="session")
-def shared_mesh():
+def shared_mesh(pytestconfig):
+    if pytestconfig.getoption("cuda"):
+        with contextlib.suppress(amonarch.RemoteException), cuda_mesh(dp=2, tp=2) as mesh:
+            yield mesh
+        return
     opening = amonarch.local_mesh(dp=2, tp=2, device="cpu")
     mesh = opening.__enter__()
     yield mesh

@@ -1,18 +1,58 @@
 """Helpers that tests share."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
 
 import amonarch
+from amonarch.launch.supervision import Supervised
 
 ROOT = Path(__file__).parent.parent
+
+
+@contextlib.contextmanager
+def cuda_mesh(**options):
+    """With too few GPUs, ranks share the first, and NCCL is told that each is on its own host."""
+    order_start = Supervised.order_start
+
+    def on_first_gpu(launcher, *args, **placement):
+        order_start(launcher, *args, **placement | {"gpu": 0})
+
+    def pose_as_host():
+        os.environ["NCCL_HOSTID"] = f"host-{os.getpid()}"
+
+    def opening():
+        return amonarch.local_mesh(device="cuda", **options)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            mesh = stack.enter_context(opening())
+        except ValueError:
+            stack.enter_context(mock.patch.object(Supervised, "order_start", on_first_gpu))
+            with mock.patch.object(torch.cuda, "device_count", lambda: 64):
+                sharing = opening()
+            mesh = stack.enter_context(sharing)
+        mesh.pose_as_hosts = functools.partial(call_on_all, mesh, pose_as_host)
+        mesh.pose_as_hosts()
+        yield mesh
+
+
+def call_on_all(mesh, function, *args):
+    with mesh.activate():
+        return amonarch.remote(function).call_on_all_and_fetch(*args).result()
+
+
+def pids_of(mesh):
+    return [rank.pid for rank in mesh.status().result()]
 
 
 def per_rank(mesh, values):

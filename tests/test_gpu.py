@@ -1,21 +1,24 @@
-"""The CUDA paths. Those that need two GPUs are skipped with one."""
+"""The CUDA paths, on two ranks. With one GPU, they share it."""
+
+import os
+import signal
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_same, fail_on
+from support import assert_same, cuda_mesh, fail_on, pids_of
 from torch import nn
 
 import amonarch
 from amonarch import Stream, distribute, fetch_all, inspect
 
 pytestmark = pytest.mark.gpu
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.fixture(scope="module")
 def gpus():
-    with amonarch.local_mesh(gpu=min(2, torch.cuda.device_count())) as mesh:
+    with cuda_mesh(gpu=2) as mesh:
         yield mesh
 
 
@@ -77,7 +80,6 @@ def test_dropout_follows_the_seed(gpus):
     assert not torch.equal(*first)
 
 
-@two_gpus
 def test_nccl_collectives_sends_and_failures(gpus):
     x = distribute(torch.arange(4.0).view(2, 2), gpus, {"gpu": 0})[0]
     assert inspect(x.reduce("gpu")).tolist() == [2, 4]
@@ -88,3 +90,34 @@ def test_nccl_collectives_sends_and_failures(gpus):
     total = amonarch.remote(lambda group, t: dist.all_reduce(t, group=group), mutates=["t"])
     total(gpus.process_group("gpu"), x).result()
     assert inspect(x).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("waiting_in", ["reduce", "send", "hosted"])
+def test_a_survivor_leaves_nccl_and_meets_the_replacement(gpus, waiting_in):
+    def dawdle(t):
+        time.sleep(600 * int(os.environ["RANK"]))
+        return t.clone()
+
+    def communicate(t):
+        if waiting_in == "reduce":
+            return t.reduce("gpu")
+        if waiting_in == "send":
+            return t.slice_mesh(gpu=0).to_mesh(gpus) * 2
+        total = amonarch.remote(lambda g, t: dist.all_reduce(t, group=g), mutates=["t"])
+        total(gpus.process_group("gpu"), t := t.clone())
+        return t
+
+    local = torch.arange(float(1 << 22))
+    x, kept = distribute(local, gpus), distribute(local, gpus.slice(gpu=0))
+    assert_same(inspect(communicate(x)), local * 2)
+    pids = pids_of(gpus)
+    stuck = fetch_all(communicate(amonarch.remote(dawdle, propagate=torch.clone)(x)))
+    with pytest.raises(TimeoutError):
+        stuck.result(1)
+    os.kill(pids[1], signal.SIGKILL)
+    assert isinstance(stuck.exception(), amonarch.WorkerLost)
+    assert_same(inspect(kept + 1), local + 1)
+    gpus.restart().result()
+    gpus.pose_as_hosts()
+    x.copy_(distribute(local + 1, gpus))
+    assert_same(fetch_all(communicate(x)).result(), [local * 2 + 2] * 2)

@@ -8,14 +8,19 @@ import subprocess
 import psutil
 import pytest
 import torch
-from support import Gate, assert_same, eventually, fail_on, is_gone, run_script, start_script
+from support import (
+    Gate,
+    assert_same,
+    eventually,
+    fail_on,
+    is_gone,
+    pids_of,
+    run_script,
+    start_script,
+)
 
 import amonarch
 from amonarch import MeshClosed, WorkerLost, distribute, fetch_shard, local_mesh, remote
-
-
-def pids_of(mesh):
-    return [rank.pid for rank in mesh.status().result()]
 
 
 async def test_close_finishes_work_and_raises_an_unseen_failure_once(mesh, capfd):

@@ -1,4 +1,4 @@
-"""What optimizers do in Python, out of sight of dispatch, and that would be silently wrong."""
+"""What optimizers do in Python, out of sight of dispatch, and that would go wrong."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.errors import LocalTensor
+from amonarch.protocol.torch_private import make_optimizer_state
+from amonarch.tensors.place import Handle, place_of
 
 _left_behind: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
@@ -35,3 +37,20 @@ def _refuse_left_behind(optimizer: Optimizer, *_: Any) -> None:
             "this optimizer holds the local parameters that the module had before it was "
             "distributed, so it would train nothing; make the optimizer after distribute()"
         )
+
+
+@functools.cache
+def keep_counters_on_mesh() -> None:
+    register_optimizer_step_pre_hook(_make_state_on_mesh)
+
+
+def _make_state_on_mesh(optimizer: Optimizer, *_: Any) -> None:
+    """A fused optimizer counts its steps on the GPU: outside `activate()`, on the controller's."""
+    for group in optimizer.param_groups:
+        if not (group.get("fused") or group.get("capturable")):
+            continue
+        for parameter in group["params"]:
+            new = isinstance(parameter, Handle) and not optimizer.state.get(parameter)
+            if new and parameter.is_cuda and parameter.grad is not None:
+                with place_of(parameter).mesh.activate(), torch.no_grad():
+                    make_optimizer_state(optimizer, {**group, "params": [parameter]})

@@ -141,7 +141,7 @@ def _upload_counters(optimizer: Optimizer) -> None:
             is_local = isinstance(value, torch.Tensor) and not isinstance(value, Handle)
             if is_local and isinstance(parameter, Handle):
                 with scope.changed(capture=None):
-                    values[name] = upload(place_of(parameter), value, "cpu")
+                    values[name] = upload(place_of(parameter), value, value.device.type)
 
 
 @contextlib.contextmanager

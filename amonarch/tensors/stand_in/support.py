@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.protocol.metadata import STAND_IN
 from amonarch.protocol.torch_private import (
@@ -20,11 +18,11 @@ from amonarch.protocol.torch_private import (
     GROUP_BY_DEVICE,
     MODULE_APPLY,
     TRUNCATED_NORMAL,
-    make_optimizer_state,
     module_tables,
     unregister,
 )
 from amonarch.tensors import fakes, scope
+from amonarch.tensors.optimizers import keep_counters_on_mesh
 from amonarch.tensors.place import Handle
 from amonarch.tensors.stand_in import autocast, devices, kernels
 from amonarch.tensors.stand_in.tensor import StandInTensor
@@ -41,7 +39,10 @@ _changes = contextlib.ExitStack()
 
 def handle_type_for(device: str, *, imaginary: bool = False) -> type[Tensor]:
     """The class of a world's handles. `imaginary` GPUs have stand-ins even beside a real one."""
-    if device != "cuda" or (torch.cuda.is_available() and not (forced or imaginary)):
+    if device != "cuda":
+        return Tensor
+    if torch.cuda.is_available() and not (forced or imaginary):
+        keep_counters_on_mesh()
         return Tensor
     _acquire()  # for good: a handle may outlive its mesh
     return StandInTensor
@@ -70,6 +71,7 @@ def _acquire() -> None:
 
 
 def _install() -> None:
+    keep_counters_on_mesh()
     library = torch.library.Library("aten", "IMPL")
     _changes.callback(unregister, library)
     with warnings.catch_warnings():
@@ -81,7 +83,6 @@ def _install() -> None:
     _wrap(*TRUNCATED_NORMAL, _truncated_normal)
     _wrap(nn.Module, "cuda", _module_cuda)
     _wrap(nn.Module, "to", _module_to)
-    _changes.callback(register_optimizer_step_pre_hook(_make_state_on_mesh).remove)
     if not torch.cuda.is_available():
         kernels.register(library, "AutogradCUDA")  # for propagators' tensors
         fakes.use_stand_in()
@@ -155,15 +156,3 @@ def _upload_if_local(module: nn.Module) -> None:
         return
     if not all(isinstance(tensor, Handle) for tensor in tensors):
         distribute(module, mesh)
-
-
-def _make_state_on_mesh(optimizer: Optimizer, *_: Any) -> None:
-    """A fused optimizer counts its steps on the GPU, and outside `activate()` there is none."""
-    for group in optimizer.param_groups:
-        if not (group.get("fused") or group.get("capturable")):
-            continue
-        for parameter in group["params"]:
-            new = isinstance(parameter, StandInTensor) and not optimizer.state.get(parameter)
-            if new and parameter.grad is not None:
-                with parameter.mesh.activate(), torch.no_grad():
-                    make_optimizer_state(optimizer, {**group, "params": [parameter]})
