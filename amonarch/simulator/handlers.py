@@ -20,7 +20,6 @@ from amonarch.protocol.commands import (
 )
 from amonarch.protocol.metadata import Meta
 from amonarch.simulator import replays
-from amonarch.simulator.counting import count
 from amonarch.simulator.machine import Issued, Loan, Machine, Op, Storage, Value, storage_bytes
 from amonarch.simulator.work import (
     Collective,
@@ -101,7 +100,7 @@ def _call(machine: Machine, issued: Issued) -> None:
     spec, *given = (machine.env[ref] for ref in command.reads)
     function, scratch = Function(spec.name), 0
     if isinstance(command.cost, Rehearsal):
-        ops = (count(*op, machine.device) for op in command.cost.ops)
+        ops = (machine.count(*op) for op in command.cost.ops)
         function = Function(spec.name, ops=tuple(op for op in ops if isinstance(op, OpWork)))
         scratch = command.cost.scratch_bytes
     elif command.cost is not None:

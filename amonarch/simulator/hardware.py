@@ -13,7 +13,8 @@ import torch
 from amonarch.simulator.work import OpWork
 
 if TYPE_CHECKING:
-    pass
+    from amonarch.simulator.workload import Workload
+    from amonarch.tensors.mesh import DeviceMesh
 
 OpCost = float | Callable[[OpWork], float]
 
@@ -26,7 +27,8 @@ class Hardware:
     `link_*` is between devices of one host and `network_*` between hosts, each in one direction.
     Consecutive ranks share a host. `host_bandwidth` is between a device and its host's memory.
     `launch_overhead` is added to each op, and `collective_overhead` to each collective or send.
-    `issue_overhead` is the controller's time for one command.
+    `issue_overhead` is the controller's time for one command, and `command_overhead` is what
+    taking one costs a stream, views included. The steps of a replay pay neither.
     `op_costs` maps an op ("mm", "aten.mm" or "aten.mm.default") or a remote function's name to
     its seconds, or to a function from its `OpWork` to seconds.
     """
@@ -48,6 +50,7 @@ class Hardware:
     launch_overhead: float = 0.0
     collective_overhead: float = 0.0
     issue_overhead: float = 0.0
+    command_overhead: float = 0.0
     op_costs: Mapping[str, OpCost] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -104,6 +107,16 @@ class Hardware:
                 f"unknown hardware {name!r}; use one of {list(PRESETS)}, or give a Hardware(...)"
             )
         return PRESETS[name.lower()]
+
+    @staticmethod
+    def measure(mesh: DeviceMesh, workload: Workload | None = None, *, rounds: int = 5) -> Hardware:
+        """Profiles a real mesh, which should be idle. Blocks for some seconds.
+
+        It times common ops at several sizes, and also each op of `workload` at its own size.
+        """
+        from amonarch.simulator.measuring import measure  # which simulates with this class
+
+        return measure(mesh, workload, rounds)
 
 
 def as_hardware(hardware: Hardware | str) -> Hardware:

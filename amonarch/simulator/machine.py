@@ -9,7 +9,7 @@ from amonarch.protocol.commands import OpSpec, Route, fill_arguments
 from amonarch.protocol.metadata import Meta
 from amonarch.simulator.counting import count
 from amonarch.simulator.record import Record, Tables
-from amonarch.simulator.work import Free, Work
+from amonarch.simulator.work import Free, OpWork, Work
 
 
 class Issued(NamedTuple):
@@ -95,7 +95,7 @@ class Machine:
     def run_op(self, lane: int, command: tuple[Any, ...], origin: int) -> None:
         env, record = self.env, self.record
         op: Op = env[command[0]]
-        work = self._count(op, command) if op.work is None else op.work
+        work = self._first_call(op, command) if op.work is None else op.work
         task = -1
         if not (op.free and record.replayed) or (op.outputs and op.outputs[0][1] is None):
             task = record.add(work, lane, origin)
@@ -107,14 +107,20 @@ class Machine:
                 storage = env[command[first_input + base]].storage
             env[command[at]] = Value(meta, storage, lane)
 
-    def _count(self, op: Op, command: tuple[Any, ...]) -> int:
+    def _first_call(self, op: Op, command: tuple[Any, ...]) -> int:
         spec, given = op.spec, command[1 + len(op.outputs) :]
         inputs = [self.env[ref].meta for ref in given[: spec.inputs]]
         args, kwargs = fill_arguments((spec.args, spec.kwargs), inputs, given[spec.inputs :])
         results = [output.meta if output else None for output in spec.outputs]
-        work = count(spec.name, args, kwargs, results, self.device)
+        work = self.count(spec.name, args, kwargs, results)
         op.work, op.free = self.tables.works.number(work), isinstance(work, Free)
         return op.work
+
+    def count(self, name: str, args: Any, kwargs: dict[str, Any], results: Any) -> OpWork | Free:
+        work = count(name, args, kwargs, results, self.device)
+        if isinstance(work, OpWork):
+            self.tables.calls.setdefault(work, (args, kwargs))
+        return work
 
     def delete(self, ref: int) -> None:
         value = self.env.pop(ref, None)

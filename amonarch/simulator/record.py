@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Hashable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy
 from numpy.typing import NDArray
 
 from amonarch.protocol.replies import Origin
-from amonarch.simulator.work import Work
+from amonarch.simulator.work import OpWork, Work
 
 T = TypeVar("T", bound=Hashable)
 Integers = NDArray[numpy.int64]
@@ -47,6 +47,8 @@ class Tables:
         self.works: Table[Work] = Table()
         self.lanes: Table[Crew] = Table()
         self.origins: Table[Origin] = Table()
+        #: Arguments with which each op was called, so that it can be timed on a real mesh.
+        self.calls: dict[OpWork, tuple[Any, dict[str, Any]]] = {}
 
     def lane(self, ranks: Iterable[int], stream: str) -> int:
         return self.lanes.number(Crew(frozenset(ranks), stream))

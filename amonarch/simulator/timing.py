@@ -49,10 +49,12 @@ class Timing:
         longest = numpy.array([max(price.values(), default=0.0) for price in prices])
         # Every duration is a multiple of one power of two, so all sums are exact. Events that
         # coincide on two streams then compare equal, and the order of issue decides between them.
-        bound = longest[tasks.work].sum() + hardware.issue_overhead * tasks.issued.sum()
+        per_command = hardware.issue_overhead + hardware.command_overhead
+        bound = longest[tasks.work].sum() + per_command * tasks.issued.sum()
         self._tick = math.ldexp(1.0, math.frexp(bound)[1] - 52)
         self._prices = [{key: self._exact(s) for key, s in price.items()} for price in prices]
         self._seconds = numpy.array([price.get(None, 0.0) for price in self._prices])[tasks.work]
+        self._seconds += (tasks.issued & ~workload.waits) * self._exact(hardware.command_overhead)
         self.issued = numpy.cumsum(tasks.issued, dtype=float) * self._exact(hardware.issue_overhead)
         #: For each cohort, the start and the duration of each of its tasks that wait.
         self._waited: list[list[float]] = [[] for _ in self.cohorts.members]

@@ -38,6 +38,7 @@ class Workload:
         self.works = list(tables.works.items)
         self.lanes = list(tables.lanes.items)
         self.origins = list(tables.origins.items)
+        self.calls = dict(tables.calls)
         self.tasks, self.allocations, self.releases = record.columns()
         self._cohorts: dict[int | None, Cohorts] = {}
 

@@ -1,0 +1,97 @@
+"""Times ops on a worker, and estimates others of their name from those."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.protocol.commands import Parameter
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_names import find_op
+from amonarch.protocol.torch_private import kernel_of
+from amonarch.simulator.costs import flop_rate, op_seconds
+from amonarch.simulator.hardware import Hardware
+from amonarch.simulator.work import OpWork
+
+_REPEATS = 3
+_ENOUGH_SECONDS = 0.005
+
+
+def time_ops(calls: Sequence[tuple[str, Any, Any]], device: str) -> list[float | None]:
+    """Runs on the workers. `None` for an op that refuses made-up arguments."""
+    return [_time_op(*call, device) for call in calls]
+
+
+def _time_op(name: str, args: Any, kwargs: dict[str, Any], device: str) -> float | None:
+    def now() -> float:
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def mean_of(repeats: int) -> float:
+        start = now()
+        for _ in range(repeats):
+            kernel(*args, **kwargs)
+        return (now() - start) / repeats
+
+    try:
+        kernel, args = kernel_of(find_op(name)), _made_up(args)
+        kwargs = {key: _made_up(value) for key, value in kwargs.items()}
+        return mean_of(1 if mean_of(1) > _ENOUGH_SECONDS else _REPEATS)
+    except Exception:
+        return None
+
+
+def _made_up(value: Any) -> Any:
+    if isinstance(value, Meta):
+        # Zero is a valid index, and other floats than these can be slow.
+        memory = torch.zeros(value.extent, dtype=value.dtype, device=value.device)
+        if value.dtype.is_floating_point:
+            memory.uniform_(0.5, 1)
+        return value.view(memory.untyped_storage(), 0)
+    if isinstance(value, Parameter):
+        return 0.5
+    return [_made_up(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def device_memory(device: str) -> float:
+    """Runs on the workers."""
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties().total_memory)
+    return math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class MeasuredOp:
+    """An entry of `op_costs`: it corrects `plain`'s estimate as the nearest `samples` would."""
+
+    plain: Hardware
+    samples: Mapping[OpWork, float]
+
+    def __call__(self, op: OpWork) -> float:
+        if op in self.samples:
+            return self.samples[op]
+        alike = [sample for sample in self.samples if sample.dtype == op.dtype]
+        if not alike:
+            return op_seconds(self.plain, op)
+        distances = [math.dist(_position(op), _position(sample)) ** 2 for sample in alike]
+        weights = [math.exp(min(distances) - distance) for distance in distances]
+        errors = [math.log(self.samples[sample] / self._rough(sample)) for sample in alike]
+        error = sum(w * e for w, e in zip(weights, errors, strict=True)) / sum(weights)
+        return self._rough(op) * math.exp(error)
+
+    def _rough(self, op: OpWork) -> float:
+        """Smooth in the op's size, unlike the longer of two times."""
+        plain = self.plain
+        moving = (op.nbytes + op.host_bytes) / plain.memory_bandwidth
+        calling = plain.launch_overhead * max(1, len(op.shapes))
+        return calling + moving + op.flops / flop_rate(plain, op.dtype)
+
+
+def _position(op: OpWork) -> list[float]:
+    return [math.log1p(size) for size in (op.flops, op.nbytes + op.host_bytes, len(op.shapes))]

@@ -1,0 +1,169 @@
+"""`Hardware.measure`: the constants of a real mesh."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.torch_private import InferenceGuard
+from amonarch.simulator import kernels, probes
+from amonarch.simulator.hardware import Hardware
+from amonarch.simulator.simulator import Simulator
+from amonarch.simulator.work import OpWork
+from amonarch.simulator.workload import Workload
+from amonarch.tensors.activation import no_mesh
+from amonarch.tensors.capture import refuse_read
+from amonarch.tensors.collectives import reduce_
+from amonarch.tensors.fetch import ready
+from amonarch.tensors.mesh import DeviceMesh
+from amonarch.tensors.recording.compiled import compile
+from amonarch.tensors.remote import remote
+from amonarch.tensors.upload import distribute
+
+K = TypeVar("K")
+
+# The first leaves a device idle, and the second keeps it busier than the controller.
+_WIDTHS = {"cpu": (16, 128, 48, 256), "cuda": (16, 2048, 512, 4096)}
+_DTYPES = {"cpu": (torch.float32,), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
+_LARGE_BYTES = {"cpu": 2 << 20, "cuda": 256 << 20}
+_CHAIN = 8
+
+
+def measure(mesh: DeviceMesh, workload: Workload | None, rounds: int) -> Hardware:
+    if not isinstance(mesh, DeviceMesh) or mesh._world.controller.simulated:
+        raise UsageError(f"measure() needs a mesh of real workers, from local_mesh() say: {mesh!r}")
+    if not isinstance(workload, Workload | None):
+        raise TypeError(f"workload must be a Simulator's workload() or None, not {workload!r}")
+    if type(rounds) is not int or rounds < 1:
+        raise ValueError(f"rounds must be a positive integer, not {rounds!r}")
+    refuse_read("measuring hardware")
+    row = mesh.flatten("rank")
+    # The probes train, and must leave the caller's random numbers alone.
+    with torch.random.fork_rng(devices=[]), InferenceGuard(False), torch.enable_grad():
+        samples = _time_ops(row, workload, rounds)
+        with no_mesh.activate():
+            plain = _device(row, samples, rounds).replace(**_links(row, rounds))
+            return _calibrated(row, plain, samples, rounds)
+
+
+def _time_ops(row: DeviceMesh, workload: Workload | None, rounds: int) -> dict[OpWork, float]:
+    """On all ranks at once, since in a program they compete for the host."""
+    device = row.device.type
+    sim = Simulator(device=device)
+    for width in _WIDTHS[device]:
+        for dtype in _DTYPES[device]:
+            step = probes.training_step(sim.mesh, width, dtype)
+            step(), step()
+            probes.other_ops(sim.mesh, width, dtype)
+    calls = sim.workload().calls | (workload.calls if workload else {})
+    ops = [op for op in calls if op.name.startswith("aten.")]
+    timer, arguments = remote(kernels.time_ops), [(op.name, *calls[op]) for op in ops]
+    with row.activate():
+        asked = [timer.call_on_all_and_fetch(arguments, device) for _ in range(rounds)]
+    times = zip(*(of_rank for future in asked for of_rank in future.result()), strict=True)
+    return {op: statistics.median(s) for op, s in zip(ops, times, strict=True) if None not in s}
+
+
+def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardware:
+    device = row.device.type
+    flops: dict[torch.dtype, float] = {}
+    for op, seconds in samples.items():
+        if op.flops:
+            flops[op.dtype] = max(flops.get(op.dtype, 0), op.flops / seconds)
+    plain_ops = [op for op in samples if not op.flops and op.nbytes]
+    plain_ops.sort(key=lambda op: op.nbytes)
+    tenth = len(plain_ops) // 10
+    data = torch.zeros(_LARGE_BYTES[device], dtype=torch.uint8)
+    upload = _in_turns({0: lambda: distribute(data, row)}, rounds, repeats=2)[0]
+    with row.activate():
+        memory = min(remote(kernels.device_memory).call_on_all_and_fetch(device).result())
+    return Hardware(
+        name=f"measured {device}",
+        flops=flops,
+        memory=memory,
+        memory_bandwidth=statistics.median(op.nbytes / samples[op] for op in plain_ops[-tenth:]),
+        launch_overhead=statistics.median(samples[op] for op in plain_ops[:tenth]),
+        host_bandwidth=data.nbytes / upload,
+    )
+
+
+def _links(row: DeviceMesh, rounds: int) -> dict[str, Any]:
+    hosts = [rank.host for rank in row.status().result()]
+    per_host = next((at for at, host in enumerate(hosts) if host != hosts[0]), len(hosts))
+    found: dict[str, Any] = {}
+    if per_host > 1:
+        inside = row.slice(rank=slice(per_host))
+        found["link_latency"], found["link_bandwidth"] = _ring(inside, rounds)
+    if per_host < len(hosts):
+        between = row.slice(rank=slice(None, None, per_host))
+        found["network_latency"], found["network_bandwidth"] = _ring(between, rounds)
+        found["devices_per_host"] = per_host
+    return found
+
+
+def _ring(row: DeviceMesh, rounds: int) -> tuple[float, float]:
+    """The latency and the bandwidth with which a ring takes as long as the real all-reduce."""
+    count, nbytes = row.size(), _LARGE_BYTES[row.device.type]
+    with row.activate():
+        small, large = (torch.zeros(size, device=row.device) for size in (count, nbytes // 4))
+    works = {"small": lambda: reduce_(small, "rank"), "large": lambda: reduce_(large, "rank")}
+    seconds = _in_turns(works, rounds)
+    moving = max(seconds["large"] - seconds["small"], seconds["large"] / 10)
+    return seconds["small"] / (2 * (count - 1)), 2 * (count - 1) / count * nbytes / moving
+
+
+def _calibrated(
+    row: DeviceMesh, plain: Hardware, samples: dict[OpWork, float], rounds: int
+) -> Hardware:
+    """Whole steps show what ops in isolation do not: colder caches, and the cost of commands."""
+    tiny, busy = _WIDTHS[row.device.type][:2]
+
+    def steps(mesh: DeviceMesh) -> dict[str, probes.Step]:
+        return {
+            "tiny": probes.training_step(mesh, tiny),
+            "eager": probes.training_step(mesh, busy),
+            "replayed": compile(probes.training_step(mesh, busy), warmup=1, verify=False),
+        }
+
+    real = _in_turns(steps(row), rounds)
+    sim, hardware = Simulator(device=row.device.type), _with_samples(plain, samples, 1.0)
+    on_device, commands = {}, 0
+    for name, step in steps(sim.mesh).items():
+        step(), step()
+        before = sim.workload()
+        step()
+        after = sim.workload()
+        on_device[name] = after.report(hardware).time - before.report(hardware).time
+        commands = max(commands, int(after.tasks.issued.sum() - before.tasks.issued.sum()))
+    return _with_samples(plain, samples, real["replayed"] / on_device["replayed"]).replace(
+        issue_overhead=real["tiny"] / commands,
+        command_overhead=max(0.0, real["eager"] - real["replayed"]) / commands,
+    )
+
+
+def _with_samples(plain: Hardware, samples: dict[OpWork, float], scale: float) -> Hardware:
+    by_name: dict[str, dict[OpWork, float]] = {}
+    for op, seconds in samples.items():
+        by_name.setdefault(op.name, {})[op] = seconds * scale
+    costs = {name: kernels.MeasuredOp(plain, those) for name, those in by_name.items()}
+    return plain.replace(op_costs=costs)
+
+
+def _in_turns(
+    works: Mapping[K, Callable[[], Any]], rounds: int, repeats: int = _CHAIN
+) -> dict[K, float]:
+    """The median seconds of each in a steady flow. Turns share any drift in the machine's speed."""
+    times: dict[K, list[float]] = {name: [] for name in works}
+    for work in works.values():
+        ready([work() for _ in range(4)]).result()
+    for _ in range(rounds):
+        for name, work in works.items():
+            start = time.perf_counter()
+            ready([work() for _ in range(repeats)]).result()
+            times[name].append((time.perf_counter() - start) / repeats)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}

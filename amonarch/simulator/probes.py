@@ -1,0 +1,66 @@
+"""Programs to measure hardware with: training steps that use torch's common layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from amonarch.tensors.mesh import DeviceMesh
+
+_HEAD = 16
+
+Step = Callable[[], torch.Tensor]
+
+
+class _Layers(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(2 * width, width)
+        self.norm = nn.LayerNorm(width)
+        self.attention = nn.Linear(width, 3 * width, bias=False)
+        self.up = nn.Linear(width, 2 * width)
+        self.down = nn.Linear(2 * width, width, bias=False)
+        self.head = nn.Linear(width, 2 * width)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(tokens)
+        heads = self.attention(self.norm(x)).unflatten(-1, (3, -1, _HEAD)).permute(2, 0, 3, 1, 4)
+        query, key, value = heads
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + mixed.transpose(1, 2).flatten(2)
+        for activation in (F.gelu, F.relu, F.silu):
+            x = x + self.down(activation(self.up(self.norm(x))))
+        return F.cross_entropy(self.head(F.dropout(x)).flatten(0, 1), tokens.flatten())
+
+
+def training_step(mesh: DeviceMesh, width: int, dtype: torch.dtype = torch.float32) -> Step:
+    """On 8 sequences of half as many tokens as `width`, with no communication."""
+    with mesh.activate(), mesh.device:
+        model = _Layers(width).to(dtype)
+        tokens = torch.randint(2 * width, (8, width // 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss: torch.Tensor = model(tokens)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def other_ops(mesh: DeviceMesh, width: int, dtype: torch.dtype) -> None:
+    """Common ones that the training step lacks."""
+    with mesh.activate(), mesh.device:
+        x = torch.randn(8, width // 2, width, dtype=dtype, requires_grad=True)
+        scores = torch.cat([x.tanh(), x.sigmoid() * x.exp()]).softmax(-1)
+        (scores @ scores.mT).pow(2).add(1).sqrt().log().mean().backward()
+        image = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2)).to(dtype)
+        F.mse_loss(y := image(x[None]), torch.zeros_like(y)).backward()
+        nn.utils.clip_grad_norm_([x], 1.0)
+        for options in ({"fused": True}, {"foreach": True}, {"foreach": False}):
+            torch.optim.AdamW([x], **options).step()  # type: ignore[arg-type]
