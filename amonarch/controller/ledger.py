@@ -137,8 +137,10 @@ class Ledger:
             if question.waits_for(rank):
                 question.failure = failure
                 return [question]
+        if not question.missing:
+            return [question]
         self._questions.update(dict.fromkeys(question.parts, question))
-        return [] if question.missing else [question]
+        return []
 
     def answered(self, rank: int, ident: int, value: Any) -> list[Question]:
         """A failure waits for the other ranks too: one of them may know an earlier cause."""
