@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -24,7 +24,17 @@ from amonarch.tensors.upload import upload
 #: The tensors that a place reads from the files of one saved mesh.
 _Reads = dict[tuple[Place, int], dict[int, Entry]]
 
+Into = TypeVar("Into")
 
+
+@overload
+def load(
+    directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: None = None
+) -> Future[Any]: ...
+@overload
+def load(
+    directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: Into
+) -> Future[Into]: ...
 def load(
     directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: Any = None
 ) -> Future[Any]:

@@ -18,20 +18,23 @@ from amonarch.tensors import scope
 from amonarch.tensors.capture import Step, refuse_read
 from amonarch.tensors.issue import check_access, submit
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, local, place_of
-from amonarch.tensors.trees import Rebuild, flatten, leaf_names
+from amonarch.tensors.trees import Rebuild, Selection, flatten, leaf_names
 
 T = TypeVar("T")
 
+Coords = Mapping[str, int] | None
 
+
+# What is fetched is local, so a handle's own class is not kept.
 @overload
 def fetch_shard(
-    tree: torch.Tensor, shard: Mapping[str, int] | None = None, **coords: int
+    tree: torch.Tensor | Selection[torch.Tensor], shard: Coords = None, **coords: int
 ) -> Future[torch.Tensor]: ...
 @overload
-def fetch_shard(
-    tree: Any, shard: Mapping[str, int] | None = None, **coords: int
-) -> Future[Any]: ...
-def fetch_shard(tree: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Future[Any]:
+def fetch_shard(tree: Selection[T], shard: Coords = None, **coords: int) -> Future[T]: ...
+@overload
+def fetch_shard(tree: T, shard: Coords = None, **coords: int) -> Future[T]: ...
+def fetch_shard(tree: Any, shard: Coords = None, **coords: int) -> Future[Any]:
     """One rank's values, as they are at this point of the program. Omitted coordinates are 0."""
     if isinstance(tree, Handle) and shard is None and _is_unrestricted(tree):
         return _fetch_one(tree, coords)
@@ -66,6 +69,12 @@ def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[Any]:
     return future
 
 
+@overload
+def fetch_all(tree: torch.Tensor | Selection[torch.Tensor]) -> Future[list[torch.Tensor]]: ...
+@overload
+def fetch_all(tree: Selection[T]) -> Future[list[T]]: ...
+@overload
+def fetch_all(tree: T) -> Future[list[T]]: ...
 def fetch_all(tree: Any) -> Future[list[Any]]:
     """Every rank's values, in rank order."""
     leaves, layouts, rebuild = flatten(tree)
@@ -86,7 +95,15 @@ def ready(tree: T) -> Future[T]:
     return _fetch("awaiting a tensor", leaves, layouts, _nobody, 0, lambda _: tree)
 
 
-def inspect(tree: Any, shard: Mapping[str, int] | None = None, **coords: int) -> Any:
+@overload
+def inspect(
+    tree: torch.Tensor | Selection[torch.Tensor], shard: Coords = None, **coords: int
+) -> torch.Tensor: ...
+@overload
+def inspect(tree: Selection[T], shard: Coords = None, **coords: int) -> T: ...
+@overload
+def inspect(tree: T, shard: Coords = None, **coords: int) -> T: ...
+def inspect(tree: Any, shard: Coords = None, **coords: int) -> Any:
     """`fetch_shard(...).result()`. Blocks."""
     return fetch_shard(tree, shard, **coords).result()
 
@@ -105,7 +122,7 @@ def agreed_value(handle: Handle, what: str) -> torch.Tensor:
         for rank, other in zip(place.layout.ranks[1:], others, strict=True):
             if not _equal(first, other):
                 raise disagreement(place, rank, what, _brief(first, other), _brief(other, first))
-    return first  # type: ignore[no-any-return]
+    return first
 
 
 def disagreement(place: Place, rank: int, what: str, first: str, other: str) -> RanksDisagree:

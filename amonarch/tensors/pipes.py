@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import torch
 
@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from amonarch.tensors.stream import Stream
 
 _KEPT_SENDS = 4096
+
+P = ParamSpec("P")
 
 
 class _ShapePipe:
@@ -293,7 +295,7 @@ def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> P
 
 def remote_generator(
     producer: Any, max_messages: int = 50
-) -> Callable[[Callable[..., Any]], Callable[..., Pipe]]:
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Pipe]]:
     """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
 
     def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:

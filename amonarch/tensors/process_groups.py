@@ -11,10 +11,15 @@ from amonarch.protocol.geometry import Layout
 from amonarch.tensors.place import OpaqueHandle, Place
 
 if TYPE_CHECKING:
+    # So that a remote function can annotate its parameter as what it receives.
+    from torch.distributed import ProcessGroup as _OnWorkers
+
     from amonarch.tensors.mesh import DeviceMesh
+else:
+    _OnWorkers = object
 
 
-class ProcessGroup:
+class ProcessGroup(_OnWorkers):
     """Pass it to a remote function, where it is each rank's `torch.distributed` group."""
 
     def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:

@@ -11,9 +11,20 @@ import operator
 import pickle
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    overload,
+)
 
 import torch
+from typing_extensions import TypeVar
 
 from amonarch.controller.future import Future, combine
 from amonarch.errors import LocalTensor, UsageError
@@ -34,16 +45,23 @@ if TYPE_CHECKING:
     from amonarch.tensors.mesh import DeviceMesh
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
+Plain = TypeVar("Plain", bound=complex | float | int | str | bytes | None)
+Called = TypeVar("Called", default=Any)
 
 Propagate = Callable[..., Any] | str | None
+_Promises = Callable[..., Any] | Literal["cached", "mocked"]
 
 _MODES = ("cached", "inspect", "mocked")
 _CACHED_SIGNATURES = 1024
 
 
-class Remote(Generic[P, T]):
-    """A function that runs once on each rank. Make one with `remote`."""
+class Remote(Generic[P, T, Called]):
+    """A function that runs once on each rank. Make one with `remote`.
+
+    It takes `P` and returns `T` on the workers. A call on the controller gives `Called`.
+    """
 
     def __init__(
         self,
@@ -85,13 +103,19 @@ class Remote(Generic[P, T]):
         # On a worker, one remote function calls another as the plain function that it is.
         return _plain, (self.fn,)
 
-    def __deepcopy__(self, memo: Any) -> Remote[P, T]:
+    def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Remote[Concatenate[Any, Q], T, Called], instance: object, owner: Any = None
+    ) -> Callable[Q, Called]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Called:
         if opaque.in_worker:
             return _plain(self.fn)(*args, **kwargs)
         if inspect.isgeneratorfunction(self.fn):
@@ -100,14 +124,14 @@ class Remote(Generic[P, T]):
             )
         call, captures = self._invocation(args, kwargs)
         if self.propagate == "inspect":
-            return call.for_effects()
+            return call.for_effects()  # type: ignore[return-value]
         if self.propagate is None:
             if (capture := open_capture()) is not None and capture.recording:
                 raise UsageError(
                     f"{self.name} has no propagator, so its results are unknown until it has run, "
                     "and it cannot be recorded; give it one with remote(..., propagate=...)"
                 )
-            return call.learned()
+            return call.learned()  # type: ignore[return-value]
         if self.propagate == "cached":
             return self._call_cached(call)
         run = _plain(self.fn) if self.propagate == "mocked" else self.propagate
@@ -242,17 +266,75 @@ def _takes_any_keyword(signature: inspect.Signature) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
 
 
+# A call's type follows `propagate`. One that yields no handle gives a future of its result.
+
+
+class _Promising(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Plain], /) -> Remote[P, Plain, Future[Plain]]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Remote[P, T, T]: ...
+
+
 @overload
 def remote(
-    fn: Callable[P, T] | str,
+    fn: Callable[P, T],
     *,
-    propagate: Propagate = None,
+    propagate: None = None,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, Future[T]]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: Literal["inspect"],
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, Future[None]]: ...
+@overload
+def remote(  # type: ignore[overload-overlap]
+    fn: Callable[P, Plain],
+    *,
+    propagate: _Promises,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, Plain, Future[Plain]]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: _Promises,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, T]: ...
+@overload
+def remote(
+    fn: str, *, propagate: Propagate = None, mutates: Iterable[str] = (), cost: float | None = None
+) -> Remote[..., Any]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: str,
     mutates: Iterable[str] = (),
     cost: float | None = None,
 ) -> Remote[P, T]: ...
 @overload
 def remote(
-    *, propagate: Propagate = None, mutates: Iterable[str] = (), cost: float | None = None
+    *, propagate: None = None, mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T, Future[T]]]: ...
+@overload
+def remote(
+    *, propagate: Literal["inspect"], mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T, Future[None]]]: ...
+@overload
+def remote(
+    *, propagate: _Promises, mutates: Iterable[str] = (), cost: float | None = None
+) -> _Promising: ...
+@overload
+def remote(
+    *, propagate: str, mutates: Iterable[str] = (), cost: float | None = None
 ) -> Callable[[Callable[P, T]], Remote[P, T]]: ...
 def remote(
     fn: Any = None,

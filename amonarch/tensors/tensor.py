@@ -71,11 +71,11 @@ class Tensor(WithOperators):
 
     def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Self:
         """A copy on `mesh`. See `amonarch.to_mesh`."""
-        return transfers.to_mesh(self, mesh, stream)  # type: ignore[no-any-return]
+        return transfers.to_mesh(self, mesh, stream)
 
     def slice_mesh(
         self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
-    ) -> transfers.MeshSlice:
+    ) -> transfers.MeshSlice[Self]:
         return transfers.slice_mesh(self, shard, **coords)
 
     def drop(self) -> None:

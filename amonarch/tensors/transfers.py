@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 
@@ -16,28 +16,38 @@ from amonarch.tensors.collectives import check_tensors, present, reduce
 from amonarch.tensors.fetch import ready
 from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
 from amonarch.tensors.place import Handle, Place, meta_of, place_of, wrap
-from amonarch.tensors.trees import Selection, flatten, leaf_names
+from amonarch.tensors.trees import Selection, Tree, flatten, leaf_names
 
 if TYPE_CHECKING:
     from amonarch.tensors.mesh import DeviceMesh
     from amonarch.tensors.stream import Stream
 
+T = TypeVar("T")
 
-class MeshSlice(Selection):
+
+class MeshSlice(Selection[Tree]):
     """Tensors on a part of their mesh: send them with `to_mesh`, fetch them, or await them."""
 
-    def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
+    def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Tree:
         return to_mesh(self, mesh, stream)
 
     def slice_mesh(
         self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
-    ) -> MeshSlice:
+    ) -> MeshSlice[Tree]:
         return slice_mesh(self, shard, **coords)
 
-    def __await__(self) -> Generator[Any, None, MeshSlice]:
+    def __await__(self) -> Generator[Any, None, MeshSlice[Tree]]:
         return ready(self).__await__()
 
 
+@overload
+def slice_mesh(
+    tree: Selection[T], shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+) -> MeshSlice[T]: ...
+@overload
+def slice_mesh(
+    tree: T, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+) -> MeshSlice[T]: ...
 def slice_mesh(
     tree: Any, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
 ) -> MeshSlice:
@@ -47,6 +57,10 @@ def slice_mesh(
     return selection
 
 
+@overload
+def to_mesh(tree: Selection[T], mesh: DeviceMesh, stream: Stream | None = None) -> T: ...
+@overload
+def to_mesh(tree: T, mesh: DeviceMesh, stream: Stream | None = None) -> T: ...
 def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
     """Copies a tree's tensors to `mesh`, matching dimensions by name.
 

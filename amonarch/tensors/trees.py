@@ -6,15 +6,18 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import numpy
 import torch
+from typing_extensions import TypeVar
 
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.torch_private import pytree
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of
+
+Tree = TypeVar("Tree", covariant=True, default=Any)
 
 Rebuild = Callable[[Sequence[Any]], Any]
 
@@ -31,10 +34,10 @@ _LEAVES = (
 )
 
 
-class Selection:
+class Selection(Generic[Tree]):
     """A tree whose handles count on `coords` of their meshes alone."""
 
-    def __init__(self, tree: Any, coords: Mapping[str, int | slice]) -> None:
+    def __init__(self, tree: Tree, coords: Mapping[str, int | slice]) -> None:
         self._tree = tree
         self._coords = coords
 

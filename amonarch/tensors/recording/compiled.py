@@ -7,7 +7,7 @@ import inspect
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
 from amonarch.tensors.capture import open_capture
@@ -17,6 +17,7 @@ from amonarch.tensors.recording.recording import Recording
 from amonarch.tensors.recording.signature import Template, key_of_call
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
 
 RECORDINGS = 64
@@ -52,6 +53,12 @@ class Compiled(Generic[P, T]):
     def __repr__(self) -> str:
         return f"<compiled function {self._name}, {self._count} recordings>"
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], T], instance: object, owner: Any = None
+    ) -> Compiled[Q, T]: ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         """Each instance has recordings of its own, which go with it."""
         if instance is None:
