@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint bench conformance
+.PHONY: demo test test-install lint bench conformance
 
 demo: .venv/.examples
-	$(BIN)/python examples/train_gpt.py $(ARGS)
+	$(BIN)/amonarch demo $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+test-install: .venv/.dev
+	$(BIN)/pytest tests/installs.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

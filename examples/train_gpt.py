@@ -1,90 +1,11 @@
-"""Trains a small GPT on real text, data-parallel on two worker processes."""
+"""`amonarch demo` as a script. The training loop is in `amonarch/demo/training.py`."""
 
-from __future__ import annotations
-
-import argparse
-import asyncio
 import sys
-from collections import deque
-from collections.abc import AsyncIterator, Iterable
-from itertools import islice
-from pathlib import Path
 
-import torch
-from corpus import Corpus
-from gpt import GPT, Config, next_token_loss
-from tqdm import tqdm
+from amonarch import cli
+from amonarch.demo.training import ROWS_PER_WORKER, STEPS_AHEAD, main, make_optimizer, train
 
-import amonarch
-
-ROWS_PER_WORKER = 16
-STEPS_AHEAD = 4
-
-
-def make_optimizer(model: GPT, steps: int):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, betas=(0.9, 0.99), fused=True)
-    warm_up_then_decay = lambda step: min((step + 1) / 20, 1 - 0.95 * step / steps)  # noqa: E731
-    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up_then_decay)
-
-
-async def train(
-    mesh: amonarch.DeviceMesh, model: GPT, batches: Iterable[torch.Tensor], steps: int
-) -> AsyncIterator[float]:
-    """Moves `model` to the mesh, trains it, and yields each step's loss."""
-    amonarch.distribute(model, mesh)
-    optimizer, scheduler = make_optimizer(model, steps)
-
-    @amonarch.compile(warmup=1)
-    def step(batch: torch.Tensor) -> torch.Tensor:
-        optimizer.zero_grad()
-        with mesh.vary_rng("dp"):  # each rank drops out other units
-            loss = next_token_loss(model(batch[:, :-1]), batch)
-        loss.backward()
-        loss = loss.detach()
-        amonarch.reduce_([loss, *(p.grad for p in model.parameters())], "dp", "avg")
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return loss
-
-    # A loss is awaited only once later steps are queued, so the workers never wait for us.
-    losses: deque[amonarch.Future[torch.Tensor]] = deque()
-    for batch in islice(batches, steps):
-        losses.append(amonarch.fetch_shard(step(amonarch.distribute(batch, mesh, {"dp": 0}))))
-        scheduler.step()
-        if len(losses) > STEPS_AHEAD:
-            yield (await losses.popleft()).item()
-    for loss in losses:
-        yield (await loss).item()
-
-
-async def main(corpus: Corpus, config: Config, batches, steps: int, workers: int) -> None:
-    torch.manual_seed(0)
-    model = GPT(config)
-    async with amonarch.local_mesh(dp=workers) as mesh:
-        size = sum(p.numel() for p in model.parameters())
-        print(f"{size:,} parameters, {len(corpus.tokens):,} characters, {mesh} on {mesh.device}")
-        with tqdm(total=steps, unit="step", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
-            async for loss in train(mesh, model, batches, steps):
-                if bar.n % max(1, steps // 10) == 0 or bar.n == steps - 1:
-                    bar.write(f"step {bar.n:4}  loss {loss:.4f}")
-                bar.update()
-        prompt = amonarch.distribute(corpus.tokens[None, : config.context], mesh)
-        sample = await amonarch.fetch_shard(model.eval().generate(prompt, 400)[0, config.context :])
-    print(f"\nA sample:\n{corpus.decode(sample)}")
-
+__all__ = ["ROWS_PER_WORKER", "STEPS_AHEAD", "main", "make_optimizer", "train"]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--workers", type=int, default=2)
-    options = parser.parse_args()
-    if min(options.steps, options.workers) < 1:
-        parser.error("--steps and --workers must be at least 1")
-    try:
-        corpus = Corpus.load(options.text)
-        config = Config(vocabulary=len(corpus.alphabet), dropout=0.05)
-        batches = corpus.batches(ROWS_PER_WORKER * options.workers, config.context)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
-    asyncio.run(main(corpus, config, batches, options.steps, options.workers))
+    sys.exit(cli.main(["demo", *sys.argv[1:]]))

@@ -1,8 +1,10 @@
 import codecs
 import copy
+import gzip
 import re
 import subprocess
 import sys
+import unicodedata
 from itertools import islice
 
 import pytest
@@ -13,6 +15,7 @@ from gpt import GPT, Config, next_token_loss
 from support import ROOT
 
 import amonarch
+from amonarch import cli
 
 STEPS = 25
 
@@ -50,13 +53,62 @@ def test_the_script_trains_on_a_file_and_ends_with_a_sample(tmp_path):
     assert "bon" in result.stdout.partition("A sample:")[2]
 
 
-def test_a_text_that_is_too_short_is_refused(tmp_path):
-    (tmp_path / "text").write_text("")
-    result = run("--text", tmp_path / "text")
-    assert result.returncode == 2 and "has 0 characters" in result.stderr
+def test_a_failure_in_the_demos_model_names_the_models_line(one):
+    model = amonarch.distribute(GPT(Config(vocabulary=3)), one)
+    logits = model(amonarch.distribute(torch.tensor([[3]]), one))
+    with pytest.raises(amonarch.RemoteException, match=r"self\.tokens\(tokens\)"):
+        amonarch.inspect(logits)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    (tmp_path / "text").write_bytes(codecs.encode("déjà\r\nvu “x”\r\n", encoding))
-    assert read_text(tmp_path / "text") == "déjà\nvu “x”\n"
+TEXT = "déjà\nvu, à côté\n"
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "latin-1"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", line_end).encode(encoding))
+    assert read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding", "expected"),
+    [
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), None, TEXT),
+        (unicodedata.normalize("NFD", TEXT).encode(), None, TEXT),
+        (TEXT.encode("utf-8-sig") * 2 + b"\x1a", None, TEXT * 2),
+        (TEXT.encode("utf-16-le"), "utf-16-le", TEXT),
+        ("привет".encode("cp1251"), "cp1251", "привет"),
+    ],
+)
+def test_rarer_forms_of_text_read_the_same(tmp_path, data, encoding, expected):
+    (tmp_path / "text").write_bytes(data)
+    assert read_text(tmp_path / "text", encoding) == expected
+
+
+def test_a_guessed_encoding_is_announced(tmp_path, caplog):
+    (tmp_path / "text").write_bytes("a\n“x”".encode("cp1252"))
+    assert read_text(tmp_path / "text") == "a\n“x”"
+    assert "0x93 on line 2), so it is read as cp1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "message"),
+    [
+        (b"", [], "is empty"),
+        (codecs.BOM_UTF8 + b" \r\n" * 99, [], "is empty"),
+        (b"x" * 64, [], "too short: it has 64 characters"),
+        (gzip.compress(b"x" * 99, mtime=0), [], "If it is compressed"),
+        (TEXT.encode("utf-16-le"), [], "pass --encoding utf-16-le"),
+        (TEXT.encode("utf-16")[:-1], [], "not valid utf-16"),
+        (TEXT.encode() + b"\xe9", [], "on line 3), though most of it is"),
+        (b"x" * 99, ["--encoding", "zip"], "'zip' is no text encoding"),
+        (b"x" * 99, ["--steps", "0"], "at least 1"),
+        (None, [], "No such file"),
+    ],
+)
+def test_text_that_cannot_be_trained_on_is_refused(tmp_path, capsys, data, flags, message):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit) as exited:
+        cli.main(["demo", "--text", str(tmp_path / "text"), *flags])
+    assert exited.value.code == 2 and message in capsys.readouterr().err

@@ -14,8 +14,10 @@ from amonarch.protocol.replies import Origin
 
 Site = tuple[CodeType, int]
 
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEMO = f"{_OURS}demo{os.sep}"  # a program like any user's
 _LIBRARIES = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    _OURS,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
 )
@@ -23,7 +25,7 @@ _LIBRARIES = (
 
 class _LibraryFiles(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
-        self[filename] = filename.startswith(_LIBRARIES)
+        self[filename] = filename.startswith(_LIBRARIES) and not filename.startswith(_DEMO)
         return self[filename]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from gpt import GPT, Config, next_token_loss
 from torch import nn
 
 ADDS = 20_000
@@ -40,6 +39,8 @@ def mlp_step(
 
 def gpt() -> tuple[nn.Module, torch.Tensor]:
     """The model that `make demo` trains, and one rank's batch."""
+    from gpt import GPT, Config  # it loads amonarch, which Monarch's process must be without
+
     torch.manual_seed(0)
     config = Config(vocabulary=103, dropout=0.05)
     return GPT(config), torch.randint(config.vocabulary, (16, config.context + 1))
@@ -62,6 +63,8 @@ def data_parallel(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...], Calla
             return loss.detach()
 
         return model, tuple(batch), lambda p: torch.optim.SGD(p, lr=0.01), step
+
+    from gpt import next_token_loss
 
     def step(model, optimizer, average, tokens):
         optimizer.zero_grad()

@@ -1,0 +1,104 @@
+"""A pytest fixture for a mesh that tests share, since each start imports torch again.
+
+In `conftest.py`::
+
+    from amonarch.testing import mesh_fixture
+
+    mesh = mesh_fixture(dp=2, tp=2)
+
+This is the only module that needs pytest, and `import amonarch` does not load it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import pytest
+
+from amonarch.launch.local import local_mesh
+from amonarch.launch.opening import Opening
+from amonarch.tensors.activation import no_mesh
+from amonarch.tensors.fetch import ready
+from amonarch.tensors.mesh import DeviceMesh
+from amonarch.tensors.stream import Stream
+
+__all__ = ["mesh_fixture"]
+
+
+def mesh_fixture(
+    sizes: Mapping[str, int] | None = None,
+    /,
+    *,
+    scope: Literal["function", "class", "module", "package", "session"] = "function",
+    finish_timeout: float = 60.0,
+    **options: Any,
+) -> Any:
+    """A fixture that gives a `local_mesh(sizes, **options)`, which starts once for the whole run.
+
+    At the end of each `scope`, queued work has `finish_timeout` seconds to finish. If it does not,
+    or has a failure that nothing awaited, that is an error of the test that issued it. Later tests
+    get working workers, whatever became of these.
+    """
+    if not isinstance(finish_timeout, int | float) or not 0 < finish_timeout < math.inf:
+        raise ValueError(f"finish_timeout must be a positive number, not {finish_timeout!r}")
+    shared = _SharedMesh(functools.partial(local_mesh, sizes, **options))
+
+    @pytest.fixture(scope=scope)
+    def mesh(pytestconfig: pytest.Config) -> Iterator[DeviceMesh]:
+        """A mesh whose workers are shared with other tests."""
+        pytestconfig.add_cleanup(shared.stop)
+        yield shared.get()
+        shared.hand_back(finish_timeout)
+
+    return mesh
+
+
+class _SharedMesh:
+    def __init__(self, opening: Callable[[], Opening]) -> None:
+        self._opening = opening
+        self._mesh: DeviceMesh | None = None
+
+    def get(self) -> DeviceMesh:
+        if self._mesh is None:
+            self._mesh = self._opening().__enter__()
+        return self._mesh
+
+    def hand_back(self, timeout: float) -> None:
+        """Keeps the mesh only if it is open and idle, and nothing went wrong unseen."""
+        assert self._mesh is not None
+        with contextlib.ExitStack() as unless_kept:
+            unless_kept.callback(self.stop)
+            if self._mesh._world.controller.closed is None:
+                _finish_work(self._mesh, timeout)
+                self._mesh.debugger.mode = "auto"
+                unless_kept.pop_all()
+
+    def stop(self) -> None:
+        mesh, self._mesh = self._mesh, None
+        if mesh is not None:
+            mesh._stop(drain=False).result()
+
+
+def _finish_work(mesh: DeviceMesh, timeout: float) -> None:
+    controller = mesh._world.controller
+    controller.raise_unseen()  # first, since a restart counts as seeing a loss
+    mesh.restart().result()
+    deadline = time.monotonic() + timeout
+    for name in {lane.stream for lane in controller.lanes()}:
+        with no_mesh.activate(), Stream(name).activate():
+            last = ready(mesh.rank())
+        try:
+            last.exception(deadline - time.monotonic())
+        except TimeoutError:
+            pytest.fail(
+                f"work on stream {name!r} was still running {timeout:g} s after the test; await "
+                f"it, or raise finish_timeout\n{mesh.stacks().result(timeout)}",
+                pytrace=False,
+            )
+        last.result()
+    controller.raise_unseen()
