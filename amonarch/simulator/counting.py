@@ -43,8 +43,8 @@ def count(
     if is_view or traits.changes_metadata or traits.name in _ALLOCATORS:
         return Free(name)
     bound = dict(zip(traits.names, args, strict=False)) | kwargs
-    inputs = _metas_in(list(bound.values()))
-    made = [] if any(traits.aliases) else _metas_in(results)
+    inputs = metas_in(list(bound.values()))
+    made = [] if any(traits.aliases) else metas_in(results)
     traffic = _traffic(traits, bound, made)
     # A matrix product's operands say more than its result, which may be wider.
     inexact = [meta for meta in (*inputs, *made) if meta.dtype.is_floating_point and meta.shape]
@@ -65,7 +65,7 @@ def _traffic(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> list[tu
     written = traits.written(bound)
     for name, value in bound.items():
         passes = (name not in traits.overwrites) + (name in written)
-        for meta in _metas_in(value):
+        for meta in metas_in(value):
             nbytes = _touched(meta)
             if name == traits.names[0]:
                 nbytes = min(nbytes, _limit_of_first(traits, bound, made))
@@ -79,7 +79,7 @@ def _limit_of_first(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> 
     if traits.name in _GATHERERS and made:
         return made[0].nbytes
     if traits.name in _SCATTERERS:
-        return max((meta.nbytes for meta in _metas_in(list(bound.values())[1:])), default=0)
+        return max((meta.nbytes for meta in metas_in(list(bound.values())[1:])), default=0)
     return 1 << 62
 
 
@@ -88,11 +88,11 @@ def _touched(meta: Meta) -> int:
     return min(meta.numel, meta.extent) * meta.dtype.itemsize
 
 
-def _metas_in(value: Any) -> list[Meta]:
+def metas_in(value: Any) -> list[Meta]:
     if isinstance(value, Meta):
         return [value]
     if isinstance(value, list | tuple):
-        return [meta for item in value for meta in _metas_in(item)]
+        return [meta for item in value for meta in metas_in(item)]
     return []
 
 

@@ -15,11 +15,28 @@ from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import find_op
 from amonarch.protocol.torch_private import kernel_of
 from amonarch.simulator.costs import flop_rate, op_seconds
+from amonarch.simulator.counting import metas_in
 from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.work import OpWork
 
-_REPEATS = 3
+# A GPU needs many, or the wait for it at the end would count as the op's time.
+_REPEATS = {"cpu": 3, "cuda": 20}
 _ENOUGH_SECONDS = 0.005
+# These take zeros for their integers. On a GPU, an op that does not would end the whole process.
+_TAKE_ZEROS = (
+    *("_scaled_dot_product", "_to_copy", "cat", "clone", "copy_", "embedding", "fill_", "gather"),
+    *("index", "masked_fill", "max_pool", "native_dropout", "nll_loss", "scatter", "sum", "zero"),
+)
+
+
+def can_time(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether made-up arguments are safe to give it."""
+    if not name.startswith("aten.") or "assert" in name:
+        return False
+    if name.removeprefix("aten.").startswith(_TAKE_ZEROS):
+        return True
+    dtypes = [meta.dtype for meta in metas_in([*args, *kwargs.values()])]
+    return torch.Tag.pointwise in find_op(name).tags or all(d.is_floating_point for d in dtypes)
 
 
 def time_ops(calls: Sequence[tuple[str, Any, Any]], device: str) -> list[float | None]:
@@ -42,7 +59,10 @@ def _time_op(name: str, args: Any, kwargs: dict[str, Any], device: str) -> float
     try:
         kernel, args = kernel_of(find_op(name)), _made_up(args)
         kwargs = {key: _made_up(value) for key, value in kwargs.items()}
-        return mean_of(1 if mean_of(1) > _ENOUGH_SECONDS else _REPEATS)
+        once = mean_of(1)
+        if device == "cuda":  # the first call loads the kernel
+            once = mean_of(1)
+        return mean_of(min(_REPEATS[device], math.ceil(_ENOUGH_SECONDS / once)))
     except Exception:
         return None
 

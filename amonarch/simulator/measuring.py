@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -54,19 +55,24 @@ def measure(mesh: DeviceMesh, workload: Workload | None, rounds: int) -> Hardwar
 def _time_ops(row: DeviceMesh, workload: Workload | None, rounds: int) -> dict[OpWork, float]:
     """On all ranks at once, since in a program they compete for the host."""
     device = row.device.type
+    calls = _common_calls(device) | (workload.calls if workload else {})
+    ops = [op for op in calls if kernels.can_time(op.name, *calls[op])]
+    timer, arguments = remote(kernels.time_ops), [(op.name, *calls[op]) for op in ops]
+    with row.activate():
+        asked = [timer.call_on_all_and_fetch(arguments, device) for _ in range(rounds)]
+    times = zip(*(of_rank for future in asked for of_rank in future.result()), strict=True)
+    return {op: statistics.median(s) for op, s in zip(ops, times, strict=True) if None not in s}
+
+
+@functools.cache
+def _common_calls(device: str) -> dict[OpWork, tuple[Any, dict[str, Any]]]:
     sim = Simulator(device=device)
     for width in _WIDTHS[device]:
         for dtype in _DTYPES[device]:
             step = probes.training_step(sim.mesh, width, dtype)
             step(), step()
             probes.other_ops(sim.mesh, width, dtype)
-    calls = sim.workload().calls | (workload.calls if workload else {})
-    ops = [op for op in calls if op.name.startswith("aten.")]
-    timer, arguments = remote(kernels.time_ops), [(op.name, *calls[op]) for op in ops]
-    with row.activate():
-        asked = [timer.call_on_all_and_fetch(arguments, device) for _ in range(rounds)]
-    times = zip(*(of_rank for future in asked for of_rank in future.result()), strict=True)
-    return {op: statistics.median(s) for op, s in zip(ops, times, strict=True) if None not in s}
+    return sim.workload().calls
 
 
 def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardware:
@@ -121,29 +127,37 @@ def _calibrated(
     row: DeviceMesh, plain: Hardware, samples: dict[OpWork, float], rounds: int
 ) -> Hardware:
     """Whole steps show what ops in isolation do not: colder caches, and the cost of commands."""
-    tiny, busy = _WIDTHS[row.device.type][:2]
-
-    def steps(mesh: DeviceMesh) -> dict[str, probes.Step]:
-        return {
-            "tiny": probes.training_step(mesh, tiny),
-            "eager": probes.training_step(mesh, busy),
-            "replayed": compile(probes.training_step(mesh, busy), warmup=1, verify=False),
-        }
-
-    real = _in_turns(steps(row), rounds)
-    sim, hardware = Simulator(device=row.device.type), _with_samples(plain, samples, 1.0)
-    on_device, commands = {}, 0
-    for name, step in steps(sim.mesh).items():
-        step(), step()
-        before = sim.workload()
-        step()
-        after = sim.workload()
-        on_device[name] = after.report(hardware).time - before.report(hardware).time
-        commands = max(commands, int(after.tasks.issued.sum() - before.tasks.issued.sum()))
-    return _with_samples(plain, samples, real["replayed"] / on_device["replayed"]).replace(
+    real, simulated = _in_turns(_steps(row), rounds), _simulated_steps(row.device.type)
+    before, after = simulated["replayed"]
+    hardware = _with_samples(plain, samples, 1.0)
+    scale = real["replayed"] / (after.report(hardware).time - before.report(hardware).time)
+    before, after = simulated["eager"]
+    commands = int(after.tasks.issued.sum() - before.tasks.issued.sum())
+    return _with_samples(plain, samples, scale).replace(
         issue_overhead=real["tiny"] / commands,
         command_overhead=max(0.0, real["eager"] - real["replayed"]) / commands,
     )
+
+
+def _steps(mesh: DeviceMesh) -> dict[str, probes.Step]:
+    tiny, busy = _WIDTHS[mesh.device.type][:2]
+    return {
+        "tiny": probes.training_step(mesh, tiny),
+        "eager": probes.training_step(mesh, busy),
+        "replayed": compile(probes.training_step(mesh, busy), warmup=1, verify=False),
+    }
+
+
+@functools.cache
+def _simulated_steps(device: str) -> dict[str, tuple[Workload, Workload]]:
+    """What had been issued before and after a step of each."""
+    sim, found = Simulator(device=device), {}
+    for name, step in _steps(sim.mesh).items():
+        step(), step()
+        before = sim.workload()
+        step()
+        found[name] = before, sim.workload()
+    return found
 
 
 def _with_samples(plain: Hardware, samples: dict[OpWork, float], scale: float) -> Hardware:

@@ -10,14 +10,13 @@ from torch import nn
 
 from amonarch.tensors.mesh import DeviceMesh
 
-_HEAD = 16
-
 Step = Callable[[], torch.Tensor]
 
 
 class _Layers(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
+        self.head_width = min(128, max(16, width // 8))
         self.embedding = nn.Embedding(2 * width, width)
         self.norm = nn.LayerNorm(width)
         self.attention = nn.Linear(width, 3 * width, bias=False)
@@ -27,8 +26,8 @@ class _Layers(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         x = self.embedding(tokens)
-        heads = self.attention(self.norm(x)).unflatten(-1, (3, -1, _HEAD)).permute(2, 0, 3, 1, 4)
-        query, key, value = heads
+        heads = self.attention(self.norm(x)).unflatten(-1, (3, -1, self.head_width))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + mixed.transpose(1, 2).flatten(2)
         for activation in (F.gelu, F.relu, F.silu):

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import ctypes
+import json
 import statistics
+import tempfile
 import time
+from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import pipeline
 import tensor_parallel
@@ -16,12 +22,20 @@ from corpus import Corpus
 from gpt import GPT, Config, next_token_loss
 from harness import in_turns
 from local_run import small_job
-from replay import _profile
 
 import amonarch
 
-FEW, MANY = 4, 24
+WARMUP, STEPS = 3, 20
 TURNS = 5
+
+T = TypeVar("T")
+
+
+class _Job(NamedTuple):
+    train: Callable[..., Awaitable[object]]
+    dims: dict[str, int]
+    model: GPT
+    batches: list[torch.Tensor]
 
 
 def scale() -> dict[str, float]:
@@ -53,56 +67,96 @@ def scale() -> dict[str, float]:
 
 
 async def _data_parallel(mesh, model, batches) -> None:
-    async for _ in train_gpt.train(mesh, model, batches, len(batches)):
+    async for _ in train_gpt.train(mesh, model, batches, WARMUP + STEPS):
         pass
 
 
-def _job(example: str):
-    """The example's training function, mesh, model and batches, at the size at which it runs."""
+def _job(example: str) -> _Job:
+    """At the size at which the example runs."""
     if example == "dp":
         corpus = Corpus.load()
         config = Config(vocabulary=len(corpus.alphabet), dropout=0.05)
         batches = corpus.batches(2 * train_gpt.ROWS_PER_WORKER, config.context)
-        return _data_parallel, {"dp": 2}, GPT(config), list(islice(batches, MANY))
-    _, model, batches = small_job(MANY)
+        return _Job(_data_parallel, {"dp": 2}, GPT(config), list(islice(batches, WARMUP + STEPS)))
+    _, model, batches = small_job(WARMUP + STEPS)
     if example == "tp":
-        return tensor_parallel.train, {"dp": 1, "tp": 2}, model, batches
-    return pipeline.train, {"pp": 2}, model, batches
+        return _Job(tensor_parallel.train, {"dp": 1, "tp": 2}, model, batches)
+    return _Job(pipeline.train, {"pp": 2}, model, batches)
+
+
+def _run(job: _Job, mesh: amonarch.DeviceMesh, steps: int, read: Callable[[], T]) -> tuple[T, T]:
+    """Trains a new model. Gives `read()` when the warm-up has finished, and when all has."""
+    readings = []
+
+    def batches() -> Iterator[torch.Tensor]:
+        yield from job.batches[:WARMUP]
+        with mesh.activate():
+            amonarch.ready(torch.zeros(())).result()
+        readings.append(read())
+        yield from job.batches[WARMUP : WARMUP + steps]
+
+    async def train() -> None:
+        await job.train(mesh, copy.deepcopy(job.model), batches())
+        readings.append(read())
+
+    asyncio.run(train())
+    return readings[0], readings[1]
+
+
+@amonarch.remote
+def _watch_allocator() -> None:
+    # Without this flag the allocator's total misses what other threads do, such as gloo's frees.
+    c10 = ctypes.CDLL(next(map(str, Path(torch.__file__).parent.glob("lib/libc10.*"))))
+    ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
+    torch.benchmark_profile = torch.profiler.profile(profile_memory=True)
+    torch.benchmark_profile.start()
+
+
+@amonarch.remote
+def _allocators_peak() -> int:
+    torch.benchmark_profile.stop()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        torch.benchmark_profile.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_bytes())["traceEvents"]
+    return max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
+
+
+def _memory(job: _Job) -> dict[str, float]:
+    """Of the rank on which the simulator is furthest from torch's allocator."""
+    sim = amonarch.Simulator(job.dims, hardware=amonarch.Hardware(), device="cpu", placeholder=0)
+    ranks = _run(job, sim.mesh, 2, sim.report)[1].ranks
+    with amonarch.local_mesh(job.dims, device="cpu", threads=1) as mesh:
+        with mesh.activate():
+            _watch_allocator.call_on_all_and_fetch().result()
+        _run(job, mesh, 2, lambda: None)
+        with mesh.activate():
+            peaks = _allocators_peak.call_on_all_and_fetch().result()
+    pairs = [(rank.peak_memory, peak) for rank, peak in zip(ranks, peaks, strict=True)]
+    simulated, real = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
+    return {"simulated_mib": simulated / 2**20, "real_mib": real / 2**20}
+
+
+def _time(job: _Job) -> dict[str, float]:
+    """Profiles and real steps take turns, so that their means share the machine's drift.
+
+    The profile is the general one: it has seen nothing of the job, not even the sizes of its ops.
+    """
+    sim = amonarch.Simulator(job.dims, device="cpu", placeholder=0)
+    warm, done = _run(job, sim.mesh, STEPS, sim.workload)
+    simulated, real = [], []
+    with amonarch.local_mesh(job.dims, device="cpu", threads=1) as mesh:
+        _run(job, mesh, 1, lambda: None)
+        for _ in range(TURNS):
+            hardware = amonarch.Hardware.measure(mesh, rounds=2)
+            simulated.append((done.report(hardware).time - warm.report(hardware).time) / STEPS)
+            start, end = _run(job, mesh, STEPS, time.perf_counter)
+            real.append((end - start) / STEPS)
+    return {"simulated_ms": 1e3 * statistics.mean(simulated), "real_ms": 1e3 * statistics.mean(real)}
 
 
 def _accuracy(example: str) -> dict[str, float]:
-    """A step's time is the difference between a long run and a short one, which both set up."""
-    train, dims, model, batches = _job(example)
-
-    def run(mesh, steps: int) -> float:
-        fresh, start = copy.deepcopy(model), time.perf_counter()
-        asyncio.run(train(mesh, fresh, batches[:steps]))
-        return time.perf_counter() - start
-
-    def simulated(steps: int) -> amonarch.Workload:
-        sim = amonarch.Simulator(dims, device="cpu", placeholder=0)
-        run(sim.mesh, steps)
-        return sim.workload()
-
-    short, long = simulated(FEW), simulated(MANY)
-    real, predicted = [], []
-    with amonarch.local_mesh(dims, device="cpu", threads=1) as mesh:
-        with mesh.activate():
-            _profile.call_on_all_and_fetch("start")
-            _profile.call_on_all_and_fetch("mark")
-        run(mesh, FEW)
-        with mesh.activate():
-            peak = max(_profile.call_on_all_and_fetch("stop").result())
-        for _ in range(TURNS):
-            hardware = amonarch.Hardware.measure(mesh, rounds=3)
-            predicted.append(long.report(hardware).time - short.report(hardware).time)
-            real.append(run(mesh, MANY) - run(mesh, FEW))
-    return {
-        "simulated_ms": 1e3 * statistics.median(predicted) / (MANY - FEW),
-        "real_ms": 1e3 * statistics.median(real) / (MANY - FEW),
-        "simulated_mib": short.report(hardware).peak_memory / 2**20,
-        "real_mib": peak / 2**20,
-    }
+    job = _job(example)
+    return _memory(job) | _time(job)
 
 
 def dp() -> dict[str, float]:
