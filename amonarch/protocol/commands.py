@@ -192,11 +192,13 @@ class Rehearsal(NamedTuple):
     """What a function did on shape-only tensors, for the simulator.
 
     Each op is `(name, args, kwargs, flattened returns)`, with a `Meta` in place of each tensor.
-    `scratch_bytes` is the most device memory that it held beyond its results.
+    `scratch_bytes` is the most device memory that it held beyond its results. Each collective is
+    `(its group's position among the call's handles, pattern, bytes)`.
     """
 
     ops: tuple[tuple[str, Any, dict[str, Any], list[Meta | None]], ...]
     scratch_bytes: int
+    collectives: tuple[tuple[int, str, int], ...] = ()
 
 
 class Call(NamedTuple):

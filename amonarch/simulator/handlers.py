@@ -99,10 +99,12 @@ def _call(machine: Machine, issued: Issued) -> None:
     command = issued.command
     spec, *given = (machine.env[ref] for ref in command.reads)
     function, scratch = Function(spec.name), 0
+    collectives: Sequence[tuple[int, str, int]] = ()
     if isinstance(command.cost, Rehearsal):
         ops = (machine.count(*op) for op in command.cost.ops)
-        function = Function(spec.name, ops=tuple(op for op in ops if isinstance(op, OpWork)))
-        scratch = command.cost.scratch_bytes
+        costly = tuple(op for op in ops if isinstance(op, OpWork))
+        function = Function(spec.name, None if costly else 0.0, costly)
+        _, scratch, collectives = command.cost
     elif command.cost is not None:
         function = Function(spec.name, command.cost)
     groups = [Groups(*value) for value in given if isinstance(value, GroupSpec)]
@@ -113,8 +115,12 @@ def _call(machine: Machine, issued: Issued) -> None:
         _keep_promise(machine, issued, command.returns.slots, given, task)
     else:
         machine.env[command.results[0]] = Returned(spec.name)
+    for position, pattern, nbytes in collectives:
+        name, among = f"{pattern} in {spec.name}", Groups(*given[position])
+        machine.task(issued, Collective(name, among, Pattern(pattern), nbytes))
     if scratch:
-        machine.record.release(machine.record.allocate(scratch, task), issued.lane, task + 1)
+        record = machine.record
+        record.release(record.allocate(scratch, task), issued.lane, record.task_count)
 
 
 def _keep_promise(

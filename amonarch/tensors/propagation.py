@@ -13,6 +13,7 @@ from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import fake_tensor, storage_key, version_of
 from amonarch.tensors.fakes import fake, fake_mode, fake_storage, meta_of_fake
+from amonarch.tensors.mock_group import Listener, MockGroup
 from amonarch.tensors.place import Handle, meta_of
 from amonarch.tensors.process_groups import GroupHandle
 
@@ -20,13 +21,21 @@ _NEEDS_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependen
 
 
 def propagate(
-    name: str, run: Callable[..., Any], arguments: bytes, handles: Sequence[Any], device: str
+    name: str,
+    run: Callable[..., Any],
+    arguments: bytes,
+    handles: Sequence[Any],
+    device: str,
+    collectives: list[tuple[int, str, int]] | None = None,
 ) -> tuple[Promise, set[int]]:
-    """What `run` returns, and the positions of the handles that it writes."""
+    """What `run` returns, and the positions of the handles that it writes.
+
+    `collectives` gets those that it calls, as a `Rehearsal` has them.
+    """
     grad = torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled(device)
     with fake_mode(), torch.set_grad_enabled(grad), torch.autocast(device, enabled=autocast):
-        given = _stand_ins(handles)
+        given = _stand_ins(handles, [] if collectives is None else collectives)
         fakes = {at: value for at, value in enumerate(given) if isinstance(value, torch.Tensor)}
         versions = {at: version_of(tensor) for at, tensor in fakes.items()}
         storages = {storage_key(tensor): at for at, tensor in fakes.items()}
@@ -73,30 +82,21 @@ def _storage_of(item: Any) -> int | None:
     )
 
 
-class _Group:
-    """A process group, as far as shapes go."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def size(self) -> int:
-        return self._size
-
-    def rank(self) -> int:
-        return 0
-
-
-def _stand_ins(handles: Sequence[Any]) -> list[Any]:
+def _stand_ins(handles: Sequence[Any], collectives: list[tuple[int, str, int]]) -> list[Any]:
     """Fakes that alias as the handles do."""
     storages: dict[int, torch.UntypedStorage] = {}
     given: list[Any] = []
-    for handle in handles:
+
+    def listener(position: int) -> Listener:
+        return lambda pattern, nbytes: collectives.append((position, pattern, nbytes))
+
+    for position, handle in enumerate(handles):
         if isinstance(handle, Handle):
             shared = id(handle._ref.storage or handle._ref)
             storage = storages.setdefault(shared, fake_storage(1 << 60))
             given.append(fake(meta_of(handle), handle._offset, storage))
+        elif isinstance(handle, GroupHandle):
+            given.append(MockGroup(handle.size, listener(position)))
         else:
-            given.append(
-                _Group(handle.size) if isinstance(handle, GroupHandle) else OpaqueRef(None)
-            )
+            given.append(OpaqueRef(None))
     return given

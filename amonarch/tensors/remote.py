@@ -143,9 +143,10 @@ class Remote(Generic[P, T, Called]):
         audience = Audience(device) if watched and call.place.controller.simulated else None
         if audience is not None:
             run = functools.partial(audience.run, run)
-        promise, writes = propagate(self.name, run, call.arguments, call.handles, device)
+        heard: list[tuple[int, str, int]] = []
+        promise, writes = propagate(self.name, run, call.arguments, call.handles, device, heard)
         if audience is not None:
-            call.cost = audience.rehearsal
+            call.cost = audience.rehearsal._replace(collectives=tuple(heard))
         call.writes |= writes
         return call.promised(promise)
 
