@@ -13,14 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
-from amonarch import distribute, inspect
+from amonarch import distribute, inspect, mock_cuda
 from amonarch.protocol.torch_private import (
     DispatchMode,
     cuda_autocast_ops,
     fake_tensor,
     schema_of,
 )
-from amonarch.tensors.mock_cuda import mock_cuda
 from amonarch.tensors.stand_in import autocast, kernels
 
 aten = torch.ops.aten
@@ -319,6 +318,12 @@ def test_mock_cuda_trains_a_model_that_no_machine_could_hold():
     assert moment.is_cuda and moment.shape == (1 << 20, 1 << 18)
 
 
+async def test_awaiting_a_mock_tensor_completes():
+    with mock_cuda():
+        x = torch.ones(3, device="cuda")
+        assert await x is x and (await amonarch.ready({"x": x}))["x"] is x
+
+
 def test_mock_cuda_leaves_cpu_tensors_and_meshes_alone(one):
     with mock_cuda():
         assert type(torch.ones(3)) is torch.Tensor and torch.tensor([1, 2]).sum().item() == 3
@@ -331,6 +336,6 @@ def test_mock_cuda_leaves_cpu_tensors_and_meshes_alone(one):
     "read", [torch.Tensor.item, bool, float, inspect, torch.nonzero, lambda x: x.cpu().tolist()]
 )
 def test_reading_a_mock_value_names_the_line_and_the_remedy(read):
-    with mock_cuda(), pytest.raises(amonarch.UsageError, match="outside mock_cuda") as caught:
+    with mock_cuda(), pytest.raises(amonarch.NoValues, match="outside mock_cuda") as caught:
         read(torch.ones(1, device="cuda"))
     assert __file__ in str(caught.value)

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from amonarch.controller.controller import Controller
+from amonarch.controller.future import Future, settle
+from amonarch.controller.ledger import Question
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller, describe
-from amonarch.errors import UsageError
+from amonarch.errors import NoValues, UsageError
+from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
 from amonarch.tensors.activation import activated
 from amonarch.tensors.fakes import in_fake_mode
@@ -41,10 +44,16 @@ class _Discarding(Controller):
         lane.pending.clear()  # the deletes
 
     def submit_asking(self, entries: Sequence[Entry], askers: Any, *, now: bool = False) -> None:
-        if askers:
-            _refuse()
+        waits: dict[Future[Any], dict[int, Sequence[int]]] = {}
+        for position, future in askers.items():
+            command = entries[position].command
+            if not isinstance(command, Fetch) or command.senders:
+                _refuse()
+            waits.setdefault(future, {})[position] = ()
         for entry in entries:
             entry.lane.pending.clear()
+        for future, parts in waits.items():
+            settle(future, Question(future, parts))
 
 
 class _NoNetwork:
@@ -62,7 +71,7 @@ class _NoNetwork:
 
 
 def _refuse() -> NoReturn:
-    raise UsageError(
+    raise NoValues(
         "a tensor of mock_cuda() has a shape and no values, and this line needs its values:\n"
         f"{describe(caller())}\n"
         "Compute it from shapes or CPU tensors, or run this code outside mock_cuda(), on a GPU"
