@@ -24,7 +24,10 @@ _MARK = "figures: "
 
 
 class Target(NamedTuple):
-    """`ours` may be at most `limit` times `theirs`. Both are `(contender, figure)`."""
+    """`ours` may be at most `limit` times `theirs`, and no less than `floor` times.
+
+    Both are `(contender, figure)`.
+    """
 
     work: str
     ours: tuple[str, str]
@@ -32,6 +35,7 @@ class Target(NamedTuple):
     limit: float | None
     unit: str
     against: str
+    floor: float = 0
 
 
 def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) -> float:
@@ -103,11 +107,15 @@ def compare(targets: Sequence[Target], rounds: int) -> bool:
         if theirs is None:
             print(f"{row} not installed | | | skipped |")
             continue
-        holds = target.limit is None or ours / theirs <= target.limit
+        holds = target.limit is None or target.floor <= ours / theirs <= target.limit
         held &= holds
-        verdict = "| |" if target.limit is None else f"{target.limit:.3g} | {_word(holds)} |"
+        verdict = "| |" if target.limit is None else f"{_range(target)} | {_word(holds)} |"
         print(f"{row} {theirs:.4g} {unit} | {ours / theirs:.3g} | {verdict}")
     return held
+
+
+def _range(target: Target) -> str:
+    return f"{target.floor:.3g} to " * bool(target.floor) + f"{target.limit:.3g}"
 
 
 def _word(holds: bool) -> str:

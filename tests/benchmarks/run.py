@@ -30,6 +30,17 @@ def _memory(process: str) -> Target:
     return Target(work, late, early, 1.1, "MiB", "after 200,000")
 
 
+def _scale(batch: str) -> Target:
+    many, few = (("simulation:scale", f"{batch}_{ranks}_ms") for ranks in (1024, 8))
+    return Target(f"Simulator on 1,024 ranks, batch {batch}", many, few, 2, "ms", "8 ranks")
+
+
+def _accuracy(example: str, what: str, unit: str, error: float) -> Target:
+    ours, real = ((f"simulation:{example}", f"{s}_{unit.lower()}") for s in ("simulated", "real"))
+    work = f"Simulator's {what}, {example}=2"
+    return Target(work, ours, real, 1 + error, unit, "a real mesh", floor=1 - error)
+
+
 TARGETS = [
     _same("`a = a + x`, per op", ONE, MONARCH, "add_us", 1 / 50, "Monarch"),
     Target("`a = a + x`, per op", (ONE, "add_us"), (ONE, "local_us"), 10, "µs", "local torch"),
@@ -75,6 +86,9 @@ TARGETS = [
         "MiB",
         "eager",
     ),
+    *map(_scale, ("made", "uploaded")),
+    *(_accuracy(example, "peak memory", "MiB", 0.02) for example in ("dp", "tp", "pp")),
+    *(_accuracy(example, "step time", "ms", 0.2) for example in ("dp", "tp", "pp")),
 ]
 
 

@@ -26,7 +26,7 @@ from local_run import small_job
 import amonarch
 
 WARMUP, STEPS = 3, 20
-TURNS = 5
+TURNS = 4
 
 T = TypeVar("T")
 
@@ -151,7 +151,10 @@ def _time(job: _Job) -> dict[str, float]:
             simulated.append((done.report(hardware).time - warm.report(hardware).time) / STEPS)
             start, end = _run(job, mesh, STEPS, time.perf_counter)
             real.append((end - start) / STEPS)
-    return {"simulated_ms": 1e3 * statistics.mean(simulated), "real_ms": 1e3 * statistics.mean(real)}
+    return {
+        "simulated_ms": 1e3 * statistics.mean(simulated),
+        "real_ms": 1e3 * statistics.mean(real),
+    }
 
 
 def _accuracy(example: str) -> dict[str, float]:
