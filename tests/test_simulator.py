@@ -209,7 +209,8 @@ def test_the_peak_of_two_streams_depends_on_whether_they_overlap():
     assert sim.report(Hardware(op_costs={"neg": 2})).peak_memory == 6 * KIB
 
 
-def test_the_report_names_the_lines_that_hold_the_peak_and_says_whether_it_fits():
+def test_the_report_names_the_lines_that_hold_the_peak_and_says_whether_it_fits(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     sim = simulator(Hardware(memory=7 * KIB))
     with sim.mesh.activate():
         kib(6)
@@ -223,6 +224,8 @@ def test_the_report_names_the_lines_that_hold_the_peak_and_says_whether_it_fits(
     assert (first.nbytes, first.lineno, first.filename) == (5 * KIB, line + 2, __file__)
     assert (second.nbytes, second.lineno, len(kept)) == (3 * KIB, line, 3)
     assert "DOES NOT FIT" in str(report) and "torch.ones(5 * KIB" in str(report)
+    monkeypatch.setenv("COLUMNS", "50")
+    assert [(len(line), line[-3:]) for line in str(report).splitlines()[-2:]] == [(50, "...")] * 2
 
 
 def test_a_replay_has_the_time_and_memory_of_the_eager_run():

@@ -1,5 +1,6 @@
 """Every feature runs on a simulated mesh, and what needs a value says so."""
 
+import ast
 import asyncio
 import base64
 import json
@@ -10,9 +11,12 @@ import pipeline
 import pytest
 import tensor_parallel
 import torch
+import torch.distributed as dist
 import train_gpt
 import zero3
 from gpt import GPT, Config
+from support import ROOT
+from test_docs import snippets
 from test_trace import lines, tracks
 
 import amonarch
@@ -137,6 +141,42 @@ def test_a_function_with_a_process_group_starts_when_the_group_has_come():
         takes(2, torch.ones(1))
     ends = [cohort.tracks["main"].end[-1] for cohort in sim.report()._cohorts]
     assert ends == [6, 8, 1, 3]
+
+
+def sharded(x, group):
+    whole, own = x.new_empty(len(x) * dist.get_world_size(group)), torch.empty_like(x)
+    dist.all_gather_single(whole, x, group=group)
+    dist.reduce_scatter_single(own, whole, group=group)
+    dist.all_reduce(x, group=group, async_op=True).wait()
+    return own
+
+
+def test_a_mocked_function_is_charged_for_its_collectives():
+    sim = Simulator(dp=4, tp=2, hardware=Hardware(link_bandwidth=1000))
+    with sim.mesh.activate():
+        x, group = torch.ones(250, device="cuda"), sim.mesh.process_group("dp")
+        remote(sharded, propagate="mocked")(x, group)
+        with pytest.raises(amonarch.UsageError, match="propagator of its own"):
+            remote(lambda group: group.send([x], 0, 0), propagate="mocked")(group)
+    report = sim.report()
+    assert report.time == report.ranks[0].communication == 3 + 3 + 1.5
+    assert report.peak_memory == 6000 and "no cost=" not in str(report)
+
+
+def test_the_same_mocked_function_runs_on_real_workers(pair):
+    with pair.activate():
+        x = torch.ones(3, device=pair.device)
+        own = remote(sharded, propagate="mocked")(x, pair.process_group("dp"))
+    assert own.tolist() == x.tolist() == [2, 2, 2]
+
+
+def test_the_report_points_out_a_misspelt_cost_and_free_links(sim):
+    with sim.mesh.activate():
+        x = takes(1, torch.ones(1))
+    costs = dict.fromkeys(["clone", "bmm", "aten.add.Tensor", "mmm", "aten.mm.x", "a.b", ""], 1)
+    assert str(sim.report(Hardware(op_costs=costs))).endswith("called: mmm, aten.mm.x, a.b, .")
+    x.reduce("dp")
+    assert "for free" in str(sim.report()) and "for free" not in str(sim.report("h100"))
 
 
 async def test_a_pipe_gives_what_its_propagator_promises(sim):
@@ -270,3 +310,11 @@ def test_a_notebook_gets_a_timeline_and_a_memory_plot_with_users_text_escaped():
     pictures = re.findall(r'base64,([^"]+)" alt="(\w+)', html)
     assert [alt for _, alt in pictures] == ["timeline"] * 3 + ["memory"] * 2
     assert len({base64.b64decode(picture) for picture, _ in pictures}) == 5
+
+
+@pytest.mark.parametrize("page", ["simulator", "cuda-without-a-gpu"])
+async def test_the_manuals_snippets_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    path = ROOT / f"docs/{page}.md"
+    await eval(compile(snippets(path), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
+    assert capsys.readouterr().out

@@ -23,20 +23,25 @@ _TOO_MUCH: Colour = (229, 56, 59)
 def report_view(report: Report) -> str:
     cohorts = words.shown(report, _DRAWN_COHORTS)
     body: list[object] = [table(words.HEADER, words.rows(report))]
+    # One table for all pictures, so that they share an axis of time.
+    pictures: list[tuple[str, Html]] = []
+    legend: list[object] = [f"0 to {words.seconds_text(report.time)}: "]
     if report.time:
-        strips = [
+        pictures += [
             (f"{cohort.label} · {stream}", _strip(cohort, track, report.time))
             for cohort in cohorts
             for stream, track in cohort.tracks.items()
         ]
-        legend = [part for name in _COLOURS for part in (_swatch(name), f" {name} ")]
-        axis = f"0 to {words.seconds_text(report.time)}: "
-        body += [_heading("Timeline", axis, *legend), table((), strips)]
+        legend += [part for name, hue in _COLOURS.items() for part in (_swatch(hue), f" {name} ")]
+    if report.peak_memory:
+        pictures += [(f"{cohort.label} · memory", _plot(cohort, report)) for cohort in cohorts]
+        legend += [_swatch(_MEMORY), f" memory, 0 to {words.bytes_text(report.peak_memory)} "]
+        legend += [] if report.fits else [_swatch(_TOO_MUCH), " too much"]
+    if pictures:
+        body += [_heading("Timeline", *legend), table((), pictures)]
     if report.peak_memory:
         fullest = words.fullest(report)
-        plots = [(cohort.label, _plot(cohort, report)) for cohort in cohorts]
-        body += [_heading("Memory", f"0 to {words.bytes_text(report.peak_memory)}")]
-        body += [table((), plots), _heading("At the peak", fullest.label)]
+        body.append(_heading("At the peak", fullest.label))
         lines = [(size, where, tag("code", line)) for size, where, line in words.holders(fullest)]
         body.append(table((), lines))
     body += [tag("div", note, style=MUTED) for note in words.notes(report)]
@@ -48,8 +53,8 @@ def _heading(title: str, *note: object) -> Html:
     return tag("div", tag("b", title), " ", tag("span", *note, style=MUTED), style="margin-top:8px")
 
 
-def _swatch(name: str) -> Html:
-    return tag("span", "■", style=f"color:rgb{_COLOURS[name]}")
+def _swatch(colour: Colour) -> Html:
+    return tag("span", "■", style=f"color:rgb{colour}")
 
 
 def _picture(pixels: list[list[Colour]], height: int, alt: str) -> Html:

@@ -45,11 +45,16 @@ def measure(mesh: DeviceMesh, workload: Workload | None, rounds: int) -> Hardwar
     refuse_read("measuring hardware")
     row = mesh.flatten("rank")
     # The probes train, and must leave the caller's random numbers alone.
-    with torch.random.fork_rng(devices=[]), InferenceGuard(False), torch.enable_grad():
+    with (
+        torch.random.fork_rng(devices=[]),
+        InferenceGuard(False),
+        torch.enable_grad(),
+        torch.autocast(row.device.type, enabled=False),
+        no_mesh.activate(),
+    ):
         samples = _time_ops(row, workload, rounds)
-        with no_mesh.activate():
-            plain = _device(row, samples, rounds).replace(**_links(row, rounds))
-            return _calibrated(row, plain, samples, rounds)
+        plain = _device(row, samples, rounds).replace(**_links(row, rounds))
+        return _calibrated(row, plain, samples, rounds)
 
 
 def _time_ops(row: DeviceMesh, workload: Workload | None, rounds: int) -> dict[OpWork, float]:
@@ -84,7 +89,7 @@ def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardw
     plain_ops = [op for op in samples if not op.flops and op.nbytes]
     plain_ops.sort(key=lambda op: op.nbytes)
     tenth = len(plain_ops) // 10
-    data = torch.zeros(_LARGE_BYTES[device], dtype=torch.uint8)
+    data = torch.zeros(_LARGE_BYTES[device], dtype=torch.uint8, device="cpu")
     upload = _in_turns({0: lambda: distribute(data, row)}, rounds, repeats=2)[0]
     with row.activate():
         memory = min(remote(kernels.device_memory).call_on_all_and_fetch(device).result())
@@ -116,7 +121,10 @@ def _ring(row: DeviceMesh, rounds: int) -> tuple[float, float]:
     """The latency and the bandwidth with which a ring takes as long as the real all-reduce."""
     count, nbytes = row.size(), _LARGE_BYTES[row.device.type]
     with row.activate():
-        small, large = (torch.zeros(size, device=row.device) for size in (count, nbytes // 4))
+        small, large = (
+            torch.zeros(size, dtype=torch.float32, device=row.device)
+            for size in (count, nbytes // 4)
+        )
     works = {"small": lambda: reduce_(small, "rank"), "large": lambda: reduce_(large, "rank")}
     seconds = _in_turns(works, rounds)
     moving = max(seconds["large"] - seconds["small"], seconds["large"] / 10)

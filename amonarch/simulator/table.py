@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import os
+import shutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from amonarch.simulator.work import Function, OpWork
+import torch
+
+from amonarch.simulator.work import Collective, Function, OpWork, Sending
 
 if TYPE_CHECKING:
     from amonarch.simulator.report import Cohort, Report
@@ -21,7 +26,7 @@ def seconds_text(seconds: float) -> str:
     for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
         if seconds * scale >= 1:
             return f"{seconds * scale:.{4 if seconds < 1e4 else 9}g} {unit}"
-    return f"{seconds * 1e9:.4g} ns" if seconds else "0"
+    return f"{seconds * 1e9:.4g} ns" if seconds else "0 s"
 
 
 def bytes_text(count: float) -> str:
@@ -80,15 +85,19 @@ def holders(cohort: Cohort) -> list[list[str]]:
 
 def notes(report: Report) -> list[str]:
     """What may make the figures mislead."""
-    works, found = report._timing.workload.works, []
+    works, hardware, found = report._timing.workload.works, report.hardware, []
     functions = (getattr(work, "function", work) for work in works)
-    unpriced = {
-        each.name: None
-        for each in functions
-        if isinstance(each, Function) and each.seconds is None and not each.ops
-    }
-    if names := ", ".join(name for name in unpriced if name not in report.hardware.op_costs):
+    called = [each for each in functions if isinstance(each, Function)]
+    unpriced = {each.name: None for each in called if each.seconds is None and not each.ops}
+    if names := ", ".join(name for name in unpriced if name not in hardware.op_costs):
         found.append(f"These functions have no cost=, so their time is left out: {names}.")
+    known = {each.name for each in works}
+    if names := ", ".join(n for n in hardware.op_costs if n not in known and not _is_op(n)):
+        found.append(f"These op_costs name no op, and no function that was called: {names}.")
+    is_free = hardware.link_bandwidth == hardware.network_bandwidth == math.inf
+    talks = any(isinstance(work, Collective | Sending) for work in works)
+    if is_free and talks and len(report.ranks) > 1:
+        found.append("This hardware has no link_bandwidth, so data moves between ranks for free.")
     if any(isinstance(op, OpWork) and op.flops and op.host_bytes and not op.nbytes for op in works):
         found.append(
             "Some matrix products are of host tensors, which take no device memory and are timed "
@@ -97,12 +106,28 @@ def notes(report: Report) -> list[str]:
     return found
 
 
+def _is_op(name: str) -> bool:
+    """As "mm", "aten.mm" or "aten.mm.default", in any namespace."""
+    namespace, *rest = name.split(".")
+    with contextlib.suppress(AttributeError, RuntimeError):
+        found = getattr(torch.ops, namespace) if rest else torch.ops.aten
+        return callable(functools.reduce(getattr, rest or [name], found))
+    return False
+
+
 def text(report: Report) -> str:
     parts = [summary(report), _aligned([HEADER, *rows(report)], right=range(1, len(HEADER)))]
     if report.peak_memory:
         cohort = fullest(report)
-        parts.append(f"At the peak ({cohort.label}):\n{_aligned(holders(cohort), right=[0])}")
+        lines = map(_clipped, _aligned(holders(cohort), right=[0]).splitlines())
+        parts.append("\n".join([f"At the peak ({cohort.label}):", *lines]))
     return "\n\n".join([*parts, *notes(report)])
+
+
+def _clipped(line: str) -> str:
+    """A line of source that wrapped in a terminal would break up the columns."""
+    width = shutil.get_terminal_size((0, 0)).columns
+    return f"{line[: width - 3]}..." if 3 < width < len(line) else line
 
 
 def _aligned(lines: Sequence[Sequence[str]], right: Sequence[int]) -> str:
