@@ -26,9 +26,9 @@ from amonarch.protocol.torch_private import (
 from amonarch.tensors.arguments import Arguments, Template
 from amonarch.tensors.backward import place_in_backward
 from amonarch.tensors.custom_ops import source_of
-from amonarch.tensors.inference import infer
+from amonarch.tensors.inference import Inferred, infer
 from amonarch.tensors.issue import check_access, common_place
-from amonarch.tensors.place import Handle, Place, meta_of, place_of, remember
+from amonarch.tensors.place import Handle, Place, Signature, meta_of, place_of, remember
 from amonarch.tensors.plan import Plan
 from amonarch.tensors.special_ops import SPECIAL, restride, round_trip
 from amonarch.tensors.traits import Traits, traits_of
@@ -56,6 +56,7 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_inferred: dict[Any, Inferred] = {}
 
 
 class Home(DispatchMode):
@@ -170,7 +171,14 @@ def _plan_and_run(
         check_access(handles, labels)
     offsets = [handle._offset if traits.absolute_offsets else 0 for handle in handles]
     metas = [meta_of(handle) for handle in handles]
-    inferred = infer(traits, template, metas, offsets, scalars)
+    # Meshes that run the same code, as the stages of a pipeline do, share what is inferred.
+    anywhere = (part.meta if type(part) is Signature else part for part in arguments.key)
+    question = (*anywhere, *offsets, *scalars)
+    inferred = _inferred.get(question)
+    if inferred is None:
+        inferred = infer(traits, template, metas, offsets, scalars)
+        if inferred is not None and not traits.custom:
+            remember(_inferred, question, inferred, PLANS)
     if inferred is None:
         return round_trip(place, traits, template, handles, scalars)
     for position, (meta, offset) in inferred.reshaped.items():
