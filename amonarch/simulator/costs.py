@@ -65,7 +65,8 @@ def collective_seconds(hardware: Hardware, pattern: Pattern, nbytes: int, group:
     latency += (group.hosts - 1) * hardware.network_latency
     laps = 2 if pattern is Pattern.ALL_REDUCE else 1
     moving = (group.size - 1) / group.size * nbytes / bandwidth
-    return hardware.collective_overhead + laps * (latency + moving)
+    own = nbytes / (2 * hardware.collective_bandwidth)
+    return hardware.collective_overhead + laps * (latency + moving + own)
 
 
 def send_seconds(hardware: Hardware, nbytes: int, fanout: Fanout) -> float:

@@ -29,6 +29,8 @@ class Hardware:
     `launch_overhead` is added to each op, and `collective_overhead` to each collective or send.
     `issue_overhead` is the controller's time for one command, and `command_overhead` is what
     taking one costs a stream, views included. The steps of a replay pay neither.
+    `dispatch_overhead` is a worker's time to launch one kernel, which overlaps earlier kernels.
+    `collective_bandwidth` is how fast a collective goes through its own buffer, besides the links.
     `op_costs` maps an op ("mm", "aten.mm" or "aten.mm.default") or a remote function's name to
     its seconds, or to a function from its `OpWork` to seconds.
     """
@@ -51,6 +53,8 @@ class Hardware:
     collective_overhead: float = 0.0
     issue_overhead: float = 0.0
     command_overhead: float = 0.0
+    dispatch_overhead: float = 0.0
+    collective_bandwidth: float = math.inf
     op_costs: Mapping[str, OpCost] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:

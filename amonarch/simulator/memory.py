@@ -46,22 +46,26 @@ def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes
     """A storage is freed when every stream that held it has come to its delete."""
     workload = timing.workload
     allocations, releases, own = workload.allocations, workload.releases, timing.lanes_of(cohort)
-    taken = numpy.zeros(len(allocations.task))
-    freed = numpy.zeros(len(allocations.task))
-    freed_before = numpy.zeros(len(allocations.task), numpy.int64)
+    ours = numpy.flatnonzero(own[workload.allocation_lanes])
+    task, nbytes, lane = (
+        allocations.task[ours],
+        allocations.nbytes[ours],
+        workload.allocation_lanes[ours],
+    )
+    taken, freed = numpy.zeros(len(ours)), numpy.zeros(len(ours))
+    freed_before = numpy.zeros(len(ours), numpy.int64)
     for stream, track in tracks.items():
         lanes = own & numpy.array([lane.stream == stream for lane in workload.lanes], bool)
-        made = numpy.flatnonzero(lanes[workload.tasks.lane[allocations.task]])
-        taken[made] = track.start[numpy.searchsorted(track.tasks, allocations.task[made])]
-        here = lanes[releases.lane]
-        which, before = releases.allocation[here], releases.before[here]
+        made = lanes[lane]
+        taken[made] = track.start[numpy.searchsorted(track.tasks, task[made])]
+        here = numpy.flatnonzero(lanes[releases.lane])
+        here = here[own[workload.allocation_lanes[releases.allocation[here]]]]
+        which, before = numpy.searchsorted(ours, releases.allocation[here]), releases.before[here]
         reached = numpy.append(0.0, track.end)[numpy.searchsorted(track.tasks, before)]
         numpy.maximum.at(freed, which, numpy.maximum(reached, timing.issued[before - 1]))
         numpy.maximum.at(freed_before, which, before)
-    ours = numpy.flatnonzero(own[workload.tasks.lane[allocations.task]])
-    gone = ours[freed_before[ours] > 0]
-    time = numpy.concatenate([taken[ours], freed[gone]])
-    place = numpy.concatenate([2 * allocations.task[ours] + 1, 2 * freed_before[gone]])
-    nbytes = numpy.concatenate([allocations.nbytes[ours], -allocations.nbytes[gone]])
-    task = allocations.task[numpy.concatenate([ours, gone])]
+    gone = freed_before > 0
+    time = numpy.concatenate([taken, freed[gone]])
+    place = numpy.concatenate([2 * task + 1, 2 * freed_before[gone]])
+    nbytes, task = numpy.concatenate([nbytes, -nbytes[gone]]), numpy.concatenate([task, task[gone]])
     return Changes(time, nbytes, task).where(numpy.lexsort((place, time)))

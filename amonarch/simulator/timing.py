@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from amonarch.simulator.costs import collective_seconds, local_seconds, send_seconds
 from amonarch.simulator.hardware import Hardware
+from amonarch.simulator.launching import starved
 from amonarch.simulator.record import Integers
 from amonarch.simulator.work import (
     Awaiting,
@@ -51,10 +52,16 @@ class Timing:
         # coincide on two streams then compare equal, and the order of issue decides between them.
         per_command = hardware.issue_overhead + hardware.command_overhead
         bound = longest[tasks.work].sum() + per_command * tasks.issued.sum()
-        self._tick = math.ldexp(1.0, math.frexp(bound)[1] - 52)
+        gaps = numpy.zeros(len(tasks.work))
+        if hardware.dispatch_overhead and len(gaps):
+            gaps = starved(workload, longest, hardware.dispatch_overhead)
+        self._tick = math.ldexp(1.0, math.frexp(bound + gaps.sum())[1] - 52)
         self._prices = [{key: self._exact(s) for key, s in price.items()} for price in prices]
         self._seconds = numpy.array([price.get(None, 0.0) for price in self._prices])[tasks.work]
         self._seconds += (tasks.issued & ~workload.waits) * self._exact(hardware.command_overhead)
+        #: The idle part at the start of each task's seconds.
+        self._gaps = numpy.round(gaps / self._tick) * self._tick
+        self._seconds += self._gaps
         self.issued = numpy.cumsum(tasks.issued, dtype=float) * self._exact(hardware.issue_overhead)
         #: For each cohort, the start and the duration of each of its tasks that wait.
         self._waited: list[list[float]] = [[] for _ in self.cohorts.members]
@@ -150,7 +157,8 @@ class Timing:
             here = (streams == stream)[workload.tasks.lane[tasks]]
             done = numpy.cumsum(seconds[here])
             end = done + numpy.maximum.accumulate(ready[here] - (done - seconds[here]))
-            tracks[stream] = Track(tasks[here], end - seconds[here], end)
+            start = end - seconds[here] + self._gaps[tasks[here]]
+            tracks[stream] = Track(tasks[here], start, end)
         return tracks
 
     def lanes_of(self, cohort: int) -> NDArray[numpy.bool_]:

@@ -63,6 +63,10 @@ class Workload:
         return numpy.array([not isinstance(w, Local) for w in self.works], bool)[self.tasks.work]
 
     @functools.cached_property
+    def allocation_lanes(self) -> Integers:
+        return self.tasks.lane[self.allocations.task]
+
+    @functools.cached_property
     def stretches(self) -> Stretches:
         tasks, waits = self.tasks, self.waits
         followers = numpy.flatnonzero(tasks.follows)
