@@ -11,11 +11,13 @@ from corpus import Corpus
 from gpt import GPT, Config, next_token_loss
 
 
-def small_job(steps: int) -> tuple[Corpus, GPT, list[torch.Tensor]]:
+def small_job(steps: int, dropout: float = 0.0) -> tuple[Corpus, GPT, list[torch.Tensor]]:
     torch.manual_seed(0)
     torch.set_num_threads(1)  # more would only compete with the workers, on a model this small
     corpus = Corpus.load()
-    config = Config(vocabulary=len(corpus.alphabet), context=32, width=48, layers=4)
+    config = Config(
+        vocabulary=len(corpus.alphabet), context=32, width=48, layers=4, dropout=dropout
+    )
     return corpus, GPT(config), list(islice(corpus.batches(16, config.context), steps))
 
 

@@ -113,6 +113,7 @@ class Case:
         self.sample = sample
         self.variant = variant
         self.arguments = arguments
+        self.arbitrary = getattr(op, "has_nondeterministic_output", "empty" in op.name)  # 2.11
 
     def run(self, move, repeat=0, scope=contextlib.nullcontext):
         with torch.inference_mode() if self.variant == "inference" else contextlib.nullcontext():
@@ -228,7 +229,7 @@ def judge(case, mesh):
         runs.append(case.run(upload, repeats[2], mesh.activate))
         fetched = amonarch.inspect(runs)
         try:
-            compare(runs, fetched, expected, values=not case.op.has_nondeterministic_output)
+            compare(runs, fetched, expected, values=not case.arbitrary)
         except AssertionError:
             if not is_random(case):
                 raise
@@ -241,7 +242,7 @@ def judge(case, mesh):
     except Exception as error:
         shown = getattr(error, "exception", error)
         return "wrong", f"{type(error).__name__}: {' '.join(str(shown).split())}"
-    return "agree", "metadata" if case.op.has_nondeterministic_output else ""
+    return "agree", "metadata" if case.arbitrary else ""
 
 
 def spread(samples, limit):

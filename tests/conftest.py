@@ -29,8 +29,13 @@ def shared_mesh(pytestconfig):
 
 
 @pytest.fixture
-def mesh(shared_mesh):
+def mesh(shared_mesh, pytestconfig):
     """dp=2, tp=2."""
+    if pytestconfig.getoption("cuda"):  # where an index out of range costs the worker its life
+        for _ in range(2):
+            shared_mesh.status().exception()
+            shared_mesh.restart().result()
+        shared_mesh.pose_as_hosts()
     torch.manual_seed(0)
     return shared_mesh
 

@@ -127,7 +127,8 @@ def fail_on(rank, tensor, error=None):
 def start_script(directory, source, **options):
     script = directory / "script.py"
     script.write_text(textwrap.dedent(source))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path} | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(
         [sys.executable, "-u", script], env=environment, text=True, **(pipes | options)

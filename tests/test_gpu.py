@@ -121,3 +121,13 @@ def test_a_survivor_leaves_nccl_and_meets_the_replacement(gpus, waiting_in):
     gpus.pose_as_hosts()
     x.copy_(distribute(local + 1, gpus))
     assert_same(fetch_all(communicate(x)).result(), [local * 2 + 2] * 2)
+
+
+def test_a_device_side_assert_is_named_and_a_restart_mends_it(gpus):
+    first = gpus.slice(gpu=0)
+    x, index = distribute([torch.ones(2), torch.tensor([5])], first)
+    with pytest.raises(amonarch.WorkerLost, match=r"(?s)cannot use its GPU.*out of range"):
+        amonarch.inspect(x.index_select(0, index))
+    gpus.restart().result()
+    gpus.pose_as_hosts()
+    assert inspect(gpus.rank("gpu").reduce("gpu")) == 1

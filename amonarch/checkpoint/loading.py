@@ -13,7 +13,7 @@ from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import CheckpointError, Entry, Manifest
 from amonarch.checkpoint.targets import match, tensors_in
 from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future, combine
+from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import UsageError
 from amonarch.protocol.metadata import Meta
 from amonarch.tensors import scope
@@ -81,8 +81,11 @@ def _likely_controller(mesh: DeviceMesh | None, into: Any) -> Controller | None:
 def _latest(directory: str) -> tuple[Manifest, Handle | None]:
     """The manifest, and the token of its commit if that is still to come."""
     for other in pending.since_last_save(directory, None):
-        if other.manifest is not None and other.outcome is not None and not other.outcome.done():
-            return other.manifest, other.tokens[0]
+        if other.manifest is not None and other.outcome is not None:
+            if not other.outcome.done():
+                return other.manifest, other.tokens[0]
+            # A loss has failed it, but the rank that commits may have had all it needed by then.
+            outlast(other.finished)
     return manifests.read(directory), None
 
 
@@ -138,7 +141,7 @@ def _issue_reads(
         tokens.append(token)
         staged |= {(place, n): tensor for n, tensor in zip(entries, tensors, strict=True)}
     if tokens:
-        pending.add(pending.Pending(directory, tokens))
+        pending.add(pending.Pending(directory, tokens, steps.watch(tokens, None)))
     return staged
 
 

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from amonarch.checkpoint import steps
 from amonarch.checkpoint.manifest import Manifest
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled
@@ -16,10 +15,14 @@ from amonarch.tensors.place import Handle, place_of
 
 
 class Pending(NamedTuple):
-    """`tokens` are made when it has finished with the directory. A save has the other two."""
+    """`tokens` are made, and `finished` settles, when it is done with the directory.
+
+    A save has the other two.
+    """
 
     directory: str
     tokens: Sequence[Handle]
+    finished: Future[None]
     manifest: Manifest | None = None
     outcome: Future[Any] | None = None
 
@@ -52,11 +55,7 @@ def add(pending: Pending) -> None:
         _under_way.pop(key, None)
 
     _under_way[key] = pending
-    try:
-        on_settled(steps.watch(pending.tokens, None), finished)
-    except BaseException:
-        finished()
-        raise
+    on_settled(pending.finished, finished)
 
 
 def since_last_save(directory: str, controller: Controller | None) -> list[Pending]:

@@ -62,8 +62,8 @@ def save(
         committed = steps.run(
             leader, _commit, [steps.TOKEN], path, manifest.folder, text, parts, *proofs
         )
-        outcome = steps.watch([*written, *committed], None)
-        pending.add(pending.Pending(path, committed, manifest, outcome))
+        finished, outcome = steps.watch(committed, None), steps.watch([*written, *committed], None)
+        pending.add(pending.Pending(path, committed, finished, manifest, outcome))
     return combine([outcome], lambda _: None)  # so that `cancel()` does not reach `outcome`
 
 

@@ -164,6 +164,12 @@ def on_settled(future: Future[Any], notify: Callable[[], None]) -> None:
     future._listen(notify, notify)
 
 
+def outlast(future: Future[Any]) -> None:
+    """Blocks until it has settled, without looking at how."""
+    if not future.done():
+        future._block(None)
+
+
 def is_awaited(future: Future[Any]) -> bool:
     return bool(future._listeners)
 

@@ -140,11 +140,13 @@ class Shell:
             anyio.run(self._main)
         except BaseException:
             why = f"the controller stopped on an error; start a new mesh.\n{traceback.format_exc()}"
-        self.controller.stopped(why)
-        if not self.started.done():
-            _live.discard(self)
-        settle(self.started, self._start_error or MeshClosed(why))
-        settle(self._stopped, None)
+        try:
+            self.controller.stopped(why)
+        finally:
+            if not self.started.done():
+                _live.discard(self)
+            settle(self.started, self._start_error or MeshClosed(why))
+            settle(self._stopped, None)
 
     async def _main(self) -> None:
         self._stop = anyio.Event()
@@ -251,12 +253,17 @@ class Shell:
             await anyio.sleep(interval)
             peers = [peer for peer in self._launched.values() if not peer.lost]
             self._check_starts([peer for peer in peers if not peer.greeted], interval)
-            for peer in (peer for peer in peers if peer.greeted):
-                pulse, before = peer.pulse, peer.pulse.silence
-                if how := pulse.check(peer.link.frames_received, self._launcher.vitals(peer.rank)):
-                    self._lose(peer, how)
-                elif before < self._stall_after <= pulse.silence:
-                    self.controller.warn_of_silence(peer.rank, self._stall_after)
+            for peer in peers:
+                self._check_pulse(peer)
+
+    def _check_pulse(self, peer: _Peer) -> None:
+        vitals, before = self._launcher.vitals(peer.rank), peer.pulse.silence
+        if peer.lost or not (peer.greeted or vitals):
+            return
+        if how := peer.pulse.check(peer.link.frames_received, vitals):
+            self._lose(peer, how)
+        elif peer.greeted and before < self._stall_after <= peer.pulse.silence:
+            self.controller.warn_of_silence(peer.rank, self._stall_after)
 
     def _check_starts(self, starting: list[_Peer], interval: float) -> None:
         for peer in starting:

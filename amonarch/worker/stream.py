@@ -17,6 +17,10 @@ from amonarch.worker.debug import runner
 from amonarch.worker.replay import Execute
 
 _SMALL_FETCH_BYTES = 4096
+_DEVICE_FAULT = (
+    "cannot use its GPU any more ({}). The usual cause is an index out of range; to get an error "
+    "with its line, run the program on a mesh with device='cpu'. It ran"
+)
 
 
 class Stream:
@@ -75,6 +79,8 @@ class Stream:
             try:
                 while True:
                     jobs.get()()
+            except torch.AcceleratorError as error:
+                self._shared.reply(Crashed(_DEVICE_FAULT.format(str(error).partition("\n")[0])))
             except BaseException:
                 self._shared.reply(Crashed.by_exception())
 

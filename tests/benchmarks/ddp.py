@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,12 @@ def gpt_compiled() -> dict[str, float]:
     return _torchrun("gpt", "compile")
 
 
+def gpt_start() -> dict[str, float]:
+    """Until the first step has finished."""
+    began = time.monotonic()
+    return {"seconds": _torchrun("gpt", "once")["finished_at"] - began}
+
+
 def _rank(port: str, name: str, *options: str) -> None:
     store = dist.PrefixStore("ddp", dist.TCPStore("127.0.0.1", int(port)))
     dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
@@ -55,9 +62,13 @@ def _rank(port: str, name: str, *options: str) -> None:
         for _ in range(STEPS[name]):
             step(model, optimizer, lambda: None, *batch)
 
-    seconds = median_seconds(steps, 9)
+    if "once" in options:
+        step(model, optimizer, lambda: None, *batch)
+        figures = {"finished_at": time.monotonic()}
+    else:
+        figures = {"step_ms": median_seconds(steps, 9) / STEPS[name] * 1e3}
     if dist.get_rank() == 0:
-        print(json.dumps({"step_ms": seconds / STEPS[name] * 1e3}))
+        print(json.dumps(figures))
     dist.destroy_process_group()
 
 
