@@ -9,7 +9,7 @@ from support import ROOT, run_script
 
 import amonarch
 
-PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging"]
+PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
 
 
 def snippets(path):

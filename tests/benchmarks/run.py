@@ -86,6 +86,7 @@ TARGETS = [
         "MiB",
         "eager",
     ),
+    _same("Kill to next GPT step", "recovery:gpt", "ddp:gpt_start", "seconds", 1, "torchrun start"),
     *map(_scale, ("made", "uploaded")),
     *(_accuracy(example, "peak memory", "MiB", 0.02) for example in ("dp", "tp", "pp")),
     *(_accuracy(example, "step time", "ms", 0.2) for example in ("dp", "tp", "pp")),
