@@ -22,6 +22,7 @@ from amonarch.launch.supervision import Line, Supervised, keep_from_forks
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import how_it_ended
 from amonarch.transport.link import SHARED_BYTES, Link, map_shared
+from amonarch.transport.memory_files import memory_file
 
 _BOOTSTRAP = (
     "import json, sys; config = json.load(sys.stdin); sys.path[:] = config['path']; "
@@ -82,7 +83,7 @@ class _LocalLauncher(Supervised):
     def shared_memory(self, rank: int) -> memoryview:
         if self._memory is None:
             # It has no name, so nothing is left of it however the processes end.
-            self._memory = os.memfd_create("amonarch")
+            self._memory = memory_file()
             os.ftruncate(self._memory, self.size * SHARED_BYTES)
         return map_shared(self._memory, rank)
 

@@ -12,6 +12,8 @@ import os
 import socket
 import ssl
 
+from amonarch.transport.memory_files import memory_file
+
 KEY_VARIABLE = "AMONARCH_KEY"
 
 
@@ -28,7 +30,7 @@ def tls_context(key: str | bytes, *, server: bool) -> ssl.SSLContext:
     if server:
         context.num_tickets = 0
     # The library reads files alone, and this one never reaches a disk.
-    with open(os.memfd_create("amonarch"), "wb", buffering=0) as file:
+    with open(memory_file(), "wb", buffering=0) as file:
         file.write(private_key + certificate)
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return context
