@@ -26,7 +26,7 @@ def test_sum(mesh):
 
 
 def run(directory, *command):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
     result = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -1,6 +1,7 @@
 import codecs
 import copy
 import gzip
+import os
 import re
 import subprocess
 import sys
@@ -42,7 +43,8 @@ async def test_the_losses_match_one_local_process(pair):
 
 def run(*arguments):
     command = [sys.executable, ROOT / "examples/train_gpt.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=110)
+    ascii_terminal = os.environ | {"PYTHONIOENCODING": "ascii"}
+    return subprocess.run(command, env=ascii_terminal, capture_output=True, text=True, timeout=110)
 
 
 def test_the_script_trains_on_a_file_and_ends_with_a_sample(tmp_path):

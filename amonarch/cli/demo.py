@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import functools
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         parser.error(f"cannot read {options.text}: {error.strerror}; give --text a text file")
     except ValueError as error:
         parser.error(str(error))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack the sample's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         asyncio.run(training.main(corpus, config, batches, options.steps, options.workers))
     except KeyboardInterrupt:

@@ -44,7 +44,7 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--timeout",
         type=_seconds,
-        default=60.0,
+        default=120.0,
         metavar="SECONDS",
         help="for workers to start, and again for their collective (default: %(default)g)",
     )

@@ -57,8 +57,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except UnicodeError as error:
         raise ValueError(f"{path} is not valid {encoding} ({error}); save it as UTF-8") from None
     if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(
-            f"{path} has NUL bytes, so it is not text in a known encoding. If it is compressed, "
+            f"{path} has a NUL byte on line {line}, which text does not. If it is compressed, "
             "unpack it. If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le"
         )
     # Joined files have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
