@@ -32,6 +32,7 @@ class Stalls:
         self._reports: dict[tuple[int, str], Stalled] = {}
         self._looking = False
         self._warned: dict[int, None] = {}
+        self._behind_pause: set[tuple[int, int]] = set()
 
     def report(self, rank: int, stalled: Stalled) -> None:
         with self._lock:
@@ -56,12 +57,15 @@ class Stalls:
         after = next(iter(reports.values())).after
         # Time spent behind a pause does not count, even once the pause is over.
         paused = self._table.held(within=after)
-        busy = [
-            (rank, activity)
-            for rank, activities in survey.items()
-            for activity in activities
-            if not waits_on(survey, [(rank, activity.stream)], paused)
-        ]
+        everything = [(rank, activity) for rank, some in survey.items() for activity in some]
+        # Remembered, since a command that is just moving on again shows no wait for a moment.
+        self._behind_pause = {
+            (rank, activity.ident)
+            for rank, activity in everything
+            if (paused and (rank, activity.ident) in self._behind_pause)
+            or waits_on(survey, [(rank, activity.stream)], paused)
+        }
+        busy = [(rank, a) for rank, a in everything if (rank, a.ident) not in self._behind_pause]
         stalled: list[Place] = [
             (rank, activity.stream)
             for rank, activity in busy
