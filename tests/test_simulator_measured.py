@@ -12,7 +12,7 @@ from gpt import GPT, Config, next_token_loss
 
 import amonarch
 from amonarch import Hardware, OpWork, Simulator
-from amonarch.simulator import kernels, measuring
+from amonarch.simulator import kernels, measuring, probes
 
 
 @pytest.fixture
@@ -43,6 +43,12 @@ def test_a_profile_has_every_common_op_and_those_of_a_workload(pair, small_probe
     bare = pickle.loads(pickle.dumps(hardware)).replace(command_overhead=0)
     assert sim.report(bare).ranks[0].compute == pytest.approx(seconds)
     assert sim.report(bare).ranks[0].communication > 0
+
+
+def test_the_probes_ranks_meet_as_often_as_is_assumed():
+    sim = Simulator(dp=2, hardware=Hardware(collective_overhead=1), device="cpu")
+    probes.training_step(sim.mesh, 16, meeting=True)()
+    assert sim.report().time == probes.MEETINGS
 
 
 def test_an_op_of_another_size_is_estimated_from_the_nearest_samples():

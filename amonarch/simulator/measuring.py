@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,9 +14,10 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.torch_private import InferenceGuard
 from amonarch.simulator import kernels, probes
+from amonarch.simulator.costs import Spread, collective_seconds
 from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.simulator import Simulator
-from amonarch.simulator.work import OpWork
+from amonarch.simulator.work import OpWork, Pattern
 from amonarch.simulator.workload import Workload
 from amonarch.tensors.activation import no_mesh
 from amonarch.tensors.capture import refuse_read
@@ -135,7 +137,10 @@ def _calibrated(
     row: DeviceMesh, plain: Hardware, samples: dict[OpWork, float], rounds: int
 ) -> Hardware:
     """Whole steps show what ops in isolation do not: colder caches, and the cost of commands."""
-    real, simulated = _in_turns(_steps(row), rounds), _simulated_steps(row.device.type)
+    steps, device = _steps(row), row.device.type
+    if row.size() > 1:
+        steps["meeting"] = probes.training_step(row, _WIDTHS[device][1], meeting=True)
+    real, simulated = _in_turns(steps, rounds), _simulated_steps(device)
     before, after = simulated["replayed"]
     hardware = _with_samples(plain, samples, 1.0)
     scale = real["replayed"] / (after.report(hardware).time - before.report(hardware).time)
@@ -144,7 +149,16 @@ def _calibrated(
     return _with_samples(plain, samples, scale).replace(
         issue_overhead=real["tiny"] / commands,
         command_overhead=max(0.0, real["eager"] - real["replayed"]) / commands,
+        collective_overhead=_straggling(plain, row.size(), real) if "meeting" in real else 0.0,
     )
+
+
+def _straggling(plain: Hardware, size: int, real: dict[str, float]) -> float:
+    """What a collective costs beyond its ring, since ranks that compute do not arrive together."""
+    per_host = plain.devices_per_host or size
+    group = Spread(size, math.ceil(size / per_host), per_host)
+    ring = collective_seconds(plain, Pattern.ALL_REDUCE, 0, group)
+    return max(0.0, (real["meeting"] - real["eager"]) / probes.MEETINGS - ring)
 
 
 def _steps(mesh: DeviceMesh) -> dict[str, probes.Step]:

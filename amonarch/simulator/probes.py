@@ -8,7 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from amonarch.tensors.collectives import reduce_
 from amonarch.tensors.mesh import DeviceMesh
+
+#: Forward and backward, for each call of a linear layer.
+MEETINGS = 2 * 8
 
 Step = Callable[[], torch.Tensor]
 
@@ -35,11 +39,15 @@ class _Layers(nn.Module):
         return F.cross_entropy(self.head(F.dropout(x)).flatten(0, 1), tokens.flatten())
 
 
-def training_step(mesh: DeviceMesh, width: int, dtype: torch.dtype = torch.float32) -> Step:
-    """On 8 sequences of half as many tokens as `width`, with no communication."""
+def training_step(
+    mesh: DeviceMesh, width: int, dtype: torch.dtype = torch.float32, *, meeting: bool = False
+) -> Step:
+    """On 8 sequences of half as many tokens as `width`. The ranks may meet `MEETINGS` times."""
     with mesh.activate(), mesh.device:
         model = _Layers(width).to(dtype)
         tokens = torch.randint(2 * width, (8, width // 2))
+    if meeting:
+        _meet_at_each_product(mesh, model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step() -> torch.Tensor:
@@ -50,6 +58,22 @@ def training_step(mesh: DeviceMesh, width: int, dtype: torch.dtype = torch.float
         return loss.detach()
 
     return step
+
+
+def _meet_at_each_product(mesh: DeviceMesh, model: nn.Module) -> None:
+    with mesh.activate():
+        token = torch.zeros(1, device=mesh.device)
+
+    def meet(*_: object) -> None:
+        reduce_(token, ())
+
+    def meet_both_ways(_: nn.Module, __: object, y: torch.Tensor) -> None:
+        meet()
+        y.register_hook(meet)  # type: ignore[no-untyped-call]
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(meet_both_ways)
 
 
 def other_ops(mesh: DeviceMesh, width: int, dtype: torch.dtype) -> None:
