@@ -11,18 +11,9 @@ import sys
 
 import pytest
 from support import ROOT
+from test_docs import snippets
 
 pytestmark = pytest.mark.timeout(1800)
-
-USERS_TEST = """
-import amonarch
-from amonarch.testing import mesh_fixture
-
-mesh = mesh_fixture(dp=2)
-
-def test_sum(mesh):
-    assert amonarch.inspect(mesh.rank("dp").reduce("dp")) == 1
-"""
 
 
 def run(directory, *command):
@@ -61,7 +52,7 @@ def test_from_a_wheel(home):
     install(home, "mypy", "pytest")
     shutil.copy(ROOT / "tests/typed_program.py", home)
     run(home, "env/bin/mypy", "--strict", "typed_program.py")
-    (home / "test_mine.py").write_text(USERS_TEST)
+    (home / "test_mine.py").write_text(snippets(ROOT / "docs/installing.md"))
     run(home, "env/bin/pytest", "test_mine.py")
 
 
