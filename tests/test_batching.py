@@ -1,7 +1,9 @@
+import contextlib
 import sys
 import threading
 
 import psutil
+import pytest
 import torch
 from support import Gate, eventually
 
@@ -89,6 +91,70 @@ def test_a_producer_slower_than_the_timer_is_held_back_too(one, tmp_path, monkey
         eventually(lambda: blocked_in_the_window(producer))
     producer.join()
     assert total.item() == 100
+
+
+@pytest.fixture
+def ctrl_c_at_a_full_window(one, tmp_path, monkeypatch):
+    """A block that must wait for room on the active stream, where Ctrl-C ends it."""
+
+    def press(_):
+        raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def block():
+        with Gate(tmp_path) as gate, monkeypatch.context() as patch:
+            held = gate.hold(one.rank())
+            for _ in range(2):  # two batches, since the newest does not count
+                amonarch.ready(held)
+            patch.setattr(one._world.controller.observer, "blocked", press)
+            patch.setattr("amonarch.controller.ledger.WINDOW_COMMANDS", 0)
+            with pytest.raises(KeyboardInterrupt):
+                while True:
+                    amonarch.ready(held)
+            with pytest.raises(KeyboardInterrupt):
+                yield
+
+    return block
+
+
+@pytest.mark.parametrize("earlier_uses", [0, 1])
+def test_a_borrow_survives_ctrl_c_at_a_full_window(one, ctrl_c_at_a_full_window, earlier_uses):
+    side, x = amonarch.Stream("side"), amonarch.distribute(torch.zeros(1), one)
+    lent, borrow = side.borrow(x, mutable=True)
+    with borrow, side.activate():
+        for _ in range(earlier_uses):
+            lent.add_(1)
+        with ctrl_c_at_a_full_window():
+            amonarch.ready(lent)
+        lent.add_(1)
+    assert amonarch.fetch_shard(x).result(20) == earlier_uses + 1
+
+
+def test_a_block_is_undone_by_ctrl_c_at_a_full_window(one, ctrl_c_at_a_full_window):
+    x = amonarch.distribute(torch.zeros(1), one)
+
+    def work():
+        return x.add_(1) * 2, amonarch.remote(torch.clone)(x)
+
+    work()  # or the first definition would be what waits, inside the block
+    with ctrl_c_at_a_full_window(), amonarch.coalescing():
+        made, called = work()
+    with pytest.raises(amonarch.UsageError, match="never sent"):
+        called.result(20)
+    with pytest.raises(amonarch.UsageError, match="block that raised"):
+        made + 1
+    assert amonarch.inspect(x) == 1
+
+
+def test_a_pipes_message_survives_ctrl_c_at_a_full_window(one, ctrl_c_at_a_full_window):
+    def ones(pipe):
+        yield torch.ones(1)
+
+    with one.activate(), amonarch.remote_generator(ones)(ones)() as pipe:
+        message = pipe.recv()
+        with ctrl_c_at_a_full_window():
+            amonarch.ready(message)
+        assert message.item() == 1
 
 
 def test_threads_can_issue_side_by_side(mesh):

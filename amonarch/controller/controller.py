@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from amonarch.controller.failures import Failures, Losses, error_for
@@ -155,6 +156,19 @@ class Controller:
                     self.network.work_pending()
                     return
                 self._send_batches(steady=not askers)
+
+    @contextlib.contextmanager
+    def room_for(self, lanes: Iterable[Lane]) -> Iterator[None]:
+        """Waits for the window first. Inside, issuing to `lanes` neither waits nor is interrupted.
+
+        It is for those who note that a command was issued: Ctrl-C comes most often in that wait.
+        """
+        with self._lock:
+            wanted = set(lanes) if self._crowded else set()
+            while crowded := wanted & self._crowded:
+                self._wait_for_room(crowded.pop())
+            with Uninterrupted():
+                yield
 
     def future(self, finish: Callable[[Answers], T]) -> Future[T]:
         """A future of `finish(answers)`, with one dict from rank to answer for each fetch."""

@@ -25,13 +25,17 @@ def coalescing() -> Iterator[None]:
             raise
         return
     capture = Capture()
-    try:
-        with capturing(capture):
-            yield
-    except BaseException:
-        capture.abandon(_MADE, _NEVER_SENT)
-        raise
-    _send(capture)
+    with contextlib.ExitStack() as sending:
+        try:
+            with capturing(capture):
+                yield
+            if capture.controller is not None:
+                lanes = (entry.lane for entry in capture.entries)
+                sending.enter_context(capture.controller.room_for(lanes))
+        except BaseException:
+            capture.abandon(_MADE, _NEVER_SENT)
+            raise
+        _send(capture)
 
 
 def _send(capture: Capture) -> None:

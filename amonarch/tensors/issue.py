@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future
-from amonarch.controller.outbox import Entry
+from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.refs import Loan, Phase, Ref, Storage
-from amonarch.controller.sites import caller, describe
+from amonarch.controller.sites import Site, caller, describe
 from amonarch.errors import RequiresGrad, UsageError, WrongMesh, WrongStream
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
 from amonarch.protocol.torch_private import (
@@ -115,30 +115,32 @@ def submit(
     site, capture = caller(), open_capture()
     if capture is not None:
         capture.admit(controller)
-    expanded: list[Step] = []
+    borrowed: list[Loan] = []
     for step in steps:
-        after: list[Step] = []
-        lent: dict[Loan, Storage] = {}
         for ref in step.reads:
             if ref.storage is not None and ref.storage.guarded:
                 if ref.storage.pending is not None:
                     ref.storage.pending()
                 if ref.storage.loan is not None:
-                    lent[ref.storage.loan] = ref.storage
-        for loan, storage in lent.items():
-            if capture is not None and loan.phase is Phase.LENT:
-                capture.claim(storage)  # the command that first gets it is held back
-            _use(controller, loan, capture, expanded, after)
-        expanded += [step, *after]
+                    borrowed.append(ref.storage.loan)
         for ref in step.writes:
             forget_constant(ref)
     if capture is not None:
-        capture.add(expanded, site, future)
-    elif future is None and len(expanded) == 1 and _is_light(expanded[0]):
-        controller.issue(expanded[0].lane, expanded[0].command, site)
+        capture.add(_bracketed(controller, steps, capture) if borrowed else steps, site, future)
+    elif borrowed:
+        # The owner's stream would wait forever for a use that was counted and never sent.
+        with controller.room_for(_lanes_of(steps, borrowed)):
+            _send(controller, _bracketed(controller, steps, None), site, future)
+    elif future is None and len(steps) == 1 and _is_light(steps[0]):
+        controller.issue(steps[0].lane, steps[0].command, site)
     else:
-        entries = [Entry(step.lane, step.command, site, step.nbytes) for step in expanded]
-        controller.submit(entries, future)
+        _send(controller, steps, site, future)
+
+
+def _send(
+    controller: Controller, steps: Sequence[Step], site: Site, future: Future[Any] | None
+) -> None:
+    controller.submit([Entry(s.lane, s.command, site, s.nbytes) for s in steps], future)
 
 
 def _is_light(step: Step) -> bool:
@@ -148,6 +150,32 @@ def _is_light(step: Step) -> bool:
 def forget_constant(ref: Ref) -> None:
     if ref.storage is not None and ref.storage.constant is not None:
         ref.storage.update(constant=None)
+
+
+def _bracketed(
+    controller: Controller, steps: Sequence[Step], capture: Capture | None
+) -> list[Step]:
+    """With the commands that each use of a borrowed tensor needs before and after it."""
+    expanded: list[Step] = []
+    for step in steps:
+        after: list[Step] = []
+        storages = filter(None, (ref.storage for ref in step.reads))
+        for loan, storage in {s.loan: s for s in storages if s.loan is not None}.items():
+            if capture is not None and loan.phase is Phase.LENT:
+                capture.claim(storage)  # the command that first gets it is held back
+            _use(controller, loan, capture, expanded, after)
+        expanded += [step, *after]
+    return expanded
+
+
+def _lanes_of(steps: Sequence[Step], loans: list[Loan]) -> Iterator[Lane]:
+    """Those of `_bracketed(steps)`."""
+    yield from (step.lane for step in steps)
+    for loan in loans:
+        yield loan.borrower
+        if loan.phase is Phase.RETURNED:
+            yield loan.owner
+            yield from _lanes_of((), [loan.upstream] if loan.upstream else [])
 
 
 def _use(

@@ -273,14 +273,15 @@ class _Ended(EOFError):
 
 
 def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], site: Site) -> None:
-    storages = [watcher() for watcher in watchers]
-    entries = [Entry(place.lane, command, site)]
-    for ref, storage in zip(command.results, storages, strict=True):
-        if storage is None or storage.dropped or ref not in storage.members:
-            entries.append(Entry(place.lane, ref, site))
-        if storage is not None:
-            storage.update(pending=None)
-    place.controller.submit(entries)
+    with place.controller.room_for([place.lane]):
+        storages = [watcher() for watcher in watchers]
+        entries = [Entry(place.lane, command, site)]
+        for ref, storage in zip(command.results, storages, strict=True):
+            if storage is None or storage.dropped or ref not in storage.members:
+                entries.append(Entry(place.lane, ref, site))
+            if storage is not None:
+                storage.update(pending=None)
+        place.controller.submit(entries)
 
 
 def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
