@@ -1,6 +1,7 @@
 """Starting, closing and dying. These need workers of their own."""
 
 import os
+import signal
 
 import psutil
 import pytest
@@ -91,6 +92,24 @@ def test_a_forked_child_has_no_mesh_and_leaves_its_parents_alone(mesh):
             finally:
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0 and x.sum().item() == 2
+
+
+def test_a_forked_child_waits_for_nothing_of_its_parents(one, tmp_path):
+    with Gate(tmp_path) as gate:
+        future = fetch_shard(gate.hold(one.rank()))
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(20)
+                one.exit()  # as when `sys.exit()` unwinds the mesh's `with`
+                with pytest.raises(MeshClosed, match="forked"):
+                    future.result()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+    assert future.result() == 0
 
 
 def test_a_local_mesh_listens_on_loopback_alone(mesh):

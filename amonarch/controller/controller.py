@@ -46,6 +46,8 @@ from amonarch.protocol.replies import (
 
 T = TypeVar("T")
 
+_FORKED = "this process was forked from the mesh's owner; use the mesh in the parent"
+
 
 class Network(Protocol):
     """Whatever takes the controller's messages and feeds it the replies."""
@@ -369,8 +371,9 @@ class Controller:
         """In a forked child, where the lock's holder may not exist."""
         self._lock = threading.RLock()
         self._outbox.lane = None
-        self.observer, self._ended = Observer(), True
-        self.closed = "this process was forked from the mesh's owner; use the mesh in the parent"
+        self._crowded.clear()
+        self._failures = Failures()
+        self.observer, self._ended, self.closed = _InForkedChild(), True, _FORKED
 
     def raise_unseen(self) -> None:
         with self._lock:
@@ -403,6 +406,11 @@ class Controller:
                 tracer.answered(max(question.parts, default=-1))
             future, question.asker = question.asker, None
             settle(future, question)
+
+
+class _InForkedChild(Observer):
+    def blocked(self, behind: object) -> None:
+        raise MeshClosed(_FORKED)  # the answer goes to the parent
 
 
 def _fetches(entries: Sequence[Entry]) -> list[int]:

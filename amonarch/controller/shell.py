@@ -128,6 +128,12 @@ class Shell:
         on_settled(self._stopped, lambda: settle(future, None))
         return future
 
+    def disown(self) -> None:
+        """In a forked child, which has neither the loop's thread nor workers to stop."""
+        self.controller.disown()
+        self._loop, self._stopped = None, Future(_raise_if_error)
+        settle(self._stopped, None)
+
     def _soon(self, callback: Callable[..., None], *args: Any) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has ended
@@ -339,7 +345,7 @@ def _close_at_exit() -> None:
 
 def _disown_after_fork() -> None:
     while _live:
-        _live.pop().controller.disown()
+        _live.pop().disown()
 
 
 atexit.register(_close_at_exit)
