@@ -4,12 +4,13 @@ import asyncio
 import gc
 import os
 import signal
+import threading
 
 import pytest
 import resilient_training
 import torch
 import torch.distributed as dist
-from support import Gate, assert_same, eventually, fail_on, per_rank, pids_of
+from support import Gate, assert_same, call_on_all, eventually, fail_on, per_rank, pids_of
 from torch import nn
 
 import amonarch
@@ -204,6 +205,19 @@ def test_lost_tensors_are_freed_like_any_other(trio):
     assert count() == [n + 8 for n in before]  # each view holds its base
     del tensors
     assert count() == before
+
+
+def test_a_survivor_keeps_no_thread_for_sending_to_a_lost_worker(trio):
+    sender, receiver = trio.slice(n=0), trio.slice(n=1)
+
+    def channels_after_a_send():
+        assert inspect(sender.rank().to_mesh(receiver)) == 0
+        names = call_on_all(sender, lambda: [thread.name for thread in threading.enumerate()])[0]
+        return names.count("amonarch-channel")
+
+    before = channels_after_a_send()
+    replace(trio, 1)
+    eventually(lambda: channels_after_a_send() <= before, 10)
 
 
 async def test_the_example_ends_on_the_loss_of_an_undisturbed_run(trio, capsys):

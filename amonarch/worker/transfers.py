@@ -175,6 +175,8 @@ def _mailbox(context: Context, route: Route) -> queue.SimpleQueue[Any]:
 
 def _channel(context: Context, group: Group) -> _Channel:
     if group not in context.channels:
+        for broken in [old for old in context.channels if old.failure is not None]:
+            context.channels.pop(broken).retire()
         context.channels[group] = _Channel(context, group)
     channel: _Channel = context.channels[group]
     return channel
@@ -188,6 +190,7 @@ class _Channel:
         self._group = group
         self._unsent: deque[torch.Tensor] = deque()
         self._nbytes = 0
+        self._retired = False
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name="amonarch-channel", daemon=True).start()
 
@@ -198,10 +201,17 @@ class _Channel:
             self._nbytes += len(message)
             self._changed.notify_all()
 
+    def retire(self) -> None:
+        with self._changed:
+            self._retired = True
+            self._changed.notify_all()
+
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._unsent)
+                self._changed.wait_for(lambda: self._unsent or self._retired)
+                if not self._unsent:
+                    return
             try:
                 self._group.broadcast(self._unsent[0])
             except Exception as error:
