@@ -2,6 +2,8 @@ import asyncio
 import itertools
 import os
 import signal
+import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import amonarch
 from amonarch import RemoteException, create_pipe, fetch_all, inspect, remote, remote_generator
+from amonarch.worker import pipes
 
 
 async def test_a_data_loader_with_workers_feeds_each_rank_until_the_data_ends(pair):
@@ -45,6 +48,18 @@ async def test_two_ways_and_a_send_never_queues_behind_a_recv(one):
             await pipe.recv()
     with pytest.raises(amonarch.UsageError, match="closed"):
         pipe.send(1)
+
+
+def test_freeing_a_workers_end_does_not_wait_for_the_producers_lock():
+    producer = pipes._Producer(mock.Mock(), mock.Mock())
+    ends = [pipes.PipeEnd(producer)]
+    with producer._changed:
+        freeing = threading.Thread(target=ends.clear)
+        freeing.start()
+        freeing.join(20)
+        assert not freeing.is_alive()
+    pipes.finish_closing()
+    assert producer.claim().arrived.done()
 
 
 async def test_a_propagator_gives_handles_at_once(one, live_tensors):

@@ -117,12 +117,12 @@ class _Producer:
 
     def close(self) -> None:
         """Lets the producer read what it was sent and answer what was claimed, and then ends it."""
-        with self._changed:
-            if self._closing:
-                return
+        # Finalizers call this, so it leaves `_changed` alone: its holder may be sending. No claim
+        # follows a close, and two closes can meet only when the producer has ended already.
+        if not self._closing:
             self._closing = True
             self._outgoing.put(b"%d" % self._claimed)
-        _closing.add(_spawn(self._wind_down))
+            _closing.add(_spawn(self._wind_down))
 
     def _wind_down(self) -> None:
         with self._changed:
