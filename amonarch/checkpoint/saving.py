@@ -15,7 +15,7 @@ from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
-from amonarch.protocol.geometry import Layout
+from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.metadata import Meta
 from amonarch.tensors import scope
 from amonarch.tensors.issue import check_access
@@ -173,8 +173,7 @@ def _commit(
 def _check_replicas(part: _Part, digests: torch.Tensor) -> None:
     def describe(position: int) -> str:
         rank = part.layout.ranks[position]
-        coords = ", ".join(f"{name}={at}" for name, at in part.layout.coords(rank).items())
-        return f"rank {rank} ({coords})"
+        return f"rank {rank} ({coords_text(part.layout.coords(rank))})"
 
     writers: dict[str, int] = {}
     for position, name in enumerate(part.files):

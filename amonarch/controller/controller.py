@@ -33,7 +33,7 @@ from amonarch.protocol.commands import (
     Restore,
 )
 from amonarch.protocol.debugging import Event
-from amonarch.protocol.geometry import Layout
+from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.replies import (
     Answer,
     Failed,
@@ -92,7 +92,7 @@ class Controller:
         self._crowded: set[Lane] = set()
 
     def coords_of(self, rank: int) -> str:
-        return ", ".join(f"{name}={at}" for name, at in self.layout.coords(rank).items())
+        return coords_text(self.layout.coords(rank))
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         with self._lock:

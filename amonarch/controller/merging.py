@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from amonarch.protocol.geometry import Layout
+from amonarch.protocol.geometry import Layout, coords_text
 
 L = TypeVar("L", bound=Hashable)
 
@@ -71,7 +71,7 @@ def label(layout: Layout, ranks: Sequence[int]) -> str:
     """`dp=0, tp=1` for one rank; for several, their number and then which they are."""
     points = [layout.coords(rank) for rank in ranks]
     if len(ranks) == 1:
-        return _coords(points[0]) or f"rank {ranks[0]}"
+        return coords_text(points[0]) or f"rank {ranks[0]}"
     if len(ranks) == len(layout.ranks):
         return f"all {len(ranks)} ranks"
     taken = {name: sorted({point[name] for point in points}) for name in layout.names}
@@ -79,14 +79,10 @@ def label(layout: Layout, ranks: Sequence[int]) -> str:
         narrowed = [name for name in taken if len(taken[name]) < layout.size([name])]
         which = ", ".join(f"{name}={_runs(taken[name])}" for name in narrowed)
     elif len(ranks) <= _LISTED_RANKS:
-        which = "; ".join(map(_coords, points))
+        which = "; ".join(map(coords_text, points))
     else:
         which = _runs(sorted(ranks))
     return f"{len(ranks)} ranks: {which}"
-
-
-def _coords(point: dict[str, int]) -> str:
-    return ", ".join(f"{name}={at}" for name, at in point.items())
 
 
 def _runs(numbers: list[int]) -> str:

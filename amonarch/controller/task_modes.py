@@ -16,7 +16,7 @@ DEVICE_TYPES = ("cpu", "cuda")
 def parked() -> Iterator[None]:
     """Gives other tasks torch's defaults while this one waits, and then puts its own back."""
     grad = torch.is_grad_enabled()
-    autocast = _autocast_state() if any_autocast() else None
+    autocast = autocast_state() if any_autocast() else None
     outside_inference = InferenceGuard(False) if torch.is_inference_mode_enabled() else None
     if outside_inference:
         outside_inference.__enter__()
@@ -30,12 +30,12 @@ def parked() -> Iterator[None]:
         if outside_inference:
             outside_inference.__exit__(None, None, None)
         if autocast or any_autocast():
-            _set_autocast(autocast or [(False, dtype) for _, dtype in _autocast_state()])
+            _set_autocast(autocast or [(False, dtype) for _, dtype in autocast_state()])
         if grad != torch.is_grad_enabled():
             torch.set_grad_enabled(grad)
 
 
-def _autocast_state() -> list[tuple[bool, torch.dtype]]:
+def autocast_state() -> list[tuple[bool, torch.dtype]]:
     return [(torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in DEVICE_TYPES]
 
 

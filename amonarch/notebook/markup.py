@@ -8,8 +8,6 @@ from __future__ import annotations
 import html
 from collections.abc import Iterable, Sequence
 
-from amonarch.simulator.table import bytes_text as bytes_text
-
 MUTED = "opacity:.7"
 ALARM = "color:#e5383b;font-weight:600"
 BOX = "border:1px solid rgba(128,128,128,.4);border-radius:6px;padding:6px 10px"
@@ -50,7 +48,3 @@ def fields(values: dict[str, object]) -> Html:
 def grid(columns: int, items: Iterable[Html]) -> Html:
     layout = f"display:grid;grid-template-columns:repeat({columns},max-content)"
     return tag("div", *items, style=f"{layout};gap:6px;margin:6px 0 4px")
-
-
-def coords_text(coords: dict[str, int]) -> str:
-    return ", ".join(f"{name}={at}" for name, at in coords.items())

@@ -11,8 +11,9 @@ import torch
 from amonarch.controller.future import Future, combine
 from amonarch.notebook import heatmap
 from amonarch.notebook.cells import running_shell
-from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, coords_text, fields, grid, tag
+from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, tag
 from amonarch.notebook.statistics import Shard, measure
+from amonarch.protocol.geometry import coords_text
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.remote import remote
 from amonarch.tensors.trees import Selection, flatten

@@ -8,21 +8,11 @@ from typing import Any
 
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError
-from amonarch.notebook.markup import (
-    ALARM,
-    BOX,
-    MUTED,
-    Html,
-    bytes_text,
-    card,
-    coords_text,
-    fields,
-    grid,
-    table,
-    tag,
-)
+from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
+from amonarch.protocol.geometry import coords_text
 from amonarch.simulator.report import Report
+from amonarch.simulator.table import bytes_text
 from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.tensors.place import local, meta_of
 from amonarch.tensors.tensor import Tensor

@@ -500,4 +500,9 @@ def flatten_returns(returned: Any) -> list[Any]:
     return [leaf for item in returned for leaf in flatten_returns(item)]
 
 
+def structure_of(returned: Any) -> Any:
+    """The nest of lists that `flatten_returns` takes apart, with `None` for each leaf."""
+    return [structure_of(item) for item in returned] if isinstance(returned, list | tuple) else None
+
+
 Message = Batch | AskStatus | PeerLost | AbortGroup | Posted | Replaced | Restore | Exit | Request

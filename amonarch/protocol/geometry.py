@@ -25,9 +25,7 @@ class Layout(NamedTuple):
         return _layout(dims, sizes, range(math.prod(sizes)))
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{name}={size}" for name, size in zip(self.names, self.sizes, strict=True)
-        )
+        return coords_text(dict(zip(self.names, self.sizes, strict=True)))
 
     def axis(self, name: str) -> int:
         if name not in self.names:
@@ -113,6 +111,10 @@ class Layout(NamedTuple):
         for name in new_names:
             self.axis(name)
         return _layout([new_names.get(name, name) for name in self.names], self.sizes, self.ranks)
+
+
+def coords_text(coords: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={at}" for name, at in coords.items())
 
 
 def check_route(source: Layout, target: Layout) -> None:

@@ -53,7 +53,7 @@ def import_op(
     shipped: bytes | None,
 ) -> Any:
     """Gets an op as the controller did, by loading the code that defines it, or else by value."""
-    _extend_path(path)
+    extend_path(path)
     steps: list[tuple[Any, str]] = [(importlib.import_module, module) for module in modules]
     steps += [(torch.ops.load_library, library) for library in libraries]
     cause = None
@@ -75,11 +75,11 @@ def import_op(
 
 
 def unpickle_op(path: Sequence[str], shipped: bytes) -> Any:
-    _extend_path(path)
+    extend_path(path)
     return pickle.loads(shipped)
 
 
-def _extend_path(path: Sequence[str]) -> None:
+def extend_path(path: Sequence[str]) -> None:
     sys.path.extend(entry for entry in path if entry not in sys.path)
     importlib.invalidate_caches()
 

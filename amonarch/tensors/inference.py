@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.protocol.commands import Output, fill_arguments, flatten_returns
+from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.torch_private import fake_tensor, has_fake_kernel
 from amonarch.tensors.arguments import Template
@@ -129,10 +129,4 @@ def _run_fake(
                 offset = int(value.storage_offset()) - offsets[source]
                 view = Output(meta_of_fake(value), source, offset)
                 results.append(Same(source) if alias in traits.writes else view)
-    return Inferred(results, _structure(returned), reshaped)
-
-
-def _structure(returned: Any) -> Any:
-    if isinstance(returned, list | tuple):
-        return [_structure(item) for item in returned]
-    return None
+    return Inferred(results, structure_of(returned), reshaped)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,14 +14,13 @@ from amonarch.protocol.debugging import Event
 from amonarch.protocol.objects import pickle_error
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.worker.debug.channel import Switchboard
+from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
 from amonarch.worker.devices import Device
 from amonarch.worker.groups import Group, Groups
 from amonarch.worker.poison import Poison
 from amonarch.worker.turnstile import Turnstile
-
-_OUR_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass
@@ -93,5 +91,5 @@ class Context:
 
 def format_error(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FILES)]
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
     return "".join(report.format())

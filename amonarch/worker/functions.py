@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import pickle
 import pkgutil
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,6 +25,7 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
+from amonarch.protocol.op_names import extend_path
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
 from amonarch.worker import rng
@@ -49,8 +48,7 @@ class Function:
 
     def load(self) -> Any:
         if self._is_new:
-            sys.path.extend(entry for entry in self.spec.path if entry not in sys.path)
-            importlib.invalidate_caches()
+            extend_path(self.spec.path)
         loaded = pickle.loads(self.spec.payload)
         function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
         self._is_new = False

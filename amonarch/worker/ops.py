@@ -19,6 +19,7 @@ from amonarch.protocol.commands import (
     Seed,
     fill_arguments,
     flatten_returns,
+    structure_of,
 )
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import load_op
@@ -102,7 +103,7 @@ class Op:
         results = self._conform(flatten_returns(returned), inputs)
         self.calls += 1
         if self.calls == _CHECKED_CALLS and not self._needs_checks:
-            self._returns = _structure(returned)
+            self._returns = structure_of(returned)
             self._kernel = bindings.fastest(self._op, args, kwargs)
         return results
 
@@ -189,8 +190,7 @@ class Op:
             line = f"{name(torch.set_default_dtype)}({name(spec.default_dtype)}); {line}"
         if spec.scalars and torch.Tag.pointwise not in self._op.tags:  # type: ignore[union-attr]
             # A kernel may take another path, with another layout, for another scalar.
-            checked = [out for at, out in enumerate(spec.outputs) if out is not None]
-            for result, output in zip(results, checked, strict=True):
+            for result, output in zip(results, self.promised, strict=True):
                 if output.storage is None and not spec.unchecked:
                     line += f"; {result} = {name(relayout)}({result}, {name(output.meta)})"
         return line
@@ -231,10 +231,6 @@ def copy_as(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in meta.stride)
     copy[once].copy_(tensor[once])
     return copy
-
-
-def _structure(returned: Any) -> Any:
-    return [_structure(item) for item in returned] if isinstance(returned, list | tuple) else None
 
 
 def _targets(structure: Any, names: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from amonarch.controller.task_modes import DEVICE_TYPES
+from amonarch.controller.task_modes import autocast_state
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.torch_private import any_autocast, any_requires_grad, pytree
@@ -171,12 +171,10 @@ def key_of_call(name: str, arguments: Template) -> Any:
         groups = getattr(handle, "_groups", None)
         same = first_of_handle.setdefault(id(handle), position)
         tensors.append((ref.signature, first, apart, same, groups))
-    autocast = any_autocast() and [
-        (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in DEVICE_TYPES
-    ]
+    autocast = any_autocast() and tuple(autocast_state())
     return (
         *(arguments.key(value_key), *tensors),
         *(scope.get_active_mesh(), active.stream, active.variations),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        *(autocast and tuple(autocast), torch.get_default_dtype()),
+        *(autocast, torch.get_default_dtype()),
     )

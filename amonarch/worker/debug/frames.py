@@ -7,12 +7,12 @@ import sysconfig
 from collections.abc import Iterator
 from types import FrameType
 
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+OUR_FILES = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")), "<frozen ")
 
 
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_OURS)
+    return frame.f_code.co_filename.startswith(OUR_FILES)
 
 
 def is_library(frame: FrameType) -> bool:
