@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
-from types import CodeType
 from typing import Any
 
 import torch
 
-from amonarch.errors import LocalTensor, UsageError
-from amonarch.protocol.metadata import STAND_IN, check_plain
+from amonarch.protocol.metadata import STAND_IN
 from amonarch.protocol.torch_private import (
     DispatchMode,
     NoDispatchHooks,
@@ -28,7 +24,8 @@ from amonarch.tensors.backward import place_in_backward
 from amonarch.tensors.custom_ops import source_of
 from amonarch.tensors.inference import Inferred, infer
 from amonarch.tensors.issue import check_access, common_place
-from amonarch.tensors.place import Handle, Place, Signature, meta_of, place_of, remember
+from amonarch.tensors.local_tensors import LOCAL_CODE, PACKING_CODE, called_from, upload_locals
+from amonarch.tensors.place import Handle, Place, Signature, meta_of, remember
 from amonarch.tensors.plan import Plan
 from amonarch.tensors.special_ops import SPECIAL, restride, round_trip
 from amonarch.tensors.traits import Traits, traits_of
@@ -36,17 +33,6 @@ from amonarch.tensors.upload import upload
 
 PLANS = 8192
 
-# Code in these files makes tensors for the controller's own use, whatever mesh is active.
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_LOCAL_CODE = tuple(
-    _TORCH + path.replace("/", os.sep)
-    for path in (
-        *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
-        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
-        *("nn/parameter.py", "quasirandom.py"),
-    )
-)
-_PACKING_CODE = torch.nn.utils.rnn.__file__
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -139,7 +125,7 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
         place = handles[0]._ref.signature.place
         if arguments.foreign:
             with NoFunctionHooks():
-                args, kwargs = _upload_locals(traits, args, kwargs, handles[0])
+                args, kwargs = upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
     if traits.keyed_further:
@@ -241,24 +227,10 @@ def _place_for_factory(
     if arguments.foreign and traits.op is not _LIFT:
         return None
     if home is home.by_default:
-        stays_local = _called_from((*_LOCAL_CODE, _PACKING_CODE))
+        stays_local = called_from((*LOCAL_CODE, PACKING_CODE))
     else:  # such code may call an op on handles, or be called by a hook during their backward
-        stays_local = _called_from(_LOCAL_CODE, since=Home.call.__code__)
+        stays_local = called_from(LOCAL_CODE, since=Home.call.__code__)
     return None if stays_local else place_in_backward() or home.place
-
-
-def _called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not since:
-        if frame.f_code.co_filename.startswith(files):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _packing() -> bool:
-    """Torch's helpers for packed sequences mix their own index tensors with the user's."""
-    return _called_from(_PACKING_CODE)
 
 
 def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:
@@ -267,44 +239,3 @@ def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: A
             return op(*args, **kwargs)
         with NoDispatchHooks():
             return op(*args, **kwargs)
-
-
-def _upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> tuple[Any, Any]:
-    """Torch's rule for CPU tensors in a CUDA op: scalars and indices go by value."""
-    bound = dict(zip(traits.names, args, strict=False)) | kwargs
-    for name, value in bound.items():
-        for leaf in pytree.tree_leaves(value):
-            _check_by_value(traits, name, leaf)
-
-    place = place_of(neighbour)
-
-    def send(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, Handle):
-            return tensor
-        return upload(place, tensor, "cpu" if tensor.is_cpu else place.mesh.device.type)
-
-    return pytree.tree_map_only(torch.Tensor, send, (args, kwargs))  # type: ignore[no-any-return]
-
-
-def _check_by_value(traits: Traits, name: str, value: Any) -> None:
-    label = f"argument {name!r} of {traits.label}"
-    if isinstance(value, Handle):
-        return
-    if not isinstance(value, torch.Tensor):
-        if Arguments(traits, (), {name: value}).foreign:
-            raise UsageError(
-                f"{label} is a {type(value).__name__}, which cannot be sent to the workers; "
-                "call this op inside a remote function"
-            )
-        return
-    check_plain(value)
-    if name in traits.writes:
-        raise LocalTensor(
-            f"{label} is a local tensor, and a remote value cannot be written into it; upload it "
-            "with distribute(), or bring the value here with fetch_shard()"
-        )
-    if value.is_meta or (value.dim() and name not in traits.by_value and not _packing()):
-        raise LocalTensor(
-            f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
-            "it with distribute(tensor, mesh), or make it inside mesh.activate()"
-        )
