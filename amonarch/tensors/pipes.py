@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import weakref
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
-
-import torch
 
 from amonarch.controller.future import Future, settle
 from amonarch.controller.outbox import Entry
@@ -28,11 +24,10 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.objects import fill
 from amonarch.tensors.calls import definition_of, pickled, unbundled
 from amonarch.tensors.capture import Step, open_capture, refuse_read
-from amonarch.tensors.fakes import fake, fake_mode
 from amonarch.tensors.fetch import disagreement
 from amonarch.tensors.issue import check_access, common_place, submit
-from amonarch.tensors.place import Handle, OpaqueHandle, Place, meta_of, wrap
-from amonarch.tensors.propagation import promise_of
+from amonarch.tensors.pipe_propagation import PipePropagator
+from amonarch.tensors.place import Handle, OpaqueHandle, Place, wrap
 from amonarch.tensors.remote import Remote, active_place
 from amonarch.tensors.rng import draw_seed
 
@@ -40,33 +35,8 @@ if TYPE_CHECKING:
     from amonarch.tensors.mesh import DeviceMesh
     from amonarch.tensors.stream import Stream
 
-_KEPT_SENDS = 4096
 
 P = ParamSpec("P")
-
-
-class _ShapePipe:
-    """The pipe as its propagator sees it: shape-only copies of what was sent."""
-
-    def __init__(self, place: Place) -> None:
-        self.sizes = place.mesh.sizes
-        self.ranks = dict.fromkeys(self.sizes, 0)
-        self.sent: deque[tuple[bytes, list[Any]]] = deque()
-        self.overflowed = False
-
-    def note(self, skeleton: bytes, handles: Sequence[Handle]) -> None:
-        self.overflowed |= len(self.sent) >= _KEPT_SENDS
-        if not self.overflowed:
-            self.sent.append((skeleton, [meta_of(handle).dense() for handle in handles]))
-
-    def recv(self) -> Any:
-        if not self.sent:
-            raise UsageError(
-                "the pipe's propagator reads a message that has not been sent, or one more than "
-                f"{_KEPT_SENDS} sends back; call send() before the recv() that depends on it"
-            )
-        skeleton, metas = self.sent.popleft()
-        return fill(skeleton, [fake(meta._replace(device="cpu")) for meta in metas])
 
 
 class Pipe:
@@ -88,12 +58,11 @@ class Pipe:
         self._handle = OpaqueHandle(place.new_ref())
         self._closed = False
         self._unread: tuple[Promise | None, Ref, Any] | None = None
-        self._shapes = _ShapePipe(place)
-        self._promises: Generator[Any, None, None] | None = None
+        self._propagator: PipePropagator | None = None
         reads = [definition_of(place, name, function), *self._checked(handles)[1:]]
         if callable(fn.propagate) or fn.propagate == "mocked":
             propagator: Any = fn.fn if fn.propagate == "mocked" else fn.propagate
-            self._promises = self._start_propagator(propagator, arguments, handles)
+            self._propagator = PipePropagator(place, propagator, arguments, handles)
         command = OpenPipe(
             reads=tuple(ref.id for ref in reads),
             results=(self._handle._ref.id,),
@@ -128,8 +97,8 @@ class Pipe:
         submit(
             self._place.controller, [Step(self._place.lane, command, reads, nbytes=len(skeleton))]
         )
-        if self._promises is not None:
-            self._shapes.note(skeleton, handles)
+        if self._propagator is not None:
+            self._propagator.note_sent(skeleton, handles)
 
     def recv(self) -> Any:
         """The next message: with handles in it if the pipe has a propagator, else a `Future`.
@@ -177,7 +146,9 @@ class Pipe:
         self._checked([])
         if self._unread is not None:
             return self._unread
-        promise = None if self._promises is None else self._next_promise()
+        promise = None
+        if self._propagator is not None and (promise := self._propagator.next_promise()) is None:
+            raise _Ended(f"the propagator of the pipe {self._name} has ended")
         claim = self._place.new_ref()
         if self._place.controller.simulated:
             return self._next_simulated(promise, claim)
@@ -238,23 +209,6 @@ class Pipe:
         fetch = Step(place.lane, Fetch((claim.id,), ranks), [claim])
         submit(place.controller, [self._claim(claim), fetch], future)
         return future
-
-    def _start_propagator(self, propagator: Any, arguments: bytes, handles: Any) -> Any:
-        with fake_mode():
-            metas = (meta_of(handle).dense()._replace(device="cpu") for handle in handles)
-            args, kwargs = fill(arguments, list(map(fake, metas)))
-            if not inspect.isgeneratorfunction(propagator):
-                raise TypeError("a pipe's propagator must be a generator that yields its messages")
-            return propagator(self._shapes, *args, **kwargs)
-
-    def _next_promise(self) -> Promise:
-        assert self._promises is not None
-        with fake_mode(), torch.no_grad():
-            try:
-                message = next(self._promises)
-            except StopIteration:
-                raise _Ended(f"the propagator of the pipe {self._name} has ended") from None
-            return promise_of(message, None, 0, "cpu")
 
     def _handles(self, promise: Promise, claim: Ref) -> Any:
         """The stream waits for the message only when one of its tensors is first used."""
