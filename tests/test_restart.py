@@ -175,6 +175,29 @@ async def test_a_block_that_another_task_has_open_is_sent_to_the_new_worker(trio
     assert_same(await fetch_all(await task), [torch.full([2], 8.0)] * 3)
 
 
+@pytest.mark.parametrize("ends_it", [False, True])
+async def test_it_is_refused_while_an_open_block_holds_back_part_of_a_borrow(trio, ends_it):
+    x, opened, refused = distribute(torch.ones(2), trio), asyncio.Event(), asyncio.Event()
+    lent, borrow = side.borrow(x, mutable=True)
+
+    async def hold_back():
+        with amonarch.coalescing(), side.activate():
+            borrow.drop() if ends_it else lent.fill_(4)
+            opened.set()
+            await refused.wait()
+
+    task = asyncio.create_task(hold_back())
+    await opened.wait()
+    lose(trio, 1)
+    with pytest.raises(amonarch.UsageError, match="borrow made outside"):
+        trio.restart()
+    refused.set()
+    await task
+    await trio.restart()
+    borrow.drop()
+    assert_same(await fetch_all(x.fill_(2)), [torch.full([2], 2.0)] * 3)
+
+
 def test_what_a_stopped_worker_had_yet_to_say_is_ignored(trio, tmp_path):
     victim = trio.slice(n=1)
     pid = pids_of(victim)[0]

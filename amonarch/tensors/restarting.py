@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 from amonarch.controller.controller import Controller
 from amonarch.controller.outbox import Lane
 from amonarch.controller.refs import Ref, Storage
-from amonarch.protocol.commands import LostView, Restore
+from amonarch.controller.sites import describe
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import LostView, Reclaim, Restore, Used
 from amonarch.protocol.replies import Failure
 from amonarch.tensors.issue import forget_constant
 from amonarch.tensors.place import Signature
@@ -20,6 +22,7 @@ from amonarch.tensors.place import Signature
 def inventories(controller: Controller, losses: Sequence[Failure]) -> Iterator[Restore]:
     """One for each lost worker."""
     held = _live_refs(controller.lanes())
+    _refuse_held_back_borrows(held, {failure.rank for failure in losses})
     for failure in losses:
         refs = (ref for lane, some in held.items() if failure.rank in lane.ranks for ref in some)
         yield _inventory(failure, refs)
@@ -36,6 +39,19 @@ def _live_refs(lanes: Sequence[Lane]) -> dict[Lane, list[Ref]]:
             if lane is not None and not _is_deleted(ref.storage):
                 held.setdefault(lane, []).append(ref)
     return held
+
+
+def _refuse_held_back_borrows(held: dict[Lane, list[Ref]], ranks: set[int]) -> None:
+    """A loan would be restored as the block leaves it, and then get the block's commands too."""
+    storages = filter(None, (ref.storage for refs in held.values() for ref in refs))
+    for block in {block for storage in storages for block in storage.readers}:
+        for lane, command, *_ in list(block.entries):
+            outside = isinstance(command, Used | Reclaim) and command.reads[0] in block.kept
+            if outside and not ranks.isdisjoint(lane.ranks):
+                raise UsageError(
+                    f"another task has {block.name} open that uses or ends a borrow made outside "
+                    f"it; call restart() once that has ended. It begins at:\n{describe(block.site)}"
+                )
 
 
 def _is_deleted(storage: Storage | None) -> bool:
