@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-install lint bench conformance
+.PHONY: demo test test-install test-cluster lint bench conformance
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
@@ -12,6 +12,10 @@ test: lint
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/installs.py $(ARGS)
+
+test-cluster: .venv/.dev .venv/.ray .venv/.slurm
+	tests/cluster/install
+	tests/cluster/isolated $(BIN)/pytest tests/cluster --timeout=300 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

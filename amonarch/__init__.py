@@ -29,6 +29,8 @@ from amonarch.errors import (
 )
 from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
+from amonarch.launch.ray import ray_mesh
+from amonarch.launch.slurm import slurm_mesh
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
@@ -114,6 +116,7 @@ __all__ = [
     "local_mesh",
     "mock_cuda",
     "no_mesh",
+    "ray_mesh",
     "ready",
     "reduce",
     "reduce_",
@@ -123,5 +126,6 @@ __all__ = [
     "set_default_mesh",
     "show",
     "slice_mesh",
+    "slurm_mesh",
     "to_mesh",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import sys
 from typing import Any
@@ -43,8 +44,7 @@ def _run(options: argparse.Namespace) -> int:
         rank, local_rank = _ranks() if options.rank is None else (options.rank, None)
         if not options.timeout >= 0:
             raise ValueError(f"--timeout is a number of seconds, not {options.timeout}")
-        # Taken out, so that users' code and its children cannot log it with the rest.
-        if not (key := os.environ.pop(KEY_VARIABLE, "")):
+        if not (key := _take_key()):
             raise ValueError(f"set {KEY_VARIABLE} to the `key` that listen_mesh() was given")
     except ValueError as error:
         print(f"amonarch worker: {error}", file=sys.stderr)
@@ -57,6 +57,15 @@ def _run(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _take_key() -> str:
+    """Takes it out, so that users' code and its children cannot log it with the rest."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if place := getenv(KEY_VARIABLE.encode()):  # `ps e` shows this memory, even once it is unset
+        ctypes.memset(place, 0, len(ctypes.string_at(place)))
+    return os.environ.pop(KEY_VARIABLE, "")
 
 
 def _ranks() -> tuple[int, int | None]:

@@ -327,7 +327,7 @@ def _raise_if_error(outcome: AmonarchError | None) -> None:
 _live: set[Shell] = set()
 
 
-def _close_at_exit() -> None:
+def close_at_exit() -> None:
     """A script that never closes its mesh still finishes its work, and still hears of failures."""
     crashed = hasattr(sys, "last_value")
     failed = False
@@ -348,5 +348,5 @@ def _disown_after_fork() -> None:
         _live.pop().disown()
 
 
-atexit.register(_close_at_exit)
+atexit.register(close_at_exit)
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -36,7 +37,9 @@ class Door:
             ) from None
         keep_from_forks(self._socket).setblocking(False)
         self.host, port = self._socket.getsockname()[:2]
-        self.address = format_address(host, port)
+        everywhere = ipaddress.ip_address(self.host).is_unspecified
+        #: For workers to connect to.
+        self.address = format_address(socket.gethostname() if everywhere else host, port)
         self._strangers: dict[anyio.CancelScope, None] = {}
 
     async def serve(

@@ -26,6 +26,7 @@ from amonarch.transport.link import Link, LinkError
 
 _log = logging.getLogger("amonarch")
 _JOINING_PATIENCE = 60.0
+_RIVAL_PATIENCE = 4.0
 
 
 def listen_mesh(
@@ -92,7 +93,7 @@ class Listening(Supervised):
         self._ports = _checked_ports(ports, size)
         path = [os.path.abspath(entry) for entry in sys.path]
         self._admit = Admit(min(options.lost_after, 1e8), path, os.getcwd())
-        self._refusals: deque[str] = deque(maxlen=8)
+        self.refusals: deque[str] = deque(maxlen=8)
         self._door = Door(address, key)
         self.address = self._door.address
 
@@ -125,7 +126,7 @@ class Listening(Supervised):
             if absent
             else "Their supervisors are here, so a firewall may be closing the links' `ports`."
         ]
-        return "\n".join([*advice, *self._refusals])
+        return "\n".join([*advice, *self.refusals])
 
     def awaited(self, ranks: Sequence[int]) -> Sequence[int]:
         return [rank for rank in ranks if rank not in self.guests] or ranks
@@ -134,7 +135,7 @@ class Listening(Supervised):
         line = Line(stream, self.options.lost_after)
         with anyio.fail_after(_JOINING_PATIENCE):
             greeting = await line.receive()
-            if not isinstance(greeting, Versions):
+            if not isinstance(greeting, Versions) or [*map(type, greeting)] != [int, dict]:
                 return
             rank, refusal = greeting.rank, _mismatch(greeting.versions)
             if refusal is None:
@@ -142,12 +143,19 @@ class Listening(Supervised):
                 join = await line.receive()
                 if not isinstance(join, Join):
                     return
+                await self._hear_from_holder(rank)
                 refusal = self._objection(rank, join)
         if refusal is not None:
             self._note(f"A worker for rank {rank} was refused: {refusal}")
             await line.dismiss(refusal)
             return
         await self._host(rank, _Guest(line, join, anyio.CancelScope()))
+
+    async def _hear_from_holder(self, rank: int) -> None:
+        """A successor is no duplicate if the supervisor before it is about to be given up."""
+        with anyio.move_on_after(_RIVAL_PATIENCE):
+            while rank in self.guests and self.guests[rank].line.silence:
+                await anyio.sleep(0.05)
 
     async def _host(self, rank: int, guest: _Guest) -> None:
         if rank in self.guests:  # which has no worker, and makes way
@@ -161,6 +169,9 @@ class Listening(Supervised):
                 silent = f"was silent for {self.options.lost_after:g} s (lost_after)"
                 how = silent if guest.line.is_silent else "lost its supervisor"
                 self._forget(rank, guest)
+                post = self.posts[rank]
+                if post.line is guest.line and post.pid is None and not post.over:
+                    post.line = None  # it never took the order, which waits for its successor
                 self.line_cut(guest.line, how)
                 return
         except BaseException:
@@ -173,7 +184,7 @@ class Listening(Supervised):
             del self.guests[rank]
 
     def _objection(self, rank: int, join: Join) -> str | None:
-        if type(rank) is not int or not 0 <= rank < self.size:
+        if not 0 <= rank < self.size:
             return f"the mesh has ranks 0 to {self.size - 1}; start {self.size} workers"
         if rank in self.guests and not self.posts[rank].over:
             holder = self.guests[rank].join
@@ -214,8 +225,8 @@ class Listening(Supervised):
         self._note(f"A peer at {peer} was turned away, since it does not hold the key.")
 
     def _note(self, refusal: str) -> None:
-        if refusal not in self._refusals:
-            self._refusals.append(refusal)
+        if refusal not in self.refusals:
+            self.refusals.append(refusal)
             _log.warning("amonarch: %s", refusal)
 
 

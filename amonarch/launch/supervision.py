@@ -90,7 +90,10 @@ class Line:
         while True:
             await self._has_unsent.wait()
             orders, self._unsent, self._has_unsent = self._unsent, [], anyio.Event()
-            await self.send(*orders)
+            # TLS cannot go on after half a write, and `Leave` is still to come. This never waits
+            # for the peer: with one ping at a time, the kernel's buffer has room.
+            with anyio.CancelScope(shield=True):
+                await self.send(*orders)
 
     async def _ping(self, until_silent: bool) -> None:
         # A supervisor speaks when spoken to, so nothing piles up while the controller is stopped.

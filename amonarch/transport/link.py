@@ -22,6 +22,8 @@ from amonarch.transport.access import format_address
 
 # Small enough to stay in cache and to be reused by malloc; whole messages are 7 times slower.
 CHUNK_BYTES = 512 * 1024
+# Between hosts. A frame shows that its sender lives only once it has arrived whole.
+_NETWORK_CHUNK_BYTES = 64 * 1024
 _QUEUED_FRAMES = 64
 # Only a list of attachments' lengths can make a frame longer than a chunk.
 _LONGEST_FRAME = 16 << 20
@@ -80,6 +82,7 @@ class Link:
         self._allocate = allocate
         self._shared = shared
         self._chunk_bytes = CHUNK_BYTES if shared is None else _SLOT_BYTES
+        self._longest_inline = CHUNK_BYTES
         self._outgoing: deque[memoryview] = deque()
         self._incoming: deque[memoryview] = deque()
         self._free_slots = _SLOTS
@@ -128,6 +131,7 @@ class Link:
     def _secure(self, mode: int, secret: str) -> None:
         """With a shared key and no certificates, TLS can succeed only if both ends have it."""
         if self._tls is None:
+            self._chunk_bytes = self._longest_inline = _NETWORK_CHUNK_BYTES
             self._tls = pynng.TLSConfig(mode, server_name="amonarch")
             key = bytes.fromhex(secret)
             pynng.check_err(lib.nng_tls_config_psk(self._tls._tls_config, b"link", key, len(key)))
@@ -162,7 +166,7 @@ class Link:
             parts = list(attachments)
             if parts:
                 head += struct.pack(f"<{len(parts)}Q", *map(len, parts))
-            if len(body) <= CHUNK_BYTES:
+            if len(body) <= self._longest_inline:
                 head += body
             else:
                 parts.insert(0, memoryview(body))
@@ -263,7 +267,7 @@ class Link:
         self._messages_received += 1
         self.bytes_received += length + sum(sizes)
         body: bytes | bytearray = bytes(frame[_HEADER.size + 8 * count :])
-        if length > CHUNK_BYTES:
+        if length and not body:
             body, room = _allocate(length)
             self._unfilled.append(room)
         elif length != len(body):

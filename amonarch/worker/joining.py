@@ -42,15 +42,21 @@ def serve(
     line = _connect(controller, tls_context(key, server=False), deadline)
     try:
         line.send(Versions(rank, versions()))
-        asked = _unless_refused(line.receive(), rank)
+        asked = _answer(line, rank)
         address = _own_address(line.connection, interface or asked.interface)
         cores = sorted(os.sched_getaffinity(0))
         line.send(Join(socket.gethostname(), os.getpid(), address, local_rank, gpus, cores))
-        _settle_in(line, _unless_refused(line.receive(), rank))
+        _settle_in(line, _answer(line, rank))
         print(f"amonarch: rank {rank} has joined {where}", file=sys.stderr, flush=True)
         _unless_refused(Supervisor(line).run(), rank)
     except OSError as error:
         raise NotServing(f"rank {rank} lost its controller at {where}: {error}") from None
+
+
+def _answer(line: Line, rank: int) -> Any:
+    if isinstance(order := _unless_refused(line.receive(), rank), Leave):
+        raise NotServing(f"the mesh closed while rank {rank} was joining")
+    return order
 
 
 def _unless_refused(order: Any, rank: int) -> Any:

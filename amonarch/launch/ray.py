@@ -1,0 +1,185 @@
+"""Workers in a placement group of a Ray cluster."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.controller.shell import close_at_exit
+from amonarch.launch.extras import IMPORTED_FROM, require
+from amonarch.launch.listening import layout_of
+from amonarch.launch.opening import Opening
+from amonarch.launch.options import Options
+from amonarch.launch.scheduled import LAST_WORDS, Failure, Scheduled, Standing, check_count
+from amonarch.protocol.replies import how_it_ended
+from amonarch.transport.access import KEY_VARIABLE, format_address
+
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+_QUIET_WAIT = 2.0
+_PR_SET_PDEATHSIG = 1
+
+
+def ray_mesh(
+    sizes: Mapping[str, int] | None = None,
+    /,
+    *,
+    cpus_per_worker: int = 1,
+    gpus_per_worker: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    strategy: str = "PACK",
+    address: str | None = None,
+    interface: str | None = None,
+    ports: Iterable[int] | None = None,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+    stall_after: float = 60.0,
+    lost_after: float = 30.0,
+    start_timeout: float = 600.0,
+    **dims: int,
+) -> Opening:
+    """A mesh in a placement group, with a bundle for each rank. Calls `ray.init()` if need be.
+
+    A worker has one GPU if `device` is "cuda" or the cluster has enough, and `resources` besides.
+    `address` is where this process listens: by default, its Ray node's, on any port. The rest is
+    as for `listen_mesh`.
+    """
+    check_count("cpus_per_worker", cpus_per_worker, 1)
+    check_count("gpus_per_worker", gpus_per_worker, 0)
+    threads = cpus_per_worker if threads is None else threads
+    options = Options(device, threads, stall_after, lost_after, start_timeout)
+    layout = layout_of(sizes, dims)
+    if strategy not in _STRATEGIES:
+        raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}")
+    if not isinstance(resources, Mapping | None) or {"CPU", "GPU"} & set(resources or ()):
+        raise ValueError(
+            f"`resources` is a dict such as {{'memory': 2**33}}, not {resources!r}; "
+            "CPUs and GPUs go in cpus_per_worker and gpus_per_worker"
+        )
+    if gpus_per_worker is None and options.device is not None:
+        gpus_per_worker = int(options.device == "cuda")
+    if options.device == "cuda" and gpus_per_worker == 0:
+        raise ValueError("device='cuda' needs a GPU for each rank; leave gpus_per_worker out")
+    ray = _connected_ray()
+    size = len(layout.ranks)
+    bundle = {"CPU": cpus_per_worker, **(resources or {})}
+    engine = _Ray(ray, size, bundle, gpus_per_worker, strategy)
+    address = format_address(ray.util.get_node_ip_address(), 0) if address is None else address
+    launcher = Scheduled(engine, size, options, address, interface, ports)
+    return Opening(layout, launcher, options, launcher.address)
+
+
+def _connected_ray() -> Any:
+    ray = require("ray", "ray")
+    if not ray.is_initialized():
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # in case this starts a cluster
+        ray.init(include_dashboard=False)
+    # Handlers run last first, and Ray's would end the workers before they have finished.
+    atexit.register(close_at_exit)
+    return ray
+
+
+class _Ray:
+    """A task in each bundle runs the supervisor. Ray ends both if this process is killed."""
+
+    name = "Ray"
+    longest_pause = 0.5
+
+    def __init__(
+        self, ray: Any, size: int, bundle: dict[str, float], gpus: int | None, strategy: str
+    ) -> None:
+        self._ray = ray
+        self._size = size
+        self._bundle = bundle
+        self._gpus = gpus
+        self._strategy = strategy
+        self._group: Any = None
+        self._tasks: dict[int, Any] = {}
+        self._asked_at = 0.0
+
+    def place(self, commands: Mapping[int, list[str]], key: str) -> None:
+        ray = self._still_connected()
+        if self._group is None:
+            if self._gpus is None:
+                self._gpus = int(ray.cluster_resources().get("GPU", 0) >= self._size)
+            self._bundle |= {"GPU": self._gpus} if self._gpus else {}
+            self._group = ray.util.placement_group([self._bundle] * self._size, self._strategy)
+        self._asked_at = time.monotonic()
+        task = ray.remote(max_retries=0, max_calls=1)(_supervising_task())
+        needs = {"num_cpus": self._bundle["CPU"], "num_gpus": self._gpus}
+        for rank, command in commands.items():
+            if rank in self._tasks:  # which may be stopped or cut off, and holds the bundle
+                ray.cancel(self._tasks[rank], force=True)
+            where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
+                self._group, rank
+            )
+            placed = task.options(name=f"amonarch rank {rank}", scheduling_strategy=where, **needs)
+            self._tasks[rank] = placed.remote(command, key, str(IMPORTED_FROM), bool(self._gpus))
+
+    def look(self, ranks: Sequence[int]) -> Standing:
+        ray = self._still_connected()
+        tasks = {self._tasks[rank]: rank for rank in ranks}
+        ended, _ = ray.wait(list(tasks), num_returns=len(tasks), timeout=0)
+        return Standing({tasks[task]: self._failure(task) for task in ended}, self._waiting())
+
+    def release(self) -> None:
+        if self._group is not None and self._ray.is_initialized():
+            self._ray.util.remove_placement_group(self._group)
+
+    def _still_connected(self) -> Any:
+        if not self._ray.is_initialized():  # any call would now start a cluster
+            raise RuntimeError("ray.shutdown() was called; start a new mesh")
+        return self._ray
+
+    def _failure(self, task: Any) -> Failure:
+        try:
+            code, output = self._ray.get(task)
+        except self._ray.exceptions.RayError as error:
+            return Failure("failed in Ray before it joined.", str(error))
+        return Failure(f"{how_it_ended(code)} in Ray before it joined.", output)
+
+    def _waiting(self) -> str:
+        ray = self._ray
+        if time.monotonic() - self._asked_at < _QUIET_WAIT:
+            return ""
+        if ray.util.placement_group_table(self._group).get("state") == "CREATED":
+            return ""
+        total = ray.cluster_resources()
+        has = {name: total.get(name, 0) for name in self._bundle}
+        return (
+            f"Waiting for Ray to place {self._size} workers ({self._strategy}) with {self._bundle} "
+            f"each. The cluster has {has} in all."
+        )
+
+
+def _supervising_task() -> Callable[..., tuple[int, str]]:
+    """Nested, so that it travels by value and Ray's process need not import torch too."""
+
+    def supervise(command: list[str], key: str, fallback: str, gpus: bool) -> tuple[int, str]:
+        path = os.pathsep.join([*filter(None, sys.path), fallback])
+        environment = os.environ | {KEY_VARIABLE: key, "PYTHONPATH": path}
+        if not gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        prctl = ctypes.CDLL(None).prctl
+        with tempfile.TemporaryFile() as output:
+            code = subprocess.call(
+                [sys.executable, *command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+            output.seek(0)
+            return code, output.read()[-LAST_WORDS:].decode(errors="replace")
+
+    return supervise

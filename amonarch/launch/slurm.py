@@ -1,0 +1,310 @@
+"""Workers in a Slurm job, which submitit submits."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.launch.extras import IMPORTED_FROM, require
+from amonarch.launch.listening import layout_of
+from amonarch.launch.opening import Opening
+from amonarch.launch.options import Options
+from amonarch.launch.scheduled import Failure, Scheduled, Standing, check_count
+from amonarch.launch.supervision import keep_from_forks
+from amonarch.transport.access import KEY_VARIABLE
+from amonarch.transport.memory_files import memory_file
+
+_RESERVED = {"array", "error", "export", "export-file", "nodes", "ntasks", "output", "wait"}
+_QUEUED = {"PENDING", "CONFIGURING", "SUSPENDED", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
+_ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "FORGOTTEN", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+# Slurm tells nothing of one task's end while the job's others go on.
+_NOTE_EXIT = '"$@"; code=$?; echo $code > "$0/${SLURM_JOB_ID}_$SLURM_PROCID.exit"; exit $code'
+# Its input ends when this process does, however that happens.
+_CANCEL_AT_END = 'jobs=$(cat); [ -z "$jobs" ] || scancel --quiet $jobs; [ -z "$1" ] || rm -rf "$1"'
+
+
+def slurm_mesh(
+    sizes: Mapping[str, int] | None = None,
+    /,
+    *,
+    partition: str | None = None,
+    time: int | str | None = None,
+    workers_per_node: int | None = None,
+    cpus_per_worker: int | None = None,
+    gpus_per_worker: int | None = None,
+    sbatch: Mapping[str, object] | None = None,
+    setup: Sequence[str] = (),
+    folder: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    interface: str | None = None,
+    ports: Iterable[int] | None = None,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+    stall_after: float = 60.0,
+    lost_after: float = 30.0,
+    start_timeout: float = 600.0,
+    **dims: int,
+) -> Opening:
+    """A mesh in a Slurm job, with a task for each rank. Time in the queue is not limited.
+
+    `time` is in minutes, or as sbatch takes it. A worker has one GPU if `device` is "cuda".
+    `sbatch` has further options, such as `{"account": "lab"}`, and `setup` has shell lines that
+    run first. The nodes must see `folder`, which keeps the logs; by default a temporary one is
+    made in the working directory. `address` is where this process listens: by default, under its
+    host's name, on any port. The rest is as for `listen_mesh`.
+    """
+    check_count("workers_per_node", workers_per_node, 1)
+    check_count("cpus_per_worker", cpus_per_worker, 1)
+    check_count("gpus_per_worker", gpus_per_worker, 0)
+    threads = cpus_per_worker if threads is None else threads
+    options = Options(device, threads, stall_after, lost_after, start_timeout)
+    layout = layout_of(sizes, dims)
+    if isinstance(setup, str) or not all(isinstance(line, str) for line in setup):
+        raise TypeError(f"`setup` is a list of shell lines, not {setup!r}")
+    flags = _checked_flags(sbatch, partition=partition, time=time, cpus_per_task=cpus_per_worker)
+    if gpus_per_worker is None and not any(name.startswith(("gpus", "gres")) for name in flags):
+        gpus_per_worker = int(options.device == "cuda")
+    flags |= {"gpus-per-task": gpus_per_worker} if gpus_per_worker else {}
+    parent = Path(folder or ".").expanduser().absolute()
+    if re.search(r"[%\\\n]", str(parent)):
+        raise ValueError(f"Slurm cannot write logs under {str(parent)!r}; pass another `folder`")
+    submitit = require("submitit", "slurm")
+    if shutil.which("sbatch") is None:
+        raise FileNotFoundError("sbatch is not on PATH; run this on a host of a Slurm cluster")
+    engine = _Slurm(submitit, flags, list(setup), workers_per_node, parent, folder is not None)
+    address = _own_address() if address is None else address
+    launcher = Scheduled(engine, len(layout.ranks), options, address, interface, ports)
+    return Opening(layout, launcher, options, launcher.address)
+
+
+def _checked_flags(sbatch: Mapping[str, object] | None, **named: object) -> dict[str, object]:
+    if not isinstance(sbatch, Mapping | None):
+        raise TypeError(f"`sbatch` is a dict such as {{'account': 'lab'}}, not {sbatch!r}")
+    flags = {}
+    for given, value in [*(sbatch or {}).items(), *named.items()]:
+        name = str(given).removeprefix("--").replace("_", "-")
+        # A line break would end the script's comment, and what follows would run as a command.
+        if not re.fullmatch(r"[a-z][a-z-]*", name) or re.search(r"[\r\n\0]", str(value)):
+            raise ValueError(f"{given!r}: {value!r} is not one long option of sbatch, on one line")
+        if name in _RESERVED:
+            raise ValueError(
+                f"slurm_mesh decides sbatch's --{name}; use the mesh's dimensions, "
+                "`workers_per_node`, `folder` or `setup` instead"
+            )
+        if value is not None and value is not False:
+            flags[name] = value
+    return flags
+
+
+def _own_address() -> str:
+    """Some hosts know their own name as loopback, while others know it better."""
+    with contextlib.suppress(OSError):
+        if not (host := socket.gethostbyname(socket.gethostname())).startswith("127."):
+            return f"{host}:0"
+    return "0.0.0.0:0"
+
+
+class _Task(NamedTuple):
+    job: str
+    number: int
+
+
+class _Slurm:
+    """One job has all ranks. Those that lose their supervisors come back in another."""
+
+    name = "Slurm"
+    longest_pause = 10.0
+
+    def __init__(
+        self,
+        submitit: Any,
+        flags: dict[str, object],
+        setup: list[str],
+        workers_per_node: int | None,
+        parent: Path,
+        keep_logs: bool,
+    ) -> None:
+        self._submitit = submitit
+        self._flags = flags
+        self._setup = setup
+        self._workers_per_node = workers_per_node
+        self._parent = parent
+        self._keep_logs = keep_logs
+        self._folder = Path()
+        self._canceller: _Canceller | None = None
+        self._tasks: dict[int, _Task] = {}
+
+    def place(self, commands: Mapping[int, list[str]], key: str) -> None:
+        if self._canceller is None:
+            self._parent.mkdir(parents=True, exist_ok=True)
+            # For this user alone, since the job runs what it finds there.
+            self._folder = Path(tempfile.mkdtemp(prefix="amonarch-slurm-", dir=self._parent))
+            self._canceller = _Canceller(None if self._keep_logs else self._folder)
+        before = self._jobs()
+        self._tasks = {rank: task for rank, task in self._tasks.items() if rank not in commands}
+        _cancel(before - self._jobs())
+        python = shlex.join(["sh", "-c", _NOTE_EXIT, str(self._folder), sys.executable])
+        executor = self._submitit.SlurmExecutor(self._folder, python=python)
+        with _exported(key) as exported:
+            executor.update_parameters(**self._parameters(len(commands), exported))
+            job = executor.submit(_supervising_task(), list(commands.values())).job_id
+        self._tasks |= {rank: _Task(job, number) for number, rank in enumerate(commands)}
+        self._canceller.add(job)
+
+    def look(self, ranks: Sequence[int]) -> Standing:
+        states = {job: _state(job) for job in sorted({self._tasks[rank].job for rank in ranks})}
+        failures = {}
+        for rank in ranks:
+            job, number = self._tasks[rank]
+            if code := self._read(f"{job}_{number}.exit").strip():
+                how = f"exited with code {code} in Slurm job {job} before it joined."
+                failures[rank] = Failure(how, self._read(f"{job}_{number}_log.out"))
+            elif (state := states[job][0]) in _ENDED:
+                # The script's own output goes with the first task's.
+                output = self._read(f"{job}_{number}_log.out") or self._read(f"{job}_0_log.out")
+                unseen = f"There is no log. Can the nodes write to {self._folder}? Pass `folder`."
+                logged = (self._folder / f"{job}_0_log.out").exists() or state == "CANCELLED"
+                how = f"had not joined when Slurm job {job} ended ({state})."
+                failures[rank] = Failure(how, output if logged else unseen)
+        waiting = " ".join(
+            f"Slurm job {job} is queueing ({state if reason == 'None' else reason})."
+            for job, (state, reason) in states.items()
+            if state in _QUEUED
+        )
+        return Standing(failures, waiting, queued=bool(waiting))
+
+    def release(self) -> None:
+        if self._canceller is not None:
+            _cancel(self._jobs())  # if this fails, the canceller tries again at exit
+            self._canceller.dismiss()
+            if not self._keep_logs:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _jobs(self) -> set[str]:
+        return {task.job for task in self._tasks.values()}
+
+    def _read(self, name: str) -> str:
+        try:
+            return (self._folder / name).read_text(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def _parameters(self, tasks: int, exported: str) -> dict[str, object]:
+        shape: dict[str, object] = {"nodes": f"1-{tasks}", "use-min-nodes": True}
+        if most := self._workers_per_node:
+            shape = {"nodes": math.ceil(tasks / most), "ntasks-per-node": min(most, tasks)}
+        # The job outlives a task or a node. And submitit's signal to requeue would end the workers.
+        lasting = {"no-kill": True, "no-requeue": True, "signal": "CONT@0"}
+        step = ["--export=ALL", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+        if "cpus-per-task" in self._flags:  # which some releases' srun does not inherit
+            step.append(f"--cpus-per-task={self._flags['cpus-per-task']}")
+        # NCCL is faster between GPUs that see each other, so each task is shown all of the job's.
+        # With --gpu-bind=none, some releases would show it other jobs' as well.
+        unbind = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK"
+        ours = {"ntasks": tasks, "export-file": exported}
+        return {
+            "job_name": "amonarch",
+            "time": None,  # submitit's is five minutes
+            "wckey": None,
+            "stderr_to_stdout": True,
+            "setup": [*self._setup, unbind],
+            "srun_args": step,
+            "additional_parameters": lasting | shape | self._flags | ours,
+        }
+
+
+class _Canceller:
+    """A process that cancels the jobs if this one is killed, even those that are still queueing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        ours, theirs = socket.socketpair()
+        self._jobs = keep_from_forks(ours)
+        with theirs:
+            self._process = subprocess.Popen(
+                ["sh", "-c", _CANCEL_AT_END, "amonarch-canceller", folder or ""],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def add(self, job: str) -> None:
+        with contextlib.suppress(ConnectionError):  # somebody has killed it
+            self._jobs.sendall(f"{job}\n".encode())
+
+    def dismiss(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._jobs.close()
+
+
+@contextlib.contextmanager
+def _exported(key: str) -> Iterator[str]:
+    """A path for sbatch's --export-file. In memory, so that no file or other child has the key."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _unless_installed()]))
+    # Those of a job that this process is in would describe the new one wrongly.
+    own = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$)|SRUN_|SUBMITIT_")
+    variables = {name: value for name, value in os.environ.items() if not own.match(name)}
+    variables |= {KEY_VARIABLE: key, "PYTHONPATH": path}
+    with open(memory_file(), "wb") as file:
+        file.writelines(os.fsencode(f"{name}={value}\0") for name, value in variables.items())
+        file.flush()
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+
+
+def _unless_installed() -> str:
+    return "" if IMPORTED_FROM.name.endswith("-packages") else str(IMPORTED_FROM)
+
+
+def _supervising_task() -> Callable[[list[list[str]]], None]:
+    """Nested, so that it travels by value and submitit's process need not import torch too."""
+
+    def supervise(commands: list[list[str]]) -> None:
+        os.execv(sys.executable, [sys.executable, *commands[int(os.environ["SLURM_PROCID"])]])
+
+    return supervise
+
+
+def _state(job: str) -> tuple[str, str]:
+    """And the reason for it. Submitit would ask sacct, which needs a database and lags."""
+    answer = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
+    if "Invalid job id" in answer.stderr:
+        return "FORGOTTEN", ""
+    if answer.returncode:  # Slurm is busy or restarting, and the job may be well
+        return "PENDING", answer.stderr.strip()
+    state, _, reason = answer.stdout.strip().partition(" ")
+    return state, reason
+
+
+def _cancel(jobs: set[str]) -> None:
+    if jobs and (answer := _run("scancel", "--quiet", *jobs)).returncode and answer.stderr:
+        raise RuntimeError(f"scancel {' '.join(jobs)}: {answer.stderr}")
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    """Without the user's defaults, which filter jobs, and out of the reach of Ctrl-C."""
+    plain = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=plain,
+        start_new_session=True,
+    )
