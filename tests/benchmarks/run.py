@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
+import subprocess
 import sys
 
-from harness import Target, compare
+from harness import HERE, Target, compare
 
 ONE, EIGHT = "engine:adds_on_one", "engine:adds_on_eight"
 LOCAL, MONARCH = "peers:local", "peers:monarch_engine"
@@ -93,19 +95,34 @@ TARGETS = [
 ]
 
 
+def _against_a100s(folder: str | None) -> bool:
+    if folder is None:
+        print("\nA100 runs: skipped. Give their folder with --a100; see docs/planning.md.")
+        return True
+    print(flush=True)
+    return subprocess.run([sys.executable, HERE / "a100.py", folder], check=False).returncode == 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the rows that contain one of these texts")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
+    parser.add_argument("--a100", metavar="FOLDER", help="published runs, to compare the simulator")
     options = parser.parse_args()
+    if options.a100 is not None and not os.path.isdir(options.a100):
+        parser.error(f"--a100 {options.a100} is not a folder")
     chosen = [
         target
         for target in TARGETS
         if any(text in f"{target.work} {target.against}" for text in options.only or [""])
     ]
-    if not chosen or options.rounds < 1:
+    with_a100s = any(text in "A100 runs" for text in options.only or [""])
+    if not (chosen or with_a100s) or options.rounds < 1:
         parser.error("no row matches, or there are no rounds")
-    sys.exit(0 if compare(chosen, options.rounds) else 1)
+    held = compare(chosen, options.rounds) if chosen else True
+    if with_a100s:
+        held &= _against_a100s(options.a100)
+    sys.exit(0 if held else 1)
 
 
 if __name__ == "__main__":
