@@ -79,6 +79,12 @@ class Storage:
         restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
         self.guarded = bool(restricted or self.pending or self.constant is not None)
 
+    def lend(self, loan: Loan) -> None:
+        self.update(loans=(*self.loans, loan))
+
+    def take_back(self, loan: Loan) -> None:
+        self.update(loans=tuple(other for other in self.loans if other is not loan))
+
     def check_read(self, name: str) -> None:
         if self.dropped:
             why, site = self.dropped
@@ -127,6 +133,10 @@ class Loan:
         self.saved = False
         self.upstream = owned.shared_storage().loan
         self.capture: Any = None
+
+    def forget_use(self) -> None:
+        """For a use that was never sent. Other tasks may have added theirs since."""
+        self.uses -= 1
 
     def still_out(self, name: str) -> Borrowed:
         return Borrowed(

@@ -60,11 +60,11 @@ class Borrow:
         if capture is not None:
             capture.undo += [
                 functools.partial(vars(loan).update, phase=loan.phase, owned=owned),
-                functools.partial(storage.update, loans=storage.loans),
+                functools.partial(storage.lend, loan),
                 functools.partial(lent.update, dropped=lent.dropped),
             ]
         loan.phase, loan.owned = Phase.RETURNED, None
-        storage.update(loans=tuple(other for other in storage.loans if other is not loan))
+        storage.take_back(loan)
         why = "its borrow has ended. Drop the borrow later, or clone() the tensor. It ended at:"
         lent.update(dropped=(why, caller()))
 
@@ -95,10 +95,10 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
     if loan.capture is not None:
         loan.capture.loans.append(loan)
         loan.capture.undo += [
-            functools.partial(storage.update, loans=storage.loans),
+            functools.partial(storage.take_back, loan),
             functools.partial(vars(loan).update, phase=Phase.RETURNED, owned=None, saved=False),
         ]
-    storage.update(loans=(*storage.loans, loan))
+    storage.lend(loan)
     lent.update(loan=loan)
     handle = _Lent.apply(ref, tensor) if loan.saved else _alias_with(ref, tensor)
     return handle, Borrow(loan, owner, lent)

@@ -77,7 +77,10 @@ class Capture:
 
     def dropping(self, storage: Storage) -> None:
         """Called before a storage is dropped."""
+        self.claim(storage)  # or another task could end its borrow, which the undo would revive
         self.undo.append(functools.partial(storage.update, dropped=None))
+        if (loan := storage.loan) is not None:
+            self.undo.append(functools.partial(vars(loan).update, saved=loan.saved))
 
     def saw(self, handles: Sequence[Any]) -> None:
         """Called with the handles of each command."""

@@ -193,10 +193,11 @@ def _use(
         _lend_again(controller, loan, before, after)
         after += outer
         return
-    if capture is not None and loan.capture is not capture:
-        if capture.recording:
+    if capture is not None:
+        if capture.recording and loan.capture is not capture:
             return  # each replay is bracketed as a whole
-        capture.undo.append(functools.partial(vars(loan).update, phase=loan.phase, uses=loan.uses))
+        capture.undo.append(functools.partial(vars(loan).update, phase=loan.phase))
+        capture.undo.append(loan.forget_use)
     end = (loan.end,)
     if loan.phase is Phase.LENT:
         loan.phase = Phase.IN_USE
