@@ -54,7 +54,7 @@ class Output(NamedTuple):
     """A promised tensor. `storage` is the position of the input that it is a view of.
 
     A position past the inputs names a new storage that several of a function's results share.
-    For an op's view, `offset` counts from the input's own.
+    In a command, a view's `offset` counts from the input's own.
     """
 
     meta: Meta

@@ -24,6 +24,7 @@ from amonarch.protocol.commands import (
     Fetch,
     FunctionSpec,
     Modes,
+    Output,
     Promise,
     Rehearsal,
     Returns,
@@ -130,10 +131,19 @@ class Invocation:
         for ref, output in zip(refs, promise.slots, strict=True):
             if output is not None and output.storage is not None:
                 owners.setdefault(output.storage, ref).shared_storage().admit(ref)
-        submit(self.place.controller, [self._step(promise, refs, self.place.layout)])
+        sent = promise._replace(slots=tuple(map(self._relative, promise.slots)))
+        submit(self.place.controller, [self._step(sent, refs, self.place.layout)])
         outputs = zip(refs, promise.slots, strict=True)
         made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
         return fill(promise.skeleton, _holding(self._groups(), made))
+
+    def _relative(self, output: Output | None) -> Output | None:
+        """With a view's offset counted from its input's, which a replay may change."""
+        if output is None or output.storage is None or output.storage >= len(self.handles):
+            return output
+        base: Any = self.handles[output.storage]
+        start = base._offset * base.dtype.itemsize // output.meta.dtype.itemsize
+        return output._replace(offset=output.offset - start)
 
     def for_effects(self) -> Future[None]:
         return self._ask(Returns.NOTHING, self.place.layout, (), lambda *_: None)

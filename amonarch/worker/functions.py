@@ -30,6 +30,7 @@ from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
 from amonarch.worker import rng
 from amonarch.worker.context import Context
+from amonarch.worker.failed_results import failed_results
 from amonarch.worker.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing
@@ -84,7 +85,7 @@ def call(context: Context, command: Call, function: Function, *slots: Any) -> Se
     for value in written:
         poison.mark(value, failure)
     outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
-    return [poison.filler(output.meta if output else None, failure) for output in outputs]
+    return failed_results(poison, outputs, slots, written, failure)
 
 
 def _call(

@@ -18,11 +18,15 @@ class Missing:
 
 
 class _Mark:
-    """A failure, and the parts of the storage that have been overwritten since."""
+    """A failure, and the parts of the storage that have been overwritten since.
+
+    With a `base`, the storage only stands for a view of that one, which a function failed to make.
+    """
 
     def __init__(self, failure: Failure, watcher: weakref.ref[Any]) -> None:
         self.failure = failure
         self.watcher = watcher
+        self.base: weakref.ref[Any] | None = None
         self.good_spans: list[tuple[int, int]] = []
         self.good_views: set[tuple[int, Meta]] = set()
 
@@ -30,9 +34,25 @@ class _Mark:
         if not (self.good_spans or self.good_views):
             return False
         start, end, meta = _extent(tensor)
-        return (start, meta) in self.good_views or any(
+        if (start, meta) in self.good_views or any(
             low <= start and end <= high for low, high in self.good_spans
-        )
+        ):
+            return True
+        return bool(self.good_views) and self._covers(start, end, meta)
+
+    def _covers(self, start: int, end: int, meta: Meta) -> bool:
+        """Byte by byte, since strided views may add up to a tensor or contain it."""
+        views = [(at, m) for at, m in list(self.good_views) if at < end and start < _end(at, m)]
+        if not views:
+            return False
+        first = min(start, *(at for at, _ in views))
+        last = max(end, *(_end(*view) for view in views))
+        good = torch.zeros(last - first, dtype=torch.bool, device="cpu")
+        for low, high in self.good_spans:
+            good[max(low - first, 0) : max(high - first, 0)] = True
+        for at, view in views:
+            _bytes_in(good, at - first, view).fill_(True)
+        return bool(_bytes_in(good, start - first, meta).all())
 
     def overwritten(self, tensor: torch.Tensor) -> None:
         start, end, meta = _extent(tensor)
@@ -64,18 +84,37 @@ class Poison:
         return min(filter(None, map(self.failure_of, values)), default=None)
 
     def mark(self, value: Any, failure: Failure) -> Any:
+        """Notes that a write to `value`, or the making of it, has failed."""
         carrier = carrier_of(value)
         key, marks = id(carrier), self.marks
+        if (mark := marks.get(key)) is not None and mark.base is not None:
+            mark.failure = min(failure, mark.failure)
+            if (base := mark.base()) is not None:
+                self.mark(base, mark.failure)
+            return value
         earlier = self.failure_of(value)
         watcher = weakref.ref(carrier, lambda _: marks.pop(key, None))
         marks[key] = _Mark(min(failure, earlier or failure), watcher)
         return value
 
+    def failed_view(self, meta: Meta, base: torch.Tensor, failure: Failure) -> Any:
+        """A filler for a view of `base`, which stays good until a write misses it."""
+        filler, storage = self.filler(meta, failure), carrier_of(base)
+        outer = self.marks.get(id(storage))
+        self.marks[id(carrier_of(filler))].base = (outer and outer.base) or weakref.ref(storage)
+        return filler
+
+    def is_failed_view(self, value: Any) -> bool:
+        mark = self.marks.get(id(carrier_of(value)))
+        return mark is not None and mark.base is not None
+
     def heal(self, tensor: torch.Tensor) -> None:
         """Notes that every element of `tensor` was overwritten with good values."""
         storage = tensor.untyped_storage()
         mark = self.marks.get(id(storage))
-        if mark is not None and not tensor.is_meta:
+        if mark is not None and mark.base is not None:
+            self.mark(tensor, mark.failure)
+        elif mark is not None and not tensor.is_meta:
             mark.overwritten(tensor)
             if (0, storage.nbytes()) in mark.good_spans:
                 del self.marks[id(storage)]
@@ -97,4 +136,14 @@ def carrier_of(value: Any) -> Any:
 def _extent(tensor: torch.Tensor) -> tuple[int, int, Meta]:
     meta = Meta.of(tensor)
     start = int(tensor.storage_offset()) * meta.dtype.itemsize
-    return start, start + meta.extent * meta.dtype.itemsize, meta
+    return start, _end(start, meta), meta
+
+
+def _end(start: int, meta: Meta) -> int:
+    return start + meta.extent * meta.dtype.itemsize
+
+
+def _bytes_in(flags: torch.Tensor, start: int, meta: Meta) -> torch.Tensor:
+    """Of a flag for each byte of memory, those of a tensor."""
+    size = meta.dtype.itemsize
+    return flags.as_strided((*meta.shape, size), (*(step * size for step in meta.stride), 1), start)

@@ -64,7 +64,7 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
             # A result may be a view of an input that was only read, and that input is still good.
             spared = {*map(id, map(carrier_of, inputs))} - {*map(id, map(carrier_of, written))}
             for value in touched:
-                if id(carrier_of(value)) not in spared:
+                if id(carrier_of(value)) not in spared and not poison.is_failed_view(value):
                     poison.mark(value, failure)
         env.update(results)
     finally:
