@@ -119,8 +119,9 @@ def _plan(manifest: Manifest, places: dict[values.Path, Place]) -> _Reads:
             dims += [f"{name} of any size" for name in manifest.replicated]
             raise CheckpointError(
                 f"{place.mesh} does not fit {values.show(path)}, which was saved for a mesh of "
-                f"{', '.join(dims) or 'one rank'}. Load it on such a mesh, with `into` if the tree "
-                "spans several. Only dimensions that were saved as `replicated` may change size"
+                f"{', '.join(dims) or 'one rank':.500}. Load it on such a mesh, with `into` if the "
+                "tree spans several. Only dimensions that were saved as `replicated` may change "
+                "size"
             )
         reads.setdefault((place, entry.mesh), {})[number] = entry
     return reads

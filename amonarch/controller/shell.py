@@ -22,12 +22,12 @@ from amonarch.controller.future import Future, on_settled, settle
 from amonarch.controller.launcher import Launcher
 from amonarch.controller.liveness import Pulse, check_interval
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
-from amonarch.protocol.codec import decode, encode
+from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.commands import Exit, Message
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Crashed, Drained, Hello, Printed
-from amonarch.transport.link import Link
+from amonarch.transport.link import Link, LinkError
 
 _SHORTEST_TICK = 0.001
 _LONGEST_TICK = 0.016
@@ -218,6 +218,12 @@ class Shell:
             self._loop.add_reader(peer.link.writable_fd, self._send_rest, peer)
 
     def _receive(self, peer: _Peer) -> None:
+        try:
+            self._take_replies(peer)
+        except (Garbled, LinkError) as error:
+            self._lose(peer, f"sent a garbled message ({error})", hear_out=False)
+
+    def _take_replies(self, peer: _Peer) -> None:
         for body, attachments in peer.link.receive():
             reply = decode(body, attachments)
             if isinstance(reply, Hello):
@@ -238,8 +244,9 @@ class Shell:
         assert self._loop is not None
         self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, peer, "closed its connection")
 
-    def _lose(self, peer: _Peer, how: str, epitaph: bool = True) -> None:
-        self._receive(peer)  # its last words may explain it
+    def _lose(self, peer: _Peer, how: str, epitaph: bool = True, hear_out: bool = True) -> None:
+        if hear_out:
+            self._receive(peer)  # its last words may explain it
         if peer.lost or self._stopping:
             return
         self._disconnect(peer)

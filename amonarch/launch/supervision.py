@@ -55,7 +55,7 @@ class Line:
 
     async def receive(self) -> Any:
         line = await self._reader.receive_until(b"\n", supervision.LONGEST_LINE)
-        return supervision.from_line(line)
+        return supervision.from_line(line, supervision.Report)
 
     async def attend(self, heard: Callable[[Any], None], until_silent: bool = False) -> None:
         """Until the line is cut."""
@@ -83,8 +83,10 @@ class Line:
             report = await self.receive()
             if isinstance(report, Pong):
                 self._asked, self.silence = False, 0.0
-            else:
+            elif isinstance(report, Started | Ended | Vitals):
                 heard(report)
+            else:
+                raise ValueError(f"a supervisor that has joined sent {type(report).__name__}")
 
     async def _write(self) -> None:
         while True:

@@ -6,8 +6,10 @@ too busy to say anything. A `serial` tells a rank's worker from those that it re
 
 from __future__ import annotations
 
+import contextlib
 import json
-from typing import NamedTuple, get_args
+from types import UnionType
+from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 LONGEST_LINE = 1 << 22
 
@@ -106,17 +108,29 @@ Report = Versions | Join | Started | Ended | Vitals | Pong
 Order = Ask | Admit | Start | End | Ping | Leave
 
 _KINDS = {kind.__name__: kind for kind in get_args(Report | Order)}
+_FIELD_TYPES = {kind: [*get_type_hints(kind).values()] for kind in _KINDS.values()}
 
 
 def to_line(message: Report | Order) -> bytes:
     return json.dumps([type(message).__name__, *message]).encode() + b"\n"
 
 
-def from_line(line: bytes) -> Report | Order:
-    """Raises `ValueError` if it is no message."""
-    try:
-        kind, *fields = json.loads(line)
-        message: Report | Order = _KINDS[kind](*fields)
-    except (KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{line[:80]!r} is not a message of amonarch's") from error
-    return message
+def from_line(line: bytes, expected: UnionType = Report | Order) -> Report | Order:
+    """Raises `ValueError` if it is no message, or not an `expected` one."""
+    message: Report | Order
+    with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+        match json.loads(line):
+            case [kind, *fields]:
+                message = _KINDS[kind](*fields)
+                types = _FIELD_TYPES[type(message)]
+                if isinstance(message, expected) and all(map(_is_a, message, types)):
+                    return message
+    raise ValueError(f"{line[:80]!r} is not a message of amonarch's")
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if get_origin(kind) in (list, dict):  # JSON's keys are always strings
+        items = value.values() if isinstance(value, dict) else value
+        outer, inner = get_origin(kind), get_args(kind)[-1]
+        return isinstance(value, outer) and all(isinstance(item, inner) for item in items)
+    return isinstance(value, int | float if kind is float else kind)

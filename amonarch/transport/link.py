@@ -37,6 +37,8 @@ _FILLED, _EMPTIED = b"F", b"E"
 # A message's first frame: its number, its body's length and how many attachment lengths follow.
 _HEADER = struct.Struct("<QQI")
 
+_NO_ROOM = memoryview(b"")
+
 Allocator = Callable[[int], tuple[Any, memoryview]]
 Received = tuple[bytes | bytearray, list[Any]]
 
@@ -96,7 +98,10 @@ class Link:
         self._messages_sent = 0
         self._messages_received = 0
         self._arriving: Received = (b"", [])
-        self._unfilled: deque[memoryview] = deque()
+        self._room = _NO_ROOM
+        self._awaited: deque[int] = deque()
+        self._body_missing = 0
+        self._garbled = False
         self._frame = ffi.new("nng_msg **")
         self._socket = pynng.Pair0(
             recv_buffer_size=_QUEUED_FRAMES,
@@ -214,20 +219,31 @@ class Link:
     def receive(self, max_frames: int = _QUEUED_FRAMES) -> Iterator[Received]:
         """The messages that the next `max_frames` waiting frames complete. For one thread only."""
         for _ in range(max_frames):
-            if self._closed or lib.nng_recvmsg(self._raw, self._frame, lib.NNG_FLAG_NONBLOCK):
+            if self._closed or self._garbled:
+                return
+            if lib.nng_recvmsg(self._raw, self._frame, lib.NNG_FLAG_NONBLOCK):
                 return
             self.frames_received += 1
             message = self._frame[0]
             try:
                 frame = memoryview(ffi.buffer(lib.nng_msg_body(message), lib.nng_msg_len(message)))
                 if self._incoming and frame == _EMPTIED:
+                    if self._free_slots == _SLOTS:
+                        raise LinkError("a receipt came for nothing that was sent")
                     self._ring_moved(freed=1)
                     continue
                 self._take(frame)
+            except LinkError:
+                self._garbled = True
+                raise
             finally:
                 lib.nng_msg_free(message)
-            if not self._unfilled:
+            if not self._is_midway:
                 yield self._hand_over()
+
+    @property
+    def _is_midway(self) -> bool:
+        return bool(self._body_missing or self._room or self._awaited)
 
     def _ring_moved(self, freed: int = 0, emptied: int = 0) -> None:
         with self._lock:
@@ -241,20 +257,46 @@ class Link:
         return message
 
     def _take(self, frame: memoryview) -> None:
-        if not self._unfilled:
+        """Memory is taken as data comes, so that a garbled length costs nothing."""
+        if not self._is_midway:
             self._begin(frame)
             return
-        room = self._unfilled.popleft()
+        if not (self._body_missing or self._room):
+            self._room = self._attach(self._awaited.popleft())
+        missing = self._body_missing or len(self._room)
         if self._incoming:
-            frame = self._incoming[0][: len(room)]
+            if frame != _FILLED:
+                raise LinkError("a frame came where data in shared memory was due")
+            frame = self._incoming[0][:missing]
             self._incoming.rotate(-1)
-        if len(frame) > len(room):
+        if len(frame) > missing:
             raise LinkError("a frame is longer than its message announced")
-        ffi.memmove(room, frame, len(frame))
-        if len(frame) < len(room):
-            self._unfilled.appendleft(room[len(frame) :])
+        if self._body_missing:
+            self._arriving[0].extend(frame)  # type: ignore[union-attr]
+            self._body_missing -= len(frame)
+        else:
+            ffi.memmove(self._room, frame, len(frame))
+            self._room = self._room[len(frame) :] or _NO_ROOM
+        if not (self._body_missing or self._room):
+            self._attach_empty_ones()
         if self._incoming:
             self._ring_moved(emptied=1)
+
+    def _attach(self, size: int) -> memoryview:
+        try:
+            attachment, room = self._allocate(size)
+        except (MemoryError, OverflowError, RuntimeError, TypeError, ValueError):
+            raise LinkError(f"there is no memory for an attachment of {size} bytes") from None
+        self._arriving[1].append(attachment)
+        return room
+
+    def _attach_empty_ones(self) -> None:
+        """No frame will come for them."""
+        empty = None
+        while self._awaited and not self._awaited[0]:
+            empty = empty or self._allocate(0)
+            self._arriving[1].append(empty[0])
+            self._awaited.popleft()
 
     def _begin(self, frame: memoryview) -> None:
         try:
@@ -268,17 +310,14 @@ class Link:
         self.bytes_received += length + sum(sizes)
         body: bytes | bytearray = bytes(frame[_HEADER.size + 8 * count :])
         if length and not body:
-            body, room = _allocate(length)
-            self._unfilled.append(room)
+            body, self._body_missing = bytearray(), length
         elif length != len(body):
             raise LinkError("a message is not as long as its header says")
-        attachments = []
-        for size in sizes:
-            attachment, room = self._allocate(size)
-            attachments.append(attachment)
-            if size:
-                self._unfilled.append(room)
-        self._arriving = (body, attachments)
+        self._arriving = (body, [])
+        if sizes:
+            self._awaited += sizes
+            if not self._body_missing:
+                self._attach_empty_ones()
 
     def close(self) -> None:
         """Discards what is unsent. Stop watching the descriptors first."""

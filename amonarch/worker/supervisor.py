@@ -43,8 +43,13 @@ class Line:
             if not (data := self.connection.recv(1 << 16)):
                 raise ConnectionResetError("the connection was closed")
             self._unread += data
+            if len(self._unread) > supervision.LONGEST_LINE and not self.has_order:
+                raise ConnectionError("the controller's line is garbled: a message has no end")
         line, _, self._unread = self._unread.partition(b"\n")
-        return supervision.from_line(line)
+        try:
+            return supervision.from_line(line, supervision.Order)
+        except ValueError as error:
+            raise ConnectionError(f"the controller's line is garbled: {error}") from None
 
 
 class Supervisor:
