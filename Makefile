@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-install test-cluster lint bench conformance
+.PHONY: demo test test-install test-cluster lint bench conformance soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
@@ -28,6 +28,9 @@ bench: .venv/.dev .venv/.peers
 
 conformance: .venv/.dev
 	$(BIN)/python tests/conformance.py $(ARGS)
+
+soak: .venv/.dev
+	PYTHONPATH=tests $(BIN)/python -m random_programs $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
