@@ -10,6 +10,7 @@ import json
 import os
 import queue
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -71,7 +72,10 @@ class Job:
             except queue.Empty:
                 line = ""
             assert line is not None, "the job has exited"
-            assert line and time.monotonic() < deadline, f"hang: no {kind} in {HANG_SECONDS} s"
+            if not line or time.monotonic() > deadline:
+                self.controller.send_signal(signal.SIGUSR1)  # prints its stacks
+                time.sleep(1)
+                raise AssertionError(f"hang: no {kind} in {HANG_SECONDS} s")
             event = json.loads(line)
             if "step" in event:
                 self.steps += 1

@@ -3,9 +3,11 @@
 It prints a JSON line for each step and each loss, and resumes from the directory that it is given.
 """
 
+import faulthandler
 import itertools
 import json
 import os
+import signal
 import sys
 import time
 
@@ -78,6 +80,7 @@ def run(mesh, directory):
 
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     with amonarch.local_mesh(dp=2, pp=2, device="cpu", lost_after=LOST_AFTER) as mesh:
         run(mesh, sys.argv[1])
