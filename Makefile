@@ -2,13 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-install test-cluster lint bench conformance soak
+.PHONY: demo test test-install test-cluster chaos lint bench conformance soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/installs.py $(ARGS)
@@ -16,6 +16,9 @@ test-install: .venv/.dev
 test-cluster: .venv/.dev .venv/.ray .venv/.slurm
 	tests/cluster/install
 	tests/cluster/isolated $(BIN)/pytest tests/cluster --timeout=300 $(ARGS)
+
+chaos: .venv/.dev
+	$(BIN)/python tests/chaos.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

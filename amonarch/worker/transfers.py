@@ -105,6 +105,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
             return list(copies)
         host, direct = link = _link(context, route, sender, rank)
         try:
+            host.check()  # first, so that a long queue behind a loss fails quickly
             parcel = _Parcel(metas, _direct_device(context, route))
             host.broadcast(parcel.host)
             failures = None
