@@ -62,7 +62,7 @@ class PretendGpu:
         body, buffers = io.BytesIO(), []
         Translator(body, 5, buffer_callback=buffers.append).dump(message)
         raw = [torch.frombuffer(buffer.raw(), dtype=torch.uint8) for buffer in buffers]
-        self.worker.handle(decode(body.getvalue(), raw))
+        self.worker.handle(pickle.loads(body.getvalue(), buffers=raw))
 
     def work_pending(self):
         pass
