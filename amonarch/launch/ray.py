@@ -69,8 +69,8 @@ def ray_mesh(
         gpus_per_worker = int(options.device == "cuda")
     if options.device == "cuda" and gpus_per_worker == 0:
         raise ValueError("device='cuda' needs a GPU for each rank; leave gpus_per_worker out")
-    ray = _connected_ray()
     size = len(layout.ranks)
+    ray = _connected_ray(size * cpus_per_worker)
     bundle = {"CPU": cpus_per_worker, **(resources or {})}
     engine = _Ray(ray, size, bundle, gpus_per_worker, strategy)
     address = format_address(ray.util.get_node_ip_address(), 0) if address is None else address
@@ -78,11 +78,12 @@ def ray_mesh(
     return Opening(layout, launcher, options, launcher.address)
 
 
-def _connected_ray() -> Any:
+def _connected_ray(cpus: int) -> Any:
     ray = require("ray", "ray")
     if not ray.is_initialized():
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # in case this starts a cluster
-        ray.init(include_dashboard=False)
+        from amonarch.launch import ray_start  # which other meshes need not wait for
+
+        ray_start.connect(ray, cpus)
     # Handlers run last first, and Ray's would end the workers before they have finished.
     atexit.register(close_at_exit)
     return ray

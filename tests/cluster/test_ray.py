@@ -1,7 +1,9 @@
 """Ray is told that it has two GPUs. It numbers them for its tasks without looking for them."""
 
+import json
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,6 +36,10 @@ def groups():
     return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
 
 
+def command_lines():
+    return [process.info for process in psutil.process_iter(["cmdline"])]
+
+
 def visible_gpus(mesh):
     return call_on_all(mesh, lambda: os.environ["CUDA_VISIBLE_DEVICES"])
 
@@ -62,6 +68,15 @@ def test_restart_replaces_a_worker_a_supervisor_or_rays_own_process():
             mesh.restart().result()
             assert_works(mesh)
             assert pids_of(mesh)[0] == first
+
+
+def test_the_key_is_in_no_command_line_or_log_of_rays():
+    with (opening := ray_mesh(n=1)):
+        commands = str(command_lines())
+    files = Path(os.environ["TMPDIR"]).glob("ray/session_2*/logs/**/*")
+    logs = str([path.read_bytes() for path in files if path.is_file()])
+    assert f"--connect={opening.address}" in commands and "amonarch rank 0" in logs
+    assert opening._launcher._key not in commands + logs
 
 
 def test_a_cluster_that_is_too_small_is_named(caplog):
@@ -102,6 +117,28 @@ def test_a_script_starts_a_ray_if_there_is_none_and_finishes_its_work_at_exit(tm
     env = {"RAY_ADDRESS": "local", "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(STORE_BYTES)}
     result = run_script(tmp_path, source, env=env)
     assert result.returncode == 0 and "finished" in result.stdout, result.stderr
+
+
+def test_a_ray_that_is_started_for_the_mesh_fits_it_and_keeps_to_this_machine(tmp_path):
+    source = """
+        import json, os
+        del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # which `isolated` sets
+        import amonarch, psutil
+        cores = len(os.sched_getaffinity(0))
+        with amonarch.ray_mesh(n=1, cpus_per_worker=cores + 1, start_timeout=60) as mesh:
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            sockets = [each for process in family for each in process.net_connections()]
+            addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+            print(json.dumps([addresses, [" ".join(process.cmdline()) for process in family]]))
+    """
+    env = {"RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES": str(STORE_BYTES)}
+    result = run_script(tmp_path, source, env=env)
+    assert result.returncode == 0, result.stderr
+    addresses, commands = json.loads(result.stdout.splitlines()[-1])
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    assert any("gcs_server" in command for command in commands)
+    # The process that asks for clouds' metadata, which this module's own Ray does have.
+    assert "UsageStatsHead" in str(command_lines()) and "UsageStatsHead" not in str(commands)
 
 
 @pytest.mark.parametrize(
