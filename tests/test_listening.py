@@ -28,6 +28,7 @@ from amonarch.launch import door
 from amonarch.protocol import supervision, versions
 from amonarch.transport.access import parse_address, tls_context
 from amonarch.transport.link import Link
+from amonarch.worker import joining
 
 
 @pytest.fixture
@@ -59,7 +60,47 @@ def test_a_start_that_times_out_names_the_missing_ranks(processes):
     with pytest.raises(WorkerLost, match=r"Missing ranks: 1, 3\. Start each with") as lost, opening:
         pass
     assert opening.address in str(lost.value) and KEY not in str(lost.value)
+    assert "127.0.0.1, which no other host can reach" in str(lost.value)
     assert [worker.wait() for worker in workers] == [0, 0]
+
+
+def _has_ipv6_loopback():
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        return True
+    return False
+
+
+@pytest.mark.parametrize("host", ["tcp://127.0.0.1", "localhost", "[::1]"])
+def test_a_worker_waits_for_its_controller_at_any_form_of_address(processes, host):
+    if "::" in host and not _has_ipv6_loopback():
+        pytest.skip("no IPv6")
+    family, _, _, _, place = socket.getaddrinfo(*parse_address(f"{host}:0"))[0]
+    with socket.socket(family) as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(place)
+        address = f"{host}:{reserved.getsockname()[1]}"
+        early = processes.worker(address, 1, first=lambda: setattr(joining, "_QUIET_WAIT", 0))
+        eventually(lambda: "waiting for a controller" in early.output)
+        opening = listen_mesh(address=address, key=KEY.encode(), device="cpu", n=2)
+    late = processes.worker(address, env={"RANK": "0"})
+    with opening as mesh:
+        assert_works(mesh)
+    assert [early.wait(), late.wait()] == [0, 0] and early.output.count("waiting") == 1
+
+
+def test_a_port_in_use_is_passed_over_and_the_lack_of_one_is_told(processes):
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as free:
+        free.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        free.bind(("127.0.0.1", 0))
+        ports = [each.getsockname()[1] for each in (taken, free)]
+        with pytest.raises(WorkerLost, match="no free port among the 1 of `ports`"):
+            listening(n=1, ports=ports[:1]).__enter__()
+        opening = listening(n=1, ports=ports)
+        processes.worker(opening.address, 0)
+        with opening as mesh:
+            assert_works(mesh)
+            connections = sockets(pids_of(mesh), psutil.CONN_ESTABLISHED)
+            assert ports[1] in {each.raddr.port for each in connections}
 
 
 def test_a_duplicate_rank_is_refused_with_both_processes(served, processes, caplog):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import ipaddress
 import logging
 import os
 import secrets
@@ -32,7 +33,6 @@ _RIVAL_PATIENCE = 4.0
 def listen_mesh(
     address: str,
     sizes: Mapping[str, int] | None = None,
-    /,
     *,
     key: str | bytes,
     interface: str | None = None,
@@ -126,6 +126,8 @@ class Listening(Supervised):
             if absent
             else "Their supervisors are here, so a firewall may be closing the links' `ports`."
         ]
+        if absent and ipaddress.ip_address(self._door.host).is_loopback:
+            advice.append(f"It listens on {self._door.host}, which no other host can reach.")
         return "\n".join([*advice, *self.refusals])
 
     def awaited(self, ranks: Sequence[int]) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import ssl
@@ -20,6 +21,7 @@ from amonarch.worker.supervisor import Line, Supervisor
 
 _RETRY = 0.2
 _CONNECT_PATIENCE = 5.0
+_QUIET_WAIT = 10.0
 
 
 class NotServing(AmonarchError):
@@ -68,6 +70,7 @@ def _unless_refused(order: Any, rank: int) -> Any:
 def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: float) -> Line:
     """Keeps trying, since a job's processes start in any order."""
     where = format_address(*controller)
+    speak_at = time.monotonic() + _QUIET_WAIT
     while True:
         try:
             with socket.create_connection(controller, _CONNECT_PATIENCE) as plain:
@@ -85,6 +88,10 @@ def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: flo
                     f"no controller answered at {where} ({error}); check that listen_mesh() has "
                     "that address and that no firewall is in the way, or raise --timeout"
                 ) from None
+            if time.monotonic() >= speak_at:  # once, or a mistyped address would look like a hang
+                speak_at = math.inf
+                waiting = f"amonarch: waiting for a controller at {where} ({error})"
+                print(waiting, file=sys.stderr, flush=True)
             time.sleep(_RETRY)
 
 
