@@ -4,6 +4,7 @@ import ast
 import asyncio
 import base64
 import json
+import pickle
 import re
 from typing import get_args
 
@@ -120,6 +121,32 @@ def test_a_mocked_function_is_charged_for_its_ops_and_its_temporaries():
 
     assert simulate(remote(block, propagate="mocked")) == simulate(block)
     assert simulate(remote(block, propagate="mocked", cost=3))[0] == 3
+
+
+def test_a_mocked_function_is_charged_the_same_under_inference_mode():
+    def block(x):
+        q = torch.nn.functional.linear(x, x[0, 0])
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q).sum()
+
+    def simulate(run):
+        sim = Simulator(dp=2, hardware=Hardware(flops=1, launch_overhead=0.5))
+        with sim.mesh.activate():
+            run(torch.empty(2, 3, 16, 8, dtype=torch.bfloat16, device="cuda"))
+        return sim.report().time, sim.report().peak_memory
+
+    block = torch.inference_mode()(block)
+    assert simulate(remote(block, propagate="mocked")) == simulate(block)
+
+
+def test_a_profilers_marks_in_a_mocked_function_are_no_work():
+    def marked(x):
+        with torch.profiler.record_function("step"):
+            return x + 1
+
+    sim = Simulator(dp=2)
+    with sim.mesh.activate():
+        remote(marked, propagate="mocked")(torch.empty(1, device="cuda"))
+    assert pickle.loads(pickle.dumps(sim.workload())).report(Hardware(launch_overhead=1)).time == 1
 
 
 async def test_functions_are_never_run_and_one_without_a_cost_is_pointed_out(sim, tmp_path):

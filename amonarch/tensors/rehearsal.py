@@ -9,8 +9,18 @@ import torch
 
 from amonarch.protocol.commands import Rehearsal, flatten_returns
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.torch_private import DispatchMode, NoFunctionHooks, pytree, storage_key
+from amonarch.protocol.torch_private import (
+    DispatchMode,
+    NoFunctionHooks,
+    is_composite,
+    pytree,
+    storage_key,
+)
 from amonarch.tensors.fakes import meta_of_fake
+from amonarch.tensors.stand_in.kernels import decompose
+
+# Fake tensors ask for their device with one, and optimizers mark their steps with the other.
+_NO_WORK = ("prim", "profiler")
 
 
 class Audience(DispatchMode):
@@ -22,8 +32,11 @@ class Audience(DispatchMode):
         self._peak = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_composite(op):  # these arrive whole under inference mode
+            with self:
+                return decompose(op, args, kwargs or {})
         returned = op(*args, **kwargs or {})
-        if op.namespace != "prim":  # fake tensors ask for their device this way
+        if op.namespace not in _NO_WORK:
             with NoFunctionHooks():
                 self._note(str(op), (args, kwargs or {}), flatten_returns(returned))
         return returned

@@ -188,14 +188,12 @@ CHOICES = {id(op): choose for op, choose in _CHOOSERS.items()}
 def register(library: Any, key: str) -> None:
     """`key` is an autograd key: a composite op runs there, and autograd sees what it calls."""
     for op in _CHOOSERS:
-        library.impl(op, _kernel(op), key)
+        library.impl(op, lambda *args, _op=op, **kwargs: decompose(_op, args, kwargs), key)
 
 
-def _kernel(op: Any) -> Callable[..., Any]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        with NoFunctionHooks():
-            if stands_in(args[0]):
-                return _CHOOSERS[op](*args, **kwargs)
-            return run_composite(op, args, kwargs)
-
-    return kernel
+def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a composite op as the ops that its device would."""
+    with NoFunctionHooks():
+        if id(op) in CHOICES and stands_in(args[0]):
+            return CHOICES[id(op)](*args, **kwargs)
+        return run_composite(op, args, kwargs)
