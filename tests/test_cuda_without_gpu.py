@@ -100,6 +100,28 @@ def test_a_module_moves_with_its_weights_tied(gpu, made_on_mesh):
     assert_same(inspect(model.state_dict()), before)
 
 
+def test_a_meta_module_gets_its_memory_on_the_gpu(gpu):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    with gpu.mesh.activate():
+        model.to_empty(device="cuda")
+    assert all(x.is_cuda and x.mesh is gpu.mesh for x in model.state_dict().values())
+    nn.init.ones_(model[0].weight).sum().backward()
+    assert_same(inspect([model[0].weight, model[0].weight.grad]), [torch.ones(3, 2)] * 2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="these are torch's own beside a GPU")
+def test_synchronizing_does_nothing_and_the_current_device_is_the_ranks():
+    def double(x):
+        torch.cuda.synchronize(x.device)
+        return 2 * x
+
+    with mock_cuda():
+        x = torch.ones(3, device=torch.cuda.current_device())
+        torch.cuda.synchronize()
+        assert amonarch.remote(double, propagate="mocked")(x).is_cuda
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()

@@ -74,7 +74,7 @@ def _traffic(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> list[tu
 
 
 def _limit_of_first(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> int:
-    if traits.name.endswith("_like") or traits.name.startswith("new_"):
+    if traits.takes_only_shape:
         return 0
     if traits.name in _GATHERERS and made:
         return made[0].nbytes

@@ -87,6 +87,8 @@ class Traits:
         self.custom = op.namespace != "aten"
         self.names = [argument.name for argument in schema.arguments]
         self.composite = is_composite(op)
+        #: It reads no values of its first argument.
+        self.takes_only_shape = self.name.endswith("_like") or self.name.startswith("new_")
         self.makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.by_value = _BY_VALUE.get(name, ())

@@ -7,7 +7,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -28,6 +28,9 @@ from amonarch.tensors.stand_in import autocast, devices, kernels
 from amonarch.tensors.stand_in.tensor import StandInTensor
 from amonarch.tensors.tensor import Tensor
 from amonarch.tensors.upload import distribute
+
+if TYPE_CHECKING:
+    from amonarch.tensors.mesh import DeviceMesh
 
 #: For tests: use the stand-in even where there is a GPU.
 forced = False
@@ -83,6 +86,7 @@ def _install() -> None:
     _wrap(*TRUNCATED_NORMAL, _truncated_normal)
     _wrap(nn.Module, "cuda", _module_cuda)
     _wrap(nn.Module, "to", _module_to)
+    _wrap(nn.Module, "to_empty", _module_to_empty)
     if not torch.cuda.is_available():
         kernels.register(library, "AutogradCUDA")  # for propagators' tensors
         fakes.use_stand_in()
@@ -90,6 +94,8 @@ def _install() -> None:
         _wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
         _wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
         _wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+        _wrap(torch.cuda, "current_device", lambda _: 0)
+        _wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
 
 
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -126,6 +132,10 @@ def _convert_fake_module(apply: Any, module: nn.Module, fn: Any, recurse: bool =
     """Torch would swap fake parameters' contents, which their mode's weak references forbid."""
     if not fakes.in_fake_mode():
         return apply(module, fn, recurse)
+    return _replace_tensors(module, fn, recurse)
+
+
+def _replace_tensors(module: nn.Module, fn: Any, recurse: bool) -> nn.Module:
     converted: dict[torch.Tensor, torch.Tensor] = {}
     for part in module.modules() if recurse else [module]:
         for table in module_tables(part)[:2]:
@@ -149,10 +159,20 @@ def _module_to(to: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return to(module, *args, **kwargs)
 
 
+def _module_to_empty(to_empty: Any, module: nn.Module, *, device: Any, recurse: bool = True) -> Any:
+    if devices.names_gpu(device) and _mesh_to_move_to(module) is not None:
+        return _replace_tensors(module, lambda old: torch.empty_like(old, device=device), recurse)
+    return to_empty(module, device=device, recurse=recurse)
+
+
 def _upload_if_local(module: nn.Module) -> None:
-    """A local parameter cannot become a handle in place, as torch would have it."""
+    if (mesh := _mesh_to_move_to(module)) is not None:
+        distribute(module, mesh)
+
+
+def _mesh_to_move_to(module: nn.Module) -> DeviceMesh | None:
+    """For a module with local tensors, which cannot become handles in place as torch would wish."""
     mesh, tensors = scope.mesh_for_factories(), (*module.parameters(), *module.buffers())
     if mesh is None or mesh._world.handle_type is not StandInTensor or fakes.in_fake_mode():
-        return
-    if not all(isinstance(tensor, Handle) for tensor in tensors):
-        distribute(module, mesh)
+        return None
+    return None if all(isinstance(tensor, Handle) for tensor in tensors) else mesh

@@ -20,7 +20,10 @@ from amonarch.tensors.place import Handle, meta_of
 from amonarch.tensors.stand_in import devices
 from amonarch.tensors.stand_in.kernels import CHOICES, stands_in
 from amonarch.tensors.tensor import Tensor
+from amonarch.tensors.traits import traits_of
 from amonarch.tensors.upload import upload
+
+_EMPTY = torch.ops.aten.empty_strided.default
 
 
 class StandInHome(Home):
@@ -45,10 +48,17 @@ class StandInHome(Home):
             local = self is self.by_default and scope.get_active_mesh() is None  # in `mock_cuda`
             return dispatch(op, args, kwargs, NOWHERE if local else self)
         if args and isinstance(args[0], torch.Tensor) and not isinstance(args[0], Handle):
-            assert self.place is not None
             with NoFunctionHooks():  # there is no GPU here to move a local tensor to
-                args = (upload(self.place, args[0], "cpu"), *args[1:])
+                args = (self._on_host(op, args[0]), *args[1:])
         return dispatch(op, args, kwargs, self)
+
+    def _on_host(self, op: Any, local: torch.Tensor) -> Any:
+        """A handle in its place. An op that takes only its shape may be given a meta tensor."""
+        assert self.place is not None
+        if not traits_of(op).takes_only_shape:
+            return upload(self.place, local, "cpu")
+        options = {"dtype": local.dtype, "device": torch.device("cpu")}
+        return dispatch(_EMPTY, (list(local.shape), list(local.stride())), options, self)
 
 
 class StandInTensor(Tensor):
