@@ -7,12 +7,10 @@ receive, and whenever the controller waits. Each lane is taken alone, so ranks d
 from __future__ import annotations
 
 import numpy
-from numpy.typing import NDArray
 
+from amonarch.simulator.record import Seconds
 from amonarch.simulator.work import Awaiting, Free, Function, Receiving, Waiting, Work
 from amonarch.simulator.workload import Workload
-
-Seconds = NDArray[numpy.float64]
 
 
 def launches(work: Work) -> int:
@@ -26,10 +24,10 @@ def starved(workload: Workload, seconds: Seconds, dispatch: float) -> Seconds:
     tasks, works = workload.tasks, workload.works
     order = numpy.argsort(tasks.lane.astype(numpy.min_scalar_type(tasks.lane.max())), kind="stable")
     work, lane = tasks.work[order], tasks.lane[order]
-    pauses = numpy.cumsum(_are(works, Awaiting)[tasks.work])[order]
+    pauses = numpy.cumsum(workload.works_of(Awaiting)[tasks.work])[order]
     afresh = numpy.ones(len(order), bool)
     afresh[1:] = (lane[1:] != lane[:-1]) | (pauses[1:] != pauses[:-1])
-    afresh[1:] |= _are(works, Receiving)[work[:-1]]
+    afresh[1:] |= workload.works_of(Receiving)[work[:-1]]
     run = numpy.cumsum(afresh) - 1
 
     counts = numpy.array([launches(each) for each in works])
@@ -45,7 +43,3 @@ def starved(workload: Workload, seconds: Seconds, dispatch: float) -> Seconds:
     gaps = numpy.empty(len(order))
     gaps[order] = numpy.diff(worst, prepend=0.0)
     return gaps
-
-
-def _are(works: list[Work], kind: type) -> NDArray[numpy.bool_]:
-    return numpy.array([isinstance(work, kind) for work in works], bool)

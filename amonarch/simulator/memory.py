@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy
 
-from amonarch.simulator.record import Integers
-from amonarch.simulator.timing import Seconds, Timing, Track
+from amonarch.simulator.record import Flags, Integers, Seconds
+from amonarch.simulator.timing import Timing, Track
 
 
 class Changes(NamedTuple):
@@ -18,7 +18,7 @@ class Changes(NamedTuple):
     nbytes: Integers
     task: Integers
 
-    def where(self, chosen: numpy.ndarray) -> Changes:
+    def where(self, chosen: Flags | Integers) -> Changes:
         return Changes(self.time[chosen], self.nbytes[chosen], self.task[chosen])
 
     @property
@@ -55,7 +55,7 @@ def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes
     taken, freed = numpy.zeros(len(ours)), numpy.zeros(len(ours))
     freed_before = numpy.zeros(len(ours), numpy.int64)
     for stream, track in tracks.items():
-        lanes = own & numpy.array([lane.stream == stream for lane in workload.lanes], bool)
+        lanes = own & workload.lanes_on(stream)
         made = lanes[lane]
         taken[made] = track.start[numpy.searchsorted(track.tasks, task[made])]
         here = numpy.flatnonzero(lanes[releases.lane])

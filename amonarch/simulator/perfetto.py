@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy
 
 from amonarch.debugger.trace import name_event, source_of
-from amonarch.protocol.geometry import sender_of
+from amonarch.protocol.geometry import coords_text, sender_of
 from amonarch.simulator.timing import Track
 from amonarch.simulator.work import Awaiting, Receiving
 
@@ -33,6 +33,7 @@ class _Drawing:
         self._timing = timing = report._timing
         self._workload = timing.workload
         self._since = since
+        self._began = timing.issued[since - 1] if since else 0.0
         self._source = functools.cache(lambda origin: source_of(timing.workload.origins[origin]))
         self._stand_ins: dict[int, int] = {}
         for rank in ranks:
@@ -45,7 +46,7 @@ class _Drawing:
         yield from self._controller()
         for rank in self._ranks:
             cohort, coords = self._cohort(rank), self._workload.layout.coords(rank)
-            label = f"rank {rank} ({', '.join(f'{name}={at}' for name, at in coords.items())})"
+            label = f"rank {rank} ({coords_text(coords)})"
             if self._merged and len(cohort.ranks) > 1:
                 label += f", like {cohort.label}"
             yield name_event("process", rank + 1, 0, label)
@@ -68,10 +69,9 @@ class _Drawing:
         yield name_event("thread", 0, 0, "program")
         if since >= len(issued):
             return
-        began = issued[since - 1] if since else 0.0
-        yield _slice("traced block", began, self._report.time, {}) | {"pid": 0, "tid": 0}
+        yield _slice("traced block", self._began, self._report.time, {}) | {"pid": 0, "tid": 0}
         yield name_event("thread", 0, 1, "waits")
-        waits = numpy.array([isinstance(work, Awaiting) for work in workload.works])
+        waits = workload.works_of(Awaiting)
         for task in since + numpy.flatnonzero(waits[workload.tasks.work[since:]]):
             source = self._source(workload.tasks.origin[task])
             yield _slice("wait", issued[task - 1], issued[task], source) | {"pid": 0, "tid": 1}
@@ -110,8 +110,7 @@ class _Drawing:
         yield flow | {"ph": "f", "bp": "e", "ts": _microseconds(began)} | ids
 
     def _counter(self, rank: int, cohort: Cohort) -> Iterator[Event]:
-        changes = cohort.changes
-        began = self._timing.issued[self._since - 1] if self._since else 0.0
+        changes, began = cohort.changes, self._began
         first = max(0, int(numpy.searchsorted(changes.time, began)) - 1)
         times = numpy.maximum(changes.time[first:], began).tolist()
         counter = {"ph": "C", "pid": rank + 1, "tid": 0, "name": "memory"}

@@ -10,15 +10,21 @@ import torch
 
 from amonarch.simulator.hardware import Hardware
 
+_DTYPES = {
+    "wide": (torch.float64, torch.float32),
+    "half": (torch.float16, torch.bfloat16),
+    "float8": (torch.float8_e4m3fn, torch.float8_e5m2),
+    "int8": (torch.int8,),
+}
+
+
+def _rates(**by_kind: float) -> dict[torch.dtype, float]:
+    return {dtype: rate for kind, rate in by_kind.items() for dtype in _DTYPES[kind]}
+
+
 A100 = Hardware(
     name="a100",
-    flops={
-        torch.float64: 19.5e12,
-        torch.float32: 19.5e12,
-        torch.float16: 312e12,
-        torch.bfloat16: 312e12,
-        torch.int8: 624e12,
-    },
+    flops=_rates(wide=19.5e12, half=312e12, int8=624e12),
     memory=80 * 2**30,
     memory_bandwidth=2.039e12,
     host_bandwidth=25e9,
@@ -42,15 +48,7 @@ A100 = Hardware(
 # Not fitted: its own rates, with the A100's efficiencies, latencies and overheads.
 H100 = A100.replace(
     name="h100",
-    flops={
-        torch.float64: 67e12,
-        torch.float32: 67e12,
-        torch.float16: 989e12,
-        torch.bfloat16: 989e12,
-        torch.float8_e4m3fn: 1979e12,
-        torch.float8_e5m2: 1979e12,
-        torch.int8: 1979e12,
-    },
+    flops=_rates(wide=67e12, half=989e12, float8=1979e12, int8=1979e12),
     memory_bandwidth=3.35e12,
     host_bandwidth=50e9,
     link_bandwidth=450e9,

@@ -17,6 +17,8 @@ from amonarch.simulator.work import OpWork, Work
 
 T = TypeVar("T", bound=Hashable)
 Integers = NDArray[numpy.int64]
+Seconds = NDArray[numpy.float64]
+Flags = NDArray[numpy.bool_]
 
 
 class Table(Generic[T]):

@@ -17,7 +17,7 @@ from amonarch.simulator import perfetto, table
 from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.memory import Changes, changes_of
 from amonarch.simulator.timing import Timing, Track
-from amonarch.simulator.work import Collective, Receiving, Sending
+from amonarch.simulator.work import Collective, Transfer
 from amonarch.simulator.workload import Workload
 
 
@@ -86,14 +86,12 @@ class Cohort:
 
     def changes_on(self, stream: str) -> Changes:
         workload = self._timing.workload
-        lanes = numpy.array([lane.stream == stream for lane in workload.lanes], bool)
-        return self.changes.where(lanes[workload.tasks.lane[self.changes.task]])
+        return self.changes.where(workload.lanes_on(stream)[workload.tasks.lane[self.changes.task]])
 
     def communicates(self, track: Track) -> numpy.ndarray:
         """For each task of the track."""
         workload = self._timing.workload
-        kinds = [isinstance(work, Collective | Sending | Receiving) for work in workload.works]
-        return numpy.array(kinds, bool)[workload.tasks.work[track.tasks]]
+        return workload.works_of(Collective | Transfer)[workload.tasks.work[track.tasks]]
 
     @functools.cached_property
     def first(self) -> RankReport:

@@ -15,7 +15,7 @@ import numpy
 from amonarch.protocol.geometry import Layout
 from amonarch.simulator.costs import Fanout, Spread
 from amonarch.simulator.record import Crew
-from amonarch.simulator.work import Groups, Path, Work
+from amonarch.simulator.work import Collective, Groups, Path, Together, Transfer, Work
 
 
 class Cohorts:
@@ -27,8 +27,10 @@ class Cohorts:
         self._per_host = per_host or size
         self._fresh = itertools.count(1).__next__
         self.of_rank = [0] * size
-        every_groups = dict.fromkeys(w.groups for w in works if hasattr(w, "groups"))
-        paths = dict.fromkeys(work.path for work in works if hasattr(work, "path"))
+        every_groups = dict.fromkeys(
+            w.groups for w in works if isinstance(w, Collective | Together)
+        )
+        paths = dict.fromkeys(work.path for work in works if isinstance(work, Transfer))
         groups = {each: self._spread_out(each) for each in every_groups}
         pairs = {path: _pairs(path) for path in paths}
         fanouts = {path: self._fanouts(pairs[path]) for path in paths}

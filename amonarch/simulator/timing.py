@@ -10,12 +10,11 @@ import math
 from typing import Any, NamedTuple
 
 import numpy
-from numpy.typing import NDArray
 
 from amonarch.simulator.costs import collective_seconds, local_seconds, send_seconds
 from amonarch.simulator.hardware import Hardware
 from amonarch.simulator.launching import starved
-from amonarch.simulator.record import Integers
+from amonarch.simulator.record import Flags, Integers, Seconds
 from amonarch.simulator.work import (
     Awaiting,
     Collective,
@@ -23,12 +22,11 @@ from amonarch.simulator.work import (
     Receiving,
     Sending,
     Together,
+    Transfer,
     Waiting,
     Work,
 )
 from amonarch.simulator.workload import Workload
-
-Seconds = NDArray[numpy.float64]
 
 
 class Track(NamedTuple):
@@ -82,7 +80,7 @@ class Timing:
         if isinstance(work, Together):
             seconds = local_seconds(hardware, work.function)
             return {cohorts: seconds for cohorts, _ in self.cohorts.meetings[work.groups]}
-        if isinstance(work, Sending | Receiving):
+        if isinstance(work, Transfer):
             senders = self.cohorts.senders[work.path].items()
             return {by: send_seconds(hardware, work.nbytes, fanout) for by, fanout in senders}
         return {}
@@ -154,12 +152,12 @@ class Timing:
         streams = numpy.array([lane.stream for lane in workload.lanes], object)
         tracks = {}
         for stream in dict.fromkeys(["main", *streams[own]]):
-            here = (streams == stream)[workload.tasks.lane[tasks]]
+            here = workload.lanes_on(stream)[workload.tasks.lane[tasks]]
             done = numpy.cumsum(seconds[here])
             end = done + numpy.maximum.accumulate(ready[here] - (done - seconds[here]))
             start = end - seconds[here] + self._gaps[tasks[here]]
             tracks[stream] = Track(tasks[here], start, end)
         return tracks
 
-    def lanes_of(self, cohort: int) -> NDArray[numpy.bool_]:
+    def lanes_of(self, cohort: int) -> Flags:
         return numpy.array([cohort in cohorts for cohorts in self.cohorts.of_lane], bool)

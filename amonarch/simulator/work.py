@@ -83,19 +83,20 @@ class Path:
 
 
 @dataclass(frozen=True)
-class Sending:
+class Transfer:
+    """One end of a copy between meshes."""
+
     name: str
     path: Path
     nbytes: int
 
 
-@dataclass(frozen=True)
-class Receiving:
+class Sending(Transfer):
+    """It does not wait for its receivers."""
+
+
+class Receiving(Transfer):
     """Its task follows that of the `Sending`."""
-
-    name: str
-    path: Path
-    nbytes: int
 
 
 @dataclass(frozen=True)

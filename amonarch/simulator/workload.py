@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from types import UnionType
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 
 from amonarch.protocol.geometry import Layout
 from amonarch.simulator.hardware import Hardware, as_hardware
-from amonarch.simulator.record import Integers, Record, Tables
+from amonarch.simulator.record import Flags, Integers, Record, Tables
 from amonarch.simulator.symmetry import Cohorts
 from amonarch.simulator.work import Local
 
@@ -57,10 +58,16 @@ class Workload:
             self._cohorts[per_host] = Cohorts(size, self.lanes, self.works, per_host)
         return self._cohorts[per_host]
 
+    def works_of(self, kind: type | UnionType) -> Flags:
+        return numpy.array([isinstance(work, kind) for work in self.works], bool)
+
+    def lanes_on(self, stream: str) -> Flags:
+        return numpy.array([lane.stream == stream for lane in self.lanes], bool)
+
     @functools.cached_property
-    def waits(self) -> numpy.ndarray:
+    def waits(self) -> Flags:
         """For each task, whether it may wait for another stream or rank."""
-        return numpy.array([not isinstance(w, Local) for w in self.works], bool)[self.tasks.work]
+        return ~self.works_of(Local)[self.tasks.work]
 
     @functools.cached_property
     def allocation_lanes(self) -> Integers:
