@@ -238,6 +238,9 @@ class Writer:
 
     def to_mesh(self):
         name, tensor = self._tensor()
+        if self._chance(0.3):  # or few failures would cross to another rank
+            given, name = name, self._new()
+            self._emit(f"{name} = risky({given}, {self._plan()})", tensor.stream)
         source, mesh = self._selection(name, tensor)
         target = self._one_of(
             [
