@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,12 @@ import amonarch
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="put the shared mesh on GPUs")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

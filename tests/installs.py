@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 import pytest
+from manual import snippets
 from support import ROOT
-from test_docs import snippets
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -52,7 +52,7 @@ def test_from_a_wheel(home):
     install(home, "mypy", "pytest")
     shutil.copy(ROOT / "tests/typed_program.py", home)
     run(home, "env/bin/mypy", "--strict", "typed_program.py")
-    (home / "test_mine.py").write_text(snippets(ROOT / "docs/installing.md"))
+    (home / "test_mine.py").write_text(*snippets("installing"))
     run(home, "env/bin/pytest", "test_mine.py")
 
 

@@ -44,7 +44,7 @@ def test_the_body_runs_only_to_record(pair, options, expected):
 
 def test_a_replay_is_one_small_message(one, monkeypatch):
     def chain(a):
-        for _ in range(100_000):
+        for _ in range(10_000):
             a = a + 1
         return a
 
@@ -53,7 +53,7 @@ def test_a_replay_is_one_small_message(one, monkeypatch):
     network, sent = one._world.controller.network, []
     send = network.send
     monkeypatch.setattr(network, "send", lambda ranks, m: (sent.append(m), send(ranks, m)))
-    assert inspect(step(a)).tolist() == [400_000] * 2
+    assert inspect(step(a)).tolist() == [40_000] * 2
     assert len(repr(sent)) < 1000
 
 

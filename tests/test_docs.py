@@ -1,34 +1,81 @@
 """The manual's snippets run, and its links lead somewhere."""
 
-import ast
-import inspect
 import re
 
+import manual
+import numpy
 import pytest
-from support import ROOT, run_script
+import torch
+from jupyter_kernels import Kernel, started_manager
+from support import ROOT, assert_same, per_rank, run_script
 
 import amonarch
+from amonarch import fetch_all, fetch_shard
 
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
 
 
-def snippets(path):
-    return "\n".join(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL))
-
-
 @pytest.mark.parametrize("page", PAGES)
 async def test_a_pages_snippets_run_in_order(page):
-    source, names = snippets(ROOT / f"docs/{page}.md"), {"__name__": "__main__"}
-    running = eval(compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
-    assert inspect.iscoroutine(running)
-    await running
+    names = await manual.run(*manual.snippets(page))
     with pytest.raises(amonarch.MeshClosed):
         names["mesh"].status()
 
 
+@pytest.mark.parametrize("page", ["simulator", "cuda-without-a-gpu"])
+async def test_the_pages_that_need_no_gpu(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    await manual.run(*manual.snippets(page))
+    assert capsys.readouterr().out
+
+
 def test_the_readmes_program_runs_as_a_script(tmp_path):
-    result = run_script(tmp_path, snippets(ROOT / "README.md"))
+    result = run_script(tmp_path, *manual.snippets("README"))
     assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith("tensor(")
+
+
+async def test_the_page_on_checkpoints(pair, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = amonarch.distribute(torch.nn.Linear(2, 2), pair)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.weight.sum().backward()
+    optimizer.step()
+    given = {"model": model, "optimizer": optimizer, "step": 7, "mesh": pair}
+    names = await manual.run(*manual.snippets("checkpoints"), amonarch=amonarch, **given)
+    assert names["step"] == 7
+    stored = await amonarch.load("runs/latest", pair)
+    assert_same(await fetch_shard(stored["model"]), await fetch_shard(model.state_dict()))
+
+
+async def test_the_page_on_parallelism():
+    async with amonarch.local_mesh(pp=2, dp=2, device="cpu") as mesh:
+        values = torch.arange(4.0).view(4, 1)
+        x, w = per_rank(mesh.slice(pp=0), values[:2]), per_rank(mesh, values)
+        with mesh.activate():
+            given = {"amonarch": amonarch, "mesh": mesh, "x": x, "w": w, "grad": w}
+            names = await manual.run(*manual.snippets("parallelism"), **given)
+        expected = {"y": [0, 1], "z": [0, 1, 0, 1], "total": [1, 1, 5, 5]}
+        for name, on_ranks in expected.items():
+            assert [value.item() for value in await fetch_all(names[name])] == on_ranks
+
+
+async def test_the_page_on_custom_ops(one):
+    given = {"torch": torch, "numpy": numpy, "mesh": one}
+    names = await manual.run(*manual.snippets("torch-support"), **given)
+    torch.testing.assert_close(await fetch_shard(names["y"]), torch.linspace(-1, 1, 5).sinc())
+
+
+def test_the_page_on_notebooks():
+    set_up, showing, remote_cell = manual.snippets("notebooks")
+    with started_manager() as manager:
+        kernel = Kernel(manager)
+        kernel.run("import torch, amonarch\n%load_ext amonarch")
+        kernel.run(set_up)
+        kernel.run("tp = mesh.rank('tp'); grad = torch.tensor([1.0, -3.0]) * tp / tp")
+        kernel.run(showing)
+        assert kernel.value("suspects") == [{"dp": 0, "tp": 0}]
+        assert "[dp=0, tp=1] tensor(-3." in kernel.run(remote_cell).stdout
+        kernel.client.stop_channels()
 
 
 def test_links_lead_to_files_and_the_readme_lists_every_page():

@@ -1,6 +1,5 @@
 """Every feature runs on a simulated mesh, and what needs a value says so."""
 
-import ast
 import asyncio
 import base64
 import json
@@ -16,8 +15,6 @@ import torch.distributed as dist
 import train_gpt
 import zero3
 from gpt import GPT, Config
-from support import ROOT
-from test_docs import snippets
 from test_trace import lines, tracks
 
 import amonarch
@@ -337,11 +334,3 @@ def test_a_notebook_gets_a_timeline_and_a_memory_plot_with_users_text_escaped():
     pictures = re.findall(r'base64,([^"]+)" alt="(\w+)', html)
     assert [alt for _, alt in pictures] == ["timeline"] * 3 + ["memory"] * 2
     assert len({base64.b64decode(picture) for picture, _ in pictures}) == 5
-
-
-@pytest.mark.parametrize("page", ["simulator", "cuda-without-a-gpu"])
-async def test_the_manuals_snippets_run(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    path = ROOT / f"docs/{page}.md"
-    await eval(compile(snippets(path), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), {})
-    assert capsys.readouterr().out
