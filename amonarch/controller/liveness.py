@@ -18,6 +18,8 @@ class Pulse:
         self.silence = 0.0
         self._lost_after = lost_after
         self._interval = check_interval(lost_after)
+        # Early, so that survivors can fail what they have queued before `lost_after` is up.
+        self._patience = lost_after - max(2 * self._interval, min(1, lost_after / 5))
         self._frames = 0
         self._undelivered = 0.0
 
@@ -29,7 +31,7 @@ class Pulse:
         self.silence += self._interval
         if vitals is not None and vitals.frames_sent > frames_received:
             self._undelivered += self._interval
-        if self.silence + 2 * self._interval < self._lost_after:
+        if self.silence < self._patience:
             return None
         silent = f"was silent for {self._lost_after:g} s (lost_after)"
         if vitals is None:

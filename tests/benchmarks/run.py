@@ -32,6 +32,11 @@ def _memory(process: str) -> Target:
     return Target(work, late, early, 1.1, "MiB", "after 200,000")
 
 
+def _noticed(signal: str, bound: str, against: str) -> Target:
+    ours, theirs = (("noticing:slowest", name) for name in (signal, bound))
+    return Target(f"{signal} to the last `WorkerLost`", ours, theirs, 1, "s", against)
+
+
 def _scale(batch: str) -> Target:
     many, few = (("simulation:scale", f"{batch}_{ranks}_ms") for ranks in (1024, 8))
     return Target(f"Simulator on 1,024 ranks, batch {batch}", many, few, 2, "ms", "8 ranks")
@@ -89,6 +94,8 @@ TARGETS = [
         "eager",
     ),
     _same("Kill to next GPT step", "recovery:gpt", "ddp:gpt_start", "seconds", 1, "torchrun start"),
+    _noticed("SIGKILL", "second", "one second"),
+    _noticed("SIGSTOP", "lost_after", "`lost_after`"),
     *map(_scale, ("made", "uploaded")),
     *(_accuracy(example, "peak memory", "MiB", 0.02) for example in ("dp", "tp", "pp")),
     *(_accuracy(example, "step time", "ms", 0.2) for example in ("dp", "tp", "pp")),

@@ -5,9 +5,8 @@ import sys
 from types import SimpleNamespace
 
 import manual
-import pytest
 import ray
-from supervisors import KEY, assert_works
+from supervisors import KEY
 
 import amonarch
 
@@ -29,10 +28,9 @@ async def run(source, **given):
             amonarch.slurm_mesh, dp=2, workers_per_node=2, device="cpu", partition="main"
         ),
     )
-    source = source.replace("...", "assert_works(mesh)")
-    names = await manual.run(source, amonarch=launchers, assert_works=assert_works, **given)
-    with pytest.raises(amonarch.MeshClosed):
-        names["mesh"].status()
+    body = 'sums = await fetch_all((mesh.rank("dp") + 1).reduce("dp"))'
+    given |= {"amonarch": launchers, "fetch_all": amonarch.fetch_all}
+    assert (await manual.run(source.replace("...", body), **given))["sums"] == [3, 3]
 
 
 async def test_listen_mesh(start, monkeypatch):
