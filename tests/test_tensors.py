@@ -263,6 +263,21 @@ def test_transfers_of_any_size_arrive_intact(one, nbytes):
     assert torch.equal(fetched[:whole].view(-1, 251), pattern.expand(whole // 251, 251))
 
 
+async def test_a_large_fetch_gives_the_values_from_before_later_writes(one):
+    def views(x):
+        return [x, x.t(), x[1:], x[:, ::2], x.conj(), x.conj().imag, x[0].expand(2048, -1), x[0, 0]]
+
+    local = torch.randn(2048, 1024, dtype=torch.complex64)
+    remote = distribute(local, one)
+    fetches = []
+    for _ in range(3):
+        fetches.append(amonarch.fetch_shard(views(remote)))
+        remote.add_(1j)
+    for fetch in fetches:
+        assert_same(await fetch, views(local))
+        local.add_(1j)
+
+
 async def test_awaiting_a_large_tensor_moves_no_data(one):
     shell = one._world.controller.network
     with one.activate():

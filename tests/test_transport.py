@@ -53,6 +53,27 @@ def test_messages_of_any_size_arrive_in_order_both_ways_at_once(links):
     assert pump({a: len(messages), b: len(messages)}) == [messages, messages]
 
 
+@pytest.mark.parametrize("receiver", ["keeps up", "is stalled"])
+def test_borrowed_memory_can_be_written_once_the_send_has_returned(links, receiver):
+    a, b, _ = links
+    generator = random.Random(0)
+    parts = [generator.randbytes(size) for size in (4 * SHARED_BYTES + 1, 0, 7)]
+    sent = [(b"before", parts[:1]), (b"borrowed", parts), (b"after", [])]
+
+    def send():
+        memory = [*map(bytearray, parts)]
+        a.send(b"before", [memoryview(parts[0])])
+        a.send_borrowed(b"borrowed", [*map(memoryview, memory)])
+        for part in memory:
+            part[:] = bytes(len(part))
+        a.send(b"after")
+
+    (sender := threading.Thread(target=send)).start()
+    if receiver == "is stalled":
+        sender.join()
+    assert pump({a: 0, b: 3}) == [[], sent]
+
+
 def test_a_closed_peer_is_reported_and_a_second_one_never_takes_over(links):
     listener, dialer, make = links
     dialer.send(b"first")

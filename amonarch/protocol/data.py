@@ -40,6 +40,16 @@ class Data:
         meta = meta.dense()
         return cls(host_empty(meta).copy_(tensor.detach()), meta)
 
+    @classmethod
+    def borrow(cls, tensor: torch.Tensor) -> Data:
+        """With no copy if it can be sent as it lies. Nobody may write it until it has been."""
+        meta = Meta.of(tensor)
+        end = tensor.storage_offset() * meta.dtype.itemsize + meta.nbytes
+        plain = type(tensor) is torch.Tensor and tensor.is_cpu and meta == meta.dense()
+        if plain and tensor.data_ptr() and end <= tensor.untyped_storage().nbytes():
+            return cls(tensor, meta)
+        return cls.snapshot(tensor)
+
     def __reduce__(self) -> tuple[Any, ...]:
         meta, nbytes = self.meta, self.meta.nbytes
         payload: bytes | pickle.PickleBuffer

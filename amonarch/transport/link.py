@@ -1,6 +1,6 @@
 """Ordered, all-or-nothing messages over one nng connection.
 
-Nothing here blocks or awaits: the owner watches `readable_fd` and `writable_fd` on its own loop.
+Only `send_borrowed` waits: the owner watches `readable_fd` and `writable_fd` on its own loop.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ _SLOTS = 3
 _SLOT_BYTES = 2 << 20
 SHARED_BYTES = 2 * _SLOTS * _SLOT_BYTES
 _FILLED, _EMPTIED = b"F", b"E"
+# A receiver that takes longer than this to empty a slot is slower than a copy.
+_SLOT_PATIENCE = 0.005
 
 # A message's first frame: its number, its body's length and how many attachment lengths follow.
 _HEADER = struct.Struct("<QQI")
@@ -94,7 +96,9 @@ class Link:
         self._opened = False
         self._closed = False
         self._lock = threading.Lock()
+        self._slot_freed = threading.Condition(self._lock)
         self._unsent: deque[bytes | memoryview] = deque()
+        self._dequeued = 0
         self._messages_sent = 0
         self._messages_received = 0
         self._arriving: Received = (b"", [])
@@ -162,24 +166,54 @@ class Link:
         return int(self._socket.send_fd)
 
     def send(self, body: bytes, attachments: Sequence[memoryview] = ()) -> None:
-        """Queues a message, from any thread."""
+        """Queues a message, from any thread. Nothing may write its attachments afterwards."""
         with self._lock:
-            if self._closed:
-                return
-            head = _HEADER.pack(self._messages_sent, len(body), len(attachments))
-            self._messages_sent += 1
-            parts = list(attachments)
-            if parts:
-                head += struct.pack(f"<{len(parts)}Q", *map(len, parts))
-            if len(body) <= self._longest_inline:
-                head += body
-            else:
-                parts.insert(0, memoryview(body))
-            self._unsent.append(head)
-            for part in parts:
-                self._unsent += _chunks(part, self._chunk_bytes)
-            if not self._flush():
-                self._on_backed_up()
+            self._queue(body, attachments)
+
+    def send_borrowed(self, body: bytes, attachments: Sequence[memoryview]) -> None:
+        """The same, but the attachments are the caller's again when it returns.
+
+        It waits while the receiver keeps up, and copies what is left once it does not.
+        """
+        with self._lock:
+            start = self._dequeued + len(self._unsent)
+            self._queue(body, attachments)
+            end = self._dequeued + len(self._unsent)
+            while self._dequeued < end and self._slot_freed.wait(_SLOT_PATIENCE):
+                pass
+            left = [(number, self._unsent_chunk(number)) for number in range(start, end)]
+        chunks = [(number, chunk) for number, chunk in left if chunk is not None]
+        _, room = self._allocate(sum(len(chunk) for _, chunk in chunks))
+        for number, chunk in reversed(chunks):  # the link goes on from the other end
+            copy, room = room[: len(chunk)], room[len(chunk) :]
+            ffi.memmove(copy, chunk, len(chunk))
+            with self._lock:
+                if self._unsent_chunk(number) is None:
+                    return
+                self._unsent[number - self._dequeued] = copy
+
+    def _unsent_chunk(self, number: int) -> memoryview | None:
+        at = number - self._dequeued
+        frame = self._unsent[at] if 0 <= at < len(self._unsent) else None
+        return frame if isinstance(frame, memoryview) else None
+
+    def _queue(self, body: bytes, attachments: Sequence[memoryview]) -> None:
+        if self._closed:
+            return
+        head = _HEADER.pack(self._messages_sent, len(body), len(attachments))
+        self._messages_sent += 1
+        parts = list(attachments)
+        if parts:
+            head += struct.pack(f"<{len(parts)}Q", *map(len, parts))
+        if len(body) <= self._longest_inline:
+            head += body
+        else:
+            parts.insert(0, memoryview(body))
+        self._unsent.append(head)
+        for part in parts:
+            self._unsent += _chunks(part, self._chunk_bytes)
+        if not self._flush():
+            self._on_backed_up()
 
     def flush(self) -> bool:
         """Hands nng what it will take. False if it should be called again on `writable_fd`."""
@@ -205,6 +239,7 @@ class Link:
             if not self._send_frame(frame):
                 return False
             unsent.popleft()
+            self._dequeued += 1
         return True
 
     def _send_frame(self, frame: bytes | memoryview) -> bool:
@@ -251,6 +286,7 @@ class Link:
             self._receipts_owed += emptied
             if not self._flush():
                 self._on_backed_up()
+            self._slot_freed.notify_all()
 
     def _hand_over(self) -> Received:
         message, self._arriving = self._arriving, (b"", [])

@@ -34,6 +34,8 @@ class Shared:
     reply: Callable[[Reply | Event], None]
     forward_output: Callable[..., None]
     stall_after: float = 60.0
+    #: A `reply` that is done with its tensors when it returns, where that saves a copy.
+    reply_borrowed: Callable[[Reply], None] | None = None
     remains: Remains = field(default_factory=Remains)
     env: dict[int, Any] = field(default_factory=dict)
     poison: Poison = field(default_factory=Poison)

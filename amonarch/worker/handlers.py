@@ -20,6 +20,7 @@ from amonarch.protocol.commands import (
     Restride,
     Upload,
 )
+from amonarch.protocol.data import Data
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Answer
 from amonarch.worker import collectives, functions, loans, pipes, transfers
@@ -28,6 +29,8 @@ from amonarch.worker.hosted_groups import hosted_group
 from amonarch.worker.ops import Op
 from amonarch.worker.program import Program
 from amonarch.worker.replay import replay
+
+_LARGE_BYTES = 4 << 20
 
 
 def define(context: Context, command: Define) -> Sequence[Any]:
@@ -76,17 +79,21 @@ def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
         )
         return ()
     answer: Any = context.poison.first(values)
+    download, send = context.device.download, context.shared.reply
     if answer is None and context.rank in command.senders:
+        if context.shared.reply_borrowed and any(map(_is_large, values)):
+            download, send = Data.borrow, context.shared.reply_borrowed
         try:
-            answer = [
-                context.device.download(value) if isinstance(value, torch.Tensor) else value.answer
-                for value in values
-            ]
+            answer = [download(v) if isinstance(v, torch.Tensor) else v.answer for v in values]
         except Exception as error:
             answer = context.fail(error)
     reply = Answer(context.ident, answer)
-    context.when_done(lambda: context.shared.reply(reply))
+    context.when_done(lambda: send(reply))
     return ()
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.nbytes >= _LARGE_BYTES
 
 
 HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {

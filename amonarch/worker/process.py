@@ -52,6 +52,8 @@ class Process:
         groups = Groups(rank, device, start.host, self._reply)
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
+        if memory is not None and not device.asynchronous:
+            shared.reply_borrowed = lambda reply: self._link.send_borrowed(*encode(reply))
         runner.install(shared.board)
         preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(shared)

@@ -119,7 +119,9 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
         except Exception as error:
             cause = _give_up(context, link, error)
             return [context.poison.filler(meta, cause) for meta in metas]
-    return _unpack(context, parcel.tensors, metas, failures)
+    copies = _unpack(context, parcel.tensors, metas, failures)
+    parcel.host.untyped_storage().resize_(0)  # or it lasts until gloo's thread next gets a core
+    return copies
 
 
 def _unpack(

@@ -2,73 +2,79 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
+import datetime
 import os
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from harness import median_seconds
-from workloads import STEPS, data_parallel
+from workloads import data_parallel
+
+_PATIENCE = datetime.timedelta(minutes=10)
 
 
-def _torchrun(*arguments: str) -> dict[str, float]:
+@contextlib.contextmanager
+def job(name: str, *options: str) -> Iterator[Callable[[int], None]]:
+    """A function that has the ranks take so many steps. Between its calls they are idle."""
     # Served by us, since torchrun's own store would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    store = dist.TCPStore(
+        "127.0.0.1", port, is_master=True, master_listen_fd=descriptor, timeout=_PATIENCE
+    )
     command = [
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-conf=is_host=0"),
-        *("--local-addr=127.0.0.1", __file__, str(port), *arguments),
+        *("--local-addr=127.0.0.1", __file__, str(port), name, *options),
     ]
+    turns = 0
+
+    def steps(count: int) -> None:
+        nonlocal turns
+        turns += 1
+        store.set(f"steps {turns}", str(count))
+        store.wait([f"done {turns} {rank}" for rank in range(2)])
+
     environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    del store
-    return json.loads(output.stdout.splitlines()[-1])
-
-
-def mlp() -> dict[str, float]:
-    return _torchrun("mlp")
-
-
-def gpt() -> dict[str, float]:
-    return _torchrun("gpt")
-
-
-def gpt_compiled() -> dict[str, float]:
-    return _torchrun("gpt", "compile")
+    with subprocess.Popen(command, env=environment) as torchrun:
+        try:
+            yield steps
+            steps(0)
+        except BaseException:
+            torchrun.terminate()
+            raise
 
 
 def gpt_start() -> dict[str, float]:
     """Until the first step has finished."""
     began = time.monotonic()
-    return {"seconds": _torchrun("gpt", "once")["finished_at"] - began}
+    with job("gpt") as steps:
+        steps(1)
+        return {"seconds": time.monotonic() - began}
 
 
 def _rank(port: str, name: str, *options: str) -> None:
-    store = dist.PrefixStore("ddp", dist.TCPStore("127.0.0.1", int(port)))
-    dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=2)
+    rank = int(os.environ["RANK"])
+    store = dist.TCPStore("127.0.0.1", int(port), timeout=_PATIENCE)
+    dist.init_process_group("gloo", store=dist.PrefixStore("ddp", store), rank=rank, world_size=2)
     model, batch, make_optimizer, step = data_parallel(name)
     optimizer = make_optimizer(model.parameters())
     model = torch.nn.parallel.DistributedDataParallel(model)
     if "compile" in options:
         model = torch.compile(model)
 
-    def steps() -> None:
-        for _ in range(STEPS[name]):
+    turn, count = 0, None
+    while count != 0:
+        turn += 1
+        count = int(store.get(f"steps {turn}"))
+        for _ in range(count):
             step(model, optimizer, lambda: None, *batch)
-
-    if "once" in options:
-        step(model, optimizer, lambda: None, *batch)
-        figures = {"finished_at": time.monotonic()}
-    else:
-        figures = {"step_ms": median_seconds(steps, 9) / STEPS[name] * 1e3}
-    if dist.get_rank() == 0:
-        print(json.dumps(figures))
+        store.set(f"done {turn} {rank}", "")
     dist.destroy_process_group()
 
 

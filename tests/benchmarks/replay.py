@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import statistics
 import time
 
+import ddp
 import torch
-from harness import in_turns, median_seconds
+from harness import in_turns
 from workloads import ADDS, STEPS, add_chain, data_parallel
 
 import amonarch
@@ -55,26 +58,28 @@ def _step(mesh: amonarch.DeviceMesh, name: str):
     return lambda: step(model, optimizer, average, *batch)
 
 
-def _step_ms(name: str, backend: str | None) -> dict[str, float]:
-    with amonarch.local_mesh(dp=2, device="cpu", threads=1) as mesh:
-        step = amonarch.compile(_step(mesh, name), warmup=1, backend=backend)
-
-        def steps() -> None:
-            amonarch.inspect([step() for _ in range(STEPS[name])])
-
-        return {"step_ms": median_seconds(steps, 9) / STEPS[name] * 1e3}
+def _against_ddp(
+    name: str, backends: dict[str, str | None], ddp_options: dict[str, list[str]]
+) -> dict[str, float]:
+    """Each contender has processes of its own, which are idle during the others' turns."""
+    count, works = STEPS[name], {}
+    with contextlib.ExitStack() as stack:
+        for figure, backend in backends.items():
+            mesh = stack.enter_context(amonarch.local_mesh(dp=2, device="cpu", threads=1))
+            step = amonarch.compile(_step(mesh, name), warmup=1, backend=backend)
+            works[figure] = lambda step=step: amonarch.inspect([step() for _ in range(count)])
+        for figure, options in ddp_options.items():
+            works[figure] = functools.partial(stack.enter_context(ddp.job(name, *options)), count)
+        return {figure: 1e3 * seconds / count for figure, seconds in in_turns(works, 11).items()}
 
 
 def mlp() -> dict[str, float]:
-    return _step_ms("mlp", None)
+    return _against_ddp("mlp", {"replay": None}, {"DDP": []})
 
 
 def gpt() -> dict[str, float]:
-    return _step_ms("gpt", None)
-
-
-def gpt_inductor() -> dict[str, float]:
-    return _step_ms("gpt", "inductor")
+    backends = {"replay": None, "inductor": "inductor"}
+    return _against_ddp("gpt", backends, {"DDP": [], "compiled DDP": ["compile"]})
 
 
 @amonarch.remote

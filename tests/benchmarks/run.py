@@ -26,6 +26,11 @@ def _rpc(work: str, figure: str, limit: float, unit: str) -> Target:
     return Target(work, ours, theirs, limit, unit, "torch RPC")
 
 
+def _ddp(work: str, model: str, ours: str, theirs: str, limit: float | None) -> Target:
+    contender = f"replay:{model}"
+    return Target(work, (contender, ours), (contender, theirs), limit, "ms", theirs)
+
+
 def _memory(process: str) -> Target:
     late, early = (("engine:memory", f"{process}_{when}") for when in ("late", "early"))
     work = f"Memory of the {process} after 2,000,000 ops"
@@ -81,10 +86,10 @@ TARGETS = [
         "µs",
         "10 ops",
     ),
-    _same("MLP step, replayed on 2 ranks", "replay:mlp", "ddp:mlp", "step_ms", 1.05, "DDP"),
-    _same("GPT step, replayed on 2 ranks", "replay:gpt", "ddp:gpt", "step_ms", 1.05, "DDP"),
-    _same(INDUCTOR, "replay:gpt_inductor", "ddp:gpt", "step_ms", 1, "DDP"),
-    _same(INDUCTOR, "replay:gpt_inductor", "ddp:gpt_compiled", "step_ms", None, "compiled DDP"),
+    _ddp("MLP step, replayed on 2 ranks", "mlp", "replay", "DDP", 1.05),
+    _ddp("GPT step, replayed on 2 ranks", "gpt", "replay", "DDP", 1.05),
+    _ddp(INDUCTOR, "gpt", "inductor", "DDP", 1),
+    _ddp(INDUCTOR, "gpt", "inductor", "compiled DDP", None),
     Target(
         "Peak tensor memory of the GPT step, replayed",
         ("replay:peak_memory", "replay_mib"),
