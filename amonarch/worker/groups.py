@@ -21,6 +21,7 @@ from amonarch.protocol.torch_private import all_gather_flat, gloo_backend
 from amonarch.worker.devices import FOREVER, Device
 from amonarch.worker.stores import Noticeboard, RelayedStore
 
+_SWAP_BYTES = 2 << 20
 _POLL = datetime.timedelta(milliseconds=50)
 CAUSE_PATIENCE = 2.0
 _UNUSED_TAG = 0x7FFFFFF0
@@ -96,7 +97,19 @@ class Group:
         return backend
 
     def sum(self, flat: torch.Tensor, on_device: bool) -> None:
-        self._run(lambda backend: backend.allreduce([flat]), on_device)
+        if self.size == 2 and not on_device and flat.nbytes <= _SWAP_BYTES:
+            self._sum_by_swapping(flat)
+        else:
+            self._run(lambda backend: backend.allreduce([flat]), on_device)
+
+    def _sum_by_swapping(self, flat: torch.Tensor) -> None:
+        """One trip, where gloo's ring makes several."""
+        ours = flat.view(torch.uint8)
+        theirs = torch.frombuffer(bytearray(len(ours)), dtype=torch.uint8)
+        sizes = [0 if member == self.index else len(ours) for member in range(2)]
+        self._run(lambda backend: backend.alltoall_base(theirs, ours, sizes, sizes), False)
+        terms = [flat, theirs.view(flat.dtype)]
+        torch.add(terms[self.index], terms[1 - self.index], out=flat)  # one order, for equal NaNs
 
     def gather(self, flat: torch.Tensor, on_device: bool = False) -> torch.Tensor:
         """Every member's tensor, a row each."""
