@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -116,9 +117,16 @@ def forward_ad_active() -> bool:
 def gloo_backend(store: Any, rank: int, size: int, timeout: Any, host: str) -> Any:
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host)]
+    options._devices = [_gloo_device(host)]
     options._timeout = timeout
     return gloo(store, rank, size, options)
+
+
+@functools.cache
+def _gloo_device(host: str) -> Any:
+    """One for all groups, since each device has a thread that wakes 100 times a second."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    return gloo.create_device(hostname=host)
 
 
 def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) -> Any:

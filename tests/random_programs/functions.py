@@ -1,9 +1,6 @@
 """The functions that programs run on ranks. Each fails on `ranks`, for one input in `odds`."""
 
-import functools
 import os
-
-import torch
 
 #: The model sets this while it plays a rank.
 played_rank = None
@@ -47,9 +44,3 @@ def risky_update(tensor, ranks, odds):
 def risky_view(tensor, ranks, odds):
     _gamble(tensor, ranks, odds)
     return tensor.unsqueeze(0)
-
-
-def share_one_gloo_thread():
-    """Programs use dozens of groups, and the idle thread of each would wake 100 times a second."""
-    gloo = torch.distributed.ProcessGroupGloo
-    gloo.create_device = staticmethod(functools.cache(gloo.create_device))

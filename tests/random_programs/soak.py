@@ -8,7 +8,6 @@ from collections import Counter
 
 import amonarch
 from random_programs.checking import Checker, Mismatch, shrink
-from random_programs.functions import share_one_gloo_thread
 from random_programs.machine import Program, programs
 from random_programs.model import MODES
 from random_programs.values import changed
@@ -26,8 +25,6 @@ class Soak:
         if self._checker is None:
             mesh = self._stack.enter_context(amonarch.local_mesh(dp=2, tp=2, device="cpu"))
             self._checker = Checker(mesh)
-            with mesh.activate():
-                amonarch.remote(share_one_gloo_thread).call_on_all_and_fetch().result()
         self._checker.counts = self.counts
         gc.freeze()  # so that the search for leaks visits only what this program makes
         try:
