@@ -47,6 +47,11 @@ class Seen(DispatchMode):
         return [op.overloadpacket.__name__ for op, _, _ in self.calls]
 
 
+def zeroed_at(index, tensor):
+    tensor[index] = 0
+    return tensor
+
+
 WAYS_TO_THE_GPU = {
     "factory": lambda: torch.arange(3.0, device="cuda"),
     "index": lambda: torch.arange(3.0, device=0),
@@ -58,6 +63,10 @@ WAYS_TO_THE_GPU = {
     "like": lambda: torch.zeros_like(torch.ones(3), device="cuda") + torch.arange(3).cuda(),
     "new_tensor": lambda: torch.ones(1).cuda().new_tensor([0, 1, 2]),
     "new": lambda: torch.ones(1).cuda().new([0, 1, 2]),
+    "as_tensor": lambda: torch.as_tensor(range(3), dtype=torch.float32, device="cuda"),
+    "asarray": lambda: torch.asarray([0.0, 1, 2], device="cuda", requires_grad=True).detach(),
+    "lists in a tuple": lambda: torch.arange(3.0, device="cuda").diag()[range(3), [0, 1, 2]],
+    "assigned by list": lambda: zeroed_at([0], torch.tensor([5.0, 1, 2], device="cuda")),
     "list index": lambda: torch.arange(5.0, device="cuda").flip(0)[[4, 3, 2]],
 }
 

@@ -11,6 +11,8 @@ from amonarch.errors import UsageError
 from amonarch.protocol.metadata import STAND_IN
 
 MOVES = frozenset({torch.Tensor.to, torch.Tensor.cuda})
+# Newer torches drop the data that these are given for any meta device, so they are told `cuda`.
+_FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor})
 
 
 class _Thread(threading.local):
@@ -55,5 +57,13 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
     if function is torch.Tensor.to and len(args) > 1:
         args = (args[0], replaced(args[1]), *args[2:])
     if "device" in kwargs:
-        kwargs = {**kwargs, "device": replaced(kwargs["device"])}
+        device = replaced(kwargs["device"])
+        if device == STAND_IN and function in _FROM_DATA and _is_plain_data(function, args, kwargs):
+            device = torch.device("cuda", 0)
+        kwargs = {**kwargs, "device": device}
     return function, args, kwargs
+
+
+def _is_plain_data(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = (*args[function is torch.Tensor.new_tensor :], *kwargs.values())
+    return not any(isinstance(value, torch.Tensor) for value in given)

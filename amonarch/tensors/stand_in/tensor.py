@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from amonarch.protocol.torch_private import (
     NoFunctionHooks,
     allow_foreach,
     only_lifts_cpu_tensors,
+    pytree,
     set_only_lift_cpu_tensors,
 )
 from amonarch.tensors import scope
 from amonarch.tensors.dispatch import NOWHERE, Home, dispatch
-from amonarch.tensors.place import Handle, meta_of
+from amonarch.tensors.place import Handle, local, meta_of
 from amonarch.tensors.stand_in import devices
 from amonarch.tensors.stand_in.kernels import CHOICES, stands_in
 from amonarch.tensors.tensor import Tensor
@@ -45,8 +47,8 @@ class StandInHome(Home):
         if id(op) in CHOICES and stands_in(args[0]):  # these arrive whole under inference mode
             return self.call(CHOICES[id(op)], args, kwargs)
         if not devices.names_gpu(kwargs.get("device")):
-            local = self is self.by_default and scope.get_active_mesh() is None  # in `mock_cuda`
-            return dispatch(op, args, kwargs, NOWHERE if local else self)
+            mocked = self is self.by_default and scope.get_active_mesh() is None  # in `mock_cuda`
+            return dispatch(op, args, kwargs, NOWHERE if mocked else self)
         if args and isinstance(args[0], torch.Tensor) and not isinstance(args[0], Handle):
             with NoFunctionHooks():  # there is no GPU here to move a local tensor to
                 args = (self._on_host(op, args[0]), *args[1:])
@@ -106,9 +108,33 @@ class StandInTensor(Tensor):
             return self.new_tensor(args[0], **kwargs)
         return self.new_empty(args[0] if len(args) == 1 else args or 0, **kwargs)
 
+    def __getitem__(self, index: Any) -> Any:
+        return super().__getitem__(_lists_as_tensors(index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(_lists_as_tensors(index), value)
+
     def _rewritten(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         method, args, kwargs = devices.rewrite(method, (self, *args), kwargs)
         return method(*args, **kwargs)
+
+
+def _lists_as_tensors(index: Any) -> Any:
+    """Torch would make them on the stand-in, where newer releases drop their data."""
+    if type(index) is tuple:
+        return tuple(_as_tensor(part) for part in index)
+    is_flat = isinstance(index, list | range) and all(isinstance(n, Integral) for n in index)
+    return _as_tensor(index) if is_flat else index
+
+
+def _as_tensor(part: Any) -> Any:
+    if not isinstance(part, list | tuple | range):
+        return part
+    if any(isinstance(leaf, Handle) for leaf in pytree.tree_leaves(part)):
+        return part
+    with local():
+        tensor = torch.tensor(part, device="cpu")
+        return tensor if tensor.dtype is torch.bool else tensor.long()
 
 
 allow_foreach(StandInTensor)
