@@ -169,8 +169,8 @@ def test_a_function_with_a_process_group_starts_when_the_group_has_come():
 
 def sharded(x, group):
     whole, own = x.new_empty(len(x) * dist.get_world_size(group)), torch.empty_like(x)
-    dist.all_gather_single(whole, x, group=group)
-    dist.reduce_scatter_single(own, whole, group=group)
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(whole, x, group=group)  # 2.11
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(own, whole, group=group)
     dist.all_reduce(x, group=group, async_op=True).wait()
     return own
 

@@ -17,6 +17,7 @@ from amonarch.tensors.fakes import fake, fake_mode, fake_storage, meta_of_fake, 
 from amonarch.tensors.traits import Traits
 
 _REAL_RUN_ELEMENTS = 1 << 22
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.DataDependentOutputException,
@@ -105,6 +106,8 @@ def _run_fake(
     ]
     args, kwargs = fill_arguments((template.args, template.kwargs), fakes, scalars)
     returned = traits.op(*args, **kwargs)
+    if traits.op is _CPU_ATTENTION and returned[0].dtype is torch.float64:
+        returned = (returned[0], returned[1].double())  # torch 2.11's fake kernel says float32
 
     reshaped = {}
     for position in template.positions(traits.writes):

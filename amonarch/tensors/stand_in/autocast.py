@@ -112,7 +112,8 @@ def _norm(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def policy_of(op: OpOverload) -> Callable[..., Any] | None:
     name = op.overloadpacket.__name__
-    if name in _LEFT_TO_TORCH:
+    # Torch 2.11 has overloads for named dimensions, which a Python kernel cannot pass on.
+    if name in _LEFT_TO_TORCH or "name" in schema_of(op).overload_name.lower():
         return None
     if name in _IN_LOW_PRECISION:
         return _in_low_precision
