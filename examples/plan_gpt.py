@@ -181,3 +181,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # recordings are many small objects, and none is garbage
     main()
+    gc.freeze()  # or Python would take seconds to free them one by one as it exits

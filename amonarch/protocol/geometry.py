@@ -117,6 +117,7 @@ def coords_text(coords: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={at}" for name, at in coords.items())
 
 
+@functools.lru_cache(maxsize=1024)
 def check_route(source: Layout, target: Layout) -> None:
     """Refuses a copy in which some target rank has no single source."""
     for name, size in zip(source.names, source.sizes, strict=True):

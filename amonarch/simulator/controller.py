@@ -87,7 +87,8 @@ class SimulatedController(Controller):
                     ranks = sorted(rank for entry in same for rank in entry.lane.ranks)
                     lane = self.lane(tuple(ranks), lane.stream)
                 self._queue.append(command if type(command) is int else (lane, command, site))
-            self.drain()
+            if askers or len(self._queue) >= _BATCH:
+                self.drain()
             outcomes: dict[Future[Any], list[tuple[int | None, Any]]] = {}
             for position, future in askers.items():
                 fetched = self._fetched.get(id(entries[position].command))

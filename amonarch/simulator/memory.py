@@ -46,7 +46,8 @@ def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes
     """A storage is freed when every stream that held it has come to its delete."""
     workload = timing.workload
     allocations, releases, own = workload.allocations, workload.releases, timing.lanes_of(cohort)
-    ours = numpy.flatnonzero(own[workload.allocation_lanes])
+    is_ours = own[workload.allocation_lanes]
+    ours = numpy.flatnonzero(is_ours)
     task, nbytes, lane = (
         allocations.task[ours],
         allocations.nbytes[ours],
@@ -59,7 +60,7 @@ def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes
         made = lanes[lane]
         taken[made] = track.start[numpy.searchsorted(track.tasks, task[made])]
         here = numpy.flatnonzero(lanes[releases.lane])
-        here = here[own[workload.allocation_lanes[releases.allocation[here]]]]
+        here = here[is_ours[releases.allocation[here]]]
         which, before = numpy.searchsorted(ours, releases.allocation[here]), releases.before[here]
         reached = numpy.append(0.0, track.end)[numpy.searchsorted(track.tasks, before)]
         numpy.maximum.at(freed, which, numpy.maximum(reached, timing.issued[before - 1]))
