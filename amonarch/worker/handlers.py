@@ -79,7 +79,8 @@ def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
         )
         return ()
     answer: Any = context.poison.first(values)
-    download, send = context.device.download, context.shared.reply
+    download = context.device.download
+    send: Callable[[Answer], None] = context.shared.reply
     if answer is None and context.rank in command.senders:
         if context.shared.reply_borrowed and any(map(_is_large, values)):
             download, send = Data.borrow, context.shared.reply_borrowed
