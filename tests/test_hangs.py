@@ -64,7 +64,7 @@ async def test_a_stall_is_explained_once_and_a_pause_is_no_stall(tmp_path, caplo
         assert await fetch_shard(total) == 6
         (warning,) = stalls(caplog)
         assert "rank 0 (dp=0), stream main: in " in warning
-        assert "in wait\n" in warning and "time.sleep(0.005)" in warning
+        assert "in wait\n" in warning and "action()" in warning  # the gate may be at either line
         assert "ranks 1, 2, stream main: in Reduce" in warning
         assert 'total = on_first_rank(gate.wait, x).reduce("dp")' in warning
         assert "Not arrived: rank 0 (dp=0), in " in warning
