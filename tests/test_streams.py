@@ -132,3 +132,26 @@ def test_failures_cross_a_borrow_both_ways(x):
         lent.add_(failed)
     with pytest.raises(ValueError, match="planned failure on 0"):
         inspect(x)
+
+
+async def test_no_stream_changes_the_default_dtype_under_anothers_function(one, tmp_path):
+    def in_bfloat16(gate):
+        torch.set_default_dtype(torch.bfloat16)
+        gate.wait()
+        return torch.ones(1).dtype
+
+    whole = distribute(torch.arange(3), one)
+    with one.activate():
+        for _ in range(3):  # so that generated code is tried too
+            await (whole / 2)
+        with Gate(tmp_path) as gate:
+            with side.activate():
+                dtype = amonarch.remote(in_bfloat16).call_on_shard_and_fetch(gate)
+            eventually(gate.reached)
+            made = await fetch_shard([torch.ones(2) for _ in range(4)])
+            for needs_the_default in (whole / 2, whole.sqrt(), amonarch.remote(int)()):
+                with pytest.raises(amonarch.RemoteException, match="another stream"):
+                    await needs_the_default
+    assert await dtype == torch.bfloat16
+    assert_same(made, [torch.ones(2)] * 4)
+    assert_same(await fetch_shard(whole / 2), torch.arange(3) / 2)

@@ -67,6 +67,10 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+def takes_keyword(op: OpOverload, name: str) -> bool:
+    return any(argument.kwarg_only and argument.name == name for argument in op._schema.arguments)
+
+
 def kernel_of(op: OpOverload) -> Any:
     """The op without its Python wrapper, which costs a microsecond."""
     return op._op

@@ -24,8 +24,8 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import load_op
 from amonarch.protocol.replies import Failure
-from amonarch.protocol.torch_private import OpOverload, storage_key
-from amonarch.worker import bindings, rng
+from amonarch.protocol.torch_private import OpOverload, storage_key, takes_keyword
+from amonarch.worker import bindings, default_dtype, rng
 from amonarch.worker.context import Context
 
 _CHECKED_CALLS = 2
@@ -46,6 +46,7 @@ class Op:
         self._kernel: Callable[..., Any] | None = None
         self._returns: Any = None
         self._needs_checks = spec.random
+        self._kwargs, self._default_dtype = spec.kwargs, spec.default_dtype
 
     def split(self, command: tuple[Any, ...]) -> tuple[Any, Any, Any]:
         """The refs of the results, the refs of the inputs, and the scalars with the seed."""
@@ -92,20 +93,32 @@ class Op:
     def call(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
         spec = self.spec
         if self._op is None:
-            self._op = load_op(spec.name, spec.source)
-        args, kwargs = fill_arguments((spec.args, spec.kwargs), inputs, scalars)
-        if spec.default_dtype is not None and spec.default_dtype != torch.get_default_dtype():
-            torch.set_default_dtype(spec.default_dtype)
+            self._op = self._load()
+        args, kwargs = fill_arguments((spec.args, self._kwargs), inputs, scalars)
+        if self._default_dtype is not None:
+            default_dtype.switch_to(self._default_dtype)
         if spec.random:
             returned = self._call_seeded(self._op, args, kwargs, inputs, scalars[-1])
         else:
             returned = self._op(*args, **kwargs)
+        if self._default_dtype is not None:
+            default_dtype.confirm(self._default_dtype)
         results = self._conform(flatten_returns(returned), inputs)
         self.calls += 1
         if self.calls == _CHECKED_CALLS and not self._needs_checks:
             self._returns = structure_of(returned)
             self._kernel = bindings.fastest(self._op, args, kwargs)
         return results
+
+    def _load(self) -> OpOverload:
+        spec = self.spec
+        op = load_op(spec.name, spec.source)
+        is_factory = not spec.inputs and spec.source is None and len(self.promised) == 1
+        if spec.default_dtype and is_factory and takes_keyword(op, "dtype"):
+            # It then leaves the default alone, which another stream may be using.
+            self._kwargs = spec.kwargs | {"dtype": self.promised[0].meta.dtype}
+            self._default_dtype = None
+        return op
 
     def _call_seeded(
         self, op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Any], seed: Seed
@@ -178,7 +191,7 @@ class Op:
                 return f"[{', '.join(map(text, value))}]"
             return name(value)
 
-        listed = [*map(text, spec.args), *(f"{k}={text(v)}" for k, v in spec.kwargs.items())]
+        listed = [*map(text, spec.args), *(f"{k}={text(v)}" for k, v in self._kwargs.items())]
         line = f"{name(self._kernel)}({', '.join(listed)})"
         if results:
             names = iter(results)
@@ -186,8 +199,10 @@ class Op:
             line = f"{_targets(self._returns, targets)} = {line}"
             if None in spec.outputs:
                 line += "; del _"
-        if spec.default_dtype is not None:
-            line = f"{name(torch.set_default_dtype)}({name(spec.default_dtype)}); {line}"
+        if self._default_dtype is not None:
+            dtype = name(self._default_dtype)
+            line = f"{name(default_dtype.switch_to)}({dtype}); {line}"
+            line += f"; {name(default_dtype.confirm)}({dtype})"
         if spec.scalars and torch.Tag.pointwise not in self._op.tags:  # type: ignore[union-attr]
             # A kernel may take another path, with another layout, for another scalar.
             for result, output in zip(results, self.promised, strict=True):
