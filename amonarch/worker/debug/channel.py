@@ -91,6 +91,8 @@ class Channel(io.TextIOBase):
     ) -> None:
         self.session: SessionId | None = None
         self.leaving: Leave | None = None
+        self.reading = False
+        #: Set once the prompt is on its way.
         self.waiting = threading.Event()
         self._board, self._kind, self._stream, self._where = board, kind, stream, where
         self._written: list[str] = []
@@ -108,11 +110,13 @@ class Channel(io.TextIOBase):
             self._board.routes[self.session] = self._inbox.put
         output, newline, prompt = self._take().rpartition("\n")
         place = (self.session, self._kind, self._stream, self._where())
-        self._board.post(Prompted(*place, output + newline, prompt))
-        self.waiting.set()
         try:
+            self.reading = True  # first, or pdb would swallow an interrupt that answers the prompt
+            self._board.post(Prompted(*place, output + newline, prompt))
+            self.waiting.set()
             line = self._inbox.get().line
         finally:
+            self.reading = False
             self.waiting.clear()
         if isinstance(line, Leave):
             self.leaving = line

@@ -70,7 +70,7 @@ class Runner:
         with self._lock:
             if self.entry is None or self._target is None:
                 return False
-            if (debugger := self._pdb) is not None and debugger.channel.waiting.is_set():
+            if (debugger := self._pdb) is not None and debugger.channel.reading:
                 debugger.channel.leave(Leave.INTERRUPT)
             else:
                 self._target.throw(KeyboardInterrupt)
