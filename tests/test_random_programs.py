@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from random_programs import thresholds
 from random_programs.checking import Checker, Mismatch, shrink
 from random_programs.machine import STEPS, programs
 from random_programs.model import FOLDS
@@ -27,17 +28,31 @@ def checker(shared_mesh):
     gc.unfreeze()
 
 
-def test_random_programs_agree_with_the_model(checker):
-    for program in programs(40, seed=0):
+def check_all(checker, count, seed, arguments="FILE"):
+    for program in programs(count, seed=seed):
         try:
             checker.check(program.source)
         except Mismatch as error:
             error.add_note(
-                f"To shrink it, save it and run `make soak ARGS=FILE`:\n{program.source}"
+                f'To shrink it, save it and run `make soak ARGS="{arguments}"`:\n{program.source}'
             )
             raise
+
+
+def test_random_programs_agree_with_the_model(checker):
+    check_all(checker, 40, seed=0)
     assert checker.counts["runs compared to the end"] > 100
     assert checker.counts["raised RemoteException"] and checker.counts["replay, third or later"]
+
+
+def test_they_agree_on_the_paths_of_large_tensors(checker):
+    before = checker.counts["runs compared to the end"]
+    usual = thresholds.apply(checker.mesh)
+    try:
+        check_all(checker, 10, seed=1, arguments="FILE --low-thresholds")
+    finally:
+        thresholds.apply(checker.mesh, usual)
+    assert checker.counts["runs compared to the end"] > before + 20
 
 
 def test_no_kind_of_step_is_starved():

@@ -71,6 +71,10 @@ class Claim:
         self.dropped = False
 
 
+def _operator(name):
+    return lambda tensor, other: tensor.model.op(name, tensor, other)
+
+
 class Tensor:
     """It is `gone` if the block that made it was never sent.
 
@@ -107,6 +111,9 @@ class Tensor:
         if name in ("reduce", "reduce_", "to_mesh", "slice_mesh", "drop", "tolist", "item"):
             return functools.partial(getattr(self.model, name), self)
         return functools.partial(self.model.op, name, self)
+
+    __add__, __sub__, __mul__ = map(_operator, ("add", "sub", "mul"))
+    __iadd__, __isub__, __imul__ = map(_operator, ("add_", "sub_", "mul_"))
 
     def __getitem__(self, index):
         return self.model.op("__getitem__", self, index)

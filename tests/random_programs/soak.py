@@ -4,9 +4,11 @@ import contextlib
 import gc
 import os
 import time
+import traceback
 from collections import Counter
 
 import amonarch
+from random_programs import thresholds
 from random_programs.checking import Checker, Mismatch, shrink
 from random_programs.machine import Program, programs
 from random_programs.model import MODES
@@ -16,7 +18,8 @@ from random_programs.values import changed
 class Soak:
     """Starts new workers when a program has hung or killed the last ones."""
 
-    def __init__(self):
+    def __init__(self, low_thresholds):
+        self._low_thresholds = low_thresholds
         self.counts = Counter()
         self._stack = contextlib.ExitStack()
         self._checker = None
@@ -24,14 +27,18 @@ class Soak:
     def failure_of(self, source, **options):
         if self._checker is None:
             mesh = self._stack.enter_context(amonarch.local_mesh(dp=2, tp=2, device="cpu"))
+            if self._low_thresholds:
+                thresholds.apply(mesh)
             self._checker = Checker(mesh)
         self._checker.counts = self.counts
         gc.freeze()  # so that the search for leaks visits only what this program makes
         try:
             self._checker.check(source, **options)
             return None
-        except (Mismatch, amonarch.WorkerLost) as error:
-            kind, text = getattr(error, "kind", "WorkerLost"), str(error)
+        except Mismatch as error:
+            kind, text = error.kind, str(error)
+        except Exception as error:
+            kind, text = type(error).__name__, traceback.format_exc()
         if "hang" in kind or "WorkerLost" in text or "WorkerLost" in kind:
             self.close()
         else:
@@ -56,8 +63,9 @@ def run_job(options, job):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     given = [Program(path.read_text(), []) for path in options.files]
     share = len(range(job, options.programs, options.jobs))
+    low_thresholds = options.low_thresholds or job % 2 == 1
     start = time.monotonic()
-    with contextlib.closing(Soak()) as soak:
+    with contextlib.closing(Soak(low_thresholds)) as soak:
         counts = soak.counts
         for number, (source, kinds) in enumerate(
             given or programs(share, f"{options.seed} {job}"), 1

@@ -142,12 +142,14 @@ class Writer:
         name, tensor = self._tensor()
         if self._chance(0.5):
             forms = ["{}.neg()", "{}.clone()", "{}.mul(3)", "{}.add(7)", "{}.double()"]
+            forms += ["{} - 7", "{} * 2.0"]
             forms += ["{}.sum(0)", "{}.flip(0)"] * (
                 bool(tensor.shape) and tensor.dtype == torch.int64
             )
             source = self._one_of(forms).format(name)
         else:
             forms = ["{}.add({})", "{}.sub({})", "{}.mul({})", "{}.maximum({})"]
+            forms += ["{} + {}", "{} - {}", "{} * {}"]
             forms += ["torch.cat([{}, {}])"] * (len(tensor.cells) <= 6 and bool(tensor.shape))
             source = self._one_of(forms).format(name, self._like(tensor))
         self._emit(f"{self._new()} = {source}", tensor.stream)
@@ -169,10 +171,10 @@ class Writer:
 
     def write(self):
         name, tensor = self._tensor(write=True)
-        form = self._one_of(["add_(1)", "mul_(2)", "neg_()", "add_({})", "sub_({})"])
-        self._emit(
-            f"{name}.{form.format(self._like(tensor) if '{' in form else '')}", tensor.stream
-        )
+        forms = [".add_(1)", ".mul_(2)", ".neg_()", ".add_({})", ".sub_({})"]
+        # In a function, an assignment would make a global's name local.
+        form = self._one_of(forms + [" += {}", " -= {}", " *= 2"] * (not self.in_function))
+        self._emit(name + form.format(self._like(tensor) if "{" in form else ""), tensor.stream)
 
     def overwrite(self):
         name, tensor = self._tensor(write=True)
