@@ -4,7 +4,6 @@ The names in `__all__` are the public API. Submodules are internal.
 """
 
 from amonarch.checkpoint.loading import load
-from amonarch.checkpoint.manifest import CheckpointError
 from amonarch.checkpoint.saving import save
 from amonarch.controller.future import Future
 from amonarch.debugger.api import Debugger
@@ -12,6 +11,7 @@ from amonarch.debugger.sessions import DebugSession
 from amonarch.errors import (
     AmonarchError,
     Borrowed,
+    CheckpointError,
     Deadlock,
     Dropped,
     LocalTensor,

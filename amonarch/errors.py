@@ -113,6 +113,10 @@ class WorkerLost(AmonarchError):
         return str(self.args[0])
 
 
+class CheckpointError(AmonarchError, ValueError):
+    """A checkpoint is damaged, too new, or does not fit the mesh or tree that it is loaded into."""
+
+
 class RemoteException(AmonarchError):
     """Code failed on a worker. `exception` is the original, and `rank` is where it ran."""
 

@@ -1,6 +1,8 @@
 """Damaged frames, messages, lines and manifests give a clear error, in bounded time and memory."""
 
 import contextlib
+import functools
+import itertools
 import json
 import mmap
 import os
@@ -8,6 +10,7 @@ import select
 import shutil
 import socket
 import struct
+import sys
 import tempfile
 import threading
 import tracemalloc
@@ -96,8 +99,9 @@ def first_frames(draw):
     return header(number, length, draw(st.lists(SIZES, max_size=3)), count) + body
 
 
-def receive_frames(frames, shared):
+def receive_frames(frames, shared, messages=None):
     """The messages that a link makes of `frames`, which another sends as they are."""
+    messages = [] if messages is None else messages
     memory = memoryview(mmap.mmap(-1, SHARED_BYTES)) if shared else None
     with tempfile.TemporaryDirectory(dir="/tmp") as directory, contextlib.ExitStack() as stack:
         receiver, sender = (Link(lambda: None, lambda: None, landing_zone, memory) for _ in "ab")
@@ -108,7 +112,6 @@ def receive_frames(frames, shared):
         for frame in frames:
             while not sender._send_frame(frame):
                 select.select([sender.writable_fd], [], [], 0.01)
-        messages = []
         with bounded_memory():
             while receiver.frames_received < len(frames):
                 select.select([receiver.readable_fd], [], [], 0.01)
@@ -133,6 +136,35 @@ def test_any_frames_make_whole_messages_or_a_link_error(frames, shared):
         if messages:
             _, length, count = struct.unpack_from("<QQI", frames[0])
             assert (len(messages[0][0]), len(messages[0][1])) == (length, count)
+
+
+def frames_of(number, body, attachments, chunk):
+    sizes = [len(attachment) for attachment in attachments]
+    inline = body if len(body) <= chunk else b""
+    parts = attachments if inline else [body, *attachments]
+    chunks = [part[at : at + chunk] for part in parts for at in range(0, len(part), chunk)]
+    return [header(number, len(body), sizes) + inline, *chunks]
+
+
+MESSAGES = st.tuples(st.binary(max_size=12), st.lists(st.binary(max_size=12), max_size=3))
+
+
+@fuzzed(100)
+@given(st.lists(MESSAGES, min_size=1, max_size=4), st.integers(1, 8), st.data())
+def test_the_messages_before_a_damaged_frame_arrive_as_they_were_sent(sent, chunk, data):
+    framed = [frames_of(number, *message, chunk) for number, message in enumerate(sent)]
+    frames = [frame for message in framed for frame in message]
+    at = len(frames) - data.draw(st.integers(0, len(frames)), "frames from the damage on")
+    if rest := frames[at:]:
+        dropped, repeated, swapped = rest[1:], [rest[0], *rest], [*rest[1:2], rest[0], *rest[2:]]
+        altered = [data.draw(damaged(rest[0])), *rest[1:]]
+        frames[at:] = data.draw(st.sampled_from([dropped, repeated, swapped, altered]))
+    received = []
+    with contextlib.suppress(LinkError) if rest else contextlib.nullcontext():
+        receive_frames(frames, False, received)
+    whole = sum(end <= at for end in itertools.accumulate(map(len, framed)))
+    found = [(bytes(body), [bytes(t.tolist()) for t in ts]) for body, ts in received[:whole]]
+    assert found == sent[:whole]
 
 
 @pytest.mark.parametrize(
@@ -319,6 +351,37 @@ def loads(mesh, tmp_path):
 @example(TEXT.replace(b'"tp"', b'"' + b"x" * 100_000 + b'"'))
 def test_any_manifest_loads_or_gives_a_checkpoint_error(loads, text):
     assert loads(text) or text != TEXT
+
+
+def nested(levels, node):
+    return functools.reduce(lambda inner, _: [inner], range(levels), node)
+
+
+def with_equal_hashes(count, node):
+    return {"dict": [[n * sys.hash_info.modulus, node] for n in range(count)]}
+
+
+TENSOR = {"tensor": 0}
+COSTLY_TREES = {
+    "deep": (nested(61, [TENSOR] * 70_000), "so long or so deep"),
+    "long key": ({"dict": [[{"tuple": [0] * 3000}, [TENSOR] * 3000]]}, "so long or so deep"),
+    "equal keys": (with_equal_hashes(1000, None), "one hash"),
+    "equal paths": (with_equal_hashes(30, with_equal_hashes(30, TENSOR)), "one hash"),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY_TREES)
+def test_a_tree_whose_cost_outgrows_its_size_is_refused(name, tmp_path):
+    tree, message = COSTLY_TREES[name]
+    (tmp_path / manifest.NAME).write_text(json.dumps(json.loads(TEXT) | {"tree": tree}))
+    with pytest.raises(amonarch.CheckpointError, match=message):
+        manifest.read(str(tmp_path))
+
+
+def test_a_save_refuses_what_a_load_would(one, tmp_path):
+    tensor = amonarch.distribute(torch.ones(1), one)
+    with pytest.raises(amonarch.UsageError, match="one hash"):
+        amonarch.save({n * sys.hash_info.modulus: tensor for n in range(100)}, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")

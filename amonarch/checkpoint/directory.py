@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from amonarch.checkpoint import manifest
-from amonarch.checkpoint.manifest import CheckpointError
 from amonarch.checkpoint.shards import new_file
+from amonarch.errors import CheckpointError
 
 _DRAFT = "manifest.draft"
 

@@ -10,11 +10,11 @@ import torch
 from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import identity, one_controller
-from amonarch.checkpoint.manifest import CheckpointError, Entry, Manifest
+from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.checkpoint.targets import match, tensors_in
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
-from amonarch.errors import UsageError
+from amonarch.errors import CheckpointError, UsageError
 from amonarch.protocol.metadata import Meta
 from amonarch.tensors import scope
 from amonarch.tensors.mesh import DeviceMesh

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.checkpoint import values
-from amonarch.errors import AmonarchError, UsageError
+from amonarch.errors import CheckpointError, UsageError
 from amonarch.protocol.geometry import Layout
 
 FORMAT = "amonarch-checkpoint"
@@ -25,10 +25,6 @@ MAX_DIMS = 64
 
 FOLDER = re.compile(r"shards-[0-9a-f]{32}")
 SHARD = re.compile(r"[0-9]+-[0-9]+\.safetensors")
-
-
-class CheckpointError(AmonarchError, ValueError):
-    """A checkpoint is damaged, too new, or does not fit the mesh or tree that it is loaded into."""
 
 
 class Entry(NamedTuple):
@@ -55,10 +51,7 @@ class Manifest:
     tree: Any
 
     def paths(self) -> dict[values.Path, int]:
-        """The number of the tensor at each place in the tree that has one."""
-        found: dict[values.Path, int] = {}
-        values.decode(self.tree, lambda number, path: found.setdefault(path, number))
-        return found
+        return values.tensor_paths(self.tree)
 
     def files(self, mesh: int, layout: Layout) -> list[str]:
         """For each rank of `layout`, which must fit, the name of the file with its values."""
@@ -71,6 +64,10 @@ class Manifest:
         return all(saved.get(name, 1) == sizes.get(name, 1) for name in names)
 
     def to_json(self) -> bytes:
+        try:
+            self.paths()
+        except ValueError as error:  # a save must not write what a load would refuse
+            raise UsageError(f"{error}; flatten it, and use names as keys") from None
         document = {
             "format": FORMAT,
             "version": VERSION,

@@ -13,7 +13,8 @@ import numpy
 import safetensors
 import torch
 
-from amonarch.checkpoint.manifest import CheckpointError, Entry
+from amonarch.checkpoint.manifest import Entry
+from amonarch.errors import CheckpointError
 from amonarch.protocol.data import memory_of
 
 DIGEST_BYTES = hashlib.sha256().digest_size

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from amonarch.checkpoint.leaves import any_meta, check_storable, identity
-from amonarch.checkpoint.manifest import CheckpointError, Entry, Manifest
+from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.checkpoint.values import Path, check_depth, show
-from amonarch.errors import LocalTensor, UsageError
+from amonarch.errors import CheckpointError, LocalTensor, UsageError
 from amonarch.tensors.issue import check_access
 from amonarch.tensors.place import Handle
 

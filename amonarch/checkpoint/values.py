@@ -17,6 +17,10 @@ Path = tuple[Any, ...]
 MAX_DEPTH = 64
 # Python refuses to parse much longer integers.
 _MAX_INT_BITS = 8192
+# A dict takes quadratic time over keys with one hash, which integers can be chosen to have.
+_MAX_EQUAL_HASHES = 64
+# Places are held and hashed whole, so many tensors under one long path cost their product.
+_MAX_PATH_WORDS = 1 << 22
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _MAPPING_TAGS = {kind: tag for tag, kind in _MAPPINGS.items()}
 
@@ -109,9 +113,10 @@ def decode(node: Any, tensor: Callable[[int, Path], Any], path: Path = ()) -> An
         case {"dtype": str(name)} if name in DTYPES:
             return DTYPES[name]
     for tag in _MAPPINGS.keys() & node.keys():
-        mapping = _MAPPINGS[tag]()
+        mapping, hashes = _MAPPINGS[tag](), Counter[int]()
         for key_node, item in node[tag]:
             key = decode(key_node, _misplaced, (*path, None))
+            _count_hash(key, hashes)
             if key in mapping:
                 raise ValueError(f"{show((*path, key))} is there twice")
             mapping[key] = decode(item, tensor, (*path, key))
@@ -119,6 +124,35 @@ def decode(node: Any, tensor: Callable[[int, Path], Any], path: Path = ()) -> An
             mapping._metadata = decode(node["metadata"], _misplaced, (*path, "_metadata"))
         return mapping
     raise ValueError(f"{show(path)} is of an unknown kind, {list(node)!r:.80}")
+
+
+def tensor_paths(tree: Any) -> dict[Path, int]:
+    """The number of the tensor at each place in an encoded tree that has one."""
+    found: dict[Path, int] = {}
+    hashes, words = Counter[int](), 0
+
+    def note(number: int, path: Path) -> None:
+        nonlocal words
+        words += _words_in(path)
+        if words > _MAX_PATH_WORDS:
+            raise ValueError("the tree has too many tensors under keys so long or so deep")
+        _count_hash(path, hashes)
+        found[path] = number
+
+    decode(tree, note)
+    return found
+
+
+def _words_in(key: Any) -> int:
+    if type(key) is tuple:
+        return 1 + sum(map(_words_in, key))
+    return 1 + key.bit_length() // 64 if type(key) is int else 1
+
+
+def _count_hash(key: Any, hashes: Counter[int]) -> None:
+    hashes[code := hash(key)] += 1
+    if hashes[code] > _MAX_EQUAL_HASHES:
+        raise ValueError(f"the tree has more than {_MAX_EQUAL_HASHES} keys with one hash")
 
 
 def _misplaced(number: int, path: Path) -> None:
