@@ -16,7 +16,7 @@ import torch
 
 from amonarch.errors import LocalTensor
 from amonarch.protocol.torch_private import TensorBase
-from amonarch.tensors.intercept import other_modes
+from amonarch.tensors.intercept import at_home, other_modes
 from amonarch.tensors.place import Handle
 from amonarch.tensors.shortcuts import try_shortcut
 
@@ -53,8 +53,7 @@ def _define(name: str, named: Operator, reflected: bool = False) -> None:
         # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
         if method and (type(other) is type(self) or type(other) is float) and not other_modes():
             result = try_shortcut(method, (self, other), None)
-            if result is not None:
-                return result
+            return at_home(method, (self, other), {}) if result is None else result
         if reflected and isinstance(other, torch.Tensor):
             _refuse_in_place(sys._getframe(1))
         result = inherited(self, other)
