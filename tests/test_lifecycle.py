@@ -2,11 +2,14 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
 from support import (
+    ROOT,
     Gate,
     assert_same,
     fail_on,
@@ -78,6 +81,20 @@ def test_a_failure_that_nobody_awaits_sets_the_exit_code(tmp_path):
     )
     assert result.returncode == 1 and result.stderr.count("Nothing awaited") == 1
     assert "torch.ones(2)[torch.tensor([5])]" in result.stderr
+
+
+def test_a_mistake_at_a_prompt_does_not_cost_the_queued_work_at_exit():
+    lines = """
+import torch, amonarch
+mesh = amonarch.local_mesh(n=1, device="cpu").__enter__()
+oops
+amonarch.distribute(torch.ones(2), mesh)[torch.tensor([5])]
+exit()
+"""
+    command = [sys.executable, "-i"]
+    result = subprocess.run(command, input=lines, cwd=ROOT, text=True, capture_output=True)
+    assert "NameError" in result.stderr and "Nothing awaited" in result.stderr
+    assert result.returncode == 1
 
 
 def test_a_forked_child_has_no_mesh_and_leaves_its_parents_alone(mesh):

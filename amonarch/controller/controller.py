@@ -203,6 +203,10 @@ class Controller:
             self.network.send(ranks, message(ident))
         return future
 
+    def tell(self, rank: int, message: Message) -> None:
+        """Sends at once, ahead of the commands that are still here, and expects no answer."""
+        self.network.send([rank], message)
+
     def site_of(self, rank: int, ident: int) -> Site | None:
         with self._lock:
             return self._ledger.site_of(rank, ident)

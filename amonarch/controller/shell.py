@@ -27,13 +27,13 @@ from amonarch.protocol.commands import Exit, Message
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Crashed, Drained, Hello, Printed
+from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import Link, LinkError
 
 _SHORTEST_TICK = 0.001
 _LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
 _EXIT_CODE_PATIENCE = 0.3
-_LAST_WORDS = 4000
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
 
 
@@ -237,7 +237,7 @@ class Shell:
                 self._lose(peer, reply.how)
             else:
                 if isinstance(reply, Printed):
-                    peer.printed = (peer.printed + reply.text[-_LAST_WORDS:])[-_LAST_WORDS:]
+                    peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
                 self.controller.received(peer.rank, reply)
 
     def _link_down(self, peer: _Peer) -> None:
@@ -336,7 +336,8 @@ _live: set[Shell] = set()
 
 def close_at_exit() -> None:
     """A script that never closes its mesh still finishes its work, and still hears of failures."""
-    crashed = hasattr(sys, "last_value")
+    # At a prompt, `last_value` is only the last mistake that was typed.
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     failed = False
     for shell in list(_live):
         try:

@@ -119,7 +119,7 @@ class DebugSession:
         return future
 
     def _send_first(self) -> None:
-        self._table.controller.network.send([self.rank], DebugInput(self._id, self._inputs[0][0]))
+        self._table.controller.tell(self.rank, DebugInput(self._id, self._inputs[0][0]))
 
     def _prompted(self, prompted: Prompted) -> None:
         self._note(prompted)
@@ -218,7 +218,7 @@ class Sessions:
             elif session is not None:
                 session._prompted(event)
             elif self.running_on or (self.mode == "ignore" and event.kind is not Kind.POST_MORTEM):
-                self.controller.network.send([rank], DebugInput(event.session, Leave.DETACH))
+                self.controller.tell(rank, DebugInput(event.session, Leave.DETACH))
                 self._note_skipped(event)
             else:
                 self._paused[rank, event.session] = DebugSession(self, rank, event)

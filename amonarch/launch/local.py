@@ -21,6 +21,7 @@ from amonarch.launch.options import Options
 from amonarch.launch.supervision import Line, Supervised, keep_from_forks
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import how_it_ended
+from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import SHARED_BYTES, Link, map_shared
 from amonarch.transport.memory_files import memory_file
 
@@ -29,7 +30,6 @@ _BOOTSTRAP = (
     "from amonarch.worker.supervisor import supervise_local_mesh; supervise_local_mesh(config)"
 )
 _LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path may have about 100 bytes
-_LAST_WORDS = 4000
 
 
 def local_mesh(
@@ -141,7 +141,7 @@ class _LocalLauncher(Supervised):
             stderr.seek(0)
             for post in self.posts.values():
                 if post.pid is None:
-                    post.output = stderr.read().decode(errors="replace")[-_LAST_WORDS:]
+                    post.output = stderr.read().decode(errors="replace")[-LAST_WORDS:]
                     stderr.seek(0)
             self.line_cut(line, f"lost its supervisor, which {how},")
 

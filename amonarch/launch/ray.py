@@ -20,8 +20,9 @@ from amonarch.launch.extras import IMPORTED_FROM, require
 from amonarch.launch.listening import layout_of
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
-from amonarch.launch.scheduled import LAST_WORDS, Failure, Scheduled, Standing, check_count
+from amonarch.launch.scheduled import Failure, Scheduled, Standing, check_count
 from amonarch.protocol.replies import how_it_ended
+from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.access import KEY_VARIABLE, format_address
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")

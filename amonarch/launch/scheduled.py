@@ -15,13 +15,13 @@ import anyio
 
 from amonarch.launch.listening import Listening
 from amonarch.launch.options import Options
+from amonarch.protocol.supervision import LAST_WORDS
 
 _log = logging.getLogger("amonarch")
 _TICK = 0.05
 _RELEASE_PATIENCE = 30.0
 # The door is open before they start, so to try for longer would only hide a firewall.
 _CONNECT_PATIENCE = 30
-LAST_WORDS = 4000
 
 
 class Failure(NamedTuple):

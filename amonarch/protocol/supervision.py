@@ -12,6 +12,8 @@ from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 LONGEST_LINE = 1 << 22
+#: How much of the end of a dead process's output goes into the error.
+LAST_WORDS = 4000
 
 
 class Versions(NamedTuple):

@@ -16,11 +16,10 @@ from typing import NoReturn
 
 import numpy
 
-from amonarch.protocol.supervision import Start, Vitals
+from amonarch.protocol.supervision import LAST_WORDS, Start, Vitals
 from amonarch.worker.process import Process
 
 _PR_SET_PDEATHSIG = 1
-_LAST_WORDS_BYTES = 4000
 
 
 class Child:
@@ -51,7 +50,7 @@ class Child:
 
     def last_output(self) -> str:
         tails = (
-            os.pread(file, _LAST_WORDS_BYTES, max(0, os.fstat(file).st_size - _LAST_WORDS_BYTES))
+            os.pread(file, LAST_WORDS, max(0, os.fstat(file).st_size - LAST_WORDS))
             for file in self._outputs
         )
         return b"".join(tails).decode(errors="replace")

@@ -28,7 +28,7 @@ from amonarch.worker.debug.inspector import Inspector
 from amonarch.worker.restoring import restore
 from amonarch.worker.stream import Stream
 
-# An eighth of the controller's window: often enough to keep it open, and rare enough to be free.
+# A fraction of the controller's window: often enough to keep it open, and rare enough to be free.
 _REPORT_COMMANDS = 1 << 13
 _REPORT_BYTES = 16 << 20
 _STATUS_PATIENCE = 0.05
