@@ -13,6 +13,16 @@ import amonarch
 from amonarch import fetch_all, fetch_shard
 
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
+WITH_TESTS_OF_THEIR_OWN = {
+    *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
+    *("notebooks", "installing"),
+    "clusters",  # in tests/cluster
+}
+
+
+def test_no_page_has_code_that_is_not_run():
+    pages = {page.stem for page in (ROOT / "docs").glob("*.md") if "```python" in page.read_text()}
+    assert pages == {*PAGES, *WITH_TESTS_OF_THEIR_OWN}
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -32,6 +42,12 @@ async def test_the_pages_that_need_no_gpu(page, tmp_path, monkeypatch, capsys):
 def test_the_readmes_program_runs_as_a_script(tmp_path):
     result = run_script(tmp_path, *manual.snippets("README"))
     assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith("tensor(")
+
+
+def test_the_page_on_installing(tmp_path):
+    (tmp_path / "test_mine.py").write_text(*manual.snippets("installing"))
+    result = run_script(tmp_path, "import pytest; pytest.main(['test_mine.py'])", cwd=tmp_path)
+    assert "1 passed" in result.stdout
 
 
 async def test_the_page_on_checkpoints(pair, tmp_path, monkeypatch):
@@ -78,12 +94,19 @@ def test_the_page_on_notebooks():
         kernel.client.stop_channels()
 
 
-def test_links_lead_to_files_and_the_readme_lists_every_page():
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
     pages = list((ROOT / "docs").glob("*.md"))
     for page in (ROOT / "README.md", *pages):
         prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", prose):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"
     assert all(f"docs/{page.name}" in (ROOT / "README.md").read_text() for page in pages)
 
 
