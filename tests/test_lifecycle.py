@@ -133,3 +133,48 @@ def test_a_local_mesh_listens_on_loopback_alone(mesh):
     amonarch.ready(mesh.rank("dp").reduce(())).result()
     sockets = [s for pid in pids_of(mesh) for s in psutil.Process(pid).net_connections()]
     assert sockets and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+
+
+def test_one_ctrl_c_ends_a_task_whether_or_not_it_awaits(tmp_path):
+    result = run_script(
+        tmp_path,
+        """
+        import asyncio, os, signal, threading, torch, amonarch
+        from amonarch.controller import interrupts
+
+        async def loops(x):
+            os.kill(os.getpid(), signal.SIGINT)
+            while True:
+                x.add_(1).item()
+
+        async def blocks(x):
+            with amonarch.Stream("stuck").activate(), x.mesh.activate():
+                never = amonarch.remote(lambda: threading.Event().wait())()
+            os.kill(os.getpid(), signal.SIGINT)
+            never.result()
+
+        async def awaits(x):
+            interrupts._GRACE = 100  # however busy the machine is
+            os.kill(os.getpid(), signal.SIGINT)
+            await asyncio.Event().wait()
+
+        async def main(scene):
+            async with amonarch.local_mesh(n=1, device="cpu") as mesh:
+                x = amonarch.distribute(torch.ones(2), mesh).sum()
+                try:
+                    await scene(x)
+                except BaseException as error:
+                    await amonarch.save(x, scene.__name__)
+                    print(type(error).__name__)
+                    raise
+
+        for scene in (loops, blocks, awaits):
+            try:
+                asyncio.run(main(scene))
+            except KeyboardInterrupt:
+                print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+        """,
+        cwd=tmp_path,
+    )
+    assert result.stdout.split() == ["KeyboardInterrupt", "True"] * 2 + ["CancelledError", "True"]
+    assert len(list(tmp_path.glob("*/manifest.json"))) == 3 and not result.stderr

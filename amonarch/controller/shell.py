@@ -19,6 +19,7 @@ import anyio
 
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled, settle
+from amonarch.controller.interrupts import reach_tasks_that_do_not_await
 from amonarch.controller.launcher import Launcher
 from amonarch.controller.liveness import Pulse, check_interval
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
@@ -83,6 +84,7 @@ class Shell:
 
     def start(self) -> None:
         if self._thread.ident is None:
+            reach_tasks_that_do_not_await()
             _live.add(self)
             self._thread.start()
 
