@@ -197,8 +197,10 @@ def test_the_same_mocked_function_runs_on_real_workers(pair):
 def test_the_report_points_out_a_misspelt_cost_and_free_links(sim):
     with sim.mesh.activate():
         x = takes(1, torch.ones(1))
-    costs = dict.fromkeys(["clone", "bmm", "aten.add.Tensor", "mmm", "aten.mm.x", "a.b", ""], 1)
-    assert str(sim.report(Hardware(op_costs=costs))).endswith("called: mmm, aten.mm.x, a.b, .")
+    costs = dict.fromkeys(
+        ["clone", "bmm", "aten.add.Tensor", "where", "matmul", "mmm", "aten.mm.x", "a.b", ""], 1
+    )
+    assert str(sim.report(Hardware(op_costs=costs))).endswith("run: matmul, mmm, aten.mm.x, a.b, .")
     x.reduce("dp")
     assert "for free" in str(sim.report()) and "for free" not in str(sim.report("h100"))
 

@@ -8,11 +8,12 @@ import math
 import os
 import shutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from amonarch.simulator.work import Collective, Function, OpWork, Sending
+from amonarch.tensors.traits import traits_of
 
 if TYPE_CHECKING:
     from amonarch.simulator.report import Cohort, Report
@@ -93,7 +94,7 @@ def notes(report: Report) -> list[str]:
         found.append(f"These functions have no cost=, so their time is left out: {names}.")
     known = {each.name for each in works}
     if names := ", ".join(n for n in hardware.op_costs if n not in known and not _is_op(n)):
-        found.append(f"These op_costs name no op, and no function that was called: {names}.")
+        found.append(f"These op_costs name no op or function that workers run: {names}.")
     is_free = hardware.link_bandwidth == hardware.network_bandwidth == math.inf
     talks = any(isinstance(work, Collective | Sending) for work in works)
     if is_free and talks and len(report.ranks) > 1:
@@ -111,7 +112,10 @@ def _is_op(name: str) -> bool:
     namespace, *rest = name.split(".")
     with contextlib.suppress(AttributeError, RuntimeError):
         found = getattr(torch.ops, namespace) if rest else torch.ops.aten
-        return callable(functools.reduce(getattr, rest or [name], found))
+        op: Any = functools.reduce(getattr, rest or [name], found)
+        overloads = [getattr(op, each) for each in op.overloads()] if len(rest) < 2 else [op]
+        # Torch takes a composite, such as matmul, apart before it reaches a worker.
+        return not all(traits_of(overload).composite for overload in overloads)
     return False
 
 
