@@ -427,10 +427,10 @@ async def test_close_finishes_unawaited_saves_and_raises_an_unseen_failure(pair,
         with pytest.raises(amonarch.WrongMesh, match="started separately"):
             save([x, ranked(pair)[0]], path)
         save(x + 1, path)
-        save(x, tmp_path / "file")
+        save(x, tmp_path / "file/run")
         save(x, path)
     finally:
-        with pytest.raises(FileExistsError, match=r"save\(x, tmp_path / .file.\)"):
+        with pytest.raises(FileExistsError, match=r"save\(x, tmp_path / .file/run.\)"):
             await own.close()
     assert_same(await saved_values(path, pair), values)
 

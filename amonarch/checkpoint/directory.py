@@ -14,6 +14,11 @@ from amonarch.errors import CheckpointError
 _DRAFT = "manifest.draft"
 
 
+def resolve(directory: str | os.PathLike[str]) -> str:
+    """The one name that the controller and the workers use for it."""
+    return os.path.realpath(os.path.expanduser(os.fsdecode(directory)))
+
+
 def prepare(directory: str, folder: str) -> None:
     """Makes `folder`. Leftovers go first, since they may be what has filled the disk."""
     _make(directory)

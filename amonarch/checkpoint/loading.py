@@ -9,6 +9,7 @@ import torch
 
 from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
+from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.checkpoint.targets import match, tensors_in
@@ -50,7 +51,7 @@ def load(
             f"load() takes a mesh as its second argument, not a {type(mesh).__name__}; "
             "to fill a tree, write into=tree"
         )
-    path = os.path.realpath(os.fsdecode(directory))
+    path = resolve(directory)
     with pending.issuing, torch.no_grad():
         unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
         manifest, commit = (unwritten, None) if unwritten else _latest(path)

@@ -95,6 +95,11 @@ def _entry_to_json(entry: Entry) -> dict[str, Any]:
 
 def read(directory: str) -> Manifest:
     path = os.path.join(directory, NAME)
+    if os.path.isfile(directory):
+        raise FileNotFoundError(
+            f"{directory} is a file, and a checkpoint is a directory. Read what torch.save wrote "
+            "with torch.load, and upload it with distribute()"
+        )
     if not os.path.lexists(path):
         raise FileNotFoundError(
             f"there is no checkpoint in {directory}: {NAME} is missing. Check the path, and that "

@@ -33,7 +33,9 @@ def save(
     are checked equal and stored once.
     """
     steps.refuse_in_block("save()")
-    path = os.path.realpath(os.fsdecode(directory))
+    path = disk.resolve(directory)
+    if os.path.isfile(path):
+        raise FileExistsError(f"{path} is a file, and a checkpoint is a directory; name another")
     contents = _Contents([replicated] if isinstance(replicated, str) else list(replicated), tree)
     manifest, text = contents.manifest, contents.manifest.to_json()
     controller = one_controller(contents.meshes, "save()")

@@ -9,7 +9,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from amonarch.controller.task_modes import parked
 
@@ -50,6 +50,18 @@ class Future(Generic[T]):
 
     def __reduce__(self) -> Any:
         raise TypeError("a Future cannot be pickled or sent to a worker; await it first")
+
+    def __format__(self, spec: str) -> str:
+        if spec:
+            raise TypeError("a Future has no value to format; await it, or call result()")
+        return repr(self)
+
+    if not TYPE_CHECKING:  # or any attribute would pass
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"a Future has no attribute {name!r}; for its value, await it or call result()"
+            )
 
     def done(self) -> bool:
         return self._outcome is not _PENDING

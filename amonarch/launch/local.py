@@ -51,6 +51,8 @@ def local_mesh(
     `start_timeout`.
     """
     options = Options(device, threads, stall_after, lost_after, start_timeout)
+    if not isinstance(sizes, Mapping | None):
+        raise TypeError(f"name the mesh's dimensions, as in local_mesh(dp=2), not {sizes!r:.80}")
     gpus = torch.cuda.device_count()
     dims = {**(sizes or {}), **dims} or {"gpu": gpus if gpus and options.device != "cpu" else 2}
     layout = Layout.of(dims)

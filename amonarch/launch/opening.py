@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from amonarch.controller.launcher import Launcher
 from amonarch.controller.shell import Shell
@@ -36,6 +36,14 @@ class Opening:
         world = World(self._shell.controller, self._launcher.device)
         world.desk.open()
         return world.mesh(world.controller.layout)
+
+    if not TYPE_CHECKING:  # or any attribute would pass
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"this mesh has not started, so it has no {name!r}; await it, or use it in "
+                "`async with` or `with`"
+            )
 
     def __await__(self) -> Generator[Any, None, DeviceMesh]:
         mesh = yield from self.__aenter__().__await__()

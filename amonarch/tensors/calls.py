@@ -45,6 +45,10 @@ from amonarch.tensors.traits import Traits
 
 _DEFINED_FUNCTIONS = 256
 _DEFINED_BYTES = 16 << 20
+_BY_VALUE = (
+    "Return tensors of one shape on all ranks. For each rank's own result of a remote function, "
+    "use its call_on_all_and_fetch or call_on_shard_and_fetch"
+)
 
 HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
@@ -287,10 +291,10 @@ def unbundled(
         order = match(skeleton, theirs, len(metas))
         if order is None:
             ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
-            raise disagreement(place, rank, name, ours_shown, theirs_shown)
+            raise disagreement(place, rank, name, ours_shown, theirs_shown, _BY_VALUE)
         for meta, other in zip(metas, (their_metas[at] for at in order), strict=True):
             if _kind(meta) != _kind(other):
-                raise disagreement(place, rank, name, _kind(meta), _kind(other))
+                raise disagreement(place, rank, name, _kind(meta), _kind(other), _BY_VALUE)
         if order != list(range(len(order))):
             orders[rank] = order
     if agreed is not None:

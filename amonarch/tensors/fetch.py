@@ -125,14 +125,21 @@ def agreed_value(handle: Handle, what: str) -> torch.Tensor:
     return first
 
 
-def disagreement(place: Place, rank: int, what: str, first: str, other: str) -> RanksDisagree:
+_ONE_BRANCH = (
+    "One program cannot take two branches: reduce() the value first, read one rank's with "
+    "fetch_shard(), or move this code into a remote function"
+)
+
+
+def disagreement(
+    place: Place, rank: int, what: str, first: str, other: str, remedy: str = _ONE_BRANCH
+) -> RanksDisagree:
     def name(rank: int) -> str:
         return f"rank {rank} ({place.controller.coords_of(rank)})"
 
     return RanksDisagree(
         f"{what} needs one answer, but {name(place.layout.ranks[0])} has {first} and {name(rank)} "
-        f"has {other}. One program cannot take two branches: reduce() the value first, read one "
-        "rank's with fetch_shard(), or move this code into a remote function"
+        f"has {other}. {remedy}"
     )
 
 

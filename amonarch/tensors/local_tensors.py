@@ -81,5 +81,6 @@ def _check_by_value(traits: Traits, name: str, value: Any) -> None:
     if value.is_meta or (value.dim() and name not in traits.by_value and not _packing()):
         raise LocalTensor(
             f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
-            "it with distribute(tensor, mesh), or make it inside mesh.activate()"
+            "it with distribute(tensor, mesh), or make it inside mesh.activate(). To compute "
+            "locally instead, make the others inside `with no_mesh.activate():`"
         )

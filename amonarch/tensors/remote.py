@@ -223,7 +223,9 @@ class Remote(Generic[P, T, Called]):
         try:
             return kwargs | self._signature.bind(*args, **kwargs).arguments  # type: ignore[no-any-return]
         except TypeError as error:
-            raise TypeError(f"{self.name}(): {error}") from None
+            hint = ". To choose a rank, call_on_shard_and_fetch takes shard={'dp': 1}"
+            is_stray = "unexpected keyword" in str(error)
+            raise TypeError(f"{self.name}(): {error}{hint * is_stray}") from None
 
     def _place_of(self, handles: list[Any], names: list[str]) -> Place:
         placed = [at for at, handle in enumerate(handles) if not isinstance(handle, ProcessGroup)]

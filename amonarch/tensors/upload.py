@@ -68,6 +68,10 @@ def distribute(obj: T, mesh: DeviceMesh, split: Mapping[str, int] | None = None)
     """
     if not hasattr(mesh, "_place"):
         raise TypeError(f"distribute() needs a mesh as its second argument, not {mesh!r}")
+    if isinstance(split, str | int):
+        raise TypeError(
+            f"split maps mesh dimensions to tensor dimensions, as in {{'dp': 0}}, not {split!r}"
+        )
     mover = _Mover(mesh._place(scope.current().stream), dict(split or {}))
     leaves, spec = pytree.tree_flatten(obj)
     modules = {m: None for leaf in leaves if isinstance(leaf, nn.Module) for m in leaf.modules()}
@@ -106,10 +110,15 @@ class _Mover:
 
     def check(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, Handle):
-            if self._split or place_of(tensor).mesh is not self._place.mesh:
+            if place_of(tensor).mesh is not self._place.mesh:
                 raise WrongMesh(
                     f"distribute() takes local tensors, and one is on {place_of(tensor).mesh} "
                     "already; move it with to_mesh()"
+                )
+            if self._split:
+                raise WrongMesh(
+                    "distribute() splits local tensors, and one is on this mesh already. While a "
+                    "mesh is active or the default, make it inside `with no_mesh.activate():`"
                 )
             return
         check_plain(tensor)
@@ -117,6 +126,11 @@ class _Mover:
             raise UsageError("a meta or lazy tensor has no values to upload; initialise it first")
         shape = list(tensor.shape)
         for name, dim in self._split.items():
+            if not -len(shape) <= dim < len(shape):
+                raise IndexError(
+                    f"a tensor of shape {tuple(tensor.shape)} has no dimension {dim} to split over "
+                    f"{name}; distribute it in a call of its own, with no split"
+                )
             if tensor.size(dim) and shape[dim] % self._sizes[name]:
                 raise ValueError(
                     f"dimension {dim} of a tensor of shape {tuple(tensor.shape)} does not split "

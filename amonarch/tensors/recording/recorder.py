@@ -112,6 +112,7 @@ class Recorder(Capture):
         self.abandon(
             f"it was made inside {self.name} and left by another way than its result, so no "
             "replay refreshes it. Return it, or copy_() it into a tensor made outside. "
+            "To keep a `.grad`, use compile(warmup=1) and zero_grad(set_to_none=False). "
             "The function was recorded at:",
             f"this call is part of {self.name}; await the function's results instead",
         )
