@@ -1,5 +1,7 @@
 """The manual's snippets run, and its links lead somewhere."""
 
+import ast
+import codeop
 import re
 
 import manual
@@ -37,6 +39,18 @@ async def test_the_pages_that_need_no_gpu(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     await manual.run(*manual.snippets(page))
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_can_be_pasted_at_pythons_prompt(page):
+    compiler = codeop.CommandCompiler()
+    compiler.compiler.flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    typed = []
+    for line in "\n".join(manual.snippets(page)).split("\n"):
+        typed.append(line)
+        if compiler("\n".join(typed)) is not None:
+            typed.clear()
+    assert not typed
 
 
 def test_the_readmes_program_runs_as_a_script(tmp_path):
