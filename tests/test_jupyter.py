@@ -200,5 +200,8 @@ def test_terminal_ipython(tmp_path):
         assert "KeyboardInterrupt" in enter()
         assert "<lambda>" in enter("print([rank.running for rank in await mesh.status()])")
         terminal.sendline("exit")
+        terminal.expect("Ctrl-C abandons it")
+        terminal.sendintr()
         terminal.expect(pexpect.EOF)
+        assert "Traceback" not in terminal.before
     eventually(lambda: all(map(is_gone, new)))

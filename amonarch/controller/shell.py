@@ -35,6 +35,7 @@ _SHORTEST_TICK = 0.001
 _LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
 _EXIT_CODE_PATIENCE = 0.3
+_QUIET_EXIT = 1.0
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
 
 
@@ -338,12 +339,13 @@ _live: set[Shell] = set()
 
 def close_at_exit() -> None:
     """A script that never closes its mesh still finishes its work, and still hears of failures."""
-    # At a prompt, `last_value` is only the last mistake that was typed.
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     failed = False
     for shell in list(_live):
         try:
-            shell.stop(drain=not crashed).result()
+            if hasattr(sys, "ps1"):  # where `last_value` is only the last mistake that was typed
+                _close_at_a_prompt(shell)
+            else:
+                shell.stop(drain=not hasattr(sys, "last_value")).result()
         except AmonarchError:
             traceback.print_exc()
             failed = True
@@ -351,6 +353,19 @@ def close_at_exit() -> None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         os._exit(1)  # an exit handler has no other way to set the status
+
+
+def _close_at_a_prompt(shell: Shell) -> None:
+    """The work may be a save or a call that hangs, and only the user knows which."""
+    closed = shell.stop(drain=True)
+    try:
+        with contextlib.suppress(TimeoutError):
+            closed.exception(_QUIET_EXIT)
+        if not closed.done():
+            print("amonarch: finishing the queued work. Ctrl-C abandons it.", file=sys.stderr)
+        closed.result()
+    except KeyboardInterrupt:
+        shell.stop(drain=False).result()
 
 
 def _disown_after_fork() -> None:
