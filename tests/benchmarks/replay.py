@@ -7,6 +7,7 @@ import functools
 import statistics
 import time
 
+import allocator
 import ddp
 import torch
 from harness import in_turns
@@ -82,36 +83,18 @@ def gpt() -> dict[str, float]:
     return _against_ddp("gpt", backends, {"DDP": [], "compiled DDP": ["compile"]})
 
 
-@amonarch.remote
-def _profile(action: str) -> float | None:
-    """At "stop", the most bytes that torch's allocator held at once since "mark"."""
-    if action == "start":
-        torch.benchmark_profile = torch.profiler.profile(profile_memory=True)
-        return torch.benchmark_profile.start()
-    if action == "mark":
-        with torch.profiler.record_function("mark"):
-            return None
-    torch.benchmark_profile.stop()
-    events = torch.benchmark_profile.profiler.kineto_results.events()
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes() if event.name() == "[memory]" else 0
-        peak = held if event.name() == "mark" else max(peak, held)
-    return peak
-
-
 def peak_memory() -> dict[str, float]:
     figures = {}
     for how in ("eager", "replay"):
         with amonarch.local_mesh(dp=2, device="cpu", threads=1) as mesh, mesh.activate():
             # From before the model is made, so that every tensor is counted.
-            _profile.call_on_shard_and_fetch("start")
+            allocator.watch.call_on_shard_and_fetch()
             with amonarch.no_mesh.activate():
                 step = _step(mesh, "gpt")
             run = step if how == "eager" else amonarch.compile(step, warmup=1)
             for call in range(7):
                 if call == 1:
-                    _profile.call_on_shard_and_fetch("mark")
+                    allocator.mark.call_on_shard_and_fetch()
                 run()
-            figures[f"{how}_mib"] = _profile.call_on_shard_and_fetch("stop").result() / 2**20
+            figures[f"{how}_mib"] = allocator.peak.call_on_shard_and_fetch().result() / 2**20
     return figures

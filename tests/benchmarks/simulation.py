@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import ctypes
-import json
 import statistics
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import allocator
 import pipeline
 import tensor_parallel
 import torch
@@ -103,34 +100,16 @@ def _run(job: _Job, mesh: amonarch.DeviceMesh, steps: int, read: Callable[[], T]
     return readings[0], readings[1]
 
 
-@amonarch.remote
-def _watch_allocator() -> None:
-    # Without this flag the allocator's total misses what other threads do, such as gloo's frees.
-    c10 = ctypes.CDLL(next(map(str, Path(torch.__file__).parent.glob("lib/libc10.*"))))
-    ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
-    torch.benchmark_profile = torch.profiler.profile(profile_memory=True)
-    torch.benchmark_profile.start()
-
-
-@amonarch.remote
-def _allocators_peak() -> int:
-    torch.benchmark_profile.stop()
-    with tempfile.NamedTemporaryFile(suffix=".json") as file:
-        torch.benchmark_profile.export_chrome_trace(file.name)
-        events = json.loads(Path(file.name).read_bytes())["traceEvents"]
-    return max(e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]")
-
-
 def _memory(job: _Job) -> dict[str, float]:
     """Of the rank on which the simulator is furthest from torch's allocator."""
     sim = amonarch.Simulator(job.dims, hardware=amonarch.Hardware(), device="cpu", placeholder=0)
     ranks = _run(job, sim.mesh, 2, sim.report)[1].ranks
     with amonarch.local_mesh(job.dims, device="cpu", threads=1) as mesh:
         with mesh.activate():
-            _watch_allocator.call_on_all_and_fetch().result()
+            allocator.watch.call_on_all_and_fetch().result()
         _run(job, mesh, 2, lambda: None)
         with mesh.activate():
-            peaks = _allocators_peak.call_on_all_and_fetch().result()
+            peaks = allocator.peak.call_on_all_and_fetch().result()
     pairs = [(rank.peak_memory, peak) for rank, peak in zip(ranks, peaks, strict=True)]
     simulated, real = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
     return {"simulated_mib": simulated / 2**20, "real_mib": real / 2**20}
