@@ -11,11 +11,12 @@ from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.torch_private import bump_versions, pytree
+from amonarch.protocol.torch_private import bump_versions
+from amonarch.tensors import trees
 from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, meta_of, place_of, wrap
-from amonarch.tensors.trees import flatten, leaf_names
+from amonarch.tensors.selections import LEAVES, Selection, flatten, leaf_names
 
 T = TypeVar("T")
 
@@ -52,14 +53,15 @@ def reduce(
             f"grad={grad!r} does not fit; use 'adjoint', or 'identity' for a plain sum"
         )
     leaves, layouts, rebuild = flatten(tree)
-    targets = None if out is None else leaves if out is tree else _flatten_like(out, tree, leaves)
     check_tensors(leaves, "reduce()")
+    if any(layout != place_of(leaf).layout for leaf, layout in zip(leaves, layouts, strict=True)):
+        raise UsageError("a slice of a mesh cannot be reduced; send it with to_mesh() first")
+    targets = None if out is None else leaves
+    if out is not None and out is not tree:
+        leaves, targets = _pair_up(tree, out)
     groups: dict[Place, list[int]] = {}
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Handle) and layouts[position] != place_of(leaf).layout:
-            raise UsageError("a slice of a mesh cannot be reduced; send it with to_mesh() first")
-        if isinstance(leaf, Handle):
-            groups.setdefault(place_of(leaf), []).append(position)
+        groups.setdefault(place_of(leaf), []).append(position)
     work = []
     for place, positions in groups.items():
         form = _Form(place.layout.dims(dims), reduction, bool(scatter), grad)
@@ -101,12 +103,13 @@ def present(function: Callable[[list[Any]], Sequence[Any]], grads: Sequence[Any]
     return [None if grad is None else next(results) for grad in grads]
 
 
-def _flatten_like(out: Any, tree: Any, sources: list[Any]) -> list[Any]:
-    leaves = flatten(out)[0]
-    if len(leaves) != len(sources) or pytree.tree_structure(out) != pytree.tree_structure(tree):
+def _pair_up(tree: object, out: object) -> tuple[list[Any], list[Any]]:
+    (sources, ours), (targets, theirs) = trees.extract(tree, LEAVES), trees.extract(out, LEAVES)
+    pairs = ours.align(theirs)
+    if pairs is None or any(isinstance(leaf, Selection) for leaf in (*sources, *targets)):
         raise ValueError("`out` must have the same structure as the tensors to reduce")
-    check_tensors(leaves, "reduce(out=)")
-    return leaves
+    check_tensors(targets, "reduce(out=)")
+    return [sources[at] for at, _ in pairs], [targets[at] for _, at in pairs]
 
 
 def _check(

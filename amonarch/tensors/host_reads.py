@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from amonarch.errors import LocalTensor, UsageError
-from amonarch.protocol.torch_private import SUBCLASS_KEY, OpOverload, pytree, schema_of
+from amonarch.protocol.torch_private import SUBCLASS_KEY, OpOverload, schema_of
+from amonarch.tensors import trees
 from amonarch.tensors.fetch import agreed_value
 from amonarch.tensors.place import Handle, local, place_of
 from amonarch.tensors.upload import upload
@@ -30,7 +31,7 @@ def _replace(op: OpOverload, stand_in: StandIn) -> None:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         usual = functools.partial(original.call_boxed, keys)
-        if any(isinstance(leaf, Handle) for leaf in pytree.tree_leaves((args, kwargs))):
+        if trees.find((args, kwargs), Handle):
             return stand_in(usual, *args, **kwargs)
         return usual(*args, **kwargs)
 

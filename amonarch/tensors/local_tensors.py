@@ -11,7 +11,7 @@ import torch
 
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol.metadata import check_plain
-from amonarch.protocol.torch_private import pytree
+from amonarch.tensors import trees
 from amonarch.tensors.arguments import Arguments
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.traits import Traits
@@ -48,7 +48,7 @@ def upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> 
     """Torch's rule for CPU tensors in a CUDA op: scalars and indices go by value."""
     bound = dict(zip(traits.names, args, strict=False)) | kwargs
     for name, value in bound.items():
-        for leaf in pytree.tree_leaves(value):
+        for leaf in value if isinstance(value, list | tuple) else (value,):
             _check_by_value(traits, name, leaf)
 
     place = place_of(neighbour)
@@ -58,7 +58,7 @@ def upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> 
             return tensor
         return upload(place, tensor, "cpu" if tensor.is_cpu else place.mesh.device.type)
 
-    return pytree.tree_map_only(torch.Tensor, send, (args, kwargs))  # type: ignore[no-any-return]
+    return trees.replace((args, kwargs), torch.Tensor, send)
 
 
 def _check_by_value(traits: Traits, name: str, value: Any) -> None:

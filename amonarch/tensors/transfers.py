@@ -16,7 +16,7 @@ from amonarch.tensors.collectives import check_tensors, present, reduce
 from amonarch.tensors.fetch import ready
 from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
 from amonarch.tensors.place import Handle, Place, meta_of, place_of, wrap
-from amonarch.tensors.trees import Selection, Tree, flatten, leaf_names
+from amonarch.tensors.selections import Selection, Tree, flatten, leaf_names
 
 if TYPE_CHECKING:
     from amonarch.tensors.mesh import DeviceMesh

@@ -1,93 +1,360 @@
-"""Pytrees of handles, some of which may be narrowed to a slice of their mesh."""
+"""The one walker of trees: it finds the leaves in Python values, and makes copies with others.
+
+A tree is any nesting of containers, dataclasses and other Python objects. It may share parts or
+contain itself, and a copy then does too. Objects are read and made without running their classes'
+code, so a copy has all that the original had, whatever its `__init__` or `__getstate__` would do.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic
+import graphlib
+import types
+from collections import OrderedDict, UserList, defaultdict, deque
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import numpy
-import torch
-from typing_extensions import TypeVar
+from torch import nn
 
-from amonarch.protocol.geometry import Layout
-from amonarch.protocol.objects import fill, lift
-from amonarch.protocol.torch_private import pytree
-from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of
+T = TypeVar("T")
+Leaf = TypeVar("Leaf")
 
-Tree = TypeVar("Tree", covariant=True, default=Any)
+Kinds = type[Leaf] | tuple[type[Leaf], ...]
 
-Rebuild = Callable[[Sequence[Any]], Any]
 
-_LEAVES = (
-    torch.Tensor,
-    torch.Size,
-    OpaqueHandle,
-    int,
-    float,
-    str,
-    bytes,
-    type(None),
-    numpy.ndarray,
+def find(
+    tree: object, kinds: Kinds[Leaf], *, closed: Kinds[object] = (), objects: bool = True
+) -> list[Leaf]:
+    """The instances of `kinds` in a tree, each once, from left to right.
+
+    Neither they nor instances of `closed` are looked into. Without `objects`, only containers,
+    dataclasses and namespaces are.
+    """
+    walk = _Walk(tree, kinds, closed, objects)
+    return [walk.values[at] for at in walk.holes]
+
+
+def extract(
+    tree: object, kinds: Kinds[Leaf], *, closed: Kinds[object] = (), objects: bool = True
+) -> tuple[list[Leaf], Skeleton]:
+    """What `find` gives, and the rest of the tree as it is now."""
+    walk = _Walk(tree, kinds, closed, objects)
+    if bystanders := walk.bystanders():
+        walk = _Walk(tree, kinds, closed, objects, bystanders)
+    return [walk.values[at] for at in walk.holes], Skeleton(walk)
+
+
+def replace(tree: T, kinds: Kinds[Leaf], function: Callable[[Leaf], object]) -> T:
+    """A copy of the tree with `function` applied to each leaf, once."""
+    leaves, skeleton = extract(tree, kinds)
+    copy: T = skeleton.fill([function(leaf) for leaf in leaves])
+    return copy
+
+
+def refuse_iterators(tree: object, skeleton: Skeleton) -> None:
+    """Nobody can see the leaves in a generator without using it up."""
+    if any(hasattr(kind, "__next__") for kind in set(map(type, skeleton.constants))):
+        for iterator in find(tree, Iterator, objects=False):  # type: ignore[type-abstract]
+            raise TypeError(f"a {type(iterator).__name__} can be read only once; pass a list")
+
+
+class Skeleton:
+    """A tree without its leaves, which it does not keep alive.
+
+    `constants` has the values that are neither leaves nor copied, keys included, with `None` in
+    the other places. Two trees with equal `structure()` and `constants` differ in leaves alone.
+    """
+
+    def __init__(self, walk: _Walk) -> None:
+        self._holes = walk.holes
+        self._nodes = _in_building_order(walk.nodes) if walk.shares else walk.nodes
+        self.constants = list(walk.values)
+        for at in walk.holes:
+            self.constants[at] = None
+        for node in walk.nodes:
+            self.constants[node.at] = None
+
+    def structure(self) -> Hashable:
+        nodes = [(node.anatomy.kind, node.names, *node.children) for node in self._nodes]
+        return *self._holes, *nodes
+
+    def fill(self, leaves: Sequence[object]) -> Any:
+        """A new tree. Containers, modules and what held a leaf are copies; the rest is shared."""
+        values = list(self.constants)
+        for at, leaf in zip(self._holes, leaves, strict=True):
+            values[at] = leaf
+        for at, anatomy, _, _ in self._nodes:
+            if anatomy.native.empty is not None:
+                values[at] = anatomy.native.empty(anatomy.kind)
+        for at, anatomy, names, children in self._nodes:
+            values[at] = anatomy.build(values[at], names, [values[child] for child in children])
+        return values[0]
+
+    def align(self, other: Skeleton) -> list[tuple[int, int]] | None:
+        """The numbers of the leaves that are in the same places, or `None` if the trees differ."""
+        our_holes, their_holes = ({at: n for n, at in enumerate(s._holes)} for s in (self, other))
+        our_nodes, their_nodes = ({node.at: node for node in s._nodes} for s in (self, other))
+        pairs, unvisited, seen = [], [(0, 0)], set()
+        while unvisited:
+            a, b = pair = unvisited.pop()
+            if pair in seen:
+                continue
+            seen.add(pair)
+            if a in our_holes and b in their_holes:
+                pairs.append((our_holes[a], their_holes[b]))
+            elif a in our_nodes and b in their_nodes:
+                if self._outline(our_nodes[a]) != other._outline(their_nodes[b]):
+                    return None
+                unvisited += zip(our_nodes[a].children, their_nodes[b].children, strict=True)
+            elif a in our_holes or a in our_nodes or b in their_holes or b in their_nodes:
+                return None
+        return sorted(pairs)
+
+    def _outline(self, node: _Node) -> object:
+        items = node.children[: len(node.children) - len(node.names)]
+        keys = items[len(items) % 2 :: 2] if issubclass(node.anatomy.kind, Mapping) else ()
+        return node.anatomy.kind, node.names, len(items), [self.constants[at] for at in keys]
+
+
+class _Node(NamedTuple):
+    """A value that was opened. Its children are its items, and then its attributes `names`."""
+
+    at: int
+    anatomy: _Anatomy
+    names: tuple[Any, ...]
+    children: list[int]
+
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+class _Walk:
+    """Numbers the values of a tree. `holes` are the leaves' numbers; `nodes` has children first."""
+
+    def __init__(
+        self,
+        tree: object,
+        kinds: Kinds[object],
+        closed: Kinds[object],
+        objects: bool,
+        skipped: Container[int] = (),
+    ) -> None:
+        self.values: list[Any] = []
+        self.holes: list[int] = []
+        self.nodes: list[_Node] = []
+        self.shares = False
+        values, numbers = self.values, dict[int, int]()
+        unfinished: list[tuple[Iterator[object], list[int], _Node]] = []
+        rest: Iterator[object] = iter((tree,))
+        siblings: list[int] = []
+        while True:
+            for value in rest:
+                at, kind = len(values), type(value)
+                if kind not in _ATOMS and (first := numbers.setdefault(id(value), at)) != at:
+                    siblings.append(first)
+                    self.shares = True
+                    continue
+                siblings.append(at)
+                values.append(value)
+                if issubclass(kind, kinds):
+                    self.holes.append(at)
+                elif kind not in _ATOMS and (anatomy := _anatomy_of(kind)) is not None:
+                    if issubclass(kind, closed) or id(value) in skipped:
+                        continue
+                    if objects or anatomy.is_container:
+                        names, children = anatomy.open(value)
+                        node = _Node(at, anatomy, names, [])
+                        unfinished.append((rest, siblings, node))
+                        rest, siblings = iter(children), node.children
+                        break
+            else:
+                if not unfinished:
+                    return
+                rest, siblings, node = unfinished.pop()
+                self.nodes.append(node)
+
+    def bystanders(self) -> set[int]:
+        """The ids of the objects that need no copy, as no leaf can be reached from them."""
+        idle = {node.at for node in self.nodes if not node.anatomy.always_copied}
+        if not idle:
+            return idle
+        parents = defaultdict(list)
+        for node in self.nodes:
+            for child in node.children:
+                parents[child].append(node.at)
+        holders = list(self.holes)
+        for at in holders:
+            holders += parents.pop(at, ())
+        return {id(self.values[at]) for at in idle.difference(holders)}
+
+
+def _in_building_order(nodes: list[_Node]) -> list[_Node]:
+    """In a cycle, a node may come before a tuple that it holds, which has no empty form."""
+    unmade = {node.at for node in nodes if node.anatomy.native.empty is None}
+    ordered, late, needs = [], {}, {}
+    for node in nodes:
+        if missing := unmade.intersection(node.children):
+            late[node.at], needs[node.at] = node, missing
+        else:
+            ordered.append(node)
+            unmade.discard(node.at)
+    if late:
+        order = graphlib.TopologicalSorter(needs).static_order()
+        ordered += [late[at] for at in order if at in late]
+    return ordered
+
+
+class _Native(NamedTuple):
+    """How to read and write the items of a built-in type, and so of its subclasses.
+
+    `write` fills what `empty` made. For an immutable type, it takes the class and makes the value.
+    """
+
+    read: Callable[[Any], list[Any]]
+    write: Callable[[Any, list[Any]], Any]
+    empty: Callable[[Any], Any] | None = None
+
+
+def _read_mapping(base: Any, mapping: Any) -> list[Any]:
+    return [part for item in base.items(mapping) for part in item]
+
+
+def _write_mapping(base: Any, mapping: Any, items: list[Any]) -> None:
+    for at in range(0, len(items), 2):
+        base.__setitem__(mapping, items[at], items[at + 1])
+
+
+def _write_defaultdict(mapping: Any, items: list[Any]) -> None:
+    defaultdict.__init__(mapping, items[0])
+    _write_mapping(dict, mapping, items[1:])
+
+
+def _as_dict(items: list[Any]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _mapping(base: Any) -> _Native:
+    read, write = functools.partial(_read_mapping, base), functools.partial(_write_mapping, base)
+    return _Native(read, write, base.__new__)
+
+
+_NATIVES: dict[type, _Native] = {
+    tuple: _Native(lambda value: [*tuple.__iter__(value)], tuple.__new__),
+    frozenset: _Native(lambda value: [*frozenset.__iter__(value)], frozenset.__new__),
+    list: _Native(list.copy, list.extend, list.__new__),
+    set: _Native(lambda value: [*set.__iter__(value)], set.update, set.__new__),
+    dict: _mapping(dict),
+    OrderedDict: _mapping(OrderedDict),
+    defaultdict: _Native(
+        lambda value: [value.default_factory, *_read_mapping(dict, value)],
+        _write_defaultdict,
+        defaultdict.__new__,
+    ),
+    deque: _Native(
+        lambda value: [value.maxlen, *deque.__iter__(value)],
+        lambda value, items: deque.__init__(value, items[1:], items[0]),
+        deque.__new__,
+    ),
+    types.MappingProxyType: _Native(
+        functools.partial(_read_mapping, types.MappingProxyType),
+        lambda kind, items: kind(_as_dict(items)),
+    ),
+    # A view has no life without its dict, so its copy is a list.
+    **{
+        type(view): _Native(list, lambda _, items: items)
+        for mapping in (dict[int, int](), OrderedDict[int, int]())
+        for view in (mapping.values(), mapping.items())
+    },
+}
+_STRUCT_SEQUENCE = _Native(list, lambda kind, items: kind(items))  # such as `torch.max` returns
+_OBJECTS: dict[type, _Native] = {
+    object: _Native(lambda _: [], lambda *_: None, object.__new__),
+    types.SimpleNamespace: _Native(lambda _: [], lambda *_: None, types.SimpleNamespace.__new__),
+    types.MethodType: _Native(
+        lambda method: [method.__func__, method.__self__], lambda kind, items: kind(*items)
+    ),
+    functools.partial: _Native(
+        lambda call: [call.func, len(call.args), *call.args, *_read_mapping(dict, call.keywords)],
+        lambda kind, items: functools.partial.__new__(
+            kind, items[0], *items[2 : 2 + items[1]], **_as_dict(items[2 + items[1] :])
+        ),
+    ),
+}
+
+# Their objects are parts of the running process. A copy would be of no use, and all is reachable.
+_MACHINERY = frozenset(
+    {"amonarch", "asyncio", "concurrent", "enum", "logging", "multiprocessing", "queue"}
+    | {"threading", "trio", "weakref"}
 )
 
 
-class Selection(Generic[Tree]):
-    """A tree whose handles count on `coords` of their meshes alone."""
+class _Anatomy:
+    """Where the instances of one class keep other values: as items, in slots and in `__dict__`."""
 
-    def __init__(self, tree: Tree, coords: Mapping[str, int | slice]) -> None:
-        self._tree = tree
-        self._coords = coords
-
-
-def flatten(tree: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
-    """The leaves, the ranks that count for each handle, and the way back to a tree."""
-    if isinstance(tree, AnyHandle):
-        return [tree], [place_of(tree).layout], _only
-    if isinstance(tree, Selection):
-        leaves, layouts, rebuild = flatten(tree._tree)
-        sliced = {layout: layout.slice(tree._coords) for layout in set(layouts) if layout}
-        return leaves, [sliced[layout] if layout else None for layout in layouts], rebuild
-    leaves, spec = pytree.tree_flatten(tree, lambda node: type(node) is torch.Size)
-    if spec.is_leaf() and not isinstance(tree, _LEAVES):
-        return _flatten_object(tree)
-    if all(isinstance(leaf, _LEAVES) for leaf in leaves):
-        layouts = [
-            place_of(leaf).layout if isinstance(leaf, AnyHandle) else None for leaf in leaves
+    def __init__(self, kind: type, native: _Native, is_collection: bool) -> None:
+        self.kind = kind
+        self.native = native
+        self.always_copied = is_collection or issubclass(kind, nn.Module)
+        self.is_container = (
+            is_collection
+            or dataclasses.is_dataclass(kind)
+            or issubclass(kind, Mapping | UserList | types.SimpleNamespace)
+        )
+        self._has_dict = bool(kind.__dictoffset__)
+        self._slots = [
+            member
+            for base in kind.__mro__
+            if "__slots__" in vars(base)
+            for member in vars(base).values()
+            if isinstance(member, types.MemberDescriptorType)
         ]
-        return leaves, layouts, lambda values: pytree.tree_unflatten(values, spec)
-    parts = [flatten(leaf) for leaf in leaves]
-    shapes = [(len(part[0]), part[2]) for part in parts]
 
-    def rebuild_parts(values: Sequence[Any]) -> Any:
-        rest = iter(values)
-        subtrees = [build(list(itertools.islice(rest, count))) for count, build in shapes]
-        return pytree.tree_unflatten(subtrees, spec)
+    def open(self, value: object) -> tuple[tuple[Any, ...], list[Any]]:
+        children = self.native.read(value)
+        if not (self._has_dict or self._slots):
+            return (), children
+        attributes = object.__getattribute__(value, "__dict__") if self._has_dict else {}
+        # Some dicts are their own `__dict__`, so that their keys are attributes.
+        found: dict[Any, Any] = {_OWN_DICT: value} if attributes is value else dict(attributes)
+        for slot in self._slots:
+            try:
+                found[slot] = slot.__get__(value)
+            except AttributeError:
+                continue
+        return tuple(found), [*children, *found.values()]
 
-    return (
-        [leaf for part in parts for leaf in part[0]],
-        [layout for part in parts for layout in part[1]],
-        rebuild_parts,
-    )
+    def build(self, value: Any, names: tuple[Any, ...], children: list[Any]) -> Any:
+        count = len(children) - len(names)
+        if self.native.empty is None:
+            value = self.native.write(self.kind, children[:count])
+        else:
+            self.native.write(value, children[:count])
+        for name, child in zip(names, children[count:], strict=True):
+            if name is _OWN_DICT:
+                object.__setattr__(value, "__dict__", child)
+            elif isinstance(name, types.MemberDescriptorType):
+                name.__set__(value, child)
+            else:
+                object.__getattribute__(value, "__dict__")[name] = child
+        return value
 
 
-def _flatten_object(value: Any) -> tuple[list[Any], list[Layout | None], Rebuild]:
-    """Any other object may hold handles too. It is rebuilt as a copy."""
-    if isinstance(value, Iterator):
-        raise TypeError(f"a {type(value).__name__} can be read only once; pass a list")
-    with contextlib.suppress(Exception):
-        skeleton, handles = lift(value, (Handle, OpaqueHandle))
-        if handles:
-            layouts: list[Layout | None] = [place_of(handle).layout for handle in handles]
-            return handles, layouts, functools.partial(fill, skeleton)
-    return [value], [None], _only
+_OWN_DICT = object()
 
 
-def _only(values: Sequence[Any]) -> Any:
-    return values[0]
-
-
-def leaf_names(positions: Sequence[int], count: int) -> list[str]:
-    return ["the tensor"] if count == 1 else [f"leaf {position}" for position in positions]
+@functools.lru_cache(maxsize=1024)
+def _anatomy_of(kind: type) -> _Anatomy | None:
+    """`None` for a class whose instances are never opened."""
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    if packages & _MACHINERY and not issubclass(kind, nn.Module):
+        return None
+    for base in kind.__mro__:
+        if base in _NATIVES:
+            return _Anatomy(kind, _NATIVES[base], True)
+        if base in _OBJECTS:
+            return _Anatomy(kind, _OBJECTS[base], False)
+        if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+            break  # written in C, with state that we cannot see
+    is_struct = issubclass(kind, tuple) and hasattr(kind, "n_sequence_fields")
+    return _Anatomy(kind, _STRUCT_SEQUENCE, False) if is_struct else None
