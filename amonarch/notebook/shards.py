@@ -16,7 +16,7 @@ from amonarch.notebook.statistics import Shard, measure
 from amonarch.protocol.geometry import coords_text
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.remote import remote
-from amonarch.tensors.trees import Selection, flatten
+from amonarch.tensors.selections import Selection, flatten
 
 _DRAWN = 32
 _COLUMNS = 4

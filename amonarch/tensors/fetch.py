@@ -18,7 +18,7 @@ from amonarch.tensors import scope
 from amonarch.tensors.capture import Step, refuse_read
 from amonarch.tensors.issue import check_access, submit
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, local, place_of
-from amonarch.tensors.trees import Rebuild, Selection, flatten, leaf_names
+from amonarch.tensors.selections import Rebuild, Selection, flatten, leaf_names
 
 T = TypeVar("T")
 
