@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from amonarch.controller.failures import Failures, Losses, error_for
-from amonarch.controller.future import BLOCKED_POLL, Future, is_awaited, settle
+from amonarch.controller.future import BLOCKED_POLL, Future, combine, is_awaited, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
 from amonarch.controller.observer import Observer, Tracer
@@ -74,6 +74,10 @@ class Controller:
         self.closed: str | None = None
         self.observer = Observer()
         self.tracer: Tracer | None = None
+        #: Work that even an exception must not cut short. Given how many seconds it may stall, each
+        #: gives a future that settles, without an error, when it is done or given up.
+        self.obligations: set[Callable[[float], Future[None]]] = set()
+        self.stall_after = 60.0
         self._ended = False
         self._held_back = 0
         self._lock = threading.RLock()
@@ -350,6 +354,11 @@ class Controller:
         """Raises if one of `ranks` has lost the worker that `ref` was made on."""
         if failure := self._losses.of(ref.id, ranks):
             raise self._error_for(failure)
+
+    def meet_obligations(self) -> Future[None]:
+        """To be waited for before the workers are stopped without finishing their queues."""
+        owed = [] if self._ended else list(self.obligations)
+        return combine([meet(self.stall_after) for meet in owed], lambda _: None)
 
     def refuse_more(self, why: str) -> None:
         """Sends what is pending, and makes later use raise `MeshClosed`."""

@@ -68,6 +68,7 @@ class Shell:
         self._launcher = launcher
         self._lost_after = lost_after
         self._stall_after = max(stall_after, 1.0)  # heartbeats are a quarter of a second apart
+        self.controller.stall_after = self._stall_after
         self._start_timeout = start_timeout
         self._peers: list[_Peer] = []
         #: Those that the launcher knows of. It hears of a replacement a moment later.
@@ -344,8 +345,13 @@ def close_at_exit() -> None:
         try:
             if hasattr(sys, "ps1"):  # where `last_value` is only the last mistake that was typed
                 _close_at_a_prompt(shell)
+            elif hasattr(sys, "last_value"):
+                try:
+                    shell.controller.meet_obligations().result()
+                finally:
+                    shell.stop(drain=False).result()
             else:
-                shell.stop(drain=not hasattr(sys, "last_value")).result()
+                shell.stop(drain=True).result()
         except AmonarchError:
             traceback.print_exc()
             failed = True

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import anyio
 import torch
 
 from amonarch.controller.controller import Controller
@@ -239,6 +240,8 @@ class DeviceMesh:
         try:
             if raised is None:
                 self.close().result()
+            else:
+                self._world.controller.meet_obligations().result()
         finally:
             self._stop(drain=False).result()
 
@@ -249,6 +252,9 @@ class DeviceMesh:
         try:
             if raised is None:
                 await self.close()
+            elif not (met := self._world.controller.meet_obligations()).done():
+                with anyio.CancelScope(shield=True):  # a second Ctrl-C still gets through
+                    await met
         finally:
             # Not awaited: a cancelled task could not wait, and this takes milliseconds.
             self._stop(drain=False).result()
