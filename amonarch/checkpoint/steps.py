@@ -22,7 +22,6 @@ from amonarch.tensors.collectives import reduce
 from amonarch.tensors.issue import submit
 from amonarch.tensors.mesh import DeviceMesh
 from amonarch.tensors.place import Handle, Place, place_of
-from amonarch.tensors.traits import traits_of
 from amonarch.tensors.transfers import move
 
 T = TypeVar("T")
@@ -57,11 +56,11 @@ def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: 
     """Calls `step`, which returns a list of tensors, on every rank of `place`."""
     name = f"checkpoint {step.__name__.strip('_')}"
     arguments, handles = pickled(name, (args, {}))
-    # As an op that is not random. A remote function would draw a seed, and then a run that saves
-    # would part ways with one that does not.
-    traits = traits_of(torch.ops.aten.clone.default)
     function, names = pickled(name, step)[0], ["a tensor"] * len(handles)
-    call = Invocation(place, name, function, arguments, handles, names, op=traits)
+    # If it drew a seed, a run that saves would part ways with one that does not.
+    call = Invocation(
+        place, name, function, arguments, handles, names, is_users=False, random=False
+    )
     skeleton, _ = lift([_Result() for _ in results], (_Result,))
     made: list[Any] = call.promised(Promise(skeleton, tuple(map(Output, results))))
     return made

@@ -41,7 +41,6 @@ from amonarch.tensors.issue import check_access, forget_constant, submit, tracks
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
 from amonarch.tensors.process_groups import GroupHandle, ProcessGroup
 from amonarch.tensors.rng import draw_seed
-from amonarch.tensors.traits import Traits
 
 _DEFINED_FUNCTIONS = 256
 _DEFINED_BYTES = 16 << 20
@@ -110,7 +109,9 @@ class Invocation:
         handles: Sequence[AnyHandle],
         names: Sequence[str],
         writes: Collection[int] = (),
-        op: Traits | None = None,
+        *,
+        is_users: bool = True,
+        random: bool = True,
     ) -> None:
         self.place = place
         self.name = name
@@ -120,9 +121,9 @@ class Invocation:
         self.names = names
         self.writes = set(writes)
         self.cost: float | Rehearsal | None = None
-        # For an op, autograd and autocast have done their work already.
-        self.is_users = op is None
-        self._random = op is None or op.random
+        # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
+        self.is_users = is_users
+        self._random = random
 
     def promised(self, promise: Promise) -> Any:
         """Handles at once; or if the promise has none, a future of its value."""

@@ -137,6 +137,14 @@ def place_of(handle: AnyHandle) -> Place:
     return place
 
 
+def place_on(mesh: DeviceMesh, stream: str) -> Place:
+    return mesh._place(stream)
+
+
+def ref_of(handle: AnyHandle) -> Ref:
+    return handle._ref
+
+
 def meta_of(handle: Handle) -> Meta:
     meta: Meta = handle._ref.signature.meta
     return meta

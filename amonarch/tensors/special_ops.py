@@ -102,7 +102,8 @@ def round_trip(
         slots,
         [names[id(slot)] for slot in slots],
         [at for at, slot in enumerate(slots) if id(slot) in written],
-        op=traits,
+        is_users=False,
+        random=traits.random,
     )
     returned = invocation.learned().result()
     if not traits.writes or not traits.aliases:
