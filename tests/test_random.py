@@ -84,3 +84,18 @@ def test_checkpoint_around_dropout(pair, reentrant, vary):
     plain = gradient(block)
     assert_same(gradient(lambda x: checkpoint(block, x, use_reentrant=reentrant)), plain)
     assert torch.equal(*plain) != vary
+
+
+def test_seeds_that_agree_in_their_low_32_bits_give_different_numbers(one):
+    seeds = torch.empty(1000, dtype=torch.int64).random_(generator=torch.manual_seed(731))
+    values, counts = (seeds % 2**32).unique(return_counts=True)
+    twins = (seeds % 2**32 == values[counts > 1]).nonzero().flatten().tolist()
+    function = amonarch.remote(lambda: torch.rand(8), propagate=lambda: torch.empty(8))
+    for drawn in (lambda: torch.rand(8), function, amonarch.compile(lambda: torch.rand(8))):
+        results = []
+        for position in twins:
+            torch.empty(position, dtype=torch.int64).random_(generator=torch.manual_seed(731))
+            with one.activate():
+                results.append(drawn())
+        first, second = amonarch.inspect(results)
+        assert not torch.equal(first, second)

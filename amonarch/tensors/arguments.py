@@ -9,6 +9,7 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
+from amonarch.protocol.settings import current_settings
 from amonarch.tensors.place import Handle
 from amonarch.tensors.traits import Traits
 
@@ -29,7 +30,7 @@ class Arguments:
         self.scalars: list[Any] = []
         self.generator: torch.Generator | None = None
         self.foreign = False
-        self.key: list[Any] = [traits, torch.get_default_dtype()]
+        self.key: list[Any] = [traits, current_settings()]
         self._scan(args, traits.varies_at)
         if kwargs:
             self.key += kwargs

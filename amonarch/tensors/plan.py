@@ -12,6 +12,7 @@ from amonarch.controller.refs import Ref
 from amonarch.controller.sites import caller
 from amonarch.protocol.commands import OpSpec, Output, fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.settings import DEFAULT_DTYPE, current_settings
 from amonarch.protocol.torch_private import InferenceGuard, NoFunctionHooks, bump_versions
 from amonarch.tensors import scope
 from amonarch.tensors.arguments import Template
@@ -61,7 +62,7 @@ class Plan:
             overwrites=template.positions(traits.overwrites),
             unchecked=traits.unchecked,
             random=self.random,
-            default_dtype=_default_dtype_if_used(metas, template, outputs),
+            settings=current_settings().only(_settings_used(traits, metas, template, outputs)),
             source=source_of(traits.op),
         )
         single = self.outputs[0] if self.structure is None and self.outputs else None
@@ -197,13 +198,13 @@ def _nest(structure: Any, flat: Iterator[Any]) -> Any:
     return next(flat) if structure is None else [_nest(part, flat) for part in structure]
 
 
-def _default_dtype_if_used(
-    metas: Sequence[Meta], template: Template, outputs: Sequence[Output | None]
-) -> torch.dtype | None:
+def _settings_used(
+    traits: Traits, metas: Sequence[Meta], template: Template, outputs: Sequence[Output | None]
+) -> frozenset[str]:
     def inexact(meta: Meta) -> bool:
         return meta.dtype.is_floating_point or meta.dtype.is_complex
 
     if any(map(inexact, metas)) or template.kwargs.get("dtype") is not None:
-        return None
+        return traits.settings
     used = template.scalars or any(inexact(output.meta) for output in outputs if output)
-    return torch.get_default_dtype() if used else None
+    return traits.settings | {DEFAULT_DTYPE} if used else traits.settings

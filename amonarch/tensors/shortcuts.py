@@ -14,6 +14,7 @@ import torch
 
 from amonarch.controller.refs import Ref
 from amonarch.controller.sites import caller
+from amonarch.protocol.settings import current_settings
 from amonarch.protocol.torch_private import (
     NoSubclassHooks,
     any_autocast,
@@ -54,7 +55,7 @@ def may_have_shortcuts(function: Any) -> bool:
 
 def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
     """The call's result, or `None` if it must go the long way."""
-    key, handles, floats = [function], [], []
+    key, handles, floats = [function, current_settings()], [], []
     if kwargs:
         key += kwargs
     for value in (*args, *kwargs.values()) if kwargs else args:
@@ -150,7 +151,7 @@ def _learn(
 
 
 def _is_plain(plan: Plan, function: Any) -> bool:
-    if plan.traits.name != _op_name(function) or plan.random or plan.spec.default_dtype:
+    if plan.traits.name != _op_name(function) or plan.random:
         return False
     if plan.only_result is not None:
         return not plan.writes and not plan.only_result.flagged

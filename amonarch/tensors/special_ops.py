@@ -103,6 +103,7 @@ def round_trip(
         [names[id(slot)] for slot in slots],
         [at for at, slot in enumerate(slots) if id(slot) in written],
         is_users=False,
+        settings=traits.settings,
         random=traits.random,
     )
     returned = invocation.learned().result()

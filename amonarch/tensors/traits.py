@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from amonarch.protocol.settings import ATTENTION, DEFAULT_DTYPE, DETERMINISM, FLUSH_DENORMAL, NAMES
 from amonarch.protocol.torch_private import OpOverload, is_composite, schema_of
 
 # These return views, or write, without saying so.
@@ -69,6 +71,10 @@ _BY_VALUE = {
     **dict.fromkeys(("_foreach_addcdiv", "_foreach_addcdiv_"), ("scalars",)),
 }
 
+# No backend's switch has a say in these, nor in factories, pointwise ops and reductions.
+_PLAIN_KERNELS = {*_OVERWRITERS, "_to_copy", "cat", "stack", "clone"}
+_PLAIN_TAGS = {"pointwise", "reduction"}
+
 _VARYING_TYPES = {
     *("Tensor", "number", "float", "complex", "List[number]"),
     *("Optional[Tensor]", "Optional[number]", "Optional[float]"),
@@ -122,6 +128,29 @@ class Traits:
         self.aliases = [_aliased_by(result, aliased) for result in schema.returns]
         if name in _SECRET_VIEWS:
             self.aliases = [self.names[0]]
+        #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
+        self.settings = frozenset(self._settings_read(schema))
+
+    def _settings_read(self, schema: Any) -> Iterable[str]:
+        """The fewer they are, the less often a stream has to wait for another."""
+        name = self.name
+        if self.custom:
+            return NAMES
+        if self.aliases and all(self.aliases) and not self.writes:
+            return ()
+        if "empty" in name:
+            return DETERMINISM
+        if (
+            name in _PLAIN_KERNELS
+            or self.takes_only_shape
+            or name.startswith("_foreach")
+            or any(tag.name in _PLAIN_TAGS for tag in self.op.tags)
+            or not any("Tensor" in str(argument.type) for argument in schema.arguments)
+        ):
+            return [FLUSH_DENORMAL]
+        # As a rule, the controller has chosen the attention kernel by now.
+        attends = "attention" in name or "transformer" in name
+        return {*NAMES} - {DEFAULT_DTYPE, *(() if attends else ATTENTION)}
 
     def written(self, bound: dict[str, Any]) -> set[str]:
         if self._writes_statistics and bound.get("training", True):

@@ -24,8 +24,9 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import load_op
 from amonarch.protocol.replies import Failure
+from amonarch.protocol.settings import DEFAULT_DTYPE, NAMES
 from amonarch.protocol.torch_private import OpOverload, storage_key, takes_keyword
-from amonarch.worker import bindings, default_dtype, rng
+from amonarch.worker import bindings, rng, settings
 from amonarch.worker.context import Context
 
 _CHECKED_CALLS = 2
@@ -46,7 +47,7 @@ class Op:
         self._kernel: Callable[..., Any] | None = None
         self._returns: Any = None
         self._needs_checks = spec.random
-        self._kwargs, self._default_dtype = spec.kwargs, spec.default_dtype
+        self._kwargs, self._settings = spec.kwargs, spec.settings
 
     def split(self, command: tuple[Any, ...]) -> tuple[Any, Any, Any]:
         """The refs of the results, the refs of the inputs, and the scalars with the seed."""
@@ -95,29 +96,25 @@ class Op:
         if self._op is None:
             self._op = self._load()
         args, kwargs = fill_arguments((spec.args, self._kwargs), inputs, scalars)
-        if self._default_dtype is not None:
-            default_dtype.switch_to(self._default_dtype)
         if spec.random:
             returned = self._call_seeded(self._op, args, kwargs, inputs, scalars[-1])
         else:
-            returned = self._op(*args, **kwargs)
-        if self._default_dtype is not None:
-            default_dtype.confirm(self._default_dtype)
+            returned = settings.under(self._settings, self._op)(*args, **kwargs)
         results = self._conform(flatten_returns(returned), inputs)
         self.calls += 1
         if self.calls == _CHECKED_CALLS and not self._needs_checks:
             self._returns = structure_of(returned)
-            self._kernel = bindings.fastest(self._op, args, kwargs)
+            self._kernel = settings.under(self._settings, bindings.fastest(self._op, args, kwargs))
         return results
 
     def _load(self) -> OpOverload:
         spec = self.spec
         op = load_op(spec.name, spec.source)
         is_factory = not spec.inputs and spec.source is None and len(self.promised) == 1
-        if spec.default_dtype and is_factory and takes_keyword(op, "dtype"):
+        if DEFAULT_DTYPE in spec.settings.values and is_factory and takes_keyword(op, "dtype"):
             # It then leaves the default alone, which another stream may be using.
             self._kwargs = spec.kwargs | {"dtype": self.promised[0].meta.dtype}
-            self._default_dtype = None
+            self._settings = spec.settings.only({*NAMES} - {DEFAULT_DTYPE})
         return op
 
     def _call_seeded(
@@ -125,16 +122,18 @@ class Op:
     ) -> Any:
         value = rng.seed_for(self._context.rank, seed)
         if self.spec.source is not None:  # a user's code, which may run for long
-            with rng.seeded_function(value, self._context.device.type):
+            seeded = rng.seeded_function(value, self._context.device.type)
+            with settings.for_function(self._settings), seeded:
                 return op(*args, **kwargs)
         device = self.promised[0].meta.device if self.promised else inputs[0].device.type
         overload = rng.with_generator(op)
         if overload is None:
-            with rng.seeded_kernel(value, device):
-                return op(*args, **kwargs)
-        generator = self._context.generator(device).manual_seed(value)
+            return settings.under(self._settings, rng.seeded_kernel(value, device)(op))(
+                *args, **kwargs
+            )
+        generator = rng.reseed(self._context.generator(device), value)
         args, kwargs = rng.pass_generator(overload, args, kwargs, generator)
-        return overload(*args, **kwargs)
+        return settings.under(self._settings, overload)(*args, **kwargs)
 
     def _conform(self, returned: list[Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Where a kernel and its fake disagree, the controller's word holds."""
@@ -199,10 +198,6 @@ class Op:
             line = f"{_targets(self._returns, targets)} = {line}"
             if None in spec.outputs:
                 line += "; del _"
-        if self._default_dtype is not None:
-            dtype = name(self._default_dtype)
-            line = f"{name(default_dtype.switch_to)}({dtype}); {line}"
-            line += f"; {name(default_dtype.confirm)}({dtype})"
         if spec.scalars and torch.Tag.pointwise not in self._op.tags:  # type: ignore[union-attr]
             # A kernel may take another path, with another layout, for another scalar.
             for result, output in zip(results, self.promised, strict=True):
