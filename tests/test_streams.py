@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from support import Gate, assert_same, eventually, fail_on
@@ -137,7 +139,8 @@ def test_failures_cross_a_borrow_both_ways(x):
 async def test_no_stream_changes_the_default_dtype_under_anothers_function(one, tmp_path):
     def in_bfloat16(gate):
         torch.set_default_dtype(torch.bfloat16)
-        gate.wait()
+        with mock.patch("amonarch.worker.settings.PATIENCE", 0):
+            gate.wait()
         return torch.ones(1).dtype
 
     whole = distribute(torch.arange(3), one)

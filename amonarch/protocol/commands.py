@@ -22,6 +22,7 @@ from amonarch.protocol.debugging import Request
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken, Origin, Posted
+from amonarch.protocol.settings import Settings
 
 Refs = tuple[int, ...]
 
@@ -67,7 +68,7 @@ class OpSpec(NamedTuple):
 
     `outputs` follows the op's flattened returns, with `None` for those that get no ref.
     `overwrites` are the `writes` whose old values do not matter. `unchecked` are the outputs whose
-    size only the kernel knows. `default_dtype` is set if the result depends on it. Unpickling
+    size only the kernel knows. `settings` has those that the result depends on. Unpickling
     `source` defines an op that torch does not ship.
     """
 
@@ -81,7 +82,7 @@ class OpSpec(NamedTuple):
     overwrites: tuple[int, ...]
     unchecked: tuple[int, ...]
     random: bool
-    default_dtype: torch.dtype | None
+    settings: Settings
     source: bytes | None
 
 
@@ -181,11 +182,11 @@ class Returns(enum.Enum):
 
 
 class Modes(NamedTuple):
-    """The caller's thread-local torch settings."""
+    """The caller's torch settings."""
 
     grad: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
-    default_dtype: torch.dtype
+    settings: Settings
 
 
 class Rehearsal(NamedTuple):

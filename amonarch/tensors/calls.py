@@ -33,6 +33,7 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
+from amonarch.protocol.settings import DEFAULT_DTYPE, current_settings
 from amonarch.protocol.torch_private import bump_versions
 from amonarch.tensors import reloads
 from amonarch.tensors.capture import Step, open_capture, refuse_read
@@ -112,6 +113,7 @@ class Invocation:
         *,
         is_users: bool = True,
         random: bool = True,
+        settings: Collection[str] = (),
     ) -> None:
         self.place = place
         self.name = name
@@ -124,6 +126,8 @@ class Invocation:
         # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
         self.is_users = is_users
         self._random = random
+        now = current_settings()
+        self._settings = now if is_users else now.only({*settings, DEFAULT_DTYPE})
 
     def promised(self, promise: Promise) -> Any:
         """Handles at once; or if the promise has none, a future of its value."""
@@ -243,7 +247,7 @@ class Invocation:
     def _modes(self) -> Modes:
         enabled = [on for on in DEVICE_TYPES if self.is_users and torch.is_autocast_enabled(on)]
         autocast = tuple((on, torch.get_autocast_dtype(on)) for on in enabled)
-        return Modes(torch.is_grad_enabled(), autocast, torch.get_default_dtype())
+        return Modes(torch.is_grad_enabled(), autocast, self._settings)
 
     def _cut_gradient(self) -> str | None:
         """The name of an argument whose gradient a new tensor would cut."""

@@ -31,6 +31,7 @@ from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol import opaque
 from amonarch.protocol.commands import Output, Promise
 from amonarch.protocol.metadata import Meta, check_plain
+from amonarch.protocol.settings import current_settings
 from amonarch.protocol.torch_private import pytree
 from amonarch.tensors import scope
 from amonarch.tensors.calls import Invocation, pickled
@@ -166,7 +167,7 @@ class Remote(Generic[P, T, Called]):
 
     def _call_cached(self, call: Invocation) -> Any:
         signatures = tuple(handle._ref.signature for handle in call.handles)
-        modes = (torch.get_default_dtype(), torch.is_autocast_enabled(call.place.mesh.device.type))
+        modes = (current_settings(), torch.is_autocast_enabled(call.place.mesh.device.type))
         key = (call.place.mesh, call.arguments, signatures, modes)
         promise = self._promises.get(key)
         if promise is not None:

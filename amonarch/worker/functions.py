@@ -28,7 +28,7 @@ from amonarch.protocol.objects import fill, lift, match, outline
 from amonarch.protocol.op_names import extend_path
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
-from amonarch.worker import default_dtype, rng
+from amonarch.worker import rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.failed_results import failed_results
 from amonarch.worker.hosted_groups import HostedGroup, Hosting, written_by_collective
@@ -183,7 +183,7 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
 @contextlib.contextmanager
 def _modes(modes: Modes) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(default_dtype.for_function(modes.default_dtype))
+        stack.enter_context(settings.for_function(modes.settings))
         stack.enter_context(torch.set_grad_enabled(modes.grad))
         for device, dtype in modes.autocast:
             stack.enter_context(torch.autocast(device, dtype))

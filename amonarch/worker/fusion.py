@@ -11,9 +11,11 @@ import torch
 from amonarch.protocol.commands import fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import find_op
+from amonarch.protocol.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
 from amonarch.protocol.torch_private import compile_graph, usual_dispatch_keys
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.program import Program, Step
+from amonarch.worker.settings import under
 
 _SHORTEST_RUN = 2
 _LONGEST_RUN = 1000
@@ -23,15 +25,17 @@ _UNFUSED = ("aten.as_strided", "aten.view.dtype", "aten.empty", "aten.new_empty"
 def fused_runs(program: Program) -> dict[int, Run]:
     """By the index of each one's first step."""
     runs: dict[int, Run] = {}
-    start, own = 0, set[int]()
+    start, own, settings = 0, set[int](), NO_SETTINGS
     for index in range(len(program.steps) + 1 if program.spec.backend else 0):
         step = program.steps[index] if index < len(program.steps) else None
         pure = step is not None and index not in program.integer_steps and _is_pure(step, own)
-        if not pure or index - start >= _LONGEST_RUN:
+        joined = settings.joined(step.op.spec.settings) if pure and step and step.op else None
+        if joined is None or index - start >= _LONGEST_RUN:
             if sum(map(_computes, program.steps[start:index])) >= _SHORTEST_RUN:
-                runs[start] = Run(program, start, index)
-            start, own = index + 1, set()
+                runs[start] = Run(program, start, index, settings)
+            start, own, settings = index + 1, set(), NO_SETTINGS
         elif step is not None and step.op is not None:
+            settings = joined
             for slot, output in zip(step.results, step.op.promised, strict=True):
                 if output.storage is None or step.reads[output.storage] in own:
                     own.add(slot)
@@ -49,7 +53,7 @@ def _is_pure(step: Step, own: set[int]) -> bool:
     return (
         spec.name.startswith("aten.")
         and not spec.name.startswith(_UNFUSED)
-        and not (spec.random or spec.unchecked or spec.default_dtype)
+        and not (spec.random or spec.unchecked or DEFAULT_DTYPE in spec.settings.values)
         and all(step.reads[position] in own for position in spec.writes)
         and bool(step.results or spec.writes)
         and not any(output.meta.dtype.is_complex for output in step.op.promised)
@@ -68,8 +72,9 @@ class Run:
     ops, so aliasing and strides are what the controller was promised.
     """
 
-    def __init__(self, program: Program, start: int, end: int) -> None:
+    def __init__(self, program: Program, start: int, end: int, settings: Settings) -> None:
         self.end = end
+        self._call = under(settings, self._compute)
         self._steps = steps = program.steps[start:end]
         made = {slot: None for step in steps for slot in step.results}
         dead = {slot for index in range(start, end) for slot in program.deaths[index]}
@@ -90,6 +95,9 @@ class Run:
         self._compiled: Callable[..., Sequence[torch.Tensor]] | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        return self._call(*inputs)
+
+    def _compute(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         if self._compiled is None:
             with usual_dispatch_keys():
                 self._compiled = self._compile(inputs)

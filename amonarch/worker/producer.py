@@ -27,6 +27,7 @@ from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.remains import OwnFrames
 from amonarch.worker.functions import Function
+from amonarch.worker.rng import reseed
 
 #: Marks a payload for pdb; alone, asks for a post-mortem. A pickle never starts with it.
 FOR_DEBUGGER = b"?"
@@ -169,7 +170,7 @@ def main(descriptor: int) -> None:
     threading.Thread(target=pipe._listen, args=[board], name="amonarch-pipe", daemon=True).start()
     ended = Ended()
     try:
-        torch.default_generator.manual_seed(start.seed)
+        reseed(torch.default_generator, start.seed)
         args, kwargs = fill(*start.arguments)
         producing.run(_produce, (Function(start.function).load(), pipe, args, kwargs), {})
     except (_Closed, _NoMore):

@@ -14,6 +14,7 @@ import torch
 from amonarch.controller.task_modes import autocast_state
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.protocol.objects import fill, lift
+from amonarch.protocol.settings import current_settings
 from amonarch.protocol.torch_private import any_autocast, any_requires_grad, pytree
 from amonarch.tensors import scope
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle
@@ -176,5 +177,5 @@ def key_of_call(name: str, arguments: Template) -> Any:
         *(arguments.key(value_key), *tensors),
         *(scope.get_active_mesh(), active.stream, active.variations),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        *(autocast, torch.get_default_dtype()),
+        *(autocast, current_settings()),
     )
