@@ -74,7 +74,7 @@ class _SharedMesh:
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(self.stop)
             if self._mesh._world.controller.closed is None:
-                _finish_work(self._mesh, timeout)
+                finish_work(self._mesh, timeout)
                 self._mesh.debugger.mode = "auto"
                 unless_kept.pop_all()
 
@@ -84,7 +84,8 @@ class _SharedMesh:
             mesh._stop(drain=False).result()
 
 
-def _finish_work(mesh: DeviceMesh, timeout: float) -> None:
+def finish_work(mesh: DeviceMesh, timeout: float) -> None:
+    """Waits for all that was issued, and raises a failure that nothing awaited."""
     controller = mesh._world.controller
     controller.raise_unseen()  # first, since a restart counts as seeing a loss
     mesh.restart().result()

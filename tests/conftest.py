@@ -1,6 +1,7 @@
 """Tests share one mesh of four CPU workers, since each start imports torch again."""
 
 import contextlib
+import functools
 import gc
 import signal
 
@@ -9,6 +10,7 @@ import torch
 from support import cuda_mesh
 
 import amonarch
+from amonarch.testing import finish_work
 
 
 def pytest_addoption(parser):
@@ -23,16 +25,26 @@ def pytest_configure():
 
 @pytest.fixture(scope="session")
 def shared_mesh(pytestconfig):
-    if pytestconfig.getoption("cuda"):
-        with contextlib.suppress(amonarch.RemoteException), cuda_mesh(dp=2, tp=2) as mesh:
-            yield mesh
+    on_cpu = functools.partial(amonarch.local_mesh, device="cpu")
+    with (cuda_mesh if pytestconfig.getoption("cuda") else on_cpu)(dp=2, tp=2) as mesh:
+        yield mesh
+
+
+@pytest.fixture(autouse=True)
+def no_unseen_failures(request):
+    """A failure on the shared mesh that nothing awaited is an error of the test that caused it."""
+    mesh = request.getfixturevalue("shared_mesh") if "shared_mesh" in request.fixturenames else None
+    yield
+    if mesh is None:
         return
-    opening = amonarch.local_mesh(dp=2, tp=2, device="cpu")
-    mesh = opening.__enter__()
-    yield mesh
-    # Tests cause failures on purpose, and need not look at each.
-    with contextlib.suppress(amonarch.RemoteException):
-        mesh.exit()
+    try:
+        finish_work(mesh, timeout=60)
+    except amonarch.AmonarchError as unseen:
+        with contextlib.suppress(amonarch.AmonarchError):  # so that the next test starts clean
+            finish_work(mesh, timeout=60)
+        if not request.node.get_closest_marker("leaves_failures"):
+            unseen.add_note("Await it; or if it is left on purpose, mark the test leaves_failures.")
+            raise
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ from amonarch.tensors import transfers
 
 KEPT = sorted((Path(__file__).parent / "random_programs" / "kept").glob("*.txt"))
 
+pytestmark = pytest.mark.leaves_failures  # the model says which of them a program must see
+
 
 @pytest.fixture(scope="module")
 def checker(shared_mesh):
