@@ -143,7 +143,8 @@ class RemoteException(AmonarchError):
         return super().__new__(cls)
 
     def __init__(self, text: str, rank: int, exception: BaseException) -> None:
-        self.args = exception.args
+        with contextlib.suppress(Exception):
+            self.args = exception.args
         self._text = text
         self.rank = rank
         self.exception = exception
@@ -175,4 +176,12 @@ class RemoteException(AmonarchError):
 @functools.lru_cache(maxsize=256)
 def _also(original: Any) -> Any:
     """A class that is both a `RemoteException` and `original`."""
-    return type("RemoteException", (RemoteException, original), {"__module__": __name__})
+    # The original may be frozen, or have read-only properties under the names that we set.
+    namespace = {
+        "__module__": __name__,
+        "__setattr__": BaseException.__setattr__,
+        "__delattr__": BaseException.__delattr__,
+        "args": BaseException.args,
+        **dict.fromkeys(("rank", "exception", "_text")),
+    }
+    return type("RemoteException", (RemoteException, original), namespace)

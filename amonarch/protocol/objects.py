@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import linecache
 import marshal
 import pickle
+import pkgutil
+import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,6 +21,9 @@ import numpy
 import torch
 
 from amonarch.protocol import opaque
+
+_COMPILED_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_COMPARED_AT_ONCE = 1 << 18
 
 
 class Slot(NamedTuple):
@@ -60,12 +67,57 @@ class _Lifter(cloudpickle.Pickler):
             return _slot, (len(self.lifted) - 1,)
         if isinstance(obj, torch.nn.Module):
             self.parameters.update(map(id, obj.parameters(recurse=False)))
-        if isinstance(obj, type) and not opaque.in_worker:
-            _own_classes.add(obj)
+        if isinstance(obj, type):
+            if (home := _home_of_native(obj)) is not None:
+                return pkgutil.resolve_name, (f"{home}:{obj.__name__}",)
+            if not opaque.in_worker:
+                _own_classes.add(obj)
+        elif isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            # Such as `torch.backends.cudnn`. Cloudpickle knows modules by their exact type.
+            if sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
         if type(obj) is types.CodeType:
             # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
             return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
         return super().reducer_override(obj)
+
+
+_native_homes: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
+
+
+def _home_of_native(kind: type) -> str | None:
+    """A module that has this class, if it is compiled and is not where it claims to be.
+
+    Cloudpickle would send such a class by value, and it would arrive empty.
+    """
+    if _names_of(sys.modules.get(kind.__module__)).get(kind.__name__) is kind:
+        return None
+    if kind not in _native_homes:
+        compiled = kind.__module__ == "builtins" or any(
+            isinstance(member, _COMPILED_METHODS) or type(member).__name__ == "instancemethod"
+            for member in vars(kind).values()
+        )
+        modules = sys.modules.copy() if compiled else {}
+        homes = [
+            (not _is_extension(module), len(name), name)
+            for name, module in modules.items()
+            if _names_of(module).get(kind.__name__) is kind and _names_of(module).get("__spec__")
+            if name != "__main__"
+        ]
+        _native_homes[kind] = min(homes)[2] if homes else None
+    return _native_homes[kind]
+
+
+def _names_of(module: object) -> dict[str, Any]:
+    """With no attribute lookup, which would make a lazy module import what it stands for."""
+    if not issubclass(type(module), types.ModuleType):
+        return {}
+    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return names
+
+
+def _is_extension(module: object) -> bool:
+    return str(_names_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def _unsaved_source(filename: str) -> list[str] | None:
@@ -142,7 +194,11 @@ def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> b
         if isinstance(a, Slot):
             return slots(a, b)
         if isinstance(a, numpy.ndarray):
-            return a.dtype == b.dtype and compare(a.tolist(), b.tolist())
+            if (a.dtype, a.shape) != (b.dtype, b.shape):
+                return False
+            if type(a) is not numpy.ndarray:  # it may have more than its elements, such as a mask
+                return compare(_contents(a), _contents(b))
+            return compare(a.tolist(), b.tolist()) if a.dtype.hasobject else _same_elements(a, b)
         if isinstance(a, float | complex | numpy.generic):
             return bool(a == b or (a != a and b != b))
         if isinstance(a, int | str | bytes | set | frozenset | type):
@@ -162,6 +218,16 @@ def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> b
     return compare(a, b)
 
 
+def _same_elements(a: numpy.ndarray[Any, Any], b: numpy.ndarray[Any, Any]) -> bool:
+    if a.dtype.names:
+        return all(_same_elements(a[name], b[name]) for name in a.dtype.names)
+    for start in range(0, a.size, _COMPARED_AT_ONCE):
+        x, y = (array.flat[start : start + _COMPARED_AT_ONCE] for array in (a, b))
+        if not ((x == y) | ((x != x) & (y != y))).all():
+            return False
+    return True
+
+
 def _contents(value: Any) -> Any:
     """What pickle would write of it."""
     reduced = value.__reduce_ex__(4)
@@ -177,10 +243,15 @@ def text_of(value: object) -> str:
         return f"<unprintable {type(value).__name__}>"
 
 
+# The slot itself, which a subclass may hide behind a property or freeze.
+_ARGS = vars(BaseException)["args"]
+
+
 def pickle_error(error: BaseException) -> bytes:
     """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
-    texts = tuple(map(text_of, error.args))
-    for candidate in (error, _Bare(error, error.args, vars(error)), _Bare(error, texts, {})):
+    args = _ARGS.__get__(error)
+    texts = tuple(map(text_of, args))
+    for candidate in (error, _Bare(error, args, vars(error)), _Bare(error, texts, {})):
         with contextlib.suppress(Exception):
             payload: bytes = cloudpickle.dumps(candidate)
             if text_of(pickle.loads(payload)) == text_of(error):
@@ -200,6 +271,6 @@ class _Bare:
 
 def _bare_error(kind: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
     error = kind.__new__(kind)
-    error.args = args
+    _ARGS.__set__(error, args)
     vars(error).update(state)
     return error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,7 @@ def promise_of(result: Any, storages: dict[int, int] | None, inputs: int, device
     """
     skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
     keys = [_storage_of(item) for item in found]
+    uses = Counter(keys)
     slots: list[Output | None] = []
     for item, key in zip(found, keys, strict=True):
         if not isinstance(item, torch.Tensor):
@@ -66,7 +68,7 @@ def promise_of(result: Any, storages: dict[int, int] | None, inputs: int, device
         meta = meta_of(item) if isinstance(item, Handle) else meta_of_fake(item)
         if meta.device == "meta":
             meta = meta._replace(device=device)
-        if storages is not None and key is not None and (key in storages or keys.count(key) > 1):
+        if storages is not None and key is not None and (key in storages or uses[key] > 1):
             storage = storages.setdefault(key, inputs + len(storages))
             slots.append(Output(meta, storage, int(item.storage_offset())))
         else:

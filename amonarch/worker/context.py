@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import traceback
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from amonarch.protocol.debugging import Event
-from amonarch.protocol.objects import pickle_error
+from amonarch.protocol.objects import pickle_error, text_of
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES
@@ -21,6 +22,8 @@ from amonarch.worker.devices import Device
 from amonarch.worker.groups import Group, Groups
 from amonarch.worker.poison import Poison
 from amonarch.worker.turnstile import Turnstile
+
+_SHORTAGES = ("can't allocate memory", "can't start new thread", "Too many open files")
 
 
 @dataclass
@@ -83,15 +86,32 @@ class Context:
 
     def fail(self, error: BaseException) -> Failure:
         """Reports that the running command raised `error`."""
+        if short := _is_shortage(error):
+            # Frames hold what has run out, and both this report and the next call need some.
+            self.shared.remains.release()
+            traceback.clear_frames(error.__traceback__)
         text, exception = format_error(error), pickle_error(error)
         failure = Failure(self.ident, self.step, self.rank, text, exception, self.origin)
         self.first_failure = self.first_failure or failure
-        self.shared.remains.keep(self.ident, self.step, self.stream, error)
+        if not short:
+            self.shared.remains.keep(self.ident, self.step, self.stream, error)
         self.shared.reply(Failed(failure))
         return failure
 
 
+def _is_shortage(error: BaseException) -> bool:
+    """Whether memory, threads or descriptors have run out."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    if type(error) is RuntimeError:
+        return any(words in str(error) for words in _SHORTAGES)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def format_error(error: BaseException) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
-    return "".join(report.format())
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [at for at in report.stack if not at.filename.startswith(OUR_FILES)]
+        return "".join(report.format())
+    except Exception:  # it runs the error's own code, and needs memory
+        return f"{type(error).__name__}: {text_of(error)}\n"

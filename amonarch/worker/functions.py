@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 import pkgutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage
 from amonarch.worker import rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.failed_results import failed_results
+from amonarch.worker.forks import end_child
 from amonarch.worker.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing
@@ -74,6 +76,8 @@ def call(context: Context, command: Call, function: Function, *slots: Any) -> Se
         try:
             with hosting.running():
                 return _call(context, command, function, slots, written)
+        except _Raised as raised:
+            failure = hosting.cause_of(raised.error) or context.fail(raised.error)
         except BaseException as error:
             failure = hosting.cause_of(error) or context.fail(error)
         finally:
@@ -83,7 +87,8 @@ def call(context: Context, command: Call, function: Function, *slots: Any) -> Se
     else:
         hosting.end(failure)
     for value in written:
-        poison.mark(value, failure)
+        for failed in (value, *poison.kept_by(value)):
+            poison.mark(failed, failure)
     outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
     return failed_results(poison, outputs, slots, written, failure)
 
@@ -98,6 +103,8 @@ def _call(
         for position, tensor in enumerate(given)
         if isinstance(tensor, torch.Tensor)
     }
+    for position in watches:
+        context.poison.expose(given[position])
     declared = {storage_key(given[position]) for position in command.writes if position in watches}
     target = function.load()
     args, kwargs = fill(command.arguments, given)
@@ -105,7 +112,7 @@ def _call(
     seeded = rng.seeded_function(seed, context.device.type)
     try:
         with contextlib.nullcontext() if command.seed == NO_SEED else seeded, _modes(command.modes):
-            result = context.runner.run(target, args, kwargs)
+            result = _run(context, target, args, kwargs)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
         written += [slots[position] for position in stray]
@@ -136,24 +143,42 @@ def _call(
     return [Bundle((skeleton, metas), items)]
 
 
+class _Raised(Exception):
+    """Carries a user's error past context managers, which cannot handle a frozen one."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def _run(context: Context, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    worker = os.getpid()
+    try:
+        result = context.runner.run(target, args, kwargs)
+    except BaseException as error:
+        if os.getpid() != worker:
+            end_child(error)
+        raise _Raised(error) from None
+    if os.getpid() != worker:
+        end_child(None)
+    return result
+
+
 def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
     if isinstance(bundle, Missing) and (failure := context.poison.failure_of(bundle)):
         return [context.poison.filler(meta, failure) for meta in command.metas]
     order = command.orders.get(context.rank, range(len(command.metas)))
     results: list[Any] = []
+    taken: set[int] = set()
     for position, meta in zip(order, command.metas, strict=True):
         item = bundle.items[position]
         try:
             if meta is not None:
-                item = copy_as(item, meta) if _repeated(item, results) else relayout(item, meta)
+                item = copy_as(item, meta) if position in taken else relayout(item, meta)
         except Exception as error:
             item = context.poison.filler(meta, context.fail(error))
         results.append(item)
+        taken.add(position)
     return results
-
-
-def _repeated(item: Any, earlier: list[Any]) -> bool:
-    return any(item is other for other in earlier)
 
 
 class _Watch:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.replies import Failure
+from amonarch.worker.holdings import tensors_held_by
 
 
 class Missing:
@@ -70,10 +72,29 @@ class Poison:
 
     def __init__(self) -> None:
         self.marks: dict[int, _Mark] = {}
+        #: The storages that users' functions were given, and may have kept.
+        self._exposed: weakref.WeakValueDictionary[int, torch.UntypedStorage]
+        self._exposed = weakref.WeakValueDictionary()
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """Notes that a user's function gets `tensor`, which an `OpaqueRef` may then keep."""
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._exposed:
+            self._exposed[id(storage)] = storage
+
+    def kept_by(self, value: Any) -> list[torch.Tensor]:
+        """The tensors in an `OpaqueRef` whose memory is also a handle's."""
+        held = tensors_held_by(value) if isinstance(value, OpaqueRef) and self._exposed else ()
+        return [tensor for tensor in held if id(carrier_of(tensor)) in self._exposed]
 
     def failure_of(self, value: Any) -> Failure | None:
         mark = self.marks.get(id(carrier_of(value))) if self.marks else None
-        if mark is None or (isinstance(value, torch.Tensor) and mark.spares(value)):
+        if mark is None:
+            suspect = isinstance(value, OpaqueRef) and any(
+                key in self._exposed for key in list(self.marks)
+            )
+            return self.first(self.kept_by(value)) if suspect else None
+        if isinstance(value, torch.Tensor) and mark.spares(value):
             return None
         return mark.failure
 
