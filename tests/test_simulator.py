@@ -10,7 +10,7 @@ from torch import nn
 
 import amonarch
 from amonarch import Hardware, Simulator, Stream
-from amonarch.simulator import symmetry
+from amonarch.simulator.model import symmetry
 
 KIB = 1024
 SIDE = Stream("side")
@@ -281,7 +281,9 @@ def test_cohorts_give_what_simulating_each_rank_does(seed, monkeypatch):
                 x.to_mesh(rng.choice([sim.mesh, sim.mesh.slice({name: 1})]))
 
     def figures(report):
-        tracks = {rank: c.tracks["main"].end.tolist() for c in report._cohorts for rank in c.ranks}
+        tracks = {
+            rank: c.tracks["main"].end.tolist() for c in report._outcome.cohorts for rank in c.ranks
+        }
         return report.time, tracks, list(report.ranks)
 
     merged = sim.report()

@@ -8,11 +8,11 @@ import time
 
 import pytest
 import torch
-from gpt import GPT, Config, next_token_loss
 
 import amonarch
 from amonarch import Hardware, OpWork, Simulator
-from amonarch.simulator import kernels, measuring, probes
+from amonarch.demo.gpt import GPT, Config, next_token_loss
+from amonarch.simulator.calibration import kernels, measuring, probes
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def test_a_profile_has_every_common_op_and_those_of_a_workload(pair, small_probe
     rates = (hardware.flops[torch.float32], hardware.memory_bandwidth, hardware.link_bandwidth)
     assert all(0 < x < math.inf for x in (*rates, hardware.issue_overhead, hardware.link_latency))
     timed = {op for cost in hardware.op_costs.values() for op in cost.samples}
-    assert timed == {*measuring._common_calls(device), *sim.workload().calls}
+    assert timed == {*measuring._common_calls(device), *sim.workload()._graph.calls}
 
     (seconds,) = hardware.op_costs["aten.cumsum.default"].samples.values()
     bare = pickle.loads(pickle.dumps(hardware)).replace(command_overhead=0)
@@ -68,8 +68,8 @@ def test_ops_that_made_up_integers_could_break_are_not_run():
         torch.repeat_interleave(counts + 1, output_size=6)
         torch._assert_async(torch.empty(()))
         torch.nn.functional.embedding(counts, torch.empty(3, 2))
-    calls = sim.workload().calls
-    safe = {op.name.split(".")[1]: kernels.can_time(op.name, *calls[op]) for op in calls}
+    calls = sim.workload()._graph.calls
+    safe = {op.name.split(".")[1]: kernels.can_time(op.name, calls[op]) for op in calls}
     assert safe == {
         "add": True,
         "embedding": True,
@@ -129,9 +129,9 @@ def compare_a_step(mesh, config, rows, real_peak):
         print(f"{name}: {1e3 * seconds:.1f} ms, {report.peak_memory / 2**20:.0f} MiB")
     print(hardware)
     timed = {op for cost in hardware.op_costs.values() for op in cost.samples}
-    wanted = {*measuring._common_calls(mesh.device.type), *after.calls}
+    wanted = {*measuring._common_calls(mesh.device.type), *after._graph.calls}
     print("not timed:", sorted({op.name for op in wanted - timed}))
-    assert {op.name for op in after.calls if op.flops} <= {op.name for op in timed}
+    assert {op.name for op in after._graph.calls if op.flops} <= {op.name for op in timed}
     return report.peak_memory, peak
 
 

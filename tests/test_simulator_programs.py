@@ -14,15 +14,15 @@ import torch
 import torch.distributed as dist
 import train_gpt
 import zero3
-from gpt import GPT, Config
 from test_trace import lines, tracks
 
 import amonarch
 from amonarch import Hardware, NoValues, Simulator, Stream, remote
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import caller
+from amonarch.demo.gpt import GPT, Config
 from amonarch.protocol.commands import Attach, Command, FirstUse, Lend, Receive, Route, Send
-from amonarch.simulator.handlers import HANDLERS
+from amonarch.simulator.recording.handlers import HANDLERS
 
 
 @pytest.fixture
@@ -163,7 +163,7 @@ def test_a_function_with_a_process_group_starts_when_the_group_has_come():
         remote(print, propagate="inspect", cost=1)(sim.mesh.process_group("tp"))
     with sim.mesh.slice(tp=1).activate():
         takes(2, torch.ones(1))
-    ends = [cohort.tracks["main"].end[-1] for cohort in sim.report()._cohorts]
+    ends = [cohort.tracks["main"].end[-1] for cohort in sim.report()._outcome.cohorts]
     assert ends == [6, 8, 1, 3]
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import find_op
-from amonarch.simulator.work import Free, OpWork
+from amonarch.simulator.model.record import OpArguments
+from amonarch.simulator.model.work import Free, OpWork
 from amonarch.tensors.fakes import undisturbed
 from amonarch.tensors.traits import Traits, traits_of
 
@@ -35,14 +35,14 @@ _SAME_FLOPS = {
 
 
 def count(
-    name: str, args: Any, kwargs: dict[str, Any], results: Sequence[Meta | None], device: str
+    name: str, given: OpArguments, results: Sequence[Meta | None], device: str
 ) -> OpWork | Free:
-    """The arguments have a `Meta` for each tensor. `results` follows the flattened returns."""
+    """`results` follows the flattened returns."""
     traits = traits_of(find_op(name))
     is_view = bool(traits.aliases) and all(traits.aliases) and not traits.writes
     if is_view or traits.changes_metadata or traits.name in _ALLOCATORS:
         return Free(name)
-    bound = dict(zip(traits.names, args, strict=False)) | kwargs
+    bound = dict(zip(traits.names, given[0], strict=False)) | given[1]
     inputs = metas_in(list(bound.values()))
     made = [] if any(traits.aliases) else metas_in(results)
     traffic = _traffic(traits, bound, made)
@@ -51,7 +51,7 @@ def count(
     computed = next(iter(inexact or inputs or made), None)
     return OpWork(
         name=name,
-        flops=_flops(traits, args, kwargs, results),
+        flops=_flops(traits, given, results),
         nbytes=sum(nbytes for on, nbytes in traffic if on == device),
         host_bytes=sum(nbytes for on, nbytes in traffic if on != device),
         dtype=computed.dtype if computed else torch.float32,
@@ -59,7 +59,7 @@ def count(
     )
 
 
-def _traffic(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> list[tuple[str, int]]:
+def _traffic(traits: Traits, bound: dict[str, object], made: list[Meta]) -> list[tuple[str, int]]:
     """The device and the size of each read and write."""
     traffic = [(meta.device, _touched(meta)) for meta in made]
     written = traits.written(bound)
@@ -73,7 +73,7 @@ def _traffic(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> list[tu
     return traffic
 
 
-def _limit_of_first(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> int:
+def _limit_of_first(traits: Traits, bound: dict[str, object], made: list[Meta]) -> int:
     if traits.takes_only_shape:
         return 0
     if traits.name in _GATHERERS and made:
@@ -83,12 +83,16 @@ def _limit_of_first(traits: Traits, bound: dict[str, Any], made: list[Meta]) -> 
     return 1 << 62
 
 
+def storage_bytes(meta: Meta, offset: int = 0) -> int:
+    return (offset + meta.extent) * meta.dtype.itemsize if meta.extent else 0
+
+
 def _touched(meta: Meta) -> int:
     """An expanded tensor has fewer elements in memory than it shows."""
     return min(meta.numel, meta.extent) * meta.dtype.itemsize
 
 
-def metas_in(value: Any) -> list[Meta]:
+def metas_in(value: object) -> list[Meta]:
     if isinstance(value, Meta):
         return [value]
     if isinstance(value, list | tuple):
@@ -96,7 +100,7 @@ def metas_in(value: Any) -> list[Meta]:
     return []
 
 
-def _flops(traits: Traits, args: Any, kwargs: dict[str, Any], results: Sequence[Any]) -> int:
+def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -> int:
     from torch.utils.flop_counter import flop_registry  # slow to import, and few programs simulate
 
     twin = _SAME_FLOPS.get(traits.name)
@@ -105,9 +109,9 @@ def _flops(traits: Traits, args: Any, kwargs: dict[str, Any], results: Sequence[
         return 0
     with undisturbed():
         returned = _shape_only(results[0] if len(results) == 1 else results)
-        named = {name: _shape_only(value) for name, value in kwargs.items()}
+        named = {name: _shape_only(value) for name, value in given[1].items()}
         try:
-            return int(formula(*_shape_only(args), **named, out_val=returned))
+            return int(formula(*map(_shape_only, given[0]), **named, out_val=returned))
         except Exception as error:
             warnings.warn(
                 f"the FLOP formula of {traits.label} failed ({error!r}), so the simulator charges "
@@ -117,7 +121,7 @@ def _flops(traits: Traits, args: Any, kwargs: dict[str, Any], results: Sequence[
             return 0
 
 
-def _shape_only(value: Any) -> Any:
+def _shape_only(value: object) -> object:
     if isinstance(value, Meta):
         return value.empty("meta")
     return [_shape_only(item) for item in value] if isinstance(value, list | tuple) else value

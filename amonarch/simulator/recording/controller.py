@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
@@ -15,23 +15,28 @@ from amonarch.controller.ledger import Answers, Question
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.controller.task_modes import parked
-from amonarch.errors import AmonarchError
+from amonarch.errors import AmonarchError, NoValues
 from amonarch.protocol import debugging
 from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Answer
-from amonarch.simulator import perfetto
-from amonarch.simulator.answers import answer_fetch, statuses
-from amonarch.simulator.handlers import execute
-from amonarch.simulator.hardware import Hardware
-from amonarch.simulator.machine import Issued, Machine
-from amonarch.simulator.ordering import AWAITS, Ordering
-from amonarch.simulator.record import Record, Tables
-from amonarch.simulator.replays import one_by_one
-from amonarch.simulator.work import Awaiting
-from amonarch.simulator.workload import Workload
+from amonarch.simulator.model.graph import TaskGraph
+from amonarch.simulator.model.record import Record, Tables
+from amonarch.simulator.model.spec import HardwareSpec
+from amonarch.simulator.model.work import Awaiting
+from amonarch.simulator.recording.answers import Sent, answer_fetch, statuses
+from amonarch.simulator.recording.handlers import execute
+from amonarch.simulator.recording.machine import Issued, Machine
+from amonarch.simulator.recording.ordering import AWAITS, Ordering
+from amonarch.simulator.recording.replays import one_by_one
+from amonarch.simulator.reports import perfetto
+from amonarch.simulator.reports.outcome import Outcome
+from amonarch.tensors.mesh import DeviceMesh, World
 
 T = TypeVar("T")
+
+#: The task that answers a fetch, and its answer.
+Fetched = tuple[int, Sent] | AmonarchError
 
 _BATCH = 512
 _CLOSED = "the simulated mesh was closed; make a new Simulator. Its report() still works"
@@ -40,7 +45,7 @@ _CLOSED = "the simulated mesh was closed; make a new Simulator. Its report() sti
 class _Answered(Future[T]):
     """It is settled at once, but yields all the same, or a loop of awaits would starve others."""
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T]:
         with parked():
             yield from anyio.lowlevel.checkpoint().__await__()
         return (yield from super().__await__())
@@ -50,7 +55,7 @@ class SimulatedController(Controller):
     simulated = True
 
     def __init__(
-        self, layout: Layout, device: str, hardware: Hardware, placeholder: float | None
+        self, layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None
     ) -> None:
         super().__init__(layout, _NoWorkers(self))
         self.machine = Machine(Tables(), Record(), device)
@@ -58,11 +63,11 @@ class SimulatedController(Controller):
         self._placeholder = placeholder
         self._ordering = Ordering(self.machine, layout, self._run)
         # One queue for all lanes, so that each delete keeps its place in the program.
-        self._queue: deque[Any] = deque()
+        self._queue: deque[int | tuple[Lane, AnyCommand, Site]] = deque()
         self._lanes: dict[tuple[Sequence[int], str], Lane] = {}
         self._lane_numbers: dict[Lane, int] = {}
         self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
-        self._fetched: dict[int, tuple[int, Any]] = {}
+        self._fetched: dict[int, Fetched] = {}
         self._draining = False
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
@@ -89,10 +94,10 @@ class SimulatedController(Controller):
                 self._queue.append(command if type(command) is int else (lane, command, site))
             if askers or len(self._queue) >= _BATCH:
                 self.drain()
-            outcomes: dict[Future[Any], list[tuple[int | None, Any]]] = {}
+            outcomes: dict[Future[Any], list[Fetched]] = {}
             for position, future in askers.items():
                 fetched = self._fetched.get(id(entries[position].command))
-                outcomes.setdefault(future, []).append(fetched or (None, self._stuck()))
+                outcomes.setdefault(future, []).append(fetched or self._stuck())
             self._fetched.clear()
         for future, outcome in outcomes.items():
             settle(future, outcome)
@@ -103,16 +108,18 @@ class SimulatedController(Controller):
         return AmonarchError("a finalizer cannot wait for a simulated mesh; wait elsewhere")
 
     def future(self, finish: Callable[[Answers], T]) -> Future[T]:
-        def conclude(outcome: Any) -> T:
+        def conclude(outcome: AmonarchError | Question | list[Fetched]) -> T:
             if isinstance(outcome, AmonarchError):
                 raise outcome
             if isinstance(outcome, Question):
                 return finish(list(outcome.answers.values()))
-            for task, answer in outcome:
-                if isinstance(answer, AmonarchError):
-                    raise answer
-                self._wait_for(task)
-            return finish([answer for _, answer in outcome])
+            answers: Answers = []
+            for fetched in outcome:
+                if isinstance(fetched, AmonarchError):
+                    raise fetched
+                self._wait_for(fetched[0])
+                answers.append(fetched[1])
+            return finish(answers)
 
         return _Answered(conclude)
 
@@ -138,7 +145,7 @@ class SimulatedController(Controller):
         lanes, held = self._lane_numbers, ordering.held
         while queue:
             item = queue.popleft()
-            if type(item) is int:
+            if isinstance(item, int):
                 (ordering.feed if held else machine.delete)(item)
                 continue
             lane, command, site = item
@@ -158,18 +165,28 @@ class SimulatedController(Controller):
             self._sites[key] = (self.machine.tables.origins.number(origin_of(site)), site)
         return self._sites[key][0]
 
-    def _run(self, issued: Issued) -> None:
+    def _run(self, issued: Issued[object]) -> None:
         execute(self.machine, issued)
         if type(issued.command) is Fetch:
-            answer = answer_fetch(self.machine, issued, self._placeholder)
-            self._fetched[id(issued.command)] = (self.machine.record.task_count - 1, answer)
+            answer = answer_fetch(self.machine, cast(Issued[Fetch], issued), self._placeholder)
+            task = self.machine.record.task_count - 1
+            self._fetched[id(issued.command)] = (
+                answer if isinstance(answer, NoValues) else (task, answer)
+            )
 
-    def workload(self) -> Workload:
+    def graph(self) -> TaskGraph:
         with self._lock:
             self.drain()
             if self._ordering.held:
                 raise self._ordering.deadlock()
-            return Workload(self.layout, self.machine.tables, self.machine.record)
+            return TaskGraph(self.layout, self.machine.tables, self.machine.record)
+
+
+def simulate(
+    layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None = None
+) -> tuple[SimulatedController, DeviceMesh]:
+    controller = SimulatedController(layout, device, hardware, placeholder)
+    return controller, World(controller, device).mesh(layout)
 
 
 class _NoWorkers:
@@ -184,7 +201,7 @@ class _NoWorkers:
         if (ident := getattr(message, "ident", None)) is None:
             return
         controller.drain()
-        answers: Sequence[Any] = [None] * len(ranks)
+        answers: Sequence[object] = [None] * len(ranks)
         if isinstance(message, AskStatus):
             answers = statuses(controller.machine, ranks)
         elif isinstance(message, debugging.AskActivity):
@@ -197,8 +214,8 @@ class _NoWorkers:
             controller.received(rank, Answer(ident, answer))
 
     def _trace(self, ranks: Sequence[int]) -> Iterator[perfetto.Event]:
-        report = self._controller.workload().report(self._controller.hardware)
-        return perfetto.events(report, ranks, self._traced_since)
+        outcome = Outcome(self._controller.graph(), self._controller.hardware)
+        return perfetto.events(outcome, ranks, self._traced_since)
 
     def work_pending(self) -> None:
         pass

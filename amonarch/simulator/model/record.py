@@ -6,19 +6,21 @@ Tasks are in an order in which each comes after all that it waits for.
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable, Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy
 from numpy.typing import NDArray
 
 from amonarch.protocol.replies import Origin
-from amonarch.simulator.work import OpWork, Work
+from amonarch.simulator.model.work import OpWork, Work
 
 T = TypeVar("T", bound=Hashable)
 Integers = NDArray[numpy.int64]
 Seconds = NDArray[numpy.float64]
 Flags = NDArray[numpy.bool_]
+#: Positional and named, with a `Meta` for each tensor.
+OpArguments = tuple[Sequence[object], dict[str, object]]
 
 
 class Table(Generic[T]):
@@ -50,7 +52,7 @@ class Tables:
         self.lanes: Table[Crew] = Table()
         self.origins: Table[Origin] = Table()
         #: Arguments with which each op was called, so that it can be timed on a real mesh.
-        self.calls: dict[OpWork, tuple[Any, dict[str, Any]]] = {}
+        self.calls: dict[OpWork, OpArguments] = {}
 
     def lane(self, ranks: Iterable[int], stream: str) -> int:
         return self.lanes.number(Crew(frozenset(ranks), stream))

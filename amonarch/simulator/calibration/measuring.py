@@ -7,18 +7,21 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from amonarch.errors import UsageError
+from amonarch.protocol.geometry import Layout
 from amonarch.protocol.torch_private import InferenceGuard
-from amonarch.simulator import kernels, probes
-from amonarch.simulator.costs import Spread, collective_seconds
-from amonarch.simulator.hardware import Hardware
-from amonarch.simulator.simulator import Simulator
-from amonarch.simulator.work import OpWork, Pattern
-from amonarch.simulator.workload import Workload
+from amonarch.simulator.calibration import kernels, probes
+from amonarch.simulator.model.costs import Spread, collective_seconds
+from amonarch.simulator.model.graph import TaskGraph
+from amonarch.simulator.model.record import OpArguments
+from amonarch.simulator.model.spec import HardwareSpec
+from amonarch.simulator.model.timing import Timing
+from amonarch.simulator.model.work import OpWork, Pattern
+from amonarch.simulator.recording.controller import simulate
 from amonarch.tensors.activation import no_mesh
 from amonarch.tensors.capture import refuse_read
 from amonarch.tensors.collectives import reduce_
@@ -35,13 +38,12 @@ _WIDTHS = {"cpu": (16, 128, 48, 256), "cuda": (16, 2048, 512, 4096)}
 _DTYPES = {"cpu": (torch.float32,), "cuda": (torch.float32, torch.bfloat16, torch.float16)}
 _LARGE_BYTES = {"cpu": 2 << 20, "cuda": 256 << 20}
 _CHAIN = 8
+_ONE_RANK = Layout.of({"gpu": 1})
 
 
-def measure(mesh: DeviceMesh, workload: Workload | None, rounds: int) -> Hardware:
+def measure(mesh: DeviceMesh, graph: TaskGraph | None, rounds: int) -> HardwareSpec:
     if not isinstance(mesh, DeviceMesh) or mesh._world.controller.simulated:
         raise UsageError(f"measure() needs a mesh of real workers, from local_mesh() say: {mesh!r}")
-    if not isinstance(workload, Workload | None):
-        raise TypeError(f"workload must be a Simulator's workload() or None, not {workload!r}")
     if type(rounds) is not int or rounds < 1:
         raise ValueError(f"rounds must be a positive integer, not {rounds!r}")
     refuse_read("measuring hardware")
@@ -54,17 +56,17 @@ def measure(mesh: DeviceMesh, workload: Workload | None, rounds: int) -> Hardwar
         torch.autocast(row.device.type, enabled=False),
         no_mesh.activate(),
     ):
-        samples = _time_ops(row, workload, rounds)
+        samples = _time_ops(row, graph, rounds)
         plain = _device(row, samples, rounds).replace(**_links(row, rounds))
         return _calibrated(row, plain, samples, rounds)
 
 
-def _time_ops(row: DeviceMesh, workload: Workload | None, rounds: int) -> dict[OpWork, float]:
+def _time_ops(row: DeviceMesh, graph: TaskGraph | None, rounds: int) -> dict[OpWork, float]:
     """On all ranks at once, since in a program they compete for the host."""
     device = row.device.type
-    calls = _common_calls(device) | (workload.calls if workload else {})
-    ops = [op for op in calls if kernels.can_time(op.name, *calls[op])]
-    timer, arguments = remote(kernels.time_ops), [(op.name, *calls[op]) for op in ops]
+    calls = _common_calls(device) | (graph.calls if graph else {})
+    ops = [op for op in calls if kernels.can_time(op.name, calls[op])]
+    timer, arguments = remote(kernels.time_ops), [(op.name, calls[op]) for op in ops]
     with row.activate():
         asked = [timer.call_on_all_and_fetch(arguments, device) for _ in range(rounds)]
     times = zip(*(of_rank for future in asked for of_rank in future.result()), strict=True)
@@ -72,17 +74,17 @@ def _time_ops(row: DeviceMesh, workload: Workload | None, rounds: int) -> dict[O
 
 
 @functools.cache
-def _common_calls(device: str) -> dict[OpWork, tuple[Any, dict[str, Any]]]:
-    sim = Simulator(device=device)
+def _common_calls(device: str) -> dict[OpWork, OpArguments]:
+    simulated, mesh = simulate(_ONE_RANK, device, HardwareSpec())
     for width in _WIDTHS[device]:
         for dtype in _DTYPES[device]:
-            step = probes.training_step(sim.mesh, width, dtype)
+            step = probes.training_step(mesh, width, dtype)
             step(), step()
-            probes.other_ops(sim.mesh, width, dtype)
-    return sim.workload().calls
+            probes.other_ops(mesh, width, dtype)
+    return simulated.graph().calls
 
 
-def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardware:
+def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> HardwareSpec:
     device = row.device.type
     flops: dict[torch.dtype, float] = {}
     for op, seconds in samples.items():
@@ -95,7 +97,7 @@ def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardw
     upload = _in_turns({0: lambda: distribute(data, row)}, rounds, repeats=2)[0]
     with row.activate():
         memory = min(remote(kernels.device_memory).call_on_all_and_fetch(device).result())
-    return Hardware(
+    return HardwareSpec(
         name=f"measured {device}",
         flops=flops,
         memory=memory,
@@ -105,10 +107,10 @@ def _device(row: DeviceMesh, samples: dict[OpWork, float], rounds: int) -> Hardw
     )
 
 
-def _links(row: DeviceMesh, rounds: int) -> dict[str, Any]:
+def _links(row: DeviceMesh, rounds: int) -> dict[str, float]:
     hosts = [rank.host for rank in row.status().result()]
     per_host = next((at for at, host in enumerate(hosts) if host != hosts[0]), len(hosts))
-    found: dict[str, Any] = {}
+    found: dict[str, float] = {}
     if per_host > 1:
         inside = row.slice(rank=slice(per_host))
         found["link_latency"], found["link_bandwidth"] = _ring(inside, rounds)
@@ -134,8 +136,8 @@ def _ring(row: DeviceMesh, rounds: int) -> tuple[float, float]:
 
 
 def _calibrated(
-    row: DeviceMesh, plain: Hardware, samples: dict[OpWork, float], rounds: int
-) -> Hardware:
+    row: DeviceMesh, plain: HardwareSpec, samples: dict[OpWork, float], rounds: int
+) -> HardwareSpec:
     """Whole steps show what ops in isolation do not: colder caches, and the cost of commands."""
     steps, device = _steps(row), row.device.type
     if row.size() > 1:
@@ -143,7 +145,7 @@ def _calibrated(
     real, simulated = _in_turns(steps, rounds), _simulated_steps(device)
     before, after = simulated["replayed"]
     hardware = _with_samples(plain, samples, 1.0)
-    scale = real["replayed"] / (after.report(hardware).time - before.report(hardware).time)
+    scale = real["replayed"] / (Timing(after, hardware).time - Timing(before, hardware).time)
     before, after = simulated["eager"]
     commands = int(after.tasks.issued.sum() - before.tasks.issued.sum())
     return _with_samples(plain, samples, scale).replace(
@@ -153,7 +155,7 @@ def _calibrated(
     )
 
 
-def _straggling(plain: Hardware, size: int, real: dict[str, float]) -> float:
+def _straggling(plain: HardwareSpec, size: int, real: dict[str, float]) -> float:
     """What a collective costs beyond its ring, since ranks that compute do not arrive together."""
     per_host = plain.devices_per_host or size
     group = Spread(size, math.ceil(size / per_host), per_host)
@@ -171,18 +173,19 @@ def _steps(mesh: DeviceMesh) -> dict[str, probes.Step]:
 
 
 @functools.cache
-def _simulated_steps(device: str) -> dict[str, tuple[Workload, Workload]]:
+def _simulated_steps(device: str) -> dict[str, tuple[TaskGraph, TaskGraph]]:
     """What had been issued before and after a step of each."""
-    sim, found = Simulator(device=device), {}
-    for name, step in _steps(sim.mesh).items():
+    simulated, mesh = simulate(_ONE_RANK, device, HardwareSpec())
+    found = {}
+    for name, step in _steps(mesh).items():
         step(), step()
-        before = sim.workload()
+        before = simulated.graph()
         step()
-        found[name] = before, sim.workload()
+        found[name] = before, simulated.graph()
     return found
 
 
-def _with_samples(plain: Hardware, samples: dict[OpWork, float], scale: float) -> Hardware:
+def _with_samples(plain: HardwareSpec, samples: dict[OpWork, float], scale: float) -> HardwareSpec:
     by_name: dict[str, dict[OpWork, float]] = {}
     for op, seconds in samples.items():
         by_name.setdefault(op.name, {})[op] = seconds * scale
@@ -191,7 +194,7 @@ def _with_samples(plain: Hardware, samples: dict[OpWork, float], scale: float) -
 
 
 def _in_turns(
-    works: Mapping[K, Callable[[], Any]], rounds: int, repeats: int = _CHAIN
+    works: Mapping[K, Callable[[], torch.Tensor]], rounds: int, repeats: int = _CHAIN
 ) -> dict[K, float]:
     """The median seconds of each in a steady flow. Turns share any drift in the machine's speed."""
     times: dict[K, list[float]] = {name: [] for name in works}

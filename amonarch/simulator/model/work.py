@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from amonarch.protocol.geometry import Layout
+from amonarch.protocol.commands import GroupSpec, Route
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class OpWork:
 
 
 @dataclass(frozen=True)
-class Function:
+class FunctionWork:
     """A remote function. It takes `seconds` if it said so, and else as long as its `ops`."""
 
     name: str
@@ -42,14 +42,6 @@ class Free:
     name: str
 
 
-@dataclass(frozen=True)
-class Groups:
-    """The sets of ranks that differ along `dims` alone."""
-
-    layout: Layout
-    dims: tuple[str, ...]
-
-
 class Pattern(enum.Enum):
     ALL_REDUCE = "all-reduce"
     REDUCE_SCATTER = "reduce-scatter"
@@ -62,7 +54,7 @@ class Collective:
     """`nbytes` is the whole: what an all-gather gives, and what the others take."""
 
     name: str
-    groups: Groups
+    groups: GroupSpec
     pattern: Pattern
     nbytes: int
 
@@ -72,14 +64,8 @@ class Together:
     """A function that starts when its whole group has come."""
 
     name: str
-    groups: Groups
-    function: Function
-
-
-@dataclass(frozen=True)
-class Path:
-    source: Layout
-    target: Layout
+    groups: GroupSpec
+    function: FunctionWork
 
 
 @dataclass(frozen=True)
@@ -87,7 +73,7 @@ class Transfer:
     """One end of a copy between meshes."""
 
     name: str
-    path: Path
+    route: Route
     nbytes: int
 
 
@@ -113,5 +99,5 @@ class Awaiting:
     name: str
 
 
-Local = OpWork | Function | Free
+Local = OpWork | FunctionWork | Free
 Work = Local | Collective | Together | Sending | Receiving | Waiting | Awaiting

@@ -5,38 +5,41 @@ from __future__ import annotations
 import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from amonarch.controller.sites import describe
 from amonarch.errors import NoValues
+from amonarch.protocol.commands import Fetch
 from amonarch.protocol.objects import lift
-from amonarch.simulator.handlers import Returned
-from amonarch.simulator.machine import Issued, Machine, Value
+from amonarch.simulator.recording.handlers import Returned
+from amonarch.simulator.recording.machine import Issued, Machine, Value
 from amonarch.tensors.fakes import undisturbed
 
 # It returns nothing, and raises only on bad values.
 _CHECK = "aten._linalg_check_errors.default"
+#: Each sender's values, by its rank.
+Sent = dict[int, Sequence[object]]
 
 
-def answer_fetch(machine: Machine, issued: Issued, placeholder: float | None) -> Any:
-    """Each sender's values by rank, or a `NoValues`."""
+def answer_fetch(
+    machine: Machine, issued: Issued[Fetch], placeholder: float | None
+) -> Sent | NoValues:
     if not issued.command.senders:
         return {}
-    values = [machine.env[ref] for ref in issued.command.reads]
+    first = machine.env[issued.command.reads[0]]
     where = describe(machine.tables.origins.items[issued.origin])
-    if isinstance(values[0], Returned):
-        if values[0].name == _CHECK:
+    if isinstance(first, Returned):
+        if first.name == _CHECK:
             return defaultdict(lambda: [(lift(None, ())[0], [])])
-        return _unknown_result(values[0].name, where)
+        return _unknown_result(first.name, where)
     if placeholder is None:
         return NoValues(
             f"a simulated mesh computes no values, and one is read at:\n{where}\n"
             "To wait for the work, `await` the tensor instead. If the value is only logged, have "
             "every read give a number with Simulator(placeholder=0)"
         )
-    metas = [value.meta for value in values]
+    metas = [machine.get(ref, Value).meta for ref in issued.command.reads]
 
     def filled() -> list[torch.Tensor]:
         with undisturbed():
@@ -59,7 +62,7 @@ def _unknown_result(name: str, where: str) -> NoValues:
     )
 
 
-def statuses(machine: Machine, ranks: Sequence[int]) -> list[dict[str, Any]]:
+def statuses(machine: Machine, ranks: Sequence[int]) -> list[dict[str, object]]:
     """As they will be when all that was issued has run."""
     lanes = machine.tables.lanes.items
     values = [value for value in machine.env.values() if isinstance(value, Value)]
@@ -68,7 +71,7 @@ def statuses(machine: Machine, ranks: Sequence[int]) -> list[dict[str, Any]]:
     for storage, lane in {value.storage: value.lane for value in values}.items():
         held[lane] += storage.nbytes
 
-    def status(rank: int) -> dict[str, Any]:
+    def status(rank: int) -> dict[str, object]:
         own = [number for number, lane in enumerate(lanes) if rank in lane.ranks]
         streams = ["main", *(lanes[number].stream for number in own)]
         return {

@@ -4,37 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from amonarch.protocol.commands import Call, Line, RecordingSpec, Replay, Upload
-from amonarch.simulator.machine import Issued, Machine, Op, Storage, Value
-from amonarch.simulator.record import Record, Tables
-from amonarch.simulator.work import Free
+from amonarch.protocol.commands import Call, Extend, Line, RecordingSpec, Replay, Upload
+from amonarch.simulator.model.record import Record, Tables
+from amonarch.simulator.model.work import Free
+from amonarch.simulator.recording.machine import Block, CountedOp, Issued, Machine, Value
 
-Execute = Callable[[Machine, Issued], None]
-
-
-class Part:
-    """One stream's lines, and the definitions that they name. The first part has the `template`."""
-
-    def __init__(self, spec: RecordingSpec, stream: str) -> None:
-        self.spec = spec
-        self.stream = stream
-        self.lines: list[Line] = []
-        self.definitions: dict[int, Any] = {}
-        self.template: _Template | None = None
+T = TypeVar("T")
+Execute = Callable[[Machine, Issued[object]], None]
 
 
-class _Meeting:
-    """The parts of one replay, by their number. They run as one, when all have come."""
+@dataclass
+class RecordedPart:
+    """One stream's lines, and the definitions that they name. The first part has the `stencil`."""
 
-    def __init__(self) -> None:
-        self.parts: dict[int, Issued] = {}
-        self.passed = 0
+    spec: RecordingSpec
+    stream: str
+    lines: list[Line] = field(default_factory=list)
+    definitions: dict[int, object] = field(default_factory=dict)
+    stencil: _Stencil | None = None
 
 
-def extend(machine: Machine, issued: Issued) -> None:
-    part: Part = machine.env[issued.command.reads[0]]
+def extend(machine: Machine, issued: Issued[Extend]) -> None:
+    part = machine.get(issued.command.reads[0], RecordedPart)
     part.lines += issued.command.lines
     for line in issued.command.lines:
         command = line.command
@@ -43,24 +37,25 @@ def extend(machine: Machine, issued: Issued) -> None:
             part.definitions[slot] = machine.env[part.spec.outside[slot]]
 
 
-def arrive(machine: Machine, issued: Issued) -> bool:
+def arrive(machine: Machine, issued: Issued[Replay]) -> bool:
     """Notes that a part has reached the front of its stream. True if all have."""
-    command: Replay = issued.command
-    spec = machine.env[command.recording].spec
-    meeting = machine.replays.setdefault(command.serial, _Meeting())
-    meeting.parts[spec.part] = issued
-    return bool(len(meeting.parts) == spec.parts)
+    spec = machine.get(issued.command.recording, RecordedPart).spec
+    come = machine.replays.setdefault(issued.command.serial, {})
+    come[spec.part] = issued
+    return len(come) == spec.parts
 
 
-def replay(machine: Machine, issued: Issued, execute: Execute) -> None:
-    meeting: _Meeting = machine.replays[issued.command.serial]
-    meeting.passed += 1
-    if meeting.passed == len(meeting.parts):
-        del machine.replays[issued.command.serial]
-    if meeting.passed > 1:
+def replay(machine: Machine, issued: Issued[Replay], execute: Execute) -> None:
+    """The parts run as one, with the first of them."""
+    serial = issued.command.serial
+    come = machine.replays[serial]
+    machine.parts_run[serial] = run = machine.parts_run[serial] + 1
+    if run == len(come):
+        del machine.replays[serial], machine.parts_run[serial]
+    if run > 1:
         return
-    calls = [meeting.parts[number] for number in sorted(meeting.parts)]
-    parts: list[Part] = [machine.env[call.command.recording] for call in calls]
+    calls = [come[number] for number in sorted(come)]
+    parts = [machine.get(call.command.recording, RecordedPart) for call in calls]
     arguments: dict[int, int] = {}
     results: dict[int, int] = {}
     for call, part in zip(calls, parts, strict=True):
@@ -68,35 +63,39 @@ def replay(machine: Machine, issued: Issued, execute: Execute) -> None:
         arguments.update(zip(part.spec.arguments, call.command.arguments, strict=True))
         results.update(zip(call.command.results, part.spec.results, strict=True))
 
-    def given(slot: int) -> Any:
-        return machine.env[arguments[slot] if slot in arguments else parts[0].spec.outside[slot]]
+    def given(slot: int) -> int:
+        return arguments[slot] if slot in arguments else parts[0].spec.outside[slot]
 
-    if parts[0].template is None:
-        parts[0].template = _Template(machine, parts, given, execute)
-    parts[0].template.stamp(machine, results, given)
+    if parts[0].stencil is None:
+        parts[0].stencil = _Stencil(machine, parts, given, execute)
+    parts[0].stencil.stamp(machine, results, given)
 
 
-class _Template:
+class _Stencil:
     """One replay's tasks and memory. Tensors from outside have storages that stand for any."""
 
     def __init__(
-        self, outer: Machine, parts: Sequence[Part], given: Callable[[int], Any], execute: Execute
+        self,
+        outer: Machine,
+        parts: Sequence[RecordedPart],
+        given: Callable[[int], int],
+        execute: Execute,
     ) -> None:
         self._record = Record(replayed=True)
         machine = Machine(outer.tables, self._record, outer.device)
         self._env = env = machine.env
-        self._stand_ins: dict[Storage, int] = {}
+        self._stand_ins: dict[Block, int] = {}
         for part in parts:
             env.update(part.definitions)
         steps = list(_steps(outer.tables, parts))
-        named = [_slots_of(env, step.command) for step in steps]
+        named = [_slots_of(machine, step.command) for step in steps]
         last = {slot: at for at, slots in enumerate(named) for slot in slots}
         outside = {*parts[0].spec.outside, *(s for part in parts for s in part.spec.arguments)}
         for slot in (outside & last.keys()) - env.keys():
-            env[slot] = value = given(slot)
+            env[slot] = value = outer.env[given(slot)]
             if isinstance(value, Value):
-                env[slot] = Value(value.meta, Storage(value.storage.nbytes, None), value.lane)
-                self._stand_ins[env[slot].storage] = slot
+                self._stand_ins[block := Block(value.storage.nbytes, None)] = slot
+                env[slot] = Value(value.meta, block, value.lane)
         kept = outside.union(*(part.spec.results for part in parts))
         for at, step in enumerate(steps):
             execute(machine, step)
@@ -104,10 +103,10 @@ class _Template:
                 if last[slot] == at and slot not in kept:
                     machine.delete(slot)
 
-    def stamp(self, machine: Machine, results: dict[int, int], given: Callable[[int], Any]) -> None:
+    def stamp(self, machine: Machine, results: dict[int, int], given: Callable[[int], int]) -> None:
         first = machine.record.allocation_count
         machine.record.append(self._record)
-        made: dict[Storage, Storage] = {}
+        made: dict[Block, Block] = {}
         for ref, slot in results.items():
             value = self._env.get(slot)
             if not isinstance(value, Value):
@@ -115,14 +114,14 @@ class _Template:
                 continue
             inner = value.storage
             if inner in self._stand_ins:
-                storage = given(self._stand_ins[inner]).storage
+                storage = machine.get(given(self._stand_ins[inner]), Value).storage
             else:
                 allocation = None if inner.allocation is None else first + inner.allocation
-                storage = made.setdefault(inner, Storage(inner.nbytes, allocation))
+                storage = made.setdefault(inner, Block(inner.nbytes, allocation))
             machine.env[ref] = Value(value.meta, storage, value.lane)
 
 
-def _steps(tables: Tables, parts: Sequence[Part]) -> Iterator[Issued]:
+def _steps(tables: Tables, parts: Sequence[RecordedPart]) -> Iterator[Issued[object]]:
     lines = [(line, part.spec.part) for part in parts for line in part.lines]
     lanes: dict[tuple[int, int], int] = {}
     lines.sort(key=lambda pair: pair[0].step)
@@ -136,18 +135,18 @@ def _steps(tables: Tables, parts: Sequence[Part]) -> Iterator[Issued]:
         yield Issued(lane, line.command, tables.origins.number(line.origin))
 
 
-def one_by_one(items: Iterable[Any], command_of: Callable[[Any], Any]) -> Iterator[list[Any]]:
+def one_by_one(items: Iterable[T], command_of: Callable[[T], object]) -> Iterator[list[T]]:
     """Each item alone, but the chunks of a split upload together: their ranks do the same work."""
 
-    def key(item: Any) -> Any:
+    def key(item: T) -> object:
         command = command_of(item)
         return command.results if type(command) is Upload else object()
 
     return (list(same) for _, same in itertools.groupby(items, key))
 
 
-def _slots_of(env: dict[int, Any], command: Any) -> Sequence[int]:
+def _slots_of(machine: Machine, command: object) -> Sequence[int]:
     if type(command) is tuple:
-        op: Op = env[command[0]]
+        op = machine.get(command[0], CountedOp)
         return command[1 : 1 + len(op.outputs) + op.spec.inputs]
-    return (*command.reads, *command.results)
+    return (*getattr(command, "reads", ()), *getattr(command, "results", ()))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from amonarch.simulator.hardware import Hardware, check_seconds
-from amonarch.simulator.work import Free, Function, Local, OpWork, Pattern
+from amonarch.simulator.model.spec import HardwareSpec, check_seconds
+from amonarch.simulator.model.work import Free, FunctionWork, Local, OpWork, Pattern
 
 
 class Spread(NamedTuple):
@@ -27,29 +27,31 @@ class Fanout(NamedTuple):
     between: int
 
 
-def local_seconds(hardware: Hardware, work: Local) -> float:
+def local_seconds(hardware: HardwareSpec, work: Local) -> float:
     if isinstance(work, Free):
         return 0.0
-    if isinstance(work, Function):
+    if isinstance(work, FunctionWork):
         return _function_seconds(hardware, work)
     override = _override(hardware, work)
     return op_seconds(hardware, work) if override is None else override
 
 
-def op_seconds(hardware: Hardware, op: OpWork) -> float:
+def op_seconds(hardware: HardwareSpec, op: OpWork) -> float:
     computing = op.flops / (flop_rate(hardware, op.dtype) * hardware.flops_efficiency)
     moving = op.nbytes / (hardware.memory_bandwidth * hardware.memory_efficiency)
     crossing = op.host_bytes / hardware.host_bandwidth
     return hardware.launch_overhead + max(computing, moving, crossing)
 
 
-def flop_rate(hardware: Hardware, dtype: torch.dtype) -> float:
+def flop_rate(hardware: HardwareSpec, dtype: torch.dtype) -> float:
     if isinstance(hardware.flops, Mapping):
         return hardware.flops.get(dtype) or min(hardware.flops.values())
     return hardware.flops
 
 
-def collective_seconds(hardware: Hardware, pattern: Pattern, nbytes: int, group: Spread) -> float:
+def collective_seconds(
+    hardware: HardwareSpec, pattern: Pattern, nbytes: int, group: Spread
+) -> float:
     """A ring, which runs at the pace of its slowest link."""
     if group.size == 1:
         return 0.0
@@ -69,7 +71,7 @@ def collective_seconds(hardware: Hardware, pattern: Pattern, nbytes: int, group:
     return hardware.collective_overhead + laps * (latency + moving + own)
 
 
-def send_seconds(hardware: Hardware, nbytes: int, fanout: Fanout) -> float:
+def send_seconds(hardware: HardwareSpec, nbytes: int, fanout: Fanout) -> float:
     """A sender serves its receivers one after another."""
     copy = op_seconds(hardware, OpWork("copy", nbytes=2 * nbytes))
     inside = hardware.link_latency + nbytes / (hardware.link_bandwidth * hardware.link_efficiency)
@@ -79,7 +81,7 @@ def send_seconds(hardware: Hardware, nbytes: int, fanout: Fanout) -> float:
     return overhead + fanout.own * copy + fanout.inside * inside + fanout.between * between
 
 
-def _function_seconds(hardware: Hardware, function: Function) -> float:
+def _function_seconds(hardware: HardwareSpec, function: FunctionWork) -> float:
     if (override := _override(hardware, OpWork(function.name))) is not None:
         return override
     if function.seconds is not None:
@@ -87,7 +89,7 @@ def _function_seconds(hardware: Hardware, function: Function) -> float:
     return sum(local_seconds(hardware, op) for op in function.ops) or hardware.launch_overhead
 
 
-def _override(hardware: Hardware, op: OpWork) -> float | None:
+def _override(hardware: HardwareSpec, op: OpWork) -> float | None:
     """The most specific entry of `op_costs` wins."""
     if not hardware.op_costs:
         return None

@@ -12,10 +12,11 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy
 
+from amonarch.protocol.commands import GroupSpec, Route
 from amonarch.protocol.geometry import Layout
-from amonarch.simulator.costs import Fanout, Spread
-from amonarch.simulator.record import Crew
-from amonarch.simulator.work import Collective, Groups, Path, Together, Transfer, Work
+from amonarch.simulator.model.costs import Fanout, Spread
+from amonarch.simulator.model.record import Crew
+from amonarch.simulator.model.work import Collective, Together, Transfer, Work
 
 
 class Cohorts:
@@ -30,15 +31,15 @@ class Cohorts:
         every_groups = dict.fromkeys(
             w.groups for w in works if isinstance(w, Collective | Together)
         )
-        paths = dict.fromkeys(work.path for work in works if isinstance(work, Transfer))
+        routes = dict.fromkeys(work.route for work in works if isinstance(work, Transfer))
         groups = {each: self._spread_out(each) for each in every_groups}
-        pairs = {path: _pairs(path) for path in paths}
-        fanouts = {path: self._fanouts(pairs[path]) for path in paths}
+        pairs = {route: _pairs(route) for route in routes}
+        fanouts = {route: self._fanouts(pairs[route]) for route in routes}
 
         for ranks in {lane.ranks for lane in lanes}:
             self._split((rank, True) for rank in ranks)
-        for path in paths:
-            self._split(fanouts[path].items())
+        for route in routes:
+            self._split(fanouts[route].items())
         known = 0
         while (count := len(set(self.of_rank))) > known:
             known = count
@@ -52,17 +53,18 @@ class Cohorts:
         of_rank = self.of_rank
         self.of_lane = [sorted(self._among(lane.ranks)) for lane in lanes]
         #: The cohorts that meet in each distinct group.
-        self.meetings: dict[Groups, list[tuple[frozenset[int], Spread]]] = {
+        self.meetings: dict[GroupSpec, list[tuple[frozenset[int], Spread]]] = {
             key: list(dict.fromkeys((self._among(ranks), spread) for ranks, spread in each))
             for key, each in groups.items()
         }
-        self.senders: dict[Path, dict[int, Fanout]] = {
-            path: {of_rank[rank]: fanout for rank, fanout in fanouts[path].items()}
-            for path in paths
+        self.senders: dict[Route, dict[int, Fanout]] = {
+            route: {of_rank[rank]: fanout for rank, fanout in fanouts[route].items()}
+            for route in routes
         }
         #: For each cohort that receives: the one that sends to it, and whether a rank is its own.
-        self.receivers: dict[Path, dict[int, tuple[int, bool]]] = {
-            path: {of_rank[to]: (of_rank[by], by == to) for by, to in pairs[path]} for path in paths
+        self.receivers: dict[Route, dict[int, tuple[int, bool]]] = {
+            route: {of_rank[to]: (of_rank[by], by == to) for by, to in pairs[route]}
+            for route in routes
         }
 
     def _among(self, ranks: Iterable[int]) -> frozenset[int]:
@@ -83,7 +85,7 @@ class Cohorts:
         for rank, cohort in enumerate(self.of_rank):
             self.members[cohort].append(rank)
 
-    def _spread_out(self, groups: Groups) -> list[tuple[list[int], Spread]]:
+    def _spread_out(self, groups: GroupSpec) -> list[tuple[list[int], Spread]]:
         found = []
         for ranks in _rows(groups.layout, groups.dims):
             hosts = Counter(rank // self._per_host for rank in ranks)
@@ -105,9 +107,9 @@ def _rows(layout: Layout, dims: Sequence[str], outer: Sequence[str] = ()) -> lis
     return grid.reshape(-1, layout.size(dims)).tolist()  # type: ignore[no-any-return]
 
 
-def _pairs(path: Path) -> list[tuple[int, int]]:
+def _pairs(route: Route) -> list[tuple[int, int]]:
     """Each sender with each of its receivers."""
-    matched = [name for name in path.source.names if name in path.target.names]
-    broadcast = [name for name in path.target.names if name not in matched]
-    rows = _rows(path.target, broadcast, matched)
-    return [(by, to) for by, row in zip(path.source.ranks, rows, strict=True) for to in row]
+    matched = [name for name in route.source.names if name in route.target.names]
+    broadcast = [name for name in route.target.names if name not in matched]
+    rows = _rows(route.target, broadcast, matched)
+    return [(by, to) for by, row in zip(route.source.ranks, rows, strict=True) for to in row]

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import functools
 from types import UnionType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy
 
 from amonarch.protocol.geometry import Layout
-from amonarch.simulator.hardware import Hardware, as_hardware
-from amonarch.simulator.record import Flags, Integers, Record, Tables
-from amonarch.simulator.symmetry import Cohorts
-from amonarch.simulator.work import Local
-
-if TYPE_CHECKING:
-    from amonarch.simulator.report import Report
+from amonarch.simulator.model.record import Flags, Integers, Record, Tables
+from amonarch.simulator.model.symmetry import Cohorts
+from amonarch.simulator.model.work import Local
 
 
 class Stretches(NamedTuple):
@@ -31,8 +27,8 @@ class Stretches(NamedTuple):
     awaited: list[bool]
 
 
-class Workload:
-    """What was issued to a simulated mesh. It does not depend on the hardware, and it pickles."""
+class TaskGraph:
+    """A copy of a record, which later work leaves as it is."""
 
     def __init__(self, layout: Layout, tables: Tables, record: Record) -> None:
         self.layout = layout
@@ -42,15 +38,6 @@ class Workload:
         self.calls = dict(tables.calls)
         self.tasks, self.allocations, self.releases = record.columns()
         self._cohorts: dict[int | None, Cohorts] = {}
-
-    def __repr__(self) -> str:
-        return f"<Workload of {len(self.tasks.work):,} tasks on {self.layout}>"
-
-    def report(self, hardware: Hardware | str) -> Report:
-        """Its time and memory on `hardware`."""
-        from amonarch.simulator.report import Report  # which is made from this class
-
-        return Report(self, as_hardware(hardware))
 
     def cohorts(self, per_host: int | None) -> Cohorts:
         if per_host not in self._cohorts:

@@ -1,4 +1,4 @@
-"""The physical constants of a cluster."""
+"""The physical constants of a cluster, and the clusters that have a name."""
 
 from __future__ import annotations
 
@@ -6,21 +6,17 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Self
 
 import torch
 
-from amonarch.simulator.work import OpWork
-
-if TYPE_CHECKING:
-    from amonarch.simulator.workload import Workload
-    from amonarch.tensors.mesh import DeviceMesh
+from amonarch.simulator.model.work import OpWork
 
 OpCost = float | Callable[[OpWork], float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Hardware:
+class HardwareSpec:
     """Per device, in FLOP/s, bytes and seconds. What is not given is free or unlimited.
 
     `flops` is one rate, or one for each dtype; a dtype that is left out gets the lowest.
@@ -95,48 +91,72 @@ class Hardware:
         for dtype, rate in self.flops.items():
             _check_positive(f"flops for {dtype}", rate)
 
-    def replace(self, **changes: Any) -> Hardware:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values for some fields."""
-        return dataclasses.replace(self, **changes)
-
-    @staticmethod
-    def preset(name: str) -> Hardware:
-        """The hardware that a name such as "h100" stands for."""
-        from amonarch.simulator.presets import PRESETS  # which are made of this class
-
-        if not isinstance(name, str):
-            raise TypeError(f"hardware is a Hardware or one of {list(PRESETS)}, not {name!r}")
-        if name.lower() not in PRESETS:
-            raise ValueError(
-                f"unknown hardware {name!r}; use one of {list(PRESETS)}, or give a Hardware(...)"
-            )
-        return PRESETS[name.lower()]
-
-    @staticmethod
-    def measure(mesh: DeviceMesh, workload: Workload | None = None, *, rounds: int = 5) -> Hardware:
-        """Profiles a real mesh, which should be idle. Blocks for some seconds.
-
-        It times common ops at several sizes, and also each op of `workload` at its own size.
-        """
-        from amonarch.simulator.measuring import measure  # which simulates with this class
-
-        return measure(mesh, workload, rounds)
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
-def as_hardware(hardware: Hardware | str) -> Hardware:
-    return hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
-
-
-def check_seconds(name: str, value: Any) -> float:
+def check_seconds(name: str, value: float) -> float:
     if not (_is_number(value) and 0 <= value < math.inf):
         raise ValueError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
     return float(value)
 
 
-def _check_positive(name: str, value: Any) -> None:
+def _check_positive(name: str, value: float) -> None:
     if not (_is_number(value) and value > 0):
         raise ValueError(f"{name} must be a positive number, not {value!r}; omit it for no limit")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+# Peak rates are those of NVIDIA's data sheets for SXM boards, without sparsity.
+# docs/planning.md tells which of the other constants are fitted, and to what.
+_DTYPES = {
+    "wide": (torch.float64, torch.float32),
+    "half": (torch.float16, torch.bfloat16),
+    "float8": (torch.float8_e4m3fn, torch.float8_e5m2),
+    "int8": (torch.int8,),
+}
+
+
+def _rates(**by_kind: float) -> dict[torch.dtype, float]:
+    return {dtype: rate for kind, rate in by_kind.items() for dtype in _DTYPES[kind]}
+
+
+A100 = HardwareSpec(
+    name="a100",
+    flops=_rates(wide=19.5e12, half=312e12, int8=624e12),
+    memory=80 * 2**30,
+    memory_bandwidth=2.039e12,
+    host_bandwidth=25e9,
+    link_bandwidth=300e9,
+    devices_per_host=8,
+    network_bandwidth=12.5e9,
+    network_latency=5e-6,
+    issue_overhead=15e-6,
+    # As tests/benchmarks/fit_a100.py prints them.
+    link_efficiency=0.92,
+    link_latency=0.5e-6,
+    collective_overhead=63.6e-6,
+    collective_bandwidth=695e9,
+    flops_efficiency=0.837,
+    memory_efficiency=0.761,
+    launch_overhead=8e-6,
+    dispatch_overhead=37e-6,
+    network_efficiency=0.95,
+)
+
+# Not fitted: its own rates, with the A100's efficiencies, latencies and overheads.
+H100 = A100.replace(
+    name="h100",
+    flops=_rates(wide=67e12, half=989e12, float8=1979e12, int8=1979e12),
+    memory_bandwidth=3.35e12,
+    host_bandwidth=50e9,
+    link_bandwidth=450e9,
+    network_bandwidth=50e9,
+    collective_bandwidth=A100.collective_bandwidth * 450e9 / A100.link_bandwidth,
+)
+
+PRESETS = {hardware.name: hardware for hardware in (A100, H100)}

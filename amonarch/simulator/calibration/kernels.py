@@ -6,7 +6,6 @@ import dataclasses
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -14,10 +13,11 @@ from amonarch.protocol.commands import Parameter
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import find_op
 from amonarch.protocol.torch_private import kernel_of
-from amonarch.simulator.costs import flop_rate, op_seconds
-from amonarch.simulator.counting import metas_in
-from amonarch.simulator.hardware import Hardware
-from amonarch.simulator.work import OpWork
+from amonarch.simulator.model.costs import flop_rate, op_seconds
+from amonarch.simulator.model.record import OpArguments
+from amonarch.simulator.model.spec import HardwareSpec
+from amonarch.simulator.model.work import OpWork
+from amonarch.simulator.recording.counting import metas_in
 
 # A GPU needs many, or the wait for it at the end would count as the op's time.
 _REPEATS = {"cpu": 3, "cuda": 20}
@@ -29,22 +29,22 @@ _TAKE_ZEROS = (
 )
 
 
-def can_time(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def can_time(name: str, given: OpArguments) -> bool:
     """Whether made-up arguments are safe to give it."""
     if not name.startswith("aten.") or "assert" in name:
         return False
     if name.removeprefix("aten.").startswith(_TAKE_ZEROS):
         return True
-    dtypes = [meta.dtype for meta in metas_in([*args, *kwargs.values()])]
+    dtypes = [meta.dtype for meta in metas_in([*given[0], *given[1].values()])]
     return torch.Tag.pointwise in find_op(name).tags or all(d.is_floating_point for d in dtypes)
 
 
-def time_ops(calls: Sequence[tuple[str, Any, Any]], device: str) -> list[float | None]:
+def time_ops(calls: Sequence[tuple[str, OpArguments]], device: str) -> list[float | None]:
     """Runs on the workers. `None` for an op that refuses made-up arguments."""
     return [_time_op(*call, device) for call in calls]
 
 
-def _time_op(name: str, args: Any, kwargs: dict[str, Any], device: str) -> float | None:
+def _time_op(name: str, given: OpArguments, device: str) -> float | None:
     def now() -> float:
         if device == "cuda":
             torch.cuda.synchronize()
@@ -57,8 +57,8 @@ def _time_op(name: str, args: Any, kwargs: dict[str, Any], device: str) -> float
         return (now() - start) / repeats
 
     try:
-        kernel, args = kernel_of(find_op(name)), _made_up(args)
-        kwargs = {key: _made_up(value) for key, value in kwargs.items()}
+        kernel, args = kernel_of(find_op(name)), list(map(_made_up, given[0]))
+        kwargs = {key: _made_up(value) for key, value in given[1].items()}
         once = mean_of(1)
         if device == "cuda":  # the first call loads the kernel
             once = mean_of(1)
@@ -67,7 +67,7 @@ def _time_op(name: str, args: Any, kwargs: dict[str, Any], device: str) -> float
         return None
 
 
-def _made_up(value: Any) -> Any:
+def _made_up(value: object) -> object:
     if isinstance(value, Meta):
         # Zero is a valid index, and other floats than these can be slow.
         memory = torch.zeros(value.extent, dtype=value.dtype, device=value.device)
@@ -90,7 +90,7 @@ def device_memory(device: str) -> float:
 class MeasuredOp:
     """An entry of `op_costs`: it corrects `plain`'s estimate as the nearest `samples` would."""
 
-    plain: Hardware
+    plain: HardwareSpec
     samples: Mapping[OpWork, float]
 
     def __call__(self, op: OpWork) -> float:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 from amonarch.controller.merging import label
 from amonarch.controller.sites import describe
 from amonarch.errors import Deadlock
-from amonarch.protocol.commands import FirstUse, Lend, Receive, Reclaim, Replay, Send, Used
+from amonarch.protocol.commands import Attach, FirstUse, Lend, Receive, Reclaim, Replay, Send, Used
 from amonarch.protocol.geometry import Layout
-from amonarch.simulator import replays
-from amonarch.simulator.machine import Issued, Machine
+from amonarch.simulator.recording import replays
+from amonarch.simulator.recording.machine import Issued, LoanTasks, Machine
 
+Waiter = Issued[object]
 #: The commands that wait for another, and the kind of that other.
 AWAITS: dict[type, type] = {FirstUse: Lend, Reclaim: Used, Receive: Send, Replay: Replay}
 
@@ -20,14 +21,14 @@ AWAITS: dict[type, type] = {FirstUse: Lend, Reclaim: Used, Receive: Send, Replay
 class Ordering:
     """`held` has the commands that cannot run yet, and those behind them on their streams."""
 
-    def __init__(self, machine: Machine, layout: Layout, run: Callable[[Issued], None]) -> None:
-        self.held: list[Issued] = []
+    def __init__(self, machine: Machine, layout: Layout, run: Callable[[Waiter], None]) -> None:
+        self.held: list[Waiter] = []
         self._machine = machine
         self._layout = layout
         self._run = run
         self._deletes: list[int] = []
 
-    def feed(self, issued: Issued | int) -> None:
+    def feed(self, issued: Waiter | int) -> None:
         if isinstance(issued, int):
             self._deletes.append(issued)  # a held command may need it still
         elif self._blocker(issued, self.held) is None and self._is_ready(issued):
@@ -40,7 +41,7 @@ class Ordering:
             self._machine.delete(self._deletes.pop())
 
     def _advance(self) -> bool:
-        stuck: dict[int, Issued] = {}
+        stuck: dict[int, Waiter] = {}
         for at, issued in enumerate(self.held):
             if self._blocker(issued, list(stuck.values())) is None and self._is_ready(issued):
                 self._run(self.held.pop(at))
@@ -48,20 +49,20 @@ class Ordering:
             stuck.setdefault(issued.lane, issued)
         return False
 
-    def _is_ready(self, issued: Issued) -> bool:
+    def _is_ready(self, issued: Waiter) -> bool:
         command, machine = issued.command, self._machine
         match command:
             case FirstUse():
-                return machine.env[command.reads[0]].offer is not None
+                return machine.get(command.reads[0], LoanTasks).offer is not None
             case Reclaim():
-                return bool(machine.env[command.reads[0]].uses >= command.uses)
+                return machine.get(command.reads[0], LoanTasks).uses >= command.uses
             case Receive():
                 return bool(machine.sends.get(command.route))
             case Replay():
-                return replays.arrive(machine, issued)
+                return replays.arrive(machine, cast(Issued[Replay], issued))
         return True
 
-    def _blocker(self, issued: Issued, ahead: list[Issued]) -> Issued | None:
+    def _blocker(self, issued: Waiter, ahead: list[Waiter]) -> Waiter | None:
         """The first of `ahead` that shares a stream with `issued`, on any rank."""
         lanes = self._machine.tables.lanes.items
         ranks, stream = lanes[issued.lane]
@@ -72,7 +73,7 @@ class Ordering:
 
     def deadlock(self) -> Deadlock:
         """For when commands are held and the controller waits."""
-        chain: list[Issued] = []
+        chain: list[Waiter] = []
         lines: list[str] = []
         waiter = self.held[0]
         while not any(waiter is earlier for earlier in chain):
@@ -90,32 +91,32 @@ class Ordering:
         heading = "these streams wait for each other in a cycle; issue one side's work earlier:"
         return Deadlock("\n".join([heading, *lines[start:]]))
 
-    def _frees(self, other: Issued, waiter: Issued) -> bool:
-        ours, theirs, machine = waiter.command, other.command, self._machine
-        if type(theirs) is not AWAITS[type(ours)]:
-            return False
-        match theirs:
-            case Send():
-                return bool(theirs.route == ours.route)
-            case Replay():
-                come = machine.replays[ours.serial].parts.values()
-                return theirs.serial == ours.serial and not any(other is part for part in come)
-            case Lend():
-                return machine.loans.get(theirs.results[0]) is machine.env[ours.reads[0]]
-        return self._loan_of(other.command.reads[0]) is machine.env[ours.reads[0]]
+    def _frees(self, other: Waiter, waiter: Waiter) -> bool:
+        machine = self._machine
+        match waiter.command, other.command:
+            case Receive(route=route), Send() as send:
+                return send.route == route
+            case Replay(serial=serial), Replay() as replay:
+                come = machine.replays[serial].values()
+                return replay.serial == serial and not any(other is part for part in come)
+            case FirstUse(reads=reads), Lend() as lend:
+                return machine.loans.get(lend.results[0]) is machine.env[reads[0]]
+            case Reclaim(reads=reads), Used() as used:
+                return self._loan_of(used.reads[0]) is machine.env[reads[0]]
+        return False
 
-    def _loan_of(self, end: int) -> Any:
+    def _loan_of(self, end: int) -> object:
         """The borrower's end of it may be held itself."""
         for command in (issued.command for issued in self.held):
-            if getattr(command, "results", ()) == (end,):
+            if isinstance(command, Attach) and command.results == (end,):
                 return self._machine.loans.get(command.loan)
         return self._machine.env.get(end)
 
-    def _name(self, issued: Issued) -> str:
+    def _name(self, issued: Waiter) -> str:
         ranks, stream = self._machine.tables.lanes.items[issued.lane]
         return f"stream {stream!r} of ({label(self._layout, sorted(ranks))})"
 
-    def _line(self, waiter: Issued, awaited: str) -> str:
+    def _line(self, waiter: Waiter, awaited: str) -> str:
         origin = describe(self._machine.tables.origins.items[waiter.origin])
         kind = type(waiter.command).__name__
         return f"{self._name(waiter)} waits in {kind} for {awaited}. Issued at:\n{origin}"

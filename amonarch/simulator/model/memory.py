@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy
 
-from amonarch.simulator.record import Flags, Integers, Seconds
-from amonarch.simulator.timing import Timing, Track
+from amonarch.simulator.model.record import Flags, Integers, Seconds
+from amonarch.simulator.model.timing import Timing, Track
 
 
 class Changes(NamedTuple):
@@ -44,19 +44,19 @@ class Changes(NamedTuple):
 
 def changes_of(timing: Timing, cohort: int, tracks: dict[str, Track]) -> Changes:
     """A storage is freed when every stream that held it has come to its delete."""
-    workload = timing.workload
-    allocations, releases, own = workload.allocations, workload.releases, timing.lanes_of(cohort)
-    is_ours = own[workload.allocation_lanes]
+    graph = timing.graph
+    allocations, releases, own = graph.allocations, graph.releases, timing.lanes_of(cohort)
+    is_ours = own[graph.allocation_lanes]
     ours = numpy.flatnonzero(is_ours)
     task, nbytes, lane = (
         allocations.task[ours],
         allocations.nbytes[ours],
-        workload.allocation_lanes[ours],
+        graph.allocation_lanes[ours],
     )
     taken, freed = numpy.zeros(len(ours)), numpy.zeros(len(ours))
     freed_before = numpy.zeros(len(ours), numpy.int64)
     for stream, track in tracks.items():
-        lanes = own & workload.lanes_on(stream)
+        lanes = own & graph.lanes_on(stream)
         made = lanes[lane]
         taken[made] = track.start[numpy.searchsorted(track.tasks, task[made])]
         here = numpy.flatnonzero(lanes[releases.lane])

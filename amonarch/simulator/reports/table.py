@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
+import operator
 import os
 import shutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import torch
 
-from amonarch.simulator.work import Collective, Function, OpWork, Sending
+from amonarch.simulator.model.work import Collective, FunctionWork, OpWork, Sending
+from amonarch.simulator.reports.outcome import Cohort, Outcome
 from amonarch.tensors.traits import traits_of
-
-if TYPE_CHECKING:
-    from amonarch.simulator.report import Cohort, Report
 
 HEADER = ("ranks", "compute", "communication", "idle", "peak memory", "live at end", "fits")
 _ROWS = 32
@@ -38,37 +35,33 @@ def bytes_text(count: float) -> str:
     return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
-def summary(report: Report) -> str:
-    capacity, count = report.hardware.memory, len(report.ranks)
-    verdict = "fits in" if report.fits else "DOES NOT FIT in"
+def summary(outcome: Outcome) -> str:
+    capacity, count = outcome.hardware.memory, outcome.size
+    verdict = "fits in" if outcome.fullest.first.fits else "DOES NOT FIT in"
     limit = "" if capacity == math.inf else f", which {verdict} {bytes_text(capacity)}"
-    ranks = f"{count:,} rank{'s' * (count != 1)} of {report.hardware.name}"
-    peak = bytes_text(report.peak_memory)
-    return f"{seconds_text(report.time)} on {ranks}. Peak memory {peak}{limit}."
+    ranks = f"{count:,} rank{'s' * (count != 1)} of {outcome.hardware.name}"
+    peak = bytes_text(outcome.fullest.changes.peak)
+    return f"{seconds_text(outcome.timing.time)} on {ranks}. Peak memory {peak}{limit}."
 
 
-def fullest(report: Report) -> Cohort:
-    return max(report._cohorts, key=lambda cohort: cohort.changes.peak)
-
-
-def shown(report: Report, most: int) -> list[Cohort]:
+def shown(outcome: Outcome, most: int) -> list[Cohort]:
     """Evenly spaced, with the fullest among them."""
-    cohorts = report._cohorts
+    cohorts = outcome.cohorts
     if len(cohorts) <= most:
         return cohorts
     chosen = {cohorts[at * (len(cohorts) - 1) // (most - 2)] for at in range(most - 1)}
-    return sorted({*chosen, fullest(report)}, key=lambda cohort: cohort.ranks[0])
+    return sorted({*chosen, outcome.fullest}, key=lambda cohort: cohort.ranks[0])
 
 
-def rows(report: Report) -> list[list[str]]:
+def rows(outcome: Outcome) -> list[list[str]]:
     found = []
-    cohorts = shown(report, _ROWS)
+    cohorts = shown(outcome, _ROWS)
     for cohort in cohorts:
         rank = cohort.first
         times = map(seconds_text, (rank.compute, rank.communication, rank.idle))
         sizes = map(bytes_text, (rank.peak_memory, rank.memory))
         found.append([cohort.label, *times, *sizes, "yes" if rank.fits else "NO"])
-    if left_out := len(report.ranks) - sum(len(cohort.ranks) for cohort in cohorts):
+    if left_out := outcome.size - sum(len(cohort.ranks) for cohort in cohorts):
         found.append([f"and {left_out} more ranks", *[""] * (len(HEADER) - 1)])
     return found
 
@@ -84,11 +77,11 @@ def holders(cohort: Cohort) -> list[list[str]]:
     return found
 
 
-def notes(report: Report) -> list[str]:
+def notes(outcome: Outcome) -> list[str]:
     """What may make the figures mislead."""
-    works, hardware, found = report._timing.workload.works, report.hardware, []
+    works, hardware, found = outcome.timing.graph.works, outcome.hardware, []
     functions = (getattr(work, "function", work) for work in works)
-    called = [each for each in functions if isinstance(each, Function)]
+    called = [each for each in functions if isinstance(each, FunctionWork)]
     unpriced = {each.name: None for each in called if each.seconds is None and not each.ops}
     if names := ", ".join(name for name in unpriced if name not in hardware.op_costs):
         found.append(f"These functions have no cost=, so their time is left out: {names}.")
@@ -97,7 +90,7 @@ def notes(report: Report) -> list[str]:
         found.append(f"These op_costs name no op or function that workers run: {names}.")
     is_free = hardware.link_bandwidth == hardware.network_bandwidth == math.inf
     talks = any(isinstance(work, Collective | Sending) for work in works)
-    if is_free and talks and len(report.ranks) > 1:
+    if is_free and talks and outcome.size > 1:
         found.append("This hardware has no link_bandwidth, so data moves between ranks for free.")
     if any(isinstance(op, OpWork) and op.flops and op.host_bytes and not op.nbytes for op in works):
         found.append(
@@ -109,23 +102,21 @@ def notes(report: Report) -> list[str]:
 
 def _is_op(name: str) -> bool:
     """As "mm", "aten.mm" or "aten.mm.default", in any namespace."""
-    namespace, *rest = name.split(".")
+    rest = name.split(".")[1:]
     with contextlib.suppress(AttributeError, RuntimeError):
-        found = getattr(torch.ops, namespace) if rest else torch.ops.aten
-        op: Any = functools.reduce(getattr, rest or [name], found)
+        op = operator.attrgetter(name if rest else f"aten.{name}")(torch.ops)
         overloads = [getattr(op, each) for each in op.overloads()] if len(rest) < 2 else [op]
         # Torch takes a composite, such as matmul, apart before it reaches a worker.
         return not all(traits_of(overload).composite for overload in overloads)
     return False
 
 
-def text(report: Report) -> str:
-    parts = [summary(report), _aligned([HEADER, *rows(report)], right=range(1, len(HEADER)))]
-    if report.peak_memory:
-        cohort = fullest(report)
-        lines = map(_clipped, _aligned(holders(cohort), right=[0]).splitlines())
-        parts.append("\n".join([f"At the peak ({cohort.label}):", *lines]))
-    return "\n\n".join([*parts, *notes(report)])
+def text(outcome: Outcome) -> str:
+    parts = [summary(outcome), _aligned([HEADER, *rows(outcome)], right=range(1, len(HEADER)))]
+    if outcome.fullest.changes.peak:
+        lines = map(_clipped, _aligned(holders(outcome.fullest), right=[0]).splitlines())
+        parts.append("\n".join([f"At the peak ({outcome.fullest.label}):", *lines]))
+    return "\n\n".join([*parts, *notes(outcome)])
 
 
 def _clipped(line: str) -> str:

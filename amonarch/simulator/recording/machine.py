@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from collections import deque
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
-from amonarch.protocol.commands import OpSpec, Route, fill_arguments
+from amonarch.protocol.commands import OpSpec, Replay, Route, fill_arguments
 from amonarch.protocol.metadata import Meta
-from amonarch.simulator.counting import count
-from amonarch.simulator.record import Record, Tables
-from amonarch.simulator.work import Free, OpWork, Work
+from amonarch.simulator.model.record import OpArguments, Record, Tables
+from amonarch.simulator.model.work import Free, OpWork, Work
+from amonarch.simulator.recording.counting import count, storage_bytes
+
+T = TypeVar("T")
+C = TypeVar("C", covariant=True)
 
 
-class Issued(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Issued(Generic[C]):
     """A command, with the numbers of its lane and of the user's line."""
 
     lane: int
-    command: Any
+    command: C
     origin: int
 
 
-class Storage:
+@dataclass(eq=False, slots=True)
+class Block:
     """`allocation` is `None` in host memory. `released` is set once a second stream holds it."""
 
-    __slots__ = ("allocation", "holders", "nbytes", "released")
-
-    def __init__(self, nbytes: int, allocation: int | None) -> None:
-        self.nbytes = nbytes
-        self.allocation = allocation
-        self.holders = 0
-        self.released: dict[int, int] | None = None
+    nbytes: int
+    allocation: int | None
+    holders: int = 0
+    released: dict[int, int] | None = None
 
 
 class Value:
@@ -37,24 +41,22 @@ class Value:
 
     __slots__ = ("lane", "meta", "storage")
 
-    def __init__(self, meta: Meta, storage: Storage, lane: int) -> None:
+    def __init__(self, meta: Meta, storage: Block, lane: int) -> None:
         self.meta = meta
         self.storage = storage
         self.lane = lane
         storage.holders += 1
 
 
-class Loan:
-    """`offer` and `last_use` are tasks."""
-
-    def __init__(self) -> None:
-        self.offered: list[Value] = []
-        self.offer: int | None = None
-        self.last_use: int | None = None
-        self.uses = 0
+@dataclass(eq=False)
+class LoanTasks:
+    offered: list[Value] = field(default_factory=list)
+    offer: int | None = None
+    last_use: int | None = None
+    uses: int = 0
 
 
-class Op:
+class CountedOp:
     """Its `work` is counted at its first call, since a spec does not describe the inputs."""
 
     __slots__ = ("free", "outputs", "spec", "work")
@@ -66,35 +68,37 @@ class Op:
         self.free = False
 
 
-def storage_bytes(meta: Meta, offset: int = 0) -> int:
-    return (offset + meta.extent) * meta.dtype.itemsize if meta.extent else 0
-
-
 class Machine:
     def __init__(self, tables: Tables, record: Record, device: str) -> None:
         self.tables = tables
         self.record = record
         self.device = device
-        self.env: dict[int, Any] = {}
+        self.env: dict[int, object] = {}
         #: Loans of which one end exists so far, and the tasks of sends that await their receives.
-        self.loans: dict[int, Loan] = {}
+        self.loans: dict[int, LoanTasks] = {}
         self.sends: dict[Route, deque[int]] = {}
-        #: For each replay under way, its parts that have come.
-        self.replays: dict[int, Any] = {}
+        #: For each replay under way, its parts that have come, and how many of them have run.
+        self.replays: dict[int, dict[int, Issued[Replay]]] = {}
+        self.parts_run: Counter[int] = Counter()
 
-    def task(self, issued: Issued, work: Work, after: int | None = None) -> int:
+    def get(self, ref: int, kind: type[T]) -> T:
+        held = self.env[ref]
+        assert isinstance(held, kind), (held, kind)
+        return held
+
+    def task(self, issued: Issued[object], work: Work, after: int | None = None) -> int:
         return self.record.add(self.tables.works.number(work), issued.lane, issued.origin, after)
 
-    def allocate(self, device: str, nbytes: int, task: int) -> Storage:
+    def allocate(self, device: str, nbytes: int, task: int) -> Block:
         on_device = nbytes and device == self.device
-        return Storage(nbytes, self.record.allocate(nbytes, task) if on_device else None)
+        return Block(nbytes, self.record.allocate(nbytes, task) if on_device else None)
 
     def new_value(self, meta: Meta, lane: int, task: int) -> Value:
         return Value(meta, self.allocate(meta.device, storage_bytes(meta), task), lane)
 
-    def run_op(self, lane: int, command: tuple[Any, ...], origin: int) -> None:
+    def run_op(self, lane: int, command: tuple[int, ...], origin: int) -> None:
         env, record = self.env, self.record
-        op: Op = env[command[0]]
+        op = self.get(command[0], CountedOp)
         work = self._first_call(op, command) if op.work is None else op.work
         task = -1
         if not (op.free and record.replayed) or (op.outputs and op.outputs[0][1] is None):
@@ -104,32 +108,32 @@ class Machine:
             if base is None:
                 storage = self.allocate(meta.device, nbytes, task)
             else:
-                storage = env[command[first_input + base]].storage
+                storage = self.get(command[first_input + base], Value).storage
             env[command[at]] = Value(meta, storage, lane)
 
-    def _first_call(self, op: Op, command: tuple[Any, ...]) -> int:
+    def _first_call(self, op: CountedOp, command: tuple[int, ...]) -> int:
         spec, given = op.spec, command[1 + len(op.outputs) :]
-        inputs = [self.env[ref].meta for ref in given[: spec.inputs]]
+        inputs = [self.get(ref, Value).meta for ref in given[: spec.inputs]]
         args, kwargs = fill_arguments((spec.args, spec.kwargs), inputs, given[spec.inputs :])
         results = [output.meta if output else None for output in spec.outputs]
-        work = self.count(spec.name, args, kwargs, results)
+        work = self.count(spec.name, (args, kwargs), results)
         op.work, op.free = self.tables.works.number(work), isinstance(work, Free)
         return op.work
 
-    def count(self, name: str, args: Any, kwargs: dict[str, Any], results: Any) -> OpWork | Free:
-        work = count(name, args, kwargs, results, self.device)
+    def count(self, name: str, given: OpArguments, results: Sequence[Meta | None]) -> OpWork | Free:
+        work = count(name, given, results, self.device)
         if isinstance(work, OpWork):
-            self.tables.calls.setdefault(work, (args, kwargs))
+            self.tables.calls.setdefault(work, given)
         return work
 
     def delete(self, ref: int) -> None:
         value = self.env.pop(ref, None)
         if type(value) is Value:
             self.release(value)
-        elif type(value) is Loan:
+        elif type(value) is LoanTasks:
             self.withdraw(value)
 
-    def withdraw(self, loan: Loan) -> None:
+    def withdraw(self, loan: LoanTasks) -> None:
         while loan.offered:
             self.release(loan.offered.pop())
 

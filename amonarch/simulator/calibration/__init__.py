@@ -1,0 +1,1 @@
+"""Measures a real mesh, to find the model's constants."""

@@ -1,0 +1,1 @@
+"""Tasks, and the time and memory that they take on given hardware."""

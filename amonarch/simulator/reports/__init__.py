@@ -1,0 +1,1 @@
+"""The model's results as figures, tables and traces."""
