@@ -10,10 +10,10 @@ import copy
 from collections.abc import AsyncIterator, Iterable
 
 import torch
-from gpt import GPT, next_token_loss
 from local_run import compare, make_optimizer, small_job, train_locally
 
 import amonarch
+from amonarch.demo.gpt import GPT, next_token_loss
 
 
 class Trainer:

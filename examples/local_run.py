@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import torch
-from corpus import Corpus
-from gpt import GPT, Config, next_token_loss
+
+from amonarch.demo.corpus import Corpus
+from amonarch.demo.gpt import GPT, Config, next_token_loss
 
 
 def small_job(steps: int, dropout: float = 0.0) -> tuple[Corpus, GPT, list[torch.Tensor]]:

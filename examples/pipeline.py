@@ -12,11 +12,11 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
-from gpt import GPT, next_token_loss
 from local_run import compare, make_optimizer, small_job, train_locally
 from torch import nn
 
 import amonarch
+from amonarch.demo.gpt import GPT, next_token_loss
 
 FORWARD, BACKWARD = 1, -1  # the direction in which the result travels
 

@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 
 import torch
-from gpt import GPT, next_token_loss
 from local_run import small_job
 
 import amonarch
+from amonarch.demo.gpt import GPT, next_token_loss
 
 SAVE_EVERY = 5
 

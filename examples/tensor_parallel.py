@@ -10,10 +10,10 @@ import asyncio
 from collections.abc import Iterable
 
 import torch
-from gpt import GPT, Block, next_token_loss
 from local_run import compare, make_optimizer, small_job, train_locally
 
 import amonarch
+from amonarch.demo.gpt import GPT, Block, next_token_loss
 
 
 def parallelize(model: GPT, mesh: amonarch.DeviceMesh) -> None:

@@ -12,11 +12,11 @@ from itertools import zip_longest
 
 import torch
 import torch.nn.functional as F
-from gpt import GPT, next_token_loss
 from local_run import compare, make_optimizer, small_job, train_locally
 from torch import nn
 
 import amonarch
+from amonarch.demo.gpt import GPT, next_token_loss
 
 MAIN, COMMS = amonarch.Stream("main"), amonarch.Stream("comms")
 

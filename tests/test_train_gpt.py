@@ -11,12 +11,12 @@ from itertools import islice
 import pytest
 import torch
 import train_gpt
-from corpus import Corpus, read_text
-from gpt import GPT, Config, next_token_loss
 from support import ROOT
 
 import amonarch
 from amonarch import cli
+from amonarch.demo.corpus import Corpus, read_text
+from amonarch.demo.gpt import GPT, Config, next_token_loss
 
 STEPS = 25
 
@@ -79,8 +79,12 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
         (unicodedata.normalize("NFD", TEXT).encode(), None, TEXT),
         (TEXT.encode("utf-8-sig") * 2 + b"\x1a", None, TEXT * 2),
         (TEXT.encode("utf-16-le"), "utf-16-le", TEXT),
+        ("¿qué pasó, niño?".encode("latin-1"), None, "¿qué pasó, niño?"),
+        (("word " * 9999 + "€").encode("cp1252"), None, "word " * 9999 + "€"),
+        (b"# coding: koi8-r\n\x81\xe9", None, "# coding: koi8-r\n\x81é"),
         ("привет".encode("cp1251"), "cp1251", "привет"),
     ],
+    ids=lambda _: "",
 )
 def test_rarer_forms_of_text_read_the_same(tmp_path, data, encoding, expected):
     (tmp_path / "text").write_bytes(data)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import logging
+import math
 import unicodedata
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
 import torch
+from charset_normalizer import from_bytes
 
 _log = logging.getLogger("amonarch")
+# Given all encodings, the library takes French for Baltic and Spanish for HP Roman.
+_GUESSES = ["utf_16", "utf_32", "cp1252", "latin_1"]
 
 
 class Corpus:
@@ -60,7 +63,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(
             f"{path} has a NUL byte on line {line}, which text does not. If it is compressed, "
-            "unpack it. If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le"
+            "unpack it. If it is UTF-16 with no byte-order mark, pass --encoding utf-16-le. "
+            "If it has a mark, it is not valid utf-16, and may have been cut short"
         )
     # Joined files have a byte-order mark at each seam, and DOS ends a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
@@ -70,25 +74,19 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def _encoding_of(path: Path, data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in data:
-        return "latin-1"  # which cannot fail, so that the NULs are what is reported
     try:
         data.decode()
+        return "utf-8"
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         problem = f"{path} is not UTF-8 (byte {data[error.start]:#x} on line {line})"
-    else:
-        return "utf-8"
-    # Bytes of an older encoding seldom happen to form UTF-8's sequences.
-    valid = data.decode(errors="ignore")
-    valid_bytes = len(valid.encode())
-    if valid_bytes - len(valid.encode("ascii", "ignore")) > len(data) - valid_bytes:
-        raise ValueError(f"{problem}, though most of it is; mend that line, or pass --encoding")
-    # Latin-1 has control codes where Windows-1252 has quotes and dashes, or these five gaps.
-    encoding = "latin-1" if any(gap in data for gap in b"\x81\x8d\x8f\x90\x9d") else "cp1252"
-    _log.warning("%s, so it is read as %s; if that is wrong, pass --encoding", problem, encoding)
-    return encoding
+    guess = from_bytes(data, cp_isolation=_GUESSES, threshold=math.inf).best()
+    assert guess is not None  # any bytes are Latin-1
+    if not guess.bom and b"\0" not in data:
+        # Bytes of an older encoding seldom happen to form UTF-8's sequences.
+        valid = data.decode(errors="ignore").encode()
+        if sum(byte > 127 for byte in valid) > len(data) - len(valid):
+            raise ValueError(f"{problem}, though most of it is; mend that line, or pass --encoding")
+        warning = "%s, so it is read as %s; if that is wrong, pass --encoding"
+        _log.warning(warning, problem, guess.encoding)
+    return guess.encoding

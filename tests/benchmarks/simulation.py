@@ -15,12 +15,12 @@ import pipeline
 import tensor_parallel
 import torch
 import train_gpt
-from corpus import Corpus
-from gpt import GPT, Config, next_token_loss
 from harness import in_turns
 from local_run import small_job
 
 import amonarch
+from amonarch.demo.corpus import Corpus
+from amonarch.demo.gpt import GPT, Config, next_token_loss
 
 WARMUP, STEPS = 3, 20
 TURNS = 4
