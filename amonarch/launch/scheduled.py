@@ -24,7 +24,7 @@ _RELEASE_PATIENCE = 30.0
 _CONNECT_PATIENCE = 30
 
 
-class Failure(NamedTuple):
+class FailedStart(NamedTuple):
     """`how` continues "rank 3 could not start: it"."""
 
     how: str
@@ -34,7 +34,7 @@ class Failure(NamedTuple):
 class Standing(NamedTuple):
     """`waiting` tells the user what for. While `queued`, the wait does not count."""
 
-    failures: Mapping[int, Failure] = {}
+    failures: Mapping[int, FailedStart] = {}
     waiting: str = ""
     queued: bool = False
 
@@ -120,7 +120,7 @@ class Scheduled(Listening):
                     self._standing = Standing()
             except Exception as error:
                 how = f"was refused by {self._engine.name}."
-                failure = Failure(how, str(error).strip() or repr(error))
+                failure = FailedStart(how, str(error).strip() or repr(error))
                 self._take(Standing(dict.fromkeys(fresh or absent, failure)), absent)
 
     def _command(self, rank: int) -> list[str]:

@@ -22,7 +22,7 @@ from amonarch.launch.extras import IMPORTED_FROM, require
 from amonarch.launch.listening import layout_of
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
-from amonarch.launch.scheduled import Failure, Scheduled, Standing, check_count
+from amonarch.launch.scheduled import FailedStart, Scheduled, Standing, check_count
 from amonarch.launch.supervision import keep_from_forks
 from amonarch.transport.access import KEY_VARIABLE
 from amonarch.transport.memory_files import memory_file
@@ -174,14 +174,14 @@ class _Slurm:
             job, number = self._tasks[rank]
             if code := self._read(f"{job}_{number}.exit").strip():
                 how = f"exited with code {code} in Slurm job {job} before it joined."
-                failures[rank] = Failure(how, self._read(f"{job}_{number}_log.out"))
+                failures[rank] = FailedStart(how, self._read(f"{job}_{number}_log.out"))
             elif (state := states[job][0]) in _ENDED:
                 # The script's own output goes with the first task's.
                 output = self._read(f"{job}_{number}_log.out") or self._read(f"{job}_0_log.out")
                 unseen = f"There is no log. Can the nodes write to {self._folder}? Pass `folder`."
                 logged = (self._folder / f"{job}_0_log.out").exists() or state == "CANCELLED"
                 how = f"had not joined when Slurm job {job} ended ({state})."
-                failures[rank] = Failure(how, output if logged else unseen)
+                failures[rank] = FailedStart(how, output if logged else unseen)
         waiting = " ".join(
             f"Slurm job {job} is queueing ({state if reason == 'None' else reason})."
             for job, (state, reason) in states.items()

@@ -11,7 +11,7 @@ from amonarch.protocol import debugging
 from amonarch.protocol.replies import Answer
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.remains import interrupt_post_mortems
-from amonarch.worker.debug.tracing import Recorder
+from amonarch.worker.debug.tracing import CommandTimer
 from amonarch.worker.debug.watchdog import Watchdog
 from amonarch.worker.handlers import execute
 from amonarch.worker.replay import Execute
@@ -32,7 +32,7 @@ class Inspector:
         self._streams = streams
         self._after_streams = after_streams
         self._watchdog = Watchdog(shared.stall_after)
-        self._recorder = Recorder()
+        self._timer = CommandTimer()
 
     def tick(self) -> None:
         self._shared.remains.tidy()
@@ -78,13 +78,13 @@ class Inspector:
                 found = [self._watchdog.activity(*item) for item in streams.items()]
                 answer([activity for activity in found if activity is not None])
             case debugging.StartTrace():
-                self._recorder = Recorder()
-                self.execute = self._recorder.execute
+                self._timer = CommandTimer()
+                self.execute = self._timer.execute
                 answer(None)
             case debugging.StopTrace():
-                recorder, self._recorder, self.execute = self._recorder, Recorder(), execute
+                timer, self._timer, self.execute = self._timer, CommandTimer(), execute
                 self._after_streams(
-                    lambda: answer((list(recorder.slices), recorder.left_out)), message.patience
+                    lambda: answer((list(timer.slices), timer.left_out)), message.patience
                 )
 
 

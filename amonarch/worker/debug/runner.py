@@ -20,11 +20,11 @@ from amonarch.worker.debug.frames import nearest_of_ours
 from amonarch.worker.debug.remote_pdb import RemotePdb
 
 
-class _Thread(threading.local):
+class _BoundRunner(threading.local):
     runner: Runner | None = None
 
 
-_thread = _Thread()
+_thread = _BoundRunner()
 _board: Switchboard | None = None
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
 

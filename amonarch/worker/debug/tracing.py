@@ -14,7 +14,7 @@ from amonarch.worker.replay import replay
 MOST_SLICES = 500_000
 
 
-class Recorder:
+class CommandTimer:
     def __init__(self) -> None:
         self.slices: list[Slice] = []
         self.left_out = 0
