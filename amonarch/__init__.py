@@ -34,11 +34,9 @@ from amonarch.launch.slurm import slurm_mesh
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
-from amonarch.simulator.hardware import Hardware
-from amonarch.simulator.report import MemoryHolder, RankReport, Report, StreamReport
-from amonarch.simulator.simulator import Simulator
-from amonarch.simulator.work import OpWork
-from amonarch.simulator.workload import Workload
+from amonarch.simulator.api import Hardware, Report, Simulator, Workload
+from amonarch.simulator.model.work import OpWork
+from amonarch.simulator.reports.outcome import MemoryHolder, RankReport, StreamReport
 from amonarch.tensors.activation import no_mesh, set_default_mesh
 from amonarch.tensors.borrow import Borrow
 from amonarch.tensors.coalescing import coalescing

@@ -11,7 +11,6 @@ import tensor_parallel
 import torch
 import zero3
 from generate_while_training import Generator, Trainer
-from gpt import GPT, Config, next_token_loss
 from local_run import make_optimizer, train_locally
 from support import Gate, eventually
 from torch.nn.utils import parameters_to_vector
@@ -19,6 +18,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import amonarch
+from amonarch.demo.gpt import GPT, Config, next_token_loss
 
 PATIENCE = 60
 

@@ -14,7 +14,7 @@ import torch, torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 sys.path.insert(0, {str(ROOT / "examples")!r})
-from gpt import GPT, Config, next_token_loss
+from amonarch.demo.gpt import GPT, Config, next_token_loss
 import amonarch
 from amonarch.tensors.stand_in import support
 from amonarch.tensors.stand_in.tensor import StandInTensor

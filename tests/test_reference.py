@@ -14,8 +14,6 @@ from amonarch import cli, testing
 
 PAGE = (ROOT / "docs/reference.md").read_text()
 PUBLIC = {name: getattr(home, name) for home in (amonarch, testing) for name in home.__all__}
-#: All but `report` is the simulator's own view of it.
-OPAQUE = (amonarch.Workload,)
 
 
 def words_in_code(text):
@@ -34,7 +32,7 @@ def test_every_name_and_member_is_there():
     missing = PUBLIC.keys() - words_in_code(PAGE)
     sections = [words_in_code(section) for section in PAGE.split("\n## ")]
     for name, kind in PUBLIC.items():
-        if isinstance(kind, type) and kind not in OPAQUE:
+        if isinstance(kind, type):
             nearby = set().union(*(words for words in sections if name in words))
             missing |= {f"{name}.{member}" for member in members_of(kind) - nearby}
     assert not missing

@@ -20,7 +20,7 @@ from amonarch.launch.extras import IMPORTED_FROM, require
 from amonarch.launch.listening import layout_of
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
-from amonarch.launch.scheduled import Failure, Scheduled, Standing, check_count
+from amonarch.launch.scheduled import FailedStart, Scheduled, Standing, check_count
 from amonarch.protocol.replies import how_it_ended
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.access import KEY_VARIABLE, format_address
@@ -142,12 +142,12 @@ class _Ray:
             raise RuntimeError("ray.shutdown() was called; start a new mesh")
         return self._ray
 
-    def _failure(self, task: Any) -> Failure:
+    def _failure(self, task: Any) -> FailedStart:
         try:
             code, output = self._ray.get(task)
         except self._ray.exceptions.RayError as error:
-            return Failure("failed in Ray before it joined.", str(error))
-        return Failure(f"{how_it_ended(code)} in Ray before it joined.", output)
+            return FailedStart("failed in Ray before it joined.", str(error))
+        return FailedStart(f"{how_it_ended(code)} in Ray before it joined.", output)
 
     def _waiting(self) -> str:
         ray = self._ray

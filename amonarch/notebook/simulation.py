@@ -8,9 +8,10 @@ import numpy
 
 from amonarch.notebook.heatmap import Colour, png_uri
 from amonarch.notebook.markup import ALARM, MUTED, Html, card, table, tag
-from amonarch.simulator import table as words
-from amonarch.simulator.report import Cohort, Report
-from amonarch.simulator.timing import Track
+from amonarch.simulator.api import Report, outcome_of
+from amonarch.simulator.model.timing import Track
+from amonarch.simulator.reports import table as words
+from amonarch.simulator.reports.outcome import Cohort
 
 _WIDTH = 560
 _PLOT_HEIGHT = 36
@@ -21,8 +22,9 @@ _TOO_MUCH: Colour = (229, 56, 59)
 
 
 def report_view(report: Report) -> str:
-    cohorts = words.shown(report, _DRAWN_COHORTS)
-    body: list[object] = [table(words.HEADER, words.rows(report))]
+    outcome = outcome_of(report)
+    cohorts = words.shown(outcome, _DRAWN_COHORTS)
+    body: list[object] = [table(words.HEADER, words.rows(outcome))]
     # One table for all pictures, so that they share an axis of time.
     pictures: list[tuple[str, Html]] = []
     legend: list[object] = [f"0 to {words.seconds_text(report.time)}: "]
@@ -40,12 +42,12 @@ def report_view(report: Report) -> str:
     if pictures:
         body += [_heading("Timeline", *legend), table((), pictures)]
     if report.peak_memory:
-        fullest = words.fullest(report)
+        fullest = outcome.fullest
         body.append(_heading("At the peak", fullest.label))
         lines = [(size, where, tag("code", line)) for size, where, line in words.holders(fullest)]
         body.append(table((), lines))
-    body += [tag("div", note, style=MUTED) for note in words.notes(report)]
-    summary = words.summary(report)
+    body += [tag("div", note, style=MUTED) for note in words.notes(outcome)]
+    summary = words.summary(outcome)
     return card("Simulation", summary if report.fits else tag("span", summary, style=ALARM), *body)
 
 

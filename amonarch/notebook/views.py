@@ -11,8 +11,8 @@ from amonarch.errors import AmonarchError
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
 from amonarch.protocol.geometry import coords_text
-from amonarch.simulator.report import Report
-from amonarch.simulator.table import bytes_text
+from amonarch.simulator.api import Report
+from amonarch.simulator.reports.table import bytes_text
 from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.tensors.place import local, meta_of
 from amonarch.tensors.tensor import Tensor

@@ -39,7 +39,10 @@ def mlp_step(
 
 def gpt() -> tuple[nn.Module, torch.Tensor]:
     """The model that `make demo` trains, and one rank's batch."""
-    from gpt import GPT, Config  # it loads amonarch, which Monarch's process must be without
+    from amonarch.demo.gpt import (  # it loads amonarch, which Monarch's process must be without
+        GPT,
+        Config,
+    )
 
     torch.manual_seed(0)
     config = Config(vocabulary=103, dropout=0.05)
@@ -64,7 +67,7 @@ def data_parallel(name: str) -> tuple[nn.Module, tuple[torch.Tensor, ...], Calla
 
         return model, tuple(batch), lambda p: torch.optim.SGD(p, lr=0.01), step
 
-    from gpt import next_token_loss
+    from amonarch.demo.gpt import next_token_loss
 
     def step(model, optimizer, average, tokens):
         optimizer.zero_grad()

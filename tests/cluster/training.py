@@ -2,8 +2,9 @@
 
 import torch
 import train_gpt
-from corpus import Corpus
-from gpt import GPT, Config
+
+from amonarch.demo.corpus import Corpus
+from amonarch.demo.gpt import GPT, Config
 
 STEPS = 12
 
