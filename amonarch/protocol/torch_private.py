@@ -104,6 +104,17 @@ def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def hooks_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """A leaf's hooks: those that get its gradient, and then those that follow its accumulation."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return (*(before or {}).values(), None, *(after or {}).values()) if before or after else ()
+
+
+def saved_tensors_hooks() -> object:
+    """The pair that `torch.autograd.graph.saved_tensors_hooks` has set, if any."""
+    return _native._autograd._top_saved_tensors_default_hooks(True)
+
+
 def generator_key(generator: Any) -> int:
     """Dispatch hands out new Python objects for one generator."""
     return int(generator._cdata)
