@@ -39,8 +39,9 @@ class Ref:
 
     def shared_storage(self) -> Storage:
         if self.storage is None:
-            Storage().admit(self)
-        assert self.storage is not None
+            self.storage = Storage()
+            self.storage.first = self.signature
+            self.storage.admit(self)
         return self.storage
 
 
@@ -50,15 +51,17 @@ class Storage:
     `loans` are those made of it, and `loan` is the one through which this stream has it.
     `constant` is its value, if the controller knows it. `capture` is the open block that wrote it,
     and `readers` are those that read it. `pending` issues the command that makes it.
+    `first` is the signature of the tensor that it was made for, which gives its size.
     """
 
     __slots__ = (
-        *("__weakref__", "capture", "constant", "dropped", "guarded", "inference"),
+        *("__weakref__", "capture", "constant", "dropped", "first", "guarded", "inference"),
         *("loan", "loans", "members", "pending", "readers"),
     )
 
     def __init__(self) -> None:
         self.members: set[int] = set()
+        self.first: Any = None
         self.guarded = False
         self.inference: bool | None = None
         self.dropped: tuple[str, Site] | None = None

@@ -153,6 +153,10 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, vars(module)
 
 
+#: The attributes in which a tensor keeps its gradient hooks.
+TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
 def submodule_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
