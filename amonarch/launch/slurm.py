@@ -14,7 +14,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -27,7 +28,16 @@ from amonarch.launch.supervision import keep_from_forks
 from amonarch.transport.access import KEY_VARIABLE
 from amonarch.transport.memory_files import memory_file
 
-_RESERVED = {"array", "error", "export", "export-file", "nodes", "ntasks", "output", "wait"}
+_RESERVED = {
+    *("array", "error", "export", "export-file", "nodes", "ntasks", "output", "parsable"),
+    *("quiet", "wait", "wrap"),
+}
+# Defaults in the environment that an option does not override, but adds to or conflicts with.
+_RIVALS = {
+    r"gpus|gres=.*gpu": r"SBATCH_(GPUS.*|GRES=.*gpu.*|TRES_PER_TASK=.*gpu.*)",
+    r"cpus-per-task=": r"SBATCH_CPUS_PER_GPU=.*",
+    r"oversubscribe=True": r"SBATCH_EXCLUSIVE=.*",
+}
 _QUEUED = {"PENDING", "CONFIGURING", "SUSPENDED", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD"}
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "FORGOTTEN", "NODE_FAIL"),
@@ -78,9 +88,12 @@ def slurm_mesh(
     if isinstance(setup, str) or not all(isinstance(line, str) for line in setup):
         raise TypeError(f"`setup` is a list of shell lines, not {setup!r}")
     flags = _checked_flags(sbatch, partition=partition, time=time, cpus_per_task=cpus_per_worker)
-    if gpus_per_worker is None and not any(name.startswith(("gpus", "gres")) for name in flags):
-        gpus_per_worker = int(options.device == "cuda")
-    flags |= {"gpus-per-task": gpus_per_worker} if gpus_per_worker else {}
+    if gpus_per_worker is None and not any(
+        n.startswith(("gpus", "gres")) and flags[n] for n in flags
+    ):
+        gpus_per_worker = 1 if options.device == "cuda" else None
+    if gpus_per_worker is not None:
+        flags["gpus-per-task"] = gpus_per_worker or False
     parent = Path(folder or ".").expanduser().absolute()
     if re.search(r"[%\\\n]", str(parent)):
         raise ValueError(f"Slurm cannot write logs under {str(parent)!r}; pass another `folder`")
@@ -94,6 +107,7 @@ def slurm_mesh(
 
 
 def _checked_flags(sbatch: Mapping[str, object] | None, **named: object) -> dict[str, object]:
+    """`False` is kept, since it turns off what the environment would turn on."""
     if not isinstance(sbatch, Mapping | None):
         raise TypeError(f"`sbatch` is a dict such as {{'account': 'lab'}}, not {sbatch!r}")
     flags = {}
@@ -107,7 +121,7 @@ def _checked_flags(sbatch: Mapping[str, object] | None, **named: object) -> dict
                 f"slurm_mesh decides sbatch's --{name}; use the mesh's dimensions, "
                 "`workers_per_node`, `folder` or `setup` instead"
             )
-        if value is not None and value is not False:
+        if value is not None:
             flags[name] = value
     return flags
 
@@ -133,7 +147,7 @@ class _Slurm:
 
     def __init__(
         self,
-        submitit: Any,
+        submitit: ModuleType,
         flags: dict[str, object],
         setup: list[str],
         workers_per_node: int | None,
@@ -149,6 +163,8 @@ class _Slurm:
         self._folder = Path()
         self._canceller: _Canceller | None = None
         self._tasks: dict[int, _Task] = {}
+        #: The option that names the first job's cluster, if Slurm chose one. Later jobs join it.
+        self._where: list[str] = []
 
     def place(self, commands: Mapping[int, list[str]], key: str) -> None:
         if self._canceller is None:
@@ -158,17 +174,16 @@ class _Slurm:
             self._canceller = _Canceller(None if self._keep_logs else self._folder)
         before = self._jobs()
         self._tasks = {rank: task for rank, task in self._tasks.items() if rank not in commands}
-        _cancel(before - self._jobs())
-        python = shlex.join(["sh", "-c", _NOTE_EXIT, str(self._folder), sys.executable])
-        executor = self._submitit.SlurmExecutor(self._folder, python=python)
+        self._cancel(before - self._jobs())
         with _exported(key) as exported:
-            executor.update_parameters(**self._parameters(len(commands), exported))
-            job = executor.submit(_supervising_task(), list(commands.values())).job_id
+            job = self._submit(list(commands.values()), exported)
         self._tasks |= {rank: _Task(job, number) for number, rank in enumerate(commands)}
-        self._canceller.add(job)
+        self._canceller.add(*self._where, job)
 
     def look(self, ranks: Sequence[int]) -> Standing:
-        states = {job: _state(job) for job in sorted({self._tasks[rank].job for rank in ranks})}
+        states = {
+            job: self._state(job) for job in sorted({self._tasks[rank].job for rank in ranks})
+        }
         failures = {}
         for rank in ranks:
             job, number = self._tasks[rank]
@@ -191,7 +206,7 @@ class _Slurm:
 
     def release(self) -> None:
         if self._canceller is not None:
-            _cancel(self._jobs())  # if this fails, the canceller tries again at exit
+            self._cancel(self._jobs())  # if this fails, the canceller tries again at exit
             self._canceller.dismiss()
             if not self._keep_logs:
                 shutil.rmtree(self._folder, ignore_errors=True)
@@ -205,28 +220,76 @@ class _Slurm:
         except FileNotFoundError:
             return ""
 
-    def _parameters(self, tasks: int, exported: str) -> dict[str, object]:
+    def _state(self, job: str) -> tuple[str, str]:
+        """And the reason for it. Submitit would ask sacct, which needs a database and lags."""
+        asked = ["--noheader", "--states=all", f"--jobs={job}", "--format=%T %r"]
+        answer = _run("squeue", *self._where, *asked)
+        if "Invalid job id" in answer.stderr:
+            return "FORGOTTEN", ""
+        if answer.returncode:  # Slurm is busy or restarting, and the job may be well
+            return "PENDING", answer.stderr.strip()
+        state, _, reason = re.sub(r"CLUSTER: .*", "", answer.stdout).strip().partition(" ")
+        return state, reason
+
+    def _cancel(self, jobs: set[str]) -> None:
+        if jobs:
+            answer = _run("scancel", "--quiet", *self._where, *jobs)
+            if answer.returncode and answer.stderr:
+                raise RuntimeError(f"scancel {' '.join(jobs)}: {answer.stderr}")
+
+    def _submit(self, commands: list[list[str]], exported: str) -> str:
+        tasks = len(commands)
         shape: dict[str, object] = {"nodes": f"1-{tasks}", "use-min-nodes": True}
         if most := self._workers_per_node:
             shape = {"nodes": math.ceil(tasks / most), "ntasks-per-node": min(most, tasks)}
         # The job outlives a task or a node. And submitit's signal to requeue would end the workers.
-        lasting = {"no-kill": True, "no-requeue": True, "signal": "CONT@0"}
+        lasting = {"no-kill": True, "no-requeue": True, "signal": "CONT@0", "open-mode": "append"}
+        ours = {"ntasks": tasks, "export-file": exported}
+        flags = lasting | shape | self._flags | ours
         step = ["--export=ALL", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
-        if "cpus-per-task" in self._flags:  # which some releases' srun does not inherit
-            step.append(f"--cpus-per-task={self._flags['cpus-per-task']}")
+        if cpus := flags.get("cpus-per-task"):  # which some releases' srun does not inherit
+            step.append(f"--cpus-per-task={cpus}")
         # NCCL is faster between GPUs that see each other, so each task is shown all of the job's.
         # With --gpu-bind=none, some releases would show it other jobs' as well.
         unbind = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK"
-        ours = {"ntasks": tasks, "export-file": exported}
-        return {
-            "job_name": "amonarch",
-            "time": None,  # submitit's is five minutes
-            "wckey": None,
-            "stderr_to_stdout": True,
-            "setup": [*self._setup, unbind],
-            "srun_args": step,
-            "additional_parameters": lasting | shape | self._flags | ours,
-        }
+        python = shlex.join(["sh", "-c", _NOTE_EXIT, str(self._folder), sys.executable])
+        executor = self._submitit.SlurmExecutor(self._folder, python=python)
+        executor.update_parameters(
+            job_name="amonarch",
+            time=None,  # submitit's is five minutes
+            wckey=None,
+            stderr_to_stdout=True,
+            setup=[*self._setup, unbind],
+            srun_args=step,
+            additional_parameters={name: v for name, v in flags.items() if v is not False},
+        )
+        job_in = executor._get_job_id_from_submission_command
+
+        def note_cluster(said: str) -> str:
+            if chosen := re.search(r"job \d+ on cluster (\S+)", said):
+                self._where = [f"--clusters={chosen[1]}"]
+            return str(job_in(said))
+
+        # These two are what submitit's plugins override. It has no option for either.
+        executor._make_submission_command = lambda path: [*_sbatch(flags), *self._where, str(path)]
+        executor._get_job_id_from_submission_command = note_cluster
+        return str(executor.submit(_supervising_task(), commands).job_id)
+
+
+def _sbatch(flags: Mapping[str, object]) -> list[str]:
+    """Variables override a script's #SBATCH lines, so the options go on the command line too.
+
+    Variables still give the defaults that a site or a user has set for everything else.
+    """
+    same = "|".join(name.upper().replace("-", "_") for name in (*flags, *_RESERVED, "array-inx"))
+    given = "\n".join(f"{name}={value}" for name, value in flags.items())
+    rivals = [
+        variable for option, variable in _RIVALS.items() if re.search(f"(?m)^({option})", given)
+    ]
+    overruled = "|".join([f"(SBATCH|SLURM)_({same})=", *rivals])
+    unset = [n for n, v in os.environ.items() if re.match(overruled, f"{n}={v}")]
+    options = [f"--{n}" if v is True else f"--{n}={v}" for n, v in flags.items() if v is not False]
+    return ["env", *(f"-u{name}" for name in unset), "sbatch", *options]
 
 
 class _Canceller:
@@ -238,15 +301,16 @@ class _Canceller:
         with theirs:
             self._process = subprocess.Popen(
                 ["sh", "-c", _CANCEL_AT_END, "amonarch-canceller", folder or ""],
+                env=_without_filters(),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
 
-    def add(self, job: str) -> None:
+    def add(self, *arguments: str) -> None:
         with contextlib.suppress(ConnectionError):  # somebody has killed it
-            self._jobs.sendall(f"{job}\n".encode())
+            self._jobs.sendall(" ".join([*arguments, ""]).encode())
 
     def dismiss(self) -> None:
         self._process.kill()
@@ -281,30 +345,18 @@ def _supervising_task() -> Callable[[list[list[str]]], None]:
     return supervise
 
 
-def _state(job: str) -> tuple[str, str]:
-    """And the reason for it. Submitit would ask sacct, which needs a database and lags."""
-    answer = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
-    if "Invalid job id" in answer.stderr:
-        return "FORGOTTEN", ""
-    if answer.returncode:  # Slurm is busy or restarting, and the job may be well
-        return "PENDING", answer.stderr.strip()
-    state, _, reason = answer.stdout.strip().partition(" ")
-    return state, reason
-
-
-def _cancel(jobs: set[str]) -> None:
-    if jobs and (answer := _run("scancel", "--quiet", *jobs)).returncode and answer.stderr:
-        raise RuntimeError(f"scancel {' '.join(jobs)}: {answer.stderr}")
+def _without_filters() -> dict[str, str]:
+    """The user's defaults would have squeue and scancel pass over the job, or ask elsewhere."""
+    filters = ("SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS")
+    return {name: value for name, value in os.environ.items() if not name.startswith(filters)}
 
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
-    """Without the user's defaults, which filter jobs, and out of the reach of Ctrl-C."""
-    plain = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     return subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        env=plain,
-        start_new_session=True,
+        env=_without_filters(),
+        start_new_session=True,  # out of the reach of Ctrl-C
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from amonarch import WorkerLost, ready, slurm_mesh
 
 
 def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    plain = {name: os.environ[name] for name in ("PATH", "SLURM_CONF")}
+    return subprocess.run(command, env=plain, capture_output=True, text=True, check=True).stdout
 
 
 def jobs(states="PENDING,RUNNING"):
@@ -97,8 +99,74 @@ def test_a_job_that_cannot_start_shows_why(options, told):
         slurm_mesh(n=1, **options).__enter__()
 
 
-def test_a_killed_controllers_job_leaves_the_queue(tmp_path):
-    source = "import amonarch; amonarch.slurm_mesh(n=1, sbatch={'hold': True}).__enter__()"
+def test_variables_give_defaults_and_override_nothing(monkeypatch):
+    hostile = {
+        **{"SBATCH_PARTITION": "nowhere", "SBATCH_TIMELIMIT": "1", "SBATCH_EXCLUSIVE": "exclusive"},
+        **{"SBATCH_GPUS": "7", "SBATCH_GRES": "gpu:7", "SBATCH_CPUS_PER_GPU": "9"},
+        **{"SBATCH_EXPORT": "NONE", "SLURM_EXPORT_ENV": "NONE", "SRUN_EXPORT_ENV": "NONE"},
+        **{"SBATCH_ARRAY_INX": "0-3", "SBATCH_WAIT": "1", "SBATCH_REQUEUE": "1"},
+        **{"SBATCH_OUTPUT": "stray", "SBATCH_ERROR": "stray", "SBATCH_GET_USER_ENV": "1"},
+        **{"SLURM_JOB_ID": "999", "SLURM_NTASKS": "5", "SLURM_MEM_PER_CPU": "99999"},
+        **{"SQUEUE_USERS": "nobody", "SCANCEL_NAME": "other", "AMONARCH_KEY": "another mesh's"},
+    }
+    for name, value in (hostile | {"SBATCH_JOB_NAME": "default"}).items():
+        monkeypatch.setenv(name, value)
+    options = {"partition": "main", "time": 5, "cpus_per_worker": 1, "gpus_per_worker": 1}
+    with slurm_mesh(n=1, **options, sbatch={"exclusive": False}, start_timeout=100) as mesh:
+        assert_works(mesh)
+        (job,) = jobs()
+        expected = {"TimeLimit=00:05:00", "NumCPUs=1", "NumTasks=1", "Requeue=0", "JobName=default"}
+        assert expected <= set(ask("scontrol", "show", "job", job).split())
+    assert not jobs()
+
+
+# Clusters need an accounting database, so these stand between amonarch and the one that is here.
+OTHER_CLUSTER = """#!/bin/bash
+cluster=$SLURM_CLUSTERS; unset SLURM_CLUSTERS
+for word; do
+    case $word in --clusters=*) cluster=${word#*=} ;; *) rest+=("$word") ;; esac
+done
+case ${0##*/}:$cluster in
+    sbatch:*far) sed -i /--clusters/d "${rest[-1]}"; echo "$(REAL "${rest[@]}") on cluster far" ;;
+    squeue:far) echo CLUSTER: far; REAL "${rest[@]}" ;;
+    scancel:far) REAL "${rest[@]}" ;;
+    *) echo "Invalid job id specified" >&2; exit 1 ;;
+esac
+"""
+
+
+@pytest.fixture
+def on_another_cluster(tmp_path):
+    """A `PATH` on which jobs are found only under `--clusters=far`."""
+    (folder := tmp_path / "bin").mkdir()
+    for name in ("sbatch", "squeue", "scancel"):
+        (folder / name).write_text(OTHER_CLUSTER.replace("REAL", shutil.which(name)))
+        (folder / name).chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+@pytest.mark.parametrize(("asked", "default"), [("near,far", "near"), (None, "near,far")])
+async def test_a_job_is_watched_and_cancelled_on_its_own_cluster(
+    on_another_cluster, caplog, asked, default
+):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", on_another_cluster)
+        patch.setenv("SLURM_CLUSTERS", default)
+        opening = slurm_mesh(n=1, sbatch={"hold": True, "clusters": asked})
+        starting = asyncio.ensure_future(opening.__aenter__())
+        await until(lambda: "is queueing (JobHeld" in caplog.text or starting.done())
+        starting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await starting
+    assert not jobs()
+
+
+def test_a_killed_controllers_job_leaves_the_queue(tmp_path, on_another_cluster):
+    source = f"""
+        import amonarch, os
+        os.environ.update(PATH={on_another_cluster!r}, SCANCEL_NAME="other")
+        amonarch.slurm_mesh(n=1, sbatch=dict(hold=True, clusters="far")).__enter__()
+    """
     with start_script(tmp_path, source) as controller:
         try:
             assert "is queueing" in controller.stderr.readline()
