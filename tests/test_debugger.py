@@ -5,6 +5,7 @@ import bdb
 import multiprocessing
 import os
 import pdb
+import sys
 import threading
 import time
 import weakref
@@ -155,6 +156,70 @@ async def test_quit_just_before_a_reduce_fails_that_call_alone(mesh, debugger):
         await fetch_shard(total, dp=1)
     assert isinstance(raised.value.exception, bdb.BdbQuit)
     assert await fetch_shard(x.reduce(())) == 10
+
+
+async def test_a_function_that_catches_a_quit_can_pause_again(one, debugger):
+    def stubborn():
+        quits = 0
+        for _ in range(3):
+            try:
+                breakpoint()
+                quits += 0
+            except bdb.BdbQuit:
+                quits += 1
+        return quits
+
+    with one.activate():
+        result = remote(stubborn).call_on_shard_and_fetch()
+    for before, command in enumerate(["quit", "quit", "continue"]):
+        session = await debugger.next()
+        assert await session.command("p quits") == f"{before}\n"
+        await session.command(command)
+    assert await result == 2
+
+
+async def test_a_breakpoint_runs_its_commands_first(one, debugger, capfd):
+    def scripted(x):
+        breakpoint(header="passing by", commands=["p x * 111", "x += 1", "continue"])
+        x *= 2
+        breakpoint(commands=["x += 100"])
+        with pytest.raises(TypeError, match="list of lines"):
+            breakpoint(commands="p x")
+        return x
+
+    with one.activate():
+        result = remote(scripted).call_on_shard_and_fetch(3)
+    session = await debugger.next()
+    assert await session.command("p x") == "108\n"
+    await session.resume()
+    assert await result == 108
+    printed = []
+    eventually(lambda: printed.append(capfd.readouterr().out) or "333" in "".join(printed))
+    assert "passing by" in "".join(printed)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="pdb gained this in Python 3.14")
+async def test_an_async_breakpoint_can_await(one, debugger):
+    async def waits():
+        x = 1
+        await pdb.set_trace_async(commands=["x += 1"])
+        return x
+
+    def run():
+        pdb.set_default_backend("monitoring")
+        try:
+            return asyncio.run(waits())
+        finally:
+            pdb.set_default_backend("settrace")
+
+    with one.activate():
+        result = remote(run).call_on_shard_and_fetch()
+    session = await debugger.next()
+    assert session.function == "waits"
+    await session.command("y = await asyncio.sleep(0, x * 10)")
+    await session.command("x = y")
+    await session.resume()
+    assert await result == 20
 
 
 @pytest.mark.parametrize("how", ["quit", "interrupt"])

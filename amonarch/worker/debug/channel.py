@@ -134,6 +134,8 @@ class Channel(io.TextIOBase):
         if session is not None:
             self._board.routes.pop(session, None)
             self._board.post(Resumed(session, "" if self.leaving else output))
+        elif output:  # of commands that ran on with no prompt
+            print(output, end="", file=sys.__stdout__, flush=True)
         self.session = self.leaving = None
 
     def _take(self) -> str:

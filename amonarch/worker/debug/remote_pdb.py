@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import inspect
 import pdb
+import re
 import sys
 import traceback
 from types import FrameType, TracebackType
@@ -15,6 +16,9 @@ from typing import Any
 from amonarch.protocol.debugging import Kind, Leave
 from amonarch.worker.debug.channel import Channel, Switchboard
 from amonarch.worker.debug.frames import called_by, is_library, is_ours, nearest_of_ours
+
+# The other backend allows one debugger in a process, and streams pause side by side.
+_BACKEND: dict[str, Any] = {"backend": "settrace"} if sys.version_info >= (3, 14) else {}
 
 
 class RemotePdb(pdb.Pdb):
@@ -28,7 +32,7 @@ class RemotePdb(pdb.Pdb):
     ) -> None:
         self.channel = Channel(board, kind, stream, self._where)
         file: Any = self.channel
-        super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False)
+        super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False, **_BACKEND)
         self.entry = entry
         self.interacting = self.evaluating = False
         self._kind = kind
@@ -53,7 +57,9 @@ class RemotePdb(pdb.Pdb):
         self.forget()
         self.displaying: dict[FrameType, dict[str, Any]] = {}
         self.botframe = self.stopframe = self.returnframe = self.entry = None
-        vars(self).pop("enterframe", None)
+        self.enterframe = self.cmdframe = None
+        self.frame_trace_lines_opcodes: dict[FrameType, tuple[bool, bool]] = {}
+        self.rcLines, self.cmdqueue = [], []
         if sys.version_info < (3, 13):
             self.curframe_locals = {}
 
@@ -111,7 +117,7 @@ class RemotePdb(pdb.Pdb):
             super().set_continue()
         self.channel.end()
 
-    def default(self, line: str) -> None:
+    def default(self, line: str) -> bool | None:  # type: ignore[override]
         # Pdb's own swaps the whole process's stdout, and with it that of the other streams.
         frame = self.curframe
         assert frame is not None
@@ -121,6 +127,8 @@ class RemotePdb(pdb.Pdb):
             try:
                 code = compile(source, "<stdin>", "eval")
             except SyntaxError:
+                if getattr(self, "async_shim_frame", None) and re.search(r"\bawait\b", source):
+                    return super().default(line)  # which leaves it for `set_trace_async` to run
                 code = compile(source, "<stdin>", "single")
             self.displayhook(eval(code, frame.f_globals, names))  # Python's would keep it as `_`
         except BaseException as error:
@@ -129,6 +137,7 @@ class RemotePdb(pdb.Pdb):
             assigned = dict(names)  # reading `f_locals` undoes it, and is needed to write back
             frame.f_locals.update(assigned)
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        return None
 
     def onecmd(self, line: str) -> bool:
         try:

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -88,15 +88,13 @@ class Runner:
                 return
             time.sleep(0.005)
 
-    def set_trace(self, frame: FrameType, header: str | None) -> None:
+    def debugger_at(self, frame: FrameType) -> RemotePdb | None:
+        """`None` in a function that was called from the prompt."""
         if self._pdb is not None and self._pdb.interacting:
-            return  # in a function that was called from the prompt
+            return None
         for other in list(_runners) if self._kind is Kind.THREAD else ():
             other.paused_threads = tuple({*other.paused_threads, self.name})
-        debugger = self._debugger(nearest_of_ours(frame))
-        if header is not None:
-            debugger.message(header)
-        debugger.set_trace(frame)
+        return self._debugger(nearest_of_ours(frame))
 
     def _break_in(self, frame: FrameType) -> None:
         if self.entry is not None:
@@ -128,6 +126,8 @@ def install(board: Switchboard) -> None:
     global _board
     _board = board
     pdb.set_trace = _set_trace
+    if sys.version_info >= (3, 14):
+        pdb.set_trace_async = _set_trace_async
     if os.environ.get("PYTHONBREAKPOINT") != "0":
         sys.breakpointhook = _set_trace
     os.register_at_fork(after_in_child=_disconnect)
@@ -138,14 +138,36 @@ def _disconnect() -> None:
     _board = None
 
 
-def _set_trace(*, header: str | None = None) -> None:
+def _set_trace(*, header: str | None = None, commands: Iterable[str] | None = None) -> None:
+    if debugger := _prepared(frame := sys._getframe(1), header, commands):
+        debugger.set_trace(frame)
+
+
+async def _set_trace_async(
+    *, header: str | None = None, commands: Iterable[str] | None = None
+) -> None:
+    if sys.version_info >= (3, 14) and (
+        debugger := _prepared(frame := sys._getframe(1), header, commands)
+    ):
+        await debugger.set_trace_async(frame)
+
+
+def _prepared(
+    frame: FrameType, header: str | None, commands: Iterable[str] | None
+) -> RemotePdb | None:
     if _board is None:
         print(
             "amonarch: skipped a breakpoint in a forked process; for a DataLoader, "
             "debug with num_workers=0",
             file=sys.stderr,
         )
-        return
+        return None
+    if isinstance(commands, str):  # pdb would run each letter, and `c` or `q` may be among them
+        raise TypeError(f"`commands` is a list of lines, such as [{commands!r}]")
     if _thread.runner is None:
         _thread.runner = Runner(f"thread {threading.current_thread().name}", Kind.THREAD)
-    _thread.runner.set_trace(sys._getframe(1), header)
+    if debugger := _thread.runner.debugger_at(frame):
+        debugger.rcLines.extend(commands or ())
+        if header is not None:
+            debugger.message(header)
+    return debugger
