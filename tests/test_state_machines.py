@@ -2,8 +2,11 @@
 
 import sys
 
+import pytest
+
 from amonarch.controller.failures import Failures
 from amonarch.controller.ledger import WINDOW_BYTES, WINDOW_COMMANDS, Ledger, Question
+from amonarch.controller.membership import NEXT, Membership, RankEvent, RankState
 from amonarch.controller.outbox import Entry, Outbox, Run, batches
 from amonarch.protocol.replies import LOST, Failure
 
@@ -34,7 +37,7 @@ def test_idents_follow_the_order_of_issue_and_a_delete_follows_every_use():
 
 
 def test_a_fetch_fails_with_the_earliest_cause_even_if_it_comes_last():
-    ledger, question = Ledger(3), Question("asker", {9: range(3)})
+    ledger, question = Ledger(3, {}), Question("asker", {9: range(3)})
     assert ledger.asked(question) == []
     assert ledger.answered(0, 9, 2.5) == ledger.answered(1, 9, failure(5, 1)) == []
     assert ledger.answered(2, 9, failure(3, 2)) == [question]
@@ -42,19 +45,20 @@ def test_a_fetch_fails_with_the_earliest_cause_even_if_it_comes_last():
 
 
 def test_a_lost_worker_settles_only_what_still_waits_for_it():
-    ledger = Ledger(2)
+    members = Membership()
+    ledger = Ledger(2, members.lost)
     waiting, past, elsewhere = Question(0, {0: BOTH}), Question(1, {1: BOTH}), Question(2, {2: [0]})
     for question in (waiting, past, elsewhere):
         ledger.asked(question)
     ledger.answered(1, 1, "value")
-    assert ledger.worker_lost(failure(LOST, 1)) == [waiting]
+    assert ledger.worker_lost(members.lose(1, "died")) == [waiting]
     assert ledger.answered(0, 0, "late") == []
     assert ledger.asked(later := Question(3, {3: BOTH})) == [later] and later.failure.rank == 1
     assert ledger.closed() == [past, elsewhere]
 
 
 def test_the_window_and_the_history_are_per_rank_and_stream():
-    ledger, outbox = Ledger(2), Outbox()
+    ledger, outbox = Ledger(2, {}), Outbox()
     lane, first_rank = outbox.lane_for(BOTH, "main"), outbox.lane_for(range(1), "main")
     ledger.sent(Run(lane, 0, 10 * WINDOW_BYTES, [], [SITE]))
     assert not ledger.window_is_full(lane)
@@ -78,3 +82,44 @@ def test_a_failure_seen_from_one_rank_is_not_raised_again_for_another():
     unseen = failures.take_unseen()
     assert unseen[0] == (failure(10, 0), SITE) and len(unseen) <= 10_000
     assert failures.take_unseen() == []
+
+
+EVENTS = {
+    RankEvent.GREET: lambda members: members.greet(1),
+    RankEvent.LOSE: lambda members: members.lose(1, "died"),
+    RankEvent.REPLACE: lambda members: members.replace(1, first_ref=10),
+}
+WAY_TO = {
+    RankState.LIVE: [],
+    RankState.LOST: [RankEvent.LOSE],
+    RankState.REPLACING: [RankEvent.LOSE, RankEvent.REPLACE],
+}
+
+
+@pytest.mark.parametrize("event", RankEvent)
+@pytest.mark.parametrize("state", RankState)
+def test_a_rank_follows_the_table_and_nothing_else_moves_it(state, event):
+    members = Membership()
+    for earlier in WAY_TO[state]:
+        EVENTS[earlier](members)
+    if (state, event) in NEXT:
+        EVENTS[event](members)
+    else:
+        with pytest.raises(AssertionError, match=f"rank 1 is {state.name}"):
+            EVENTS[event](members)
+    now = NEXT.get((state, event), state)
+    assert (members.state(0), members.state(1)) == (RankState.LIVE, now)
+    assert list(members.lost) == [1] * (now is RankState.LOST)
+    assert members.replacing(BOTH) == [1] * (now is RankState.REPLACING)
+
+
+def test_a_ref_is_lost_with_the_first_worker_that_had_it_even_if_that_never_started():
+    members = Membership()
+    died = members.lose(1, "died")
+    members.replace(1, first_ref=10)
+    never_came = members.lose(1, "did not come")
+    members.replace(1, first_ref=20)
+    members.greet(1)
+    assert [members.loss_of(ref, BOTH) for ref in (9, 10, 20)] == [died, never_came, None]
+    assert members.loss_of(9, [0]) is None and died < never_came
+    assert (members.epoch, members.next_epoch(), members.epoch) == (0, 1, 1)

@@ -12,10 +12,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from amonarch.controller.failures import Failures, Losses, error_for
+from amonarch.controller.failures import Failures, error_for
 from amonarch.controller.future import BLOCKED_POLL, Future, combine, is_awaited, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
+from amonarch.controller.membership import Membership, RankState
 from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
@@ -58,7 +59,10 @@ class Network(Protocol):
         """Asks for `flush_due` to be called soon."""
 
     def replace(self, rank: int) -> None:
-        """Starts a worker for a rank that it reported lost. What is sent from now on is for it."""
+        """Starts a worker for a rank that it reported lost. What is sent from now on is for it.
+
+        It does not raise: a worker that cannot be started is reported lost, later.
+        """
 
     def stop(self, *, drain: bool) -> Future[None]: ...
 
@@ -83,12 +87,11 @@ class Controller:
         self._lock = threading.RLock()
         self._window = threading.Condition(self._lock)
         self._outbox = Outbox()
-        self._ledger = Ledger(len(layout.ranks))
+        self.membership = Membership()
+        self._ledger = Ledger(len(layout.ranks), self.membership.lost)
         self._failures = Failures()
         self._output = Output(layout)
         self._control_idents = itertools.count(-2, -1)
-        self._epoch = 0
-        self._losses = Losses()
         self._definitions: weakref.WeakKeyDictionary[Ref, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()
         self._flushing = False
@@ -184,6 +187,8 @@ class Controller:
                 raise outcome
             if outcome.failure is not None:
                 raise self._error_for(outcome.failure)
+            if outcome.shortage is not None:
+                raise outcome.shortage
             return finish(list(outcome.answers.values()))
 
         return Future(conclude, self._while_blocked)
@@ -265,7 +270,7 @@ class Controller:
                 for run in runs:
                     self._ledger.sent(run)
                 self._crowded.update(filter(self._ledger.window_is_full, {r.lane for r in runs}))
-                for ranks, batch in batches(runs, self._epoch):
+                for ranks, batch in batches(runs, self.membership.epoch):
                     self.network.send(ranks, batch)
                 if tracer:
                     tracer.sent(runs, began)
@@ -306,12 +311,16 @@ class Controller:
             elif isinstance(reply, Failed):
                 self._note(reply.failure)
             else:
-                self._epoch += 1
-                self.network.send(reply.members, AbortGroup(reply, self._epoch))
+                self.network.send(reply.members, AbortGroup(reply, self.membership.next_epoch()))
 
-    def worker_lost(self, rank: int, why: str, *, had_started: bool = True) -> None:
+    def worker_started(self, rank: int) -> None:
         with self._lock:
-            failure = self._losses.add(rank, why)
+            self.membership.greet(rank)
+
+    def worker_lost(self, rank: int, why: str) -> None:
+        with self._lock:
+            had_started = self.membership.state(rank) is RankState.LIVE
+            failure = self.membership.lose(rank, why)
             self._note(failure)
             if not had_started:  # which `restart` raises, and which is no news at close
                 self._failures.reveal(failure)
@@ -327,24 +336,22 @@ class Controller:
         with self._lock, Uninterrupted():
             self.check_open()
             self._send_batches(steady=False)
-            if lost := [loss for rank, loss in self._ledger.lost.items() if rank in ranks]:
+            if lost := [loss for rank, loss in self.membership.lost.items() if rank in ranks]:
                 self._replace(list(inventories(lost)))
             # Those of an earlier call too, which may still be starting.
-            new = [rank for rank in self._losses.replaced_ranks() if rank in ranks]
-            return self.ask(new, AskStatus, lambda _: None)
+            return self.ask(self.membership.replacing(ranks), AskStatus, lambda _: None)
 
     def _replace(self, restores: list[Restore]) -> None:
         ranks = tuple(restore.failure.rank for restore in restores)
         for restore in restores:
             rank = restore.failure.rank
-            self._failures.reveal(self._ledger.lost.pop(rank))
-            self._losses.replaced(restore.failure, self.new_id())
+            self._failures.reveal(restore.failure)
+            self.membership.replace(rank, self.new_id())
             self.network.replace(rank)
             self.network.send([rank], restore)
-        for failure in self._ledger.lost.values():
+        for failure in self.membership.lost.values():
             self.network.send(ranks, PeerLost(failure))
-        self._epoch += 1
-        self.network.send(self.layout.ranks, Replaced(ranks, self._epoch))
+        self.network.send(self.layout.ranks, Replaced(ranks, self.membership.next_epoch()))
         for _, entries in sorted((ref.id, held) for ref, held in self._definitions.items()):
             for entry, _ in entries:
                 if new := tuple(rank for rank in ranks if rank in entry.lane.ranks):
@@ -352,7 +359,7 @@ class Controller:
 
     def check_not_lost(self, ref: Ref, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has lost the worker that `ref` was made on."""
-        if failure := self._losses.of(ref.id, ranks):
+        if failure := self.membership.loss_of(ref.id, ranks):
             raise self._error_for(failure)
 
     def meet_obligations(self) -> Future[None]:
@@ -375,6 +382,7 @@ class Controller:
         with self._lock:
             self.closed, self._ended = self.closed or why, True
             self._outbox.take(steady=False)
+            self._definitions.clear()  # a handle that lives on must not keep recordings' data
             for question in self._ledger.closed():
                 settle(question.asker, MeshClosed(why))
             self._window.notify_all()
@@ -405,7 +413,7 @@ class Controller:
         with self._lock:
             self._note(failure)  # a peer may have passed it on before its own rank reported it
             site = self._failures.reveal(failure)
-            replaced = failure != self._ledger.lost.get(failure.rank)
+            replaced = failure != self.membership.lost.get(failure.rank)
         error = error_for(failure, site, self.coords_of(failure.rank), replaced)
         if isinstance(error, RemoteException):
             error._post_mortem = functools.partial(self.observer.post_mortem, failure)

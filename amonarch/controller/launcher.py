@@ -9,6 +9,11 @@ from amonarch.protocol.supervision import Vitals
 from amonarch.transport.link import Link
 
 
+def not_launched(error: Exception) -> str:
+    """Goes on from "rank 3"."""
+    return f"could not be launched, as the controller hit {type(error).__name__}: {error}."
+
+
 class Launcher(Protocol):
     """All but `shared_memory` are called on the controller's loop."""
 

@@ -62,6 +62,8 @@ class Question:
         self.parts = parts
         self.answers: dict[int, dict[int, Any]] = {ident: {} for ident in parts}
         self.failure: Failure | None = None
+        #: Set if there was no memory to bring an answer here.
+        self.shortage: MemoryError | None = None
         self.missing = sum(map(len, parts.values()))
 
     def waits_for(self, rank: int) -> bool:
@@ -71,10 +73,10 @@ class Question:
 
 
 class Ledger:
-    """Events go in, and the questions that they settle come out."""
+    """Events go in, and the questions that they settle come out. `lost` is the membership's."""
 
-    def __init__(self, size: int) -> None:
-        self.lost: dict[int, Failure] = {}
+    def __init__(self, size: int, lost: Mapping[int, Failure]) -> None:
+        self.lost = lost
         self._backlogs: list[dict[str, _Backlog]] = [{} for _ in range(size)]
         self._questions: dict[int, Question] = {}
 
@@ -149,12 +151,13 @@ class Ledger:
             return []
         if isinstance(value, Failure) and (question.failure is None or value < question.failure):
             question.failure = value
+        elif type(value) is MemoryError:
+            question.shortage = value
         question.answers[ident][rank] = value
         question.missing -= 1
         return [] if question.missing else self._settle([question])
 
     def worker_lost(self, failure: Failure) -> list[Question]:
-        self.lost[failure.rank] = failure
         self._backlogs[failure.rank].clear()
         doomed = [question for question in self._open() if question.waits_for(failure.rank)]
         for question in doomed:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import enum
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from amonarch.controller.outbox import Lane
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import Borrowed, Dropped, MutatingBorrow
+
+# Weak references remove themselves in C, so an op pays for one small object and no Python call.
+_registry: set[weakref.ref[Ref]] = set()
+_register, _unregister, _watch = _registry.add, _registry.discard, weakref.ref
 
 
 class Ref:
@@ -26,6 +31,7 @@ class Ref:
         self.release = release
         self.signature = signature
         self.storage: Storage | None = None
+        _register(_watch(self, _unregister))
 
     def __del__(self) -> None:
         # The collector may call this halfway through encoding a batch:
@@ -43,6 +49,11 @@ class Ref:
             self.storage.first = self.signature
             self.storage.admit(self)
         return self.storage
+
+
+def live_refs() -> list[Ref]:
+    """Those of every controller."""
+    return [ref for watcher in _registry.copy() if (ref := watcher()) is not None]
 
 
 class Storage:

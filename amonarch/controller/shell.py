@@ -20,14 +20,14 @@ import anyio
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled, settle
 from amonarch.controller.interrupts import reach_tasks_that_do_not_await
-from amonarch.controller.launcher import Launcher
+from amonarch.controller.launcher import Launcher, not_launched
 from amonarch.controller.liveness import Pulse, check_interval
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
 from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.commands import Exit, Message
-from amonarch.protocol.data import landing_zone
+from amonarch.protocol.data import Unreceived, landing_zone
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.replies import Crashed, Drained, Hello, Printed
+from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import Link, LinkError
 
@@ -45,6 +45,9 @@ class _Peer:
     def __init__(self, rank: int, lost_after: float) -> None:
         self.rank = rank
         self.link: Link
+        #: Those that the loop watches, by what it calls. nng opens each when first asked for it.
+        self.descriptors: dict[Callable[[_Peer], None], int] = {}
+        self.polling = False
         self.pulse = Pulse(lost_after)
         self.printed = ""
         self.waited = 0.0
@@ -88,7 +91,11 @@ class Shell:
         if self._thread.ident is None:
             reach_tasks_that_do_not_await()
             _live.add(self)
-            self._thread.start()
+            try:
+                self._thread.start()
+            except RuntimeError:
+                _live.discard(self)  # or the exit would wait for it to stop
+                raise
 
     @property
     def frames_sent(self) -> int:
@@ -99,7 +106,15 @@ class Shell:
         return sum(peer.link.bytes_received for peer in self._peers)
 
     def send(self, ranks: Sequence[int], message: Message) -> None:
-        body, attachments = encode(message)
+        try:
+            body, attachments = encode(message)
+        except MemoryError:
+            # Large data takes no memory to encode, so there is none left at all. A worker that
+            # went on without the message would give wrong answers.
+            for peer in (self._peers[rank] for rank in ranks):
+                peer.link.stop_sending()
+                self._soon(self._lose, peer, "missed a message, as the controller had no memory,")
+            return
         for rank in ranks:
             self._peers[rank].link.send(body, attachments)
 
@@ -109,8 +124,12 @@ class Shell:
             self._soon(self._wake)
 
     def replace(self, rank: int) -> None:
-        peer = self._peers[rank] = self._new_peer(rank)
-        self._soon(self._launch, peer)
+        try:
+            peer = self._peers[rank] = self._new_peer(rank)
+        except Exception as error:  # what is sent meanwhile goes to the old link, which is closed
+            self._soon(self.controller.worker_lost, rank, not_launched(error))
+        else:
+            self._soon(self._launch, peer)
 
     def stop(self, *, drain: bool) -> Future[None]:
         """Stops the workers. With `drain`, first lets them finish, and raises what went unseen."""
@@ -201,15 +220,23 @@ class Shell:
         assert self._loop is not None
         if not (peer.lost or self._stopping):
             self._launched[peer.rank] = peer
-            self._loop.add_reader(peer.link.readable_fd, self._receive, peer)
-            self._launcher.start(peer.rank, peer.link)
+            try:
+                self._watch_descriptor(peer, peer.link.readable_fd, self._receive)
+                self._launcher.start(peer.rank, peer.link)
+            except Exception as error:
+                self._lose(peer, not_launched(error), epitaph=False)
+
+    def _watch_descriptor(self, peer: _Peer, descriptor: int, job: Callable[[_Peer], None]) -> None:
+        assert self._loop is not None
+        self._loop.add_reader(descriptor, job, peer)
+        peer.descriptors[job] = descriptor
 
     def _disconnect(self, peer: _Peer) -> None:
         assert self._loop is not None
         if not peer.lost:
             peer.lost = True
-            self._loop.remove_reader(peer.link.readable_fd)
-            self._loop.remove_reader(peer.link.writable_fd)
+            for descriptor in peer.descriptors.values():
+                self._loop.remove_reader(descriptor)
             peer.link.close()
 
     def _send_rest(self, peer: _Peer) -> None:
@@ -217,9 +244,19 @@ class Shell:
         if peer.lost:
             return
         if peer.link.flush():
-            self._loop.remove_reader(peer.link.writable_fd)
-        else:
-            self._loop.add_reader(peer.link.writable_fd, self._send_rest, peer)
+            if (descriptor := peer.descriptors.pop(self._send_rest, None)) is not None:
+                self._loop.remove_reader(descriptor)
+            return
+        try:
+            self._watch_descriptor(peer, peer.link.writable_fd, self._send_rest)
+        except (OSError, LinkError):  # there is no descriptor left to wait on
+            if not peer.polling:
+                peer.polling = True
+                self._loop.call_later(_SHORTEST_TICK, self._poll_link, peer)
+
+    def _poll_link(self, peer: _Peer) -> None:
+        peer.polling = False
+        self._send_rest(peer)
 
     def _receive(self, peer: _Peer) -> None:
         try:
@@ -230,8 +267,11 @@ class Shell:
     def _take_replies(self, peer: _Peer) -> None:
         for body, attachments in peer.link.receive():
             reply = decode(body, attachments)
+            if attachments and isinstance(reply, Answer) and Unreceived in map(type, attachments):
+                reply = Answer(reply.ident, _no_room(peer.rank, sum(map(len, attachments))))
             if isinstance(reply, Hello):
                 peer.greeted = True
+                self.controller.worker_started(peer.rank)
                 if all(other.greeted for other in self._peers):
                     settle(self.started, None)
             elif isinstance(reply, Drained):
@@ -258,7 +298,7 @@ class Shell:
         why = f"{how} {self._launcher.epitaph(rank, peer.printed)}" if epitaph else how
         self._launcher.end(rank)
         if self.started.done():
-            self.controller.worker_lost(rank, why, had_started=peer.greeted)
+            self.controller.worker_lost(rank, why)
             self._halt_if_drained()
         elif self._start_error is None:
             self._start_error = WorkerLost(f"rank {rank} could not start: it {why}", rank)
@@ -328,6 +368,13 @@ class Shell:
     def _halt(self) -> None:
         assert self._stop is not None
         self._stop.set()
+
+
+def _no_room(rank: int, nbytes: int) -> MemoryError:
+    return MemoryError(
+        f"the controller has no memory for the {nbytes:,} bytes that rank {rank} sent. The workers "
+        "keep their tensors; free some memory, or fetch less at a time"
+    )
 
 
 def _raise_if_error(outcome: AmonarchError | None) -> None:

@@ -6,24 +6,13 @@ import json
 import os
 import select
 import socket
-import stat
 import struct
 import sys
-from pathlib import Path
 from typing import Any
 
+from amonarch.transport.runtime_directory import directory
 
-def directory() -> Path:
-    """Not under `TMPDIR`, which a batch job and a login shell seldom share."""
-    path = Path(os.environ.get("AMONARCH_RUNTIME_DIR") or f"/tmp/amonarch.{os.getuid()}")
-    path.mkdir(mode=0o700, exist_ok=True)
-    found = path.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise PermissionError(
-            f"{path} must be a directory that only you can use; "
-            "run chmod 700 on it, or set AMONARCH_RUNTIME_DIR to another"
-        )
-    return path
+__all__ = ["Wire", "directory"]
 
 
 class Wire:

@@ -9,6 +9,8 @@ import os
 import socket
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +26,17 @@ from amonarch.protocol.debugging import AskActivity, Leave, Pause
 _log = logging.getLogger("amonarch")
 _serials = itertools.count()
 _ANSWER_PATIENCE = 5.0
+_ACCEPT_PAUSE = 0.1
+_listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_after_fork() -> None:
+    """A child that held a listener would make a dead controller's socket look alive."""
+    for listener in _listeners:
+        listener.close()
+
+
+os.register_at_fork(after_in_child=_close_after_fork)
 
 
 class _Client:
@@ -67,6 +80,7 @@ class Server:
             _log.warning("amonarch: `amonarch debug` will not find this program: %s", error)
             return
         self._listening = (listener, path)
+        _listeners.add(listener)
         threading.Thread(
             target=self._accept, args=[listener], name="amonarch-server", daemon=True
         ).start()
@@ -81,12 +95,14 @@ class Server:
             listener.close()
 
     def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while self._listening is not None:
+            try:
                 connection, _ = listener.accept()
                 threading.Thread(
                     target=self._serve, args=[connection], name="amonarch-client", daemon=True
                 ).start()
+            except (OSError, RuntimeError):  # it has stopped, or is short of descriptors or threads
+                time.sleep(_ACCEPT_PAUSE if self._listening else 0)
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError, KeyError, AmonarchError):

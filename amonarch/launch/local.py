@@ -16,6 +16,7 @@ import anyio
 import torch
 from anyio.abc import UNIXSocketStream
 
+from amonarch.controller.launcher import not_launched
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
 from amonarch.launch.supervision import Line, Supervised, keep_from_forks
@@ -113,7 +114,12 @@ class _LocalLauncher(Supervised):
         try:
             while True:  # the supervisor too can be killed, and is replaced with its workers
                 self._wanted = anyio.Event()
-                await (self._supervise() if self.vacant() else self._wanted.wait())
+                try:
+                    await (self._supervise() if self.vacant() else self._wanted.wait())
+                except OSError as error:
+                    for rank in self.vacant():
+                        self.exited(rank, not_launched(error))
+                        self.end(rank)
         finally:
             shutil.rmtree(self._directory, ignore_errors=True)
             if self._memory is not None:

@@ -150,6 +150,7 @@ class Supervised:
             secret=post.secret,
             heartbeat=check_interval(options.lost_after),
             stall_after=options.stall_after,
+            controller=os.getpid(),
             **placement,
         )
         line.order(start)
@@ -176,10 +177,10 @@ class Supervised:
         return None if post.line is None or post.line.is_silent else post.vitals
 
     def end(self, rank: int) -> None:
-        post = self.posts[rank]
-        post.over = True
-        if post.line is not None:
-            post.line.order(End(rank))
+        if (post := self.posts.get(rank)) is not None:  # or `start` raised
+            post.over = True
+            if post.line is not None:
+                post.line.order(End(rank))
 
     def epitaph(self, rank: int, printed: str) -> str:
         post = self.posts[rank]

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import pickle
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
+
+from amonarch.protocol.data import INLINE_BYTES, Data, Unreceived, memory_of
 
 # What CRC-32 gives for any bytes that end in their own checksum.
 _RESIDUE = 0x2144DF1C
+# A receiver cannot go on without a body, and it can without an attachment. So bodies stay small.
+_LONGEST_BODY = 4 << 20
+_SMALL_TENSOR_BYTES = 4096
 
 
 class Garbled(ValueError):
@@ -16,10 +23,17 @@ class Garbled(ValueError):
 
 
 def encode(message: object) -> tuple[bytes, list[memoryview]]:
-    """The message's body, and the large tensors that follow it as attachments."""
+    """The message's body, and the large tensors and pickles that follow it as attachments."""
     buffers: list[pickle.PickleBuffer] = []
-    body = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-    attachments = [buffer.raw() for buffer in buffers]
+    try:
+        body = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+    except MemoryError:
+        body = b""
+    if 0 < len(body) <= _LONGEST_BODY:
+        attachments = [buffer.raw() for buffer in buffers]
+    else:
+        del body
+        body, attachments = _Detaching.dumps(message)
     return body + _checksum(body, attachments).to_bytes(4, "little"), attachments
 
 
@@ -27,7 +41,63 @@ def decode(body: bytes | bytearray, attachments: Sequence[Any]) -> Any:
     # One wrong byte can make the unpickler take gigabytes, or run the wrong code.
     if _checksum(body, attachments) != _RESIDUE:
         raise Garbled(f"a message of {len(body)} bytes fails its checksum")
-    return pickle.loads(body, buffers=attachments)
+    if attachments:
+        return _Attaching(body, attachments).load()
+    return pickle.loads(body)
+
+
+class _Detaching(pickle.Pickler):
+    """The slow way, which moves out all data but the smallest. Large `bytes` are always pickles."""
+
+    _pickles: list[memoryview]
+
+    @classmethod
+    def dumps(cls, message: object) -> tuple[bytes, list[memoryview]]:
+        body = io.BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        pickler = cls(body, 5, buffer_callback=buffers.append)
+        pickler._pickles = []
+        pickler.dump(message)
+        return body.getvalue(), [*(buffer.raw() for buffer in buffers), *pickler._pickles[::-1]]
+
+    def persistent_id(self, value: object) -> tuple[int, int] | None:
+        if type(value) is not bytes or len(value) <= INLINE_BYTES:
+            return None
+        self._pickles.append(memoryview(value))
+        return -len(self._pickles), zlib.crc32(value)
+
+    def reducer_override(self, value: object) -> Any:
+        return value.__reduce__(_SMALL_TENSOR_BYTES) if type(value) is Data else NotImplemented
+
+
+class _Attaching(pickle.Unpickler):
+    def __init__(self, body: bytes | bytearray, attachments: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(body), buffers=attachments)
+        self._attachments = attachments
+
+    def persistent_load(self, name: tuple[int, int]) -> bytes:
+        """With no memory for a pickle, one that raises: it fails whatever would have loaded it."""
+        position, checksum = name
+        attachment = self._attachments[position]
+        if not isinstance(attachment, Unreceived):
+            memory = memory_of(attachment, len(attachment))
+            if zlib.crc32(memory) != checksum:
+                raise Garbled(f"an attachment of {len(memory)} bytes fails its checksum")
+            with contextlib.suppress(MemoryError):
+                return bytes(memory)
+        return pickle.dumps(_Raising(Unreceived(len(attachment)).error()))
+
+
+class _Raising:
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise, (self._error,)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _checksum(body: bytes | bytearray, attachments: Sequence[Any]) -> int:

@@ -19,8 +19,23 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
+class Unreceived:
+    """Stands for data that arrived where there was no memory for it."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+
+    def __len__(self) -> int:
+        return self._nbytes
+
+    def error(self) -> MemoryError:
+        return MemoryError(
+            f"there was no memory to receive {self._nbytes:,} bytes; free some, or send less"
+        )
+
+
 class Data:
-    """A dense host tensor that nobody else writes. It unpickles as that tensor.
+    """A dense host tensor that nobody else writes. It unpickles as that tensor, or `Unreceived`.
 
     A large one travels beside its message rather than in it, and is received in place.
     """
@@ -50,17 +65,21 @@ class Data:
             return cls(tensor, meta)
         return cls.snapshot(tensor)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self, longest_inline: int = INLINE_BYTES) -> tuple[Any, ...]:
         meta, nbytes = self.meta, self.meta.nbytes
         payload: bytes | pickle.PickleBuffer
-        if nbytes > INLINE_BYTES:
+        if nbytes > longest_inline:
             payload = pickle.PickleBuffer(memory_of(self.tensor, nbytes))
         else:
             payload = ctypes.string_at(self.tensor.data_ptr(), nbytes)
         return _rebuild, (payload, meta.shape, meta.stride, meta.dtype)
 
 
-def _rebuild(payload: Any, shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
+def _rebuild(
+    payload: Any, shape: Any, stride: Any, dtype: torch.dtype
+) -> torch.Tensor | Unreceived:
+    if isinstance(payload, Unreceived):
+        return payload
     if isinstance(payload, torch.Tensor):
         return Meta(shape, stride, dtype, "cpu").view(payload.untyped_storage(), 0)
     tensor = torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
@@ -77,9 +96,12 @@ def host_empty(meta: Meta) -> torch.Tensor:
     return tensor
 
 
-def landing_zone(nbytes: int) -> tuple[torch.Tensor, memoryview]:
+def landing_zone(nbytes: int) -> tuple[torch.Tensor | Unreceived, memoryview | None]:
     """Memory for an arriving attachment, and the view to write it through."""
-    tensor = host_empty(Meta((nbytes,), (1,), torch.uint8, "cpu"))
+    try:
+        tensor = host_empty(Meta((nbytes,), (1,), torch.uint8, "cpu"))
+    except (MemoryError, RuntimeError):
+        return Unreceived(nbytes), None
     return tensor, memory_of(tensor, nbytes)
 
 

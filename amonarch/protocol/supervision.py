@@ -77,6 +77,7 @@ class Start(NamedTuple):
     """All that a worker is told before it dials. Its groups use the IP address `host`.
 
     With a `secret`, `address` is only a port, on the host at the other end of the line.
+    `controller` is the id of that process.
     """
 
     rank: int
@@ -90,6 +91,7 @@ class Start(NamedTuple):
     threads: int
     heartbeat: float
     stall_after: float
+    controller: int
 
 
 class End(NamedTuple):

@@ -1,16 +1,12 @@
-"""Tells replacement workers which values the program still holds.
-
-Keeping a list of them would cost every op, so they are looked up when a worker is replaced.
-"""
+"""Tells replacement workers which values the program still holds."""
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Iterator, Sequence
 
 from amonarch.controller.controller import Controller
 from amonarch.controller.outbox import Lane
-from amonarch.controller.refs import Ref, Storage
+from amonarch.controller.refs import Ref, Storage, live_refs
 from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import LostView, Reclaim, Restore, Used
@@ -21,23 +17,21 @@ from amonarch.tensors.place import Signature
 
 def inventories(controller: Controller, losses: Sequence[Failure]) -> Iterator[Restore]:
     """One for each lost worker."""
-    held = _live_refs(controller.lanes())
+    held = _by_lane(controller.lanes())
     _refuse_held_back_borrows(held, {failure.rank for failure in losses})
     for failure in losses:
         refs = (ref for lane, some in held.items() if failure.rank in lane.ranks for ref in some)
         yield _inventory(failure, refs)
 
 
-def _live_refs(lanes: Sequence[Lane]) -> dict[Lane, list[Ref]]:
+def _by_lane(lanes: Sequence[Lane]) -> dict[Lane, list[Ref]]:
     """A ref belongs to the lane that its delete will go to. One of an open block has none yet."""
     by_queue = {id(lane.pending): lane for lane in lanes}
     held: dict[Lane, list[Ref]] = {}
-    gc.unfreeze()  # frozen objects are not searched
-    for ref in gc.get_referrers(Ref):
-        if type(ref) is Ref and hasattr(ref, "storage"):
-            lane = by_queue.get(id(getattr(ref.release, "__self__", None)))
-            if lane is not None and not _is_deleted(ref.storage):
-                held.setdefault(lane, []).append(ref)
+    for ref in live_refs():
+        lane = by_queue.get(id(getattr(ref.release, "__self__", None)))
+        if lane is not None and not _is_deleted(ref.storage):
+            held.setdefault(lane, []).append(ref)
     return held
 
 

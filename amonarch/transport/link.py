@@ -39,9 +39,11 @@ _SLOT_PATIENCE = 0.005
 # A message's first frame: its number, its body's length and how many attachment lengths follow.
 _HEADER = struct.Struct("<QQI")
 
-_NO_ROOM = memoryview(b"")
+# No machine has this much, so the length is garbled.
+_IMPOSSIBLE_BYTES = 1 << 48
 
-Allocator = Callable[[int], tuple[Any, memoryview]]
+#: Gives an attachment and the view to write it through. With no view, its data is thrown away.
+Allocator = Callable[[int], tuple[Any, memoryview | None]]
 Received = tuple[bytes | bytearray, list[Any]]
 
 
@@ -49,7 +51,7 @@ class LinkError(Exception):
     """The link lost or garbled a message, and cannot be used again."""
 
 
-def _allocate(nbytes: int) -> tuple[bytearray, memoryview]:
+def _allocate(nbytes: int) -> tuple[bytearray, memoryview | None]:
     buffer = bytearray(nbytes)
     return buffer, memoryview(buffer)
 
@@ -99,10 +101,12 @@ class Link:
         self._slot_freed = threading.Condition(self._lock)
         self._unsent: deque[bytes | memoryview] = deque()
         self._dequeued = 0
+        self._sending = True
         self._messages_sent = 0
         self._messages_received = 0
         self._arriving: Received = (b"", [])
-        self._room = _NO_ROOM
+        self._room: memoryview | None = None
+        self._attachment_missing = 0
         self._awaited: deque[int] = deque()
         self._body_missing = 0
         self._garbled = False
@@ -158,12 +162,27 @@ class Link:
 
     @property
     def readable_fd(self) -> int:
-        return int(self._socket.recv_fd)
+        return self._descriptor("recv_fd")
 
     @property
     def writable_fd(self) -> int:
         """Becomes *readable* when `flush` can make progress."""
-        return int(self._socket.send_fd)
+        return self._descriptor("send_fd")
+
+    def _descriptor(self, name: str) -> int:
+        try:
+            return int(getattr(self._socket, name))
+        except pynng.NNGException as error:
+            raise LinkError(f"cannot open a descriptor: {error}") from None
+
+    @property
+    def mark(self) -> int:
+        """Stands for all that has been queued so far."""
+        with self._lock:
+            return self._dequeued + len(self._unsent)
+
+    def has_sent(self, mark: int) -> bool:
+        return self._dequeued >= mark
 
     def send(self, body: bytes, attachments: Sequence[memoryview] = ()) -> None:
         """Queues a message, from any thread. Nothing may write its attachments afterwards."""
@@ -173,7 +192,8 @@ class Link:
     def send_borrowed(self, body: bytes, attachments: Sequence[memoryview]) -> None:
         """The same, but the attachments are the caller's again when it returns.
 
-        It waits while the receiver keeps up, and copies what is left once it does not.
+        It waits while the receiver keeps up, and copies what is left once it does not. With no
+        memory for that, it goes on waiting.
         """
         with self._lock:
             start = self._dequeued + len(self._unsent)
@@ -184,6 +204,11 @@ class Link:
             left = [(number, self._unsent_chunk(number)) for number in range(start, end)]
         chunks = [(number, chunk) for number, chunk in left if chunk is not None]
         _, room = self._allocate(sum(len(chunk) for _, chunk in chunks))
+        if room is None:
+            with self._lock:
+                while self._dequeued < end and not self._closed:
+                    self._slot_freed.wait(_SLOT_PATIENCE)
+            return
         for number, chunk in reversed(chunks):  # the link goes on from the other end
             copy, room = room[: len(chunk)], room[len(chunk) :]
             ffi.memmove(copy, chunk, len(chunk))
@@ -198,7 +223,7 @@ class Link:
         return frame if isinstance(frame, memoryview) else None
 
     def _queue(self, body: bytes, attachments: Sequence[memoryview]) -> None:
-        if self._closed:
+        if self._closed or not self._sending:
             return
         head = _HEADER.pack(self._messages_sent, len(body), len(attachments))
         self._messages_sent += 1
@@ -214,6 +239,10 @@ class Link:
             self._unsent += _chunks(part, self._chunk_bytes)
         if not self._flush():
             self._on_backed_up()
+
+    def stop_sending(self) -> None:
+        """Later messages are dropped, as they must be once one has been missed."""
+        self._sending = False
 
     def flush(self) -> bool:
         """Hands nng what it will take. False if it should be called again on `writable_fd`."""
@@ -278,7 +307,7 @@ class Link:
 
     @property
     def _is_midway(self) -> bool:
-        return bool(self._body_missing or self._room or self._awaited)
+        return bool(self._body_missing or self._attachment_missing or self._awaited)
 
     def _ring_moved(self, freed: int = 0, emptied: int = 0) -> None:
         with self._lock:
@@ -297,9 +326,9 @@ class Link:
         if not self._is_midway:
             self._begin(frame)
             return
-        if not (self._body_missing or self._room):
-            self._room = self._attach(self._awaited.popleft())
-        missing = self._body_missing or len(self._room)
+        if not (self._body_missing or self._attachment_missing):
+            self._attach(self._awaited.popleft())
+        missing = self._body_missing or self._attachment_missing
         if self._incoming:
             if frame != _FILLED:
                 raise LinkError("a frame came where data in shared memory was due")
@@ -311,20 +340,21 @@ class Link:
             self._arriving[0].extend(frame)  # type: ignore[union-attr]
             self._body_missing -= len(frame)
         else:
-            ffi.memmove(self._room, frame, len(frame))
-            self._room = self._room[len(frame) :] or _NO_ROOM
-        if not (self._body_missing or self._room):
+            self._attachment_missing -= len(frame)
+            if self._room is not None:
+                ffi.memmove(self._room, frame, len(frame))
+                self._room = self._room[len(frame) :] or None
+        if not (self._body_missing or self._attachment_missing):
             self._attach_empty_ones()
         if self._incoming:
             self._ring_moved(emptied=1)
 
-    def _attach(self, size: int) -> memoryview:
-        try:
-            attachment, room = self._allocate(size)
-        except (MemoryError, OverflowError, RuntimeError, TypeError, ValueError):
-            raise LinkError(f"there is no memory for an attachment of {size} bytes") from None
+    def _attach(self, size: int) -> None:
+        if size >= _IMPOSSIBLE_BYTES:
+            raise LinkError(f"there is no memory for an attachment of {size} bytes")
+        attachment, self._room = self._allocate(size)
+        self._attachment_missing = size
         self._arriving[1].append(attachment)
-        return room
 
     def _attach_empty_ones(self) -> None:
         """No frame will come for them."""
@@ -359,7 +389,10 @@ class Link:
         """Discards what is unsent. Stop watching the descriptors first."""
         with self._lock:
             self._closed = True
-            self._unsent.clear()
+            # A closed mesh's handles may keep this object for long.
+            for held in (self._unsent, self._outgoing, self._incoming, self._awaited):
+                held.clear()
+            self._shared, self._room, self._arriving = None, None, (b"", [])
         self._socket.close()
 
     def _latch(self, pipe: Any) -> None:

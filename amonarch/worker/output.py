@@ -26,8 +26,13 @@ _EMPTIED = "... `> /dev/{0}` emptied this worker's output, and may have lost som
 
 
 class Output:
-    def __init__(self, files: Sequence[int], reply: Callable[[Printed], None]) -> None:
+    """While `has_room()` is false, as when the controller is stopped, output waits in its files."""
+
+    def __init__(
+        self, files: Sequence[int], reply: Callable[[Printed], None], has_room: Callable[[], bool]
+    ) -> None:
         self._reply = reply
+        self._has_room = has_room
         self._lock = threading.Lock()
         self._files = list(map(_File, ("stdout", "stderr"), files))
         # The controller's logging decides what is shown, and its level may change at any time.
@@ -43,6 +48,10 @@ class Output:
                     stream.flush()
             _libc.fflush(None)
         with self._lock:
+            if not (final or self._has_room()):
+                for file in self._files:
+                    file.keep_ends()
+                return
             self._log.note_dropped()
             for file in self._files:
                 for printed in file.read(unfinished=final or flush):
@@ -80,8 +89,13 @@ class _File:
             data = self._due(data)
         if data or left_out:
             parts.append(self._take(data, left_out))
-        self._free_disk(self._sent - _HEAD_BYTES)
+        self._free_disk(0, self._sent - _HEAD_BYTES)
         return parts
+
+    def keep_ends(self) -> None:
+        """Frees what the next `read` would leave out."""
+        start = 0 if self._was_emptied() else self._sent
+        self._free_disk(start + _HEAD_BYTES, os.fstat(self._descriptor).st_size - _HEAD_BYTES)
 
     def unsent(self) -> int:
         return os.fstat(self._descriptor).st_size - self._sent
@@ -105,9 +119,9 @@ class _File:
         self._mid_line, self._waiting_since = not data.endswith(b"\n"), None
         return Printed(self._stream, text.decode(errors="replace"), left_out)
 
-    def _free_disk(self, end: int) -> None:
-        if end > 0 and sys.platform == "linux":
-            span = ctypes.c_int64(0), ctypes.c_int64(end)
+    def _free_disk(self, start: int, end: int) -> None:
+        if end > start and sys.platform == "linux":
+            span = ctypes.c_int64(start), ctypes.c_int64(end - start)
             _libc.fallocate(self._descriptor, _PUNCH_HOLE_KEEP_SIZE, *span)
 
 

@@ -17,7 +17,7 @@ from amonarch.protocol import opaque
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.debugging import Event
-from amonarch.protocol.replies import Crashed, Hello, Reply
+from amonarch.protocol.replies import Answer, Crashed, Hello, Printed, Reply
 from amonarch.protocol.supervision import Start
 from amonarch.transport.link import Link, map_shared
 from amonarch.worker.context import Shared
@@ -28,6 +28,8 @@ from amonarch.worker.output import Output
 from amonarch.worker.worker import Worker
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_UNSENT_OUTPUT_BYTES = 4 << 20
+_MESSAGE_BYTES = 200  # what one takes in a queue, beside its text
 
 
 class Process:
@@ -48,12 +50,13 @@ class Process:
         self._link = Link(_leave, self._wake_to_flush, landing_zone, shared_memory)
         self._backed_up, self._signal_backed_up = os.pipe()
         os.set_blocking(self._signal_backed_up, False)
-        self._output = Output(outputs, self._reply)
+        self._output = Output(outputs, self._send_output, self._has_room_for_output)
+        self._output_mark = self._unsent_output = 0
         groups = Groups(rank, device, start.host, self._reply)
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         if memory is not None and not device.asynchronous:
-            shared.reply_borrowed = lambda reply: self._link.send_borrowed(*encode(reply))
+            shared.reply_borrowed = lambda reply: self._link.send_borrowed(*self._encode(reply))
         runner.install(shared.board)
         preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(shared)
@@ -69,7 +72,26 @@ class Process:
 
     def _reply(self, reply: Reply | Event) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
-        self._link.send(*encode(reply))
+        self._link.send(*self._encode(reply))
+
+    def _encode(self, reply: Reply | Event) -> tuple[bytes, list[memoryview]]:
+        try:
+            return encode(reply)
+        except MemoryError:
+            if not isinstance(reply, Answer):
+                raise
+            why = f"rank {self._start.rank} has no memory to send its answer; fetch less at a time"
+            return encode(Answer(reply.ident, MemoryError(why)))
+
+    def _send_output(self, printed: Printed) -> None:
+        self._reply(printed)
+        self._output_mark = self._link.mark
+        self._unsent_output += len(printed.text) + _MESSAGE_BYTES
+
+    def _has_room_for_output(self) -> bool:
+        if self._link.has_sent(self._output_mark):
+            self._unsent_output = 0
+        return self._unsent_output < _UNSENT_OUTPUT_BYTES
 
     def _wake_to_flush(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -81,13 +103,15 @@ class Process:
         poller = select.poll()
         poller.register(readable, select.POLLIN)
         poller.register(self._backed_up, select.POLLIN)
-        next_heartbeat = 0.0
+        next_heartbeat, last_heartbeat = 0.0, link.mark
         while True:
             now = time.monotonic()
             if now >= next_heartbeat:
                 next_heartbeat = now + self._start.heartbeat
                 self._output.forward(flush=False)
-                self._worker.report_progress()
+                if link.has_sent(last_heartbeat):  # or they would pile up for a stopped controller
+                    self._worker.report_progress()
+                    last_heartbeat = link.mark
                 self._frames_sent[0] = link.frames_sent
                 self._worker.inspector.tick()
                 if opaque.wants_collection:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from amonarch.protocol import supervision
 from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started
 from amonarch.transport.access import format_address
+from amonarch.transport.runtime_directory import tidy_after
 from amonarch.worker.children import Child
 
 _PARENT_CHECK = 0.25
@@ -60,6 +61,8 @@ class Supervisor:
         self._memory = memory
         self._parent = parent
         self._children: list[Child] = []
+        #: The controller's process id, until it has taken its leave.
+        self._controller = parent
 
     def run(self) -> Leave:
         """Until the controller says to leave, or is gone: then it raises `OSError`."""
@@ -71,18 +74,22 @@ class Supervisor:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, lambda number, _: sys.exit(128 + number))
         gc.freeze()  # or each worker's collector would copy the pages that they share
+        poller = select.poll()  # `select.select` takes no descriptor above 1,023
+        for descriptor in (self._line.connection.fileno(), woken):
+            poller.register(descriptor, select.POLLIN)
         try:
             # A child of the controller may hold the line open, so the parent is watched as well.
             while self._parent in (None, os.getppid()):
                 line = self._line
                 patience = 0 if line.has_order else _PARENT_CHECK
-                ready, _, _ = select.select([line.connection.fileno(), woken], [], [], patience)
+                ready = dict(poller.poll(1000 * patience))
                 if woken in ready:
                     os.read(woken, 4096)
                     self._reap()
                 if line.has_order or line.connection.fileno() in ready:
                     order = line.receive()
                     if isinstance(order, Leave):
+                        self._controller = None
                         return order
                     self._obey(order)
             raise ConnectionResetError("the controller has exited")
@@ -91,6 +98,8 @@ class Supervisor:
                 child.kill()
             for child in self._children:
                 child.bury()
+            if self._controller is not None:
+                tidy_after(self._controller)
 
     def _obey(self, order: Start | End | Ping) -> None:
         match order:
@@ -100,8 +109,14 @@ class Supervisor:
                     order = order._replace(address=format_address(host, int(order.address)))
                 inherited = [self._line.connection.fileno()]
                 inherited += [fd for child in self._children for fd in child.descriptors]
-                self._children.append(child := Child(order, self._memory, inherited))
-                self._line.send(Started(order.rank, order.serial, child.pid))
+                self._controller = order.controller
+                try:
+                    self._children.append(child := Child(order, self._memory, inherited))
+                except OSError as error:  # which must not end the other workers
+                    why = f"its supervisor could not start it: {error}"
+                    self._line.send(Ended(order.rank, order.serial, 1, why))
+                else:
+                    self._line.send(Started(order.rank, order.serial, child.pid))
             case End():
                 for child in self._children:
                     if child.start.rank == order.rank:
