@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
 from amonarch.protocol.objects import fill, text_of
@@ -49,29 +46,6 @@ class Failures:
     def take_unseen(self) -> list[tuple[Failure, Site | None]]:
         unseen, self._unseen = self._unseen, {}
         return [unseen[key] for key in sorted(unseen)]
-
-
-class Losses:
-    """Every worker that was lost; and if it was replaced, the first ref that its successor knew."""
-
-    def __init__(self) -> None:
-        self._first_refs: dict[Failure, float] = {}
-
-    def add(self, rank: int, why: str) -> Failure:
-        failure = Failure(LOST, len(self._first_refs), rank, why)
-        self._first_refs[failure] = math.inf
-        return failure
-
-    def replaced(self, failure: Failure, first_ref: int) -> None:
-        self._first_refs[failure] = first_ref
-
-    def replaced_ranks(self) -> set[int]:
-        return {failure.rank for failure, first in self._first_refs.items() if first < math.inf}
-
-    def of(self, ref: int, ranks: Sequence[int]) -> Failure | None:
-        """The loss that took `ref` from one of `ranks`."""
-        losses = list(self._first_refs.items())
-        return next((loss for loss, first in losses if ref < first and loss.rank in ranks), None)
 
 
 def error_for(

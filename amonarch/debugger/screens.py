@@ -49,9 +49,11 @@ class Terminal:
 
     def read(self, prompt: str, wanted: Callable[[], bool]) -> str | None:
         self.write(prompt)
+        poller = select.poll()  # `select.select` takes no descriptor above 1,023
+        poller.register(self._descriptor, select.POLLIN)
         while wanted() and self.is_free():
             try:
-                if not select.select([self._descriptor], [], [], POLL)[0] or not self.is_free():
+                if not poller.poll(1000 * POLL) or not self.is_free():
                     continue
                 line = os.read(self._descriptor, 1 << 16)
             except OSError:

@@ -41,7 +41,7 @@ def mesh_view(mesh: DeviceMesh) -> str:
     layout, controller = mesh._layout, mesh._world.controller
 
     def box(rank: int) -> Html:
-        lost = [tag("span", " lost", style=ALARM)] if rank in controller._ledger.lost else []
+        lost = [tag("span", " lost", style=ALARM)] if rank in controller.membership.lost else []
         where = tag("div", coords_text(layout.coords(rank)), style=MUTED)
         return tag("div", f"rank {rank}", *lost, where, style=BOX)
 

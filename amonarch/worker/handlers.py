@@ -20,7 +20,7 @@ from amonarch.protocol.commands import (
     Restride,
     Upload,
 )
-from amonarch.protocol.data import Data
+from amonarch.protocol.data import Data, Unreceived
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Answer
 from amonarch.worker import collectives, functions, loans, pipes, transfers
@@ -55,9 +55,14 @@ def _make(context: Context, meta: Meta, make: Callable[[], torch.Tensor]) -> Seq
 
 
 def upload(context: Context, command: Upload) -> Sequence[Any]:
-    # A replay uploads the same data again, so the last result must not be that data itself.
-    data = command.data if context.replay is None else command.data.clone()
-    return _make(context, command.meta, lambda: context.device.upload(data, command.meta))
+    def make() -> torch.Tensor:
+        if isinstance(command.data, Unreceived):
+            raise command.data.error()
+        # A replay uploads the same data again, so the last result must not be that data itself.
+        data = command.data if context.replay is None else command.data.clone()
+        return context.device.upload(data, command.meta)
+
+    return _make(context, command.meta, make)
 
 
 def coordinate(context: Context, command: Coordinate) -> Sequence[Any]:
