@@ -16,6 +16,7 @@ _RANK_VARIABLES = (
     ("RANK", "LOCAL_RANK"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("PMI_RANK", "MPI_LOCALRANKID"),
+    ("PMIX_RANK", ""),  # PMIx tells the local rank only through its library
     ("SLURM_PROCID", "SLURM_LOCALID"),
 )
 
