@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from amonarch.controller.future import Future, settle
+from amonarch.controller.future import Future, combine
+from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
 from amonarch.controller.refs import Ref
 from amonarch.controller.sites import Site, caller, describe, origin_of
+from amonarch.controller.turns import Delivery, Turns
 from amonarch.errors import NoValues, UsageError
 from amonarch.protocol.commands import (
     ClosePipe,
@@ -57,7 +59,7 @@ class Pipe:
         self._place = place = active_place(name)
         self._handle = OpaqueHandle(place.new_ref())
         self._closed = False
-        self._unread: tuple[Promise | None, Ref, Any] | None = None
+        self._turns: Turns[Any] = Turns()
         self._propagator: PipePropagator | None = None
         reads = [definition_of(place, name, function), *self._checked(handles)[1:]]
         if callable(fn.propagate) or fn.propagate == "mocked":
@@ -103,11 +105,21 @@ class Pipe:
     def recv(self) -> Any:
         """The next message: with handles in it if the pipe has a propagator, else a `Future`.
 
-        Past the end of the data, there is an `EOFError`.
+        Past the end of the data, there is an `EOFError`. A future that times out or is cancelled
+        leaves its message for the next call.
         """
-        promise, claim, future = self._next(answered=False)
-        self._unread = None
-        return future if promise is None else self._handles(promise, claim)
+        self._check_readable()
+        with self._turns.asking:
+            if (spare := self._turns.spare()) is None:
+                promise = self._next_promise()
+                if promise is not None and promise.slots:
+                    claim = self._claim(self._place.new_ref())
+                    return _handles(self._place, self._name, promise, claim)
+                self._turns.add(self._ask(promise))
+            elif spare.early is not None:
+                self._turns.remove(spare)
+                return spare.early()
+            return self._turns.next(self._ask_next)
 
     def close(self) -> None:
         """Ends the producers, once they have read all that was sent."""
@@ -126,55 +138,31 @@ class Pipe:
         return self
 
     async def __anext__(self) -> Any:
-        unread = None
+        self._check_readable()
         try:
-            promise, claim, future = unread = self._next(answered=True)
-            self._unread = None
-            message = await future
+            return await self._turns.next(self._ask_next)
         except _Ended:
             raise StopAsyncIteration from None
-        except Exception:
-            raise
-        except BaseException:
-            self._unread = unread  # a waiter that is cancelled leaves the message for the next
-            raise
-        return message if promise is None else self._handles(promise, claim)
 
-    def _next(self, answered: bool) -> tuple[Promise | None, Ref, Any]:
-        """Claims a message. The future gives it if there is no promise of its tensors."""
+    def _check_readable(self) -> None:
         refuse_read("reading a pipe")
         self._checked([])
-        if self._unread is not None:
-            return self._unread
-        promise = None
-        if self._propagator is not None and (promise := self._propagator.next_promise()) is None:
-            raise _Ended(f"the propagator of the pipe {self._name} has ended")
-        claim = self._place.new_ref()
-        if self._place.controller.simulated:
-            return self._next_simulated(promise, claim)
-        if promise is None or not promise.slots:
-            return (
-                None,
-                claim,
-                self._ask(claim, functools.partial(unbundled, self._place, self._name)),
-            )
-        if answered:
-            return promise, claim, self._ask(claim, lambda *_: None)
-        submit(self._place.controller, [self._claim(claim)])
-        return promise, claim, None
 
-    def _next_simulated(self, promise: Promise | None, claim: Ref) -> tuple[Any, Ref, Any]:
-        """No producer runs, so the propagator's word stands for it."""
-        if promise is None:
+    def _next_promise(self) -> Promise | None:
+        if self._propagator is not None:
+            if (promise := self._propagator.next_promise()) is None:
+                raise _Ended(f"the propagator of the pipe {self._name} has ended")
+            return promise
+        if self._place.controller.simulated:
             raise NoValues(
                 f"a simulated mesh runs no producer, so the messages of {self._name} are unknown:"
                 f"\n{describe(caller())}\nSay what they are with @remote_generator"
             )
-        submit(self._place.controller, [self._claim(claim)])
-        message = None if promise.slots else fill(promise.skeleton, ())
-        future = self._place.controller.future(lambda _: message)
-        settle(future, [])
-        return promise if promise.slots else None, claim, future
+        return None
+
+    def _ask_next(self) -> Delivery[Any]:
+        self._check_readable()
+        return self._ask(self._next_promise())
 
     def _checked(self, handles: Sequence[Any]) -> list[Ref]:
         if self._closed:
@@ -187,43 +175,56 @@ class Pipe:
         check_access([self._handle, *handles], names)
         return [handle._ref for handle in (self._handle, *handles)]
 
-    def _claim(self, claim: Ref) -> Step:
-        pipe = self._handle._ref
-        return Step(self._place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])
+    def _claim(self, claim: Ref, answer: Future[Any] | None = None) -> Ref:
+        """Claims the next message. `answer` hears from every rank once that has come."""
+        place, pipe = self._place, self._handle._ref
+        steps = [Step(place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])]
+        if answer is not None:
+            steps.append(Step(place.lane, Fetch((claim.id,), place.layout.ranks), [claim]))
+        submit(place.controller, steps, answer)
+        return claim
 
-    def _ask(self, claim: Ref, finish: Callable[[Ref, dict[int, Any]], Any]) -> Future[Any]:
-        place = self._place
-        ranks = place.layout.ranks
+    def _ask(self, promise: Promise | None) -> Delivery[Any]:
+        # No closure may hold `self`, or a message that is left unread would keep the pipe open.
+        place, name, claim = self._place, self._name, self._place.new_ref()
+        early = None
+        if promise is not None and promise.slots:
+            early = functools.partial(_handles, place, name, promise, claim)
+        if promise is not None and place.controller.simulated:
+            self._claim(claim)  # no producer runs, so the propagator's word stands for it
+            return Delivery(combine([], lambda _: _handles(place, name, promise, claim)), early)
 
-        def conclude(answers: list[dict[int, Any]]) -> Any:
-            # Through `self`, so that a pipe which someone waits for is not collected.
-            states = ["ended" if answers[0][rank][0] is None else "more data" for rank in ranks]
-            for rank, state in zip(ranks, states, strict=True):
-                if state != states[0]:
-                    raise disagreement(place, rank, f"the pipe {self._name}", states[0], state)
-            if states[0] == "ended":
-                raise _Ended(f"the pipe {self._name} has ended")
-            return finish(claim, answers[0])
+        def conclude(answers: Answers) -> Any:
+            _check_more(place, name, answers[0])
+            return unbundled(place, name, claim, answers[0]) if early is None else early()
 
-        future = place.controller.future(conclude)
-        fetch = Step(place.lane, Fetch((claim.id,), ranks), [claim])
-        submit(place.controller, [self._claim(claim), fetch], future)
-        return future
-
-    def _handles(self, promise: Promise, claim: Ref) -> Any:
-        """The stream waits for the message only when one of its tensors is first used."""
-        place = self._place
-        refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
-        command = Collect((claim.id,), tuple(ref.id for ref in refs), self._name, promise)
-        watchers = [weakref.ref(ref.shared_storage()) for ref in refs]
-        collect = functools.partial(_collect, place, claim, command, watchers, caller())
-        for ref in refs:
-            ref.shared_storage().update(pending=collect)
-        return fill(promise.skeleton, [wrap(ref) for ref in refs])
+        self._claim(claim, future := place.controller.future(conclude))
+        return Delivery(future, early)
 
 
 class _Ended(EOFError):
     pass
+
+
+def _check_more(place: Place, name: str, answers: dict[int, Any]) -> None:
+    ranks = place.layout.ranks
+    states = ["ended" if answers[rank][0] is None else "more data" for rank in ranks]
+    for rank, state in zip(ranks, states, strict=True):
+        if state != states[0]:
+            raise disagreement(place, rank, f"the pipe {name}", states[0], state)
+    if states[0] == "ended":
+        raise _Ended(f"the pipe {name} has ended")
+
+
+def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> Any:
+    """The stream waits for the message only when one of its tensors is first used."""
+    refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
+    command = Collect((claim.id,), tuple(ref.id for ref in refs), name, promise)
+    watchers = [weakref.ref(ref.shared_storage()) for ref in refs]
+    collect = functools.partial(_collect, place, claim, command, watchers, caller())
+    for ref in refs:
+        ref.shared_storage().update(pending=collect)
+    return fill(promise.skeleton, [wrap(ref) for ref in refs])
 
 
 def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], site: Site) -> None:
