@@ -1,10 +1,14 @@
 import asyncio
+import contextlib
+import dataclasses
+import glob
 import itertools
 import os
 import signal
 import threading
 from unittest import mock
 
+import anyio
 import psutil
 import pytest
 import torch
@@ -155,11 +159,94 @@ async def test_closing_the_mesh_delivers_what_was_sent_and_asked_for(tmp_path):
     assert await first == "started" and (tmp_path / "log").read_text() == "all of it"
 
 
-async def test_a_timeout_loses_no_message(one):
+async def test_a_wait_that_ends_early_loses_no_message(one):
+    async def cancelled_with_a_reader_behind():
+        task = asyncio.ensure_future(pipe.recv())
+        await asyncio.sleep(0)
+        task.cancel()
+
+    async def blocked():
+        pipe.recv().result(timeout=0.01)
+
+    async def in_a_cancel_scope():
+        with anyio.fail_after(0.01):
+            await pipe.recv()
+
+    async def cancelled():
+        assert pipe.recv().cancel()
+
     with one.activate():
         pipe = create_pipe(lambda pipe: (word.upper() for word in pipe))
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(anext(pipe), 0.01)
-    pipe.send("a")
-    pipe.send("b")
-    assert [await anext(pipe), await pipe.recv()] == ["A", "B"]
+    for give_up in (
+        lambda: asyncio.wait_for(anext(pipe), 0.01),
+        lambda: asyncio.wait_for(pipe.recv(), 0.01),
+        lambda: asyncio.wait_for(pipe.recv(), 0),
+        lambda: asyncio.wait_for(asyncio.gather(pipe.recv(), pipe.recv()), 0.01),
+        cancelled_with_a_reader_behind,
+        blocked,
+        in_a_cancel_scope,
+        cancelled,
+    ):
+        with contextlib.suppress(TimeoutError):
+            await give_up()
+        first = pipe.recv()
+        for word in "abc":
+            pipe.send(word)
+        assert [await first, await anext(pipe), pipe.recv().result()] == ["A", "B", "C"]
+    assert len(asyncio.all_tasks()) == 1
+
+
+async def test_a_timeout_on_a_pipe_with_a_propagator_keeps_the_handles(one):
+    @remote_generator(lambda pipe: (torch.tensor(number) for number in pipe))
+    def numbers(pipe):
+        while True:
+            yield torch.empty((), dtype=torch.int64)
+
+    with one.activate(), numbers() as pipe:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(anext(pipe), anext(pipe)), 0.01)
+        first = pipe.recv()
+        for number in range(3):
+            pipe.send(number)
+        assert [first.item(), (await anext(pipe)).item(), pipe.recv().item()] == [0, 1, 2]
+
+
+async def test_a_data_loader_carries_a_scripts_classes_by_any_start_method(one):
+    offsets = [0]
+
+    @dataclasses.dataclass
+    class Batch:
+        rows: torch.Tensor
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return index + offsets[0]
+
+    def read(pipe):
+        for method in ("fork", "forkserver", "spawn"):
+            loader = DataLoader(
+                Rows(),
+                batch_size=4,
+                num_workers=1,
+                multiprocessing_context=method,
+                collate_fn=lambda rows: Batch(torch.tensor(rows)),
+                worker_init_fn=lambda _: offsets.insert(0, 10),
+            )
+            batch = next(batches := iter(loader))
+            yield os.getpid(), type(batch) is Batch, batch.rows.tolist()
+        pipe.recv()
+        del batches
+
+    with one.activate(), create_pipe(read) as pipe:
+        for _ in range(3):
+            pid, *batch = await pipe.recv()
+            assert batch == [True, [10, 11, 12, 13]]
+        semaphores = f"/dev/shm/sem.amonarch-{pid}-*"
+        assert glob.glob(semaphores)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(RemoteException, match="SIGKILL"):
+            await pipe.recv()
+    assert not glob.glob(semaphores)

@@ -23,13 +23,22 @@ from amonarch.protocol.debugging import Prompted, Resumed, SessionId
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import pickle_error
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
-from amonarch.worker import rng
+from amonarch.worker import rng, spawning
 from amonarch.worker.context import Context
 from amonarch.worker.debug.channel import Relay, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions import Bundle, Function, keep_promise
 from amonarch.worker.poison import Missing
-from amonarch.worker.producer import FOR_DEBUGGER, Ended, Message, Start, Taken
+from amonarch.worker.producer import (
+    Ended,
+    LastCall,
+    Parcel,
+    Produce,
+    Room,
+    ShowFrames,
+    Taken,
+    ToProducer,
+)
 
 UNREAD_BYTES = 256 << 20
 _CLOSING_PATIENCE = 60.0
@@ -60,19 +69,17 @@ class _Producer:
         self._blank = Failure(context.ident, 0, context.rank, "", origin=command.origin)
         self._changed = threading.Condition()
         self._claims: deque[Claim] = deque()
-        self._messages: deque[Message] = deque()
+        self._messages: deque[Parcel] = deque()
         self._ending: Ended | None = None
         self._unread_bytes = 0
         self._claimed = 0
         self._was_sent_to = False
         self._closing = False
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._relay = Relay(
-            context.shared.board, lambda line: self._outgoing.put(FOR_DEBUGGER + pickle.dumps(line))
-        )
+        self._relay = Relay(context.shared.board, self.tell)
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, start: Start) -> None:
+    def start(self, start: Produce) -> None:
         ours, theirs = Pipe()
         with theirs:
             # In a group of its own, so that closing the pipe ends its DataLoader's workers too.
@@ -81,10 +88,13 @@ class _Producer:
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        self._outgoing.put(pickle.dumps(start, protocol=5))
+        self.tell(start)
         reader = _spawn(self._read, ours)
         _spawn(self._write, ours, reader)
         _spawn(self._reap, self._process, reader)
+
+    def tell(self, message: ToProducer) -> None:
+        self._outgoing.put(pickle.dumps(message, protocol=5))
 
     def claim(self) -> Claim:
         with self._changed:
@@ -93,7 +103,7 @@ class _Producer:
             self._match()
         return claim
 
-    def send(self, message: Message | Failure) -> None:
+    def send(self, message: Parcel | Failure) -> None:
         payload = pickle.dumps(message, protocol=5)
         with self._changed:
             self._changed.wait_for(lambda: self._ending or self._unread_bytes < UNREAD_BYTES)
@@ -121,7 +131,7 @@ class _Producer:
         # follows a close, and two closes can meet only when the producer has ended already.
         if not self._closing:
             self._closing = True
-            self._outgoing.put(b"%d" % self._claimed)
+            self.tell(LastCall(self._claimed))
             _closing.add(_spawn(self._wind_down))
 
     def _wind_down(self) -> None:
@@ -147,7 +157,7 @@ class _Producer:
             if self._messages:
                 skeleton, claim.items = self._messages.popleft()
                 claim.answer = (skeleton, [Meta.of(tensor) for tensor in claim.items])
-                self._outgoing.put(b"")
+                self.tell(Room())
             elif self._ending is not None:
                 claim.failure = self._ending.upstream
             claim.arrived.set_result(None)
@@ -185,6 +195,7 @@ class _Producer:
         self._kill()
         with self._changed:
             code = process.wait()
+        spawning.remove_semaphores(process.pid)
         reader.join(timeout=5)  # for what it sent before it went
         error = RuntimeError(f"the process of the pipe {self.name} {how_it_ended(code)}")
         self.end(Ended(f"RuntimeError: {error}", pickle_error(error)))
@@ -199,7 +210,7 @@ class _Lingering:
         weakref.finalize(self, producer.close)
 
     def open(self, board: Switchboard) -> SessionId | None:
-        self._producer._outgoing.put(FOR_DEBUGGER)
+        self._producer.tell(ShowFrames())
         return self._producer._relay.await_post_mortem(PROMPT_PATIENCE)
 
 
@@ -222,7 +233,7 @@ class PipeEnd:
         weakref.finalize(self, producer.close)
 
 
-def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Message | Failure:
+def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Parcel | Failure:
     if failure := context.poison.first(tensors):
         return failure
     try:
@@ -230,7 +241,7 @@ def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Messa
         context.device.finish(context.device.record())
     except Exception as error:
         return context.fail(error)
-    return Message(skeleton, values)
+    return Parcel(skeleton, values)
 
 
 def open_pipe(
@@ -245,7 +256,7 @@ def open_pipe(
     seed = rng.seed_for(context.rank, command.seed)
     coords = layout.coords(context.rank)
     try:
-        producer.start(Start(function.spec, arguments, coords, sizes, command.max_messages, seed))
+        producer.start(Produce(function.spec, arguments, coords, sizes, command.max_messages, seed))
     except Exception as error:
         producer.end(Ended(upstream=context.fail(error)))
     return [PipeEnd(producer)]

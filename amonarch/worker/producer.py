@@ -19,9 +19,10 @@ import torch
 from amonarch.protocol import opaque
 from amonarch.protocol.commands import FunctionSpec
 from amonarch.protocol.data import Data
-from amonarch.protocol.debugging import Kind, Prompted, Resumed
+from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed
 from amonarch.protocol.objects import fill, lift, pickle_error
 from amonarch.protocol.replies import Failure
+from amonarch.worker import spawning
 from amonarch.worker.context import format_error
 from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
@@ -29,22 +30,40 @@ from amonarch.worker.debug.remains import OwnFrames
 from amonarch.worker.functions import Function
 from amonarch.worker.rng import reseed
 
-#: Marks a payload for pdb; alone, asks for a post-mortem. A pickle never starts with it.
-FOR_DEBUGGER = b"?"
 
+class Produce(NamedTuple):
+    """The first thing that a producer hears."""
 
-class Start(NamedTuple):
     function: FunctionSpec
-    arguments: Message
+    arguments: Parcel
     ranks: dict[str, int]
     sizes: dict[str, int]
     max_messages: int
     seed: int
 
 
-class Message(NamedTuple):
+class Parcel(NamedTuple):
+    """A user's message, in either direction."""
+
     skeleton: bytes
     tensors: list[Any]
+
+
+class Room(NamedTuple):
+    """To the producer: the reader has taken a message."""
+
+
+class LastCall(NamedTuple):
+    """To the producer: the pipe is closed, after asking for this many messages in all."""
+
+    wanted: int
+
+
+class ShowFrames(NamedTuple):
+    """To a producer that has failed: open a post-mortem."""
+
+
+ToProducer = Produce | Parcel | Failure | Room | LastCall | ShowFrames | DebugInput
 
 
 class Taken(NamedTuple):
@@ -79,14 +98,15 @@ class _NoMore(EOFError):
 class ProducerPipe:
     """What a pipe's function talks through. `ranks` are its worker's coordinates."""
 
-    def __init__(self, connection: Connection, start: Start) -> None:
+    def __init__(self, connection: Connection, start: Produce) -> None:
         self.ranks = start.ranks
         self.sizes = start.sizes
         self._connection = connection
         self._sending = threading.Lock()
         self._room = threading.Semaphore(start.max_messages)
         self._frames: OwnFrames | None = None
-        self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        #: Each message with its size, and `None` after the last.
+        self._inbox: queue.SimpleQueue[tuple[Parcel | Failure, int] | None] = queue.SimpleQueue()
         self._sent = 0
         self._wanted: int | None = None
 
@@ -100,16 +120,15 @@ class ProducerPipe:
             raise _Closed
         self._sent += 1
         skeleton, tensors = lift(value, (torch.Tensor,))
-        self._post(Message(skeleton, [Data.snapshot(tensor) for tensor in tensors]))
+        self._post(Parcel(skeleton, [Data.snapshot(tensor) for tensor in tensors]))
 
     def recv(self) -> Any:
         """Waits for the controller's next `send`. Raises `EOFError` once the pipe is closed."""
-        payload = self._inbox.get()
-        if not payload:
-            self._inbox.put(payload)
+        if (item := self._inbox.get()) is None:
+            self._inbox.put(None)
             raise _NoMore("the pipe was closed")
-        self._post(Taken(len(payload)))
-        message = pickle.loads(payload)
+        message, nbytes = item
+        self._post(Taken(nbytes))
         if isinstance(message, Failure):
             raise _Upstream(message)
         return fill(*message)
@@ -119,31 +138,30 @@ class ProducerPipe:
             while True:
                 yield self.recv()
 
-    def _post(self, message: Message | Ended | Taken | Prompted | Resumed) -> None:
+    def _post(self, message: Parcel | Ended | Taken | Prompted | Resumed) -> None:
         payload = pickle.dumps(message, protocol=5)
         with self._sending:
             self._connection.send_bytes(payload)
 
-    def _debug(self, board: Switchboard, request: bytes) -> None:
-        if request:
-            board.deliver(pickle.loads(request))
-        elif self._frames is not None:
-            self._frames.open(board)
+    def _hear(self, board: Switchboard, payload: bytes) -> None:
+        match message := pickle.loads(payload):
+            case Parcel() | Failure():
+                self._inbox.put((message, len(payload)))
+            case Room():
+                self._room.release()
+            case LastCall():
+                self._inbox.put(None)
+                self._wanted = message.wanted
+                self._room.release()
+            case DebugInput():
+                board.deliver(message)
+            case ShowFrames() if self._frames is not None:
+                self._frames.open(board)
 
     def _listen(self, board: Switchboard) -> None:
         try:
             while True:
-                payload = self._connection.recv_bytes()
-                if payload.startswith(FOR_DEBUGGER):
-                    self._debug(board, payload.removeprefix(FOR_DEBUGGER))
-                elif payload.isdigit():  # closed, after asking for this many messages in all
-                    self._inbox.put(b"")
-                    self._wanted = int(payload)
-                    self._room.release()
-                elif payload:
-                    self._inbox.put(payload)
-                else:  # the reader took a message
-                    self._room.release()
+                self._hear(board, self._connection.recv_bytes())
         finally:
             os.killpg(0, signal.SIGKILL)  # the worker is gone; so go, with any children
 
@@ -157,9 +175,10 @@ def _produce(function: Any, pipe: ProducerPipe, args: Any, kwargs: Any) -> None:
 
 def main(descriptor: int) -> None:
     opaque.in_worker = True
+    spawning.install()
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
-    start: Start = pickle.loads(connection.recv_bytes())
+    start: Produce = pickle.loads(connection.recv_bytes())
     pipe = ProducerPipe(connection, start)
     board, producing = (
         Switchboard(pipe._post),
