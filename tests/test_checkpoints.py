@@ -499,8 +499,9 @@ async def test_into_heals_tensors_that_had_failed(pair, path):
     x, values = ranked(pair)
     await save([x, x, torch.tensor(3.0)], path)
     into = [fail_on(2, x), fail_on(0, x), fail_on(2, x.sum())]
-    with pytest.raises(ValueError, match="planned failure"):
-        await amonarch.ready(into)
+    for tensor in into:
+        with pytest.raises(ValueError, match="planned failure"):
+            await tensor
     await load(path, into=into)
     assert_same(await fetch_all(into), [[value, value, torch.tensor(3.0)] for value in values])
 
@@ -579,7 +580,113 @@ async def test_adamw_resumes_to_the_same_losses(mesh, pair, path):
     torch.testing.assert_close(fresh.train(range(3, 6)), undisturbed)
 
 
+@pytest.mark.parametrize("loads_state_dict", [True, False])
+@pytest.mark.parametrize(
+    "optimizer_of",
+    [lambda p: torch.optim.Adam(p, lr=0.1), lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9)],
+)
+async def test_rolling_back_forgets_state_that_an_optimizer_made_since(
+    one, path, optimizer_of, loads_state_dict
+):
+    def build(put):
+        torch.manual_seed(0)
+        model = put(nn.ModuleList([nn.Linear(2, 1) for _ in range(2)]))
+        return model, optimizer_of(model.parameters()), put(torch.ones(1, 2))
+
+    def train(model, optimizer, x, heads):
+        for head in heads:
+            optimizer.zero_grad()
+            model[head](x).square().sum().backward()
+            optimizer.step()
+
+    def state(model, optimizer, _):
+        return [model.state_dict(), optimizer.state_dict()]
+
+    local = build(lambda tree: tree)
+    live, other = (build(lambda tree: distribute(tree, one)) for _ in range(2))
+    train(*local, [0, 0, 1, 0])
+    train(*live, [0, 0])
+    await save(state(*live), path)
+    train(*live, [1, 1, 0])
+    with pytest.raises(CheckpointError, match="missing from the checkpoint"):
+        load(path, into=[*state(*live), live[2]])
+    assert all(live[1].state.values())  # a refused load has removed nothing
+    loaded = await load(path, into=state(*live))
+    if loads_state_dict:
+        live[1].load_state_dict(loaded[1])
+    train(*other, [1])  # it has state that was not saved, and lacks what was
+    other[1].load_state_dict((await load(path, one, into=state(*other)))[1])
+    for job in (live, other):
+        train(*job, [1, 0])
+        torch.testing.assert_close(await fetch_shard(job[0].state_dict()), local[0].state_dict())
+
+
+async def test_an_optimizer_of_other_parameters_is_not_rolled_back(path):
+    def stepped(count):
+        parameters = [torch.ones(1, requires_grad=True) for _ in range(count)]
+        sum(parameters).backward()
+        optimizer = torch.optim.Adam(parameters)
+        optimizer.step()
+        return optimizer.state_dict()
+
+    await save(stepped(1), path)
+    with pytest.raises(CheckpointError, match="missing from the checkpoint"):
+        load(path, into=stepped(2))
+
+
 # Damage
+
+
+def test_no_damaged_byte_of_a_manifest_changes_what_is_loaded(path):
+    tree = {"step": torch.tensor(3), "rate": 0.25, "seen": (17, True, b"ab", "text")}
+    save(tree, path)
+    file, refused = path / "manifest.json", 0
+    text = file.read_bytes()
+    for at in range(len(text)):
+        file.write_bytes(text[:at] + bytes([text[at] ^ 1]) + text[at + 1 :])
+        try:
+            assert repr(load(path).result()) == repr(tree)
+        except CheckpointError:
+            refused += 1
+    assert refused >= len(text) - len("sha256")
+    file.write_text(json.dumps(json.loads(text) | {"note": "mine"}, indent=2, sort_keys=True))
+    assert repr(load(path).result()) == repr(tree)
+
+
+async def test_a_shards_header_is_checked_without_its_values(one, path):
+    await save([ranked(one)[0], distribute(torch.arange(2), one)], path)
+    saved, (file,) = manifest.read(str(path)), files_in(path)
+    arguments = str(path), f"{saved.folder}/{file.name}", dict(enumerate(saved.tensors))
+    text, values = file.read_bytes(), shards.read(*arguments)
+    for at in range(len(text)):
+        file.write_bytes(text[:at] + bytes([text[at] ^ 1]) + text[at + 1 :])
+        with pytest.raises(CheckpointError, match=file.name):
+            shards.read(*arguments)
+    assert_same(values, [torch.arange(3.0), torch.arange(2)])
+
+    huge = 1 << 40  # a sparse file, which no process here could read or map
+    stored = {"dtype": "U8", "shape": [huge], "data_offsets": [0, huge]}
+    header = json.dumps({"__metadata__": {"name": arguments[1], "sha256.0": ""}, "0": stored})
+    file.write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    os.truncate(file, 8 + len(header) + huge)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (huge // 2, before[1]))
+    try:
+        shards.check(*arguments[:2], {0: manifest.Entry(torch.uint8, (huge,), 0)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+        file.unlink()
+
+
+async def test_a_path_need_not_be_utf_8(one, tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9")
+    x, values = ranked(one)
+    await save(x, path)
+    assert_same(await saved_values(path, one), values)
+    file = files_in(path)[0]
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    with pytest.raises(CheckpointError, match="fails its checksum"):
+        await load(path, one)
 
 
 def replace_with(make):
@@ -691,6 +798,7 @@ async def test_version_1_still_loads_and_is_still_what_is_written(mesh, path):
         files = [root / "manifest.json", *files_in(root)]
         return {file.name: file.read_bytes().replace(name, b"") for file in files}
 
+    edit_manifest(path, lambda document: document.pop("sha256"))  # which the oldest files lack
     assert contents(path) == contents(FIXTURE)
 
 

@@ -1,17 +1,21 @@
-"""Replacing the checkpoint in a directory. One rename of the manifest is the commit."""
+"""Replacing the checkpoint in a directory, safely beside other savers and with no lock.
+
+A save makes an empty draft before its folder, and commits by renaming that draft over the
+manifest. Nothing makes a draft a second time, so a folder without one has been committed already or
+never will be. A sweep first removes the drafts, and only then asks which folder the manifest names.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 from amonarch.checkpoint import manifest
-from amonarch.checkpoint.shards import new_file
 from amonarch.errors import CheckpointError
 
-_DRAFT = "manifest.draft"
+_DRAFT = re.compile(r"manifest-([0-9a-f]{32})\.draft")
 
 
 def resolve(directory: str | os.PathLike[str]) -> str:
@@ -22,32 +26,46 @@ def resolve(directory: str | os.PathLike[str]) -> str:
 def prepare(directory: str, folder: str) -> None:
     """Makes `folder`. Leftovers go first, since they may be what has filled the disk."""
     _make(directory)
-    with _locked(directory):
-        try:
-            _sweep(directory, keep=manifest.read(directory).folder)
-        except FileNotFoundError:
-            _sweep(directory, keep=None)
-        except CheckpointError:  # nothing tells which folder is in use, so all stay for now
-            _check_ours(directory)
-        os.mkdir(os.path.join(directory, folder))
+    try:
+        _sweep(directory, _folders(directory))
+    except CheckpointError:  # nothing tells which folder is in use, so all stay for now
+        _check_ours(directory)
+    open(_draft_of(directory, folder), "xb").close()
+    os.mkdir(os.path.join(directory, folder))
 
 
 def commit(directory: str, folder: str, files: Iterable[str], text: bytes) -> None:
-    inside = os.path.join(directory, folder)
-    with _locked(directory):
-        present = os.listdir(inside) if os.path.isdir(inside) else None
-        if present is None or set(files).difference(present):
-            raise CheckpointError(
-                f"files that this save wrote to {inside} are not there. Every worker must see the "
-                "same directory, and only one controller at a time may save to it"
-            )
-        with new_file(os.path.join(inside, _DRAFT)) as file:
+    inside, draft = os.path.join(directory, folder), _draft_of(directory, folder)
+    with unless_swept(directory):
+        if set(files).difference(os.listdir(inside)):
+            raise FileNotFoundError
+        with open(draft, "r+b") as file:  # which does not create it
             file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
         _sync(inside)
         _sync(directory)
-        os.replace(os.path.join(inside, _DRAFT), os.path.join(directory, manifest.NAME))
-        _sync(directory)  # or a power cut could keep the sweep and lose the rename
-        _sweep(directory, keep=folder)
+        older = _folders(directory)  # now, so that a save which follows this one is spared
+        os.replace(draft, os.path.join(directory, manifest.NAME))
+    _sync(directory)
+    with contextlib.suppress(CheckpointError, OSError):  # this save has succeeded, come what may
+        _sweep(directory, older, synced=folder)
+
+
+@contextlib.contextmanager
+def unless_swept(directory: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"the files of this save are not in {directory}, so it was not committed. Either "
+            "another controller's save has overtaken it (let one controller at a time save there), "
+            "or the workers do not all see the same directory"
+        ) from None
+
+
+def _draft_of(directory: str, folder: str) -> str:
+    return os.path.join(directory, f"manifest-{folder.removeprefix('shards-')}.draft")
 
 
 def _make(directory: str) -> None:
@@ -68,48 +86,44 @@ def _check_ours(directory: str) -> None:
         raise FileExistsError(f"{path} is not a checkpoint's manifest; save to another directory")
 
 
-def _folders(directory: str) -> list[str]:
+def _folders(directory: str) -> set[str]:
+    """Those of all saves, with any that has come no further than its draft."""
+    found = set()
     with os.scandir(directory) as entries:
-        return [
-            entry.name
-            for entry in entries
-            if manifest.FOLDER.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False)
-        ]
+        for entry in entries:
+            if draft := _DRAFT.fullmatch(entry.name):
+                found.add(f"shards-{draft[1]}")
+            elif manifest.FOLDER.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False):
+                found.add(entry.name)
+    return found
 
 
-def _sweep(directory: str, keep: str | None) -> None:
+def _sweep(directory: str, folders: set[str], synced: str | None = None) -> None:
     """Removes only names that a save makes. What will not go is left for the next save."""
-    for folder in set(_folders(directory)) - {keep}:
+    barred = set()
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_draft_of(directory, folder))
+            barred.add(folder)
+    try:
+        current = manifest.read(directory).folder
+    except FileNotFoundError:
+        current = None
+    if barred - {current} and current != synced:
+        _sync(directory)  # or a power cut could keep the sweep and lose another saver's rename
+    for folder in barred - {current}:
         inside = os.path.join(directory, folder)
         with contextlib.suppress(OSError):
-            for name in os.listdir(inside):
-                if name == _DRAFT or manifest.SHARD.fullmatch(name):
+            for name in () if os.path.islink(inside) else os.listdir(inside):
+                if manifest.SHARD.fullmatch(name):
                     os.unlink(os.path.join(inside, name))
             os.rmdir(inside)
 
 
-@contextlib.contextmanager
-def _descriptor(directory: str) -> Iterator[int]:
+def _sync(directory: str) -> None:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        yield descriptor
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _locked(directory: str) -> Iterator[None]:
-    """Keeps another controller's sweep from falling between a commit's check and its rename."""
-    with _descriptor(directory) as descriptor:
-        with contextlib.suppress(OSError):  # not every file system can lock a directory
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):  # a forked child may share the descriptor
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def _sync(directory: str) -> None:
-    with _descriptor(directory) as descriptor:
-        os.fsync(descriptor)

@@ -7,18 +7,19 @@ from collections.abc import Hashable, Iterable
 import torch
 
 from amonarch.checkpoint.manifest import MAX_DIMS
+from amonarch.checkpoint.steps import STREAM
 from amonarch.controller.controller import Controller
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.protocol.torch_private import storage_key
 from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, local, meta_of
+from amonarch.tensors.place import Handle, local, meta_of, place_on, ref_of
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, even after `state_dict()` has detached each of them."""
     if isinstance(tensor, Handle):
-        return tensor._ref
+        return ref_of(tensor)
     with local():
         return storage_key(tensor), tensor.storage_offset(), Meta.of(tensor)
 
@@ -43,7 +44,7 @@ def check_storable(tensor: torch.Tensor, label: str) -> None:
 
 
 def one_controller(meshes: Iterable[DeviceMesh], what: str) -> Controller | None:
-    controllers = {mesh._world.controller for mesh in meshes}
+    controllers = {place_on(mesh, STREAM).controller for mesh in meshes}
     if len(controllers) > 1:
         raise WrongMesh(
             f"{what} was given tensors of meshes that were started separately, whose workers "

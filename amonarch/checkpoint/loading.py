@@ -12,14 +12,14 @@ from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import Entry, Manifest
-from amonarch.checkpoint.targets import match, tensors_in
+from amonarch.checkpoint.targets import match
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.protocol.metadata import Meta
-from amonarch.tensors import scope
+from amonarch.tensors import scope, trees
 from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, local, place_of
+from amonarch.tensors.place import Handle, Place, local, place_of, place_on
 from amonarch.tensors.upload import upload
 
 #: The tensors that a place reads from the files of one saved mesh.
@@ -55,7 +55,7 @@ def load(
     with pending.issuing, torch.no_grad():
         unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
         manifest, commit = (unwritten, None) if unwritten else _latest(path)
-        targets = {} if into is None else match(into, manifest, may_add=mesh is not None)
+        targets, surplus = ({}, []) if into is None else match(into, manifest, mesh is not None)
         places = _places(manifest, targets, mesh or scope.get_active_mesh())
         reads = _plan(manifest, places)
         meshes = [place.mesh for place in places.values()]
@@ -67,16 +67,17 @@ def load(
         staged = _issue_reads(path, manifest, reads, commit)
         filler = _Filler(manifest, targets, places, staged)
         tree = values.decode(manifest.tree, filler.tensor)
+        for state, key in surplus:
+            state.pop(key, None)
         awaited = [t for t in (*filler.done.values(), commit) if isinstance(t, Handle)]
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
 
 
 def _likely_controller(mesh: DeviceMesh | None, into: Any) -> Controller | None:
-    for target in tensors_in(into):
-        if isinstance(target, Handle):
-            return place_of(target).controller
+    for target in trees.find(into, Handle, objects=False):
+        return place_of(target).controller
     mesh = mesh or scope.get_active_mesh()
-    return None if mesh is None else mesh._world.controller
+    return None if mesh is None else place_on(mesh, steps.STREAM).controller
 
 
 def _latest(directory: str) -> tuple[Manifest, Handle | None]:
@@ -104,7 +105,7 @@ def _places(
                     "load() has nowhere to put the tensors; pass a mesh or `into`, or call it "
                     "inside mesh.activate()"
                 )
-            places[path] = mesh._place(scope.current().stream)
+            places[path] = place_on(mesh, scope.current().stream)
     return places
 
 
@@ -185,7 +186,7 @@ class _Filler:
         entry = self._entries[number]
         if entry.mesh is None:
             with local():
-                value = shards.tensor_of(entry, entry.data)
+                value = shards.tensor_of(entry)
         if place is None:
             return value if target is None else _overwrite(target, value)
         value = upload(place, value, "cpu") if entry.mesh is None else self._staged[place, number]

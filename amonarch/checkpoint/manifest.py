@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 import math
 import os
@@ -77,13 +78,20 @@ class Manifest:
             "tensors": [_entry_to_json(entry) for entry in self.tensors],
             "tree": self.tree,
         }
-        text = json.dumps(document, allow_nan=False).encode()
+        text = json.dumps(document | {"sha256": _checksum(document)}, allow_nan=False).encode()
         if len(text) > MAX_BYTES:
             raise UsageError(
                 f"the tree's plain values and local tensors need a manifest of {len(text)} bytes, "
                 f"and the limit is {MAX_BYTES}; upload the large ones with distribute()"
             )
         return text
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values rather than the text, so that reformatting a manifest does not damage it."""
+    fields = [document[name] for name in ("folder", "replicated", "meshes", "tensors", "tree")]
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
@@ -140,6 +148,8 @@ def _parse(document: Any, directory: str) -> Manifest:
     tensors = [_parse_entry(node, len(meshes)) for node in document["tensors"]]
     manifest = Manifest(folder, replicated, meshes, tensors, document["tree"])
     _require(set(manifest.paths().values()) == set(range(len(tensors))), "tree")
+    if "sha256" in document and document["sha256"] != _checksum(document):  # the oldest have none
+        raise ValueError("it fails its checksum")
     return manifest
 
 

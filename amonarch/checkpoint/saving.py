@@ -12,6 +12,7 @@ import torch
 from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
+from amonarch.checkpoint.leaving import owe
 from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
@@ -20,7 +21,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.tensors import scope
 from amonarch.tensors.issue import check_access
 from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, local, meta_of, place_of
+from amonarch.tensors.place import Handle, Place, local, meta_of, place_of, place_on
 
 
 def save(
@@ -29,8 +30,8 @@ def save(
     """Saves the tree's values as they are at this point of the program, while later work goes on.
 
     The checkpoint in `directory` is replaced in one step once every worker has written its part,
-    whether or not the future is awaited. Along the mesh dimensions named in `replicated`, values
-    are checked equal and stored once.
+    even if the future is not awaited or an exception leaves the mesh's block. Along the mesh
+    dimensions named in `replicated`, values are checked equal and stored once.
     """
     steps.refuse_in_block("save()")
     path = disk.resolve(directory)
@@ -66,7 +67,7 @@ def save(
         )
         finished, outcome = steps.watch(committed, None), steps.watch([*written, *committed], None)
         pending.add(pending.Pending(path, committed, finished, manifest, outcome))
-    return combine([outcome], lambda _: None)  # so that `cancel()` does not reach `outcome`
+        return owe(leader.controller, path, contents.nbytes(), finished, outcome)
 
 
 class _Part(NamedTuple):
@@ -92,10 +93,16 @@ class _Contents:
                 raise ValueError(f"`replicated` names unknown dimension {name!r}; use {known}")
 
     def parts(self) -> list[_Part]:
-        return [
-            _Part(m._layout, self.manifest.files(at, m._layout), [self._labels[n] for n in numbers])
-            for at, (m, numbers) in enumerate(self.meshes.items())
-        ]
+        parts = []
+        for at, (mesh, numbers) in enumerate(self.meshes.items()):
+            layout, labels = place_on(mesh, steps.STREAM).layout, [self._labels[n] for n in numbers]
+            parts.append(_Part(layout, self.manifest.files(at, layout), labels))
+        return parts
+
+    def nbytes(self) -> int:
+        """On all ranks together."""
+        handles = ((mesh, handle) for mesh, some in self.meshes.items() for handle in some.values())
+        return sum(mesh.size() * meta_of(handle).nbytes for mesh, handle in handles)
 
     def _number(self, tensor: torch.Tensor, path: values.Path) -> int:
         label = values.show(path)
@@ -154,7 +161,8 @@ def _write(
     digests = {number: shards.digest(tensor) for number, tensor in tensors.items()}
     name = files[int(position)]
     if files.index(name) == int(position):
-        shards.write(directory, f"{folder}/{name}", tensors, digests)
+        with disk.unless_swept(directory):
+            shards.write(directory, f"{folder}/{name}", tensors, digests)
     return [torch.tensor([list(digest) for digest in digests.values()], dtype=torch.uint8)]
 
 

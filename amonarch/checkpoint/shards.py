@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
+import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy
-import safetensors
 import torch
 
 from amonarch.checkpoint.manifest import Entry
@@ -18,6 +18,7 @@ from amonarch.errors import CheckpointError
 from amonarch.protocol.data import memory_of
 
 DIGEST_BYTES = hashlib.sha256().digest_size
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 
 # Part of the format, so it must not grow with safetensors. Other dtypes are stored as bytes.
 _NATIVE = {
@@ -40,11 +41,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memory_of(plain, plain.nbytes)
 
 
-def tensor_of(entry: Entry, data: bytes | memoryview) -> torch.Tensor:
+def tensor_of(entry: Entry) -> torch.Tensor:
+    """A local tensor, whose bytes are in the manifest."""
     tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-    # By numpy, which lets the worker's other threads run meanwhile.
-    target = numpy.frombuffer(memory_of(tensor, tensor.nbytes), numpy.uint8)
-    numpy.copyto(target, numpy.frombuffer(data, numpy.uint8))
+    memory_of(tensor, tensor.nbytes)[:] = entry.data
     return tensor
 
 
@@ -71,64 +71,84 @@ def write(
         header[str(number)] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with new_file(os.path.join(directory, name)) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for _, tensor in ordered:
-            file.write(bytes_of(tensor))
-
-
-@contextlib.contextmanager
-def new_file(path: str) -> Iterator[Any]:
-    """On the disk when the block ends. If it fails, its space is given back."""
+    path = os.path.join(directory, name)
     try:
         with open(path, "wb") as file:
-            yield file
+            file.write(len(text).to_bytes(8, "little") + text)
+            for _, tensor in ordered:
+                file.write(bytes_of(tensor))
             file.flush()
             os.fsync(file.fileno())
     except BaseException:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # gives the space back
             os.unlink(path)
         raise
 
 
 def check(directory: str, name: str, entries: Mapping[int, Entry]) -> None:
-    """All that can be told without reading the values."""
-    with _opened(directory, name, entries):
-        pass
+    """All that the header can tell."""
+    with _open(directory, name) as file:
+        _locate(file, directory, name, entries)
 
 
 def read(directory: str, name: str, entries: Mapping[int, Entry]) -> list[torch.Tensor]:
     tensors = []
-    with _opened(directory, name, entries) as file:
-        metadata = file.metadata()
-        for number, entry in entries.items():
-            # A copy, since the library's tensor is a mapping of the file.
-            tensors.append(tensor_of(entry, bytes_of(file.get_tensor(str(number)))))
-            if digest(tensors[-1]).hex() != metadata.get(f"sha256.{number}"):
+    with _open(directory, name) as file:
+        for number, (start, checksum) in _locate(file, directory, name, entries).items():
+            entry = entries[number]
+            tensors.append(tensor := torch.empty(entry.shape, dtype=entry.dtype, device="cpu"))
+            file.seek(start)
+            count = file.readinto(memory_of(tensor, tensor.nbytes))
+            if count != tensor.nbytes or digest(tensor).hex() != checksum:
                 raise _damaged(directory, name, f"is corrupt: tensor {number} fails its checksum")
     return tensors
 
 
-@contextlib.contextmanager
-def _opened(directory: str, name: str, entries: Mapping[int, Entry]) -> Iterator[Any]:
+def _open(directory: str, name: str) -> io.BufferedReader:
+    # Not by the library, which maps the whole file and refuses a path that is not UTF-8.
     path = os.path.join(os.path.realpath(directory), name)
     if os.path.realpath(path) != path:
         raise _damaged(directory, name, "is behind a symbolic link, which could lead outside it")
-    if not os.path.isfile(path):
-        raise _damaged(directory, name, "is missing")
+    if os.path.isfile(path):  # opening a FIFO would wait forever
+        with contextlib.suppress(FileNotFoundError):
+            return open(path, "rb")
+    raise _damaged(directory, name, "is missing")
+
+
+def _locate(
+    file: io.BufferedReader, directory: str, name: str, entries: Mapping[int, Entry]
+) -> dict[int, tuple[int, str]]:
+    """Where each tensor starts in the file, and its checksum."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            if (file.metadata() or {}).get("name") != name:
-                raise _damaged(directory, name, "belongs to another rank or another save")
-            for number, entry in entries.items():
-                stored = file.get_slice(str(number))
-                found = (stored.get_dtype(), stored.get_shape())
-                if found != (expected := _stored_as(entry.dtype, entry.shape)):
-                    why = f"has {found} as tensor {number}, where the manifest has {expected}"
-                    raise _damaged(directory, name, why)
-            yield file
-    except safetensors.SafetensorError as error:
-        raise _damaged(directory, name, f"is truncated or corrupt ({error!s:.200})") from None
+        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        if length > min(size - 8, _MAX_HEADER_BYTES):
+            raise ValueError("its header does not fit in it")
+        header = dict(json.loads(file.read(length)))
+        metadata, end = dict(header.pop("__metadata__", {})), 0
+        for first, last in sorted(stored["data_offsets"] for stored in header.values()):
+            if not (type(first) is type(last) is int and end == first <= last):
+                raise ValueError("its tensors overlap or leave gaps")
+            end = last
+        if size != 8 + length + end:
+            raise ValueError(f"it has {size} bytes, and its header says {8 + length + end}")
+        if metadata.get("name") != name:
+            raise _damaged(directory, name, "belongs to another rank or another save")
+        found = {}
+        for number, entry in entries.items():
+            stored, expected = header[str(number)], _stored_as(entry.dtype, entry.shape)
+            if (kind := (stored["dtype"], stored["shape"])) != expected:
+                why = f"has {kind!s:.500} as tensor {number}, where the manifest has {expected}"
+                raise _damaged(directory, name, why)
+            first, last = stored["data_offsets"]
+            if last - first != math.prod(entry.shape) * entry.dtype.itemsize:
+                raise ValueError(f"tensor {number} has {last - first} bytes")
+            found[number] = (8 + length + first, metadata[f"sha256.{number}"])
+        return found
+    except CheckpointError:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        why = f"its header lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise _damaged(directory, name, f"is truncated or corrupt ({why:.200})") from None
 
 
 def _damaged(directory: str, name: str, why: str) -> CheckpointError:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from amonarch.controller.future import Future
+from amonarch.controller.refs import Ref
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Fetch, Output, Promise
 from amonarch.protocol.metadata import Meta
@@ -21,7 +22,7 @@ from amonarch.tensors.capture import Step, open_capture
 from amonarch.tensors.collectives import reduce
 from amonarch.tensors.issue import submit
 from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, place_of
+from amonarch.tensors.place import Handle, Place, place_of, place_on, ref_of
 from amonarch.tensors.transfers import move
 
 T = TypeVar("T")
@@ -45,11 +46,11 @@ def refuse_in_block(what: str) -> None:
 
 def background(mesh: DeviceMesh) -> Place:
     """The mesh's ranks in one row, on the stream that checkpoints have to themselves."""
-    return mesh.flatten("rank")._place(STREAM)
+    return place_on(mesh.flatten("rank"), STREAM)
 
 
 def first_of(mesh: DeviceMesh) -> Place:
-    return background(mesh).mesh.slice(rank=0)._place(STREAM)
+    return place_on(background(mesh).mesh.slice(rank=0), STREAM)
 
 
 def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: Any) -> list[Any]:
@@ -100,9 +101,9 @@ def _stack(token: Handle) -> Handle:
 
 def watch(handles: Sequence[Handle], result: T) -> Future[T]:
     """Like `ready`, but the future keeps none of the handles alive."""
-    groups: dict[Place, list[Any]] = {}
+    groups: dict[Place, list[Ref]] = {}
     for handle in handles:
-        groups.setdefault(place_of(handle), []).append(handle._ref)
+        groups.setdefault(place_of(handle), []).append(ref_of(handle))
     fetches = [
         Step(place.lane, Fetch(tuple(ref.id for ref in refs), ()), refs)
         for place, refs in groups.items()

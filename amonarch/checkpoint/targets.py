@@ -2,36 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import operator
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import torch
 
 from amonarch.checkpoint.leaves import any_meta, check_storable, identity
 from amonarch.checkpoint.manifest import Entry, Manifest
-from amonarch.checkpoint.values import Path, check_depth, show
+from amonarch.checkpoint.values import Path, check_depth, decode, show
 from amonarch.errors import CheckpointError, LocalTensor, UsageError
 from amonarch.tensors.issue import check_access
 from amonarch.tensors.place import Handle
 
 
-def match(into: Any, manifest: Manifest, may_add: bool) -> dict[Path, torch.Tensor]:
-    """The tensors to fill. With `may_add`, an empty dict stands for all that was saved in it."""
+class Matched(NamedTuple):
+    """The tensors to fill, and the entries of optimizers' state that did not exist at the save."""
+
+    targets: dict[Path, torch.Tensor]
+    surplus: list[tuple[MutableMapping[Any, Any], Any]]
+
+
+def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
+    """With `may_add`, an empty dict or an optimizer's state stands for all that was saved in it."""
     saved = manifest.paths()
     targets: dict[Path, torch.Tensor] = {}
-    empty: set[Path] = set()
-    _collect(into, (), targets, empty)
+    growing: set[Path] = set()
+    optimizers: dict[Path, Mapping[Any, Any]] = {}
+    for path, value in _walk(into):
+        if isinstance(value, torch.Tensor):
+            targets[path] = value
+        elif isinstance(value, Mapping) and not value:
+            growing.add(path)
+        elif _parameters_of(value) is not None:
+            optimizers[path] = value
+    surplus = []
+    tree = decode(manifest.tree, lambda *_: None) if optimizers else None
+    lazy: set[Path] = set()
+    for path, ours in optimizers.items():
+        if _parameters_of(theirs := _at(tree, path)) == _parameters_of(ours):
+            # It makes a parameter's state at its first gradient, so it may have more or less.
+            lazy.add((*path, "state"))
+            for number, state in ours["state"].items():
+                kept = theirs["state"].get(number, ())
+                surplus += [(state, key) for key in state if key not in kept]
+    targets = {p: t for p, t in targets.items() if p in saved or not _is_under(p, lazy)}
+    growing |= lazy
     for path in (path for path in saved if path not in targets):
-        if not any(path[:length] in empty for length in range(len(path))):
+        if not _is_under(path, growing):
             raise CheckpointError(
                 f"the checkpoint has a tensor at {show(path)}, which is missing from `into`; give "
                 "`into` the structure that was saved"
             )
         if not may_add:
             raise CheckpointError(
-                f"the checkpoint has a tensor at {show(path)}, where `into` has an empty dict, as "
-                "a new optimizer does. Pass a mesh too, to have such tensors made there, and give "
-                "the result to load_state_dict()"
+                f"the checkpoint has a tensor at {show(path)}, where `into` has an empty dict or "
+                "an optimizer that has yet to make it. Pass a mesh too, to have such tensors made "
+                "there, and give the result to load_state_dict()"
             )
     first_paths: dict[Any, Path] = {}
     for path, target in targets.items():
@@ -48,29 +76,38 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> dict[Path, torch.Tens
                 f"{label} is tied to {show(first, 'into')}, but they were saved as two tensors; "
                 "load them untied"
             )
-    return targets
+    return Matched(targets, surplus)
 
 
-def tensors_in(into: Any) -> list[torch.Tensor]:
-    targets: dict[Path, torch.Tensor] = {}
-    _collect(into, (), targets, set())
-    return list(targets.values())
-
-
-def _collect(value: Any, path: Path, targets: dict[Path, torch.Tensor], empty: set[Path]) -> None:
+def _walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every value by the keys that lead to it, which is how a manifest names its tensors."""
     check_depth(path, "into")
-    if isinstance(value, torch.Tensor):
-        targets[path] = value
-    elif isinstance(value, Mapping):
-        if not value:
-            empty.add(path)
-        for key, item in value.items():
-            _collect(item, (*path, key), targets, empty)
-    elif isinstance(value, list | tuple):
-        for at, item in enumerate(value):
-            _collect(item, (*path, at), targets, empty)
+    yield path, value
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _walk(item, (*path, key))
     elif hasattr(type(value), "state_dict"):
         raise UsageError(f"{show(path, 'into')} is a {type(value).__name__}; pass its state_dict()")
+
+
+def _at(tree: Any, path: Path) -> Any:
+    try:
+        return functools.reduce(operator.getitem, path, tree)
+    except (LookupError, TypeError):
+        return None
+
+
+def _is_under(path: Path, roots: set[Path]) -> bool:
+    return any(path[:length] in roots for length in range(len(path)))
+
+
+def _parameters_of(value: Any) -> list[Any] | None:
+    """Each group's parameters, if `value` is an optimizer's state dict."""
+    match value:
+        case {"state": dict(states), "param_groups": list(groups)}:
+            if all(isinstance(part, dict) for part in (*states.values(), *groups)):
+                return [group.get("params") for group in groups]
+    return None
 
 
 def _check(target: torch.Tensor, entry: Entry, label: str) -> None:
