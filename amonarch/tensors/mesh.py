@@ -238,9 +238,10 @@ class DeviceMesh:
 
     def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
         try:
-            if raised is None:
-                self.close().result()
-            else:
+            try:
+                if raised is None:
+                    self.close().result()
+            finally:
                 self._world.controller.meet_obligations().result()
         finally:
             self._stop(drain=False).result()
@@ -250,11 +251,13 @@ class DeviceMesh:
 
     async def __aexit__(self, raised: type[BaseException] | None, *_: object) -> None:
         try:
-            if raised is None:
-                await self.close()
-            elif not (met := self._world.controller.meet_obligations()).done():
-                with anyio.CancelScope(shield=True):  # a second Ctrl-C still gets through
-                    await met
+            try:
+                if raised is None:
+                    await self.close()
+            finally:  # also if the task is cancelled while it closes
+                if not (met := self._world.controller.meet_obligations()).done():
+                    with anyio.CancelScope(shield=True):  # a second Ctrl-C still gets through
+                        await met
         finally:
             # Not awaited: a cancelled task could not wait, and this takes milliseconds.
             self._stop(drain=False).result()
