@@ -228,4 +228,8 @@ class Turn(Future[T]):
         with contextlib.suppress(RuntimeError):
             soon = asyncio.get_running_loop().call_soon
             self._was_awaited = False
-            soon(soon, lambda: self._was_awaited or self._turns.leave(self.ticket))
+            soon(soon, self._leave_unless_awaited)
+
+    def _leave_unless_awaited(self) -> None:
+        if not self._was_awaited:
+            self._turns.leave(self.ticket)
