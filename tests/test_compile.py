@@ -82,7 +82,7 @@ def test_what_makes_a_new_recording(mesh, pair):
 
     def flipped():
         dropout.eval()
-        step(fresh(), fresh())
+        step(fresh(mesh), fresh(mesh))
         dropout.train()
 
     same = fresh()

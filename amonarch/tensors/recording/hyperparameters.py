@@ -60,6 +60,11 @@ class Traced(float):
         return self != 0
 
 
+def current(value: Any) -> Any:
+    """What a value that a body returned or assigned is for the present settings."""
+    return value.formula() if type(value) is Traced else value
+
+
 def _parts(value: Any) -> tuple[float, Formula]:
     return (value.exact, value.formula) if isinstance(value, Traced) else (value, lambda: value)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -19,13 +18,22 @@ from torch.optim.optimizer import (
 from amonarch.controller.refs import Phase, Ref, Storage
 from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
-from amonarch.protocol.torch_private import NoFunctionHooks, version_of
+from amonarch.protocol.torch_private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
+from amonarch.tensors import trees
 from amonarch.tensors.capture import Capture, capturing, open_capture
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of, wrap
-from amonarch.tensors.recording.guards import Guards, reachable
+from amonarch.tensors.recording.checks import Guard
+from amonarch.tensors.recording.footprint import Footprint
+from amonarch.tensors.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.tensors.recording.hyperparameters import Trace
+from amonarch.tensors.recording.reads import Reads
 from amonarch.tensors.recording.seeds import SeedTracer
+from amonarch.tensors.recording.signature import arguments_by_name
+from amonarch.tensors.recording.tracing import Tracer
 from amonarch.tensors.recording.training import OptimizerTracer, refusing_schedulers
+from amonarch.tensors.recording.variables import ABSENT
+
+T = TypeVar("T")
 
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -41,12 +49,13 @@ class Recorder(Capture):
         super().__init__()
         self.name = f"the compiled function {name}"
         self.guards = Guards()
+        self.footprint = Footprint(self._met)
         self.seeds = SeedTracer()
         self.optimizers = OptimizerTracer(self.guards, varying, trace)
         self.seen: dict[int, Handle] = {}
         self.entry_grads: dict[int, Any] = {}
+        self._frozen: list[Handle] = []
         self._versions: dict[int, int] = {}
-        self._modules: dict[nn.Module, bool] = {}
         stand_ins = {id(handle): self._formal(handle) for handle in arguments}
         self.formals = [stand_ins[id(handle)] for handle in arguments]
         self.formal_refs = [formal._ref for formal in self.formals]
@@ -64,9 +73,7 @@ class Recorder(Capture):
         return formal  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def running(self, roots: Sequence[Any]) -> Iterator[None]:
-        """`roots` are the function and its arguments."""
-        hook = nn.modules.module.register_module_forward_pre_hook(_before_forward)
+    def running(self) -> Iterator[None]:
         # Autocast keeps casts of weights, which must pass neither in nor out.
         torch.clear_autocast_cache()
         try:
@@ -74,26 +81,88 @@ class Recorder(Capture):
                 for optimizer in _optimizers:
                     self.optimizers.watch(optimizer)
                     self._note_grads(_parameters_of(optimizer))
-                self.look_into(roots)
                 yield
         finally:
-            hook.remove()
             torch.clear_autocast_cache()
             self.optimizers.restore()
 
-    def look_into(self, roots: Sequence[Any]) -> None:
-        for found in reachable(roots, self.guards):
-            if isinstance(found, Optimizer):
-                self.optimizers.follow(found)
-                self.saw(_parameters_of(found))
-            elif isinstance(found, nn.Module):
-                self.saw_module(found)
-            elif isinstance(found, torch.Generator):
-                self.seeds.watch(found)
-            else:
-                self.saw([found])
+    def run(self, fn: Callable[..., T], name: str, args: Any, kwargs: dict[str, object]) -> T:
+        """Runs the body, and notes what it reads."""
+        given = arguments_by_name(fn, args, kwargs)
+        self.footprint.found(fn, name)
+        for parameter, argument in given.items():
+            for leaf in argument.leaves:
+                self.footprint.found(leaf, ARGUMENT + parameter)
+        returned = Tracer(Reads(self.footprint)).run(fn, args, kwargs)
+        self.footprint.consume([returned])
+        self._check_finished()
+        for parameter, argument in given.items():
+            if argument.has_changed():
+                raise UsageError(
+                    f"{name} changes its argument `{parameter}`, which a replay would not repeat; "
+                    "return the new value, or copy_() into a tensor on the mesh"
+                )
+        return returned
 
-    def check_finished(self) -> None:
+    def _met(self, value: object) -> None:
+        if isinstance(value, Optimizer):
+            self.follow(value)
+        elif isinstance(value, torch.Generator):
+            self.seeds.watch(value)
+        elif isinstance(value, Handle) and self.is_outside(value):
+            self.saw([value])
+            name = self.footprint.name_of(value)
+            with NoFunctionHooks():
+                if not value.requires_grad:
+                    self._frozen.append(value)
+                elif value.is_leaf:
+                    flag = (getattr, value, "requires_grad", ABSENT)
+                    self.footprint.read(flag, f"{name}.requires_grad")
+                    self.footprint.read((hooks_of, value), f"the hooks of {name}")
+
+    def guard_on_frozen(self) -> list[Guard]:
+        """One for all the tensors that did not require grad, which are most of them."""
+        variable = (_any_trainable, tuple(self._frozen))
+        return [Guard(variable, False, "requires_grad")] if self._frozen else []
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Its settings may vary between replays, so they have guards of their own."""
+        self.optimizers.follow(optimizer)
+        for group in optimizer.param_groups:
+            self.footprint.read((len, group), f"{ARGUMENT}param_groups")
+            self.footprint.read((dict.get, group, "params", ABSENT), "params")
+            self.footprint.leave_to_others(group)
+        self.saw(_parameters_of(optimizer))
+
+    def rewind_if_needed(self, grads: Sequence[object]) -> bool:
+        """Undoes a body that must run again next time, if it has left tensors for that run.
+
+        They would be dropped, so its caller runs it eagerly. `grads` are those that it has set.
+        """
+        restless = self.guards.restless
+        holders = [guard for guard in restless if self._has_own_tensors(guard.now())]
+        if not holders and not (restless and self._has_own_tensors(grads)):
+            return False
+        possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
+        if possible or holders:
+            self.footprint.undo()
+            with NoFunctionHooks():
+                for key, handle in self.seen.items():
+                    if handle.is_leaf and handle.grad is not self.entry_grads[key]:
+                        handle.grad = self.entry_grads[key]
+        if holders and not possible:
+            raise UsageError(
+                f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
+                "replay would renew; return the tensor, or copy_() it into one made outside"
+            )
+        return possible
+
+    def _has_own_tensors(self, tree: object) -> bool:
+        formals = set(self.formal_refs)
+        handles: list[Any] = trees.find([tree], (Handle, OpaqueHandle))
+        return any(not self.is_outside(handle) or handle._ref in formals for handle in handles)
+
+    def _check_finished(self) -> None:
         self.optimizers.check_settings()
         self.optimizers.restore()
         for loan in self.loans:
@@ -105,6 +174,7 @@ class Recorder(Capture):
 
     def close(self) -> None:
         self.seeds.restore()
+        del self.footprint  # which holds all that the body met, and this object
         for ref in self.formal_refs:
             self.discard(
                 ref, f"it stood for an argument of {self.name} while that was recorded, at:"
@@ -140,17 +210,6 @@ class Recorder(Capture):
         """As autograd sees it, so through a view too."""
         return id(handle) in self.seen and _version_of(handle) != self._versions[id(handle)]
 
-    def saw_module(self, root: nn.Module) -> None:
-        for module in () if root in self._modules else root.modules():
-            if module not in self._modules:
-                self._modules[module] = module.training
-                self.guards.module(module)
-                self.saw(list(module.parameters(recurse=False)))
-
-    def switched_modules(self) -> list[tuple[nn.Module, bool]]:
-        """Those that the body left in another mode than it found them in."""
-        return [(m, m.training) for m, found in self._modules.items() if m.training != found]
-
     def read_hint(self) -> str:
         return ", or make the optimizer with fused=True" * self.optimizers.stepping
 
@@ -176,6 +235,10 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _any_trainable(tensors: Sequence[Handle]) -> bool:
+    return bool(any_requires_grad(*tensors))
+
+
 def _version_of(handle: Handle) -> int:
     with NoFunctionHooks():
         return 0 if handle.is_inference() else version_of(handle)
@@ -190,15 +253,10 @@ def _recorder() -> Recorder | None:
     return capture if isinstance(capture, Recorder) else None
 
 
-def _before_forward(module: nn.Module, args: Any) -> None:
-    if (recorder := _recorder()) is not None:
-        recorder.saw_module(module)
-
-
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     _optimizers.add(optimizer)
     if (recorder := _recorder()) is not None:
-        recorder.saw(_parameters_of(optimizer))
+        recorder.follow(optimizer)
         recorder.optimizers.before_step(optimizer)
 
 

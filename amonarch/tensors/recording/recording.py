@@ -13,9 +13,13 @@ from amonarch.protocol.torch_private import NoFunctionHooks, bump_versions
 from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import check_storage, submit
 from amonarch.tensors.place import AnyHandle, Handle, Signature
+from amonarch.tensors.recording.checks import Guard
+from amonarch.tensors.recording.guards import is_about_the_model
+from amonarch.tensors.recording.hyperparameters import current
 from amonarch.tensors.recording.recorder import Recorder
 from amonarch.tensors.recording.results import Results
 from amonarch.tensors.recording.script import Script
+from amonarch.tensors.recording.variables import assign
 
 CHUNK_COMMANDS = 8192
 
@@ -64,14 +68,21 @@ class Recording:
         self._bumped_arguments = [
             at for at, h in enumerate(recorder.formals) if recorder.was_written(h)
         ]
-        self._switched = recorder.switched_modules()
-        self.guards.tensors(seen, [*self._captures, *self._returned_captures])
+        guards, self._assignments = recorder.footprint.finish()
+        self.guards.variables([*guards, *recorder.guard_on_frozen()], recorder.footprint.unguarded)
+        self.guards.tensors([*self._captures, *self._returned_captures, *(h._ref for h in seen)])
+        #: Why it can serve no call but the one that recorded it, if so.
+        self.obstacle = self.guards.obstacle
+        #: Whether the recording before it had an obstacle too, so that it is no cache being filled.
+        self.persists = False
         with NoFunctionHooks():
             self._leaves = [handle for handle in seen if handle.is_leaf and handle.requires_grad]
             found = [recorder.entry_grads[id(leaf)] for leaf in self._leaves]
             pairs = zip(self._leaves, found, strict=True)
             self.grads_set = [(leaf, leaf.grad) for leaf, grad in pairs if leaf.grad is not grad]
         self.first_grads = self._grads(found)
+        #: Whether its call was undone, to be run eagerly.
+        self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set])
         self.trace = recorder.optimizers.trace
         self._inputs = self.trace.inputs
         self._settings = self._read_settings()
@@ -102,12 +113,20 @@ class Recording:
         )
 
     def fits(self, arguments: Sequence[AnyHandle]) -> bool:
+        return self._takes(arguments) and self.guards.hold()
+
+    def _takes(self, arguments: Sequence[AnyHandle]) -> bool:
         return (
             self._aliases == self._aliases_of(arguments)
             and (self._offsets is None or self._offsets == _offsets_of(arguments))
-            and self.guards.hold()
+            and self.guards.tensors_and_settings_hold()
             and all(branch() for branch in self.trace.branches)
         )
+
+    def surprises(self, arguments: Sequence[AnyHandle]) -> list[Guard]:
+        """The variables that have changed, unless the model or the arguments have too."""
+        changed = self.guards.changed() if self._takes(arguments) else []
+        return [] if any(map(is_about_the_model, changed)) else changed
 
     def grads_now(self) -> tuple[Any, ...]:
         if not self._leaves:
@@ -209,8 +228,8 @@ class Recording:
 
     def _leave_as_recorded(self, arguments: Sequence[AnyHandle], grads: list[Any]) -> None:
         bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
-        for module, training in self._switched:
-            module.training = training
+        for variable, value in self._assignments:
+            assign(variable, current(value))
         if grads:
             with NoFunctionHooks():
                 for leaf, grad in grads:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from amonarch.errors import RequiresGrad, UsageError
 from amonarch.protocol.torch_private import any_requires_grad
 from amonarch.tensors.issue import check_access, forget_constant
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, Signature, rebind, wrap
+from amonarch.tensors.recording.hyperparameters import Traced, current
 from amonarch.tensors.recording.recorder import Recorder
 from amonarch.tensors.recording.script import Script
 from amonarch.tensors.recording.signature import Template, value_key
@@ -32,6 +33,20 @@ class _Result(NamedTuple):
     groups: tuple[OpaqueHandle, ...] = ()
 
 
+class _Known:
+    """The first argument or result that is each handle, has each ref, and is on each storage."""
+
+    def __init__(self) -> None:
+        self.by_handle: dict[int, tuple[str, int]] = {}
+        self.by_ref: dict[int, tuple[str, int]] = {}
+        self.by_storage: dict[int, tuple[tuple[str, int] | None, AnyHandle | None]] = {}
+
+    def add(self, handle: AnyHandle, base: tuple[str, int]) -> None:
+        self.by_handle.setdefault(id(handle), base)
+        self.by_ref.setdefault(handle._ref.id, base)
+        self.by_storage.setdefault(id(handle._ref.storage), (base, handle))
+
+
 class Results:
     """`made` has the slot and signature of each new ref. `captures` are handles from outside."""
 
@@ -41,30 +56,33 @@ class Results:
         _check(recorder.name, template, handles)
         self.captures: list[AnyHandle] = []
         self._results: list[_Result] = []
+        known = _Known()
+        for position, formal in enumerate(recorder.formals):
+            known.add(formal, ("arguments", position))
+        outside = {id(h._ref.storage): h for h in reversed(recorder.seen.values())}
         for position, handle in enumerate(handles):
-            self._results.append(self._describe(recorder, script, handle, handles[:position]))
+            self._results.append(self._describe(recorder, script, handle, known, outside))
+            known.add(handle, ("results", position))
+        self._traced = [(at, v) for at, v in enumerate(template.leaves) if type(v) is Traced]
         self.made: list[tuple[int, Any]]
         self.made = [(r.slot, r.signature) for r in self._results if r.slot is not None]
 
     def _describe(
-        self, recorder: Recorder, script: Script, handle: AnyHandle, earlier: list[AnyHandle]
+        self,
+        recorder: Recorder,
+        script: Script,
+        handle: AnyHandle,
+        known: _Known,
+        outside: Mapping[int, Handle],
     ) -> _Result:
         ref = handle._ref
-        known: list[tuple[tuple[str, int], Any]] = [
-            *((("arguments", at), formal) for at, formal in enumerate(recorder.formals)),
-            *((("results", at), result) for at, result in enumerate(earlier)),
-        ]
-        for base, other in known:
-            if other is handle:
-                return _Result(base, identical=True)
-        for base, other in known:
-            if other._ref is ref:
-                return _Result(base, identical=False)
+        if id(handle) in known.by_handle:
+            return _Result(known.by_handle[id(handle)], identical=True)
+        if ref.id in known.by_ref:
+            return _Result(known.by_ref[ref.id], identical=False)
         if recorder.is_outside(handle):
             return _Result(self._capture(handle), identical=True)
-        outside = (h for h in recorder.seen.values() if h._ref.storage is ref.storage)
-        sharing = [pair for pair in known if pair[1]._ref.storage is ref.storage]
-        viewed, other = sharing[0] if sharing else (None, next(outside, None))
+        viewed, other = known.by_storage.get(id(ref.storage), (None, outside.get(id(ref.storage))))
         if viewed is None and other is not None:
             viewed = self._capture(other)
         offset = getattr(handle, "_offset", 0) - getattr(other, "_offset", 0)
@@ -76,7 +94,12 @@ class Results:
         return "captures", len(self.captures) - 1
 
     def key(self) -> Any:
-        return self._template.key(value_key), self._results, [h._ref for h in self.captures]
+        return self._current().key(value_key), self._results, [h._ref for h in self.captures]
+
+    def _current(self) -> Template:
+        for position, setting in self._traced:
+            self._template.leaves[position] = current(setting)
+        return self._template
 
     def wrap(self, refs: Sequence[Ref], arguments: Sequence[AnyHandle]) -> Any:
         """The call's result. `refs` follow `made`."""
@@ -94,7 +117,7 @@ class Results:
                     handles[-1]._groups = result.groups
             else:
                 handles.append(_view(next(new), base, result.offset))
-        return self._template.filled(handles)
+        return self._current().filled(handles)
 
 
 def _alias(base: Any) -> Any:

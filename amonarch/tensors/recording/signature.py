@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 import types
 from collections.abc import Callable, Iterator
@@ -15,7 +16,12 @@ from amonarch.controller.task_modes import autocast_state
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.settings import current_settings
-from amonarch.protocol.torch_private import any_autocast, any_requires_grad, pytree
+from amonarch.protocol.torch_private import (
+    any_autocast,
+    any_requires_grad,
+    pytree,
+    saved_tensors_hooks,
+)
 from amonarch.tensors import scope
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle
 
@@ -138,10 +144,37 @@ def value_key(value: Any, depth: int = 4) -> Any:
     if _is_record(value) and not _holds_state(value) and (skeleton := _lifted(value)[0]):
         return kind, skeleton
     if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
-        return kind, value
-    has_settings = not (callable(value) or kind.__module__.startswith(("amonarch.", "torch.")))
-    settings = getattr(value, "__dict__", None) if has_settings else None
-    return Identity(value), value_key(settings, depth) if isinstance(settings, dict) else None
+        # Guards watch the one that was recorded, so an equal one must have its attributes too.
+        attributes = None if callable(value) else getattr(value, "__dict__", None)
+        return kind, value, value_key(attributes, depth)
+    return Identity(value)
+
+
+class Argument:
+    """A container or a record stands for all equal ones, so a body must not change it."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._before = Template(value)
+        self._keys = _mutable_keys(self._before)
+        self.leaves = self._before.leaves
+
+    def has_changed(self) -> bool:
+        after = Template(self._value)
+        return not self._before.is_like(after) or self._keys != _mutable_keys(after)
+
+
+def _mutable_keys(template: Template) -> list[Any]:
+    mutable = (v for v in template.leaves if isinstance(v, torch.Tensor) or _is_record(v))
+    return [*map(value_key, mutable), *map(id, template.handles)]
+
+
+def arguments_by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Argument]:
+    try:
+        named = inspect.signature(fn).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        named = {f"args[{at}]": value for at, value in enumerate(args)} | kwargs
+    return {name: Argument(value) for name, value in named.items()}
 
 
 def _holds_state(record: Any) -> bool:
@@ -177,5 +210,5 @@ def key_of_call(name: str, arguments: Template) -> Any:
         *(arguments.key(value_key), *tensors),
         *(scope.get_active_mesh(), active.stream, active.variations),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        *(autocast, current_settings()),
+        *(autocast, current_settings(), saved_tensors_hooks()),
     )

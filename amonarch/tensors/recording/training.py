@@ -57,10 +57,8 @@ class OptimizerTracer:
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._states:  # a subclass's step calls its parent's
             return
-        self.follow(optimizer)
         self.any_custom |= not type(optimizer).__module__.startswith("torch.optim")
         _upload_counters(optimizer)
-        self._guard(optimizer)
         self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -91,18 +89,6 @@ class OptimizerTracer:
                 group.clear()
                 group.update(original)
         self._states, self._originals, self._settings = {}, {}, {}
-
-    def _guard(self, optimizer: Optimizer) -> None:
-        guards = self._guards
-        guards.entry(vars(optimizer), "state")
-        guards.entry(vars(optimizer), "param_groups")
-        guards.size(optimizer.param_groups)
-        for group in optimizer.param_groups:
-            guards.size(group["params"])
-        for parameter, values in optimizer.state.items():
-            guards.entry(optimizer.state, parameter)
-            for name in values:
-                guards.entry(values, name)
 
     def _trace(self, group: dict[str, Any], name: str) -> None:
         value = group[name]

@@ -1,0 +1,187 @@
+"""What an instruction of a running frame is about to touch.
+
+Python tells a tracer which instruction is next, but not its operands. They are on the frame's
+stack, at a depth that follows from the code alone.
+"""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Sequence
+from types import CodeType
+from typing import NamedTuple
+
+
+class Act(enum.Enum):
+    """What an instruction does. The comments list its operands."""
+
+    GET_GLOBAL = enum.auto()
+    SET_GLOBAL = enum.auto()
+    GET_CELL = enum.auto()  # cell
+    SET_CELL = enum.auto()  # cell
+    NEW_CELL = enum.auto()  # cell
+    GET_ATTRIBUTE = enum.auto()  # object
+    GET_INHERITED = enum.auto()  # class, object
+    SET_ATTRIBUTE = enum.auto()  # object
+    GET_ITEM = enum.auto()  # container, key
+    SET_ITEM = enum.auto()  # container, key
+    CONTAINS = enum.auto()  # key, container
+    TEST = enum.auto()  # value
+    ITERATE = enum.auto()  # value
+    USE = enum.auto()  # values
+    UPDATE = enum.auto()  # target, value
+    MATCH = enum.auto()  # subject, class, names
+    CALL = enum.auto()  # function, arguments
+    CALL_UNPACKED = enum.auto()  # function, arguments, and perhaps keywords
+    IMPORT = enum.auto()
+
+
+class Access(NamedTuple):
+    """`slots` hold the operands. `counts` says that the value is fetched only for `+=` or `-=`."""
+
+    act: Act
+    slots: range
+    name: str = ""
+    counts: bool = False
+    keywords: tuple[str, ...] = ()
+
+
+# For each instruction: its act, how far down the stack its operands start, and their number.
+_ACTS = {
+    name: (act, down, count)
+    for names, act, down, count in [
+        ("LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS", Act.GET_GLOBAL, 0, 0),
+        ("STORE_GLOBAL DELETE_GLOBAL", Act.SET_GLOBAL, 0, 0),
+        ("LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF", Act.GET_CELL, 0, 0),
+        ("STORE_DEREF DELETE_DEREF", Act.SET_CELL, 0, 0),
+        ("LOAD_ATTR LOAD_METHOD IMPORT_FROM", Act.GET_ATTRIBUTE, 1, 1),
+        ("LOAD_SUPER_ATTR", Act.GET_INHERITED, 2, 2),
+        ("STORE_ATTR DELETE_ATTR", Act.SET_ATTRIBUTE, 1, 1),
+        ("BINARY_SUBSCR", Act.GET_ITEM, 2, 2),
+        ("STORE_SUBSCR DELETE_SUBSCR", Act.SET_ITEM, 2, 2),
+        ("CONTAINS_OP", Act.CONTAINS, 2, 2),
+        ("TO_BOOL UNARY_NOT GET_LEN JUMP_IF_TRUE_OR_POP JUMP_IF_FALSE_OR_POP", Act.TEST, 1, 1),
+        ("POP_JUMP_IF_TRUE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_BACKWARD_IF_TRUE", Act.TEST, 1, 1),
+        ("POP_JUMP_IF_FALSE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_BACKWARD_IF_FALSE", Act.TEST, 1, 1),
+        ("GET_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND SET_UPDATE", Act.ITERATE, 1, 1),
+        ("DICT_UPDATE DICT_MERGE GET_YIELD_FROM_ITER YIELD_VALUE", Act.USE, 1, 1),
+        ("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CALL_INTRINSIC_1", Act.USE, 1, 1),
+        ("FORMAT_VALUE FORMAT_SIMPLE CONVERT_VALUE", Act.USE, 1, 1),
+        ("BINARY_OP COMPARE_OP FORMAT_WITH_SPEC MATCH_KEYS", Act.USE, 2, 2),
+        ("BINARY_SLICE", Act.USE, 3, 3),
+        ("STORE_SLICE", Act.USE, 4, 4),
+        ("MATCH_CLASS", Act.MATCH, 3, 3),
+        ("IMPORT_NAME", Act.IMPORT, 0, 0),
+    ]
+    for name in names.split()
+}
+_CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD")
+_PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+
+
+class Listing:
+    """`accesses` are by offset. `cells` are the slots of the cells that the code itself makes."""
+
+    def __init__(self, code: CodeType) -> None:
+        variables = list(dict.fromkeys((*code.co_varnames, *code.co_cellvars)))
+        self.cells = [variables.index(name) for name in code.co_cellvars]
+        self.accesses: dict[int, Access] = {}
+        self._code = code
+        self._own = len(variables)
+        bytecode = dis.Bytecode(code)
+        self._instructions = list(bytecode)
+        self._depths = _depths(bytecode, self._instructions)
+        offsets = []  # Python 3.11 announces an instruction at its first prefix
+        for at, instruction in enumerate(self._instructions):
+            offsets.append(instruction.offset)
+            if instruction.opname != "EXTENDED_ARG":
+                if at in self._depths and (access := self._access(at)) is not None:
+                    self.accesses |= dict.fromkeys(offsets, access)
+                offsets = []
+
+    def _access(self, at: int) -> Access | None:
+        instruction = self._instructions[at]
+        name, arg = instruction.opname, instruction.arg or 0
+        top = self._own + len(self._code.co_freevars) + self._depths[at]
+        if name == _CALL:
+            return Access(Act.CALL, range(top - arg - 2, top), keywords=self._keywords(at))
+        if name == "CALL_KW":
+            return Access(Act.CALL, range(top - arg - 3, top - 1), keywords=self._keywords(at))
+        if name == "CALL_FUNCTION_EX":
+            return Access(Act.CALL_UNPACKED, range(top + _effect(instruction) - 1, top))
+        if name == "RETURN_VALUE" and self._code.co_name == "<lambda>":
+            return Access(Act.USE, range(top - 1, top))  # its caller may be `map` or `sorted`
+        if name not in _ACTS:
+            return None
+        act, down, count = _ACTS[name]
+        slots = range(top - down, top - down + count)
+        if act in (Act.GET_CELL, Act.SET_CELL):
+            slots = range(arg, arg + 1)
+            if arg < self._own:
+                return Access(Act.NEW_CELL, slots) if act is Act.SET_CELL else None
+        elif name == "BINARY_OP" and instruction.argrepr == "[]":
+            act = Act.GET_ITEM
+        elif name == "BINARY_OP" and instruction.argrepr.endswith("="):
+            act = Act.UPDATE
+        elif name == "FORMAT_VALUE":
+            slots = range(top + _effect(instruction) - 1, top)
+        elif name == "STORE_SUBSCR":
+            slots = range(top - 3, top)  # the value too, which a tensor or an array reads
+        return Access(act, slots, str(instruction.argval), self._only_counts(at))
+
+    def _keywords(self, call: int) -> tuple[str, ...]:
+        at = call - 1
+        while self._instructions[at].opname == "EXTENDED_ARG":
+            at -= 1
+        before = self._instructions[at]
+        if before.opname == "KW_NAMES" or self._instructions[call].opname == "CALL_KW":
+            return tuple(self._code.co_consts[before.arg or 0])
+        return ()
+
+    def _only_counts(self, at: int) -> bool:
+        """Whether the next instruction to touch this one's result is `+=` or `-=`."""
+        depth = self._depths.get(at + 1, 0)
+        for later in range(at + 1, len(self._instructions) - 1):
+            instruction = self._instructions[later]
+            if instruction.opname == "EXTENDED_ARG":
+                continue
+            if self._depths.get(later) == depth and not instruction.opname.startswith(_PUSHES):
+                return False
+            if instruction.opname in ("COPY", "SWAP") or instruction.opcode in _JUMPS:
+                return False
+            if self._depths.get(later + 1, 0) <= depth:
+                return instruction.opname == "BINARY_OP" and instruction.argrepr in ("+=", "-=")
+        return False
+
+
+def _effect(instruction: dis.Instruction, jump: bool = False) -> int:
+    if instruction.opname == "RETURN_GENERATOR":
+        return 1  # what the first `send` pushes, which Python counts only from 3.13 on
+    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
+
+
+def _depths(bytecode: dis.Bytecode, instructions: Sequence[dis.Instruction]) -> dict[int, int]:
+    """The stack's depth before each instruction that can be reached, by position."""
+    position = {instruction.offset: at for at, instruction in enumerate(instructions)}
+    handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+    pending = [(0, 0), *((position[h.target], h.depth + h.lasti + 1) for h in handlers)]
+    depths: dict[int, int] = {}
+    while pending:
+        at, depth = pending.pop()
+        if depths.get(at, depth) != depth or not 0 <= depth <= bytecode.codeobj.co_stacksize:
+            raise ValueError(f"the stack of {bytecode.codeobj.co_qualname} cannot be followed")
+        if at not in depths:
+            depths[at], instruction = depth, instructions[at]
+            if instruction.opcode in _JUMPS:
+                pending.append((position[instruction.argval], depth + _effect(instruction, True)))
+            if not instruction.opname.startswith((*_ENDS, "JUMP_BACKWARD")):
+                pending.append((at + 1, depth + _effect(instruction)))
+    return depths
+
+
+listing_of = functools.lru_cache(maxsize=4096)(Listing)

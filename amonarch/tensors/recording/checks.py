@@ -1,0 +1,142 @@
+"""Checks many guards at once. A transformer's training step has some 500 for each layer."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from amonarch.tensors.recording.interpreter import Words, type_address, version_address
+from amonarch.tensors.recording.variables import (
+    ABSENT,
+    ATOMS,
+    PLAIN_CONTAINERS,
+    Variable,
+    alike,
+    contents_of,
+    in_class,
+    keys_of,
+    size_of,
+    value_of,
+)
+
+Check = Callable[[], bool]
+
+
+class Guard(NamedTuple):
+    """One that is `exact` takes no equal container for its own, as a replay writes into that."""
+
+    variable: Variable
+    value: Any
+    name: str
+    exact: bool = False
+    may_be_deleted: bool = False
+
+    def now(self) -> Any:
+        try:
+            return value_of(self.variable)
+        except Exception as error:  # the body will meet it too, where the user can see it
+            return error
+
+    def holds(self) -> bool:
+        value = self.now()
+        if value is self.value or (value is ABSENT and self.may_be_deleted):
+            return True
+        try:
+            return not self.exact and alike(self.value, value)
+        except RecursionError:
+            return False
+
+
+def checks_for(guards: Sequence[Guard]) -> list[Check]:
+    """For guards that hold now. The checks are all true whenever the guards all hold."""
+    watched: dict[int, list[Guard]] = {}
+    containers: list[Guard] = []
+    by_getter: dict[object, list[Guard]] = {}
+    # Reading the words costs as much as a few dozen guards.
+    worth_watching = len(guards) > 64
+    for guard in guards:
+        getter, holder = guard.variable[:2]
+        if worth_watching and (address := _address_of(getter, holder)) is not None:
+            watched.setdefault(address, []).append(guard)
+        elif getter is contents_of and type(holder) in PLAIN_CONTAINERS:
+            containers.append(guard)
+        else:
+            by_getter.setdefault(getter, []).append(guard)
+    checks = [_by_words(watched)] if watched else []
+    checks += [_by_items(containers)] if containers else []
+    return checks + list(map(_by_columns, by_getter.values()))
+
+
+def _address_of(getter: object, holder: Any) -> int | None:
+    """That of a word in the holder which changes whenever the variable does."""
+    if getter is type:
+        return type_address(holder)
+    if getter is in_class:
+        return version_address(gc.get_referents(vars(holder))[0])
+    if getter in (contents_of, keys_of):
+        # An OrderedDict's order is no part of its version.
+        can_turn = isinstance(holder, collections.OrderedDict) and size_of(holder) > 1
+        return version_address(holder) if isinstance(holder, dict) and not can_turn else None
+    is_of_a_dict = getter in (dict.get, dict.__contains__, len) and isinstance(holder, dict)
+    return version_address(holder) if is_of_a_dict else None
+
+
+def _by_words(watched: dict[int, list[Guard]]) -> Check:
+    """Looks only at the guards whose word has changed since they last held."""
+    words, groups = Words(list(watched)), list(watched.values())
+    seen = numpy.zeros_like(words.read())
+
+    def check() -> bool:
+        now = words.read()
+        for at in (now != seen).nonzero()[0].tolist():
+            if all(_is_fixed(guard.value, guard.now()) for guard in groups[at]):
+                seen[at] = now[at]
+            elif not all(map(Guard.holds, groups[at])):
+                return False
+        return True
+
+    check()
+    return check
+
+
+def _is_fixed(then: Any, now: Any) -> bool:
+    """Whether they are alike for good, which two equal lists are not."""
+    if then is now:
+        return True
+    if type(then) is tuple and type(now) is tuple:
+        return len(then) == len(now) and all(map(_is_fixed, then, now))
+    return type(then) in ATOMS and alike(then, now)
+
+
+def _by_items(guards: list[Guard]) -> Check:
+    """Compares the items of all the containers as one sequence."""
+    flat = itertools.chain.from_iterable
+    views: list[Any] = []
+    for guard in guards:
+        container = guard.variable[1]
+        views += (container, container.values()) if isinstance(container, dict) else [container]
+    sizes, items = list(map(len, views)), list(flat(guard.value for guard in guards))
+
+    def check() -> bool:
+        same = list(map(len, views)) == sizes and all(map(operator.is_, flat(views), items))
+        return same or all(map(Guard.holds, guards))
+
+    return check
+
+
+def _by_columns(guards: list[Guard]) -> Check:
+    """For guards with one getter. C code finds those whose value is another object."""
+    getter, values = guards[0].variable[0], [guard.value for guard in guards]
+    columns = list(zip(*(guard.variable[1:] for guard in guards), strict=True))
+
+    def check() -> bool:
+        others = map(operator.is_not, map(getter, *columns), values)
+        return all(map(Guard.holds, itertools.compress(guards, others)))
+
+    return check

@@ -1,0 +1,173 @@
+"""Follows a body instruction by instruction, beside any debugger or coverage tool."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+
+from amonarch.tensors.recording.bytecode import Access, listing_of
+from amonarch.tensors.recording.interpreter import SUPPORTED, Slots
+
+T = TypeVar("T")
+TraceFunction = Callable[[FrameType, str, Any], Any]
+
+
+class Follow(enum.Enum):
+    """Whether a module's code is followed."""
+
+    ALWAYS = enum.auto()
+    #: Only when followed code calls it, since amonarch uses it for its own ends too.
+    FROM_BODY = enum.auto()
+    #: What it calls may be followed.
+    NEVER = enum.auto()
+    #: Nor is anything that it calls: it logs, imports or keeps books, and gives the body no data.
+    NOR_CALLEES = enum.auto()
+
+
+_MODULES = {
+    **dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY),
+    **dict.fromkeys(("torch", "numpy", "sympy", "mpmath", "cloudpickle"), Follow.FROM_BODY),
+    **dict.fromkeys(("pynng", "cffi", "anyio", "trio", "typing_extensions"), Follow.FROM_BODY),
+    **dict.fromkeys(("__main__", "amonarch.demo", "torch.nn", "torch.optim"), Follow.ALWAYS),
+    **dict.fromkeys(("amonarch", "torch._dynamo", "torch._compile", "torch._ops"), Follow.NEVER),
+    **dict.fromkeys(
+        (
+            *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
+            *("linecache", "typing", "re", "tqdm", "_pytest"),
+            *("torch.autograd.profiler", "torch._subclasses", "torch._library.simple_registry"),
+        ),
+        Follow.NOR_CALLEES,
+    ),
+}
+# The collector calls most of these, at any time. The last two keep a cache and a serial number.
+_BOOKKEEPING = (
+    *(".__del__", "Dictionary.__init__.<locals>.remove", "WeakSet.__init__.<locals>._remove"),
+    *("finalize.__call__", "_slotnames", "RemovableHandle.__init__"),
+)
+
+
+@functools.cache
+def policy_of(module: str | None) -> Follow:
+    if module in _MODULES:
+        return _MODULES[module]
+    if module and module.startswith("namedtuple_"):
+        return Follow.FROM_BODY
+    return policy_of(module.rpartition(".")[0]) if module else Follow.ALWAYS
+
+
+class Witness(Protocol):
+    def entered(self, frame: FrameType, first: object, cells: Sequence[int]) -> None:
+        """`first` is the first argument, and `cells` are the ids of the frame's new cells."""
+
+    def accessing(self, frame: FrameType, access: Access, operands: list[Any]) -> None:
+        """Called before the instruction runs."""
+
+    def missed(self, what: str) -> None:
+        """Some of what the body did was not seen."""
+
+
+def enter(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+    """The one function of amonarch that is followed, so that `fn` counts as called by a body."""
+    return fn(*args, **kwargs)
+
+
+class Tracer:
+    """Takes the thread's trace function, and passes every event on to the one that it found."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._outer: TraceFunction | None = None
+        self._followed: set[FrameType] = set()
+        self._muted_by: FrameType | None = None
+        self._running = False
+
+    def run(self, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
+        if not SUPPORTED:
+            self._witness.missed("state that cannot be followed on this version of Python")
+            return fn(*args, **kwargs)
+        self._outer, self._running = sys.gettrace(), True
+        # Python 3.12 reports instructions only if some frame asked before `settrace`.
+        sys._getframe().f_trace_opcodes = True
+        sys._getframe().f_trace_opcodes = False
+        sys.settrace(self._called)
+        try:
+            return enter(fn, args, kwargs)
+        finally:
+            self._stop(disturbed=bool(self._followed) or sys.gettrace() != self._called)
+
+    def _stop(self, disturbed: bool) -> None:
+        if self._running and disturbed:
+            self._witness.missed("state while a debugger had taken over")
+        if sys.gettrace() == self._called:
+            sys.settrace(self._outer)
+        for frame in self._followed:
+            frame.f_trace_opcodes = False
+        self._followed.clear()
+        self._running = False
+
+    def _pass_on(self, to: TraceFunction, frame: FrameType, event: str, arg: object) -> Any:
+        result = to(frame, event, arg)
+        # Coverage installs itself again when it is called, and pdb leaves at `continue`.
+        if self._running and sys.gettrace() != self._called:
+            self._outer = sys.gettrace()
+            sys.settrace(self._called)
+        return result
+
+    def _called(self, frame: FrameType, event: str, arg: object) -> Any:
+        theirs = self._outer and self._pass_on(self._outer, frame, event, arg)
+        if self._muted_by is not None:
+            return theirs
+        code = frame.f_code
+        policy = policy_of(frame.f_globals.get("__name__"))
+        if policy is Follow.NEVER and code is not enter.__code__:
+            return theirs
+        if code.co_name in ("set_trace", "settrace"):  # a debugger wants the frames for itself
+            self._stop(disturbed=True)
+            return theirs
+        if policy is Follow.FROM_BODY and frame.f_back not in self._followed:
+            return theirs
+        if policy is Follow.NOR_CALLEES or code.co_qualname.endswith(_BOOKKEEPING):
+            self._muted_by = frame
+            return self._local(theirs, {}, None)
+        try:
+            listing, slots = listing_of(code), Slots(frame)
+            first = slots.objects(range(min(code.co_argcount, 1)))
+            cells = [slots.address(slot) for slot in listing.cells]
+            self._witness.entered(frame, first[0] if first else None, cells)
+        except Exception as error:
+            self._witness.missed(f"state in {code.co_qualname} ({error!r})")
+            return theirs
+        self._followed.add(frame)
+        frame.f_trace = local = self._local(theirs, listing.accesses, slots)
+        frame.f_trace_opcodes = True  # after `f_trace`, or Python 3.13 ignores it
+        return local
+
+    def _local(
+        self,
+        theirs: TraceFunction | None,
+        accesses: Mapping[int, Access],
+        slots: Slots | None,
+    ) -> TraceFunction:
+        def trace(frame: FrameType, event: str, arg: object) -> None:
+            nonlocal theirs
+            if event == "opcode":
+                access = accesses.get(frame.f_lasti)
+                if access is not None and slots is not None:
+                    try:
+                        self._witness.accessing(frame, access, slots.objects(access.slots))
+                    except Exception as error:  # which must not surface in the user's code
+                        self._witness.missed(f"state in {frame.f_code.co_qualname} ({error!r})")
+                return
+            if theirs is not None:
+                theirs = self._pass_on(theirs, frame, event, arg) or theirs
+            if event == "return":  # or a yield, after which the frame may run on outside the body
+                self._followed.discard(frame)
+                frame.f_trace, frame.f_trace_opcodes = theirs, False
+                if frame is self._muted_by:
+                    self._muted_by = None
+
+        return trace
