@@ -14,6 +14,7 @@ from amonarch.protocol.commands import Attach, Lend, Reclaim
 from amonarch.tensors.backward import mark_crossing
 from amonarch.tensors.capture import Step, open_capture
 from amonarch.tensors.issue import check_access, check_claim, forget_constant, submit, tracks_grad
+from amonarch.tensors.linear import handle_in, is_transformed
 from amonarch.tensors.place import Handle, Place, meta_of, place_of
 from amonarch.tensors.transfers import move
 
@@ -70,7 +71,13 @@ class Borrow:
 
 
 def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
-    if not isinstance(tensor, Handle):
+    is_remote = isinstance(tensor, torch.Tensor) and isinstance(handle_in(tensor), Handle)
+    if is_remote and is_transformed([tensor]):
+        raise UsageError(
+            "torch.func and forward-mode AD cannot follow a borrow; copy the tensor to the other "
+            "stream with amonarch.to_mesh(tensor, mesh, stream)"
+        )
+    if not is_remote:
         error = LocalTensor if isinstance(tensor, torch.Tensor) else UsageError
         raise error(f"borrow() takes one remote tensor, not a local {type(tensor).__name__}")
     owner = place_of(tensor)

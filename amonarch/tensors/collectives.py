@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +16,8 @@ from amonarch.protocol.metadata import Meta
 from amonarch.protocol.torch_private import bump_versions
 from amonarch.tensors import trees
 from amonarch.tensors.capture import Step
-from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
+from amonarch.tensors.issue import check_access, common_place, submit
+from amonarch.tensors.linear import LinearMap, Tensors, handle_in, is_followed
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, meta_of, place_of, wrap
 from amonarch.tensors.selections import LEAVES, Selection, flatten, leaf_names
 
@@ -52,16 +55,16 @@ def reduce(
         raise ValueError(
             f"grad={grad!r} does not fit; use 'adjoint', or 'identity' for a plain sum"
         )
-    leaves, layouts, rebuild = flatten(tree)
+    leaves, layouts, rebuild = flatten(tree, wrapped=True)
     check_tensors(leaves, "reduce()")
-    if any(layout != place_of(leaf).layout for leaf, layout in zip(leaves, layouts, strict=True)):
+    if layouts != [place_of(handle_in(leaf)).layout for leaf in leaves]:
         raise UsageError("a slice of a mesh cannot be reduced; send it with to_mesh() first")
     targets = None if out is None else leaves
     if out is not None and out is not tree:
         leaves, targets = _pair_up(tree, out)
     groups: dict[Place, list[int]] = {}
     for position, leaf in enumerate(leaves):
-        groups.setdefault(place_of(leaf), []).append(position)
+        groups.setdefault(place_of(handle_in(leaf)), []).append(position)
     work = []
     for place, positions in groups.items():
         form = _Form(place.layout.dims(dims), reduction, bool(scatter), grad)
@@ -83,24 +86,23 @@ def reduce_(
     return reduce(tree, dims, reduction, scatter, tree, **options)
 
 
-def replicated(handle: Handle, dims: Dims) -> Any:
-    return _Replicated.apply(place_of(handle).layout.dims(dims), handle)
+def replicated(tensor: torch.Tensor, dims: Dims) -> Any:
+    check_tensors([tensor], "replicated()")
+    names = place_of(handle_in(tensor)).layout.dims(dims)
+    return LinearMap(_views, functools.partial(reduce, dims=names, grad="identity"))([tensor])[0]
+
+
+def _views(handles: Sequence[Handle]) -> Tensors:
+    return [handle.view_as(handle) for handle in handles]
 
 
 def check_tensors(leaves: Sequence[Any], what: str) -> None:
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, OpaqueHandle):
             raise UsageError(f"{what} takes tensors; an OpaqueRef stays where it was made")
-        if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
+        if not isinstance(handle_in(leaf), Handle):
             (name,) = leaf_names([position], len(leaves))
             raise LocalTensor(f"{name} given to {what} is local; upload it with distribute()")
-
-
-def present(function: Callable[[list[Any]], Sequence[Any]], grads: Sequence[Any]) -> list[Any]:
-    """Applies `function` to the gradients that exist, all at once."""
-    given = [grad for grad in grads if grad is not None]
-    results = iter(function(given) if given else ())
-    return [None if grad is None else next(results) for grad in grads]
 
 
 def _pair_up(tree: object, out: object) -> tuple[list[Any], list[Any]]:
@@ -113,7 +115,7 @@ def _pair_up(tree: object, out: object) -> tuple[list[Any], list[Any]]:
 
 
 def _check(
-    place: Place, form: _Form, handles: list[Handle], outs: list[Any] | None, names: list[str]
+    place: Place, form: _Form, handles: list[Any], outs: list[Any] | None, names: list[str]
 ) -> None:
     if (form.scatter or form.reduction == "stack") and len(form.dims) != 1:
         raise ValueError(
@@ -122,9 +124,9 @@ def _check(
         )
     size = place.layout.size(form.dims)
     separate = outs is not None and any(a is not b for a, b in zip(handles, outs, strict=True))
-    everything = [*handles, *(outs if outs and separate else ())]
+    everything = [handle_in(t) for t in (*handles, *(outs if outs and separate else ()))]
     labels = [*names, *(f"`out` of {name}" for name in names if separate)]
-    for meta, name in zip(map(meta_of, handles), names, strict=True):
+    for meta, name in zip(map(_meta_shown, handles), names, strict=True):
         if form.scatter and meta.shape[:1] != (size,):
             raise ValueError(
                 f"to scatter, the first dimension of {name} must be the group's size, {size}, but "
@@ -136,16 +138,23 @@ def _check(
         ):
             raise TypeError(f"{form.reduction} is not defined for {meta.dtype}; convert {name}")
     for handle, out, name in zip(handles, outs or (), names, strict=False):
-        _check_out(out, reduced_meta(meta_of(handle), size, form.reduction, form.scatter), name)
+        promised = reduced_meta(_meta_shown(handle), size, form.reduction, form.scatter)
+        _check_out(_meta_shown(out), promised, name)
     common_place(everything, labels)
     check_access(everything, labels, range(len(everything) - len(outs or ()), len(everything)))
 
 
-def _check_out(out: Any, promised: Meta, name: str) -> None:
-    meta = meta_of(out) if isinstance(out, Handle) else None
-    if meta is None or (meta.shape, *meta[2:4]) != (promised.shape, *promised[2:4]):
+def _meta_shown(tensor: torch.Tensor) -> Meta:
+    """Under `vmap`, that is without the batch dimension."""
+    if isinstance(tensor, Handle):
+        return meta_of(tensor)
+    return meta_of(handle_in(tensor))._replace(shape=tuple(tensor.shape), stride=tensor.stride())
+
+
+def _check_out(meta: Meta, promised: Meta, name: str) -> None:
+    if (meta.shape, *meta[2:4]) != (promised.shape, *promised[2:4]):
         raise ValueError(
-            f"reducing {name} gives {promised}, which does not fit in {meta or out!r}; "
+            f"reducing {name} gives {promised}, which does not fit in {meta!r}; "
             "use reduce() without `out`"
         )
     if any(step == 0 and n > 1 for n, step in zip(meta.shape, meta.stride, strict=True)):
@@ -155,15 +164,21 @@ def _check_out(out: Any, promised: Meta, name: str) -> None:
         )
 
 
-def _reduce(form: _Form, handles: list[Handle], outs: list[Handle] | None = None) -> Sequence[Any]:
-    if tracks_grad([*handles, *(outs or ())]):
-        if form.reduction in _LOCAL_FOLDS:
-            results = _fold_locally(form, handles)
-        else:
-            results = _Reduce.apply(form, *handles)
-        if outs is None:
-            return results
-        return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+def _reduce(form: _Form, tensors: list[Any], outs: list[Any] | None = None) -> Tensors:
+    if not is_followed([*tensors, *(outs or ())]):
+        return _issue(form, tensors, outs)
+    size = place_of(handle_in(tensors[0])).layout.size(form.dims)
+    if form.reduction in _LOCAL_FOLDS:
+        results = _fold_locally(form, size, tensors)
+    else:
+        adjoint = functools.partial(_adjoint, form, size)
+        results = LinearMap(functools.partial(_issue, form), adjoint)(tensors)
+    if outs is None:
+        return results
+    return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+
+
+def _issue(form: _Form, handles: Sequence[Handle], outs: list[Handle] | None = None) -> Tensors:
     place = place_of(handles[0])
     metas, size = tuple(map(meta_of, handles)), place.layout.size(form.dims)
     writes = [out._ref for out in outs or ()]
@@ -178,52 +193,27 @@ def _reduce(form: _Form, handles: list[Handle], outs: list[Handle] | None = None
     return outs or [wrap(ref) for ref in refs]
 
 
-def _fold_locally(form: _Form, handles: list[Handle]) -> list[Any]:
+def _fold_locally(form: _Form, size: int, tensors: list[Any]) -> Tensors:
     """The gradients of prod, min and max depend on every rank's value, so each gathers them all."""
-    stacks: Sequence[Any] = [handle for handle in handles if handle.requires_grad]
-    for dim in form.dims:
+    followed = [is_followed([tensor]) for tensor in tensors]
+    stacks: Tensors = list(itertools.compress(tensors, followed))
+    for dim in form.dims if stacks else ():
         stacks = _reduce(_Form((dim,), "stack", form.scatter), list(stacks))
     # In one fold, so that ranks that tie get equal shares.
-    size, fold = place_of(handles[0]).layout.size(form.dims), _LOCAL_FOLDS[form.reduction]
+    fold = _LOCAL_FOLDS[form.reduction]
     folded = (fold(s.reshape(size, *s.shape[len(form.dims) :]), 0).to(s.dtype) for s in stacks)
-    constants = [handle for handle in handles if not handle.requires_grad]
-    others = iter(_reduce(form, constants) if constants else ())
-    return [next(folded if handle.requires_grad else others) for handle in handles]
+    constants = [tensor for tensor, chosen in zip(tensors, followed, strict=True) if not chosen]
+    others = iter(_issue(form, constants) if constants else ())
+    return [next(folded if chosen else others) for chosen in followed]
 
 
-class _Reduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, form: _Form, *handles: Handle) -> Any:
-        ctx.form, ctx.size = form, place_of(handles[0]).layout.size(form.dims)
-        ctx.set_materialize_grads(False)
-        results = _reduce(form, list(handles))
-        pairs = zip(results, handles, strict=True)
-        ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        dims, reduction, scatter, grad = ctx.form
-
-        def adjoint(grads: list[Handle]) -> Sequence[Any]:
-            if reduction == "stack":
-                return reduce(grads, dims, "stack" if scatter else "sum", scatter=True)
-            if grad == "identity":  # it and `replicated` are each other's backward, to any order
-                return [_Replicated.apply(dims, g) if tracks_grad([g]) else g for g in grads]
-            if not scatter:
-                return reduce(grads, dims, reduction)
-            stacks = reduce(grads, dims, "stack")
-            return [stack / ctx.size for stack in stacks] if reduction == "avg" else stacks
-
-        return None, *present(adjoint, grads)
-
-
-class _Replicated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, dims: tuple[str, ...], handle: Handle) -> Any:
-        ctx.dims = dims
-        return handle.view_as(handle)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return None, reduce(grads[0], ctx.dims, grad="identity")
+def _adjoint(form: _Form, size: int, grads: Tensors) -> Tensors:
+    dims, reduction, scatter, grad = form
+    if reduction == "stack":
+        return reduce(grads, dims, "stack" if scatter else "sum", scatter=True)
+    if grad == "identity":  # it and `replicated` are each other's backward, to any order
+        return [replicated(g, dims) if is_followed([g]) else g for g in grads]
+    if not scatter:
+        return reduce(grads, dims, reduction)
+    stacks = reduce(grads, dims, "stack")
+    return [stack / size for stack in stacks] if reduction == "avg" else stacks

@@ -11,8 +11,9 @@ from torch import nn
 from typing_extensions import TypeVar
 
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.torch_private import under_transforms
 from amonarch.tensors import trees
-from amonarch.tensors.place import AnyHandle, OpaqueHandle, place_of
+from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of
 
 Tree = TypeVar("Tree", covariant=True, default=Any)
 
@@ -30,21 +31,28 @@ class Selection(Generic[Tree]):
 LEAVES = (torch.Tensor, OpaqueHandle, Selection)
 
 
-def flatten(tree: object) -> tuple[list[Any], list[Layout | None], Rebuild]:
-    """The tensors and handles, the ranks that count for each handle, and the way back to a tree."""
+def flatten(tree: object, wrapped: bool = False) -> tuple[list[Any], list[Layout | None], Rebuild]:
+    """The tensors and handles, the ranks that count for each handle, and the way back to a tree.
+
+    With `wrapped`, a tensor of `torch.func` that wraps a handle counts as one.
+    """
     if isinstance(tree, AnyHandle):
         return [tree], [place_of(tree).layout], _only
     if isinstance(tree, torch.Tensor):
-        return [tree], [None], _only
+        inner = under_transforms(tree) if wrapped else tree
+        return [tree], [place_of(inner).layout if isinstance(inner, Handle) else None], _only
     if isinstance(tree, Selection):
-        leaves, layouts, rebuild = flatten(tree._tree)
+        leaves, layouts, rebuild = flatten(tree._tree, wrapped)
         sliced = {layout: layout.slice(tree._coords) for layout in set(layouts) if layout}
         return leaves, [sliced[layout] if layout else None for layout in layouts], rebuild
+    found: list[Any]
     found, skeleton = trees.extract(tree, LEAVES)
     trees.refuse_iterators(tree, skeleton)
-    parts = [flatten(leaf) for leaf in found]
-    builders = [(len(leaves), rebuild) for leaves, _, rebuild in parts]
     parameters = _parameters_of_modules(tree, found)
+    if not parameters and all(isinstance(leaf, AnyHandle) for leaf in found):
+        return found, [place_of(leaf).layout for leaf in found], skeleton.fill
+    parts = [flatten(leaf, wrapped) for leaf in found]
+    builders = [(len(leaves), rebuild) for leaves, _, rebuild in parts]
 
     def rebuild_parts(values: Sequence[Any]) -> Any:
         rest = iter(values)

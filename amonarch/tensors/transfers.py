@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
-
-import torch
 
 from amonarch.errors import WrongMesh
 from amonarch.protocol.commands import Receive, Route, Send
 from amonarch.protocol.geometry import Layout, check_route
-from amonarch.tensors.backward import mark_crossing
 from amonarch.tensors.capture import Step
-from amonarch.tensors.collectives import check_tensors, present, reduce
+from amonarch.tensors.collectives import check_tensors, reduce
 from amonarch.tensors.fetch import ready
-from amonarch.tensors.issue import check_access, common_place, submit, tracks_grad
+from amonarch.tensors.issue import check_access, common_place, submit
+from amonarch.tensors.linear import LinearMap, Tensors, handle_in
 from amonarch.tensors.place import Handle, Place, meta_of, place_of, wrap
 from amonarch.tensors.selections import Selection, Tree, flatten, leaf_names
 
@@ -53,7 +52,7 @@ def slice_mesh(
 ) -> MeshSlice:
     """Narrows a tree's tensors to a slice of their mesh. Nothing moves until `to_mesh`."""
     selection = MeshSlice(tree, {**(shard or {}), **coords})
-    flatten(selection)  # checks the coordinates
+    flatten(selection, wrapped=True)  # checks the coordinates
     return selection
 
 
@@ -71,14 +70,15 @@ def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
         raise TypeError(f"to_mesh() needs a mesh, not {mesh!r}")
     if stream is not None and not hasattr(stream, "borrow"):
         raise TypeError(f"to_mesh() takes a Stream, not {stream!r}; write Stream({stream!r})")
-    leaves, layouts, rebuild = flatten(tree)
+    leaves, layouts, rebuild = flatten(tree, wrapped=True)
     check_tensors(leaves, "to_mesh()")
     groups: dict[tuple[Place, Layout], list[int]] = {}
     for position, layout in enumerate(layouts):
         if layout is not None:
-            groups.setdefault((place_of(leaves[position]), layout), []).append(position)
+            groups.setdefault((place_of(handle_in(leaves[position])), layout), []).append(position)
     for (place, layout), positions in groups.items():
-        handles, names = [leaves[at] for at in positions], leaf_names(positions, len(leaves))
+        handles = [handle_in(leaves[at]) for at in positions]
+        names = leaf_names(positions, len(leaves))
         common_place(handles, names)
         check_access(handles, names)
         if place.mesh._world is not mesh._world:
@@ -95,10 +95,13 @@ def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
     return rebuild(leaves)
 
 
-def move(handles: Sequence[Handle], source: Layout, place: Place, target: Layout) -> Sequence[Any]:
+def move(tensors: Tensors, source: Layout, place: Place, target: Layout) -> Tensors:
     """From ranks `source` to ranks `target` of `place`, whose other ranks get zeros."""
-    if tracks_grad(handles):
-        return _Move.apply(source, place, target, *handles)  # type: ignore[no-any-return]
+    send_back = functools.partial(_send_back, source, place_of(handle_in(tensors[0])), target)
+    return LinearMap(functools.partial(_send, source, place, target), send_back, place)(tensors)
+
+
+def _send(source: Layout, place: Place, target: Layout, handles: Sequence[Handle]) -> Tensors:
     origin = place_of(handles[0])
     route = Route(source, origin.stream_name, target, place.stream_name)
     metas = tuple(meta_of(handle).dense() for handle in handles)
@@ -110,25 +113,8 @@ def move(handles: Sequence[Handle], source: Layout, place: Place, target: Layout
     return [wrap(ref) for ref in results]
 
 
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Layout, place: Place, target: Layout, *handles: Handle) -> Any:
-        ctx.route = (place_of(handles[0]), source, target)
-        ctx.set_materialize_grads(False)
-        mark_crossing(ctx, place)
-        results = move(handles, source, place, target)
-        pairs = zip(results, handles, strict=True)
-        ctx.mark_non_differentiable(*(new for new, old in pairs if not old.requires_grad))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        origin, source, target = ctx.route
-        broadcast = [name for name in target.names if name not in source.names]
-
-        def send_back(grads: list[Handle]) -> Sequence[Any]:
-            if target.size(broadcast) > 1:
-                grads = reduce(grads, broadcast)
-            return move(grads, target.slice(dict.fromkeys(broadcast, 0)), origin, source)
-
-        return None, None, None, *present(send_back, grads)
+def _send_back(source: Layout, origin: Place, target: Layout, grads: Tensors) -> Tensors:
+    broadcast = [name for name in target.names if name not in source.names]
+    if target.size(broadcast) > 1:
+        grads = reduce(grads, broadcast)
+    return move(grads, target.slice(dict.fromkeys(broadcast, 0)), origin, source)

@@ -150,7 +150,8 @@ class _Walk:
         siblings: list[int] = []
         while True:
             for value in rest:
-                at, kind = len(values), type(value)
+                at = len(values)
+                kind: type = type(value)
                 if kind not in _ATOMS and (first := numbers.setdefault(id(value), at)) != at:
                     siblings.append(first)
                     self.shares = True
