@@ -9,6 +9,7 @@ from support import Gate, assert_same, fail_on
 
 import amonarch
 from amonarch import distribute, fetch_shard
+from amonarch.controller.future import Future, settle
 
 
 @pytest.fixture
@@ -155,3 +156,29 @@ async def test_torch_modes_do_not_leak_across_an_await(x, mode, tmp_path):
         await asyncio.sleep(0)
         assert state() == (True, False, False)
     assert await task and state() == (True, False, False)
+
+
+async def test_cancelling_a_waiter_looks_at_no_other():
+    future, compared, called = Future(lambda outcome: outcome), [], []
+
+    class Callback:
+        __hash__ = None
+
+        def __eq__(self, other):
+            compared.append(other)
+            return isinstance(other, Callback)
+
+        def __call__(self, _):
+            called.append(self)
+
+    future.add_done_callback(Callback())
+    future.add_done_callback(Callback())
+    compared.clear()
+    *cancelled, kept = [asyncio.ensure_future(future) for _ in range(100)]
+    await asyncio.sleep(0)
+    for task in cancelled:
+        task.cancel()
+    await asyncio.wait(cancelled)
+    assert not compared and future.remove_done_callback(Callback()) == 2
+    settle(future, 5)
+    assert await kept == 5 and not called

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import logging
 import sys
 import threading
@@ -42,7 +43,7 @@ class Future(Generic[T]):
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._finishing = threading.RLock()
-        self._listeners: list[tuple[Any, Callable[[], object]]] = []
+        self._listeners: dict[object, list[Callable[[], object]]] = {}
 
     def __repr__(self) -> str:
         state = "cancelled" if self.cancelled() else "done" if self.done() else "pending"
@@ -109,9 +110,7 @@ class Future(Generic[T]):
 
     def remove_done_callback(self, callback: object) -> int:
         with self._lock:
-            before = len(self._listeners)
-            self._listeners = [pair for pair in self._listeners if pair[0] != callback]
-            return before - len(self._listeners)
+            return len(self._listeners.pop(_key(callback), ()))
 
     def __await__(self) -> Generator[Any, None, T]:
         if self._outcome is _PENDING:
@@ -135,8 +134,8 @@ class Future(Generic[T]):
             if self._outcome is not _PENDING:
                 return False
             self._outcome = outcome
-            listeners, self._listeners = self._listeners, []
-        for _, notify in listeners:
+            listeners, self._listeners = self._listeners, {}
+        for notify in itertools.chain.from_iterable(listeners.values()):
             # A listener's loop may have been closed since.
             with contextlib.suppress(RuntimeError):
                 notify()
@@ -145,7 +144,7 @@ class Future(Generic[T]):
     def _listen(self, name: object, notify: Callable[[], object]) -> None:
         with self._lock:
             if self._outcome is _PENDING:
-                self._listeners.append((name, notify))
+                self._listeners.setdefault(_key(name), []).append(notify)
                 return
         notify()
 
@@ -165,6 +164,27 @@ class Future(Generic[T]):
                     self._while_blocked(self)
         finally:
             self.remove_done_callback(settled)
+
+
+class _ByEquality:
+    """A key for a callback that has no hash."""
+
+    def __init__(self, callback: object) -> None:
+        self.callback = callback
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByEquality) and other.callback == self.callback
+
+
+def _key(callback: object) -> object:
+    try:
+        hash(callback)
+    except TypeError:
+        return _ByEquality(callback)
+    return callback
 
 
 def settle(future: Future[Any], outcome: Any) -> None:
@@ -196,13 +216,16 @@ def combine(parts: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> F
 
     whole: Future[T] = Future(lambda _: finish([part.result() for part in parts]), while_blocked)
 
-    def check() -> None:
-        if all(part.done() for part in parts):
+    settled = itertools.count(1)
+
+    def count() -> None:
+        if next(settled) == len(parts):
             settle(whole, None)
 
     for part in parts:
-        on_settled(part, check)
-    check()
+        on_settled(part, count)
+    if not parts:
+        settle(whole, None)
     return whole
 
 
