@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -13,30 +12,35 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from amonarch.errors import LocalTensor
 from amonarch.protocol.torch_private import make_optimizer_state
 from amonarch.tensors.place import Handle, place_of
-
-_left_behind: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-
-
-def leave_behind(parameter: torch.Tensor) -> None:
-    """Notes that `distribute` has replaced this parameter in its module."""
-    _left_behind[id(parameter)] = parameter
-    _watch_for_left_behind()
+from amonarch.tensors.twins import twins_of
 
 
 @functools.cache
-def _watch_for_left_behind() -> None:
+def watch_for_left_behind() -> None:
     register_optimizer_step_pre_hook(_refuse_left_behind)
 
 
-def _refuse_left_behind(optimizer: Optimizer, *_: Any) -> None:
-    if not _left_behind:
-        return
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if parameters and all(id(p) in _left_behind and p.grad is None for p in parameters):
-        raise LocalTensor(
-            "this optimizer holds the local parameters that the module had before it was "
-            "distributed, so it would train nothing; make the optimizer after distribute()"
-        )
+def _refuse_left_behind(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+    for number, group in enumerate(optimizer.param_groups):
+        for position, parameter in enumerate(group["params"]):
+            if not isinstance(parameter, Handle) and _is_left_behind(parameter, has_closure):
+                raise LocalTensor(
+                    f"parameter {position} of this optimizer's group {number}, of shape "
+                    f"{tuple(parameter.shape)}, is the local one that distribute() has replaced, "
+                    "so a step would not train it; make the optimizer after distribute()"
+                )
+
+
+def _is_left_behind(parameter: torch.Tensor, has_closure: bool) -> bool:
+    for twin in twins_of(parameter):
+        handle, idle = twin.handle, parameter.grad is None
+        if twin.replaces and (handle is not None or idle):
+            return True
+        # A tensor that was only copied may be trained here too, unless the copy gets the gradients.
+        if handle is not None and handle.grad is not None and idle and not has_closure:
+            return True
+    return False
 
 
 @functools.cache

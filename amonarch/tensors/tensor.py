@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -12,7 +13,7 @@ import torch
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.torch_private import NoFunctionHooks, TensorBase, allow_foreach
-from amonarch.tensors import borrow, collectives, host_reads, transfers
+from amonarch.tensors import addresses, borrow, collectives, host_reads, transfers
 from amonarch.tensors.dispatch import dispatch
 from amonarch.tensors.fetch import agreed_value, ready
 from amonarch.tensors.intercept import call_on_handles
@@ -117,6 +118,18 @@ class Tensor(WithOperators):
                 "or write it with copy_()"
             )
         point_at(self, value)
+
+    def data_ptr(self) -> int:
+        """An address that tells aliases from other tensors. There is no memory behind it."""
+        # If an RNN's weights seem distinct, it has cuDNN move them into one buffer, unseen by us.
+        if sys._getframe(1).f_code.co_filename == torch.nn.modules.rnn.__file__:
+            return 0
+        return addresses.address_of(self)
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return addresses.storage_of(self)
 
     def item(self) -> Any:
         if meta_of(self).numel != 1:
