@@ -272,7 +272,7 @@ async def test_a_producer_pauses_and_has_a_post_mortem_until_its_pipe_closes(one
     session = await debugger.next()
     assert await session.command("p n") == "1\n"
     await session.resume()
-    assert await pipe.recv() == 1
+    assert [await pipe.recv(), await pipe.recv()] == [0, 1]  # the refused wait took none
     error = await failure_of(pipe.recv())
     session = await error.post_mortem()
     assert (session.function, await session.command("p n")) == ("count", "1\n")
