@@ -12,7 +12,7 @@ import pkgutil
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSet, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import numpy
 import torch
 
 from amonarch.protocol import opaque
+from amonarch.protocol.generators import AnyGenerator, reduce_shared, reduce_torchs
 
 _COMPILED_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _COMPARED_AT_ONCE = 1 << 18
@@ -32,7 +33,7 @@ class Slot(NamedTuple):
     number: int
 
 
-def _slot(number: int) -> Slot:
+def slot(number: int) -> Slot:
     return Slot(number)
 
 
@@ -41,7 +42,7 @@ class _Lifted:
         self.number = number
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _slot, (self.number,)
+        return slot, (self.number,)
 
 
 def _parameter(value: Any, requires_grad: bool) -> Any:
@@ -49,37 +50,113 @@ def _parameter(value: Any, requires_grad: bool) -> Any:
     return torch.nn.Parameter(value, requires_grad) if isinstance(value, torch.Tensor) else value
 
 
+def with_gradient(
+    tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, grad: torch.Tensor | None
+) -> torch.Tensor:
+    """An argument as autograd has it on the controller."""
+    if is_parameter and type(tensor) is torch.Tensor:
+        tensor.__class__ = torch.nn.Parameter  # the same object, which the worker watches
+    elif is_parameter:
+        tensor = torch.nn.Parameter(tensor, requires_grad)
+    tensor.requires_grad_(requires_grad).grad = grad
+    return tensor
+
+
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-class _Lifter(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, kinds: tuple[type, ...]) -> None:
-        super().__init__(file, protocol=5)
+def is_plumbing(obj: object) -> bool:
+    """Whether it is a function that pickles are made of, which needs no closer look."""
+    return (
+        type(obj) is types.FunctionType
+        and obj.__module__ in (__name__, "cloudpickle.cloudpickle")
+        and obj.__globals__.get(obj.__qualname__) is obj
+    )
+
+
+class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one object, without the instances of `kinds` in it."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
         self.kinds = kinds
-        self.lifted: list[Any] = []
         self.parameters: set[int] = set()
+        self._lifted: list[Any] = []
+
+    def lift(self, obj: object) -> tuple[bytes, list[Any]]:
+        """The skeleton, and what was left out of it, each once."""
+        try:
+            self.dump(obj)
+            return self._file.getvalue(), self._lifted
+        finally:
+            # A pickler is freed by the cycle collector alone; it must not keep tensors until then.
+            self._lifted = []
+            self.clear_memo()
+            self._file.close()
+
+    def take(self, obj: object) -> _Lifted:
+        """Gives `obj` a slot. The result unpickles as what fills that."""
+        self._lifted.append(obj)
+        return _Lifted(len(self._lifted) - 1)
 
     def reducer_override(self, obj: Any) -> Any:
+        if is_plumbing(obj):
+            return NotImplemented
         if isinstance(obj, self.kinds):
-            self.lifted.append(obj)
             if id(obj) in self.parameters and isinstance(obj, torch.Tensor):
-                return _parameter, (_Lifted(len(self.lifted) - 1), obj.requires_grad)
-            return _slot, (len(self.lifted) - 1,)
+                return _parameter, (self.take(obj), obj.requires_grad)
+            return self.take(obj).__reduce__()
         if isinstance(obj, torch.nn.Module):
             self.parameters.update(map(id, obj.parameters(recurse=False)))
-        if isinstance(obj, type):
+        elif isinstance(obj, type):
             if (home := _home_of_native(obj)) is not None:
                 return pkgutil.resolve_name, (f"{home}:{obj.__name__}",)
             if not opaque.in_worker:
                 _own_classes.add(obj)
-        elif isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
-            # Such as `torch.backends.cudnn`. Cloudpickle knows modules by their exact type.
-            if sys.modules.get(obj.__name__) is obj:
+        elif isinstance(obj, types.ModuleType):
+            # Cloudpickle knows modules by their exact type, which `torch.backends.cudnn` lacks.
+            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
                 return importlib.import_module, (obj.__name__,)
-        if type(obj) is types.CodeType:
+        elif type(obj) is types.CodeType:
             # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
             return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
+        elif isinstance(obj, AnyGenerator) and (reduced := reduce_shared(obj)):
+            return reduced
+        elif type(obj) is torch.Generator:
+            return reduce_torchs(obj)
         return super().reducer_override(obj)
+
+
+def token_of(kind: type) -> str:
+    """What a class that goes by value is known by, in every process that gets it."""
+    return str(cloudpickle.cloudpickle._get_or_create_tracker_id(kind))
+
+
+def class_with(token: str) -> type | None:
+    kind: type | None = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(token)
+    return kind
+
+
+def reduce_with_globals(function: types.FunctionType) -> tuple[Any, ...]:
+    """A function by value, whose globals are those of its module where it is unpickled."""
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    names = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__name__", "__qualname__")
+    state = cells, {name: getattr(function, name) for name in names}
+    arguments = function.__code__, function.__globals__["__name__"]
+    return _empty_function, arguments, state, None, None, _fill_function
+
+
+def _empty_function(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[list[Any], dict[str, Any]]) -> None:
+    for cell, value in zip(function.__closure__ or (), state[0], strict=True):
+        cell.cell_contents = value
+    for name, value in state[1].items():
+        setattr(function, name, value)
 
 
 _native_homes: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
@@ -90,7 +167,7 @@ def _home_of_native(kind: type) -> str | None:
 
     Cloudpickle would send such a class by value, and it would arrive empty.
     """
-    if _names_of(sys.modules.get(kind.__module__)).get(kind.__name__) is kind:
+    if attributes_of(sys.modules.get(kind.__module__)).get(kind.__name__) is kind:
         return None
     if kind not in _native_homes:
         compiled = kind.__module__ == "builtins" or any(
@@ -101,23 +178,25 @@ def _home_of_native(kind: type) -> str | None:
         homes = [
             (not _is_extension(module), len(name), name)
             for name, module in modules.items()
-            if _names_of(module).get(kind.__name__) is kind and _names_of(module).get("__spec__")
+            if attributes_of(module).get(kind.__name__) is kind
+            and attributes_of(module).get("__spec__")
             if name != "__main__"
         ]
         _native_homes[kind] = min(homes)[2] if homes else None
     return _native_homes[kind]
 
 
-def _names_of(module: object) -> dict[str, Any]:
-    """With no attribute lookup, which would make a lazy module import what it stands for."""
-    if not issubclass(type(module), types.ModuleType):
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its `__dict__`, without waking a proxy, or a lazy module."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except Exception:
         return {}
-    names: dict[str, Any] = object.__getattribute__(module, "__dict__")
-    return names
+    return found if isinstance(found, dict) else {}
 
 
 def _is_extension(module: object) -> bool:
-    return str(_names_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+    return str(attributes_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def _unsaved_source(filename: str) -> list[str] | None:
@@ -134,33 +213,38 @@ def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
 
 
 class _Filler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, slots: Sequence[Any] | None) -> None:
+    def __init__(
+        self, skeleton: bytes, slots: Sequence[Any] | None, copies: MutableSet[Any] | None = None
+    ) -> None:
         super().__init__(io.BytesIO(skeleton))
         self.slots = slots
+        self.copies = copies
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, "_slot"):
-            return self.slots.__getitem__ if self.slots is not None else _slot
-        found = super().find_class(module, name)
-        if module.startswith("cloudpickle") and name == "_class_setstate":
+        if (module, name) == (__name__, "slot"):
+            return self.slots.__getitem__ if self.slots is not None else slot
+        found, copies = super().find_class(module, name), self.copies
+        if not (module.startswith("cloudpickle") and name.endswith("_setstate")):
+            return found
+
+        def finish(copy: Any, state: Any) -> None:
             # A class that went by value comes back as itself, and must not get its copy's methods.
-            return lambda kind, state: kind if kind in _own_classes else found(kind, state)
-        return found
+            if copy not in _own_classes:
+                found(copy, state)
+            if copies is not None and not isinstance(copy, type):
+                copies.add(copy)
+
+        return finish
 
 
 def lift(obj: object, kinds: tuple[type, ...]) -> tuple[bytes, list[Any]]:
     """Pickles `obj` without the instances of `kinds` in it, and lists those, each once."""
-    file = io.BytesIO()
-    lifter = _Lifter(file, kinds)
-    lifter.dump(obj)
-    # A pickler is freed by the cycle collector alone; it must not keep tensors until then.
-    lifted, lifter.lifted = lifter.lifted, []
-    lifter.clear_memo()
-    return file.getvalue(), lifted
+    return Lifter(kinds).lift(obj)
 
 
-def fill(skeleton: bytes, slots: Sequence[Any]) -> Any:
-    return _Filler(skeleton, slots).load()
+def fill(skeleton: bytes, slots: Sequence[Any], copies: MutableSet[Any] | None = None) -> Any:
+    """`copies` gets the functions that came by value."""
+    return _Filler(skeleton, slots, copies).load()
 
 
 def outline(skeleton: bytes) -> Any:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import pickle
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 
 from amonarch.controller.future import Future
@@ -32,15 +30,18 @@ from amonarch.protocol.commands import (
 )
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.objects import fill, lift, match, outline
+from amonarch.protocol.objects import Lifter, fill, match, outline
 from amonarch.protocol.settings import DEFAULT_DTYPE, current_settings
+from amonarch.protocol.shipments import Shipment
 from amonarch.protocol.torch_private import bump_versions
 from amonarch.tensors import reloads
 from amonarch.tensors.capture import Step, open_capture, refuse_read
 from amonarch.tensors.fetch import disagreement
 from amonarch.tensors.issue import check_access, forget_constant, submit, tracks_grad
+from amonarch.tensors.packing import Cargo
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
 from amonarch.tensors.process_groups import GroupHandle, ProcessGroup
+from amonarch.tensors.reach import Leads
 from amonarch.tensors.rng import draw_seed
 
 _DEFINED_FUNCTIONS = 256
@@ -53,10 +54,10 @@ _BY_VALUE = (
 HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
 
-def pickled(what: str, obj: Any) -> tuple[bytes, list[Any]]:
+def pickled(what: str, obj: Any, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
     """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
     try:
-        return lift(obj, HANDLE_TYPES)
+        return (lifter or Lifter(HANDLE_TYPES)).lift(obj)
     except UsageError:
         raise
     except Exception as error:
@@ -70,15 +71,13 @@ def _culprit(obj: Any) -> str:
     """The object that the pickler failed on, with the names under which it was held."""
     seen: list[Any] = []
 
-    class Tracer(cloudpickle.Pickler):  # type: ignore[misc]
+    class Tracer(Lifter):
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, HANDLE_TYPES):
-                return int, ()
             seen.append(value)
             return super().reducer_override(value)
 
     try:
-        Tracer(io.BytesIO()).dump(obj)
+        Tracer(HANDLE_TYPES).lift(obj)
     except Exception:
         for holder in reversed(seen):
             for name, value in _names_in(holder).items():
@@ -96,6 +95,16 @@ def _names_in(holder: Any) -> dict[str, Any]:
             except ValueError:
                 continue
     return names
+
+
+class _Legacy(NamedTuple):
+    """What a call's `OpaqueRef`s may keep. Later calls on them have these groups and this code."""
+
+    groups: tuple[OpaqueHandle, ...]
+    leads: Leads
+
+
+_NO_LEGACY = _Legacy((), {})
 
 
 class Invocation:
@@ -123,6 +132,7 @@ class Invocation:
         self.names = names
         self.writes = set(writes)
         self.cost: float | Rehearsal | None = None
+        self.cargo: Cargo | None = None
         # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
         self.is_users = is_users
         self._random = random
@@ -144,7 +154,7 @@ class Invocation:
         submit(self.place.controller, [self._step(sent, refs, self.place.layout)])
         outputs = zip(refs, promise.slots, strict=True)
         made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
-        return fill(promise.skeleton, _holding(self._groups(), made))
+        return fill(promise.skeleton, _holding(self._legacy(), made))
 
     def _relative(self, output: Output | None) -> Output | None:
         """With a view's offset counted from its input's, which a replay may change."""
@@ -174,7 +184,7 @@ class Invocation:
         self, told: Callable[[bytes, list[Meta | None]], None] | None = None
     ) -> Future[Any]:
         """A future of the result, with handles for its tensors. `told` hears what it was."""
-        place, name, cut, groups = self.place, self.name, self._cut_gradient(), self._groups()
+        place, name, cut, legacy = self.place, self.name, self._cut_gradient(), self._legacy()
 
         def agreed(skeleton: bytes, metas: list[Meta | None]) -> None:
             if any(metas):
@@ -183,12 +193,13 @@ class Invocation:
                 told(skeleton, metas)
 
         def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
-            return unbundled(place, name, bundle, answers, agreed, groups)
+            return unbundled(place, name, bundle, answers, agreed, legacy)
 
         return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish)
 
-    def _groups(self) -> tuple[OpaqueHandle, ...]:
-        return tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
+    def _legacy(self) -> _Legacy:
+        groups = tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
+        return _Legacy(groups, self.cargo.leads if self.cargo else {})
 
     def _ask(
         self,
@@ -220,7 +231,7 @@ class Invocation:
         if (capture := open_capture()) is not None:
             capture.admit(self.place.controller)
         reads = [
-            definition_of(self.place, self.name, self.function),
+            definition_of(self.place, self.name, self.function, self.cargo),
             *(handle._ref for handle in self.handles),
         ]
         for ref in reads:
@@ -233,12 +244,14 @@ class Invocation:
             writes=tuple(sorted(self.writes)),
             returns=returns,
             modes=self._modes(),
-            seed=draw_seed() if self._random else NO_SEED,
+            seed=draw_seed(self.cargo.seed_source if self.cargo else None)
+            if self._random
+            else NO_SEED,
             cost=self.cost,
         )
         if self.is_users:
             bump_versions(tensors)
-        _holding(self._groups(), written)
+        _holding(self._legacy(), written)
         writes = [handle._ref for handle in written if not isinstance(handle, GroupHandle)]
         return Step(
             self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
@@ -267,16 +280,18 @@ def _kind(meta: Meta | None) -> str:
     return "an OpaqueRef" if meta is None else f"a tensor of {meta}"
 
 
-def definition_of(place: Place, name: str, function: bytes) -> Ref:
-    function = reloads.up_to_date(function)
-    if function not in place.functions:
+def definition_of(place: Place, name: str, function: bytes, cargo: Cargo | None = None) -> Ref:
+    rest = cargo.shipment[2:] if cargo else ()
+    shipment = Shipment(function, reloads.so_far(), *rest)
+    if (ref := place.functions.get(shipment)) is None:
         reloads.watch()
-        if sum(map(len, place.functions)) > _DEFINED_BYTES:
+        if sum(len(old.signature.payload) for old in place.functions.values()) > _DEFINED_BYTES:
             place.functions.clear()
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
-        ref = place.define(FunctionSpec(name, function, path), len(function))
-        remember(place.functions, function, ref, _DEFINED_FUNCTIONS)
-    return place.functions[function]
+        payload = pickle.dumps(shipment, 5)
+        ref = place.define(FunctionSpec(name, payload, path), len(payload))
+        remember(place.functions, shipment, ref, _DEFINED_FUNCTIONS)
+    return ref
 
 
 def unbundled(
@@ -285,7 +300,7 @@ def unbundled(
     bundle: Ref,
     answers: dict[int, Any],
     agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
-    groups: tuple[OpaqueHandle, ...] = (),
+    legacy: _Legacy = _NO_LEGACY,
 ) -> Any:
     """The result that every rank has described, with handles in it."""
     first, *others = place.layout.ranks
@@ -309,12 +324,12 @@ def unbundled(
         # Past any open block, since the future that is being read was made outside it.
         command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)
         place.controller.submit([Entry(place.lane, command, caller())])
-    return fill(skeleton, _holding(groups, [wrap(ref) for ref in refs]))
+    return fill(skeleton, _holding(legacy, [wrap(ref) for ref in refs]))
 
 
-def _holding(groups: tuple[OpaqueHandle, ...], handles: list[Any]) -> list[Any]:
-    """An object such as DDP keeps its group, so later calls on it are calls with that group."""
+def _holding(legacy: _Legacy, handles: list[Any]) -> list[Any]:
     for handle in handles:
         if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
-            handle._groups = tuple(dict.fromkeys((*handle._groups, *groups)))
+            handle._groups = tuple(dict.fromkeys((*handle._groups, *legacy.groups)))
+            handle.leads = {**handle.leads, **legacy.leads}
     return handles

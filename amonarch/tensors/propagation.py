@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amonarch.errors import UsageError
+from amonarch.errors import RequiresGrad, UsageError
 from amonarch.protocol.commands import Output, Promise
 from amonarch.protocol.objects import fill, lift
 from amonarch.protocol.opaque import OpaqueRef
@@ -28,6 +28,7 @@ def propagate(
     handles: Sequence[Any],
     device: str,
     collectives: list[tuple[int, str, int]] | None = None,
+    generators: Sequence[bytes] = (),
 ) -> tuple[Promise, set[int]]:
     """What `run` returns, and the positions of the handles that it writes.
 
@@ -35,18 +36,26 @@ def propagate(
     """
     grad = torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled(device)
+    copies = [fill(state, ()) for state in reversed(generators)]
     with fake_mode(), torch.set_grad_enabled(grad), torch.autocast(device, enabled=autocast):
         given = _stand_ins(handles, [] if collectives is None else collectives)
         fakes = {at: value for at, value in enumerate(given) if isinstance(value, torch.Tensor)}
         versions = {at: version_of(tensor) for at, tensor in fakes.items()}
         storages = {storage_key(tensor): at for at, tensor in fakes.items()}
-        args, kwargs = fill(arguments, given)
+        args, kwargs = fill(arguments, [*given, *copies])
         try:
             result = run(*args, **kwargs)
         except _NEEDS_DATA as error:
             raise UsageError(
                 f"the propagator of {name} needs tensor values ({error}), and it has only shapes; "
                 "compute the shapes without them, or use propagate=None"
+            ) from error
+        except RuntimeError as error:
+            if "leaf Variable that requires grad" not in str(error):
+                raise
+            raise RequiresGrad(
+                f"{name} writes to an argument that requires grad, and autograd cannot see inside "
+                "a remote function. Call it under torch.no_grad(), or pass a detach()"
             ) from error
         writes = {at for at, tensor in fakes.items() if version_of(tensor) != versions[at]}
         return promise_of(result, storages, len(handles), device), writes

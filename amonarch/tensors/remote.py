@@ -32,12 +32,13 @@ from amonarch.protocol import opaque
 from amonarch.protocol.commands import Output, Promise
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.protocol.settings import current_settings
-from amonarch.protocol.torch_private import pytree
-from amonarch.tensors import scope
-from amonarch.tensors.calls import Invocation, pickled
+from amonarch.tensors import scope, trees
+from amonarch.tensors.calls import HANDLE_TYPES, Invocation, pickled
 from amonarch.tensors.capture import open_capture, refuse_read
 from amonarch.tensors.issue import check_access, common_place
+from amonarch.tensors.packing import Cargo, Packer
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, remember
+from amonarch.tensors.plain_values import ATOMS
 from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.propagation import propagate
 from amonarch.tensors.rehearsal import Audience
@@ -56,6 +57,7 @@ _Promises = Callable[..., Any] | Literal["cached", "mocked"]
 
 _MODES = ("cached", "inspect", "mocked")
 _CACHED_SIGNATURES = 1024
+_LEAVES = (torch.Tensor, OpaqueHandle, ProcessGroup)
 
 
 class Remote(Generic[P, T, Called]):
@@ -145,7 +147,11 @@ class Remote(Generic[P, T, Called]):
         if audience is not None:
             run = functools.partial(audience.run, run)
         heard: list[tuple[int, str, int]] = []
-        promise, writes = propagate(self.name, run, call.arguments, call.handles, device, heard)
+        assert call.cargo is not None
+        generators = call.cargo.shipment.generators
+        promise, writes = propagate(
+            self.name, run, call.arguments, call.handles, device, heard, generators
+        )
         if audience is not None:
             call.cost = audience.rehearsal._replace(collectives=tuple(heard))
         call.writes |= writes
@@ -186,19 +192,15 @@ class Remote(Generic[P, T, Called]):
     def _invocation(self, args: Any, kwargs: Any, on_all: bool = True) -> tuple[Invocation, bool]:
         """Pickled anew for each call, so that the function sees its globals as they are now."""
         named = self._bind(args, kwargs)
-        function, captured = pickled(f"the function {self.name}", self.fn)
-        if captured:
+        packers = [Packer(HANDLE_TYPES), Packer(HANDLE_TYPES)]
+        function, captured = pickled(f"the function {self.name}", self.fn, packers[0])
+        if captures := bool(captured or packers[0].generators):
             function, args = pickle.dumps(operator.call), (self.fn, *args)
-        arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs))
-        among_tensors = any(isinstance(handle, Handle) for handle in handles)
-        labels: dict[int, str] = {}
-        for name, value in named.items():
-            for leaf in pytree.tree_leaves(value):
-                labels.setdefault(id(leaf), label := f"argument {name!r} of {self.name}")
-                if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
-                    _check_local(leaf, label, among_tensors, name in self.mutates)
-        names = [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
-        mutated = pickled(self.name, [named.get(name) for name in self.mutates])[1]
+            del packers[0]
+        arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packers[-1])
+        names = self._names_of(handles, named, packers[-1].gradients)
+        declared = [named.get(name) for name in self.mutates]
+        mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
         written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
         writes = [at for at, handle in enumerate(handles) if id(handle) in written]
         place = self._place_of(handles, names)
@@ -216,7 +218,29 @@ class Remote(Generic[P, T, Called]):
         check_access(handles, names, writes)
         call = Invocation(place, self.name, function, arguments, handles, names, writes)
         call.cost = self.cost
-        return call, bool(captured)
+        opaques = [handle for handle in handles if isinstance(handle, OpaqueHandle)]
+        kept = {key: lead for handle in opaques for key, lead in handle.leads.items()}
+        call.cargo = Cargo(self.fn, packers, kept, any(id(h) in written for h in opaques))
+        return call, captures
+
+    def _names_of(
+        self, handles: list[Any], named: dict[str, Any], gradients: dict[int, int]
+    ) -> list[str]:
+        """What errors call each handle. Refuses a local tensor where a remote one was meant."""
+        among_tensors = any(isinstance(handle, Handle) for handle in handles)
+        labels: dict[int, str] = {}
+        for name, value in named.items():
+            label, written = f"argument {name!r} of {self.name}", name in self.mutates
+            for leaf in _leaves_of(value, objects=written):
+                labels.setdefault(id(leaf), label)
+                if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
+                    _check_local(leaf, label, among_tensors, written)
+            if isinstance(value, torch.nn.Module):
+                labels = dict.fromkeys(map(id, value.parameters()), label) | labels
+        labels = {
+            at: f"the .grad of {labels[of]}" for at, of in gradients.items() if of in labels
+        } | labels
+        return [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
 
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
         if self._signature is None:
@@ -243,6 +267,12 @@ def active_place(name: str, fallback: DeviceMesh | None = None) -> Place:
             "call it inside mesh.activate()"
         )
     return mesh._place(scope.current().stream)
+
+
+def _leaves_of(value: object, objects: bool) -> list[Any]:
+    if isinstance(value, _LEAVES):
+        return [value]
+    return [] if type(value) in ATOMS else trees.find(value, _LEAVES, objects=objects)
 
 
 def _check_local(tensor: torch.Tensor, label: str, among_tensors: bool, written: bool) -> None:

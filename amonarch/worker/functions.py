@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSet, Sequence
 from typing import Any
 
 import torch
@@ -21,15 +22,18 @@ from amonarch.protocol.commands import (
     Output,
     Promise,
     Returns,
+    Seed,
     Unbundle,
 )
 from amonarch.protocol.data import memory_of
+from amonarch.protocol.generators import AnyGenerator, jump
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.objects import fill, lift, match, outline
 from amonarch.protocol.op_names import extend_path
 from amonarch.protocol.opaque import OpaqueRef
+from amonarch.protocol.shipments import Shipment
 from amonarch.protocol.torch_private import storage_key, tensors_sharing_storage, version_of
-from amonarch.worker import rng, settings
+from amonarch.worker import rng, settings, variables
 from amonarch.worker.context import Context
 from amonarch.worker.failed_results import failed_results
 from amonarch.worker.forks import end_child
@@ -49,13 +53,47 @@ class Function:
         self.spec = spec
         self._is_new = True
 
-    def load(self) -> Any:
+    @functools.cached_property
+    def shipment(self) -> Shipment:
+        shipment: Shipment = pickle.loads(self.spec.payload)
+        return shipment
+
+    @functools.cached_property
+    def copies(self) -> MutableSet[Any] | None:
+        """Where to note the code that comes by value, if later calls may update its variables."""
+        kept = any(binding.holder.copied for binding in self.shipment.bindings)
+        return variables.copies if kept else None
+
+    @contextlib.contextmanager
+    def loaded(self, patience: float) -> Iterator[Any]:
+        """The function, with the user's modules as they were on the controller."""
+        shipment = self.shipment
         if self._is_new:
             extend_path(self.spec.path)
-        loaded = pickle.loads(self.spec.payload)
-        function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
-        self._is_new = False
-        return function
+        variables.catch_up(shipment.reloads)
+        with variables.in_force(shipment.bindings, patience):
+            if self.copies is None:
+                loaded = pickle.loads(shipment.function)
+            else:
+                loaded = fill(shipment.function, (), self.copies)
+            function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
+            self._is_new = False
+            yield function
+
+    def load(self) -> Any:
+        """For a process that runs nothing else."""
+        with self.loaded(0) as function:
+            return function
+
+    def generators(self, rank: int, seed: Seed) -> list[AnyGenerator]:
+        """In the order of their slots."""
+        generators = [pickle.loads(state) for state in reversed(self.shipment.generators)]
+        value, variations = seed
+        if generators and (self.shipment.recorded or variations):
+            salt = rng.seed_for(rank, (value if self.shipment.recorded else 0, variations))
+            for position, generator in enumerate(generators):
+                jump(generator, salt + position)
+        return generators
 
 
 class Bundle:
@@ -106,13 +144,19 @@ def _call(
     for position in watches:
         context.poison.expose(given[position])
     declared = {storage_key(given[position]) for position in command.writes if position in watches}
-    target = function.load()
-    args, kwargs = fill(command.arguments, given)
     seed = rng.seed_for(context.rank, command.seed)
     seeded = rng.seeded_function(seed, context.device.type)
     try:
-        with contextlib.nullcontext() if command.seed == NO_SEED else seeded, _modes(command.modes):
-            result = _run(context, target, args, kwargs)
+        with function.loaded(context.shared.stall_after) as target:
+            generators = function.generators(context.rank, command.seed)
+            args, kwargs = fill(command.arguments, [*given, *generators], function.copies)
+            gradients = [(given[at], given[at].grad) for at in command.writes if at in watches]
+            with (
+                contextlib.nullcontext() if command.seed == NO_SEED else seeded,
+                _modes(command.modes),
+            ):
+                result = _run(context, target, args, kwargs)
+        _write_back(gradients)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
         written += [slots[position] for position in stray]
@@ -161,6 +205,14 @@ def _run(context: Context, target: Callable[..., Any], args: Any, kwargs: Any) -
     if os.getpid() != worker:
         end_child(None)
     return result
+
+
+def _write_back(gradients: list[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
+    """The controller's `.grad` stays the same tensor, so that must get what has replaced it."""
+    for tensor, grad in gradients:
+        if grad is not None and (new := tensor.grad if tensor.is_leaf else grad) is not grad:
+            with torch.no_grad():
+                grad.zero_() if new is None else grad.copy_(new)
 
 
 def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
