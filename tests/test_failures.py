@@ -76,6 +76,7 @@ async def test_a_failure_follows_the_data_and_other_work_goes_on(mesh, x):
     assert_same(await fetch_shard(failed.slice_mesh(dp=0)), torch.arange(4.0))
 
 
+@pytest.mark.leaves_failures
 async def test_the_first_cause_is_the_one_reported(x):
     first, second = fail_on(3, x), fail_on(0, x)
     for both in (second + first, [second, first], (second + first).reduce("dp")):
@@ -140,6 +141,7 @@ async def test_load_state_dict_repairs_a_model(pair):
     assert_same(inspect(dict(model.state_dict())), saved)
 
 
+@pytest.mark.leaves_failures
 async def test_running_out_of_memory_is_a_failure_like_any_other(pair):
     with pair.activate():
         huge = torch.empty(2, 1 << 60, dtype=torch.uint8)
