@@ -86,16 +86,23 @@ class Context:
 
     def fail(self, error: BaseException) -> Failure:
         """Reports that the running command raised `error`."""
-        if short := _is_shortage(error):
+        if _is_shortage(error):
             # Frames hold what has run out, and both this report and the next call need some.
             self.shared.remains.release()
             traceback.clear_frames(error.__traceback__)
+        else:
+            self.shared.remains.keep(self.ident, self.step, self.stream, error)
+        try:
+            return self._report(error)
+        except MemoryError:
+            self.shared.remains.release()
+        return self._report(MemoryError(f"a {type(error).__name__} was too large to report"))
+
+    def _report(self, error: BaseException) -> Failure:
         text, exception = format_error(error), pickle_error(error)
         failure = Failure(self.ident, self.step, self.rank, text, exception, self.origin)
-        self.first_failure = self.first_failure or failure
-        if not short:
-            self.shared.remains.keep(self.ident, self.step, self.stream, error)
         self.shared.reply(Failed(failure))
+        self.first_failure = self.first_failure or failure
         return failure
 
 

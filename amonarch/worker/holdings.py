@@ -6,26 +6,35 @@ import gc
 import sys
 import types
 from collections.abc import Iterator
+from typing import Any
 
 import numpy
 import torch
+
+from amonarch.protocol.torch_private import NoFunctionHooks
 
 # These lead to the whole process, and not to anything that the object owns.
 _SHARED = (types.ModuleType, types.FrameType, types.CodeType, type)
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def tensors_held_by(root: object) -> Iterator[torch.Tensor]:
+def tensors_held_by(root: object) -> list[torch.Tensor]:
     """At any depth, in attributes, containers, closures and the memory behind numpy arrays."""
+    with NoFunctionHooks():
+        return list(_search(root))
+
+
+def _search(root: Any) -> Iterator[torch.Tensor]:
+    # By `type`, since `isinstance` would ask a proxy, which may raise.
     seen, pending = {id(root): root}, [root]
     while pending:
         holder = pending.pop()
         parts = gc.get_referents(holder)
-        if isinstance(holder, torch.Tensor):
+        if issubclass(type(holder), torch.Tensor):
             if holder.layout is torch.strided and _has_own_memory(holder):
                 yield holder
             parts.append(holder.grad if holder.is_leaf else None)
-        elif isinstance(holder, numpy.ndarray):
+        elif issubclass(type(holder), numpy.ndarray):
             parts.append(holder.base)
         for part in parts:
             if type(part) not in _ATOMS and id(part) not in seen:
