@@ -197,18 +197,22 @@ def test_the_scripts_values_reach_kept_objects_and_new_workers(tmp_path):
         import os, signal, amonarch, knobs
         from amonarch import remote
 
-        SCALE, CALLS = 1, 0
+        class Options:
+            pass
+
+        SCALE, CALLS, options = 1, 0, Options()
+        options.shift = 0
 
         class Model:
             bias = 0
             def __call__(self):
                 global CALLS
                 CALLS += 1
-                return SCALE, self.bias, CALLS
+                return SCALE, self.bias + options.shift, CALLS
 
         with amonarch.local_mesh(dp=1, device="cpu", stall_after=0.2) as mesh, mesh.activate():
             model = remote(lambda: amonarch.OpaqueRef(Model()))().result()
-            for SCALE, Model.bias in ((2, 0), (2, 3), (4, 3)):
+            for SCALE, Model.bias, options.shift in ((2, 0, 0), (2, 3, 0), (4, 3, 1)):
                 print(remote(lambda ref: ref.value())(model).result())
 
             started = remote(lambda: os.path.exists("started"))
@@ -231,7 +235,7 @@ def test_the_scripts_values_reach_kept_objects_and_new_workers(tmp_path):
             print(remote(knobs.read)().result())
     """
     done = run_script(tmp_path, source, cwd=tmp_path)
-    expected = ["(2, 0, 1)", "(2, 3, 2)", "(4, 3, 3)", "True", "1 5", "5"]
+    expected = ["(2, 0, 1)", "(2, 3, 2)", "(4, 4, 3)", "True", "1 5", "5"]
     assert done.stdout.splitlines() == expected, done.stderr
 
 
@@ -496,3 +500,11 @@ def test_what_cannot_travel_is_each_workers_own(one, package):
     )
     odd.MODEL.eval()
     assert run(one, odd.use) == run(one, odd.use) == odd.use() == (4, False)
+
+
+def test_a_pipe_sees_variables_and_moves_its_generator_on(one, package):
+    (source,) = package(source="SCALE = 1\ndef read(pipe, g): yield SCALE, g.random()")
+    source.SCALE, generator = 2, random.Random(0)
+    with one.activate(), amonarch.create_pipe(source.read, generator) as pipe:
+        scale, drawn = pipe.recv().result()
+    assert scale == 2 and drawn == random.Random(0).random() != generator.random()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Sequence
@@ -10,7 +11,15 @@ from typing import Any
 import torch
 
 from amonarch.protocol.generators import AnyGenerator, jump, reduce_shared
-from amonarch.protocol.objects import Lifter, attributes_of, is_plumbing, lift, slot, with_gradient
+from amonarch.protocol.objects import (
+    Lifter,
+    Slot,
+    attributes_of,
+    is_plumbing,
+    lift,
+    slot,
+    with_gradient,
+)
 from amonarch.protocol.shipments import Shipment
 from amonarch.protocol.torch_private import NoFunctionHooks
 from amonarch.tensors.capture import open_capture
@@ -69,11 +78,31 @@ class Packer(Lifter):
         return with_gradient, (data, is_parameter, requires_grad, grad)
 
 
+def bare_skeleton(args: Sequence[object]) -> bytes | None:
+    """The pickle of arguments that are just distinct handles, as in the commonest small call."""
+    with NoFunctionHooks():
+        for arg in args:
+            if not isinstance(arg, Handle) or arg.requires_grad or arg.grad is not None:
+                return None
+            if isinstance(arg, torch.nn.Parameter):
+                return None
+    return _skeleton_of(len(args)) if len(set(map(id, args))) == len(args) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _skeleton_of(count: int) -> bytes:
+    return lift((tuple(map(Slot, range(count))), {}), (Slot,))[0]
+
+
 class Cargo:
     """What travels beside a call's function and arguments. `leads` are for its `OpaqueRef`s.
 
     With a `seed_source`, the call's seed must come from that generator.
     """
+
+    leads: Leads = types.MappingProxyType({})
+    seed_source: torch.Generator | None = None
+    shipment = Shipment(b"")
 
     def __init__(
         self, called: object, packers: Sequence[Packer], kept: Leads, may_keep: bool = False
@@ -82,9 +111,11 @@ class Cargo:
         met = [code for packer in packers for code in packer.code]
         if isinstance(called, str):
             met.append(called := _imported(called))
+        generators = [generator for packer in packers for generator in packer.generators]
+        if not (met or kept or generators):
+            return
         reach = Reach(met, kept, may_keep, advancing=not recorded)
         self.leads = reach.leads(called) if reach.may_keep else kept
-        generators = [generator for packer in packers for generator in packer.generators]
         torchs = (generator for generator in generators if isinstance(generator, torch.Generator))
         self.seed_source = next(torchs, None) if recorded else None
         self.shipment = Shipment(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import io
 import itertools
+import pickle
 import sys
 import types
 import weakref
@@ -90,6 +92,23 @@ def _has_importable_globals(function: types.FunctionType) -> bool:
     return name != "__main__" and getattr(module, "__dict__", None) is function.__globals__
 
 
+class _Outliner(pickle.Pickler):
+    """Writes the data in a value, with only the identity of its functions and classes."""
+
+    def persistent_id(self, obj: object) -> int | None:
+        return id(obj) if issubclass(type(obj), CODE_TYPES) else None
+
+
+def _outline_of(value: object) -> bytes | None:
+    file = io.BytesIO()
+    try:
+        with local():
+            _Outliner(file, 5).dump(value)
+    except Exception:
+        return None
+    return file.getvalue()
+
+
 class Snapshot:
     """A plain value as it was pickled. `code` has the functions, classes and modules in it."""
 
@@ -99,6 +118,11 @@ class Snapshot:
         self.payload = self.unchanged = payload
         self.code = lifter.code
         self.is_constant = _is_constant(value)
+        self._outline = None if all(map(_goes_by_name, self.code)) else _outline_of(value)
+
+    def has_same_data(self, value: object) -> bool:
+        """A quick yes for a value with the script's classes in it, which are slow to pickle."""
+        return value is self.value and bool(self._outline) and self._outline == _outline_of(value)
 
     def advance(self, generators: list[AnyGenerator]) -> None:
         """The workers go on from the state that was pickled, so the controller must leave it."""
@@ -149,7 +173,13 @@ def _is_constant(value: object) -> bool:
         return all(type(part) in ATOMS or _is_constant(part) for part in value)
     if isinstance(value, types.FunctionType | type):
         return is_named(value)
+    if type(value) is numpy.ndarray:
+        return value.base is None and not (value.flags.writeable or value.dtype.hasobject)
     return type(value) in ATOMS or isinstance(value, types.ModuleType | enum.Enum)
+
+
+def _goes_by_name(code: object) -> bool:
+    return isinstance(code, types.ModuleType) or is_named(code)
 
 
 def is_named(code: Any) -> bool:

@@ -154,11 +154,11 @@ class Reach:
     def _follow_function(self, function: types.FunctionType) -> None:
         module = function.__globals__.get("__name__")
         users = is_users(module)
-        librarys = not users and module != "__main__" and module in sys.modules
-        if librarys and not (function.__closure__ or function.__dict__):
+        in_library = not users and _is_library(module)
+        if in_library and not (function.__closure__ or function.__dict__):
             return
         body, named = Body(function.__code__, function.__globals__), is_named(function)
-        if not librarys:
+        if not in_library:
             self._follow_body(body, copied=not named)
         if users:
             # Even if it has no name: a decorator's wrapper may be all that has one.
@@ -192,12 +192,11 @@ class Reach:
                 name = name.rpartition(".")[0]
 
     def _follow_class(self, kind: type) -> None:
-        named = is_named(kind)
-        if named and not is_users(kind.__module__):
+        if _is_library(kind.__module__):
             return
         self._code[id(kind)] = kind
         self._pending += [(base, None) for base in kind.__bases__]
-        if named:
+        if is_named(kind):
             self._bind_attributes(kind, Holder(kind.__module__, (*kind.__qualname__.split("."),)))
         else:
             self._pending += [(value, None) for value in vars(kind).values()]
@@ -256,12 +255,14 @@ class Reach:
         last = _variables.get(holder, _NONE).get(name)
         if (value is _ABSENT and last is None) or (holder, name) in self.bindings:
             return
-        if last and last.snapshot and last.snapshot.is_constant and last.snapshot.value is value:
-            snapshot: Snapshot | None = last.snapshot
-        elif _stays(holder, name, value):
-            snapshot = None
-        else:
-            snapshot = snapshot_of(value, last and last.snapshot, self._advancing)
+        snapshot = last.snapshot if last else None
+        if snapshot is None or not (
+            (snapshot.is_constant and snapshot.value is value)
+            # The variables of a copied function or class have bindings of their own.
+            or (holder.copied and snapshot.has_same_data(value))
+        ):
+            stays = _stays(holder, name, value)
+            snapshot = None if stays else snapshot_of(value, snapshot, self._advancing)
         if snapshot is not None:
             self._pending += [(code, None) for code in snapshot.code]
         elif value is not _ABSENT and not (_is_special(name) and not callable(value)):
@@ -307,6 +308,10 @@ def _stays(holder: Holder, name: str, value: Any) -> bool:
         )
     # What a decorator made of the module's function. It may have state, such as a cache.
     return callable(value) and "__wrapped__" in attributes_of(value)
+
+
+def _is_library(module: object) -> bool:
+    return module in sys.modules and module != "__main__" and not is_users(module)
 
 
 def _is_special(name: object) -> bool:

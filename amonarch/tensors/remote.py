@@ -36,7 +36,7 @@ from amonarch.tensors import scope, trees
 from amonarch.tensors.calls import HANDLE_TYPES, Invocation, pickled
 from amonarch.tensors.capture import open_capture, refuse_read
 from amonarch.tensors.issue import check_access, common_place
-from amonarch.tensors.packing import Cargo, Packer
+from amonarch.tensors.packing import Cargo, Packer, bare_skeleton
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, remember
 from amonarch.tensors.plain_values import ATOMS
 from amonarch.tensors.process_groups import ProcessGroup
@@ -192,13 +192,18 @@ class Remote(Generic[P, T, Called]):
     def _invocation(self, args: Any, kwargs: Any, on_all: bool = True) -> tuple[Invocation, bool]:
         """Pickled anew for each call, so that the function sees its globals as they are now."""
         named = self._bind(args, kwargs)
-        packers = [Packer(HANDLE_TYPES), Packer(HANDLE_TYPES)]
+        packers = [Packer(HANDLE_TYPES)]
         function, captured = pickled(f"the function {self.name}", self.fn, packers[0])
         if captures := bool(captured or packers[0].generators):
             function, args = pickle.dumps(operator.call), (self.fn, *args)
             del packers[0]
-        arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packers[-1])
-        names = self._names_of(handles, named, packers[-1].gradients)
+        if not kwargs and (arguments := bare_skeleton(args)):
+            handles, gradients = list(args), {}
+        else:
+            packers.append(packer := Packer(HANDLE_TYPES))
+            arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packer)
+            gradients = packer.gradients
+        names = self._names_of(handles, named, gradients)
         declared = [named.get(name) for name in self.mutates]
         mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
         written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
@@ -237,9 +242,8 @@ class Remote(Generic[P, T, Called]):
                     _check_local(leaf, label, among_tensors, written)
             if isinstance(value, torch.nn.Module):
                 labels = dict.fromkeys(map(id, value.parameters()), label) | labels
-        labels = {
-            at: f"the .grad of {labels[of]}" for at, of in gradients.items() if of in labels
-        } | labels
+        for grad, tensor in gradients.items():
+            labels.setdefault(grad, f"the .grad of {labels.get(tensor, 'a tensor')}")
         return [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
 
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
