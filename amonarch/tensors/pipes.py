@@ -24,10 +24,11 @@ from amonarch.protocol.commands import (
     Promise,
 )
 from amonarch.protocol.objects import fill
-from amonarch.tensors.calls import definition_of, pickled, unbundled
+from amonarch.tensors.calls import HANDLE_TYPES, definition_of, pickled, unbundled
 from amonarch.tensors.capture import Step, open_capture, refuse_read
 from amonarch.tensors.fetch import disagreement
 from amonarch.tensors.issue import check_access, common_place, submit
+from amonarch.tensors.packing import Cargo, Packer
 from amonarch.tensors.pipe_propagation import PipePropagator
 from amonarch.tensors.place import Handle, OpaqueHandle, Place, wrap
 from amonarch.tensors.remote import Remote, active_place
@@ -52,8 +53,9 @@ class Pipe:
         if open_capture() is not None:
             raise UsageError("a pipe starts processes, so create it outside the block")
         self._name = name = fn.name
-        function, captured = pickled(f"the function {name}", fn.fn)
-        arguments, handles = pickled(f"the arguments of {name}", (args, kwargs))
+        packers = [Packer(HANDLE_TYPES, for_call=False) for _ in range(2)]
+        function, captured = pickled(f"the function {name}", fn.fn, packers[0])
+        arguments, handles = pickled(f"the arguments of {name}", (args, kwargs), packers[1])
         if captured:
             raise UsageError(f"{name} holds remote tensors; pass them to it as arguments")
         self._place = place = active_place(name)
@@ -61,7 +63,8 @@ class Pipe:
         self._closed = False
         self._turns: Turns[Any] = Turns()
         self._propagator: PipePropagator | None = None
-        reads = [definition_of(place, name, function), *self._checked(handles)[1:]]
+        cargo = Cargo(fn.fn, packers, {})
+        reads = [definition_of(place, name, function, cargo), *self._checked(handles)[1:]]
         if callable(fn.propagate) or fn.propagate == "mocked":
             propagator: Any = fn.fn if fn.propagate == "mocked" else fn.propagate
             self._propagator = PipePropagator(place, propagator, arguments, handles)

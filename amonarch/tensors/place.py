@@ -17,6 +17,7 @@ from amonarch.protocol.commands import Define, Spec
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.opaque import OpaqueRef
+from amonarch.protocol.shipments import Shipment
 from amonarch.protocol.torch_private import (
     NoDispatchHooks,
     NoFunctionHooks,
@@ -49,6 +50,8 @@ class OpaqueHandle(OpaqueRef[Any]):
     def __init__(self, ref: Ref) -> None:
         self._ref = ref
         self._groups: tuple[OpaqueHandle, ...] = ()
+        #: The user's code that its object may run, by id.
+        self.leads: dict[int, object] = {}
 
     def __repr__(self) -> str:
         return f"OpaqueRef(on {self.mesh}, stream={self.stream.name!r})"
@@ -104,7 +107,7 @@ class Place:
         self.plans: dict[Any, Any] = {}
         self.shortcuts: dict[Any, Any] = {}
         self.groups: dict[Spec, Any] = {}
-        self.functions: dict[bytes, Ref] = {}
+        self.functions: dict[Shipment, Ref] = {}
         self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
         self._signatures = weakref.WeakValueDictionary()
 

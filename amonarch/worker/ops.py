@@ -21,6 +21,7 @@ from amonarch.protocol.commands import (
     flatten_returns,
     structure_of,
 )
+from amonarch.protocol.generators import reseed
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_names import load_op
 from amonarch.protocol.replies import Failure
@@ -131,7 +132,7 @@ class Op:
             return settings.under(self._settings, rng.seeded_kernel(value, device)(op))(
                 *args, **kwargs
             )
-        generator = rng.reseed(self._context.generator(device), value)
+        generator = reseed(self._context.generator(device), value)
         args, kwargs = rng.pass_generator(overload, args, kwargs, generator)
         return settings.under(self._settings, overload)(*args, **kwargs)
 

@@ -20,6 +20,7 @@ from amonarch.protocol import opaque
 from amonarch.protocol.commands import FunctionSpec
 from amonarch.protocol.data import Data
 from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed
+from amonarch.protocol.generators import reseed
 from amonarch.protocol.objects import fill, lift, pickle_error
 from amonarch.protocol.replies import Failure
 from amonarch.worker import spawning
@@ -28,7 +29,6 @@ from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.remains import OwnFrames
 from amonarch.worker.functions import Function
-from amonarch.worker.rng import reseed
 
 
 class Produce(NamedTuple):

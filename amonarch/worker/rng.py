@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import struct
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 
 from amonarch.protocol.commands import Seed
+from amonarch.protocol.generators import reseed
 from amonarch.protocol.torch_private import DispatchMode, OpOverload, schema_of
 
 # Some kernels, and all users' functions, draw from torch's global generators.
@@ -27,25 +26,6 @@ def seed_for(rank: int, seed: Seed) -> int:
         return value
     position = [v.layout.position(rank, v.dims) for v in variations if rank in v.layout.ranks]
     return int.from_bytes(hashlib.blake2b(repr((value, position)).encode(), digest_size=8).digest())
-
-
-# A CPU generator's state: its seed, a position that is used up, and a Mersenne twister's words.
-# Zeros follow, for "no normal sample is left over".
-_STATE_HEAD = struct.Struct("QiiQ")
-_WORDS = 624
-_STATE_BYTES = len(torch.Generator().get_state())
-
-
-def reseed(generator: torch.Generator, seed: int) -> torch.Generator:
-    """With all 64 bits. On the CPU, `manual_seed` keeps 32, which repeat within 100,000 seeds."""
-    if generator.device.type != "cpu":
-        return generator.manual_seed(seed)
-    state = bytearray(_STATE_BYTES)
-    _STATE_HEAD.pack_into(state, 0, seed, 1, 1, 0)
-    words = hashlib.shake_128(seed.to_bytes(8, "little")).digest(4 * _WORDS)
-    slots = numpy.frombuffer(state, numpy.uint64, _WORDS, _STATE_HEAD.size)
-    slots[:] = numpy.frombuffer(words, "<u4")
-    return generator.set_state(torch.frombuffer(state, dtype=torch.uint8))
 
 
 @functools.cache
