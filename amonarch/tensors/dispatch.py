@@ -105,14 +105,14 @@ def home_of(place: Place) -> Home:
 
 def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
     traits = traits_of(op)
+    if traits.positional and isinstance(args[0], Handle):
+        return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
         return _decompose(op, args, kwargs, home)
     if id(op) in SPECIAL and isinstance(args[0], Handle):
         result = SPECIAL[id(op)](*args, **kwargs)
         if result is not NotImplemented:
             return result
-    if traits.positional and isinstance(args[0], Handle):
-        return _select_or_slice(traits, *args)
     arguments = Arguments(traits, args, kwargs)
     handles = arguments.handles
     if not handles:
@@ -197,7 +197,8 @@ def _select_or_slice(
 ) -> Any:
     """The position is left out of the key, so that one plan serves a loop over rows."""
     signature = tensor._ref.signature
-    shape, stride = signature.meta[:2]
+    meta = signature.meta
+    shape, stride = meta.shape, meta.stride
     if not -len(shape) <= dim < len(shape):
         raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(shape)}")
     size = shape[dim]
@@ -211,7 +212,7 @@ def _select_or_slice(
         scalars, shift, length = [start, end], start * stride[dim], end - start
     key = (traits, signature, dim, length, step)
     if (plan := signature.place.plans.get(key)) is not None:
-        return plan.run([tensor], scalars, shift)
+        return plan.run((tensor,), scalars, shift, None, 4)
     args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)

@@ -21,6 +21,7 @@ from amonarch.tensors.dispatch import NOWHERE, home_of
 from amonarch.tensors.place import Handle, place_of
 from amonarch.tensors.shortcuts import may_have_shortcuts, try_shortcut
 from amonarch.tensors.stand_in.devices import MOVES
+from amonarch.tensors.views import overgrown, with_short_chains
 
 Route = Callable[[Any, Any, Any], Any]
 
@@ -42,7 +43,8 @@ def _find(values: Iterable[Any], kind: type) -> Any:
 
 def directly(function: Any, args: Any, kwargs: Any) -> Any:
     with NoSubclassHooks():
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+    return with_short_chains(result) if overgrown else result
 
 
 def at_home(function: Any, args: Any, kwargs: Any) -> Any:
@@ -53,7 +55,8 @@ def at_home(function: Any, args: Any, kwargs: Any) -> Any:
     with NoSubclassHooks():
         if handle is None:  # in a container that torch looks into and we do not
             return function(*args, **kwargs)
-        return home_of(place_of(handle)).call(function, args, kwargs)
+        result = home_of(place_of(handle)).call(function, args, kwargs)
+    return with_short_chains(result) if overgrown else result
 
 
 def _backward(function: Any, args: Any, kwargs: Any) -> Any:
@@ -63,9 +66,13 @@ def _backward(function: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _index(function: Any, args: Any, kwargs: Any) -> Any:
-    # A plain view makes no tensor of its own, so it needs no home.
-    plain = type(args[1]) in (int, slice)
-    return (directly if plain else at_home)(function, args, kwargs)
+    kind = type(args[1])
+    if kind is not int and kind is not slice:
+        return at_home(function, args, kwargs)
+    # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
+    with NoSubclassHooks():
+        result = function(*args)
+    return with_short_chains(result) if overgrown else result
 
 
 class _Routes(dict[Any, Route | None]):

@@ -35,6 +35,10 @@ class Handle(torch.Tensor):
 
     _ref: Ref
     _offset = 0
+    #: How many views lie between it and its base, at most.
+    _chain = 0
+    #: The id of its ref when it was last seen not to be an inference tensor.
+    _writable = -1
     #: If set, the mode that calls on such handles run under.
     _home_type: ClassVar[Any] = None
 
@@ -86,7 +90,7 @@ class Signature:
             self.device = meta.torch_device
             self.flagged = meta.conj or meta.neg
             self.arguments = (
-                *(place.handle_type, meta.shape, meta.stride, 0),
+                *(place.handle_type, meta.shape, meta.stride, None),  # as 0, and parsed faster
                 *(None, meta.dtype, torch.strided, *place.handle_type._device_arguments(meta)),
             )
 
@@ -158,12 +162,13 @@ def wrap(ref: Ref, offset: int = 0) -> Any:
     signature = ref.signature
     if signature.meta is None:
         return OpaqueHandle(ref)
-    arguments = signature.arguments
     if offset:
-        handle = make_wrapper(*arguments[:3], offset, *arguments[4:])
+        arguments = [*signature.arguments]
+        arguments[3] = offset
+        handle = make_wrapper(*arguments)
         handle._offset = ref.offset = offset
     else:
-        handle = make_wrapper(*arguments)
+        handle = make_wrapper(*signature.arguments)
     handle._ref = ref
     if signature.flagged:
         signature.meta.flag(handle)

@@ -12,8 +12,9 @@ from amonarch.controller.refs import Ref
 from amonarch.controller.sites import caller
 from amonarch.protocol.commands import OpSpec, Output, fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import OpCommand, pack_op
 from amonarch.protocol.settings import DEFAULT_DTYPE, current_settings
-from amonarch.protocol.torch_private import InferenceGuard, NoFunctionHooks, bump_versions
+from amonarch.protocol.torch_private import NoFunctionHooks, bump_versions
 from amonarch.tensors import scope
 from amonarch.tensors.arguments import Template
 from amonarch.tensors.capture import Step, open_capture
@@ -24,10 +25,13 @@ from amonarch.tensors.issue import check_access, common_place, forget_constant, 
 from amonarch.tensors.place import Handle, Place, wrap
 from amonarch.tensors.rng import draw_seed
 from amonarch.tensors.traits import Traits
+from amonarch.tensors.views import is_writable, wrap_view
+
+_current_scope = scope.current
 
 
 class Plan:
-    """Most ops return one new tensor (`only_result`) or one view (`only_view`)."""
+    """Most ops return one new tensor (`only_result`), one view, or what they write."""
 
     def __init__(
         self,
@@ -67,71 +71,83 @@ class Plan:
         )
         single = self.outputs[0] if self.structure is None and self.outputs else None
         self.only_result = single[0] if single and single[1] is None else None
-        plain = len(metas) == 1 and not self.random
-        self.only_view = single if single and single[1] == 0 and plain else None
+        self._only_view = single if single and single[1] is not None else None
+        self.only_writes_first = self.writes == (0,) and [*map(type, self.results)] == [Same]
         # Autograd bumps the versions of what an op returns, but not of lists that it writes.
         self.bumps = bool(self.writes) and not traits.aliases
         effect = self.outputs or self.writes or not traits.aliases
         self.definition = place.define(self.spec) if effect else None
 
     def run(
-        self, handles: list[Handle], scalars: list[Any], shift: int = 0, generator: Any = None
+        self,
+        handles: Sequence[Handle],
+        scalars: list[Any],
+        shift: int = 0,
+        generator: torch.Generator | None = None,
+        skip: int = 3,
     ) -> Any:
-        place, active = self.place, scope.current()
-        ordinary = active.capture is None and active.stream == place.stream_name
-        if ordinary and self.only_view is not None:
-            base = handles[0]
-            storage = base._ref.storage or base._ref.shared_storage()
-            if not storage.guarded:
-                signature, _, offset = self.only_view
-                ref = Ref(place.controller.new_id(), place.release, signature)
-                storage.admit(ref)
-                command = (self.definition.id, ref.id, base._ref.id, *scalars)  # type: ignore[union-attr]
-                view = wrap_view(ref, base, base._offset + offset + shift)
-                place.controller.issue(place.lane, command, caller(4))
-                return view
-        ids = []
+        """Issues the op. Every op's command is made here, whichever way its call came.
+
+        `shift` is added to a view's offset. `skip` is for `caller`: so many frames are ours.
+        """
+        place, active = self.place, _current_scope()
+        checked = active.capture is not None or active.stream != place.stream_name
+        inputs = []
         for handle in handles:
             ref = handle._ref
-            ids.append(ref.id)
+            inputs.append(ref.id)
             if ref.storage is not None and ref.storage.guarded:
-                ordinary = False
-        if not ordinary and handles:
-            common_place(handles, self.labels)
-            check_access(handles, self.labels, self.writes)
+                checked = True
+        if checked and handles:
+            with NoFunctionHooks():
+                common_place(handles, self.labels)
+                check_access(handles, self.labels, self.writes)
         if self.definition is None:
             return self._returned([], handles)
 
-        new_id, release = place.controller.new_id, place.release
-        refs = [Ref(new_id(), release, output[0]) for output in self.outputs]
+        controller = place.controller
+        made: Sequence[Ref]
+        results: Sequence[int]
         if self.only_result is not None:
-            returned = wrap(refs[0])
+            ref = Ref(controller.new_id(), place.release, self.only_result)
+            made, results, returned = (ref,), (ref.id,), wrap(ref)
+        elif self._only_view is not None:
+            signature, source, offset = self._only_view
+            ref = Ref(controller.new_id(), place.release, signature)
+            made, results, returned = (ref,), (ref.id,), _view(ref, handles[source], offset + shift)
+        elif self.only_writes_first:
+            made, results, returned = (), (), handles[0]
         else:
-            returned = self._returned(self._wrap_all(refs, handles, shift), handles)
-        command = (self.definition.id, *[ref.id for ref in refs], *ids, *scalars)
-        if self.random:
-            command += (draw_seed(generator),)
-        if ordinary:
-            place.controller.issue(place.lane, command, caller(3))
+            made = [Ref(controller.new_id(), place.release, output[0]) for output in self.outputs]
+            results = [ref.id for ref in made]
+            returned = self._returned(self._wrap_all(made, handles, shift), handles)
+        seed = draw_seed(generator) if self.random else None
+        command = pack_op(self.definition.id, results, inputs, scalars, seed)
+        if checked:
+            with NoFunctionHooks():
+                self._submit(command, handles, scalars, made)
         else:
-            self._submit(command, handles, scalars, refs)
+            controller.issue(place.lane, command, caller(skip))
         if self.bumps:
-            bump_versions([handles[position] for position in self.writes])
+            self._bump([handles[position] for position in self.writes])
         return returned
 
-    def _wrap_all(self, refs: list[Ref], handles: list[Handle], shift: int) -> list[Handle]:
-        made = []
-        for ref, (_, source, offset) in zip(refs, self.outputs, strict=True):
-            if source is None:
-                made.append(wrap(ref))
-                continue
-            base = handles[source]
-            base._ref.shared_storage().admit(ref)
-            forget_constant(ref)
-            made.append(wrap_view(ref, base, base._offset + offset + shift))
-        return made
+    def _bump(self, written: list[Handle]) -> None:
+        bump_versions(written)
+        if self.traits.name.startswith("_foreach") and not all(map(is_writable, written)):
+            # As in torch, the refusal comes after the write.
+            raise RuntimeError(
+                "Inplace update to inference tensor outside InferenceMode is not allowed. "
+                "You can make a clone to get a normal tensor before doing inplace update."
+            )
 
-    def _returned(self, made: list[Handle], handles: list[Handle]) -> Any:
+    def _wrap_all(self, refs: Sequence[Ref], handles: Sequence[Handle], shift: int) -> list[Handle]:
+        return [
+            wrap(ref) if source is None else _view(ref, handles[source], offset + shift)
+            for ref, (_, source, offset) in zip(refs, self.outputs, strict=True)
+        ]
+
+    def _returned(self, made: list[Handle], handles: Sequence[Handle]) -> Any:
         if self.structure is None and made:
             return made[0]
         new = iter(made)
@@ -146,7 +162,7 @@ class Plan:
         return _nest(self.structure, flat)
 
     def _submit(
-        self, command: tuple[Any, ...], handles: list[Handle], scalars: list[Any], made: list[Ref]
+        self, command: OpCommand, handles: Sequence[Handle], scalars: list[Any], made: Sequence[Ref]
     ) -> None:
         assert self.definition is not None
         reads = [handle._ref for handle in handles]
@@ -179,19 +195,12 @@ class Plan:
         return []
 
 
-def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
-    """A view is an inference tensor if its base is one, whatever the mode now."""
-    storage = base._ref.storage
-    inference = None if storage is None else storage.inference
-    if inference is None:
-        with NoFunctionHooks():
-            inference = base.is_inference()
-        if storage is not None:
-            storage.inference = inference
-    if inference == torch.is_inference_mode_enabled():
-        return wrap(ref, offset)  # type: ignore[no-any-return]
-    with InferenceGuard(inference):
-        return wrap(ref, offset)  # type: ignore[no-any-return]
+def _view(ref: Ref, base: Handle, offset: int) -> Handle:
+    storage = base._ref.storage or base._ref.shared_storage()
+    storage.admit(ref)
+    if storage.guarded:
+        forget_constant(ref)
+    return wrap_view(ref, base, base._offset + offset)
 
 
 def _nest(structure: Any, flat: Iterator[Any]) -> Any:

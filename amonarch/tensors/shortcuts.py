@@ -8,12 +8,11 @@ other modes have nothing to do.
 from __future__ import annotations
 
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from amonarch.controller.refs import Ref
-from amonarch.controller.sites import caller
 from amonarch.protocol.settings import current_settings
 from amonarch.protocol.torch_private import (
     NoSubclassHooks,
@@ -22,15 +21,13 @@ from amonarch.protocol.torch_private import (
     bump_versions,
     count_dispatch_modes,
     forward_ad_active,
-    make_wrapper,
     transforms_active,
 )
-from amonarch.tensors import scope
 from amonarch.tensors.dispatch import PLANS, home_of, thread
-from amonarch.tensors.inference import Same
 from amonarch.tensors.place import Handle, Place, remember
 from amonarch.tensors.plan import Plan
 from amonarch.tensors.traits import traits_of
+from amonarch.tensors.views import is_writable
 
 _PLAIN = frozenset({bool, str, type(None), torch.dtype})
 _is_grad_enabled = torch.is_grad_enabled
@@ -55,23 +52,35 @@ def may_have_shortcuts(function: Any) -> bool:
 
 def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
     """The call's result, or `None` if it must go the long way."""
-    key, handles, floats = [function, current_settings()], [], []
-    if kwargs:
-        key += kwargs
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        kind = type(value)
-        if kind is float:
-            key.append(float)
-            floats.append(value)
-        elif kind is int:
-            key.append(value)
-        elif isinstance(value, Handle):
-            key.append(value._ref.signature)
-            handles.append(value)
-        elif kind in _PLAIN:
-            key.append((value,))
-        else:
-            return None
+    key: tuple[object, ...]
+    floats: list[float] = []
+    if (
+        len(args) == 2
+        and not kwargs
+        and type(args[0]) is type(args[1])
+        and isinstance(args[0], Handle)
+    ):
+        handles = args  # the commonest call, without the loop
+        key = function, current_settings(), args[0]._ref.signature, args[1]._ref.signature
+    else:
+        parts, handles = [function, current_settings()], []
+        if kwargs:
+            parts += kwargs
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is float:
+                parts.append(float)
+                floats.append(value)
+            elif kind is int:
+                parts.append(value)
+            elif isinstance(value, Handle):
+                parts.append(value._ref.signature)
+                handles.append(value)
+            elif kind in _PLAIN:
+                parts.append((value,))
+            else:
+                return None
+        key = tuple(parts)
     if (
         not handles
         or (_is_grad_enabled() and any_requires_grad(*handles))
@@ -82,9 +91,9 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
     ):
         return None
     place: Place = handles[0]._ref.signature.place
-    shortcut = place.shortcuts.get(tuple(key))
+    shortcut = place.shortcuts.get(key)
     if shortcut is None:
-        return _learn(place, tuple(key), handles, floats, function, args, kwargs)
+        return _learn(place, key, handles, floats, function, args, kwargs)
     if not shortcut:
         return None
 
@@ -93,32 +102,19 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
         scalars = list(scalars)
         for position, value in zip(float_positions, floats, strict=True):
             scalars[position] = value
-    active = scope.current()
-    if active.capture is not None or active.stream != place.stream_name:
-        return None
-    command = [plan.definition.id]
-    signature = plan.only_result
-    if signature is not None:
-        command.append(place.controller.new_id())
-    for handle in handles:
-        ref = handle._ref
-        if ref.storage is not None and ref.storage.guarded:
-            return None
-        command.append(ref.id)
-    if signature is None:
-        result = handles[0]
-        bump_versions((result,))
-    else:
-        result = make_wrapper(*signature.arguments)
-        result._ref = Ref(command[1], place.release, signature)
-    place.controller.issue(place.lane, (*command, *scalars), caller(3))
+    if plan.only_result is not None:
+        return plan.run(handles, scalars, 0, None, 4)
+    if not is_writable(handles[0]):
+        return None  # for torch to refuse
+    result = plan.run(handles, scalars, 0, None, 4)
+    bump_versions((result,))  # which autograd does, the long way
     return result
 
 
 def _learn(
     place: Place,
     key: Any,
-    handles: list[Handle],
+    handles: Sequence[Handle],
     floats: list[float],
     function: Any,
     args: Any,
@@ -154,5 +150,5 @@ def _is_plain(plan: Plan, function: Any) -> bool:
     if plan.traits.name != _op_name(function) or plan.random:
         return False
     if plan.only_result is not None:
-        return not plan.writes and not plan.only_result.flagged
-    return plan.writes == (0,) and [type(result) for result in plan.results] == [Same]
+        return not plan.writes
+    return plan.only_writes_first

@@ -20,8 +20,8 @@ from amonarch.tensors.custom_ops import source_of
 from amonarch.tensors.fetch import agreed_value
 from amonarch.tensors.issue import check_access, common_place, forget_constant, submit
 from amonarch.tensors.place import Handle, Place, local, meta_of, place_of, rebind
-from amonarch.tensors.plan import wrap_view
 from amonarch.tensors.traits import Traits, traits_of
+from amonarch.tensors.views import wrap_view
 
 aten = torch.ops.aten
 

@@ -23,6 +23,7 @@ from amonarch.protocol.commands import (
 )
 from amonarch.protocol.generators import reseed
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import OpCommand, pack_op, unpack_op
 from amonarch.protocol.op_names import load_op
 from amonarch.protocol.replies import Failure
 from amonarch.protocol.settings import DEFAULT_DTYPE, NAMES
@@ -41,7 +42,7 @@ class Op:
     def __init__(self, context: Context, spec: OpSpec) -> None:
         self.spec = spec
         self.promised = [output for output in spec.outputs if output is not None]
-        self.run: Callable[[dict[int, Any], tuple[Any, ...]], None] = self._run_checked
+        self.run: Callable[[dict[int, Any], OpCommand], None] = self._run_checked
         self.calls = 0
         self._context = context
         self._op: OpOverload | None = None
@@ -50,16 +51,10 @@ class Op:
         self._needs_checks = spec.random
         self._kwargs, self._settings = spec.kwargs, spec.settings
 
-    def split(self, command: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-        """The refs of the results, the refs of the inputs, and the scalars with the seed."""
-        first_input = 1 + len(self.promised)
-        first_scalar = first_input + self.spec.inputs
-        return command[1:first_input], command[first_input:first_scalar], command[first_scalar:]
-
-    def run_guarded(self, env: dict[int, Any], command: tuple[Any, ...]) -> None:
+    def run_guarded(self, env: dict[int, Any], command: OpCommand) -> None:
         """The path for when some value on this worker has failed."""
         spec, poison = self.spec, self._context.poison
-        inputs = [env[ref] for ref in self.split(command)[1]]
+        inputs = [env[ref] for ref in unpack_op(command, spec).inputs]
         read = (
             tensor
             for position, tensor in enumerate(inputs)
@@ -78,27 +73,30 @@ class Op:
                 return
         self.fail(env, command, failure)
 
-    def fail(self, env: dict[int, Any], command: tuple[Any, ...], failure: Failure) -> None:
-        results, inputs, _ = self.split(command)
+    def fail(self, env: dict[int, Any], command: OpCommand, failure: Failure) -> None:
+        _, results, inputs, _, _ = unpack_op(command, self.spec)
         poison = self._context.poison
         for position in self.spec.writes:
             poison.mark(env[inputs[position]], failure)
         for ref, output in zip(results, self.promised, strict=True):
             env[ref] = poison.filler(output.meta, failure)
 
-    def _run_checked(self, env: dict[int, Any], command: tuple[Any, ...]) -> None:
-        results, inputs, scalars = self.split(command)
-        env.update(zip(results, self.call([env[ref] for ref in inputs], scalars), strict=True))
+    def _run_checked(self, env: dict[int, Any], command: OpCommand) -> None:
+        _, results, inputs, scalars, seed = unpack_op(command, self.spec)
+        made = self.call([env[ref] for ref in inputs], scalars, seed)
+        env.update(zip(results, made, strict=True))
         if self.calls >= _CHECKED_CALLS and self._kernel is not None:
             self.run = self._generate()
 
-    def call(self, inputs: Sequence[Any], scalars: Sequence[Any]) -> list[torch.Tensor]:
+    def call(
+        self, inputs: Sequence[Any], scalars: Sequence[Any], seed: Seed | None
+    ) -> list[torch.Tensor]:
         spec = self.spec
         if self._op is None:
             self._op = self._load()
         args, kwargs = fill_arguments((spec.args, self._kwargs), inputs, scalars)
-        if spec.random:
-            returned = self._call_seeded(self._op, args, kwargs, inputs, scalars[-1])
+        if seed is not None:
+            returned = self._call_seeded(self._op, args, kwargs, inputs, seed)
         else:
             returned = settings.under(self._settings, self._op)(*args, **kwargs)
         results = self._conform(flatten_returns(returned), inputs)
@@ -174,12 +172,17 @@ class Op:
         return relayout(tensor, meta)
 
     def source(
-        self, results: Sequence[str], inputs: Sequence[str], scalars: Sequence[str], name: Namer
+        self,
+        results: Sequence[str],
+        inputs: Sequence[str],
+        scalars: Sequence[str],
+        seed: str,
+        name: Namer,
     ) -> str:
         """One line of Python that runs the op. `name` gives the name of a constant."""
         spec = self.spec
         if self._kernel is None:
-            arguments = f"[{', '.join(inputs)}], [{', '.join(scalars)}]"
+            arguments = f"[{', '.join(inputs)}], [{', '.join(scalars)}], {seed}"
             return f"[{', '.join(results)}] = {name(self.call)}({arguments})"
 
         def text(value: Any) -> str:
@@ -206,7 +209,7 @@ class Op:
                     line += f"; {result} = {name(relayout)}({result}, {name(output.meta)})"
         return line
 
-    def _generate(self) -> Callable[[dict[int, Any], tuple[Any, ...]], None]:
+    def _generate(self) -> Callable[[dict[int, Any], OpCommand], None]:
         spec = self.spec
         constants: dict[str, Any] = {}
 
@@ -217,9 +220,10 @@ class Op:
         results = [f"r{i}" for i in range(len(self.promised))]
         inputs = [f"i{i}" for i in range(spec.inputs)]
         scalars = [f"s{i}" for i in range(spec.scalars)]
+        fields = pack_op("_", [f"{result}_ref" for result in results], inputs, scalars)
         lines = [
-            f"_, {', '.join([*(f'{r}_ref' for r in results), *inputs, *scalars])} = command",
-            self.source(results, [f"env[{i}]" for i in inputs], scalars, name),
+            f"[{', '.join(fields)}] = command",
+            self.source(results, [f"env[{i}]" for i in inputs], scalars, "None", name),
             *(f"env[{result}_ref] = {result}" for result in results),
         ]
         text = "def run(env, command):\n    " + "\n    ".join(lines)

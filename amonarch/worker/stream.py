@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from amonarch.protocol.commands import AnyCommand, Fetch
+from amonarch.protocol.op_commands import op_definition
 from amonarch.protocol.replies import Crashed
 from amonarch.worker.context import Context, Shared
 from amonarch.worker.debug import runner
@@ -49,7 +50,7 @@ class Stream:
         """The name of the op, function or command that the stream is in."""
         command = self._command
         if type(command) is tuple:
-            op = self._shared.env.get(command[0])
+            op = self._shared.env.get(op_definition(command))
             return op.spec.name if op else None
         return None if command is None else self.context.running or type(command).__name__
 
