@@ -22,11 +22,11 @@ side = amonarch.Stream("side")
 @pytest.fixture(autouse=True)
 def settings_put_back():
     before = {name: setting.read() for name, setting in PROCESS_WIDE.items()}
-    yield
-    torch.set_flush_denormal(False)
-    for name, value in before.items():
-        PROCESS_WIDE[name].write(value)
-    backends.cudnn.enabled = backends.cudnn.enabled  # `write` is for workers, and goes unseen
+    with backends.__allow_nonbracketed_mutation():  # which importing torch's op database forbids
+        yield
+        for name, value in before.items():
+            PROCESS_WIDE[name].write(value)
+        backends.cudnn.enabled = backends.cudnn.enabled  # `write` is for workers, and goes unseen
 
 
 @contextlib.contextmanager

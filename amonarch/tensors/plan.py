@@ -22,7 +22,7 @@ from amonarch.tensors.custom_ops import source_of
 from amonarch.tensors.fakes import undisturbed
 from amonarch.tensors.inference import Constant, Inferred, Same
 from amonarch.tensors.issue import check_access, common_place, forget_constant, submit
-from amonarch.tensors.place import Handle, Place, wrap
+from amonarch.tensors.place import Handle, Place, Signature, wrap
 from amonarch.tensors.rng import draw_seed
 from amonarch.tensors.traits import Traits
 from amonarch.tensors.views import is_writable, wrap_view
@@ -71,7 +71,9 @@ class Plan:
         )
         single = self.outputs[0] if self.structure is None and self.outputs else None
         self.only_result = single[0] if single and single[1] is None else None
-        self._only_view = single if single and single[1] is not None else None
+        self._only_view: tuple[Signature, int, int] | None = None
+        if single and single[1] is not None:
+            self._only_view = single[0], single[1], single[2]
         self.only_writes_first = self.writes == (0,) and [*map(type, self.results)] == [Same]
         # Autograd bumps the versions of what an op returns, but not of lists that it writes.
         self.bumps = bool(self.writes) and not traits.aliases
