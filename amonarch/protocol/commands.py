@@ -7,7 +7,7 @@ among all that the controller issued (deletes aside), so commands can be held ba
 The two most frequent commands are bare, to keep them cheap:
 
 - an `int` deletes that ref;
-- a `tuple` runs an op: `(its OpSpec's ref, *results, *tensor inputs, *scalars[, seed])`.
+- a `tuple` runs an op: see `op_commands.py`.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ import torch
 from torch import _C
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses import fake_tensor as fake_tensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -125,8 +126,23 @@ def tensors_sharing_storage(tensor: torch.Tensor) -> int:
     return int(_native._storage_Use_Count(storage._cdata)) - 1
 
 
+def base_of(view: torch.Tensor) -> torch.Tensor | None:
+    return view._base
+
+
+def copy_view_restrictions(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Autograd refuses writes to some views, such as those made in `no_grad` or by `unbind`."""
+    _native._autograd._set_creation_meta(target, _native._autograd._get_creation_meta(source))
+
+
+def no_view_tracking() -> Any:
+    """A context in which autograd records a view's gradient, but not that it is a view."""
+    keys = _native.DispatchKeySet(_native.DispatchKey.ADInplaceOrView)
+    return _native._ExcludeDispatchKeyGuard(keys)
+
+
 def forward_ad_active() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def gloo_backend(store: Any, rank: int, size: int, timeout: Any, host: str) -> Any:

@@ -224,7 +224,7 @@ class Tensor(WithOperators):
     map_ = map2_ = apply_  # type: ignore[assignment]
 
 
-_OURS = ("_ref", "_offset")
+_OURS = ("_ref", "_offset", "_chain", "_writable")
 
 allow_foreach(Tensor)
 host_reads.install()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from amonarch.protocol.commands import Reclaim
+from amonarch.protocol.op_commands import unpack_op
 from amonarch.protocol.torch_private import BelowAutograd, usual_dispatch_keys
 from amonarch.worker.context import Context
 from amonarch.worker.fusion import Run, fused_runs
@@ -111,11 +112,12 @@ class Generated:
         if step.op is None:
             command = f"{name(self._command)}({', '.join(['run_step', name(step), *reads])})"
             return f"[{', '.join(results)}] = {command}"
-        scalars = [
+        parts = unpack_op(step.command, step.op.spec)
+        *scalars, seed = (
             f"{name(bind)}({name(value)}, parameters)" if is_parameter(value) else name(value)
-            for value in step.op.split(step.command)[2]
-        ]
-        return step.op.source(results, reads, scalars, name)
+            for value in (*parts.scalars, parts.seed)
+        )
+        return step.op.source(results, reads, scalars, seed, name)
 
     def _fused(self, run: Run, variables: _Locals) -> str:
         reads = [variables.names[slot] for slot in run.reads]

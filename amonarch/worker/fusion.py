@@ -10,6 +10,7 @@ import torch
 
 from amonarch.protocol.commands import fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.protocol.op_names import find_op
 from amonarch.protocol.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
 from amonarch.protocol.torch_private import compile_graph, usual_dispatch_keys
@@ -109,7 +110,7 @@ class Run:
             taken.add(tensor.data_ptr())
         for step in self._views:
             assert step.op is not None
-            values[step.command[0]] = step.op
+            values[op_definition(step.command)] = step.op
             step.op.run(values, step.command)
         return [values[slot] for slot in self.results]
 
@@ -128,7 +129,7 @@ class Run:
         values = dict(zip(self.reads, inputs, strict=True))
         for step in self._steps:
             assert step.op is not None
-            spec, scalars = step.op.spec, step.op.split(step.command)[2]
+            spec, scalars = step.op.spec, unpack_op(step.command, step.op.spec).scalars
             reads = [values[slot] for slot in step.reads]
             args, kwargs = fill_arguments((spec.args, spec.kwargs), reads, scalars)
             returned = flatten_returns(find_op(spec.name)(*args, **kwargs))

@@ -136,7 +136,7 @@ def execute(context: Context, env: dict[int, Any], command: Any) -> None:
         results = HANDLERS[type(command)](context, command, *[env[ref] for ref in command.reads])
         env.update(zip(command.results, results, strict=True))
         return
-    op: Op = env[command[0]]
+    op: Op = env[command[0]]  # `op_definition`, without the cost of a call
     if context.poison.marks:
         op.run_guarded(env, command)
         return

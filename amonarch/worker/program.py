@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from amonarch.protocol.commands import Call, Line, Parameter, RecordingSpec
+from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.protocol.replies import Origin
 from amonarch.worker.ops import Op
 
@@ -87,18 +88,19 @@ class Program:
             if isinstance(command, Call):
                 self.fixed[command.reads[0]] = env[outside[command.reads[0]]]
             if type(command) is tuple:
-                op = self.fixed[command[0]] = env[outside[command[0]]]
+                definition = op_definition(command)
+                op = self.fixed[definition] = env[outside[definition]]
                 assert op is not None
-                results, reads, scalars = op.split(command)
+                _, results, reads, scalars, seed = unpack_op(command, op.spec)
             else:
                 results, reads = command.results, command.reads
-                scalars = [command.seed] if isinstance(command, Call) else []
+                scalars, seed = (), command.seed if isinstance(command, Call) else None
             for slot in reads:
                 if slot in self._positions:
                     self.arguments[slot] = self._positions[slot]
                 elif slot in outside and slot not in self.fixed:
                     self.captures[slot] = outside[slot]
-            varies = any(map(is_parameter, scalars))
+            varies = any(map(is_parameter, (*scalars, seed)))
             self.steps.append(Step(number, command, origin, op, reads, results, varies))
 
     @property

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from amonarch.protocol.commands import OpSpec, Replay, Route, fill_arguments
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.simulator.model.record import OpArguments, Record, Tables
 from amonarch.simulator.model.work import Free, OpWork, Work
 from amonarch.simulator.recording.counting import count, storage_bytes
@@ -98,23 +99,22 @@ class Machine:
 
     def run_op(self, lane: int, command: tuple[int, ...], origin: int) -> None:
         env, record = self.env, self.record
-        op = self.get(command[0], CountedOp)
-        work = self._first_call(op, command) if op.work is None else op.work
+        op = self.get(op_definition(command), CountedOp)
+        _, results, inputs, scalars, _ = unpack_op(command, op.spec)
+        work = self._first_call(op, inputs, scalars) if op.work is None else op.work
         task = -1
         if not (op.free and record.replayed) or (op.outputs and op.outputs[0][1] is None):
             task = record.add(work, lane, origin)
-        first_input = 1 + len(op.outputs)
-        for at, (meta, base, nbytes) in enumerate(op.outputs, 1):
+        for ref, (meta, base, nbytes) in zip(results, op.outputs, strict=True):
             if base is None:
                 storage = self.allocate(meta.device, nbytes, task)
             else:
-                storage = self.get(command[first_input + base], Value).storage
-            env[command[at]] = Value(meta, storage, lane)
+                storage = self.get(inputs[base], Value).storage
+            env[ref] = Value(meta, storage, lane)
 
-    def _first_call(self, op: CountedOp, command: tuple[int, ...]) -> int:
-        spec, given = op.spec, command[1 + len(op.outputs) :]
-        inputs = [self.get(ref, Value).meta for ref in given[: spec.inputs]]
-        args, kwargs = fill_arguments((spec.args, spec.kwargs), inputs, given[spec.inputs :])
+    def _first_call(self, op: CountedOp, inputs: Sequence[int], scalars: Sequence[object]) -> int:
+        spec, metas = op.spec, [self.get(ref, Value).meta for ref in inputs]
+        args, kwargs = fill_arguments((spec.args, spec.kwargs), metas, scalars)
         results = [output.meta if output else None for output in spec.outputs]
         work = self.count(spec.name, (args, kwargs), results)
         op.work, op.free = self.tables.works.number(work), isinstance(work, Free)

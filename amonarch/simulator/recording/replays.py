@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from amonarch.protocol.commands import Call, Extend, Line, RecordingSpec, Replay, Upload
+from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.work import Free
 from amonarch.simulator.recording.machine import Block, CountedOp, Issued, Machine, Value
@@ -33,7 +34,7 @@ def extend(machine: Machine, issued: Issued[Extend]) -> None:
     for line in issued.command.lines:
         command = line.command
         if type(command) in (tuple, Call):
-            slot = command[0] if type(command) is tuple else command.reads[0]
+            slot = op_definition(command) if type(command) is tuple else command.reads[0]
             part.definitions[slot] = machine.env[part.spec.outside[slot]]
 
 
@@ -147,6 +148,6 @@ def one_by_one(items: Iterable[T], command_of: Callable[[T], object]) -> Iterato
 
 def _slots_of(machine: Machine, command: object) -> Sequence[int]:
     if type(command) is tuple:
-        op = machine.get(command[0], CountedOp)
-        return command[1 : 1 + len(op.outputs) + op.spec.inputs]
+        parts = unpack_op(command, machine.get(op_definition(command), CountedOp).spec)
+        return (*parts.results, *parts.inputs)
     return (*getattr(command, "reads", ()), *getattr(command, "results", ()))

@@ -25,6 +25,7 @@ from amonarch.protocol.commands import (
     Upload,
 )
 from amonarch.protocol.objects import same
+from amonarch.protocol.op_commands import OpCommand, OpParts, op_definition, pack_op, unpack_op
 from amonarch.tensors.place import Signature, local
 from amonarch.tensors.recording.hyperparameters import Formula
 from amonarch.tensors.recording.recorder import Recorder
@@ -55,13 +56,12 @@ class Script:
     def slot(self, ref: int) -> int:
         return self._slots.setdefault(ref, len(self._slots))
 
-    def _spec_of(self, command: tuple[Any, ...]) -> OpSpec:
-        spec: OpSpec = self._kept[command[0]].signature
-        return spec
+    def _parts_of(self, command: OpCommand) -> OpParts:
+        return unpack_op(command, self._kept[op_definition(command)].signature)
 
     def _seed_of(self, command: Any) -> Any:
         if type(command) is tuple:
-            return command[-1] if self._spec_of(command).random else None
+            return self._parts_of(command).seed
         return command.seed if isinstance(command, Call) else None
 
     def _general_seed(self, seed: Any) -> Any:
@@ -78,11 +78,14 @@ class Script:
 
     def _general(self, command: Any) -> Any:
         if type(command) is tuple:
-            spec = self._spec_of(command)
-            refs = len(command) - spec.scalars - spec.random
-            scalars = map(self._general_scalar, command[refs : refs + spec.scalars])
-            seed = [self._general_seed(command[-1])] if spec.random else []
-            return (*map(self.slot, command[:refs]), *scalars, *seed)
+            definition, made, inputs, scalars, seed = self._parts_of(command)
+            return pack_op(
+                self.slot(definition),
+                [*map(self.slot, made)],
+                [*map(self.slot, inputs)],
+                [*map(self._general_scalar, scalars)],
+                seed and self._general_seed(seed),
+            )
         reads, results = (tuple(map(self.slot, refs)) for refs in (command.reads, command.results))
         command = command._replace(reads=reads, results=results)
         if isinstance(command, Attach):
@@ -134,9 +137,8 @@ def _name_of(entry: Entry, outside: Mapping[int, Ref]) -> str:
     command: Any = entry.command
     if type(command) is not tuple and not isinstance(command, Call):
         return type(command).__name__
-    return str(
-        outside[command.reads[0] if isinstance(command, Call) else command[0]].signature.name
-    )
+    slot = command.reads[0] if isinstance(command, Call) else op_definition(command)
+    return str(outside[slot].signature.name)
 
 
 def _equal(a: Entry, b: Entry, ours: Mapping[int, Ref], theirs: Mapping[int, Ref]) -> bool:
@@ -150,8 +152,11 @@ def _equal(a: Entry, b: Entry, ours: Mapping[int, Ref], theirs: Mapping[int, Ref
             return first._replace(data=None) == second._replace(data=None) and torch.equal(*data)
     if first != second and not same(first, second):
         return False
-    spec = ours[first[0]].signature if type(first) is tuple else None
-    reads = first.reads if spec is None else first[: len(first) - spec.scalars - spec.random]
+    if type(first) is tuple:
+        definition = op_definition(first)
+        reads = (definition, *unpack_op(first, ours[definition].signature).inputs)
+    else:
+        reads = first.reads
     return all(_same_ref(ours.get(slot), theirs.get(slot)) for slot in reads)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from amonarch.protocol.commands import Call, Reduce, Replay
 from amonarch.protocol.debugging import Slice
+from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context
 from amonarch.worker.handlers import execute
 from amonarch.worker.replay import replay
@@ -35,7 +36,7 @@ class CommandTimer:
 
 def _name(env: dict[int, Any], command: Any) -> str:
     if type(command) is tuple:
-        return str(env[command[0]].spec.name)
+        return str(env[op_definition(command)].spec.name)
     if type(command) is Call:
         return str(env[command.reads[0]].name)
     if type(command) is Replay:
