@@ -28,7 +28,7 @@ class Issued(Generic[C]):
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Buffer:
     """`allocation` is `None` in host memory. `released` is set once a second stream holds it."""
 
     nbytes: int
@@ -42,7 +42,7 @@ class Value:
 
     __slots__ = ("lane", "meta", "storage")
 
-    def __init__(self, meta: Meta, storage: Block, lane: int) -> None:
+    def __init__(self, meta: Meta, storage: Buffer, lane: int) -> None:
         self.meta = meta
         self.storage = storage
         self.lane = lane
@@ -90,9 +90,9 @@ class Machine:
     def task(self, issued: Issued[object], work: Work, after: int | None = None) -> int:
         return self.record.add(self.tables.works.number(work), issued.lane, issued.origin, after)
 
-    def allocate(self, device: str, nbytes: int, task: int) -> Block:
+    def allocate(self, device: str, nbytes: int, task: int) -> Buffer:
         on_device = nbytes and device == self.device
-        return Block(nbytes, self.record.allocate(nbytes, task) if on_device else None)
+        return Buffer(nbytes, self.record.allocate(nbytes, task) if on_device else None)
 
     def new_value(self, meta: Meta, lane: int, task: int) -> Value:
         return Value(meta, self.allocate(meta.device, storage_bytes(meta), task), lane)

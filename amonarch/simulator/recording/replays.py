@@ -11,7 +11,7 @@ from amonarch.protocol.commands import Call, Extend, Line, RecordingSpec, Replay
 from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.work import Free
-from amonarch.simulator.recording.machine import Block, CountedOp, Issued, Machine, Value
+from amonarch.simulator.recording.machine import Buffer, CountedOp, Issued, Machine, Value
 
 T = TypeVar("T")
 Execute = Callable[[Machine, Issued[object]], None]
@@ -85,7 +85,7 @@ class _Stencil:
         self._record = Record(replayed=True)
         machine = Machine(outer.tables, self._record, outer.device)
         self._env = env = machine.env
-        self._stand_ins: dict[Block, int] = {}
+        self._stand_ins: dict[Buffer, int] = {}
         for part in parts:
             env.update(part.definitions)
         steps = list(_steps(outer.tables, parts))
@@ -95,7 +95,7 @@ class _Stencil:
         for slot in (outside & last.keys()) - env.keys():
             env[slot] = value = outer.env[given(slot)]
             if isinstance(value, Value):
-                self._stand_ins[block := Block(value.storage.nbytes, None)] = slot
+                self._stand_ins[block := Buffer(value.storage.nbytes, None)] = slot
                 env[slot] = Value(value.meta, block, value.lane)
         kept = outside.union(*(part.spec.results for part in parts))
         for at, step in enumerate(steps):
@@ -107,7 +107,7 @@ class _Stencil:
     def stamp(self, machine: Machine, results: dict[int, int], given: Callable[[int], int]) -> None:
         first = machine.record.allocation_count
         machine.record.append(self._record)
-        made: dict[Block, Block] = {}
+        made: dict[Buffer, Buffer] = {}
         for ref, slot in results.items():
             value = self._env.get(slot)
             if not isinstance(value, Value):
@@ -118,7 +118,7 @@ class _Stencil:
                 storage = machine.get(given(self._stand_ins[inner]), Value).storage
             else:
                 allocation = None if inner.allocation is None else first + inner.allocation
-                storage = made.setdefault(inner, Block(inner.nbytes, allocation))
+                storage = made.setdefault(inner, Buffer(inner.nbytes, allocation))
             machine.env[ref] = Value(value.meta, storage, value.lane)
 
 
