@@ -148,21 +148,26 @@ class Channel(io.TextIOBase):
     @contextlib.contextmanager
     def as_standard_streams(self) -> Iterator[None]:
         """For this thread alone: other streams keep printing to the worker's output."""
-        with _installing:
-            _diverting.add(self)
-            for name in _STANDARD:
-                if not isinstance(getattr(sys, name), _PerThread):
-                    setattr(sys, name, _PerThread(getattr(sys, name)))
-        _diverted.channel = self
         try:
+            _divert(self, True)
             yield
         finally:
-            _diverted.channel = None
-            with _installing:
-                _diverting.discard(self)
-                for name in () if _diverting else _STANDARD:
-                    if isinstance(stream := getattr(sys, name), _PerThread):
-                        setattr(sys, name, stream._usual)
+            _divert(self, False)
+
+
+def _divert(channel: Channel, on: bool) -> None:
+    _diverted.channel = channel if on else None
+    try:
+        _installing.acquire()  # not `with`, which an interrupt can leave locked in Python 3.14
+        (_diverting.add if on else _diverting.discard)(channel)
+        for name in _STANDARD:
+            stream = getattr(sys, name)
+            if _diverting and not isinstance(stream, _PerThread):
+                setattr(sys, name, _PerThread(stream))
+            elif not _diverting and isinstance(stream, _PerThread):
+                setattr(sys, name, stream._usual)
+    finally:
+        _installing.release()
 
 
 class _Diverted(threading.local):

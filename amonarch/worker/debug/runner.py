@@ -57,8 +57,12 @@ class Runner:
             finally:
                 # Python delivers an interrupt only at a call or a loop, and there is none before
                 # the lock is held. None is sent afterwards, and one on its way lands in this call.
-                with self._lock:
+                # Not `with`: Python 3.14 can raise between taking a lock and guarding its block.
+                try:
+                    self._lock.acquire()
+                finally:
                     self.entry = None
+                    self._lock.release()
                 _take_interrupt()
         finally:
             if self._pdb is not None:
