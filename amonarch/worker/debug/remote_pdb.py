@@ -60,7 +60,7 @@ class RemotePdb(pdb.Pdb):
         self.enterframe = self.cmdframe = None
         self.frame_trace_lines_opcodes: dict[FrameType, tuple[bool, bool]] = {}
         self.rcLines, self.cmdqueue = [], []
-        if sys.version_info < (3, 13):
+        if sys.version_info < (3, 14):
             self.curframe_locals = {}
 
     def post_mortem(self, error: BaseException, trace: TracebackType) -> None:
