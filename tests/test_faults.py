@@ -150,7 +150,11 @@ EVERY_SCENE = """
 def test_nothing_outlives_its_controller(tmp_path, how):
     source = EVERY_SCENE.format(tests=str(Path(__file__).parent))
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        options = {"env": {"TMPDIR": scratch}, "start_new_session": True, "cwd": tmp_path}
+        options = {
+            "env": {"TMPDIR": scratch, "AMONARCH_RUNTIME_DIR": f"{scratch}/run"},
+            "start_new_session": True,
+            "cwd": tmp_path,
+        }
         with start_script(tmp_path, source, **options) as controller:
             try:
                 assert controller.stdout.readline() == "ready\n", controller.stderr.read()
@@ -163,6 +167,7 @@ def test_nothing_outlives_its_controller(tmp_path, how):
                 controller.kill()
         eventually(lambda: all(is_gone(process.pid) for process in family))
         assert not [name for name in os.listdir(scratch) if name.startswith("amonarch")]
+        assert os.listdir(f"{scratch}/run") == []
     assert not [path for path in mapped if path.startswith("/dev/shm") and os.path.exists(path)]
     assert stderr.count("Traceback") == (how == signal.SIGINT)
 

@@ -230,6 +230,18 @@ def test_lost_tensors_are_freed_like_any_other(trio):
     assert count() == before
 
 
+def test_handles_that_the_collector_has_frozen_are_restored_and_stay_frozen(trio):
+    x = distribute(torch.ones(2), trio)
+    gc.freeze()
+    try:
+        replace(trio, 1)
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
+    assert_lost(x)
+    assert_same(fetch_all(x.fill_(2)).result(), [torch.full([2], 2.0)] * 3)
+
+
 def test_a_survivor_keeps_no_thread_for_sending_to_a_lost_worker(trio):
     sender, receiver = trio.slice(n=0), trio.slice(n=1)
 

@@ -5,6 +5,7 @@ import gc
 import os
 import resource
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -14,8 +15,18 @@ import torch
 from support import Gate, assert_same, call_on_all, eventually, pids_of
 
 import amonarch
-from amonarch import RemoteException, WorkerLost, distribute, fetch_all, fetch_shard, inspect, ready
+from amonarch import (
+    RemoteException,
+    Stream,
+    WorkerLost,
+    distribute,
+    fetch_all,
+    fetch_shard,
+    inspect,
+    ready,
+)
 from amonarch.controller import shell
+from amonarch.controller.controller import KEPT_STREAMS
 from amonarch.transport.link import Link, LinkError
 
 # Above what malloc serves from memory that it has already reserved.
@@ -194,3 +205,61 @@ def test_output_waits_in_bounded_space_while_the_controller_does_not_read(duo, t
     seen = []
     eventually(lambda: seen.append(capsys.readouterr().out) or "] last\n" in "".join(seen))
     assert "] first\n" in "".join(seen) and "left out" in "".join(seen)
+
+
+def test_streams_that_get_no_thread_still_give_their_values(duo):
+    def refuse_threads(refusing):
+        threading.stack_size(1 << 46 if refusing else 0)
+
+    first, second, x = Stream("threadless"), Stream("also threadless"), duo.rank("n") + 1
+    call_on_all(duo, refuse_threads, True)
+    try:
+        lent, borrow = first.borrow(x)
+        with borrow, first.activate():
+            moved = (lent * 2).to_mesh(duo, second)
+        with second.activate():
+            names = call_on_all(duo, lambda: threading.current_thread().name)
+            assert fetch_all(moved + 1).result(60) == [3, 5]
+        assert len(duo.status().result(60)) == 2 and names == ["amonarch-spare"] * 2
+    finally:
+        call_on_all(duo, refuse_threads, False)
+    with second.activate():
+        assert call_on_all(duo, lambda: threading.current_thread().name)[0].endswith(second.name)
+
+
+def test_dropped_streams_give_up_their_threads_and_their_tensors_still_work(duo):
+    def counts():
+        gc.collect()
+        threads = psutil.Process(pids_of(duo)[0]).num_threads()
+        return threads, len(duo._world.controller.lanes())
+
+    before, held, kept = counts(), Stream("held"), {}
+    for name in ["held", *map(str, range(100))]:
+        with Stream(name).activate():
+            kept[name] = duo.rank("n") + len(kept)
+    ready(kept).result(60)
+    eventually(lambda: counts()[0] <= before[0] + KEPT_STREAMS + 1)
+    streams = duo.status().result()[0].first_uncompleted_ident
+    assert held.name in streams and "0" not in streams
+    with kept["0"].stream.activate():
+        assert fetch_all(kept["0"] * 2).result(60) == [2, 4]
+        with pytest.raises(RemoteException, match="test_shortage"):
+            inspect(kept["0"] // 0)
+    tensors = duo.status().result()[0].tensors
+    kept.clear()
+    eventually(lambda: counts()[1] <= before[1] + KEPT_STREAMS + 1)
+    assert duo.status().result()[0].tensors <= tensors - 101
+
+
+def test_a_closed_mesh_holds_no_shared_memory_and_no_descriptor():
+    def held():
+        process = psutil.Process()
+        return process.num_fds(), sum("amonarch" in m.path for m in process.memory_maps(False))
+
+    before = held()
+    with amonarch.local_mesh(n=1, device="cpu") as mesh:
+        kept = distribute(torch.ones(1 << 20), mesh) + 1
+        assert inspect(kept).sum() == 2 << 20
+    eventually(lambda: held() <= before, 10)
+    with pytest.raises(amonarch.MeshClosed):
+        kept + 1

@@ -60,10 +60,10 @@ def test_a_lost_worker_settles_only_what_still_waits_for_it():
 def test_the_window_and_the_history_are_per_rank_and_stream():
     ledger, outbox = Ledger(2, {}), Outbox()
     lane, first_rank = outbox.lane_for(BOTH, "main"), outbox.lane_for(range(1), "main")
-    ledger.sent(Run(lane, 0, 10 * WINDOW_BYTES, [], [SITE]))
+    ledger.sent([Run(lane, 0, 10 * WINDOW_BYTES, [], [SITE])])
     assert not ledger.window_is_full(lane)
-    ledger.sent(Run(lane, 1, 0, [], [SITE] * (WINDOW_COMMANDS + 1)))
-    ledger.sent(Run(lane, WINDOW_COMMANDS + 2, 0, [], [SITE]))
+    ledger.sent([Run(lane, 1, 0, [], [SITE] * (WINDOW_COMMANDS + 1))])
+    ledger.sent([Run(lane, WINDOW_COMMANDS + 2, 0, [], [SITE])])
     assert ledger.window_is_full(lane) and not ledger.window_is_full(outbox.lane_for(BOTH, "side"))
     ledger.progressed(0, {"main": WINDOW_COMMANDS + 2})
     assert ledger.window_is_full(lane) and not ledger.window_is_full(first_rank)
@@ -123,3 +123,28 @@ def test_a_ref_is_lost_with_the_first_worker_that_had_it_even_if_that_never_star
     assert [members.loss_of(ref, BOTH) for ref in (9, 10, 20)] == [died, never_came, None]
     assert members.loss_of(9, [0]) is None and died < never_came
     assert (members.epoch, members.next_epoch(), members.epoch) == (0, 1, 1)
+
+
+def test_a_stream_retires_when_every_rank_is_past_its_work_and_what_receives_from_it():
+    ledger, outbox = Ledger(2, {}), Outbox()
+    main, side = outbox.lane_for(BOTH, "main"), outbox.lane_for(BOTH, "side")
+    ledger.sent([Run(side, 0, 0, [], [SITE]), Run(main, 1, 0, [], [SITE])])
+    ledger.sent([Run(main, 2, 0, [], [SITE])])
+    ledger.progressed(0, {"side": 1, "main": 2})
+    assert ledger.retire(["side"]) == []
+    ledger.progressed(1, {"side": 1})
+    assert ledger.retire(["side"]) == []
+    ledger.progressed(1, {"side": 1, "main": 2})
+    assert ledger.retire(["side", "main"]) == ["side"] and list(ledger.streams) == ["main"]
+
+
+def test_a_lane_is_forgotten_only_after_its_last_delete():
+    outbox = Outbox()
+    held, release = outbox.lane_for(BOTH, "held"), outbox.lane_for(BOTH, "side").pending.append
+    outbox.prune()
+    release(7)
+    del release
+    outbox.prune()
+    assert [run.commands for run in outbox.take(steady=False)] == [[7]]
+    outbox.prune()
+    assert outbox.lanes() == [held]

@@ -32,6 +32,7 @@ from amonarch.protocol.commands import (
     PeerLost,
     Replaced,
     Restore,
+    Retire,
 )
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.geometry import Layout, coords_text
@@ -46,6 +47,9 @@ from amonarch.protocol.replies import (
 )
 
 T = TypeVar("T")
+
+#: Of the streams that the program has let go of, the latest stay ready: it may name them again.
+KEPT_STREAMS = 16
 
 _FORKED = "this process was forked from the mesh's owner; use the mesh in the parent"
 
@@ -67,6 +71,14 @@ class Network(Protocol):
     def stop(self, *, drain: bool) -> Future[None]: ...
 
 
+class StreamUsers(Protocol):
+    """The layer that issues to streams. It is called on any thread, with the lock held."""
+
+    def holds(self, stream: str) -> bool: ...
+
+    def retired(self, stream: str) -> None: ...
+
+
 class Controller:
     #: Whether its commands are only timed, so that no value is ever computed.
     simulated = False
@@ -78,6 +90,7 @@ class Controller:
         self.closed: str | None = None
         self.observer = Observer()
         self.tracer: Tracer | None = None
+        self.stream_users: StreamUsers | None = None
         #: Work that even an exception must not cut short. Given how many seconds it may stall, each
         #: gives a future that settles, without an error, when it is done or given up.
         self.obligations: set[Callable[[float], Future[None]]] = set()
@@ -267,8 +280,7 @@ class Controller:
             if runs and self.closed is None:
                 tracer = self.tracer
                 began = time.time_ns() if tracer else 0
-                for run in runs:
-                    self._ledger.sent(run)
+                self._ledger.sent(runs)
                 self._crowded.update(filter(self._ledger.window_is_full, {r.lane for r in runs}))
                 for ranks, batch in batches(runs, self.membership.epoch):
                     self.network.send(ranks, batch)
@@ -286,6 +298,19 @@ class Controller:
             finally:
                 self._held_back -= 1
         self._crowded.discard(lane)
+
+    def retire_streams(self) -> None:
+        """Frees what finished streams hold. Nothing but speed changes if one is used again."""
+        users = self.stream_users
+        if users is None or len(self._outbox.lanes()) <= KEPT_STREAMS:
+            return
+        with self._lock:
+            dropped = [stream for stream in self._ledger.streams if not users.holds(stream)]
+            for stream in self._ledger.retire(dropped[:-KEPT_STREAMS]):
+                self.network.send(self.layout.ranks, Retire(stream))
+                users.retired(stream)
+            self._crowded = set(filter(self._ledger.window_is_full, self._crowded))
+            self._outbox.prune()
 
     def received(
         self,

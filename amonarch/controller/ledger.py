@@ -20,6 +20,8 @@ class _Span(NamedTuple):
     first: int
     nbytes: int
     sites: list[Site]
+    #: The streams that were sent work along with this. A send and its receive always are.
+    company: set[str]
 
 
 class _Backlog:
@@ -79,17 +81,37 @@ class Ledger:
         self.lost = lost
         self._backlogs: list[dict[str, _Backlog]] = [{} for _ in range(size)]
         self._questions: dict[int, Question] = {}
+        #: Those that have had work and are not retired, with the latest last.
+        self.streams: dict[str, None] = {}
 
-    def sent(self, run: Run) -> None:
-        if not run.sites:
-            return
-        span, stream = _Span(run.first, run.nbytes, run.sites), run.lane.stream
-        for rank in run.lane.ranks:
-            if rank not in self.lost:
-                backlogs = self._backlogs[rank]
-                if stream not in backlogs:
-                    backlogs[stream] = _Backlog()
-                backlogs[stream].add(span)
+    def sent(self, runs: Iterable[Run]) -> None:
+        company: set[str] = set()
+        for run in runs:
+            if not run.sites:
+                continue
+            span, stream = _Span(run.first, run.nbytes, run.sites, company), run.lane.stream
+            company.add(stream)
+            self.streams[stream] = self.streams.pop(stream, None)
+            for rank in run.lane.ranks:
+                if rank not in self.lost:
+                    backlogs = self._backlogs[rank]
+                    if stream not in backlogs:
+                        backlogs[stream] = _Backlog()
+                    backlogs[stream].add(span)
+
+    def retire(self, streams: Sequence[str]) -> list[str]:
+        """Forgets those that no rank has work on, nor work that could be receiving from them."""
+        if not streams:
+            return []
+        logs = (log for backlogs in self._backlogs for log in backlogs.values())
+        companies = {id(span.company): span.company for log in logs for span in log.spans}
+        busy = set().union(*companies.values())
+        finished = [stream for stream in streams if stream not in busy]
+        for stream in finished:
+            del self.streams[stream]
+            for backlogs in self._backlogs:
+                backlogs.pop(stream, None)
+        return finished
 
     def progressed(self, rank: int, first_uncompleted_ident: Mapping[str, int]) -> None:
         for stream, backlog in self._backlogs[rank].items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +25,17 @@ class Lane:
         self.ranks = ranks
         self.stream = stream
         self.pending: deque[Any] = deque()
+
+
+_LaneKey = tuple[Sequence[int], str]
+
+
+def _references(lanes: dict[_LaneKey, Lane], key: _LaneKey) -> int:
+    # Not a weak reference, which would lose the deletes that its last holder leaves as it dies.
+    return sys.getrefcount(lanes[key]) + sys.getrefcount(lanes[key].pending)
+
+
+_UNUSED = _references({((), ""): Lane((), "")}, ((), ""))
 
 
 class Entry(NamedTuple):
@@ -59,13 +71,19 @@ class Outbox:
         self._batch_size = SMALLEST_BATCH
         self._nbytes = 0
         self._runs: list[Run] = []
-        self._lanes: dict[tuple[Sequence[int], str], Lane] = {}
+        self._lanes: dict[_LaneKey, Lane] = {}
 
     def lane_for(self, ranks: Sequence[int], stream: str) -> Lane:
         return self._lanes.setdefault((ranks, stream), Lane(ranks, stream))
 
     def lanes(self) -> list[Lane]:
         return list(self._lanes.values())
+
+    def prune(self) -> None:
+        """Forgets the lanes that nobody else holds, not even to send a delete to."""
+        for key in list(self._lanes):
+            if _references(self._lanes, key) == _UNUSED and not self._lanes[key].pending:
+                del self._lanes[key]
 
     def turn_to(self, lane: Lane) -> None:
         self.seal()

@@ -27,13 +27,14 @@ from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.commands import Exit, Message
 from amonarch.protocol.data import Unreceived, landing_zone
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed
+from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Progress
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import Link, LinkError
 
 _SHORTEST_TICK = 0.001
 _LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
+_RETIRING_PERIOD = 0.02
 _EXIT_CODE_PATIENCE = 0.3
 _QUIET_EXIT = 1.0
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
@@ -83,7 +84,7 @@ class Shell:
         self._start_error: AmonarchError | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._tick_length = _SHORTEST_TICK
-        self._last_work = 0.0
+        self._last_work = self._last_retiring = 0.0
         self._idle = False
         self._thread = threading.Thread(target=self._run, name="amonarch-controller", daemon=True)
 
@@ -283,6 +284,13 @@ class Shell:
                 if isinstance(reply, Printed):
                     peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
                 self.controller.received(peer.rank, reply)
+                if isinstance(reply, Progress):
+                    self._retire_streams()
+
+    def _retire_streams(self) -> None:
+        if (now := time.monotonic()) - self._last_retiring > _RETIRING_PERIOD:
+            self._last_retiring = now
+            self.controller.retire_streams()
 
     def _link_down(self, peer: _Peer) -> None:
         assert self._loop is not None

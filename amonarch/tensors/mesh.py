@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -31,7 +32,7 @@ from amonarch.tensors.place import Place, wrap
 from amonarch.tensors.process_groups import ProcessGroup
 from amonarch.tensors.restarting import inventories
 from amonarch.tensors.stand_in.support import handle_type_for
-from amonarch.tensors.stream import Stream
+from amonarch.tensors.stream import Stream, is_held
 from amonarch.tensors.tensor import Tensor
 
 
@@ -46,6 +47,20 @@ class World:
         self.device = torch.device(device)
         self.desk = Desk(controller)
         self._meshes: dict[Layout, DeviceMesh] = {}
+        controller.stream_users = self
+
+    def holds(self, stream: str) -> bool:
+        return is_held(stream)
+
+    def retired(self, stream: str) -> None:
+        for mesh in list(self._meshes.values()):
+            if (place := mesh._places.pop(stream, None)) is not None:
+                place.forget_plans()
+
+    def closed(self) -> None:
+        """A handle that lives on keeps its own place, and little else."""
+        for stream in {name for mesh in list(self._meshes.values()) for name in list(mesh._places)}:
+            self.retired(stream)
 
     def mesh(self, layout: Layout) -> DeviceMesh:
         return self._meshes.setdefault(layout, DeviceMesh(self, layout))
@@ -79,12 +94,16 @@ class DeviceMesh:
         self._world = world
         self._layout = layout
         self._places: dict[str, Place] = {}
+        #: With those of retired streams, for as long as handles need them.
+        self._live_places: weakref.WeakValueDictionary[str, Place] = weakref.WeakValueDictionary()
 
     def _place(self, stream: str) -> Place:
-        if stream not in self._places:
-            place = Place(self._world.controller, self, Stream(stream), self._world.handle_type)
-            self._places.setdefault(stream, place)
-        return self._places[stream]
+        if (place := self._places.get(stream)) is None:
+            world = self._world
+            place = self._live_places.get(stream)
+            place = place or Place(world.controller, self, Stream(stream), world.handle_type)
+            place = self._live_places[stream] = self._places.setdefault(stream, place)
+        return place
 
     def __repr__(self) -> str:
         ranks, everyone = self._layout.ranks, self._world.controller.layout.ranks
@@ -227,6 +246,7 @@ class DeviceMesh:
 
     def _stop(self, drain: bool) -> Future[None]:
         stopped = self._world.controller.network.stop(drain=drain)
+        self._world.closed()
         default = scope.default.mesh
         if default is not None and default._world is self._world:
             scope.default.mesh = None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,31 +15,46 @@ import torch
 
 from amonarch.protocol.commands import (
     AbortGroup,
+    AnyCommand,
     AskStatus,
     Batch,
     Exit,
     Message,
     PeerLost,
     Replaced,
+    Replay,
     Restore,
+    Retire,
 )
-from amonarch.protocol.replies import Answer, Drained, Posted, Progress
+from amonarch.protocol.replies import Answer, Crashed, Drained, Posted, Progress
 from amonarch.worker import pipes
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
 from amonarch.worker.restoring import restore
 from amonarch.worker.stream import Stream
+from amonarch.worker.threads import Job, Spare
 
 # A fraction of the controller's window: often enough to keep it open, and rare enough to be free.
 _REPORT_COMMANDS = 1 << 13
 _REPORT_BYTES = 16 << 20
 _STATUS_PATIENCE = 0.05
+# The controller retires streams when it hears of progress, so it must hear soon if many are made.
+_REPORT_STREAMS = 8
+_DEVICE_FAULT = (
+    "cannot use its GPU any more ({}). The usual cause is an index out of range; to get an error "
+    "with its line, run the program on a mesh with device='cpu'. It ran"
+)
+_NO_THREADS = "could not start threads for two streams that a compiled function runs together,"
 
 
 class Worker:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._streams: dict[str, Stream] = {}
+        #: Those whose definitions are still in use. They go on where they stopped.
+        self._retired: weakref.WeakValueDictionary[str, Stream] = weakref.WeakValueDictionary()
+        self._spare = Spare(self._guard)
+        self._unreported_streams = 0
         self.inspector = Inspector(shared, self._streams, self._after_streams)
         self._unreported_commands = 0
         self._unreported_bytes = 0
@@ -49,9 +66,7 @@ class Worker:
             case Batch():
                 if shared.device.asynchronous:
                     shared.turnstile.admit(message, shared.rank, shared.device.type)
-                execute = self.inspector.execute
-                for name, first, nbytes, commands in message.runs:
-                    self._stream(name).enqueue(execute, message.epoch, first, nbytes, commands)
+                self._take_batch(message)
             case AskStatus():
                 self._after_streams(
                     lambda: shared.reply(Answer(message.ident, self._status())), _STATUS_PATIENCE
@@ -66,22 +81,51 @@ class Worker:
                 shared.groups.replaced(message)
             case Restore():
                 restore(shared, message)
+            case Retire():
+                self._retire(message.stream)
             case Exit():
                 self._after_streams(self._drained, None)
             case _:
                 self.inspector.handle(message)
 
     def report_progress(self) -> None:
-        self._unreported_commands = self._unreported_bytes = 0
+        self._unreported_commands = self._unreported_bytes = self._unreported_streams = 0
         self._shared.reply(Progress(self._progress()))
 
     def _progress(self) -> dict[str, int]:
         return {name: s.first_uncompleted_ident for name, s in list(self._streams.items())}
 
-    def _stream(self, name: str) -> Stream:
-        if name not in self._streams:
-            self._streams[name] = Stream(self._shared, name, self._completed)
+    def _take_batch(self, batch: Batch) -> None:
+        execute, on_spare = self.inspector.execute, []
+        for name, first, nbytes, commands in batch.runs:
+            stream = self._streams.get(name)
+            if stream is None and all(type(command) is int for command in commands):
+                self._spare.put(functools.partial(self._delete, commands))
+                continue
+            stream = stream or self._open_stream(name)
+            if not stream.find_thread():
+                on_spare += {(c.serial, name) for c in commands if type(c) is Replay}
+            stream.enqueue(execute, batch.epoch, first, nbytes, commands)
+        if on_spare and len({serial for serial, _ in on_spare}) < len(set(on_spare)):
+            self._shared.reply(Crashed(_NO_THREADS))  # a replay's parts wait for each other
+
+    def _delete(self, refs: list[AnyCommand]) -> None:
+        """For a stream that has nothing else to do, and so needs no thread."""
+        for ref in refs:
+            self._shared.env.pop(ref, None)  # type: ignore[arg-type]
+
+    def _open_stream(self, name: str) -> Stream:
+        self._unreported_streams += 1
+        if self._unreported_streams > _REPORT_STREAMS:
+            self.report_progress()
+        stream = self._retired.pop(name, None)
+        self._streams[name] = stream or Stream(self._shared, name, self._completed, self._spare)
         return self._streams[name]
+
+    def _retire(self, name: str) -> None:
+        if (stream := self._streams.pop(name, None)) is not None:
+            self._retired[name] = stream
+            stream.rest()
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands
@@ -91,9 +135,10 @@ class Worker:
 
     def _after_streams(self, then: Callable[[], None], patience: float | None) -> None:
         """Calls `then` once the streams have run what they hold now, or patience has run out."""
-        idle = [threading.Event() for _ in self._streams]
-        for stream, event in zip(self._streams.values(), idle, strict=True):
-            stream.when_idle(event.set)
+        queues = [*(stream.when_idle for stream in self._streams.values()), self._spare.put]
+        idle = [threading.Event() for _ in queues]
+        for when_idle, event in zip(queues, idle, strict=True):
+            when_idle(event.set)
 
         def wait() -> None:
             start = time.monotonic()
@@ -101,7 +146,16 @@ class Worker:
                 event.wait(None if patience is None else start + patience - time.monotonic())
             then()
 
-        threading.Thread(target=wait, name="amonarch-waiter", daemon=True).start()
+        if self._spare.start(wait, "amonarch-waiter") is None:
+            self._spare.put(wait)
+
+    def _guard(self, job: Job) -> None:
+        try:
+            job()
+        except torch.AcceleratorError as error:
+            self._shared.reply(Crashed(_DEVICE_FAULT.format(str(error).partition("\n")[0])))
+        except BaseException:
+            self._shared.reply(Crashed.by_exception())
 
     def _drained(self) -> None:
         self._shared.remains.release()
