@@ -477,6 +477,15 @@ class Restore(NamedTuple):
     loans: list[tuple[int, int, int, int]]
 
 
+class Retire(NamedTuple):
+    """Every rank has finished this stream's work, so its threads and groups can go.
+
+    A later command for the stream makes them anew.
+    """
+
+    stream: str
+
+
 class Exit(NamedTuple):
     """Finish what is queued, then say `Drained`."""
 
@@ -506,4 +515,15 @@ def structure_of(returned: Any) -> Any:
     return [structure_of(item) for item in returned] if isinstance(returned, list | tuple) else None
 
 
-Message = Batch | AskStatus | PeerLost | AbortGroup | Posted | Replaced | Restore | Exit | Request
+Message = (
+    Batch
+    | AskStatus
+    | PeerLost
+    | AbortGroup
+    | Posted
+    | Replaced
+    | Restore
+    | Retire
+    | Exit
+    | Request
+)

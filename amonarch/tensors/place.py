@@ -96,13 +96,15 @@ class Signature:
 
 
 class Place:
+    """It holds its stream by name, so that a `Stream` lives only as long as the user holds it."""
+
     def __init__(
         self, controller: Controller, mesh: DeviceMesh, stream: Stream, handle_type: type[Handle]
     ) -> None:
         self.controller = controller
         self.mesh = mesh
         self.layout = mesh._layout
-        self.stream = stream
+        self._stream_type = type(stream)
         self.stream_name = stream.name
         self.handle_type = handle_type
         self.lane = controller.lane(self.layout.ranks, stream.name)
@@ -114,6 +116,15 @@ class Place:
         self.functions: dict[Shipment, Ref] = {}
         self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
         self._signatures = weakref.WeakValueDictionary()
+
+    @property
+    def stream(self) -> Stream:
+        return self._stream_type(self.stream_name)
+
+    def forget_plans(self) -> None:
+        """From any thread. They are made again if need be."""
+        self.shortcuts.clear()
+        self.plans.clear()
 
     def __str__(self) -> str:
         return f"{self.mesh} and stream {self.stream_name!r}"

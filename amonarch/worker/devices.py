@@ -20,7 +20,8 @@ class Device(Protocol):
     #: Whether work is only enqueued when a call returns.
     asynchronous: bool
 
-    def open_stream(self, name: str) -> None: ...
+    def open_stream(self, name: str) -> None:
+        """Puts this thread on the stream. One name is one stream, whichever thread asks."""
 
     def record(self) -> Any:
         """An event that fires when the work enqueued so far is done."""
@@ -83,12 +84,15 @@ class Cuda:
 
     def __init__(self, index: int) -> None:
         self._index = index
+        self._streams: dict[str, torch.cuda.Stream] = {}
         torch.cuda.set_device(index)
         torch.cuda.init()
 
     def open_stream(self, name: str) -> None:
         torch.cuda.set_device(self._index)
-        torch.cuda.set_stream(torch.cuda.Stream())
+        if name not in self._streams:
+            self._streams[name] = torch.cuda.Stream()
+        torch.cuda.set_stream(self._streams[name])
 
     def record(self) -> torch.cuda.Event:
         event = torch.cuda.Event(blocking=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import queue
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,35 +11,32 @@ import torch
 
 from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.op_commands import op_definition
-from amonarch.protocol.replies import Crashed
 from amonarch.worker.context import Context, Shared
 from amonarch.worker.debug import runner
 from amonarch.worker.replay import Execute
+from amonarch.worker.threads import JobQueue, Spare
 
 _SMALL_FETCH_BYTES = 4096
-_DEVICE_FAULT = (
-    "cannot use its GPU any more ({}). The usual cause is an index out of range; to get an error "
-    "with its line, run the program on a mesh with device='cpu'. It ran"
-)
 
 
 class Stream:
     """`completed(commands, nbytes)` is called when the device has finished a run."""
 
-    def __init__(self, shared: Shared, name: str, completed: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, shared: Shared, name: str, completed: Callable[[int, int], None], spare: Spare
+    ) -> None:
         self.context = Context(shared, name, self._when_done)
         self._shared = shared
         self._completed = completed
         self._completed_ident = 0
         self._command: Any = None
         self._runs_given = self._runs_finished = 0
-        self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._work.put(lambda: shared.device.open_stream(name))
-        self._work.put(lambda: runner.bind(self.context.runner))
-        self.thread = self._serve(self._work, f"stream {name}")
-        if shared.device.asynchronous:
-            self._serve(self._events, f"events of stream {name}")
+        self._work = JobQueue(f"stream {name}", self._enter, spare)
+        self._events = JobQueue(f"events of stream {name}", lambda: None, spare)
+
+    @property
+    def thread(self) -> threading.Thread:
+        return self._work.thread
 
     @property
     def first_uncompleted_ident(self) -> int:
@@ -75,19 +71,20 @@ class Stream:
         """Calls back when all that is queued now has finished."""
         self._work.put(lambda: self._when_done(callback))
 
-    def _serve(self, jobs: queue.SimpleQueue[Callable[[], None]], name: str) -> threading.Thread:
-        def serve() -> None:
-            try:
-                while True:
-                    jobs.get()()
-            except torch.AcceleratorError as error:
-                self._shared.reply(Crashed(_DEVICE_FAULT.format(str(error).partition("\n")[0])))
-            except BaseException:
-                self._shared.reply(Crashed.by_exception())
+    def find_thread(self) -> bool:
+        """False if it has to share the spare."""
+        return self._work.find_thread()
 
-        thread = threading.Thread(target=serve, name=name, daemon=True)
-        thread.start()
-        return thread
+    def rest(self) -> None:
+        """Lets its threads end, until it is given more."""
+        self._work.put(self._events.rest)
+        self._work.rest()
+
+    def _enter(self) -> None:
+        context = self.context
+        self._shared.device.open_stream(context.stream)
+        context.runner = runner.Runner(context.stream)  # each belongs to one thread
+        runner.bind(context.runner)
 
     def _run(
         self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[Any]
