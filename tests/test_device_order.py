@@ -16,7 +16,7 @@ from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Crashed
-from amonarch.protocol.torch_private import gloo_backend
+from amonarch.protocol.torch_private import gloo_backend, gloo_device
 from amonarch.tensors.mesh import World
 from amonarch.worker.context import Shared
 from amonarch.worker.devices import FOREVER, Cpu
@@ -58,7 +58,7 @@ class RecordingDevice(Cpu):
         self._note("share")
 
     def backend(self, store, rank, size):
-        backend, device = gloo_backend(store, rank, size, FOREVER, "127.0.0.1"), self
+        backend, device = gloo_backend(store, rank, size, FOREVER, gloo_device("127.0.0.1")), self
 
         class Logged:
             def __getattr__(self, collective):

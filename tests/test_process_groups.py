@@ -168,7 +168,7 @@ def return_early(group):
 @pytest.mark.parametrize(
     ("fn", "text"),
     [
-        (return_early, "rank 0 returned without calling this allreduce"),
+        (return_early, "rank 0: has returned\n  rank 2: calls allreduce of float32"),
         (lambda g: dist.all_reduce(torch.ones(2 + 99 * g.rank()), group=g), "the same sizes"),
         (lambda g: dist.new_group([0, 1, 2, 3]), "mesh.process_group"),
         (lambda g: dist.new_group([0, 1, 2, 3], backend="gloo"), "mesh.process_group"),

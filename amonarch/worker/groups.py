@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import datetime
+import itertools
+import json
 import math
-import pickle
+import os
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from amonarch.protocol.commands import AbortGroup, Replaced
-from amonarch.protocol.replies import Crashed, Failure, GroupBroken, Reply
-from amonarch.protocol.torch_private import all_gather_flat, gloo_backend
-from amonarch.worker.devices import FOREVER, Device
+from amonarch.protocol.replies import Crashed, Failure, GroupBroken, Posted, Reply
+from amonarch.protocol.torch_private import all_gather_flat
+from amonarch.worker import seals
+from amonarch.worker.deadlocks import Standstill, deadlocked, who_does_what
+from amonarch.worker.devices import Device
 from amonarch.worker.stores import Noticeboard, RelayedStore
+from amonarch.worker.wiring import Wiring
+
+T = TypeVar("T")
 
 _SWAP_BYTES = 2 << 20
 _POLL = datetime.timedelta(milliseconds=50)
-CAUSE_PATIENCE = 2.0
 _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
 _DEVICE_PATIENCE = 0.3
+
+# Freeing a gloo backend waits for its thread, and a broken one's may never return. So they stay
+# here until a thread that nobody waits for can be made their last owner.
+_retired: list[object] = []
 
 
 class Broken(Exception):
@@ -35,6 +44,31 @@ class Broken(Exception):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+
+
+class Background(Generic[T]):
+    """A wait that cannot be ended, on a thread of its own, so that its caller can leave."""
+
+    def __init__(self, job: Callable[[], T]) -> None:
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._error: Exception | None = None
+        threading.Thread(target=self._run, args=[job], name="amonarch-wait", daemon=True).start()
+
+    def _run(self, job: Callable[[], T]) -> None:
+        try:
+            self.result = job()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._running.release()
+
+    def finishes_soon(self) -> bool:
+        if not self._running.acquire(timeout=_POLL.total_seconds()):
+            return False
+        if self._error is not None:
+            raise self._error
+        return True
 
 
 class Group:
@@ -47,12 +81,11 @@ class Group:
         self.index = members.index(groups.rank)
         self.size = len(members)
         self.failure: Failure | None = None
-        #: For a group whose user may be in a wait that does not poll.
-        self.hangs_up_on_abort = False
         self._groups = groups
         self._aborted = threading.Event()
         self._backends: dict[bool, Any] = {}
         self._stores: list[RelayedStore] = []
+        self._closed_when_probed = -1
         self._vouched: Any = None
         self._vouching = threading.Lock()
 
@@ -65,9 +98,12 @@ class Group:
     def lose(self, failure: Failure) -> None:
         """A member is gone. Frees whatever waits for it, on the host or on the device."""
         with self._vouching:
-            self.failure = self.failure or failure
-        self._aborted.set()
-        threading.Thread(target=self._leave, name="amonarch-leave", daemon=True).start()
+            self.abort(failure)
+        if self._backends:
+            try:
+                threading.Thread(target=self._leave, name="amonarch-leave", daemon=True).start()
+            except RuntimeError:  # no thread to be had
+                self._leave()
 
     def _leave(self) -> None:
         device, deadline = self._groups.device, time.monotonic() + _DEVICE_PATIENCE
@@ -80,10 +116,8 @@ class Group:
         self.hang_up()
 
     def abort(self, failure: Failure) -> None:
-        self.failure = self.failure or failure
+        self.failure = min(self.failure or failure, failure)
         self._aborted.set()
-        if self.hangs_up_on_abort:
-            self.hang_up()
 
     def broken_by(self, failure: Failure) -> GroupBroken:
         self.abort(failure)
@@ -111,60 +145,94 @@ class Group:
         terms = [flat, theirs.view(flat.dtype)]
         torch.add(terms[self.index], terms[1 - self.index], out=flat)  # one order, for equal NaNs
 
-    def gather(self, flat: torch.Tensor, on_device: bool = False) -> torch.Tensor:
+    def gather(
+        self, flat: torch.Tensor, on_device: bool = False, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Every member's tensor, a row each."""
-        rows = flat.new_empty(self.size * len(flat))
-        self._run(lambda backend: all_gather_flat(backend, rows, flat), on_device)
-        return rows.view(self.size, len(flat))
+        into = flat.new_empty(self.size * len(flat)) if rows is None else rows.view(-1)
+        self._run(lambda backend: all_gather_flat(backend, into, flat), on_device)
+        return into.view(self.size, len(flat))
 
-    def exchange(self, rows: torch.Tensor, on_device: bool) -> torch.Tensor:
+    def exchange(self, rows: torch.Tensor, received: torch.Tensor, on_device: bool) -> None:
         """Sends row `i` to member `i`."""
-        received = torch.empty_like(rows)
         self._run(lambda backend: backend.alltoall_base(received, rows, [], []), on_device)
-        return received
 
     def broadcast(self, flat: torch.Tensor, on_device: bool = False) -> None:
         """From the first member. Gloo's `send` and `recv` cannot be polled, and this can."""
         self._run(lambda backend: backend.broadcast([flat]), on_device)
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        payload = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        lengths = self.gather(torch.tensor([len(payload)]))
-        padded = torch.nn.functional.pad(payload, (0, int(lengths.max()) - len(payload)))
-        return [pickle.loads(row.numpy().tobytes()) for row in self.gather(padded)]
+    def gather_bytes(self, payload: bytes) -> list[bytes]:
+        ours = seals.sealed(payload)
+        lengths = self.gather(torch.tensor([len(ours)], device="cpu")).view(-1).tolist()
+        rows = self.gather(torch.nn.functional.pad(ours, (0, max(lengths) - len(ours))))
+        return [seals.unsealed(row[:length]) for row, length in zip(rows, lengths, strict=True)]
+
+    def gather_failures(self, ours: Sequence[Failure | None]) -> list[list[Failure | None]]:
+        return list(map(seals.decode_failures, self.gather_bytes(seals.encode_failures(ours))))
 
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
         backends, self._backends = self._backends, {}
-        if backends:
-            # Freeing a gloo backend waits for its threads, and a broken one's may never return.
-            # So a thread that nobody waits for is made its last owner.
-            release = threading.Timer(_RELEASE_AFTER, list(backends.values()).clear)
-            release.daemon = True
-            release.start()
+        for store in self._stores:
+            store.close()
         host = backends.get(False)
         if backends.get(True, host) is not host:
             backends[True].abort()
-        for peer in range(self.size if host else 0):
-            if peer != self.index:
-                # Gloo has no abort, but it drops a connection on which a receive times out.
-                with contextlib.suppress(RuntimeError):
-                    receive = host.recv([torch.empty(1)], peer, _UNUSED_TAG)  # type: ignore[union-attr]
-                    receive.wait(datetime.timedelta(milliseconds=1))
+        for peer in self._peers() if host else ():
+            # Gloo has no abort, but it drops a connection on which a receive times out.
+            with contextlib.suppress(RuntimeError):
+                _receive_nothing(host, peer).wait(datetime.timedelta(milliseconds=1))
+        if backends:
+            _retire(backends.values())
 
     def check(self) -> None:
         if self.failure is not None:
             self.hang_up()
             raise Broken(self.failure)
 
-    def finish(self, work: Any) -> None:
-        """Waits for a collective on the host, until it ends or the group is aborted."""
+    def finish(
+        self, work: dist.Work | Background[T], waiting: Callable[[], None] | None = None
+    ) -> None:
+        """Waits for work on the host, until it ends or the group is aborted.
+
+        `waiting` is called now and then meanwhile.
+        """
         try:
             while not _finishes_soon(work):
                 self.check()
-        except RuntimeError:
-            self._await_cause()
+                self._probe()
+                if waiting is not None:
+                    waiting()
+        except RuntimeError as error:
+            self.explain(error)
             raise
+
+    def explain(self, error: RuntimeError) -> None:
+        """Raises the real cause, if gloo's `error` is about a connection."""
+        self.check()
+        if "gloo/transport" not in str(error) or "Timed out waiting" in str(error):
+            return
+        # A peer's death or abort shows as a closed connection before the controller can say why.
+        # Its word comes before that peer's answer, or in place of it.
+        with contextlib.suppress(RuntimeError):
+            self._groups.call_roll(self.members, self._aborted)
+        self.check()
+        raise dist.DistNetworkError(
+            f"a connection among ranks {', '.join(map(str, self.members))} was reset, or carried "
+            "nothing for most of `lost_after`, though these workers are alive. They connect anew "
+            "for later work; if that fails too, check the network between them"
+        ) from error
+
+    def _peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.index]
+
+    def _probe(self) -> None:
+        """Gloo does not fail a message whose connection ends halfway, but it refuses a new one."""
+        closed, host = self._groups.wiring.closed, self._backends.get(False)
+        if host is not None and closed != self._closed_when_probed:
+            self._closed_when_probed = closed
+            for peer in self._peers():
+                _receive_nothing(host, peer)
 
     def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
         backend = self.backend(on_device)
@@ -175,33 +243,36 @@ class Group:
         else:
             work.wait()  # orders the device's stream; the thread goes on
 
-    def _await_cause(self) -> None:
-        # A peer's death shows as a closed connection before the controller can say who died.
-        self._aborted.wait(CAUSE_PATIENCE)
-        self.check()
-
     def _connect(self, on_device: bool) -> Any:
-        """On a thread of its own, since connecting waits for every member and cannot be ended."""
-        made: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        groups, polls = self._groups, itertools.count(1)
         name = repr((self.label, self.members, self.generation, on_device))
-        store = RelayedStore(self._groups.board, name, self.members, self._aborted)
+        store = RelayedStore(groups.board, name, self.members, self._aborted)
         self._stores.append(store)  # a backend holds only its C++ half
+        met = threading.Event()
 
-        def connect() -> None:
-            try:
-                made.set_result(self._groups.connect(store, self.index, self.size, on_device))
-            except Exception as error:
-                made.set_exception(error)
+        def connect() -> object:
+            if on_device:
+                return groups.device.backend(store, self.index, self.size)
+            ours = [*groups.wiring.listen(), seals.OWN_KEY.hex()]
+            store.set(f"member {self.index}", json.dumps(ours).encode())
+            cards = [json.loads(store.get(f"member {index}")) for index in range(self.size)]
+            for *_, key in cards:
+                seals.trust(bytes.fromhex(key))
+            met.set()
+            return groups.wiring.connect(store, self.index, [(at, port) for at, port, _ in cards])
 
-        threading.Thread(target=connect, name="amonarch-connect", daemon=True).start()
-        while not concurrent.futures.wait([made], _POLL.total_seconds()).done:
-            self.check()
-        if made.exception() is not None:
-            self._await_cause()
-        return made.result()
+        def look_for_sockets() -> None:
+            if met.is_set() and next(polls) % 4 == 1:
+                groups.wiring.survey()
+
+        connecting = Background(connect)
+        self.finish(connecting, look_for_sockets)
+        return connecting.result
 
 
-def _finishes_soon(work: Any) -> bool:
+def _finishes_soon(work: dist.Work | Background[T]) -> bool:
+    if isinstance(work, Background):
+        return work.finishes_soon()
     try:
         work.wait(_POLL)
     except RuntimeError:
@@ -211,6 +282,24 @@ def _finishes_soon(work: Any) -> bool:
     return True
 
 
+def _receive_nothing(backend: Any, peer: int) -> dist.Work:
+    work: dist.Work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+    return work
+
+
+def _retire(backends: Iterable[object]) -> None:
+    batch = list(backends)
+    with contextlib.suppress(IndexError):
+        while True:
+            batch.append(_retired.pop())
+    release = threading.Timer(_RELEASE_AFTER, batch.clear)
+    release.name, release.daemon = "amonarch-release", True
+    try:
+        release.start()
+    except RuntimeError:
+        _retired.extend(batch)
+
+
 class Groups:
     """A worker's groups. Members of a broken one connect anew, all from the same command on.
 
@@ -218,12 +307,23 @@ class Groups:
     nothing of earlier aborts, so generations count from there. `host` is this worker's address.
     """
 
-    def __init__(self, rank: int, device: Device, host: str, reply: Callable[[Reply], None]):
+    def __init__(
+        self,
+        rank: int,
+        device: Device,
+        host: str,
+        reply: Callable[[Reply], None],
+        lost_after: float = math.inf,
+    ) -> None:
         self.rank = rank
         self.device = device
         self.reply = reply
+        self.wiring = Wiring(host, lost_after)
         self.board = Noticeboard(reply)
-        self._host = host
+        self.board.subscribe("roll call", self._answer_roll)
+        self.board.subscribe("standstill", self._arbitrate)
+        self._roll_calls = itertools.count()
+        self._standstills: dict[str, dict[int, Standstill]] = {}
         self._lock = threading.Lock()
         self._groups: dict[tuple[str, tuple[int, ...], int], Group] = {}
         self._aborts: dict[tuple[str, tuple[int, ...]], list[AbortGroup]] = {}
@@ -278,7 +378,38 @@ class Groups:
                 if failure.rank in replacement.ranks:
                     self._losses[failure] = min(mended, replacement.epoch)
 
-    def connect(self, store: Any, index: int, size: int, on_device: bool) -> Any:
-        if on_device:
-            return self.device.backend(store, index, size)
-        return gloo_backend(store, index, size, FOREVER, self._host)
+    def discard(self, group: Group) -> None:
+        """For a group that nobody will ask for again."""
+        with self._lock:
+            self._groups.pop((group.label, group.members, group.generation), None)
+
+    def call_roll(self, members: tuple[int, ...], aborted: threading.Event) -> None:
+        """Waits until each of `members` has answered through the controller."""
+        name = f"roll call {os.getpid()} {next(self._roll_calls)}"
+        with contextlib.closing(RelayedStore(self.board, name, members, aborted)) as answers:
+            self.reply(Posted("roll call", members, str(self.rank), name.encode()))
+            answers.wait(list(map(str, members)))
+
+    def _answer_roll(self, asker: str, name: bytes) -> None:
+        self.reply(Posted(name.decode(), (int(asker),), str(self.rank), b""))
+
+    def report(self, standstill: Standstill) -> None:
+        """To the first rank that lives, which so hears of every wait in a cycle."""
+        with self._lock:
+            lost = {failure.rank for failure, mended in self._losses.items() if mended == math.inf}
+        arbiter = next(rank for rank in itertools.count() if rank not in lost)
+        self.reply(Posted("standstill", (arbiter,), "", standstill.encode()))
+
+    def verdict(self, stream: str, call: str) -> str | None:
+        """Who waits for what, if this rank's wait in the call can never end."""
+        judged, _, text = self.board.entries("deadlock").get(stream, b"").decode().partition("|")
+        return text if judged == call else None
+
+    def _arbitrate(self, _: str, payload: bytes) -> None:
+        new = Standstill.decode(payload)
+        latest = self._standstills.setdefault(new.stream, {})
+        latest[new.rank] = new
+        if stuck := deadlocked([each for each in latest.values() if each.call == new.call]):
+            text = who_does_what((each.rank, each.doing) for each in stuck)
+            ranks = tuple(each.rank for each in stuck)
+            self.reply(Posted("deadlock", ranks, new.stream, f"{new.call}|{text}".encode()))

@@ -1,16 +1,18 @@
 """The `torch.distributed` groups that users' functions get, and what a failure does to them.
 
-A function that fails may have left its peers in a collective. So its rank has the group aborted,
-and after every call the members tell each other whether to connect anew.
+Members count their calls, and a connection is named after the call that makes it. A member whose
+call goes wrong drops its connection, and says so through the controller. That ends the call for
+every peer, and the next one too for a peer that has begun it on the old connection. So no two
+members can be in different calls on one connection, and none has to agree on what happened.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
-import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,31 +21,26 @@ import torch.distributed as dist
 from amonarch.errors import UsageError
 from amonarch.protocol import torch_private
 from amonarch.protocol.commands import GroupSpec
-from amonarch.protocol.replies import Failure, GroupBroken
-from amonarch.protocol.torch_private import pytree, storage_key
+from amonarch.protocol.objects import text_of
+from amonarch.protocol.replies import Failure, Posted
+from amonarch.worker import seals
+from amonarch.worker.collective_terms import COLLECTIVES, POINT_TO_POINT
 from amonarch.worker.context import Context
-from amonarch.worker.groups import CAUSE_PATIENCE, Broken, Group
+from amonarch.worker.conversations import Conversation, Vigil
+from amonarch.worker.groups import Broken, Group
 
 _BACKEND = "amonarch"
-_RETURNED = -1
-_POINT_TO_POINT = ("send", "recv", "recv_anysource")
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "reduce", "broadcast", "barrier", "gather", "scatter"),
-    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
-    *("all_gather_single", "all_gather_single_coalesced"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
-    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
-    *("alltoall", "alltoall_base", "all_to_all_single"),
-)
+#: The ident of a broken connection that has failed no value yet. Any real failure sorts before it.
+_BLAMELESS = sys.maxsize
 
 
-class _Thread(threading.local):
+class _RunningCall(threading.local):
     def __init__(self) -> None:
         self.groups: Sequence[HostedGroup] = ()
         self.written: set[int] = set()
 
 
-_thread = _Thread()
+_thread = _RunningCall()
 _registering = threading.Lock()
 
 
@@ -87,7 +84,7 @@ def _forwarder(method: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.forward(method, args, kwargs)
 
 
-for _method in (*_COLLECTIVES, *_POINT_TO_POINT, "_get_backend"):
+for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend"):
     if hasattr(dist.ProcessGroup, _method):
         setattr(_Forwarding, _method, _forwarder(_method))
 
@@ -103,122 +100,149 @@ class HostedGroup(_Forwarding):
                 torch_private.set_default_group(
                     _Forwarding("default", everyone, context.rank, device)
                 )
+            _seal_object_collectives()
             super().__init__(f"{context.stream} {members}", members, context.rank, device)
         self._context = context
-        self._era = self._generation = 0
+        self._groups = shared.groups
+        self._topic = f"hosted {context.stream} {members}"
+        self._era = self._call = self._since = 0
         self._in_call = False
-        self._connected: tuple[Group, Any] | None = None
+        self._group: Group | None = None
+        self._inner: dist.ProcessGroup | None = None
+        self._conversation: Conversation | None = None
+        #: Why members have dropped their connections, by era and call.
+        self._reports: dict[tuple[int, int], Failure] = {}
+        self._lock = threading.Lock()
+        self._groups.board.subscribe(self._topic, self._hear)
 
     def forward(self, method: str, args: Any, kwargs: Any) -> Any:
-        if not self._in_call or self._connected is None:
+        if (conversation := self._conversation) is None:
             raise UsageError(
                 "a process group works only in a function that was given it, or given an "
                 "OpaqueRef that was made or mutated with it; pass the group to this one too"
             )
-        group, inner = self._connected
-        group.check()
-        tensors = _tensors_in((args, kwargs))
-        if method in _COLLECTIVES:
-            self._announce(group, method, tensors)
-        if method != "send" and args:
-            _thread.written.update(storage_key(t) for t in _tensors_in(args[0]))
-        # Gloo reads and writes a tensor's memory as if it were contiguous.
-        copies = {id(t): (t, t.contiguous()) for t in tensors if not t.is_contiguous()}
-        if copies:
-            args, kwargs = pytree.tree_map(
-                lambda leaf: copies.get(id(leaf), (leaf, leaf))[1], (args, kwargs)
-            )
-        work = getattr(inner, method)(*args, **kwargs)
-        if method in _POINT_TO_POINT:
-            return _CopyingBack(work, copies.values()) if copies and method != "send" else work
-        if method in _COLLECTIVES and work is not None:
-            if all(tensor.is_cpu for tensor in tensors):
-                group.finish(work)
-            if copies:
-                _CopyingBack(work, copies.values()).wait()
-        return work
+        if method in COLLECTIVES:
+            return conversation.collective(method, args, kwargs)
+        if method in POINT_TO_POINT:
+            return conversation.point_to_point(method, *args, *kwargs.values())
+        return getattr(conversation.inner, method)(*args, **kwargs)
 
-    def _announce(self, group: Group, method: str, tensors: list[torch.Tensor]) -> None:
-        """Gloo would wait forever for a member that has returned, and abort on unequal sizes."""
-        uniform = not method.startswith(("gather", "scatter", "alltoall", "all_to_all", "barrier"))
-        ours = (method, [(tensor.dtype, tensor.numel()) for tensor in tensors if uniform])
-        digest = zlib.crc32(repr(ours).encode())
-        theirs = group.gather(torch.tensor([digest], device="cpu")).view(-1).tolist()
-        for member, other in zip(self.members, theirs, strict=True):
-            if other != digest:
-                did = (
-                    "returned without calling" if other == _RETURNED else "called something unlike"
-                )
-                raise UsageError(
-                    f"rank {member} {did} this {method} of {ours[1]}; all members of a group must "
-                    "call the same collectives, in the same order and with the same sizes"
-                )
+    def count_call(self) -> None:
+        era = self._groups.era(self.members, self._context.epoch)
+        if era != self._era or (self._group and self._group.failure):
+            self._disconnect()
+        with self._lock:
+            self._in_call = True
+            self._era, self._call = era, self._call + 1 if era == self._era else 1
+            if self._group is None:
+                self._since = self._call
+                self._group = self._groups.get(f"{self._topic} {self._since}", self.members, era)
+            self._heed()
 
-    def begin(self) -> None:
-        """Connects. Every member does, even one that will skip the function."""
-        self._in_call = True
-        era = self._context.shared.groups.era(self.members, self._context.epoch)
-        if era != self._era:
-            self._era, self._generation, self._connected = era, 0, None
-        if self._connected is None:
-            group = self._current()
-            host, own = group.backend(), group.backend(on_device=True)
-            inner = torch_private.group_over(self.rank(), self.size(), host, own)
-            self._connected = (group, inner)
+    def connect(self, vigil: Vigil) -> None:
+        assert self._group is not None
+        group = self._group
+        guard = functools.partial(self._guard, group, vigil)
+        if self._inner is None:
+            with guard():
+                host, own = group.backend(), group.backend(on_device=True)
+            self._inner = torch_private.group_over(self.rank(), self.size(), host, own)
+        vigil.on_stall.append(lambda: group.failure and self._report(group, group.failure))
+        self._conversation = Conversation(vigil, group, self._inner, guard)
 
     def cause(self) -> Failure | None:
-        return self._current().failure
+        failure = self._group and self._group.failure
+        return None if failure is None or failure.ident == _BLAMELESS else failure
 
-    def report(self, failure: Failure) -> None:
-        self._context.shared.reply(GroupBroken(self._current().label, self.members, 0, failure))
-
-    def vouch(self) -> None:
+    def finish_sends(self, vigil: Vigil) -> None:
+        assert self._conversation is not None and self._group is not None
+        self._conversation.finish_sends()
         if self._context.device.asynchronous:
-            self._current().vouch()
+            with self._guard(self._group, vigil):
+                self._group.vouch()
 
-    def end(self, failed: bool) -> None:
-        self._in_call = False
-        context = self._context
-        if not failed:
-            with contextlib.suppress(Broken, RuntimeError):  # the verdict will say
-                self._current().gather(torch.tensor([_RETURNED]))
-        verdicts = context.shared.groups.get(f"verdicts {context.stream}", self.members, self._era)
-        with contextlib.suppress(Broken, RuntimeError):  # a member is lost, as the next call finds
-            failed = bool(verdicts.gather(torch.tensor([int(failed)])).any())
-        if failed:
-            self._current().hang_up()
-            self._connected = None
-            self._generation += 1
+    def take_leave(self) -> None:
+        conversation, self._conversation = self._conversation, None
+        assert conversation is not None
+        # The function has all that it asked for, so its result stands.
+        with contextlib.suppress(Exception):
+            conversation.take_leave()
 
-    def _current(self) -> Group:
-        label = f"hosted {self._context.stream} {self._generation}"
-        group = self._context.shared.groups.get(label, self.members, self._era)
-        group.hangs_up_on_abort = True
-        return group
+    def end(self, failure: Failure | None) -> None:
+        assert self._group is not None
+        self._conversation, self._in_call = None, False
+        if failure := failure or self._group.failure:
+            self._report(self._group, failure)
+            self._disconnect()
+
+    @contextlib.contextmanager
+    def _guard(self, group: Group, vigil: Vigil) -> Iterator[None]:
+        """An error that may leave a message half sent ends the group, even if it is caught."""
+        try:
+            group.check()
+            yield
+        except Broken as broken:
+            if broken.failure.ident != _BLAMELESS:
+                raise
+            vigil.check()
+            raise dist.DistNetworkError(broken.failure.text) from None
+        except BaseException as error:
+            rank = self._context.rank
+            text = f"rank {rank} has left the group: {type(error).__name__}: {text_of(error)}"
+            group.abort(Failure(_BLAMELESS, 0, rank, text))
+            raise
+
+    def _report(self, group: Group, failure: Failure) -> None:
+        group.abort(failure)
+        if (self._era, self._call) not in self._reports:
+            key, value = f"{self._era} {self._call}", seals.encode_failures([failure])
+            self._groups.reply(Posted(self._topic, self.members, key, value))
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            group, self._group, self._inner = self._group, None, None
+        if group is not None:
+            group.hang_up()
+            self._groups.discard(group)
+
+    def _hear(self, key: str, value: bytes) -> None:
+        (era, call), (failure,) = map(int, key.split()), seals.decode_failures(value)
+        assert failure is not None
+        with self._lock:
+            self._reports[era, call] = min(failure, self._reports.get((era, call), failure))
+            self._heed()
+
+    def _heed(self) -> None:
+        since, now = (self._era, self._since), (self._era, self._call)
+        self._reports = {call: why for call, why in self._reports.items() if call >= since}
+        reasons = [why for call, why in self._reports.items() if call <= now]
+        if reasons and self._group is not None:
+            self._group.abort(min(reasons))
+            if self._context.device.asynchronous:  # whose waits do not poll
+                self._group.hang_up()
 
 
-class _CopyingBack:
-    """Work on contiguous copies of tensors, which are given their results when it has finished."""
+@functools.cache
+def _seal_object_collectives() -> None:
+    """`all_gather_object` and its kin unpickle what they receive."""
 
-    def __init__(self, work: Any, copies: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        self._work = work
-        self._copies = list(copies)
+    def is_ours(group: dist.ProcessGroup | None) -> bool:
+        return isinstance(dist.group.WORLD if group is None else group, _Forwarding)
 
-    def wait(self, *timeout: Any) -> Any:
-        finished = self._work.wait(*timeout)
-        while self._copies:
-            original, copy = self._copies.pop()
-            if not torch.equal(original, copy):
-                original.detach().copy_(copy)
-        return finished
+    def pack(plain: Any, value: object, device: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        payload, size = plain(value, device, group, *args, **kwargs)
+        if is_ours(group):
+            payload = seals.sealed(payload.cpu().numpy().tobytes()).to(device)
+            size.fill_(len(payload))
+        return payload, size
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
+    def unpack(plain: Any, payload: Any, size: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_ours(group):
+            payload = torch.frombuffer(bytearray(seals.unsealed(payload[:size])), dtype=torch.uint8)
+            size = len(payload)
+        return plain(payload, size, group, *args, **kwargs)
 
-
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    leaves = pytree.tree_leaves(tree)
-    return [t for t in leaves if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+    torch_private.wrap_object_collectives(pack, unpack)
 
 
 def written_by_collective(storage: int) -> bool:
@@ -251,42 +275,44 @@ class Hosting:
 
     def __init__(self, groups: Sequence[HostedGroup]) -> None:
         self._groups = list(dict.fromkeys(groups))
+        self._vigil: Vigil | None = None
 
     def begin(self) -> Failure | None:
-        failures = []
+        """Connects. Every member does, even one that will skip the function."""
+        if not self._groups:
+            return None
+        context = self._groups[0]._context
         for group in self._groups:
-            try:
-                group.begin()
-            except Broken as broken:
-                failures.append(broken.failure)
-        return min(failures, default=None)
+            group.count_call()
+        try:
+            self._vigil = Vigil(context)
+            for group in self._groups:
+                group.connect(self._vigil)
+        except Exception as error:
+            return self.cause_of(error) or context.fail(error)
+        return None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        _thread.groups = self._groups
+        if (vigil := self._vigil) is None:
+            yield
+            return
+        _thread.groups, _thread.written = self._groups, vigil.written
         try:
             yield
             for group in self._groups:
-                group.vouch()
+                group.finish_sends(vigil)
         finally:
             _thread.groups, _thread.written = (), set()
 
     def cause_of(self, error: BaseException) -> Failure | None:
         """A peer's failure, if that is why this rank's function raised."""
-        if not self._groups:
-            return None
-        # A peer that hangs up may be noticed before the controller's word of the reason arrives.
-        patience = CAUSE_PATIENCE if type(error) is RuntimeError and "gloo" in str(error) else 0
-        deadline = time.monotonic() + patience
-        while True:
-            cause = min(filter(None, (group.cause() for group in self._groups)), default=None)
-            if cause or time.monotonic() >= deadline:
-                return cause
-            time.sleep(0.005)
+        return min(filter(None, (group.cause() for group in self._groups)), default=None)
 
     def end(self, failure: Failure | None) -> None:
-        if failure is not None:
-            for group in self._groups:
-                group.report(failure)
+        if self._vigil is not None:
+            self._vigil.has_returned = True
         for group in self._groups:
-            group.end(failure is not None)
+            if failure is None:
+                group.take_leave()
+            group.end(failure)

@@ -1,4 +1,4 @@
-"""Where the members of a group exchange addresses: through the controller, so with no port."""
+"""What workers tell each other through the controller: it needs no port, and is authenticated."""
 
 from __future__ import annotations
 
@@ -14,20 +14,35 @@ _POLL = 0.05
 
 
 class Noticeboard:
-    """What has been posted for this worker's groups, by their names."""
+    """What has been posted for this worker, by name. A name with a reader is not kept here."""
 
     def __init__(self, post: Callable[[Posted], None]) -> None:
         self.post = post
         self.changed = threading.Condition()
         self._entries: dict[str, dict[str, bytes]] = {}
+        self._readers: dict[str, Callable[[str, bytes], None]] = {}
 
     def entries(self, name: str) -> dict[str, bytes]:
         return self._entries.setdefault(name, {})
 
+    def forget(self, name: str) -> None:
+        self._entries.pop(name, None)
+
+    def subscribe(self, name: str, reader: Callable[[str, bytes], None]) -> None:
+        """`reader` gets each key and value, earlier ones too. It must not wait for a stream."""
+        with self.changed:
+            self._readers[name] = reader
+            earlier = self._entries.pop(name, {})
+        for key, value in earlier.items():
+            reader(key, value)
+
     def received(self, posted: Posted) -> None:
         with self.changed:
-            self.entries(posted.name)[posted.key] = posted.value
-            self.changed.notify_all()
+            if (reader := self._readers.get(posted.name)) is None:
+                self.entries(posted.name)[posted.key] = posted.value
+                self.changed.notify_all()
+                return
+        reader(posted.key, posted.value)
 
 
 class RelayedStore(dist.Store):
@@ -57,7 +72,10 @@ class RelayedStore(dist.Store):
         with self._board.changed:
             while not self._board.changed.wait_for(lambda: self.check(keys), _POLL):
                 if self._aborted.is_set():
-                    raise RuntimeError("the group was aborted while it connected")
+                    raise RuntimeError("the group was aborted")
+
+    def close(self) -> None:
+        self._board.forget(self._name)
 
     def clone(self) -> RelayedStore:
         return self
