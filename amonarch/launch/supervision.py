@@ -151,6 +151,7 @@ class Supervised:
             heartbeat=check_interval(options.lost_after),
             stall_after=options.stall_after,
             controller=os.getpid(),
+            lost_after=options.lost_after,
             **placement,
         )
         line.order(start)

@@ -92,6 +92,7 @@ class Start(NamedTuple):
     heartbeat: float
     stall_after: float
     controller: int
+    lost_after: float
 
 
 class End(NamedTuple):

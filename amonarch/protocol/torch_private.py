@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -145,19 +146,36 @@ def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
 
-def gloo_backend(store: Any, rank: int, size: int, timeout: Any, host: str) -> Any:
+def gloo_backend(
+    store: torch.distributed.Store, rank: int, size: int, timeout: Any, device: object
+) -> torch.distributed.ProcessGroupGloo:
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [_gloo_device(host)]
+    options._devices = [device]
     options._timeout = timeout
-    return gloo(store, rank, size, options)
+    options._threads = 1  # failing to start a second one would abort the process
+    backend: torch.distributed.ProcessGroupGloo = gloo(store, rank, size, options)
+    return backend
 
 
-@functools.cache
-def _gloo_device(host: str) -> Any:
-    """One for all groups, since each device has a thread that wakes 100 times a second."""
+def gloo_device(host: str) -> object:
+    """It listens on a port of `host`, and has a thread."""
     gloo: Any = torch.distributed.ProcessGroupGloo
     return gloo.create_device(hostname=host)
+
+
+def wrap_object_collectives(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    """They are given torch's own function first, and then its arguments.
+
+    Those are `(object, device, group)` and `(bytes, size, group)`.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    c10d._object_to_tensor = functools.partial(pack, c10d._object_to_tensor)
+    c10d._tensor_to_object = functools.partial(unpack, c10d._tensor_to_object)
+
+
+def source_rank(receive: torch.distributed.Work) -> int:
+    return receive._source_rank()
 
 
 def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) -> Any:

@@ -52,7 +52,7 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = Output(outputs, self._send_output, self._has_room_for_output)
         self._output_mark = self._unsent_output = 0
-        groups = Groups(rank, device, start.host, self._reply)
+        groups = Groups(rank, device, start.host, self._reply, start.lost_after)
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         if memory is not None and not device.asynchronous:

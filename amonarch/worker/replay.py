@@ -123,7 +123,7 @@ def _ask_other_ranks(
     group = context.shared.groups.get(f"replays {context.stream}", ranks, context.epoch)
     try:
         if group.gather(torch.tensor([int(any(ours))])).any():
-            return [failure for theirs in group.gather_objects(ours) for failure in theirs]
+            return [failure for theirs in group.gather_failures(ours) for failure in theirs]
     except Exception as error:
         return [give_up(context, group, error)]
     return []
