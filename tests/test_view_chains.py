@@ -2,6 +2,7 @@
 
 import gc
 
+import psutil
 import pytest
 import torch
 from support import assert_same
@@ -100,3 +101,16 @@ def test_chains_in_a_recording_and_in_inference_mode(one):
         assert_same(inspect(body(outside)), body(local))
         view = chain(outside, STEPS["slice"], 40)
     assert view._base is outside and not view.is_inference()
+
+
+def test_the_worker_keeps_no_chain_behind_a_view_that_changes_the_dtype(one):
+    def bytes_in_use():
+        return psutil.Process(one.status().result()[0].pid).memory_info().rss
+
+    local = torch.randn(3, 2, dtype=torch.complex64)
+    view = distribute(local, one).conj().imag
+    inspect(chain(view, torch.t, 4))
+    before = bytes_in_use()
+    view = chain(view, torch.t, 2000)
+    assert_same(inspect(view), local.conj().imag)
+    assert bytes_in_use() - before < 50 << 20

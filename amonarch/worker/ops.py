@@ -32,6 +32,8 @@ from amonarch.worker import bindings, rng, settings
 from amonarch.worker.context import Context
 
 _CHECKED_CALLS = 2
+# After one of these, autograd copies a view's whole history into each view of it, unless detached.
+_CHAINED_VIEWS = ("aten._conj.", "aten._neg_view.", "aten.view_as_real.", "aten.view_as_complex.")
 
 Namer = Callable[[Any], str]
 
@@ -98,13 +100,18 @@ class Op:
         if seed is not None:
             returned = self._call_seeded(self._op, args, kwargs, inputs, seed)
         else:
-            returned = settings.under(self._settings, self._op)(*args, **kwargs)
+            returned = self._prepared(self._op)(*args, **kwargs)
         results = self._conform(flatten_returns(returned), inputs)
         self.calls += 1
         if self.calls == _CHECKED_CALLS and not self._needs_checks:
             self._returns = structure_of(returned)
-            self._kernel = settings.under(self._settings, bindings.fastest(self._op, args, kwargs))
+            self._kernel = self._prepared(bindings.fastest(self._op, args, kwargs))
         return results
+
+    def _prepared(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        if self.spec.name.startswith(_CHAINED_VIEWS):
+            return lambda tensor: kernel(tensor).detach()
+        return settings.under(self._settings, kernel)
 
     def _load(self) -> OpOverload:
         spec = self.spec
