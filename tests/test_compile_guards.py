@@ -88,6 +88,9 @@ def scalings(patch):
     yield "vars", lambda: vars(plain)["k"], setting(plain, "k")
     yield "new __dict__", lambda: plain.k, lambda v: setattr(plain, "__dict__", {"k": v})
     yield "attrgetter", lambda: operator.attrgetter("k")(plain), setting(plain, "k")
+    yield "key", lambda: sum(map(operator.attrgetter("k"), [plain])), setting(plain, "k")
+    dotted = type("Dotted", (dict,), {"__getattr__": dict.get, "__setattr__": dict.__setitem__})()
+    yield "item as attribute", lambda: dotted.k, setting(dotted, "k")
     yield "copy", lambda: copy.copy(plain).k, setting(plain, "k")
     yield "deepcopy", lambda: copy.deepcopy([plain])[0].k, setting(plain, "k")
     yield "format", lambda: float("{0.k}".format(plain)), setting(plain, "k")  # noqa: UP030, UP032
@@ -96,6 +99,11 @@ def scalings(patch):
     yield "proxy", lambda: proxy.k, setting(plain, "k")
     singleton = functools.cache(Plain)
     yield "cached object", lambda: singleton().k, lambda v: setattr(singleton(), "k", v)
+
+    def nested(depth):
+        return nested(depth - 1) * plain.k if depth else 1
+
+    yield "recursion", lambda: nested(1), setting(plain, "k")
 
     def matches():
         match plain:
@@ -191,12 +199,14 @@ def scalings(patch):
     yield "local tensor, by numpy", lambda: tensor.sum().item(), tensor.numpy().fill
 
 
-def test_a_change_makes_a_new_recording_and_switching_back_reuses_the_old(x, monkeypatch):
+@pytest.mark.parametrize("others", [0, 30])  # many guards are checked in another way than a few
+def test_a_change_makes_a_new_recording_and_switching_back_reuses_the_old(x, monkeypatch, others):
+    many, is_on = [Plain(on=True) for _ in range(others)], lambda other: other.on
     for name, read, write in scalings(monkeypatch):
-        step, runs = counted(lambda x, read=read: x * read())
+        step, runs = counted(lambda x, read=read: x * read() if all(map(is_on, many)) else x)
         results, expected = [], []
         for value in (2.0, 2.0, 3.0, 2.0, 3.0):
-            write(value + 0)
+            write(value)
             results.append(step(x))
             expected.append(torch.ones(4) * read())
         assert not torch.equal(expected[1], expected[2]), name
@@ -213,6 +223,17 @@ def test_what_the_body_does_not_read_makes_no_recording(x):
     assert len(runs) == 1
 
 
+def test_a_cached_result_counts_until_its_cache_is_cleared(x):
+    options = Plain(k=2.5)
+    cached = functools.lru_cache(lambda: options.k)
+    step, runs = counted(lambda x: x * cached())
+    step(x)
+    options.k = 3.5
+    assert inspect(step(x))[0] == 2.5 and len(runs) == 1
+    cached.cache_clear()
+    assert inspect(step(x))[0] == 3.5
+
+
 def test_arguments_count_by_their_attributes_even_at_the_first_reuse(x):
     class Loss:
         __slots__ = ("weight",)
@@ -223,6 +244,9 @@ def test_arguments_count_by_their_attributes_even_at_the_first_reuse(x):
     loss, step = Loss(), compile(lambda x, f: f(x))
     for loss.weight in (1, 2, 3, 1):
         assert inspect(step(x, loss))[0] == loss.weight
+    step = compile(lambda x: x * x.weight)
+    for x.weight in (1, 2, 1):
+        assert inspect(step(x))[0] == x.weight
 
 
 def test_hooks_of_modules_and_tensors_come_and_go(one, x):
@@ -511,7 +535,17 @@ def test_a_returned_or_assigned_learning_rate_is_the_current_one(one):
     for lr in (0.1, 0.2, 0.3):
         optimizer.param_groups[0]["lr"] = lr
         assert repr((step(), state.lr)) == repr((lr * 2, lr))
-    assert len(runs) == 1
+    assert len(runs) == 2
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_learning_rate_that_is_rounded_still_takes_effect(one, x, verify):
+    optimizer = torch.optim.SGD([distribute(torch.ones(1, requires_grad=True), one)], lr=1.0)
+    for use in (lambda lr: torch.tensor([lr])[0], lambda lr: int(lr * 4), lambda lr: float(lr) * 2):
+        step = compile(lambda x, use=use: x * use(optimizer.param_groups[0]["lr"]), verify=verify)
+        for lr in (0.25, 0.25, 0.25, 0.5, 0.75, 0.25):
+            optimizer.param_groups[0]["lr"] = lr
+            assert inspect(step(x))[0] == use(lr)
 
 
 def test_another_tracer_sees_the_body_and_stays_installed(x):

@@ -163,7 +163,7 @@ class Compiled(Generic[P, T]):
         first.check(arguments.handles)
         grads = first.grads_now()
         second = self._record(arguments)
-        if second.obstacle:
+        if second.obstacle or second.rewound:
             self._forget(key, first)
             return self._keep(key, second)
         where = first.divergence(second)
@@ -206,10 +206,13 @@ class Compiled(Generic[P, T]):
                 "backend='cudagraphs' needs a mesh on CUDA, and this one is on the CPU; "
                 "use backend='inductor', or none"
             )
+        if recording.trace.has_escaped:  # so each value of a setting needs a recording
+            self._varying.clear()
+            recording.trace.branches.append(lambda: False)
         if not recording.rewound:
             recording.define(backend)
         # A body that deletes a variable could not run a second time.
-        if (not verify and not recording.needs_verifying) or recording.guards.deletes:
+        if (not verify and not recording.trace.is_exposed) or recording.guards.deletes:
             recording.verified[recording.first_grads] = recording.grads_set
         if spent is not None:
             recording.persists = True

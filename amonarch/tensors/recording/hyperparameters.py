@@ -28,6 +28,10 @@ class Trace:
         self.values: list[float] = []
         self.formulas: dict[float, Formula] = {}
         self.branches: list[Callable[[], bool]] = []
+        #: Whether code other than torch's has had a traced value, and may use it untraced.
+        self.is_exposed = False
+        #: Whether one has certainly gone where tracing cannot follow.
+        self.has_escaped = False
         self._again = iter(again)
 
     def stand_in(self, read: Formula) -> Traced:

@@ -24,8 +24,10 @@ from typing import Any
 import numpy
 import torch
 
+from amonarch.tensors import trees
 from amonarch.tensors.recording.bytecode import Access, Act
 from amonarch.tensors.recording.footprint import Footprint, item_name
+from amonarch.tensors.recording.hyperparameters import Traced
 from amonarch.tensors.recording.tracing import Follow, policy_of
 from amonarch.tensors.recording.variables import (
     ABSENT,
@@ -37,9 +39,9 @@ from amonarch.tensors.recording.variables import (
     in_class,
     in_list,
     in_slot,
+    is_cached,
     is_local_tensor,
     keys_of,
-    result_of,
     size_of,
 )
 from amonarch.tensors.remote import Remote
@@ -48,7 +50,7 @@ _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _C_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _CACHED = type(functools.cache(len))
-_METADATA = {"shape", "dtype", "ndim", "device", "requires_grad", "is_cuda", "layout"}
+_METADATA = {"shape", "dtype", "ndim", "device", "requires_grad", "is_cuda", "grad"}
 
 # They look at no more than an object's identity and its type.
 _BLIND = {id(f) for f in (isinstance, issubclass, type, id, callable, super, print, object.__new__)}
@@ -94,6 +96,8 @@ class Reads:
         for operand in operands:
             if not type(operand).__flags__ & IMMUTABLE_TYPE:
                 self._special_methods(operand)
+                if type(operand) is Traced and not _is_torchs(frame):
+                    operand.trace.is_exposed = True
         match access.act:
             case Act.GET_GLOBAL:
                 variable = (dict.get, frame.f_globals, name, ABSENT)
@@ -220,6 +224,8 @@ class Reads:
         inherited = self._in_type(holder, name)
         if owner is None:
             return None
+        if inherited is ABSENT:
+            self._by_alias(holder, "__getattr__", name)
         if name == "__dict__":
             self._table_of(holder, owner)
         elif isinstance(inherited, _C_FIELDS) or _is_c_property(inherited):
@@ -231,6 +237,13 @@ class Reads:
             variable = (dict.get, table, name, ABSENT)
             footprint.read(variable, f"{owner}.{name}", counts and name in table)
         return None
+
+    def _by_alias(self, holder: Any, method: str, name: str) -> bool:
+        """For a dict whose class says `__getattr__ = dict.get`, or the like."""
+        alias = self._in_type(holder, method) if isinstance(holder, dict) else None
+        if is_alias := isinstance(alias, _C_METHODS) and alias.__name__ != method:
+            self._method(holder, alias.__name__, [name], {})  # type: ignore[union-attr]
+        return is_alias
 
     def _field(self, holder: Any, field: Any, name: str, counts: bool) -> None:
         is_array = isinstance(holder, torch.Tensor | numpy.ndarray)
@@ -252,6 +265,8 @@ class Reads:
         if owner is None or (_is_ours(kind) and not issubclass(kind, torch.Tensor)):
             return
         if not directly and isinstance(kind.__setattr__, types.FunctionType):
+            return
+        if self._by_alias(holder, "__setattr__", name):
             return
         inherited = self._in_type(holder, name)
         if issubclass(kind, type):
@@ -325,8 +340,11 @@ class Reads:
         if kind is types.MethodType:
             self._call(frame, function.__func__, [function.__self__, *args], kwargs)
         elif kind is types.FunctionType:
-            policy = policy_of(function.__globals__.get("__name__"))
-            if policy is Follow.NEVER:
+            if _is_followed(function):
+                return
+            if _package_of(function.__globals__) == "amonarch" and not _is_torchs(frame):
+                self.copied([*args, *kwargs.values()])  # such as `distribute`, which opens objects
+            else:
                 footprint.consume([*args, *kwargs.values()])
         elif issubclass(kind, functools.partial):
             self._call(frame, function.func, [*function.args, *args], function.keywords | kwargs)
@@ -334,8 +352,11 @@ class Reads:
             self._in_type(args[0], "__class__") if args and function is not print else None
         elif kind is Remote:
             self.copied([function, *args, *kwargs.values()])
-        elif kind is _CACHED or issubclass(kind, weakref.ref):
-            self._probe(function, args, kwargs)
+        elif kind is _CACHED:
+            self._cached(function, args, kwargs)
+        elif issubclass(kind, weakref.ref) and kind.__call__ is weakref.ref.__call__:
+            if (name := footprint.name_of(function)) is not None:
+                footprint.read((operator.call, function), f"{name}()")
         elif (
             issubclass(kind, type) and _is_followed(self._in_classes(function.__mro__, "__init__"))
         ) or _is_followed(self._in_type(function, "__call__")):
@@ -347,18 +368,21 @@ class Reads:
         else:
             self._function(frame, function, args, kwargs)
 
-    def _probe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """For a call that only looks something up, and so can be its own guard."""
+    def _cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Asks first, so that the body's own call finds the result in the cache."""
         if (name := self._footprint.name_of(function)) is not None:
-            try:
-                self._footprint.read((result_of, function, tuple(args), kwargs), f"{name}()")
-            except Exception:
-                self.missed(f"`{name}()`, which raises")
+            result = function(*args, **kwargs)
+            self._footprint.found(result, f"{name}()")
+            if not self._footprint.read((is_cached, function, result), f"the cache of {name}"):
+                self.missed(f"`{name}()`")
 
     def _function(
         self, frame: types.FrameType, function: Any, args: list[Any], kwargs: dict[str, Any]
     ) -> None:
         footprint = self._footprint
+        if _hides_a_float(function) and not _is_torchs(frame):
+            for setting in trees.find([args, kwargs], Traced, objects=False):
+                setting.trace.has_escaped = True
         if id(function) in _GETTERS and len(args) > 1 and isinstance(args[1], str):
             self._attribute(args[0], args[1])
         elif id(function) in _SETTERS and len(args) > 1 and isinstance(args[1], str):
@@ -373,13 +397,15 @@ class Reads:
             footprint.found(frame.f_globals, "globals()")
         elif id(function) in _OUTSIDE_WORLD:
             self.missed(f"`{footprint.name_of(function) or function.__name__}()`")
-        elif (
-            type(function) in (operator.attrgetter, operator.methodcaller)
-            or getattr(function, "__name__", None) in _COPYING
-        ):
-            self.copied(args)
         else:
-            footprint.consume([function, *args, *kwargs.values()])
+            self._unfollowed([function, *args, *kwargs.values()])
+
+    def _unfollowed(self, values: list[Any]) -> None:
+        """A call of C code, which may call any function among its arguments on the others."""
+        if any(map(_opens_objects, values)):
+            self.copied(values)
+        else:
+            self._footprint.consume(values)
 
     def _method(self, holder: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         footprint, owner = self._footprint, self._footprint.name_of(holder)
@@ -404,7 +430,6 @@ class Reads:
         elif isinstance(holder, contextvars.ContextVar):
             if owner is not None:  # before any `set`, whose value the body knows
                 footprint.read((contextvars.ContextVar.get, holder, ABSENT), owner)
-                footprint.found(holder.get(None), owner)
         elif name in _COPYING:
             self.copied([holder, *args, *kwargs.values()], deep=not name.startswith("__"))
         elif name in _CLOCKS and isinstance(holder, type) and issubclass(holder, datetime.date):
@@ -412,7 +437,7 @@ class Reads:
         elif name == "seed" and all(arg is None for arg in args):
             self.missed("a seed from the operating system")
         elif name not in _OUTPUT:
-            footprint.consume([holder, *args, *kwargs.values()])
+            self._unfollowed([holder, *args, *kwargs.values()])
 
     def copied(self, values: Sequence[Any], deep: bool = True) -> None:
         """Reads all that pickling would, as for a remote function and its arguments."""
@@ -451,15 +476,15 @@ class Reads:
             yield value.fn
 
     def _named_by(self, function: types.FunctionType) -> Iterator[Any]:
-        if not _is_users(function.__globals__.get("__name__")):
-            yield from map(in_cell, function.__closure__ or ())
-            return
         read, code = self._footprint.read, function.__code__
         yield from (function.__defaults__, function.__kwdefaults__)
         values = [
-            in_cell(cell) if id(cell) in self._new_cells else read((in_cell, cell), name)
+            read((in_cell, cell), name) if id(cell) not in self._new_cells else in_cell(cell)
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         ]
+        if not _is_users(function.__globals__.get("__name__")):
+            yield from values
+            return
         names, tables = _names_in(code), collections.deque([function.__globals__])
         seen = {id(function.__globals__)}
         while tables:
@@ -483,6 +508,28 @@ def _is_users(module: str | None) -> bool:
     """An installed library on the workers has its own state."""
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
     return policy_of(module) is Follow.ALWAYS and "-packages" + os.sep not in file
+
+
+def _is_torchs(frame: types.FrameType) -> bool:
+    return _package_of(frame.f_globals) == "torch"
+
+
+def _package_of(names: dict[str, Any]) -> str:
+    return str(names.get("__name__")).partition(".")[0]
+
+
+def _opens_objects(function: Any) -> bool:
+    """Whether it is C code that reads the attributes of its arguments."""
+    if type(function) in _C_FUNCTIONS:
+        return id(function) in _GETTERS or function is vars or function.__name__ in _COPYING
+    return type(function) in (operator.attrgetter, operator.methodcaller)
+
+
+def _hides_a_float(function: Any) -> bool:
+    """Whether it may round a traced setting, so that not even a second recording shows its use."""
+    module = getattr(function, "__module__", None)
+    is_listed = function in (int, round, torch.tensor, torch.as_tensor, torch.asarray)
+    return is_listed or module in ("math", "numpy")
 
 
 def _is_ours(kind: type) -> bool:

@@ -28,7 +28,7 @@ from amonarch.tensors.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.tensors.recording.hyperparameters import Trace
 from amonarch.tensors.recording.reads import Reads
 from amonarch.tensors.recording.seeds import SeedTracer
-from amonarch.tensors.recording.signature import arguments_by_name
+from amonarch.tensors.recording.signature import arguments_by_name, attributes_of
 from amonarch.tensors.recording.tracing import Tracer
 from amonarch.tensors.recording.training import OptimizerTracer, refusing_schedulers
 from amonarch.tensors.recording.variables import ABSENT
@@ -68,6 +68,8 @@ class Recorder(Capture):
         ref = Ref(controller.new_id(), _never_sent, handle._ref.signature)
         handle._ref.shared_storage().admit(ref)
         formal = wrap(ref, getattr(handle, "_offset", 0))
+        vars(formal).update(attributes := attributes_of(handle))
+        self.footprint.found(tuple(attributes.values()), f"{ARGUMENT}tensor")
         if isinstance(handle, OpaqueHandle):
             formal._groups = handle._groups
         return formal  # type: ignore[no-any-return]
@@ -135,13 +137,15 @@ class Recorder(Capture):
         self.saw(_parameters_of(optimizer))
 
     def rewind_if_needed(self, grads: Sequence[object]) -> bool:
-        """Undoes a body that must run again next time, if it has left tensors for that run.
+        """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
-        They would be dropped, so its caller runs it eagerly. `grads` are those that it has set.
+        It has left tensors for its next run, which would be dropped, or has computed with the
+        stand-in for a setting. `grads` are those that it has set.
         """
         restless = self.guards.restless
         holders = [guard for guard in restless if self._has_own_tensors(guard.now())]
-        if not holders and not (restless and self._has_own_tensors(grads)):
+        leaves_tensors = holders or (restless and self._has_own_tensors(grads))
+        if not leaves_tensors and not self.optimizers.trace.has_escaped:
             return False
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
         if possible or holders:

@@ -86,8 +86,6 @@ class Recording:
         self.trace = recorder.optimizers.trace
         self._inputs = self.trace.inputs
         self._settings = self._read_settings()
-        #: An optimizer of the user's own may use a traced setting in a way that escapes tracing.
-        self.needs_verifying = bool(self._inputs) and recorder.optimizers.any_custom
         refs = (*recorder.formal_refs, *self._captures)
         signatures = [*(ref.signature for ref in refs), *(s for _, s in self.results.made)]
         self.device = signatures[0].place.mesh.device.type if signatures else None

@@ -182,6 +182,14 @@ def _holds_state(record: Any) -> bool:
     return any(isinstance(field, torch.nn.Module | torch.optim.Optimizer) for field in fields)
 
 
+def attributes_of(handle: AnyHandle) -> dict[str, object]:
+    """Those that the user has set."""
+    return {name: value for name, value in vars(handle).items() if not name.startswith("_")}
+
+
+_NO_ATTRIBUTES = value_key({})
+
+
 def key_of_call(name: str, arguments: Template) -> Any:
     handles, active = arguments.handles, scope.current()
     if any_requires_grad(*handles):
@@ -204,7 +212,8 @@ def key_of_call(name: str, arguments: Template) -> Any:
         apart = getattr(handle, "_offset", 0) - getattr(handles[first], "_offset", 0)
         groups = getattr(handle, "_groups", None)
         same = first_of_handle.setdefault(id(handle), position)
-        tensors.append((ref.signature, first, apart, same, groups))
+        attributes = value_key(attributes_of(handle)) if len(vars(handle)) > 1 else _NO_ATTRIBUTES
+        tensors.append((ref.signature, first, apart, same, groups, attributes))
     autocast = any_autocast() and tuple(autocast_state())
     return (
         *(arguments.key(value_key), *tensors),

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from amonarch.tensors.recording.bytecode import Access, listing_of
 from amonarch.tensors.recording.interpreter import SUPPORTED, Slots
+from amonarch.tensors.recording.stepping import HAS_MONITORING, Step, stepper
 
 T = TypeVar("T")
 TraceFunction = Callable[[FrameType, str, Any], Any]
@@ -33,11 +34,13 @@ _MODULES = {
     **dict.fromkeys(("torch", "numpy", "sympy", "mpmath", "cloudpickle"), Follow.FROM_BODY),
     **dict.fromkeys(("pynng", "cffi", "anyio", "trio", "typing_extensions"), Follow.FROM_BODY),
     **dict.fromkeys(("__main__", "amonarch.demo", "torch.nn", "torch.optim"), Follow.ALWAYS),
-    **dict.fromkeys(("amonarch", "torch._dynamo", "torch._compile", "torch._ops"), Follow.NEVER),
+    **dict.fromkeys(
+        ("amonarch", "re", "torch._dynamo", "torch._compile", "torch._ops"), Follow.NEVER
+    ),
     **dict.fromkeys(
         (
             *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
-            *("linecache", "typing", "re", "tqdm", "_pytest"),
+            *("linecache", "typing"),
             *("torch.autograd.profiler", "torch._subclasses", "torch._library.simple_registry"),
         ),
         Follow.NOR_CALLEES,
@@ -86,27 +89,24 @@ class Tracer:
         self._running = False
 
     def run(self, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]) -> T:
-        if not SUPPORTED:
-            self._witness.missed("state that cannot be followed on this version of Python")
+        if not (SUPPORTED and stepper.open()):
+            self._witness.missed("state that this Python gives no means to follow")
             return fn(*args, **kwargs)
         self._outer, self._running = sys.gettrace(), True
-        # Python 3.12 reports instructions only if some frame asked before `settrace`.
-        sys._getframe().f_trace_opcodes = True
-        sys._getframe().f_trace_opcodes = False
         sys.settrace(self._called)
         try:
             return enter(fn, args, kwargs)
         finally:
             self._stop(disturbed=bool(self._followed) or sys.gettrace() != self._called)
+            stepper.close()
 
     def _stop(self, disturbed: bool) -> None:
         if self._running and disturbed:
             self._witness.missed("state while a debugger had taken over")
         if sys.gettrace() == self._called:
             sys.settrace(self._outer)
-        for frame in self._followed:
-            frame.f_trace_opcodes = False
-        self._followed.clear()
+        while self._followed:
+            stepper.stop(self._followed.pop())
         self._running = False
 
     def _pass_on(self, to: TraceFunction, frame: FrameType, event: str, arg: object) -> Any:
@@ -132,41 +132,42 @@ class Tracer:
             return theirs
         if policy is Follow.NOR_CALLEES or code.co_qualname.endswith(_BOOKKEEPING):
             self._muted_by = frame
-            return self._local(theirs, {}, None)
+            return self._local(theirs, None)
         try:
-            listing, slots = listing_of(code), Slots(frame)
-            first = slots.objects(range(min(code.co_argcount, 1)))
-            cells = [slots.address(slot) for slot in listing.cells]
-            self._witness.entered(frame, first[0] if first else None, cells)
+            step = self._begin(frame)
         except Exception as error:
             self._witness.missed(f"state in {code.co_qualname} ({error!r})")
             return theirs
         self._followed.add(frame)
-        frame.f_trace = local = self._local(theirs, listing.accesses, slots)
-        frame.f_trace_opcodes = True  # after `f_trace`, or Python 3.13 ignores it
-        return local
+        stepper.start(frame, step)
+        return self._local(theirs, None if HAS_MONITORING else step)
 
-    def _local(
-        self,
-        theirs: TraceFunction | None,
-        accesses: Mapping[int, Access],
-        slots: Slots | None,
-    ) -> TraceFunction:
+    def _begin(self, frame: FrameType) -> Step:
+        listing, slots, witness = listing_of(frame.f_code), Slots(frame), self._witness
+        first = slots.objects(range(min(frame.f_code.co_argcount, 1)))
+        witness.entered(frame, first[0] if first else None, list(map(slots.address, listing.cells)))
+        access_at = listing.accesses.get
+
+        def step(frame: FrameType) -> None:
+            if (access := access_at(frame.f_lasti)) is not None:
+                try:
+                    witness.accessing(frame, access, slots.objects(access.slots))
+                except Exception as error:  # which must not surface in the user's code
+                    witness.missed(f"state in {frame.f_code.co_qualname} ({error!r})")
+
+        return step
+
+    def _local(self, theirs: TraceFunction | None, step: Step | None) -> TraceFunction:
         def trace(frame: FrameType, event: str, arg: object) -> None:
             nonlocal theirs
-            if event == "opcode":
-                access = accesses.get(frame.f_lasti)
-                if access is not None and slots is not None:
-                    try:
-                        self._witness.accessing(frame, access, slots.objects(access.slots))
-                    except Exception as error:  # which must not surface in the user's code
-                        self._witness.missed(f"state in {frame.f_code.co_qualname} ({error!r})")
-                return
+            if event == "opcode" and step is not None:
+                return step(frame)
             if theirs is not None:
                 theirs = self._pass_on(theirs, frame, event, arg) or theirs
             if event == "return":  # or a yield, after which the frame may run on outside the body
                 self._followed.discard(frame)
-                frame.f_trace, frame.f_trace_opcodes = theirs, False
+                stepper.stop(frame)
+                frame.f_trace = theirs
                 if frame is self._muted_by:
                     self._muted_by = None
 

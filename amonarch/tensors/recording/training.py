@@ -28,7 +28,6 @@ class OptimizerTracer:
 
     def __init__(self, guards: Guards, varying: Collection[str], trace: Trace) -> None:
         self.trace = trace
-        self.any_custom = False
         self._guards = guards
         self._varying = varying
         self._settings: dict[Optimizer, Any] = {}
@@ -57,7 +56,6 @@ class OptimizerTracer:
     def before_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._states:  # a subclass's step calls its parent's
             return
-        self.any_custom |= not type(optimizer).__module__.startswith("torch.optim")
         _upload_counters(optimizer)
         self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
 

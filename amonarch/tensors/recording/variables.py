@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
+import itertools
 import operator
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -65,8 +66,11 @@ def in_class(kind: type, name: str) -> Any:
     return vars(kind).get(name, ABSENT)
 
 
-def result_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
+def is_cached(function: object, result: object) -> bool:
+    """Whether a `functools.lru_cache` still holds a result. A call would make it anew."""
+    held = gc.get_referents(function)
+    values = (value for table in held if type(table) is dict for value in table.values())
+    return any(value is result for value in itertools.chain(held, values))
 
 
 def size_of(container: Any) -> int:
