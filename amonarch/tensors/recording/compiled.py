@@ -11,14 +11,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
 from amonarch.tensors.capture import open_capture
-from amonarch.tensors.recording.checks import Guard
 from amonarch.tensors.recording.guards import names_of
 from amonarch.tensors.recording.hyperparameters import Trace
 from amonarch.tensors.recording.recorder import Recorder, watch_optimizers
 from amonarch.tensors.recording.recording import Recording
 from amonarch.tensors.recording.signature import Template, key_of_call
-from amonarch.tensors.recording.tracing import enter
-from amonarch.tensors.recording.variables import alike
+from amonarch.tensors.recording.state.checks import Guard
+from amonarch.tensors.recording.state.tracing import enter
+from amonarch.tensors.recording.state.variables import alike
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

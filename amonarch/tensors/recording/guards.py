@@ -11,8 +11,8 @@ import torch
 from amonarch.controller.refs import Ref
 from amonarch.protocol.torch_private import NoFunctionHooks
 from amonarch.tensors.place import AnyHandle, rebindings
-from amonarch.tensors.recording.checks import Check, Guard, checks_for
 from amonarch.tensors.recording.signature import value_key
+from amonarch.tensors.recording.state.checks import Check, Guard, checks_for
 
 _MODEL_PARTS = (AnyHandle, torch.nn.Module, torch.optim.Optimizer, torch.Generator)
 ARGUMENT = "argument "

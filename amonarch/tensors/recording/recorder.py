@@ -22,16 +22,16 @@ from amonarch.protocol.torch_private import NoFunctionHooks, any_requires_grad, 
 from amonarch.tensors import trees
 from amonarch.tensors.capture import Capture, capturing, open_capture
 from amonarch.tensors.place import AnyHandle, Handle, OpaqueHandle, place_of, wrap
-from amonarch.tensors.recording.checks import Guard
-from amonarch.tensors.recording.footprint import Footprint
 from amonarch.tensors.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.tensors.recording.hyperparameters import Trace
-from amonarch.tensors.recording.reads import Reads
 from amonarch.tensors.recording.seeds import SeedTracer
 from amonarch.tensors.recording.signature import arguments_by_name, attributes_of
-from amonarch.tensors.recording.tracing import Tracer
+from amonarch.tensors.recording.state.checks import Guard
+from amonarch.tensors.recording.state.footprint import Footprint
+from amonarch.tensors.recording.state.reads import Reads
+from amonarch.tensors.recording.state.tracing import Tracer
+from amonarch.tensors.recording.state.variables import ABSENT
 from amonarch.tensors.recording.training import OptimizerTracer, refusing_schedulers
-from amonarch.tensors.recording.variables import ABSENT
 
 T = TypeVar("T")
 

@@ -13,13 +13,13 @@ from amonarch.protocol.torch_private import NoFunctionHooks, bump_versions
 from amonarch.tensors.capture import Step
 from amonarch.tensors.issue import check_storage, submit
 from amonarch.tensors.place import AnyHandle, Handle, Signature
-from amonarch.tensors.recording.checks import Guard
 from amonarch.tensors.recording.guards import is_about_the_model
 from amonarch.tensors.recording.hyperparameters import current
 from amonarch.tensors.recording.recorder import Recorder
 from amonarch.tensors.recording.results import Results
 from amonarch.tensors.recording.script import Script
-from amonarch.tensors.recording.variables import assign
+from amonarch.tensors.recording.state.checks import Guard
+from amonarch.tensors.recording.state.variables import assign
 
 CHUNK_COMMANDS = 8192
 

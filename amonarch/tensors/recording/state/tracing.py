@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
-from amonarch.tensors.recording.bytecode import Access, listing_of
-from amonarch.tensors.recording.interpreter import SUPPORTED, Slots
-from amonarch.tensors.recording.stepping import HAS_MONITORING, Step, stepper
+from amonarch.tensors.recording.state.bytecode import Access, listing_of
+from amonarch.tensors.recording.state.interpreter import SUPPORTED, Slots
+from amonarch.tensors.recording.state.stepping import HAS_MONITORING, Step, stepper
 
 T = TypeVar("T")
-TraceFunction = Callable[[FrameType, str, Any], Any]
+TraceFunction = Callable[..., Any]
 
 
 class Follow(enum.Enum):
@@ -60,6 +61,23 @@ def policy_of(module: str | None) -> Follow:
     if module and module.startswith("namedtuple_"):
         return Follow.FROM_BODY
     return policy_of(module.rpartition(".")[0]) if module else Follow.ALWAYS
+
+
+@functools.cache
+def is_users(module: str | None) -> bool:
+    """Whether it is the program's own, and no installed library."""
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return policy_of(module) is Follow.ALWAYS and "-packages" + os.sep not in file
+
+
+def is_ours(kind: type) -> bool:
+    return policy_of(kind.__module__) is Follow.NEVER
+
+
+def is_followed(function: Any) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    return policy_of(function.__globals__.get("__name__")) is not Follow.NEVER
 
 
 class Witness(Protocol):

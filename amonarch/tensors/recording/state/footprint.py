@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from amonarch.protocol.torch_private import NoFunctionHooks
-from amonarch.tensors.recording.checks import Guard
-from amonarch.tensors.recording.tracing import Follow, policy_of
-from amonarch.tensors.recording.variables import (
+from amonarch.tensors.recording.state.checks import Guard
+from amonarch.tensors.recording.state.tracing import Follow, policy_of
+from amonarch.tensors.recording.state.variables import (
     ABSENT,
     ATOMS,
     CONTAINERS,
@@ -38,7 +38,7 @@ from amonarch.tensors.recording.variables import (
 )
 
 # These never change what they hold, and hand it out in C.
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(tuple, frozenset, slice, property, staticmethod, classmethod, types.MappingProxyType),
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -67,6 +67,8 @@ class Footprint:
 
     def __init__(self, met: Callable[[Any], None]) -> None:
         self.unguarded: str | None = None
+        #: The ids of the cells that the body's own frames have made.
+        self.new_cells: set[int] = set()
         self._met = met
         self._outside: dict[int, tuple[Any, str]] = {}
         self._touches: dict[tuple[Any, ...], Touch] = {}
@@ -184,7 +186,8 @@ class Footprint:
 
     def consume(self, values: Iterable[Any]) -> None:
         """Code that is not followed gets these, and may look at all that is in them."""
-        pending, seen = list(values), set()
+        pending = list(values)
+        seen: set[int] = set()
         while pending:
             value = pending.pop()
             kind, name = type(value), self.name_of(value)

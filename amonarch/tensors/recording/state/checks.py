@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from amonarch.tensors.recording.interpreter import Words, type_address, version_address
-from amonarch.tensors.recording.variables import (
+from amonarch.tensors.recording.state.interpreter import Words, type_address, version_address
+from amonarch.tensors.recording.state.variables import (
     ABSENT,
     ATOMS,
     PLAIN_CONTAINERS,
