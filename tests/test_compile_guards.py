@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import datetime
 import functools
+import importlib
 import itertools
 import json
 import math
@@ -291,6 +292,20 @@ def test_a_remote_function_sees_its_current_state(x, monkeypatch):
     for scale, options.shift in [(2, 0), (3, 0), (3, 1), (2, 0)]:
         monkeypatch.setitem(globals(), "SCALE", scale)
         assert inspect(step(x))[0] == scale + options.shift
+    assert len(runs) == 3
+
+
+def test_a_remote_function_in_a_module_sees_that_module_as_it_is(x, tmp_path, monkeypatch):
+    (tmp_path / "knobs.py").write_text("GAIN = {'value': 1}")
+    source = "def run(t):\n    import knobs\n    return t * knobs.GAIN['value'] + SHIFT\nSHIFT = 0"
+    (tmp_path / "staged.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    knobs, staged = map(importlib.import_module, ("knobs", "staged"))
+    run = remote("staged.run", propagate=torch.clone)
+    step, runs = counted(lambda x: run(x))
+    for gain, staged.SHIFT in [(2, 0), (3, 0), (3, 1), (2, 0), (3, 1)] * 2:
+        knobs.GAIN["value"] = gain
+        assert inspect(step(x))[0] == gain + staged.SHIFT
     assert len(runs) == 3
 
 

@@ -116,7 +116,8 @@ class Recorder(Capture):
             name = self.footprint.name_of(value)
             with NoFunctionHooks():
                 if not value.requires_grad:
-                    self._frozen.append(value)
+                    if not self.optimizers.stepping:  # or it is the optimizer's own state
+                        self._frozen.append(value)
                 elif value.is_leaf:
                     flag = (getattr, value, "requires_grad", ABSENT)
                     self.footprint.read(flag, f"{name}.requires_grad")

@@ -14,10 +14,7 @@ import torch
 
 from amonarch.tensors.recording.state import items
 from amonarch.tensors.recording.state.footprint import Footprint
-from amonarch.tensors.recording.state.tracing import (
-    is_ours,
-    is_users,
-)
+from amonarch.tensors.recording.state.tracing import is_ours, is_program
 from amonarch.tensors.recording.state.variables import (
     ABSENT,
     ATOMS,
@@ -67,7 +64,7 @@ class Attributes:
         if kind not in self._operand_types:
             self._operand_types.add(kind)
             for base in kind.__mro__:
-                for name, value in list(vars(base).items()) if is_users(base.__module__) else ():
+                for name, value in list(vars(base).items()) if is_program(base.__module__) else ():
                     if name.startswith("__") and callable(value):
                         self.in_type(operand, name)
 

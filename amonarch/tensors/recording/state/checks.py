@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from amonarch.tensors.recording.state.interpreter import Words, type_address, version_address
+from amonarch.tensors.recording.state.interpreter import (
+    Words,
+    table_address,
+    type_address,
+    version_address,
+)
 from amonarch.tensors.recording.state.variables import (
     ABSENT,
     ATOMS,
@@ -57,24 +62,27 @@ def checks_for(guards: Sequence[Guard]) -> list[Check]:
     """For guards that hold now. The checks are all true whenever the guards all hold."""
     watched: dict[int, list[Guard]] = {}
     containers: list[Guard] = []
-    by_getter: dict[object, list[Guard]] = {}
+    others: list[Guard] = []
     # Reading the words costs as much as a few dozen guards.
     worth_watching = len(guards) > 64
     for guard in guards:
         getter, holder = guard.variable[:2]
-        if worth_watching and (address := _address_of(getter, holder)) is not None:
+        if worth_watching and (address := _address_of(guard)) is not None:
             watched.setdefault(address, []).append(guard)
         elif getter is contents_of and type(holder) in PLAIN_CONTAINERS:
             containers.append(guard)
         else:
-            by_getter.setdefault(getter, []).append(guard)
+            others.append(guard)
     checks = [_by_words(watched)] if watched else []
     checks += [_by_items(containers)] if containers else []
-    return checks + list(map(_by_columns, by_getter.values()))
+    return [*checks, _by_values(others)]
 
 
-def _address_of(getter: object, holder: Any) -> int | None:
+def _address_of(guard: Guard) -> int | None:
     """That of a word in the holder which changes whenever the variable does."""
+    getter, holder, *rest = guard.variable
+    if getter is getattr and rest[0] == "__dict__":
+        return table_address(holder, guard.value)
     if getter is type:
         return type_address(holder)
     if getter is in_class:
@@ -130,13 +138,12 @@ def _by_items(guards: list[Guard]) -> Check:
     return check
 
 
-def _by_columns(guards: list[Guard]) -> Check:
-    """For guards with one getter. C code finds those whose value is another object."""
-    getter, values = guards[0].variable[0], [guard.value for guard in guards]
-    columns = list(zip(*(guard.variable[1:] for guard in guards), strict=True))
+def _by_values(guards: list[Guard]) -> Check:
+    """C code finds the variables whose value is another object, and only those are compared."""
+    variables, values = [guard.variable for guard in guards], [guard.value for guard in guards]
 
     def check() -> bool:
-        others = map(operator.is_not, map(getter, *columns), values)
+        others = map(operator.is_not, itertools.starmap(operator.call, variables), values)
         return all(map(Guard.holds, itertools.compress(guards, others)))
 
     return check

@@ -20,6 +20,7 @@ _WORD = ctypes.sizeof(ctypes.c_size_t)
 _Words, _Objects = ctypes.c_size_t * (1 << 24), ctypes.py_object * (1 << 24)
 _HAS_TAGS = sys.version_info >= (3, 14)  # flags in a reference's low bits
 _UNTAGGED = ~3
+_MANAGED_DICT = 1 << 4  # in `__flags__`
 
 
 def _data_of(frame: types.FrameType) -> int:
@@ -64,6 +65,14 @@ class Slots:
 
 def type_address(value: object) -> int:
     return id(value) + object.__basicsize__ - _WORD
+
+
+def table_address(value: object, table: object) -> int | None:
+    """Where an instance points to `table`, its `__dict__`, if Python manages that."""
+    if not type(value).__flags__ & _MANAGED_DICT:
+        return None
+    address = id(value) - 3 * _WORD
+    return address if ctypes.c_size_t.from_address(address).value == id(table) else None
 
 
 def version_address(table: dict[object, object]) -> int | None:

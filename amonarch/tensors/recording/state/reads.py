@@ -27,9 +27,7 @@ from amonarch.tensors.recording.state.attributes import C_METHODS, Attributes
 from amonarch.tensors.recording.state.bytecode import Access, Act
 from amonarch.tensors.recording.state.copies import read_as_copied
 from amonarch.tensors.recording.state.footprint import Footprint
-from amonarch.tensors.recording.state.tracing import (
-    is_followed,
-)
+from amonarch.tensors.recording.state.tracing import is_followed
 from amonarch.tensors.recording.state.variables import (
     ABSENT,
     CONTAINERS,

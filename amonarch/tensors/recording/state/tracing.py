@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, FunctionType
@@ -13,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 from amonarch.tensors.recording.state.bytecode import Access, listing_of
 from amonarch.tensors.recording.state.interpreter import SUPPORTED, Slots
 from amonarch.tensors.recording.state.stepping import HAS_MONITORING, Step, stepper
+from amonarch.tensors.user_code import is_users
 
 T = TypeVar("T")
 TraceFunction = Callable[..., Any]
@@ -63,11 +63,10 @@ def policy_of(module: str | None) -> Follow:
     return policy_of(module.rpartition(".")[0]) if module else Follow.ALWAYS
 
 
-@functools.cache
-def is_users(module: str | None) -> bool:
-    """Whether it is the program's own, and no installed library."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return policy_of(module) is Follow.ALWAYS and "-packages" + os.sep not in file
+def is_program(module: str | None) -> bool:
+    """Whether it is the script or one of the user's own modules, and no library."""
+    is_imported = getattr(sys.modules.get(module or ""), "__spec__", None) is not None
+    return module == "__main__" or not is_imported or is_users(module)
 
 
 def is_ours(kind: type) -> bool:
