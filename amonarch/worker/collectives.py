@@ -18,8 +18,6 @@ from amonarch.worker.devices import Device
 from amonarch.worker.groups import Broken, Group
 
 BUCKET_BYTES = 32 << 20
-#: From this size on, one more trip costs next to nothing, and memory may well run out.
-LARGE_BYTES = 16 << 20
 
 Failures = list[Failure | None]
 
@@ -93,7 +91,8 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
 class _Bucket:
     """Tensors that travel as one: `sizes` elements of each, in `dtype`."""
 
-    def __init__(self, dtype: torch.dtype, device: str, on_device: bool) -> None:
+    def __init__(self, dtype: torch.dtype, device: str, on_device: bool, promised: list[Meta]) -> None:
+        self.promised = promised
         self.dtype = dtype
         self.device = device
         self.on_device = on_device
@@ -121,7 +120,7 @@ def _buckets(command: Reduce, promised: list[Meta], device: Device) -> Iterator[
         kind, nbytes = (dtype, meta.device, on_device), meta.numel * dtype.itemsize
         if kind in filling and filling[kind].nbytes + nbytes > BUCKET_BYTES:
             yield filling.pop(kind)
-        bucket = filling.get(kind) or filling.setdefault(kind, _Bucket(*kind))
+        bucket = filling.get(kind) or filling.setdefault(kind, _Bucket(*kind, promised))
         bucket.positions.append(position)
         bucket.sizes.append(meta.numel)
         bucket.nbytes += nbytes
@@ -147,10 +146,9 @@ def _reduce_bucket(
     on_device, summed = bucket.on_device, _is_summed(command, bucket.dtype)
     rows = group.size if command.scatter else 1
     sizes = [size // rows for size in bucket.sizes]
-    promised = _promised(command.metas, group.size, command.reduction, command.scatter)
-    # Members of a large one first ask each other whether they have the memory. Otherwise one that
-    # has none must abort the group, and with it whatever else has been issued.
-    asks_first = bucket.nbytes >= LARGE_BYTES and not on_device
+    # For an outsize tensor, members first ask each other whether they have the memory, which costs
+    # little beside it. Otherwise one that has none must abort the group, and the work behind too.
+    asks_first = bucket.nbytes > BUCKET_BYTES and not on_device
     short = False
     try:
         # One more element says whether this rank has a failure, which saves a trip to ask. On a
@@ -160,7 +158,7 @@ def _reduce_bucket(
         gathered = packed if alone else packed.new_empty(group.size, packed.shape[1])
         for position in bucket.positions:
             if results[position] is None and failures[position] is None:
-                results[position] = promised[position].empty()
+                results[position] = bucket.promised[position].empty()
     except (RuntimeError, MemoryError) as error:
         if not asks_first:
             raise

@@ -171,13 +171,13 @@ class Conversation:
             need = Need((f"{sent} {rank}",), vigil.offer(f"{wanted} {other}"), (other,))
 
         def wait(timeout: datetime.timedelta) -> None:
+            self._unfinished.pop(posting, None)
             # Gloo's own wait can be neither polled nor ended.
             waiting = Background(lambda: work.wait(timeout))
             with self._guard():
                 group.finish(waiting, None if timeout else vigil.waiting(doing, need))
 
         def conclude() -> None:
-            del self._unfinished[posting]
             self._received[key] += method != "send"
             if not peer:
                 vigil.offer(f"{wanted} {group.members[source_rank(work)]}")

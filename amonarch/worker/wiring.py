@@ -30,7 +30,7 @@ Address = tuple[str, int]
 
 _SO_PEERNAME = 28  # unlike getpeername(), it answers while the socket connects
 _SYN_SENT, _LISTEN = 2, 10
-_TCP_INFO = struct.Struct("BxBB48xII")
+_TCP_INFO = struct.Struct("BxBB48xII84xI")
 _DESCRIPTORS_TO_LISTEN = 4
 _DESCRIPTORS_TO_LOOK = 2
 
@@ -41,11 +41,12 @@ class _TcpInfo(NamedTuple):
     probes: int
     ms_since_data: int
     ms_since_ack: int
+    unsent_bytes: int
 
     @classmethod
     def of(cls, connection: socket.socket) -> _TcpInfo:
         raw = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        return cls(*_TCP_INFO.unpack(raw))
+        return cls(*_TCP_INFO.unpack(raw.ljust(_TCP_INFO.size, b"\0")))
 
 
 @dataclass
@@ -134,13 +135,13 @@ class Wiring:
 
     def _is_cut(self, known: _Connection, info: _TcpInfo) -> bool:
         now, host, patience = time.monotonic(), known.ends[1][0], self._patience
-        if info.state == _SYN_SENT:
-            unanswered, silence = True, now - known.found
-            if now < self._doubted.get(host, 0):
-                patience /= 12  # or a command that needs two groups would take twice as long
-        else:
-            unanswered = bool(info.retransmits or info.probes)
-            silence = min(info.ms_since_data, info.ms_since_ack) / 1000
+        unanswered, silence = True, now - known.found
+        if info.state != _SYN_SENT:
+            # While data waits for the peer to read, probes grow rare, and silence proves nothing.
+            unanswered = bool(info.retransmits or info.probes or not info.unsent_bytes)
+            silence = min(silence, info.ms_since_data / 1000, info.ms_since_ack / 1000)
+        elif now < self._doubted.get(host, 0):
+            patience /= 12  # or a command that needs two groups would take twice as long
         # Seen twice, since a first probe after a long quiet may just be on its way.
         twice, known.was_unanswered = unanswered and known.was_unanswered, unanswered
         if twice and silence > self._patience * 0.75:
