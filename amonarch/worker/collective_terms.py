@@ -77,7 +77,7 @@ def terms_of(
         common += f" of {describe(tensors)}"
     if method in _REDUCING:
         ops = (getattr(option, "reduceOp", option) for option in given)
-        kinds = (each.op if type(each) is dist.ReduceOp else each for each in ops)
+        kinds = (getattr(each, "op", each) for each in ops)
         op = next((kind.name for kind in kinds if type(kind) is dist.ReduceOp.RedOpType), "SUM")
         common += f" by {op}"
     if method in _ROOTED:

@@ -91,7 +91,9 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
 class _Bucket:
     """Tensors that travel as one: `sizes` elements of each, in `dtype`."""
 
-    def __init__(self, dtype: torch.dtype, device: str, on_device: bool, promised: list[Meta]) -> None:
+    def __init__(
+        self, dtype: torch.dtype, device: str, on_device: bool, promised: list[Meta]
+    ) -> None:
         self.promised = promised
         self.dtype = dtype
         self.device = device

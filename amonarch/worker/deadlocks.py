@@ -15,10 +15,10 @@ _NAMED = 8
 
 
 class Need(NamedTuple):
-    """`count` offers of these `kinds`: from each of `peers`, or if `pooled`, from all together."""
+    """`amount` offers of these `kinds`: from each of `peers`, or if `pooled`, from all together."""
 
     kinds: Sequence[str]
-    count: int
+    amount: int
     peers: Sequence[int]
     pooled: bool = False
 
@@ -63,8 +63,8 @@ def _is_hopeless(need: Need, frozen: Mapping[int, Mapping[str, int]]) -> bool:
         if peer in frozen
     ]
     if need.pooled:
-        return len(offered) == len(need.peers) and sum(offered) < need.count
-    return any(count < need.count for count in offered)
+        return len(offered) == len(need.peers) and sum(offered) < need.amount
+    return any(count < need.amount for count in offered)
 
 
 def who_does_what(doings: Iterable[tuple[int, str]]) -> str:

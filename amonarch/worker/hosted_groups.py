@@ -147,11 +147,11 @@ class HostedGroup(_Forwarding):
             with guard():
                 host, own = group.backend(), group.backend(on_device=True)
             self._inner = torch_private.group_over(self.rank(), self.size(), host, own)
-        vigil.on_stall.append(lambda: group.failure and self._report(group, group.failure))
+        vigil.on_stall.append(lambda: self._report(group, group.failure) if group.failure else None)
         self._conversation = Conversation(vigil, group, self._inner, guard)
 
     def cause(self) -> Failure | None:
-        failure = self._group and self._group.failure
+        failure = self._group.failure if self._group else None
         return None if failure is None or failure.ident == _BLAMELESS else failure
 
     def finish_sends(self, vigil: Vigil) -> None:
