@@ -84,15 +84,23 @@ _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWA
 _PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 
 
+def _variables_of(code: CodeType) -> list[str]:
+    """In the order of their slots. The captured variables follow them, and then the stack."""
+    return list(dict.fromkeys((*code.co_varnames, *code.co_cellvars)))
+
+
+def cell_slots(code: CodeType) -> list[int]:
+    """Those of the cells that the code itself makes."""
+    return list(map(_variables_of(code).index, code.co_cellvars))
+
+
 class Listing:
-    """`accesses` are by offset. `cells` are the slots of the cells that the code itself makes."""
+    """`accesses` are by offset."""
 
     def __init__(self, code: CodeType) -> None:
-        variables = list(dict.fromkeys((*code.co_varnames, *code.co_cellvars)))
-        self.cells = [variables.index(name) for name in code.co_cellvars]
         self.accesses: dict[int, Access] = {}
         self._code = code
-        self._own = len(variables)
+        self._own = len(_variables_of(code))
         bytecode = dis.Bytecode(code)
         self._instructions = list(bytecode)
         self._depths = _depths(bytecode, self._instructions)

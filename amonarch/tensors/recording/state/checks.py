@@ -9,8 +9,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy
-
 from amonarch.tensors.recording.state.interpreter import (
     Words,
     table_address,
@@ -85,20 +83,22 @@ def _address_of(guard: Guard) -> int | None:
         return table_address(holder, guard.value)
     if getter is type:
         return type_address(holder)
+    if getter is len and isinstance(holder, dict | list):
+        return size_address(holder)
     if getter is in_class:
         return version_address(gc.get_referents(vars(holder))[0])
     if getter in (contents_of, keys_of):
         # An OrderedDict's order is no part of its version.
         can_turn = isinstance(holder, collections.OrderedDict) and size_of(holder) > 1
         return version_address(holder) if isinstance(holder, dict) and not can_turn else None
-    is_of_a_dict = getter in (dict.get, dict.__contains__, len) and isinstance(holder, dict)
+    is_of_a_dict = getter in (dict.get, dict.__contains__) and isinstance(holder, dict)
     return version_address(holder) if is_of_a_dict else None
 
 
 def _by_words(watched: dict[int, list[Guard]]) -> Check:
     """Looks only at the guards whose word has changed since they last held."""
     words, groups = Words(list(watched)), list(watched.values())
-    seen = numpy.zeros_like(words.read())
+    seen = ~words.read()
 
     def check() -> bool:
         now = words.read()

@@ -67,6 +67,10 @@ def type_address(value: object) -> int:
     return id(value) + object.__basicsize__ - _WORD
 
 
+def size_address(container: dict[object, object] | list[object]) -> int:
+    return id(container) + object.__basicsize__
+
+
 def table_address(value: object, table: object) -> int | None:
     """Where an instance points to `table`, its `__dict__`, if Python manages that."""
     if not type(value).__flags__ & _MANAGED_DICT:

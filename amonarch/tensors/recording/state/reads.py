@@ -15,7 +15,7 @@ import sys
 import time
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -69,8 +69,10 @@ class Reads:
     def missed(self, what: str) -> None:
         self._footprint.missed(what)
 
-    def entered(self, frame: types.FrameType, first: object, cells: Sequence[int]) -> None:
-        self._footprint.new_cells.update(cells)
+    def made_cells(self, ids: Iterable[int]) -> None:
+        self._footprint.new_cells.update(ids)
+
+    def entered(self, frame: types.FrameType, first: object) -> None:
         name = frame.f_code.co_name
         if name.startswith("__") and first is not None:  # C code may have looked it up
             self._attributes.in_type(

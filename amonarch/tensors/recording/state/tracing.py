@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType, FunctionType
 from typing import Any, Protocol, TypeVar
 
-from amonarch.tensors.recording.state.bytecode import Access, listing_of
+from amonarch.tensors.recording.state.bytecode import Access, cell_slots, listing_of
 from amonarch.tensors.recording.state.interpreter import SUPPORTED, Slots
 from amonarch.tensors.recording.state.stepping import HAS_MONITORING, Step, stepper
 from amonarch.tensors.user_code import is_users
@@ -42,7 +42,12 @@ _MODULES = {
         (
             *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
             *("linecache", "typing"),
-            *("torch.autograd.profiler", "torch._subclasses", "torch._library.simple_registry"),
+            *(
+                "torch.autograd.profiler",
+                "torch._subclasses",
+                "torch.utils._stats",
+                "torch._library.simple_registry",
+            ),
         ),
         Follow.NOR_CALLEES,
     ),
@@ -80,8 +85,11 @@ def is_followed(function: Any) -> bool:
 
 
 class Witness(Protocol):
-    def entered(self, frame: FrameType, first: object, cells: Sequence[int]) -> None:
-        """`first` is the first argument, and `cells` are the ids of the frame's new cells."""
+    def entered(self, frame: FrameType, first: object) -> None:
+        """`first` is the first argument."""
+
+    def made_cells(self, ids: Iterable[int]) -> None:
+        """Also for a frame that is not followed, since one of its closures may be."""
 
     def accessing(self, frame: FrameType, access: Access, operands: list[Any]) -> None:
         """Called before the instruction runs."""
@@ -145,6 +153,8 @@ class Tracer:
         if code.co_name in ("set_trace", "settrace"):  # a debugger wants the frames for itself
             self._stop(disturbed=True)
             return theirs
+        if code.co_cellvars:
+            self._witness.made_cells(map(Slots(frame).address, cell_slots(code)))
         if policy is Follow.FROM_BODY and frame.f_back not in self._followed:
             return theirs
         if policy is Follow.NOR_CALLEES or code.co_qualname.endswith(_BOOKKEEPING):
@@ -162,7 +172,7 @@ class Tracer:
     def _begin(self, frame: FrameType) -> Step:
         listing, slots, witness = listing_of(frame.f_code), Slots(frame), self._witness
         first = slots.objects(range(min(frame.f_code.co_argcount, 1)))
-        witness.entered(frame, first[0] if first else None, list(map(slots.address, listing.cells)))
+        witness.entered(frame, first[0] if first else None)
         access_at = listing.accesses.get
 
         def step(frame: FrameType) -> None:
