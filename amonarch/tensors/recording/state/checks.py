@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from amonarch.tensors.recording.state.interpreter import (
     Words,
+    size_address,
     table_address,
     type_address,
     version_address,

@@ -30,27 +30,18 @@ class Follow(enum.Enum):
     NOR_CALLEES = enum.auto()
 
 
-_MODULES = {
-    **dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY),
-    **dict.fromkeys(("torch", "numpy", "sympy", "mpmath", "cloudpickle"), Follow.FROM_BODY),
-    **dict.fromkeys(("pynng", "cffi", "anyio", "trio", "typing_extensions"), Follow.FROM_BODY),
-    **dict.fromkeys(("__main__", "amonarch.demo", "torch.nn", "torch.optim"), Follow.ALWAYS),
-    **dict.fromkeys(
-        ("amonarch", "re", "torch._dynamo", "torch._compile", "torch._ops"), Follow.NEVER
-    ),
-    **dict.fromkeys(
-        (
-            *("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings", "traceback"),
-            *("linecache", "typing"),
-            *(
-                "torch.autograd.profiler",
-                "torch._subclasses",
-                "torch.utils._stats",
-                "torch._library.simple_registry",
-            ),
-        ),
-        Follow.NOR_CALLEES,
-    ),
+_MODULES = dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY) | {
+    module: policy
+    for modules, policy in [
+        ("__main__ amonarch.demo torch.nn torch.optim", Follow.ALWAYS),
+        ("torch numpy sympy mpmath cloudpickle typing_extensions", Follow.FROM_BODY),
+        ("pynng cffi anyio trio", Follow.FROM_BODY),
+        ("amonarch re torch._dynamo torch._compile torch._ops", Follow.NEVER),
+        ("importlib _frozen_importlib linecache typing traceback", Follow.NOR_CALLEES),
+        ("logging warnings _py_warnings torch.autograd.profiler", Follow.NOR_CALLEES),
+        ("torch._subclasses torch._library.simple_registry torch.utils._stats", Follow.NOR_CALLEES),
+    ]
+    for module in modules.split()
 }
 # The collector calls most of these, at any time. The last two keep a cache and a serial number.
 _BOOKKEEPING = (
