@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ from support import Gate, call_on_all, eventually, pids_of
 import amonarch
 from amonarch import Stream, fetch_all, fetch_shard, remote
 from amonarch.protocol.replies import Failure
-from amonarch.worker import seals, transfers
+from amonarch.worker import seals, transfers, wiring
 
 
 def test_failures_cross_as_sealed_plain_data():
@@ -156,3 +157,16 @@ async def test_sends_within_a_rank_are_held_back_without_deadlock(one, tmp_path)
         assert await fetch_shard(back) == [1, 2, 3, 4, 5]
     finally:
         call_on_all(one, set_limit, before)
+
+
+def test_a_thread_that_never_wakes_is_jammed_and_gloos_is_not():
+    wiring.Wiring("127.0.0.1", 30, jammed=lambda: None).listen()
+    assert not wiring._is_jammed(0.1)
+    released = threading.Event()
+    asleep = threading.Thread(target=released.wait)
+    asleep.start()
+    Path(f"/proc/self/task/{asleep.native_id}/comm").write_text("asleep")
+    try:
+        eventually(lambda: wiring._is_jammed(0.001, "asleep"))
+    finally:
+        released.set()

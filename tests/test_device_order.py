@@ -184,6 +184,19 @@ def test_failures_travel_by_the_host_beside_device_collectives(cluster):
     assert amonarch.inspect(rank.slice_mesh(dp=0).to_mesh(first).to_mesh(second)) == 0
 
 
+def test_a_connection_that_never_arrives_is_an_error(cluster, monkeypatch):
+    released = threading.Event()
+    for worker in cluster.workers:
+        wiring = worker._shared.groups.wiring
+        wiring.patience = 0.1
+        monkeypatch.setattr(wiring, "connect", lambda *_: released.wait())
+    try:
+        with pytest.raises(torch.distributed.DistNetworkError, match="was reset"):
+            fetch_shard(cluster.mesh.rank("dp").reduce("dp")).result(60)
+    finally:
+        released.set()
+
+
 def test_sends_in_a_cycle_go_through_the_host(cluster):
     swapped = cluster.mesh.rank("dp").to_mesh(cluster.mesh.slice(dp=slice(None, None, -1)))
     assert amonarch.fetch_all(swapped).result() == [0, 1]

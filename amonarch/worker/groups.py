@@ -33,6 +33,8 @@ _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
 _DEVICE_PATIENCE = 0.3
+_PROMPT_ANSWER = 0.25
+_JAMMED = "can reach no peer any more, since gloo deadlocked when a connection was reset,"
 
 # Freeing a gloo backend waits for its thread, and a broken one's may never return. So they stay
 # here until a thread that nobody waits for can be made their last owner.
@@ -217,11 +219,14 @@ class Group:
         with contextlib.suppress(RuntimeError):
             self._groups.call_roll(self.members, self._aborted)
         self.check()
-        raise dist.DistNetworkError(
+        raise self._network_error() from error
+
+    def _network_error(self) -> dist.DistNetworkError:
+        return dist.DistNetworkError(
             f"a connection among ranks {', '.join(map(str, self.members))} was reset, or carried "
             "nothing for most of `lost_after`, though these workers are alive. They connect anew "
             "for later work; if that fails too, check the network between them"
-        ) from error
+        )
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.index]
@@ -248,7 +253,7 @@ class Group:
         name = repr((self.label, self.members, self.generation, on_device))
         store = RelayedStore(groups.board, name, self.members, self._aborted)
         self._stores.append(store)  # a backend holds only its C++ half
-        met = threading.Event()
+        met, stuck_since = threading.Event(), 0.0
 
         def connect() -> object:
             if on_device:
@@ -261,12 +266,24 @@ class Group:
             met.set()
             return groups.wiring.connect(store, self.index, [(at, port) for at, port, _ in cards])
 
-        def look_for_sockets() -> None:
-            if met.is_set() and next(polls) % 4 == 1:
+        def watch() -> None:
+            nonlocal stuck_since
+            now, poll = time.monotonic(), next(polls) if met.is_set() else 0
+            if poll % 4 == 1:
                 groups.wiring.survey()
+            if poll <= 1:
+                stuck_since = now
+            elif poll % 20 == 0:
+                # Gloo waits for good for a connection that was reset before it said whose it is.
+                # But a member that is slow to answer may be as slow to connect.
+                groups.call_roll(self.members, self._aborted)
+                if time.monotonic() > now + _PROMPT_ANSWER:
+                    stuck_since = time.monotonic()
+                elif now > stuck_since + groups.wiring.patience + 1:
+                    raise self._network_error()
 
         connecting = Background(connect)
-        self.finish(connecting, look_for_sockets)
+        self.finish(connecting, watch)
         return connecting.result
 
 
@@ -318,7 +335,7 @@ class Groups:
         self.rank = rank
         self.device = device
         self.reply = reply
-        self.wiring = Wiring(host, lost_after)
+        self.wiring = Wiring(host, lost_after, lambda: reply(Crashed(_JAMMED)))
         self.board = Noticeboard(reply)
         self.board.subscribe("roll call", self._answer_roll)
         self.board.subscribe("standstill", self._arbitrate)

@@ -17,8 +17,9 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -29,7 +30,8 @@ from amonarch.worker.devices import FOREVER
 Address = tuple[str, int]
 
 _SO_PEERNAME = 28  # unlike getpeername(), it answers while the socket connects
-_SYN_SENT, _LISTEN = 2, 10
+_ESTABLISHED, _SYN_SENT, _LISTEN = 1, 2, 10
+_CHECKS_IN_PATIENCE = 16
 _TCP_INFO = struct.Struct("BxBB48xII84xI")
 _DESCRIPTORS_TO_LISTEN = 4
 _DESCRIPTORS_TO_LOOK = 2
@@ -54,17 +56,19 @@ class _Connection:
     ends: tuple[Address, Address]
     found: float = field(default_factory=time.monotonic)
     was_unanswered: bool = False
+    checks_since_end: int = 0
 
 
 class Wiring:
-    """`closed` counts the connections that have ended."""
+    """`closed` counts the connections that have ended. `jammed` is called if gloo deadlocks."""
 
-    def __init__(self, host: str, lost_after: float) -> None:
+    def __init__(self, host: str, lost_after: float, jammed: Callable[[], None]) -> None:
         self.closed = 0
+        self._jammed = jammed
         self._host = host
         # Short of `lost_after`, to leave time for the error to reach the user.
-        self._patience = min(max(0.75 * lost_after, 1.5), 86_400)
-        self._interval = min(self._patience / 16, 1)
+        self.patience = min(max(0.75 * lost_after, 1.5), 86_400)
+        self._interval = min(self.patience / _CHECKS_IN_PATIENCE, 1)
         self._lock = threading.Lock()
         self._listening: tuple[object, Address] | None = None
         self._listeners: set[Address] = set()
@@ -102,7 +106,7 @@ class Wiring:
 
     def survey(self) -> None:
         """Finds gloo's new sockets, which it does not name, by the addresses at their ends."""
-        interval = math.ceil(self._patience / 16)
+        interval = math.ceil(self.patience / 16)
         for descriptor, connection in _tcp_sockets():
             with contextlib.suppress(OSError):
                 ends, known = _ends(connection), self._connections.get(descriptor)
@@ -119,22 +123,28 @@ class Wiring:
     def _watch(self) -> None:
         while True:
             time.sleep(self._interval)
+            neglected = False
             with self._lock, contextlib.suppress(MemoryError):
                 for descriptor, known in list(self._connections.items()):
                     if not self._is_alive(descriptor, known):
                         del self._connections[descriptor]
                         self.closed += 1
+                neglected = any(c.checks_since_end == 2 for c in self._connections.values())
+            if neglected and _is_jammed(self._interval):
+                self._jammed()
 
     def _is_alive(self, descriptor: int, known: _Connection) -> bool:
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
             if _ends(connection) == known.ends:
-                if self._is_cut(known, _TcpInfo.of(connection)):
+                info = _TcpInfo.of(connection)
+                known.checks_since_end += info.state not in (_ESTABLISHED, _SYN_SENT)
+                if self._is_cut(known, info):
                     connection.shutdown(socket.SHUT_RDWR)
                 return True  # until gloo has noticed, and closes it
         return False
 
     def _is_cut(self, known: _Connection, info: _TcpInfo) -> bool:
-        now, host, patience = time.monotonic(), known.ends[1][0], self._patience
+        now, host, patience = time.monotonic(), known.ends[1][0], self.patience
         unanswered, silence = True, now - known.found
         if info.state != _SYN_SENT:
             # While data waits for the peer to read, probes grow rare, and silence proves nothing.
@@ -144,9 +154,30 @@ class Wiring:
             patience /= 12  # or a command that needs two groups would take twice as long
         # Seen twice, since a first probe after a long quiet may just be on its way.
         twice, known.was_unanswered = unanswered and known.was_unanswered, unanswered
-        if twice and silence > self._patience * 0.75:
-            self._doubted[host] = now + self._patience
+        if twice and silence > self.patience * 0.75:
+            self._doubted[host] = now + self.patience
         return twice and silence > patience
+
+
+def _is_jammed(interval: float, thread_name: str = "gloo_tcp_loop") -> bool:
+    """A write that meets a reset can deadlock with the one thread that reads all connections.
+
+    Otherwise that thread wakes 100 times a second, and soon closes a connection that has ended.
+    """
+    with contextlib.suppress(OSError, MemoryError):
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                if (task / "comm").read_text().strip() != thread_name:
+                    continue
+                clock = ~int(task.name) << 3 | 6  # Linux's id for a thread's processor time
+                used = time.clock_gettime_ns(clock)
+                for _ in range(_CHECKS_IN_PATIENCE):  # counted, since this process may be stopped
+                    time.sleep(interval)
+                    if time.clock_gettime_ns(clock) != used:
+                        break
+                else:
+                    return True
+    return False
 
 
 @functools.cache
