@@ -116,6 +116,18 @@ def test_a_supervisor_that_cannot_start_a_worker_keeps_the_others(duo):
     assert_same(inspect(kept), torch.ones(2))
 
 
+def test_a_supervisor_that_cannot_be_started_again_fails_only_that_restart(duo):
+    os.kill(psutil.Process(pids_of(duo)[0]).ppid(), signal.SIGKILL)
+    eventually(lambda: all(duo.slice(n=rank).status().exception() for rank in range(2)))
+    refusing = mock.patch("subprocess.Popen", side_effect=BlockingIOError("no more processes"))
+    with refusing:
+        with pytest.raises(WorkerLost, match="no more processes"):
+            duo.restart().result(60)
+        assert all(duo.slice(n=rank).status().exception(60) for rank in range(2))
+    duo.restart().result(60)
+    assert_works(duo)
+
+
 def test_a_large_upload_needs_no_descriptor(duo):
     refusing = mock.PropertyMock(side_effect=LinkError("cannot open a descriptor"))
     pid = pids_of(duo)[0]
@@ -249,6 +261,35 @@ def test_dropped_streams_give_up_their_threads_and_their_tensors_still_work(duo)
     kept.clear()
     eventually(lambda: counts()[1] <= before[1] + KEPT_STREAMS + 1)
     assert duo.status().result()[0].tensors <= tensors - 101
+
+
+def test_dropped_streams_give_up_their_connections_and_can_connect_again(duo):
+    @amonarch.remote
+    def total(group):
+        torch.distributed.all_reduce(value := torch.ones(1), group=group)
+        return value.item()
+
+    def communicate(name):
+        sent = duo.rank("n").slice_mesh(n=1).to_mesh(duo.slice(n=0), stream := Stream(name))
+        with stream.activate():
+            summed, called = (duo.rank("n") + 1).reduce("n"), total(duo.process_group("n"))
+            back = sent.to_mesh(duo, Stream("main"))
+        assert (fetch_all([summed, back]).result(60), called.result(60)) == ([[3, 1]] * 2, 2)
+
+    def counts():
+        return [(worker.num_fds(), worker.num_threads()) for worker in workers]
+
+    workers = [*map(psutil.Process, pids_of(duo))]
+    with mock.patch("amonarch.controller.controller.KEPT_STREAMS", 1):
+        communicate("first")
+        eventually(lambda: len(duo.status().result()[0].first_uncompleted_ident) <= 3)
+        before = counts()
+        for name in [*"abcdef", "first", "a", "b"]:
+            communicate(name)
+        # One channel of the main stream's may outlast its group.
+        eventually(lambda: (torch.tensor(counts()) <= torch.tensor(before) + 6).all())
+        for name in "cd":
+            communicate(name)
 
 
 def test_a_closed_mesh_holds_no_shared_memory_and_no_descriptor():

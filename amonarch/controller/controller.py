@@ -49,7 +49,7 @@ from amonarch.protocol.replies import (
 T = TypeVar("T")
 
 #: Of the streams that the program has let go of, the latest stay ready: it may name them again.
-KEPT_STREAMS = 16
+KEPT_STREAMS = 8
 
 _FORKED = "this process was forked from the mesh's owner; use the mesh in the parent"
 

@@ -142,8 +142,11 @@ def _emit(lines: list[tuple[str, str, str | LogLine]]) -> None:
         with contextlib.ExitStack() as held:
             if _lock_handlers({record.name for record in records}, held):
                 _log(records)
-            else:
-                threading.Thread(target=_log, args=(records,), name="amonarch-logging").start()
+                continue
+        try:
+            threading.Thread(target=_log, args=(records,), name="amonarch-logging").start()
+        except RuntimeError:
+            _print("stderr", "".join(f"{record.getMessage()}\n" for record in records))
 
 
 def _print(name: str, text: str) -> None:

@@ -96,7 +96,8 @@ class Worker:
         return {name: s.first_uncompleted_ident for name, s in list(self._streams.items())}
 
     def _take_batch(self, batch: Batch) -> None:
-        execute, on_spare = self.inspector.execute, []
+        execute = self.inspector.execute
+        on_spare: list[tuple[int, str]] = []
         for name, first, nbytes, commands in batch.runs:
             stream = self._streams.get(name)
             if stream is None and all(type(command) is int for command in commands):
@@ -123,9 +124,19 @@ class Worker:
         return self._streams[name]
 
     def _retire(self, name: str) -> None:
+        """No stream is running a command of that one's, nor the other half of its sends."""
+        shared = self._shared
         if (stream := self._streams.pop(name, None)) is not None:
             self._retired[name] = stream
+            context = stream.context
+            for held in (*context.hosted_groups.values(), *context.channels.values()):
+                held.retire()
+            context.channels.clear()
             stream.rest()
+        for streams in [streams for streams in list(shared.mailboxes) if name in streams]:
+            del shared.mailboxes[streams]
+        if backends := shared.groups.retire(name):
+            self._spare.start(backends.clear, "amonarch-release")  # which waits for gloo's threads
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands
