@@ -43,7 +43,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Sequence[
     count, poison = len(command.metas), context.poison
     sources, targets = reads[:count], reads[count:]
     members = command.layout.group(context.rank, command.dims)
-    group = context.shared.groups.get(context.stream, members, context.epoch)
+    group = context.shared.groups.get(context.stream, members, context.epoch, [context.stream])
     promised = _promised(command.metas, len(members), command.reduction, command.scatter)
     failures: Failures = [poison.failure_of(source) for source in sources]
     results: list[Any] = list(targets) or [None] * count

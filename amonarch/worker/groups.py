@@ -83,6 +83,9 @@ class Group:
         self.index = members.index(groups.rank)
         self.size = len(members)
         self.failure: Failure | None = None
+        #: The streams whose work it carries. It is closed when one of them retires.
+        self.streams: Sequence[str] = ()
+        self.is_closed = False
         self._groups = groups
         self._aborted = threading.Event()
         self._backends: dict[bool, Any] = {}
@@ -186,6 +189,18 @@ class Group:
                 _receive_nothing(host, peer).wait(datetime.timedelta(milliseconds=1))
         if backends:
             _retire(backends.values())
+
+    def close(self) -> list[object]:
+        """For a group that no member is using. Dropping the result closes its connections."""
+        self.is_closed = True
+        if self.failure is not None:
+            self.hang_up()
+        backends, self._backends = self._backends, {}
+        for store in self._stores:
+            store.close()
+        if backends.get(True) not in (None, backends.get(False)):
+            backends[True].abort()
+        return [*backends.values()]
 
     def check(self) -> None:
         if self.failure is not None:
@@ -354,7 +369,9 @@ class Groups:
                 return since
         return 0
 
-    def get(self, label: str, members: Sequence[int], epoch: int) -> Group:
+    def get(
+        self, label: str, members: Sequence[int], epoch: int, streams: Sequence[str] = ()
+    ) -> Group:
         members = tuple(members)
         with self._lock:
             era = self.era(members, epoch)
@@ -365,6 +382,7 @@ class Groups:
             if group is None:
                 group = Group(self, label, members, generation)
                 self._groups[label, members, generation] = group
+                group.streams = streams
                 for failure, mended in self._losses.items():
                     if failure.rank in members and era < mended:
                         group.abort(failure)
@@ -394,6 +412,15 @@ class Groups:
             for failure, mended in self._losses.items():
                 if failure.rank in replacement.ranks:
                     self._losses[failure] = min(mended, replacement.epoch)
+
+    def retire(self, stream: str) -> list[object]:
+        """Closes a finished stream's groups, as every rank does now. Gives their backends."""
+        with self._lock:
+            closing = {key: group for key, group in self._groups.items() if stream in group.streams}
+            for key in closing:
+                del self._groups[key]
+            self._standstills.pop(stream, None)
+        return [backend for group in closing.values() for backend in group.close()]
 
     def discard(self, group: Group) -> None:
         """For a group that nobody will ask for again."""

@@ -136,7 +136,8 @@ class HostedGroup(_Forwarding):
             self._era, self._call = era, self._call + 1 if era == self._era else 1
             if self._group is None:
                 self._since = self._call
-                self._group = self._groups.get(f"{self._topic} {self._since}", self.members, era)
+                label = f"{self._topic} {self._since}"
+                self._group = self._groups.get(label, self.members, era, [self._context.stream])
             self._heed()
 
     def connect(self, vigil: Vigil) -> None:
@@ -197,6 +198,11 @@ class HostedGroup(_Forwarding):
         if (self._era, self._call) not in self._reports:
             key, value = f"{self._era} {self._call}", seals.encode_failures([failure])
             self._groups.reply(Posted(self._topic, self.members, key, value))
+
+    def retire(self) -> None:
+        """Its stream's groups are being closed. The next call connects anew."""
+        with self._lock:
+            self._group = self._inner = None
 
     def _disconnect(self) -> None:
         with self._lock:

@@ -120,7 +120,8 @@ def _agree(context: Context, program: Program, failure: Failure | None) -> Failu
 def _ask_other_ranks(
     context: Context, ranks: Sequence[int], ours: list[Failure | None]
 ) -> list[Failure | None]:
-    group = context.shared.groups.get(f"replays {context.stream}", ranks, context.epoch)
+    stream = context.stream
+    group = context.shared.groups.get(f"replays {stream}", ranks, context.epoch, [stream])
     try:
         if group.gather(torch.tensor([int(any(ours))])).any():
             return [failure for theirs in group.gather_failures(ours) for failure in theirs]

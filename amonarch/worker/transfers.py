@@ -200,8 +200,10 @@ def _unpack(
 def _link(context: Context, route: Route, sender: int, receiver: int) -> tuple[Group, Group]:
     """Two groups, since the channel's thread uses one and the stream's thread the other."""
     get, members = context.shared.groups.get, (sender, receiver)
-    label = repr((route.source_stream, route.target_stream))
-    return get(f"host {label}", members, context.epoch), get(label, members, context.epoch)
+    streams, epoch = (route.source_stream, route.target_stream), context.epoch
+    return get(f"host {streams}", members, epoch, streams), get(
+        f"{streams}", members, epoch, streams
+    )
 
 
 def _give_up(context: Context, link: tuple[Group, Group], error: Exception) -> Failure:
@@ -266,8 +268,8 @@ def _mailbox(context: Context, route: Route) -> _Unreceived[tuple[list[torch.Ten
 
 def _channel(context: Context, group: Group) -> _Channel:
     if group not in context.channels:
-        for broken in [old for old in context.channels if old.failure is not None]:
-            context.channels.pop(broken).retire()
+        for ended in [old for old in context.channels if old.failure or old.is_closed]:
+            context.channels.pop(ended).retire()
         context.channels[group] = _Channel(context, group)
     channel: _Channel = context.channels[group]
     return channel
