@@ -48,6 +48,32 @@ def call_cost() -> dict[str, float]:
     return {f"{n}_us": statistics.median(seconds) * 1e6 for n, seconds in times.items()}
 
 
+def guards() -> dict[str, float]:
+    """CPU time to check the Python state that a 32-layer transformer's training step reads."""
+    with amonarch.local_mesh(rank=1, device="cpu", threads=1) as mesh:
+        layers = [torch.nn.TransformerEncoderLayer(8, 2, 16) for _ in range(32)]
+        model, x = amonarch.distribute((torch.nn.Sequential(*layers), torch.ones(4, 2, 8)), mesh)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        @amonarch.compile(warmup=1)
+        def step() -> torch.Tensor:
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        amonarch.inspect([step() for _ in range(4)])
+        ((recording,),) = step._recordings.values()
+        times = []
+        for _ in range(41):
+            amonarch.inspect(step())
+            start = time.thread_time()
+            assert recording.fits([])
+            times.append(time.thread_time() - start)
+    return {"check_ms": statistics.median(times) * 1e3, "millisecond": 1}
+
+
 def _step(mesh: amonarch.DeviceMesh, name: str):
     model, batch, make_optimizer, step = data_parallel(name)
     model, batch = amonarch.distribute((model, batch), mesh)
