@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from amonarch.errors import RequiresGrad, UsageError
 from amonarch.protocol.torch_private import OpOverload, any_requires_grad, pytree
 
 Kernel = Callable[..., Any]
+
+_extending = threading.Lock()
 
 _ANY_DEVICE = (
     "CompositeExplicitAutogradNonFunctional",
@@ -80,8 +83,9 @@ def unpickle_op(path: Sequence[str], shipped: bytes) -> Any:
 
 
 def extend_path(path: Sequence[str]) -> None:
-    sys.path.extend(entry for entry in path if entry not in sys.path)
-    importlib.invalidate_caches()
+    with _extending:  # two streams that invalidate at once can get a KeyError from importlib
+        sys.path.extend(entry for entry in path if entry not in sys.path)
+        importlib.invalidate_caches()
 
 
 def _is_defined(name: str) -> bool:
