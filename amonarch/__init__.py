@@ -3,11 +3,16 @@
 The names in `__all__` are the public API. Submodules are internal.
 """
 
+from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.api.mock_cuda import mock_cuda
+from amonarch.api.stream import Stream, get_active_stream
+from amonarch.api.tensor import Tensor
 from amonarch.checkpoint.loading import load
 from amonarch.checkpoint.saving import save
 from amonarch.controller.future import Future
 from amonarch.debugger.api import Debugger
 from amonarch.debugger.sessions import DebugSession
+from amonarch.dispatch.activation import no_mesh, set_default_mesh
 from amonarch.errors import (
     AmonarchError,
     Borrowed,
@@ -27,32 +32,27 @@ from amonarch.errors import (
     WrongMesh,
     WrongStream,
 )
+from amonarch.functions.pipes import Pipe, create_pipe, remote_generator
+from amonarch.functions.process_groups import ProcessGroup
+from amonarch.functions.remote import Remote, remote
+from amonarch.handles.scope import get_active_mesh
 from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.launch.ray import ray_mesh
 from amonarch.launch.slurm import slurm_mesh
+from amonarch.movement.borrow import Borrow
+from amonarch.movement.collectives import reduce, reduce_
+from amonarch.movement.fetch import fetch_all, fetch_shard, inspect, ready
+from amonarch.movement.transfers import MeshSlice, slice_mesh, to_mesh
+from amonarch.movement.upload import distribute
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
-from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.versions import VERSION
+from amonarch.recording.coalescing import coalescing
+from amonarch.recording.compiled import Compiled, compile
+from amonarch.shipping.opaque import OpaqueRef
 from amonarch.simulator.api import Hardware, Report, Simulator, Workload
 from amonarch.simulator.model.work import OpWork
 from amonarch.simulator.reports.outcome import MemoryHolder, RankReport, StreamReport
-from amonarch.tensors.activation import no_mesh, set_default_mesh
-from amonarch.tensors.borrow import Borrow
-from amonarch.tensors.coalescing import coalescing
-from amonarch.tensors.collectives import reduce, reduce_
-from amonarch.tensors.fetch import fetch_all, fetch_shard, inspect, ready
-from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
-from amonarch.tensors.mock_cuda import mock_cuda
-from amonarch.tensors.pipes import Pipe, create_pipe, remote_generator
-from amonarch.tensors.process_groups import ProcessGroup
-from amonarch.tensors.recording.compiled import Compiled, compile
-from amonarch.tensors.remote import Remote, remote
-from amonarch.tensors.scope import get_active_mesh
-from amonarch.tensors.stream import Stream, get_active_stream
-from amonarch.tensors.tensor import Tensor
-from amonarch.tensors.transfers import MeshSlice, slice_mesh, to_mesh
-from amonarch.tensors.upload import distribute
 
 __version__ = VERSION
 

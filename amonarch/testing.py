@@ -20,12 +20,12 @@ from typing import Any, Literal
 
 import pytest
 
+from amonarch.api.mesh import DeviceMesh
+from amonarch.api.stream import Stream
+from amonarch.dispatch.activation import no_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.launch.opening import Opening
-from amonarch.tensors.activation import no_mesh
-from amonarch.tensors.fetch import ready
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.stream import Stream
+from amonarch.movement.fetch import ready
 
 __all__ = ["mesh_fixture"]
 

@@ -8,17 +8,17 @@ import threading
 
 import torch
 
+from amonarch.api.mesh import World
 from amonarch.controller.controller import Controller
+from amonarch.fake_cuda.support import handle_type_for
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import OpSpec
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Crashed
-from amonarch.tensors.mesh import World
-from amonarch.tensors.stand_in.support import handle_type_for
+from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.devices import Cpu
-from amonarch.worker.groups import Groups
 from amonarch.worker.worker import Worker
 
 

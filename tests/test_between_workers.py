@@ -16,7 +16,7 @@ from support import Gate, call_on_all, eventually, pids_of
 import amonarch
 from amonarch import Stream, fetch_all, fetch_shard, remote
 from amonarch.protocol.replies import Failure
-from amonarch.worker import seals, transfers, wiring
+from amonarch.worker.comms import seals, transfers, wiring
 
 
 def test_failures_cross_as_sealed_plain_data():

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import Stream, compile, distribute, fetch_all, inspect, remote
-from amonarch.tensors.recording.compiled import RECORDINGS
+from amonarch.recording.compiled import RECORDINGS
 
 side = Stream("side")
 CALLS = range(5)  # enough to record, to verify, and to reach the generated code

@@ -31,7 +31,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import compile, distribute, inspect, remote
-from amonarch.tensors.recording.compiled import RECORDINGS
+from amonarch.recording.compiled import RECORDINGS
 
 SCALE = 2.0
 TOTAL = 0

@@ -14,13 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import distribute, inspect, mock_cuda
-from amonarch.protocol.torch_private import (
+from amonarch.fake_cuda import autocast, kernels
+from amonarch.torch_compat.private import (
     DispatchMode,
     cuda_autocast_ops,
     fake_tensor,
     schema_of,
 )
-from amonarch.tensors.stand_in import autocast, kernels
 
 aten = torch.ops.aten
 

@@ -10,17 +10,17 @@ from support import Gate, assert_same, eventually
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard
+from amonarch.api.mesh import World
 from amonarch.checkpoint import shards
 from amonarch.controller.controller import Controller
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Crashed
-from amonarch.protocol.torch_private import gloo_backend, gloo_device
-from amonarch.tensors.mesh import World
+from amonarch.torch_compat.private import gloo_backend, gloo_device
+from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.devices import FOREVER, Cpu
-from amonarch.worker.groups import Groups
 from amonarch.worker.handlers import HANDLERS
 from amonarch.worker.worker import Worker
 

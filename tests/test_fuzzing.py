@@ -26,12 +26,12 @@ from support import assert_same, call_on_all
 
 import amonarch
 from amonarch.checkpoint import manifest
+from amonarch.host.supervisor import Line
 from amonarch.protocol import supervision
 from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.data import INLINE_BYTES, Data, landing_zone
 from amonarch.protocol.replies import Answer
 from amonarch.transport.link import CHUNK_BYTES, SHARED_BYTES, Link, LinkError
-from amonarch.worker.supervisor import Line
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
 MEMORY_LIMIT = 64 << 20

@@ -17,7 +17,7 @@ sys.path.insert(0, {str(ROOT / "examples")!r})
 from amonarch.demo.gpt import GPT, Config, next_token_loss
 import amonarch
 from amonarch.tensors.stand_in import support
-from amonarch.tensors.stand_in.tensor import StandInTensor
+from amonarch.fake_cuda.handle import StandInTensor
 
 def compare(run, **tolerance):
     "`run()` makes its inputs on the CPU and moves them itself."
@@ -115,7 +115,7 @@ def test_stand_ins_on_a_real_gpu_match_local_cuda(tmp_path, case):
 def test_mock_cuda_leaves_a_real_gpu_as_it_was(tmp_path):
     script = """
     import torch
-    from amonarch.tensors.mock_cuda import mock_cuda
+    from amonarch.api.mock_cuda import mock_cuda
 
     def product():
         with torch.autocast("cuda"):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import amonarch
 from amonarch import Stream, remote
-from amonarch.worker.deadlocks import Need, Standstill, deadlocked
+from amonarch.worker.comms.deadlocks import Need, Standstill, deadlocked
 
 
 def other(group):

@@ -24,11 +24,11 @@ from support import call_on_all, eventually, pids_of
 import amonarch
 from amonarch import WorkerLost, listen_mesh
 from amonarch.cli import main
+from amonarch.host import joining
 from amonarch.launch import door
 from amonarch.protocol import supervision, versions
 from amonarch.transport.access import parse_address, tls_context
 from amonarch.transport.link import Link
-from amonarch.worker import joining
 
 
 @pytest.fixture

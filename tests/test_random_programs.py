@@ -13,7 +13,7 @@ from random_programs.model import FOLDS
 from support import fail_on
 
 import amonarch
-from amonarch.tensors import transfers
+from amonarch.movement import transfers
 
 KEPT = sorted((Path(__file__).parent / "random_programs" / "kept").glob("*.txt"))
 

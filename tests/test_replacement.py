@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 import amonarch
+from amonarch.api.mesh import World
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import combine
 from amonarch.notebook.replacement import Meshes
 from amonarch.protocol.geometry import Layout
-from amonarch.tensors.mesh import World
 
 
 def survivors(cells):

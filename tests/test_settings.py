@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amonarch
 from amonarch import distribute, inspect, remote
-from amonarch.protocol.settings import PROCESS_WIDE
+from amonarch.torch_compat.settings import PROCESS_WIDE
 
 side = amonarch.Stream("side")
 

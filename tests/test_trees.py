@@ -12,7 +12,7 @@ import weakref
 import pytest
 import torch
 
-from amonarch.tensors import trees
+from amonarch.shipping import trees
 
 
 class Leaf:

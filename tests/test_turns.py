@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from amonarch.controller.future import Future, settle
-from amonarch.controller.turns import Delivery, Turns
+from amonarch.functions.turns import Delivery, Turns
 
 
 class Source:

@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterable
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.checkpoint.manifest import MAX_DIMS
 from amonarch.checkpoint.steps import STREAM
 from amonarch.controller.controller import Controller
 from amonarch.errors import UsageError, WrongMesh
+from amonarch.handles.place import Handle, local, meta_of, place_on, ref_of
 from amonarch.protocol.metadata import Meta, check_plain
-from amonarch.protocol.torch_private import storage_key
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, local, meta_of, place_on, ref_of
+from amonarch.torch_compat.private import storage_key
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

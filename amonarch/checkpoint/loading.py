@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
@@ -16,11 +17,11 @@ from amonarch.checkpoint.targets import match
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
+from amonarch.handles import scope
+from amonarch.handles.place import Handle, Place, local, place_of, place_on
+from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import Meta
-from amonarch.tensors import scope, trees
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, local, place_of, place_on
-from amonarch.tensors.upload import upload
+from amonarch.shipping import trees
 
 #: The tensors that a place reads from the files of one saved mesh.
 _Reads = dict[tuple[Place, int], dict[int, Entry]]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
@@ -16,12 +17,11 @@ from amonarch.checkpoint.leaving import owe
 from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
+from amonarch.handles import scope
+from amonarch.handles.issue import check_access
+from amonarch.handles.place import Handle, Place, local, meta_of, place_of, place_on
 from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.metadata import Meta
-from amonarch.tensors import scope
-from amonarch.tensors.issue import check_access
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, local, meta_of, place_of, place_on
 
 
 def save(

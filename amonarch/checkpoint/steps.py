@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.controller.future import Future
-from amonarch.controller.refs import Ref
 from amonarch.errors import UsageError
+from amonarch.functions.calls import Invocation, pickled
+from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.issue import submit
+from amonarch.handles.place import Handle, Place, place_of, place_on, ref_of
+from amonarch.handles.refs import Ref
+from amonarch.movement.collectives import reduce
+from amonarch.movement.transfers import move
 from amonarch.protocol.commands import Fetch, Output, Promise
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.objects import lift
-from amonarch.tensors.calls import Invocation, pickled
-from amonarch.tensors.capture import Step, open_capture
-from amonarch.tensors.collectives import reduce
-from amonarch.tensors.issue import submit
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.place import Handle, Place, place_of, place_on, ref_of
-from amonarch.tensors.transfers import move
+from amonarch.shipping.objects import lift
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ import psutil
 import torch
 
 from amonarch.launch.local import local_mesh
+from amonarch.movement.fetch import fetch_all
 from amonarch.protocol.versions import VERSION
-from amonarch.tensors.fetch import fetch_all
 
 _LIBRARIES = ("numpy", "pynng", "anyio", "cloudpickle", "cryptography", "safetensors")
 _GRACE = 30.0

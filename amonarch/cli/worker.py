@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any
 
+from amonarch.host.joining import NotServing, serve
 from amonarch.transport.access import KEY_VARIABLE, parse_address
-from amonarch.worker.joining import NotServing, serve
 
 # Innermost first: torchrun or mpirun may run inside a Slurm job, whose variables it then inherits.
 _RANK_VARIABLES = (

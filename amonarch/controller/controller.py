@@ -20,9 +20,9 @@ from amonarch.controller.membership import Membership, RankState
 from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
-from amonarch.controller.refs import Ref
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
+from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import (
     AbortGroup,
     AnyCommand,

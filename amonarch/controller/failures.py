@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
-from amonarch.protocol.objects import fill, text_of
 from amonarch.protocol.replies import LOST, Failure
+from amonarch.shipping.objects import fill, text_of
 
 _REMEMBERED = 10_000
 _UNSEEN_IN_FULL = 64

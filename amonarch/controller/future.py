@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from amonarch.controller.task_modes import parked
+from amonarch.torch_compat.task_modes import parked
 
 T = TypeVar("T")
 

@@ -28,7 +28,7 @@ from amonarch.transport.memory_files import memory_file
 
 _BOOTSTRAP = (
     "import json, sys; config = json.load(sys.stdin); sys.path[:] = config['path']; "
-    "from amonarch.worker.supervisor import supervise_local_mesh; supervise_local_mesh(config)"
+    "from amonarch.host.supervisor import supervise_local_mesh; supervise_local_mesh(config)"
 )
 _LONGEST_SOCKET_DIRECTORY = 60  # a socket's whole path may have about 100 bytes
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
+from amonarch.api.mesh import DeviceMesh, World
 from amonarch.controller.launcher import Launcher
 from amonarch.controller.shell import Shell
 from amonarch.launch.options import Options
 from amonarch.protocol.geometry import Layout
-from amonarch.tensors.mesh import DeviceMesh, World
 
 #: Told of each mesh that was started with a bare `await`, so that no block will close it.
 observers: list[Callable[[DeviceMesh], None]] = []

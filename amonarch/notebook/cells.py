@@ -11,10 +11,10 @@ import threading
 from types import FrameType
 from typing import Any
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.controller import output
 from amonarch.notebook.replacement import Meshes
-from amonarch.tensors import reloads
-from amonarch.tensors.mesh import DeviceMesh
+from amonarch.shipping import reloads
 
 
 def running_shell() -> Any:

@@ -7,10 +7,10 @@ import re
 import sys
 from typing import Any
 
+from amonarch.api.mesh import DeviceMesh
+from amonarch.handles.scope import get_active_mesh
 from amonarch.notebook import cells
 from amonarch.notebook.remote_cells import RemoteCell
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.scope import get_active_mesh
 
 _COORDINATE = re.compile(r"([^=]+)=(?:(-?\d+)|(-?\d+)?:(-?\d+)?)")
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from amonarch.api.mesh import DeviceMesh, World
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError, WrongMesh
+from amonarch.functions.calls import pickled
+from amonarch.functions.remote import remote
+from amonarch.handles.issue import check_access
+from amonarch.handles.place import AnyHandle, place_of
 from amonarch.protocol.geometry import Layout
-from amonarch.tensors.calls import pickled
-from amonarch.tensors.issue import check_access
-from amonarch.tensors.mesh import DeviceMesh, World
-from amonarch.tensors.place import AnyHandle, place_of
-from amonarch.tensors.remote import remote
 
 _numbers = itertools.count(1)
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from amonarch.tensors import scope
-from amonarch.tensors.activation import set_default_mesh
-from amonarch.tensors.mesh import DeviceMesh
+from amonarch.api.mesh import DeviceMesh
+from amonarch.dispatch.activation import set_default_mesh
+from amonarch.handles import scope
 
 _DEFAULT = "the default mesh"  # a home like a variable, for a mesh that has no other
 _SEARCHED_ITEMS = 1000

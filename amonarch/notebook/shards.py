@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from amonarch.controller.future import Future, combine
+from amonarch.functions.remote import remote
+from amonarch.handles.place import Handle, place_of
+from amonarch.handles.selections import Selection, flatten
 from amonarch.notebook import heatmap
 from amonarch.notebook.cells import running_shell
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, tag
 from amonarch.notebook.statistics import Shard, measure
 from amonarch.protocol.geometry import coords_text
-from amonarch.tensors.place import Handle, place_of
-from amonarch.tensors.remote import remote
-from amonarch.tensors.selections import Selection, flatten
 
 _DRAWN = 32
 _COLUMNS = 4

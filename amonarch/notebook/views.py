@@ -6,16 +6,16 @@ import math
 import reprlib
 from typing import Any
 
+from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.api.tensor import Tensor
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError
+from amonarch.handles.place import local, meta_of
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
 from amonarch.protocol.geometry import coords_text
 from amonarch.simulator.api import Report
 from amonarch.simulator.reports.table import bytes_text
-from amonarch.tensors.mesh import DeviceMesh, MeshStatus, RankStatus
-from amonarch.tensors.place import local, meta_of
-from amonarch.tensors.tensor import Tensor
 
 _DRAWN_RANKS = 64
 _COLUMNS = 8

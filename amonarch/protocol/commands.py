@@ -22,7 +22,7 @@ from amonarch.protocol.debugging import Request
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken, Origin, Posted
-from amonarch.protocol.settings import Settings
+from amonarch.torch_compat.settings import Settings
 
 Refs = tuple[int, ...]
 

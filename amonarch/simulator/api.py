@@ -10,6 +10,7 @@ from typing import overload
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
 from amonarch.debugger.trace import write_events
 from amonarch.protocol.geometry import Layout
 from amonarch.simulator.calibration.measuring import measure
@@ -18,7 +19,6 @@ from amonarch.simulator.model.spec import PRESETS, HardwareSpec
 from amonarch.simulator.recording.controller import simulate
 from amonarch.simulator.reports import perfetto, table
 from amonarch.simulator.reports.outcome import Outcome, RankReport
-from amonarch.tensors.mesh import DeviceMesh
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from amonarch.protocol.torch_private import DispatchMode, OpOverload, binding_spaces, kernel_of
+from amonarch.torch_compat.private import DispatchMode, OpOverload, binding_spaces, kernel_of
 
 
 class _Reached(Exception):

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 
 from amonarch.protocol.debugging import Event
-from amonarch.protocol.objects import pickle_error, text_of
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
+from amonarch.shipping.objects import pickle_error, text_of
+from amonarch.worker.comms.groups import Group, Groups
+from amonarch.worker.comms.turnstile import Turnstile
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
 from amonarch.worker.devices import Device
-from amonarch.worker.groups import Group, Groups
 from amonarch.worker.poison import Poison
-from amonarch.worker.turnstile import Turnstile
 
 _SHORTAGES = ("can't allocate memory", "can't start new thread", "Too many open files")
 

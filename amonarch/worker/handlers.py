@@ -23,12 +23,15 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.data import Data, Unreceived
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Answer
-from amonarch.worker import collectives, functions, loans, pipes, transfers
+from amonarch.worker import loans
+from amonarch.worker.comms import collectives, transfers
+from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
-from amonarch.worker.hosted_groups import hosted_group
+from amonarch.worker.functions.calls import calls as functions
 from amonarch.worker.ops import Op
-from amonarch.worker.program import Program
-from amonarch.worker.replay import replay
+from amonarch.worker.pipes.pipe import pipe as pipes
+from amonarch.worker.replay.program import Program
+from amonarch.worker.replay.running import replay
 
 _LARGE_BYTES = 4 << 20
 

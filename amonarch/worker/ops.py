@@ -21,13 +21,13 @@ from amonarch.protocol.commands import (
     flatten_returns,
     structure_of,
 )
-from amonarch.protocol.generators import reseed
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand, pack_op, unpack_op
-from amonarch.protocol.op_names import load_op
 from amonarch.protocol.replies import Failure
-from amonarch.protocol.settings import DEFAULT_DTYPE, NAMES
-from amonarch.protocol.torch_private import OpOverload, storage_key, takes_keyword
+from amonarch.shipping.generators import reseed
+from amonarch.shipping.op_names import load_op
+from amonarch.torch_compat.private import OpOverload, storage_key, takes_keyword
+from amonarch.torch_compat.settings import DEFAULT_DTYPE, NAMES
 from amonarch.worker import bindings, rng, settings
 from amonarch.worker.context import Context
 

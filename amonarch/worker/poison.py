@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.opaque import OpaqueRef
 from amonarch.protocol.replies import Failure
-from amonarch.worker.holdings import tensors_held_by
+from amonarch.shipping.opaque import OpaqueRef
+from amonarch.worker.functions.holdings import tensors_held_by
 
 
 class Missing:

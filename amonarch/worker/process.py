@@ -13,17 +13,17 @@ from collections.abc import Sequence
 
 import torch
 
-from amonarch.protocol import opaque
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Answer, Crashed, Hello, Printed, Reply
 from amonarch.protocol.supervision import Start
+from amonarch.shipping import opaque
 from amonarch.transport.link import Link, map_shared
+from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
 from amonarch.worker.devices import Cpu, Cuda
-from amonarch.worker.groups import Groups
 from amonarch.worker.output import Output
 from amonarch.worker.worker import Worker
 

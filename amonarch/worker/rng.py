@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from amonarch.protocol.commands import Seed
-from amonarch.protocol.generators import reseed
-from amonarch.protocol.torch_private import DispatchMode, OpOverload, schema_of
+from amonarch.shipping.generators import reseed
+from amonarch.torch_compat.private import DispatchMode, OpOverload, schema_of
 
 # Some kernels, and all users' functions, draw from torch's global generators.
 _one_kernel = threading.RLock()

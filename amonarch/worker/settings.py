@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.protocol.settings import (
+from amonarch.torch_compat.settings import (
     DEFAULT_DTYPE,
     FLUSH_DENORMAL,
     PROCESS_WIDE,

@@ -13,7 +13,7 @@ from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context, Shared
 from amonarch.worker.debug import runner
-from amonarch.worker.replay import Execute
+from amonarch.worker.replay.running import Execute
 from amonarch.worker.threads import JobQueue, Spare
 
 _SMALL_FETCH_BYTES = 4096

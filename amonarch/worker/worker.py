@@ -27,9 +27,9 @@ from amonarch.protocol.commands import (
     Retire,
 )
 from amonarch.protocol.replies import Answer, Crashed, Drained, Posted, Progress
-from amonarch.worker import pipes
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
+from amonarch.worker.pipes.pipe import pipe as pipes
 from amonarch.worker.restoring import restore
 from amonarch.worker.stream import Stream
 from amonarch.worker.threads import Job, Spare

@@ -11,13 +11,13 @@ import torch
 
 from amonarch.protocol.commands import Parameter
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.op_names import find_op
-from amonarch.protocol.torch_private import kernel_of
+from amonarch.shipping.op_names import find_op
 from amonarch.simulator.model.costs import flop_rate, op_seconds
 from amonarch.simulator.model.record import OpArguments
 from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.model.work import OpWork
 from amonarch.simulator.recording.counting import metas_in
+from amonarch.torch_compat.private import kernel_of
 
 # A GPU needs many, or the wait for it at the end would count as the op's time.
 _REPEATS = {"cpu": 3, "cuda": 20}

@@ -11,9 +11,16 @@ from typing import TypeVar
 
 import torch
 
+from amonarch.api.mesh import DeviceMesh
+from amonarch.dispatch.activation import no_mesh
 from amonarch.errors import UsageError
+from amonarch.functions.remote import remote
+from amonarch.handles.capture import refuse_read
+from amonarch.movement.collectives import reduce_
+from amonarch.movement.fetch import ready
+from amonarch.movement.upload import distribute
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.torch_private import InferenceGuard
+from amonarch.recording.compiled import compile
 from amonarch.simulator.calibration import kernels, probes
 from amonarch.simulator.model.costs import Spread, collective_seconds
 from amonarch.simulator.model.graph import TaskGraph
@@ -22,14 +29,7 @@ from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.model.timing import Timing
 from amonarch.simulator.model.work import OpWork, Pattern
 from amonarch.simulator.recording.controller import simulate
-from amonarch.tensors.activation import no_mesh
-from amonarch.tensors.capture import refuse_read
-from amonarch.tensors.collectives import reduce_
-from amonarch.tensors.fetch import ready
-from amonarch.tensors.mesh import DeviceMesh
-from amonarch.tensors.recording.compiled import compile
-from amonarch.tensors.remote import remote
-from amonarch.tensors.upload import distribute
+from amonarch.torch_compat.private import InferenceGuard
 
 K = TypeVar("K")
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from amonarch.tensors.collectives import reduce_
-from amonarch.tensors.mesh import DeviceMesh
+from amonarch.api.mesh import DeviceMesh
+from amonarch.movement.collectives import reduce_
 
 #: Forward and backward, for each call of a linear layer.
 MEETINGS = 2 * 8

@@ -8,13 +8,13 @@ from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
+from amonarch.api.mesh import DeviceMesh, World
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, settle
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Question
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, origin_of
-from amonarch.controller.task_modes import parked
 from amonarch.errors import AmonarchError, NoValues
 from amonarch.protocol import debugging
 from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
@@ -31,7 +31,7 @@ from amonarch.simulator.recording.ordering import AWAITS, Ordering
 from amonarch.simulator.recording.replays import one_by_one
 from amonarch.simulator.reports import perfetto
 from amonarch.simulator.reports.outcome import Outcome
-from amonarch.tensors.mesh import DeviceMesh, World
+from amonarch.torch_compat.task_modes import parked
 
 T = TypeVar("T")
 

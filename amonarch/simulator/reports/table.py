@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import torch
 
+from amonarch.dispatch.traits import traits_of
 from amonarch.simulator.model.work import Collective, FunctionWork, OpWork, Sending
 from amonarch.simulator.reports.outcome import Cohort, Outcome
-from amonarch.tensors.traits import traits_of
 
 HEADER = ("ranks", "compute", "communication", "idle", "peak memory", "live at end", "fits")
 _ROWS = 32

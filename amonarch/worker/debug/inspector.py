@@ -14,7 +14,7 @@ from amonarch.worker.debug.remains import interrupt_post_mortems
 from amonarch.worker.debug.tracing import CommandTimer
 from amonarch.worker.debug.watchdog import Watchdog
 from amonarch.worker.handlers import execute
-from amonarch.worker.replay import Execute
+from amonarch.worker.replay.running import Execute
 from amonarch.worker.stream import Stream
 
 _PAUSE_PATIENCE = 2.0

@@ -10,7 +10,7 @@ from amonarch.protocol.debugging import Slice
 from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context
 from amonarch.worker.handlers import execute
-from amonarch.worker.replay import replay
+from amonarch.worker.replay.running import replay
 
 MOST_SLICES = 500_000
 

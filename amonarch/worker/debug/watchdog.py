@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from amonarch.protocol.debugging import Activity, Stalled
 from amonarch.protocol.geometry import receivers_of, sender_of
-from amonarch.worker import transfers
+from amonarch.worker.comms import transfers
+from amonarch.worker.comms.groups import Group
 from amonarch.worker.debug.frames import called_by, is_library, nearest_of_ours, outwards
-from amonarch.worker.groups import Group
 
 if TYPE_CHECKING:
     from amonarch.worker.stream import Stream

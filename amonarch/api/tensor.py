@@ -1,0 +1,232 @@
+"""The tensor that users hold."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import numpy
+import torch
+
+from amonarch.dispatch import host_reads
+from amonarch.dispatch.intercept import call_on_handles
+from amonarch.dispatch.operators import WithOperators
+from amonarch.dispatch.ops import dispatch
+from amonarch.dispatch.special_ops import item, point_at
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.handles import addresses
+from amonarch.handles.place import Handle, local, meta_of, place_of
+from amonarch.movement import borrow, collectives, transfers
+from amonarch.movement.fetch import agreed_value, ready
+from amonarch.protocol.geometry import Dims
+from amonarch.torch_compat.private import NoFunctionHooks, TensorBase, allow_foreach
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+    from amonarch.api.stream import Stream
+
+
+class Tensor(WithOperators):
+    """One value on each rank of `mesh`, owned by `stream`. Await it to know it is computed."""
+
+    __torch_function__ = classmethod(call_on_handles)  # type: ignore[assignment]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        raise TypeError("make a remote tensor inside mesh.activate(), or with distribute()")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(op, args, kwargs or {}, None)
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return place_of(self).mesh
+
+    @property
+    def stream(self) -> Stream:
+        return place_of(self).stream
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return ready(self).__await__()
+
+    def reduce(
+        self,
+        dims: Dims,
+        reduction: str = "sum",
+        scatter: bool = False,
+        out: torch.Tensor | None = None,
+        *,
+        grad: str = "adjoint",
+    ) -> Self:
+        """Combines the values across `dims` of the mesh. See `amonarch.reduce`."""
+        return collectives.reduce(self, dims, reduction, scatter, out, grad=grad)
+
+    def reduce_(
+        self, dims: Dims, reduction: str = "sum", scatter: bool = False, *, grad: str = "adjoint"
+    ) -> Self:
+        return collectives.reduce(self, dims, reduction, scatter, self, grad=grad)
+
+    def replicated(self, dims: Dims) -> Self:
+        """The identity, whose backward sums the gradient across `dims`."""
+        return collectives.replicated(self, dims)  # type: ignore[no-any-return]
+
+    def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Self:
+        """A copy on `mesh`. See `amonarch.to_mesh`."""
+        return transfers.to_mesh(self, mesh, stream)
+
+    def slice_mesh(
+        self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+    ) -> transfers.MeshSlice[Self]:
+        return transfers.slice_mesh(self, shard, **coords)
+
+    def drop(self) -> None:
+        """Frees this tensor and its views now."""
+        borrow.drop(self)
+
+    # Libraries read these all the time, and torch's own getters would pass through two hooks.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._ref.signature.size  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._ref.signature.meta.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._ref.signature.device  # type: ignore[no-any-return]
+
+    def dim(self) -> int:
+        return len(self._ref.signature.size)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    # Torch's versions of the rest would read or copy the data that a handle does not have.
+
+    @property
+    def data(self) -> torch.Tensor:
+        with NoFunctionHooks():
+            return TensorBase.data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Handle):
+            raise LocalTensor(
+                "the new `.data` of a remote tensor must be remote; upload it with distribute(), "
+                "or write it with copy_()"
+            )
+        point_at(self, value)
+
+    def data_ptr(self) -> int:
+        """An address that tells aliases from other tensors. There is no memory behind it."""
+        # If an RNN's weights seem distinct, it has cuDNN move them into one buffer, unseen by us.
+        if sys._getframe(1).f_code.co_filename == torch.nn.modules.rnn.__file__:
+            return 0
+        return addresses.address_of(self)
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return addresses.storage_of(self)
+
+    def item(self) -> Any:
+        if meta_of(self).numel != 1:
+            raise RuntimeError(
+                f"a Tensor with {meta_of(self).numel} elements cannot be converted to Scalar"
+            )
+        return item(self)
+
+    # `torch.tensor([a, b])` calls these with dispatch to Python switched off.
+
+    def __float__(self) -> float:
+        return float(self._scalar())
+
+    def __int__(self) -> int:
+        return int(self._scalar())
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar())
+
+    def __index__(self) -> int:
+        if meta_of(self).numel != 1 or self.dtype.is_floating_point or self.dtype.is_complex:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(item(self))
+
+    def _scalar(self) -> Any:
+        if meta_of(self).numel != 1:
+            raise ValueError("only one element tensors can be converted to Python scalars")
+        return item(self)
+
+    def tolist(self) -> Any:
+        return agreed_value(self, "tolist()").tolist()
+
+    def numpy(self, *, force: bool = False) -> numpy.ndarray:
+        """A copy, and so read-only: a write to it would not reach the workers."""
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise RuntimeError(
+                "Can't call numpy() on Tensor that requires grad. "
+                "Use tensor.detach().numpy() instead."
+            )
+        array = agreed_value(self, "numpy()").numpy()
+        array.flags.writeable = False
+        return array
+
+    def __format__(self, spec: str) -> str:
+        if meta_of(self).shape:
+            return object.__format__(self, spec)
+        return format(item(self), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        meta, storage = meta_of(self), self._ref.storage
+        fields = [f"shape={meta.shape}", f"dtype={meta.dtype}", f"device={meta.device!r}"]
+        fields += [f"mesh={self.mesh}", f"stream={self.stream.name!r}"]
+        with local():
+            fields += ["requires_grad=True"] * self.requires_grad
+        fields += ["dropped"] * bool(storage and storage.dropped)
+        return f"amonarch.Tensor({', '.join(fields)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("only leaf tensors can be deep-copied; use detach().clone()")
+        with self.stream.activate():
+            twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+        memo[id(self)] = twin
+        extras = {name: value for name, value in vars(self).items() if name not in _OURS}
+        vars(twin).update(copy.deepcopy(extras, memo))
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin  # type: ignore[no-any-return]
+
+    def __copy__(self) -> Self:
+        twin: Any = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin  # type: ignore[no-any-return]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UsageError(
+            "a remote tensor holds no data, so it cannot be pickled or passed to torch.save(). "
+            "Bring one rank's values here with fetch_shard() and save those, or have every worker "
+            "write its own shard with amonarch.save()"
+        )
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError("a remote tensor has no memory here to share; use fetch_shard()")
+
+    share_memory_ = __dlpack__
+
+    def apply_(self, *args: Any) -> NoReturn:
+        raise UsageError(
+            "a Python function cannot visit a remote tensor's elements from here; "
+            "call apply_() or map_() inside a remote function"
+        )
+
+    map_ = map2_ = apply_  # type: ignore[assignment]
+
+
+_OURS = ("_ref", "_offset", "_chain", "_writable")
+
+allow_foreach(Tensor)
+host_reads.install()

@@ -1,0 +1,1 @@
+"""From a call of torch to a command."""

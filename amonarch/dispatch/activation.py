@@ -1,0 +1,128 @@
+"""Keeps `ActiveMeshMode` on a thread for as long as some task may need it.
+
+Torch's mode stack is per thread and activations are per task, so the mode is not pushed and popped
+with each block. It sits at the bottom of the stack, and goes when the last activation does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import anyio.to_thread
+
+from amonarch.dispatch.intercept import ActiveMeshMode
+from amonarch.handles import scope
+from amonarch.handles.scope import Activation
+from amonarch.torch_compat.private import (
+    DeviceContext,
+    count_function_modes,
+    function_mode_at,
+    pop_function_mode,
+    push_function_mode,
+)
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+
+_MODE = ActiveMeshMode()
+_live: weakref.WeakSet[Activation] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def activated(mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> Iterator[None]:
+    try:
+        with scope.changed(
+            activation=_new_activation(mesh, mock), backward_chose_mesh=scope.current().backward
+        ):
+            _set_mode(True)
+            yield
+    finally:
+        tidy()
+
+
+def _new_activation(mesh: DeviceMesh | None, mock: DeviceMesh | None) -> Activation:
+    activation = Activation(mesh, mock)
+    if mesh is not None or mock is not None:
+        _live.add(activation)
+        _follow_into_thread_pools()
+    return activation
+
+
+def set_default_mesh(mesh: DeviceMesh | None) -> None:
+    """Where tensors are made outside any `activate()`. For notebooks."""
+    if mesh is not None and not hasattr(mesh, "_place"):
+        raise TypeError(f"set_default_mesh() takes a mesh or None, not {mesh!r}; await it first")
+    scope.default.mesh = mesh
+    _follow_into_thread_pools()
+    tidy()
+
+
+def tidy() -> None:
+    _set_mode(_needed())
+
+
+def _needed() -> bool:
+    meshes = [activation.mesh or activation.mock for activation in (scope.default, *_live)]
+    return scope.current().activation is not None or any(
+        mesh is not None and not mesh._world.controller.closed for mesh in meshes
+    )
+
+
+def _set_mode(present: bool) -> None:
+    stack = [function_mode_at(index) for index in range(count_function_modes())]
+    if stack.count(_MODE) == present:
+        return
+    for _ in stack:
+        pop_function_mode()
+    others = [mode for mode in stack if mode is not _MODE]
+    if present:
+        # Torch insists that `with torch.device(...)` is the very bottom.
+        others.insert(int(bool(others) and isinstance(others[0], DeviceContext)), _MODE)
+    for mode in others:
+        push_function_mode(mode)
+
+
+@functools.cache
+def _follow_into_thread_pools() -> None:
+    """`asyncio.to_thread` copies the task's scope to a thread that lacks the mode to read it."""
+    submit: Any = ThreadPoolExecutor.submit
+    run_sync: Any = anyio.to_thread.run_sync
+
+    def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _set_mode(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _set_mode(False)
+
+    @functools.wraps(submit)
+    def submit_with_mode(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if scope.mesh_for_factories() is None:
+            return submit(self, function, *args, **kwargs)
+        return submit(self, with_mode, function, *args, **kwargs)
+
+    @functools.wraps(run_sync)
+    async def run_sync_with_mode(function: Any, *args: Any, **options: Any) -> Any:
+        first = [function] if scope.mesh_for_factories() is None else [with_mode, function]
+        return await run_sync(*first, *args, **options)
+
+    anyio.to_thread.run_sync = run_sync_with_mode  # type: ignore[assignment]
+    ThreadPoolExecutor.submit = submit_with_mode  # type: ignore[method-assign]
+
+
+class _NoMesh:
+    """`with no_mesh.activate():` makes new tensors local again."""
+
+    def activate(self) -> contextlib.AbstractContextManager[None]:
+        return activated(None)
+
+    def __repr__(self) -> str:
+        return "no_mesh"
+
+
+no_mesh = _NoMesh()

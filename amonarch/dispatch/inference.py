@@ -1,0 +1,135 @@
+"""What an op will return, worked out on shape-only tensors. Slow, so plans remember it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.dispatch.arguments import Template
+from amonarch.dispatch.traits import Traits
+from amonarch.errors import UsageError
+from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake, undisturbed
+from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
+from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.private import fake_tensor, has_fake_kernel
+
+_REAL_RUN_ELEMENTS = 1 << 22
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_NEEDS_DATA = (
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.UnsupportedOperatorException,
+    NotImplementedError,
+)
+
+
+class Same(NamedTuple):
+    """The op returns this input itself."""
+
+    position: int
+
+
+class Constant(NamedTuple):
+    value: Any
+
+
+class Inferred(NamedTuple):
+    """`results` is flat, and `structure` is the nest of lists that it makes.
+
+    `reshaped` gives the new metadata and offset of the inputs that the op changes so.
+    """
+
+    results: list[Output | Same | Constant]
+    structure: Any
+    reshaped: dict[int, tuple[Meta, int]]
+
+
+def infer(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[Any],
+) -> Inferred | None:
+    """`None` if only the workers can tell."""
+    if not traits.aliases and not traits.outs and not traits.name.startswith("_foreach"):
+        return Inferred([Constant(None)], None, {})
+    if traits.custom and not has_fake_kernel(traits.op):
+        return None
+    try:
+        with fake_mode(one_op=True):
+            return _run_fake(traits, template, metas, offsets, scalars)
+    except _NEEDS_DATA:
+        return None
+    except UsageError:
+        raise
+    except Exception as error:
+        fake_error = error
+    if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.custom:
+        if "no fake impl" in str(fake_error):
+            return None
+        raise fake_error
+    wanted = {meta.device for meta in metas} | {str(template.kwargs.get("device") or "")} - {""}
+    if "cuda" in wanted and not torch.cuda.is_available():
+        raise fake_error
+    # Fake kernels word their errors differently, and a few refuse what real ones accept.
+    with undisturbed(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zeros = [_zeros(meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
+        args, kwargs = fill_arguments((template.args, template.kwargs), zeros, scalars)
+        traits.op(*args, **kwargs)
+    if any(traits.aliases) and not traits.writes:
+        raise fake_error
+    return None
+
+
+def _zeros(meta: Meta, offset: int) -> torch.Tensor:
+    memory = torch.zeros(offset + meta.extent, dtype=meta.dtype, device=meta.device)
+    return meta.view(memory.untyped_storage(), offset)
+
+
+def _run_fake(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[Any],
+) -> Inferred:
+    # The worker checks that a view stays inside its storage, whose size we do not track.
+    roomy = traits.absolute_offsets or traits.name == "_reshape_alias"
+    fakes = [
+        fake(meta, offset, fake_storage(1 << 60) if roomy else None)
+        for meta, offset in zip(metas, offsets, strict=True)
+    ]
+    args, kwargs = fill_arguments((template.args, template.kwargs), fakes, scalars)
+    returned = traits.op(*args, **kwargs)
+    if traits.op is _CPU_ATTENTION and returned[0].dtype is torch.float64:
+        returned = (returned[0], returned[1].double())  # torch 2.11's fake kernel says float32
+
+    reshaped = {}
+    for position in template.positions(traits.writes):
+        after = (meta_of_fake(fakes[position]), int(fakes[position].storage_offset()))
+        resized = after[0].shape != metas[position].shape
+        if resized or (traits.changes_metadata and after != (metas[position], offsets[position])):
+            reshaped[position] = after
+
+    results: list[Output | Same | Constant] = []
+    parts = returned if len(traits.aliases) > 1 else [returned]
+    for part, alias in zip(parts, traits.aliases or [None], strict=True):
+        for value in flatten_returns(part):
+            if not isinstance(value, torch.Tensor):
+                results.append(Constant(value))
+            elif alias is None:
+                meta = meta_of_fake(value)
+                if traits.contiguous:
+                    meta = Meta.contiguous(meta.shape, meta.dtype, meta.device)
+                results.append(Output(meta))
+            else:
+                source = template.names.index(alias)
+                offset = int(value.storage_offset()) - offsets[source]
+                view = Output(meta_of_fake(value), source, offset)
+                results.append(Same(source) if alias in traits.writes else view)
+    return Inferred(results, structure_of(returned), reshaped)

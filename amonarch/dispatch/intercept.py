@@ -1,0 +1,180 @@
+"""A call of a torch function, before autograd sees it: decides which place it runs at."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from amonarch.dispatch.ops import NOWHERE, home_of
+from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.fake_cuda.devices import MOVES
+from amonarch.handles import scope
+from amonarch.handles.place import Handle, place_of
+from amonarch.handles.views import overgrown, with_short_chains
+from amonarch.torch_compat.private import (
+    NoSubclassHooks,
+    count_function_modes,
+    function_mode_at,
+    transforms_active,
+    under_transforms,
+)
+
+Route = Callable[[Any, Any, Any], Any]
+
+_READS_METADATA = {
+    *("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "is_complex"),
+    *("element_size", "storage_offset", "requires_grad_", "__len__", "__hash__", "detach"),
+}
+_REMEMBERED = 4096
+
+
+def _find(values: Iterable[Any], kind: type) -> Any:
+    for value in values:
+        if isinstance(value, kind):
+            return value
+        if isinstance(value, list | tuple) and (found := _find(value, kind)) is not None:
+            return found
+    return None
+
+
+def directly(function: Any, args: Any, kwargs: Any) -> Any:
+    with NoSubclassHooks():
+        result = function(*args, **kwargs)
+    return with_short_chains(result) if overgrown else result
+
+
+def at_home(function: Any, args: Any, kwargs: Any) -> Any:
+    """Composite ops make tensors of their own, which must land beside the arguments."""
+    handle = args[0] if args and isinstance(args[0], Handle) else _find(args, Handle)
+    if handle is None:
+        handle = _find(kwargs.values(), Handle)
+    with NoSubclassHooks():
+        if handle is None:  # in a container that torch looks into and we do not
+            return function(*args, **kwargs)
+        result = home_of(place_of(handle)).call(function, args, kwargs)
+    return with_short_chains(result) if overgrown else result
+
+
+def _backward(function: Any, args: Any, kwargs: Any) -> Any:
+    # Autograd's device threads would not have the task's scope.
+    with torch.autograd.set_multithreading_enabled(False), scope.changed(backward=True):
+        return at_home(function, args, kwargs)
+
+
+def _index(function: Any, args: Any, kwargs: Any) -> Any:
+    kind = type(args[1])
+    if kind is not int and kind is not slice:
+        return at_home(function, args, kwargs)
+    # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
+    with NoSubclassHooks():
+        result = function(*args)
+    return with_short_chains(result) if overgrown else result
+
+
+class _Routes(dict[Any, Route | None]):
+    """How each function is called. `None` means by shortcut, if there is one."""
+
+    def __missing__(self, function: Any) -> Route | None:
+        route: Route | None = at_home
+        name = getattr(function, "__name__", "")
+        if isinstance(function, types.MethodWrapperType) or name in _READS_METADATA:
+            route = directly
+        elif may_have_shortcuts(function):
+            route = None
+        if len(self) < _REMEMBERED:
+            self[function] = route
+        return route
+
+
+routes = _Routes(
+    {
+        torch.Tensor.backward: _backward,
+        torch.autograd.backward: _backward,
+        torch.autograd.grad: _backward,
+        torch.Tensor.__getitem__: _index,
+    }
+)
+
+
+def call_on_handles(cls: Any, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """`Tensor.__torch_function__`."""
+    route = routes[function]
+    if route is None:
+        result = try_shortcut(function, args, kwargs)
+        if result is not None:
+            return result
+        route = at_home
+    return route(function, args, kwargs or {})
+
+
+class ActiveMeshMode(TorchFunctionMode):
+    """Sends factories to the calling task's active mesh. One serves all tasks of a thread."""
+
+    def __torch_function__(
+        self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for kind in kinds:
+            if issubclass(kind, Handle):
+                if count_function_modes():
+                    break
+                # What `call_on_handles` does, without the cost of a second hook or a call.
+                route = routes[function]
+                if route is None:
+                    result = try_shortcut(function, args, kwargs)
+                    if result is not None:
+                        return result
+                    route = at_home
+                return route(function, args, kwargs or {})
+        kwargs = kwargs or {}
+        if not _is_factory(function, args, kwargs) and not (
+            (function in MOVES or "device" in kwargs) and _no_local_gpu()
+        ):
+            if transforms_active() and (handle := _wrapped_handle(args)) is not None:
+                return home_of(place_of(handle)).call(function, args, kwargs)
+            return function(*args, **kwargs)
+        mesh = scope.mesh_for_factories()
+        if mesh is None:
+            return NOWHERE.call(function, args, kwargs)
+        return home_of(mesh._place(scope.current().stream)).by_default.call(function, args, kwargs)
+
+
+def _no_local_gpu() -> bool:
+    """Whether a local tensor that asks for a GPU has only the active mesh's to go to."""
+    mesh = scope.mesh_for_factories()
+    return mesh is not None and mesh._world.handle_type._home_type is not None
+
+
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}
+# A tensor among these functions' arguments stands for a number.
+_FROM_NUMBERS = {
+    *(torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.empty_strided),
+    *(torch.arange, torch.rand, torch.randn, torch.randint, torch.randperm),
+}
+
+
+def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call has no tensor to follow. `torch.tensor([a, b])` only reads its tensors."""
+    if function in _FROM_NUMBERS:
+        return True
+    if args and isinstance(args[0], torch.Tensor):
+        return False
+    if function in _FROM_DATA and args:
+        return True
+    return _find((*args, *kwargs.values()), torch.Tensor) is None
+
+
+def _wrapped_handle(args: Any) -> Handle | None:
+    """Under `vmap` or `grad` a handle shows as a plain tensor, and their rules call factories."""
+    tensor = _find(args, torch.Tensor)
+    inner = None if tensor is None else under_transforms(tensor)
+    return inner if isinstance(inner, Handle) and inner is not tensor else None
+
+
+def other_modes() -> bool:
+    """Whether a function mode that is not ours wants to see calls."""
+    count = count_function_modes()
+    return bool(count and (count > 1 or type(function_mode_at(0)) is not ActiveMeshMode))

@@ -1,0 +1,86 @@
+"""Local tensors near remote ones: which may join an op, and whose code keeps its own local."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+
+from amonarch.dispatch.arguments import Arguments
+from amonarch.dispatch.traits import Traits
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.handles.place import Handle, place_of
+from amonarch.movement.upload import upload
+from amonarch.protocol.metadata import check_plain
+from amonarch.shipping import trees
+
+# Code in these files makes tensors for the controller's own use, whatever mesh is active.
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+LOCAL_CODE = tuple(
+    _TORCH + path.replace("/", os.sep)
+    for path in (
+        *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
+        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
+        *("nn/parameter.py", "quasirandom.py"),
+    )
+)
+PACKING_CODE = torch.nn.utils.rnn.__file__
+
+
+def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not since:
+        if frame.f_code.co_filename.startswith(files):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _packing() -> bool:
+    """Torch's helpers for packed sequences mix their own index tensors with the user's."""
+    return called_from(PACKING_CODE)
+
+
+def upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> tuple[Any, Any]:
+    """Torch's rule for CPU tensors in a CUDA op: scalars and indices go by value."""
+    bound = dict(zip(traits.names, args, strict=False)) | kwargs
+    for name, value in bound.items():
+        for leaf in value if isinstance(value, list | tuple) else (value,):
+            _check_by_value(traits, name, leaf)
+
+    place = place_of(neighbour)
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, Handle):
+            return tensor
+        return upload(place, tensor, "cpu" if tensor.is_cpu else place.mesh.device.type)
+
+    return trees.replace((args, kwargs), torch.Tensor, send)
+
+
+def _check_by_value(traits: Traits, name: str, value: Any) -> None:
+    label = f"argument {name!r} of {traits.label}"
+    if isinstance(value, Handle):
+        return
+    if not isinstance(value, torch.Tensor):
+        if Arguments(traits, (), {name: value}).foreign:
+            raise UsageError(
+                f"{label} is a {type(value).__name__}, which cannot be sent to the workers; "
+                "call this op inside a remote function"
+            )
+        return
+    check_plain(value)
+    if name in traits.writes:
+        raise LocalTensor(
+            f"{label} is a local tensor, and a remote value cannot be written into it; upload it "
+            "with distribute(), or bring the value here with fetch_shard()"
+        )
+    if value.is_meta or (value.dim() and name not in traits.by_value and not _packing()):
+        raise LocalTensor(
+            f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
+            "it with distribute(tensor, mesh), or make it inside mesh.activate(). To compute "
+            "locally instead, make the others inside `with no_mesh.activate():`"
+        )

@@ -1,0 +1,88 @@
+"""Python's operators on handles.
+
+Torch's own turn any `TypeError`, and so any `UsageError`, into `NotImplemented`. `a + b` would then
+lose its message, and `a == b` would silently be `False`.
+"""
+
+from __future__ import annotations
+
+import dis
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amonarch.dispatch.intercept import at_home, other_modes
+from amonarch.dispatch.shortcuts import try_shortcut
+from amonarch.errors import LocalTensor
+from amonarch.handles.place import Handle
+from amonarch.torch_compat.private import TensorBase
+
+Operator = Callable[[Any, Any], Any]
+
+_ARITHMETIC = {
+    **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
+    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"},
+}
+_DIRECT = {
+    f"__{prefix}{name}__": _ARITHMETIC[name] + suffix
+    for name in ("add", "sub", "mul", "truediv")
+    for prefix, suffix in (("", ""), ("i", "_"))
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_BINARY_OP = dis.opmap["BINARY_OP"]
+_IN_PLACE_ARGUMENTS = range(13, 26)
+
+
+class WithOperators(Handle):
+    """On `NotImplemented`, each calls its named function, which raises the real error."""
+
+
+def _define(name: str, named: Operator, reflected: bool = False) -> None:
+    inherited = getattr(torch.Tensor, name, None)
+    if inherited is None:
+        return
+
+    method = getattr(TensorBase, _DIRECT[name]) if name in _DIRECT else None
+
+    def operator(self: Any, other: Any) -> Any:
+        # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
+        if method and (type(other) is type(self) or type(other) is float) and not other_modes():
+            result = try_shortcut(method, (self, other), None)
+            return at_home(method, (self, other), {}) if result is None else result
+        if reflected and isinstance(other, torch.Tensor):
+            _refuse_in_place(sys._getframe(1))
+        result = inherited(self, other)
+        if result is NotImplemented and isinstance(other, torch.Tensor | numbers.Number):
+            return named(self, other)
+        return result
+
+    operator.__name__ = operator.__qualname__ = name
+    setattr(WithOperators, name, operator)
+
+
+def _refuse_in_place(frame: Any) -> None:
+    """`local += handle` gets here once torch has swallowed its refusal."""
+    opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    if opcode == _BINARY_OP and argument in _IN_PLACE_ARGUMENTS:
+        raise LocalTensor(
+            "the left side is a local tensor, and a remote value cannot be written into it; "
+            "make it inside mesh.activate(), or bring the value here with fetch_shard()"
+        )
+
+
+def _swapped(function: Operator) -> Operator:
+    return lambda self, other: function(other, self)
+
+
+for _name, _function in _ARITHMETIC.items():
+    _define(f"__{_name}__", getattr(torch, _function))
+    _define(f"__r{_name}__", _swapped(getattr(torch, _function)), reflected=True)
+    if hasattr(torch.Tensor, f"{_function}_"):
+        _define(f"__i{_name}__", getattr(torch.Tensor, f"{_function}_"))
+for _name in _COMPARISONS:
+    _define(f"__{_name}__", getattr(torch, _name))

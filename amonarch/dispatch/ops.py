@@ -1,0 +1,242 @@
+"""An aten op on handles becomes a command. Autograd, autocast and composites have run by now."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from amonarch.dispatch.arguments import Arguments, Template
+from amonarch.dispatch.inference import Inferred, infer
+from amonarch.dispatch.local_tensors import LOCAL_CODE, PACKING_CODE, called_from, upload_locals
+from amonarch.dispatch.plan import Plan
+from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
+from amonarch.dispatch.traits import Traits, traits_of
+from amonarch.handles.backward import place_in_backward
+from amonarch.handles.issue import check_access, common_place
+from amonarch.handles.place import Handle, Place, Signature, meta_of, remember
+from amonarch.movement.upload import upload
+from amonarch.protocol.metadata import STAND_IN
+from amonarch.shipping.custom_ops import source_of
+from amonarch.torch_compat.private import (
+    DispatchMode,
+    NoDispatchHooks,
+    NoFunctionHooks,
+    OpOverload,
+    count_dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    pytree,
+    run_composite,
+)
+
+PLANS = 8192
+
+_LIFT = torch.ops.aten.lift_fresh.default
+
+
+class _Thread(threading.local):
+    #: If a list, it gets the plan, arguments and result of each op.
+    observed: list[Any] | None = None
+
+
+thread = _Thread()
+_inferred: dict[Any, Inferred] = {}
+
+
+class Home(DispatchMode):
+    """Says where the tensors that a call makes from nothing belong. `None` keeps them local.
+
+    `by_default` is its twin for a call with no remote argument, where the mesh is merely active.
+    """
+
+    def __init__(self, place: Place | None, by_default: bool = False) -> None:
+        super().__init__()
+        self.place = place
+        self.by_default: Home = self if by_default else type(self)(place, by_default=True)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(op, args, kwargs or {}, self)
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if count_dispatch_modes():
+            return self._call_under_other_modes(function, args, kwargs)
+        push_dispatch_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            pop_dispatch_mode(None)
+
+    def _call_under_other_modes(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Users' modes stay on top, or they would not see the ops that we take."""
+        above = _lift_other_modes()
+        for mode in (self, *above):
+            push_dispatch_mode(mode)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            above = _lift_other_modes()
+            pop_dispatch_mode(None)
+            for mode in above:
+                push_dispatch_mode(mode)
+
+
+def _lift_other_modes() -> list[Any]:
+    lifted: list[Any] = []
+    while count_dispatch_modes():
+        mode = pop_dispatch_mode(None)
+        if isinstance(mode, Home):
+            push_dispatch_mode(mode)
+            break
+        lifted.insert(0, mode)
+    return lifted
+
+
+NOWHERE = Home(None)
+
+
+def home_of(place: Place) -> Home:
+    if place.home is None:
+        place.home = (place.handle_type._home_type or Home)(place)
+    home: Home = place.home
+    return home
+
+
+def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
+    traits = traits_of(op)
+    if traits.positional and isinstance(args[0], Handle):
+        return _select_or_slice(traits, *args)
+    if traits.composite:  # these arrive whole under inference mode
+        return _decompose(op, args, kwargs, home)
+    if id(op) in SPECIAL and isinstance(args[0], Handle):
+        result = SPECIAL[id(op)](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    arguments = Arguments(traits, args, kwargs)
+    handles = arguments.handles
+    if not handles:
+        place = _place_for_factory(traits, arguments, kwargs, home)
+        if place is None:
+            return _run_locally(op, args, kwargs, arguments)
+        if op is _LIFT:
+            return upload(place, args[0], args[0].device.type)
+    else:
+        place = handles[0]._ref.signature.place
+        if arguments.foreign:
+            with NoFunctionHooks():
+                args, kwargs = upload_locals(traits, args, kwargs, handles[0])
+            return dispatch(op, args, kwargs, home)
+    key = arguments.key
+    if traits.keyed_further:
+        key += [source_of(op), *(handle._offset for handle in handles)]
+    plan = place.plans.get(tuple(key))
+    if plan is None:
+        with NoFunctionHooks():
+            return _plan_and_run(place, traits, args, kwargs, arguments, 0)
+    result = plan.run(handles, arguments.scalars, 0, arguments.generator)
+    if thread.observed is not None:
+        thread.observed.append((plan, arguments, result))
+    return result
+
+
+def _plan_and_run(
+    place: Place, traits: Traits, args: Any, kwargs: Any, arguments: Arguments, shift: int
+) -> Any:
+    handles, scalars = arguments.handles, arguments.scalars
+    if thread.observed is not None:
+        thread.observed.append(None)
+    if _to_meta(kwargs):
+        shapes = pytree.tree_map_only(Handle, lambda h: meta_of(h).empty("meta"), (args, kwargs))
+        return traits.op(*shapes[0], **shapes[1])
+    place.controller.check_open()
+    template = Template(traits, args, kwargs, place.mesh.device.type)
+    labels = template.labels()
+    if handles:
+        common_place(handles, labels)
+        check_access(handles, labels)
+    offsets = [handle._offset if traits.absolute_offsets else 0 for handle in handles]
+    metas = [meta_of(handle) for handle in handles]
+    # Meshes that run the same code, as the stages of a pipeline do, share what is inferred.
+    anywhere = (part.meta if type(part) is Signature else part for part in arguments.key)
+    question = (*anywhere, *offsets, *scalars)
+    inferred = _inferred.get(question)
+    if inferred is None:
+        inferred = infer(traits, template, metas, offsets, scalars)
+        if inferred is not None and not traits.custom:
+            remember(_inferred, question, inferred, PLANS)
+    if inferred is None:
+        return round_trip(place, traits, template, handles, scalars)
+    for position, (meta, offset) in inferred.reshaped.items():
+        handle = handles[position]
+        restride(handle, meta, handle._offset + offset - offsets[position], labels[position])
+    if traits.changes_metadata:
+        return args[0]
+    if inferred.reshaped:  # an `out=` argument now has the right size
+        return dispatch(traits.op, args, kwargs, None)
+    plan = Plan(place, traits, template, metas, inferred, shift)
+    if len(place.plans) >= PLANS:
+        place.shortcuts.clear()
+    remember(place.plans, tuple(arguments.key), plan, PLANS)
+    return plan.run(handles, scalars, shift, arguments.generator)
+
+
+def _to_meta(kwargs: dict[str, Any]) -> bool:
+    device = kwargs.get("device")
+    return device is not None and device.type == "meta" and device != STAND_IN
+
+
+def _decompose(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
+    if home is None:
+        return run_composite(op, args, kwargs)
+    return home.call(run_composite, (op, args, kwargs), {})
+
+
+def _select_or_slice(
+    traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    """The position is left out of the key, so that one plan serves a loop over rows."""
+    signature = tensor._ref.signature
+    meta = signature.meta
+    shape, stride = meta.shape, meta.stride
+    if not -len(shape) <= dim < len(shape):
+        raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(shape)}")
+    size = shape[dim]
+    if traits.name == "select":
+        if not -size <= start < size:
+            raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
+        scalars, shift, length = [start], start % size * stride[dim], None
+    else:
+        start, end, _ = slice(start, end).indices(size)
+        end = max(start, end)
+        scalars, shift, length = [start, end], start * stride[dim], end - start
+    key = (traits, signature, dim, length, step)
+    if (plan := signature.place.plans.get(key)) is not None:
+        return plan.run((tensor,), scalars, shift, None, 4)
+    args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
+    arguments = Arguments(traits, args, {})
+    arguments.key = list(key)
+    with NoFunctionHooks():
+        return _plan_and_run(signature.place, traits, args, {}, arguments, shift)
+
+
+def _place_for_factory(
+    traits: Traits, arguments: Arguments, kwargs: dict[str, Any], home: Home | None
+) -> Place | None:
+    if home is None or home.place is None or not traits.makes_tensors or _to_meta(kwargs):
+        return None
+    if arguments.foreign and traits.op is not _LIFT:
+        return None
+    if home is home.by_default:
+        stays_local = called_from((*LOCAL_CODE, PACKING_CODE))
+    else:  # such code may call an op on handles, or be called by a hook during their backward
+        stays_local = called_from(LOCAL_CODE, since=Home.call.__code__)
+    return None if stays_local else place_in_backward() or home.place
+
+
+def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:
+    with NoFunctionHooks():
+        if arguments.foreign and op is not _LIFT:  # a local subclass may have its own dispatch
+            return op(*args, **kwargs)
+        with NoDispatchHooks():
+            return op(*args, **kwargs)

@@ -1,0 +1,221 @@
+"""An op for one signature: all that is needed to issue it, with no further inference."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.controller.sites import caller
+from amonarch.dispatch.arguments import Template
+from amonarch.dispatch.inference import Constant, Inferred, Same
+from amonarch.dispatch.traits import Traits
+from amonarch.handles import scope
+from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.fakes import undisturbed
+from amonarch.handles.issue import check_access, common_place, forget_constant, submit
+from amonarch.handles.place import Handle, Place, Signature, wrap
+from amonarch.handles.refs import Ref
+from amonarch.handles.rng import draw_seed
+from amonarch.handles.views import is_writable, wrap_view
+from amonarch.protocol.commands import OpSpec, Output, fill_arguments, flatten_returns
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import OpCommand, pack_op
+from amonarch.shipping.custom_ops import source_of
+from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
+from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
+
+_current_scope = scope.current
+
+
+class Plan:
+    """Most ops return one new tensor (`only_result`), one view, or what they write."""
+
+    def __init__(
+        self,
+        place: Place,
+        traits: Traits,
+        template: Template,
+        metas: Sequence[Meta],
+        inferred: Inferred,
+        shift: int,
+    ) -> None:
+        self.place = place
+        self.traits = traits
+        self.labels = template.labels()
+        self.results = inferred.results
+        self.structure = inferred.structure
+        outputs = [result if isinstance(result, Output) else None for result in self.results]
+        self.outputs = [
+            (place.signature(output.meta), output.storage, output.offset - shift)
+            for output in outputs
+            if output is not None
+        ]
+        self.writes = template.positions(traits.written(template.bound))
+        self.random = traits.draws(template.bound)
+        self.spec = OpSpec(
+            name=traits.label,
+            args=template.args,
+            kwargs=template.kwargs,
+            inputs=len(metas),
+            scalars=template.scalars,
+            outputs=tuple(outputs),
+            writes=self.writes,
+            overwrites=template.positions(traits.overwrites),
+            unchecked=traits.unchecked,
+            random=self.random,
+            settings=current_settings().only(_settings_used(traits, metas, template, outputs)),
+            source=source_of(traits.op),
+        )
+        single = self.outputs[0] if self.structure is None and self.outputs else None
+        self.only_result = single[0] if single and single[1] is None else None
+        self._only_view: tuple[Signature, int, int] | None = None
+        if single and single[1] is not None:
+            self._only_view = single[0], single[1], single[2]
+        self.only_writes_first = self.writes == (0,) and [*map(type, self.results)] == [Same]
+        # Autograd bumps the versions of what an op returns, but not of lists that it writes.
+        self.bumps = bool(self.writes) and not traits.aliases
+        effect = self.outputs or self.writes or not traits.aliases
+        self.definition = place.define(self.spec) if effect else None
+
+    def run(
+        self,
+        handles: Sequence[Handle],
+        scalars: list[Any],
+        shift: int = 0,
+        generator: torch.Generator | None = None,
+        skip: int = 3,
+    ) -> Any:
+        """Issues the op. Every op's command is made here, whichever way its call came.
+
+        `shift` is added to a view's offset. `skip` is for `caller`: so many frames are ours.
+        """
+        place, active = self.place, _current_scope()
+        checked = active.capture is not None or active.stream != place.stream_name
+        inputs = []
+        for handle in handles:
+            ref = handle._ref
+            inputs.append(ref.id)
+            if ref.storage is not None and ref.storage.guarded:
+                checked = True
+        if checked and handles:
+            with NoFunctionHooks():
+                common_place(handles, self.labels)
+                check_access(handles, self.labels, self.writes)
+        if self.definition is None:
+            return self._returned([], handles)
+
+        controller = place.controller
+        made: Sequence[Ref]
+        results: Sequence[int]
+        if self.only_result is not None:
+            ref = Ref(controller.new_id(), place.release, self.only_result)
+            made, results, returned = (ref,), (ref.id,), wrap(ref)
+        elif self._only_view is not None:
+            signature, source, offset = self._only_view
+            ref = Ref(controller.new_id(), place.release, signature)
+            made, results, returned = (ref,), (ref.id,), _view(ref, handles[source], offset + shift)
+        elif self.only_writes_first:
+            made, results, returned = (), (), handles[0]
+        else:
+            made = [Ref(controller.new_id(), place.release, output[0]) for output in self.outputs]
+            results = [ref.id for ref in made]
+            returned = self._returned(self._wrap_all(made, handles, shift), handles)
+        seed = draw_seed(generator) if self.random else None
+        command = pack_op(self.definition.id, results, inputs, scalars, seed)
+        if checked:
+            with NoFunctionHooks():
+                self._submit(command, handles, scalars, made)
+        else:
+            controller.issue(place.lane, command, caller(skip))
+        if self.bumps:
+            self._bump([handles[position] for position in self.writes])
+        return returned
+
+    def _bump(self, written: list[Handle]) -> None:
+        bump_versions(written)
+        if self.traits.name.startswith("_foreach") and not all(map(is_writable, written)):
+            # As in torch, the refusal comes after the write.
+            raise RuntimeError(
+                "Inplace update to inference tensor outside InferenceMode is not allowed. "
+                "You can make a clone to get a normal tensor before doing inplace update."
+            )
+
+    def _wrap_all(self, refs: Sequence[Ref], handles: Sequence[Handle], shift: int) -> list[Handle]:
+        return [
+            wrap(ref) if source is None else _view(ref, handles[source], offset + shift)
+            for ref, (_, source, offset) in zip(refs, self.outputs, strict=True)
+        ]
+
+    def _returned(self, made: list[Handle], handles: Sequence[Handle]) -> Any:
+        if self.structure is None and made:
+            return made[0]
+        new = iter(made)
+        flat = (
+            handles[result.position]
+            if isinstance(result, Same)
+            else result.value
+            if isinstance(result, Constant)
+            else next(new)
+            for result in self.results
+        )
+        return _nest(self.structure, flat)
+
+    def _submit(
+        self, command: OpCommand, handles: Sequence[Handle], scalars: list[Any], made: Sequence[Ref]
+    ) -> None:
+        assert self.definition is not None
+        reads = [handle._ref for handle in handles]
+        writes = [reads[position] for position in self.writes]
+        known = self._constant_results(reads, scalars)
+        step = Step(self.place.lane, command, [self.definition, *reads], writes, made)
+        submit(self.place.controller, [step])
+        for ref, value in zip([*writes, *made], known, strict=False):
+            ref.shared_storage().update(constant=value)
+
+    def _constant_results(self, reads: list[Ref], scalars: list[Any]) -> list[torch.Tensor]:
+        """Optimizers count their steps in tensors, and read them. Counting along saves the trip."""
+        values: list[Any] = [ref.storage.constant if ref.storage else None for ref in reads]
+        if (
+            not reads
+            or any(value is None for value in values)
+            or any(out.meta.shape or out.meta.device != "cpu" for out, _, _ in self.outputs)  # type: ignore[union-attr]
+            or any(source is not None for _, source, _ in self.outputs)
+            or self.random
+            or not self.traits.name
+            or "empty" in self.traits.name
+            or open_capture() is not None
+        ):
+            return []
+        args, kwargs = fill_arguments((self.spec.args, self.spec.kwargs), values, scalars)
+        with contextlib.suppress(Exception), undisturbed():
+            returned = flatten_returns(self.traits.op(*args, **kwargs))
+            new = [value for value, out in zip(returned, self.spec.outputs, strict=True) if out]
+            return [*(values[position] for position in self.writes), *new]
+        return []
+
+
+def _view(ref: Ref, base: Handle, offset: int) -> Handle:
+    storage = base._ref.storage or base._ref.shared_storage()
+    storage.admit(ref)
+    if storage.guarded:
+        forget_constant(ref)
+    return wrap_view(ref, base, base._offset + offset)
+
+
+def _nest(structure: Any, flat: Iterator[Any]) -> Any:
+    return next(flat) if structure is None else [_nest(part, flat) for part in structure]
+
+
+def _settings_used(
+    traits: Traits, metas: Sequence[Meta], template: Template, outputs: Sequence[Output | None]
+) -> frozenset[str]:
+    def inexact(meta: Meta) -> bool:
+        return meta.dtype.is_floating_point or meta.dtype.is_complex
+
+    if any(map(inexact, metas)) or template.kwargs.get("dtype") is not None:
+        return traits.settings
+    used = template.scalars or any(inexact(output.meta) for output in outputs if output)
+    return traits.settings | {DEFAULT_DTYPE} if used else traits.settings

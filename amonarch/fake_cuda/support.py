@@ -1,0 +1,178 @@
+"""What must change in torch for stand-ins to work. Nothing does until the first one is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from amonarch.api.tensor import Tensor
+from amonarch.fake_cuda import autocast, devices, kernels
+from amonarch.fake_cuda.handle import StandInTensor
+from amonarch.handles import fakes, scope
+from amonarch.handles.place import Handle
+from amonarch.movement.optimizers import keep_counters_on_mesh
+from amonarch.movement.upload import distribute
+from amonarch.protocol.metadata import STAND_IN
+from amonarch.torch_compat.private import (
+    CUDA_START,
+    GROUP_BY_DEVICE,
+    MODULE_APPLY,
+    TRUNCATED_NORMAL,
+    module_tables,
+    unregister,
+)
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+
+#: For tests: use the stand-in even where there is a GPU.
+forced = False
+
+_lock = threading.Lock()
+_users = 0
+_changes = contextlib.ExitStack()
+
+
+def handle_type_for(device: str, *, imaginary: bool = False) -> type[Tensor]:
+    """The class of a world's handles. `imaginary` GPUs have stand-ins even beside a real one."""
+    if device != "cuda":
+        return Tensor
+    if torch.cuda.is_available() and not (forced or imaginary):
+        keep_counters_on_mesh()
+        return Tensor
+    _acquire()  # for good: a handle may outlive its mesh
+    return StandInTensor
+
+
+@contextlib.contextmanager
+def supported() -> Iterator[None]:
+    """Beside a real GPU the changes are undone afterwards, since they slow its autocast."""
+    global _users
+    _acquire()
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= torch.cuda.is_available()
+            if not _users:
+                _changes.close()
+
+
+def _acquire() -> None:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _install()
+
+
+def _install() -> None:
+    keep_counters_on_mesh()
+    library = torch.library.Library("aten", "IMPL")
+    _changes.callback(unregister, library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that kernels are overridden
+        autocast.register(library)
+    kernels.register(library, "AutogradMeta")
+    _wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
+    _wrap(*GROUP_BY_DEVICE, _group_by_device)
+    _wrap(*TRUNCATED_NORMAL, _truncated_normal)
+    _wrap(nn.Module, "cuda", _module_cuda)
+    _wrap(nn.Module, "to", _module_to)
+    _wrap(nn.Module, "to_empty", _module_to_empty)
+    if not torch.cuda.is_available():
+        kernels.register(library, "AutogradCUDA")  # for propagators' tensors
+        fakes.use_stand_in()
+        _wrap(*MODULE_APPLY, _convert_fake_module)
+        _wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
+        _wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
+        _wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+        _wrap(torch.cuda, "current_device", lambda _: 0)
+        _wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
+
+
+def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """`replacement` takes the original, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    _changes.callback(setattr, owner, name, original)
+
+
+def _clear_autocast_cache(clear: Any) -> None:
+    autocast.forget_casts()
+    clear()
+
+
+def _group_by_device(group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Optimizers and gradient clipping choose their multi-tensor ops by these keys."""
+    return {
+        (torch.device("cuda", 0) if device == STAND_IN else device, dtype): members
+        for (device, dtype), members in group(*args, **kwargs).items()
+    }
+
+
+def _truncated_normal(by_rejection: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    sample = kernels.truncated_normal if kernels.stands_in(tensor) else by_rejection
+    return sample(tensor, *args, **kwargs)
+
+
+def _convert_fake_module(apply: Any, module: nn.Module, fn: Any, recurse: bool = True) -> Any:
+    """Torch would swap fake parameters' contents, which their mode's weak references forbid."""
+    if not fakes.in_fake_mode():
+        return apply(module, fn, recurse)
+    return _replace_tensors(module, fn, recurse)
+
+
+def _replace_tensors(module: nn.Module, fn: Any, recurse: bool) -> nn.Module:
+    converted: dict[torch.Tensor, torch.Tensor] = {}
+    for part in module.modules() if recurse else [module]:
+        for table in module_tables(part)[:2]:
+            for name, old in table.items():
+                if old is not None and old not in converted:
+                    new = fn(old.detach())
+                    is_parameter = isinstance(old, nn.Parameter)
+                    converted[old] = nn.Parameter(new, old.requires_grad) if is_parameter else new
+                table[name] = converted.get(old)
+    return module
+
+
+def _module_cuda(cuda: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    _upload_if_local(module)
+    return cuda(module, *args, **kwargs)
+
+
+def _module_to(to: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if devices.moves_to_gpu(args, kwargs):
+        _upload_if_local(module)
+    return to(module, *args, **kwargs)
+
+
+def _module_to_empty(to_empty: Any, module: nn.Module, *, device: Any, recurse: bool = True) -> Any:
+    if devices.names_gpu(device) and _mesh_to_move_to(module) is not None:
+        return _replace_tensors(module, lambda old: torch.empty_like(old, device=device), recurse)
+    return to_empty(module, device=device, recurse=recurse)
+
+
+def _upload_if_local(module: nn.Module) -> None:
+    if (mesh := _mesh_to_move_to(module)) is not None:
+        distribute(module, mesh)
+
+
+def _mesh_to_move_to(module: nn.Module) -> DeviceMesh | None:
+    """For a module with local tensors, which cannot become handles in place as torch would wish."""
+    mesh, tensors = scope.mesh_for_factories(), (*module.parameters(), *module.buffers())
+    if mesh is None or mesh._world.handle_type is not StandInTensor or fakes.in_fake_mode():
+        return None
+    return None if all(isinstance(tensor, Handle) for tensor in tensors) else mesh

@@ -1,0 +1,1 @@
+"""Users' code on the workers: remote functions, process groups and pipes."""

@@ -1,0 +1,335 @@
+"""One call of a function on the workers, and the ways in which its results come back."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from amonarch.controller.future import Future
+from amonarch.controller.ledger import Answers
+from amonarch.controller.outbox import Entry
+from amonarch.controller.sites import caller
+from amonarch.errors import RequiresGrad, UsageError
+from amonarch.functions.packing import Cargo
+from amonarch.functions.process_groups import GroupHandle, ProcessGroup
+from amonarch.handles.capture import Step, open_capture, refuse_read
+from amonarch.handles.issue import check_access, forget_constant, submit, tracks_grad
+from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
+from amonarch.handles.refs import Ref
+from amonarch.handles.rng import draw_seed
+from amonarch.movement.fetch import disagreement
+from amonarch.protocol.commands import (
+    NO_SEED,
+    Call,
+    Fetch,
+    FunctionSpec,
+    Modes,
+    Output,
+    Promise,
+    Rehearsal,
+    Returns,
+    Unbundle,
+)
+from amonarch.protocol.geometry import Layout
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.shipments import Shipment
+from amonarch.shipping import reloads
+from amonarch.shipping.objects import Lifter, fill, match, outline
+from amonarch.shipping.reach import Leads
+from amonarch.torch_compat.private import bump_versions
+from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
+from amonarch.torch_compat.task_modes import DEVICE_TYPES
+
+_DEFINED_FUNCTIONS = 256
+_DEFINED_BYTES = 16 << 20
+_BY_VALUE = (
+    "Return tensors of one shape on all ranks. For each rank's own result of a remote function, "
+    "use its call_on_all_and_fetch or call_on_shard_and_fetch"
+)
+
+HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
+
+
+def pickled(what: str, obj: Any, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
+    """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
+    try:
+        return (lifter or Lifter(HANDLE_TYPES)).lift(obj)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to the workers: {_culprit(obj)} does not pickle ({error}). "
+            "Make it inside the function, and keep it on the workers with an OpaqueRef"
+        ) from error
+
+
+def _culprit(obj: Any) -> str:
+    """The object that the pickler failed on, with the names under which it was held."""
+    seen: list[Any] = []
+
+    class Tracer(Lifter):
+        def reducer_override(self, value: Any) -> Any:
+            seen.append(value)
+            return super().reducer_override(value)
+
+    try:
+        Tracer(HANDLE_TYPES).lift(obj)
+    except Exception:
+        for holder in reversed(seen):
+            for name, value in _names_in(holder).items():
+                if seen and value is seen[-1]:
+                    return f"{name!r}, a {type(value).__name__},"
+    return f"a {type(seen[-1]).__name__} in it" if seen else "it"
+
+
+def _names_in(holder: Any) -> dict[str, Any]:
+    names = dict(getattr(holder, "__globals__", None) or getattr(holder, "__dict__", {}))
+    if cells := getattr(holder, "__closure__", None):
+        for name, cell in zip(holder.__code__.co_freevars, cells, strict=True):
+            try:
+                names[name] = cell.cell_contents
+            except ValueError:
+                continue
+    return names
+
+
+class _Legacy(NamedTuple):
+    """What a call's `OpaqueRef`s may keep. Later calls on them have these groups and this code."""
+
+    groups: tuple[OpaqueHandle, ...]
+    leads: Leads
+
+
+_NO_LEGACY = _Legacy((), {})
+
+
+class Invocation:
+    """`handles` fill the slots of `arguments`, `names` label them, and `writes` index them."""
+
+    def __init__(
+        self,
+        place: Place,
+        name: str,
+        function: bytes,
+        arguments: bytes,
+        handles: Sequence[AnyHandle],
+        names: Sequence[str],
+        writes: Collection[int] = (),
+        *,
+        is_users: bool = True,
+        random: bool = True,
+        settings: Collection[str] = (),
+    ) -> None:
+        self.place = place
+        self.name = name
+        self.function = function
+        self.arguments = arguments
+        self.handles = handles
+        self.names = names
+        self.writes = set(writes)
+        self.cost: float | Rehearsal | None = None
+        self.cargo: Cargo | None = None
+        # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
+        self.is_users = is_users
+        self._random = random
+        now = current_settings()
+        self._settings = now if is_users else now.only({*settings, DEFAULT_DTYPE})
+
+    def promised(self, promise: Promise) -> Any:
+        """Handles at once; or if the promise has none, a future of its value."""
+        if not promise.slots:
+            return self._ask(promise, self.place.layout, (), lambda *_: fill(promise.skeleton, ()))
+        if any(promise.slots):
+            _check_no_grad(self._cut_gradient())
+        refs = [self.place.new_ref(output.meta if output else None) for output in promise.slots]
+        owners = {at: handle._ref for at, handle in enumerate(self.handles)}
+        for ref, output in zip(refs, promise.slots, strict=True):
+            if output is not None and output.storage is not None:
+                owners.setdefault(output.storage, ref).shared_storage().admit(ref)
+        sent = promise._replace(slots=tuple(map(self._relative, promise.slots)))
+        submit(self.place.controller, [self._step(sent, refs, self.place.layout)])
+        outputs = zip(refs, promise.slots, strict=True)
+        made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
+        return fill(promise.skeleton, _holding(self._legacy(), made))
+
+    def _relative(self, output: Output | None) -> Output | None:
+        """With a view's offset counted from its input's, which a replay may change."""
+        if output is None or output.storage is None or output.storage >= len(self.handles):
+            return output
+        base: Any = self.handles[output.storage]
+        start = base._offset * base.dtype.itemsize // output.meta.dtype.itemsize
+        return output._replace(offset=output.offset - start)
+
+    def for_effects(self) -> Future[None]:
+        return self._ask(Returns.NOTHING, self.place.layout, (), lambda *_: None)
+
+    def by_value(self, layout: Layout) -> Future[list[Any]]:
+        """The plain results of the ranks in `layout`, which alone run the function."""
+        refuse_read(f"fetching the result of {self.name}")
+
+        def finish(_: Ref, answers: dict[int, Any]) -> list[Any]:
+            results = (answers[rank][0] for rank in layout.ranks)
+            return [
+                fill(skeleton, [pickle.loads(v) if isinstance(v, bytes) else v for v in values])
+                for skeleton, values in results
+            ]
+
+        return self._ask(Returns.VALUE, layout, layout.ranks, finish, keep=False)
+
+    def learned(
+        self, told: Callable[[bytes, list[Meta | None]], None] | None = None
+    ) -> Future[Any]:
+        """A future of the result, with handles for its tensors. `told` hears what it was."""
+        place, name, cut, legacy = self.place, self.name, self._cut_gradient(), self._legacy()
+
+        def agreed(skeleton: bytes, metas: list[Meta | None]) -> None:
+            if any(metas):
+                _check_no_grad(cut)
+            if told is not None:
+                told(skeleton, metas)
+
+        def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
+            return unbundled(place, name, bundle, answers, agreed, legacy)
+
+        return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish)
+
+    def _legacy(self) -> _Legacy:
+        groups = tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
+        return _Legacy(groups, self.cargo.leads if self.cargo else {})
+
+    def _ask(
+        self,
+        returns: Promise | Returns,
+        layout: Layout,
+        senders: Sequence[int],
+        finish: Callable[[Any, dict[int, Any]], Any],
+        keep: bool = True,
+    ) -> Future[Any]:
+        place = self.place
+        bundle = Ref(place.controller.new_id(), place.release, None)
+        kept = bundle if keep and senders else None
+
+        def conclude(answers: Answers) -> Any:
+            return finish(kept, answers[0])
+
+        future = place.controller.future(conclude)
+        call = self._step(returns, [bundle], layout)
+        fetch = Step(call.lane, Fetch((bundle.id,), senders), [bundle])
+        submit(place.controller, [call, fetch], future)
+        return future
+
+    def _step(self, returns: Promise | Returns, results: list[Ref], layout: Layout) -> Step:
+        check_access(self.handles, self.names, self.writes)
+        written = [self.handles[position] for position in sorted(self.writes)]
+        tensors = [handle for handle in written if isinstance(handle, Handle)]
+        if tensors and self.is_users:
+            _check_no_grad(self._cut_gradient())
+        if (capture := open_capture()) is not None:
+            capture.admit(self.place.controller)
+        reads = [
+            definition_of(self.place, self.name, self.function, self.cargo),
+            *(handle._ref for handle in self.handles),
+        ]
+        for ref in reads:
+            forget_constant(ref)  # the function may keep it, and write to it later
+        command = Call(
+            reads=tuple(ref.id for ref in reads),
+            results=tuple(ref.id for ref in results),
+            arguments=self.arguments,
+            names=tuple(self.names),
+            writes=tuple(sorted(self.writes)),
+            returns=returns,
+            modes=self._modes(),
+            seed=draw_seed(self.cargo.seed_source if self.cargo else None)
+            if self._random
+            else NO_SEED,
+            cost=self.cost,
+        )
+        if self.is_users:
+            bump_versions(tensors)
+        _holding(self._legacy(), written)
+        writes = [handle._ref for handle in written if not isinstance(handle, GroupHandle)]
+        return Step(
+            self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
+        )
+
+    def _modes(self) -> Modes:
+        enabled = [on for on in DEVICE_TYPES if self.is_users and torch.is_autocast_enabled(on)]
+        autocast = tuple((on, torch.get_autocast_dtype(on)) for on in enabled)
+        return Modes(torch.is_grad_enabled(), autocast, self._settings)
+
+    def _cut_gradient(self) -> str | None:
+        """The name of an argument whose gradient a new tensor would cut."""
+        named = zip(self.handles, self.names, strict=True)
+        return next((name for h, name in named if self.is_users and tracks_grad([h])), None)
+
+
+def _check_no_grad(name: str | None) -> None:
+    if name is not None:
+        raise RequiresGrad(
+            f"{name} requires grad, and autograd cannot see inside a remote function. Call it "
+            "under torch.no_grad(), pass a detach(), or wrap it in a torch.autograd.Function"
+        )
+
+
+def _kind(meta: Meta | None) -> str:
+    return "an OpaqueRef" if meta is None else f"a tensor of {meta}"
+
+
+def definition_of(place: Place, name: str, function: bytes, cargo: Cargo | None = None) -> Ref:
+    rest = cargo.shipment[2:] if cargo else ()
+    shipment = Shipment(function, reloads.so_far(), *rest)
+    if (ref := place.functions.get(shipment)) is None:
+        reloads.watch()
+        if sum(len(old.signature.payload) for old in place.functions.values()) > _DEFINED_BYTES:
+            place.functions.clear()
+        path = tuple(entry for entry in sys.path if isinstance(entry, str))
+        payload = pickle.dumps(shipment, 5)
+        ref = place.define(FunctionSpec(name, payload, path), len(payload))
+        remember(place.functions, shipment, ref, _DEFINED_FUNCTIONS)
+    return ref
+
+
+def unbundled(
+    place: Place,
+    name: str,
+    bundle: Ref,
+    answers: dict[int, Any],
+    agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
+    legacy: _Legacy = _NO_LEGACY,
+) -> Any:
+    """The result that every rank has described, with handles in it."""
+    first, *others = place.layout.ranks
+    skeleton, metas = answers[first][0]
+    orders = {}
+    for rank in others:
+        theirs, their_metas = answers[rank][0]
+        order = match(skeleton, theirs, len(metas))
+        if order is None:
+            ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
+            raise disagreement(place, rank, name, ours_shown, theirs_shown, _BY_VALUE)
+        for meta, other in zip(metas, (their_metas[at] for at in order), strict=True):
+            if _kind(meta) != _kind(other):
+                raise disagreement(place, rank, name, _kind(meta), _kind(other), _BY_VALUE)
+        if order != list(range(len(order))):
+            orders[rank] = order
+    if agreed is not None:
+        agreed(skeleton, metas)
+    refs = [place.new_ref(meta) for meta in metas]
+    if refs and not place.controller.closed:
+        # Past any open block, since the future that is being read was made outside it.
+        command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)
+        place.controller.submit([Entry(place.lane, command, caller())])
+    return fill(skeleton, _holding(legacy, [wrap(ref) for ref in refs]))
+
+
+def _holding(legacy: _Legacy, handles: list[Any]) -> list[Any]:
+    for handle in handles:
+        if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
+            handle._groups = tuple(dict.fromkeys((*handle._groups, *legacy.groups)))
+            handle.leads = {**handle.leads, **legacy.leads}
+    return handles

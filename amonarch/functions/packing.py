@@ -1,0 +1,145 @@
+"""Pickles a user's function and arguments, and gathers what must travel beside them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from amonarch.handles.capture import open_capture
+from amonarch.handles.place import Handle, local, ref_of
+from amonarch.protocol.shipments import Shipment
+from amonarch.shipping.generators import AnyGenerator, jump, reduce_shared
+from amonarch.shipping.objects import (
+    Lifter,
+    Slot,
+    attributes_of,
+    is_plumbing,
+    lift,
+    slot,
+    with_gradient,
+)
+from amonarch.shipping.plain_values import CODE_TYPES
+from amonarch.shipping.reach import Leads, Reach
+from amonarch.torch_compat.private import NoFunctionHooks
+
+_CODE = (*CODE_TYPES, types.CodeType)
+
+
+class Packer(Lifter):
+    """`code` has the functions, classes and modules that it met, and `generators` the generators.
+
+    For a call, unlike a pipe, generators fill slots from the end, so that the pickle stays the same
+    as they advance; and tensors bring their `.grad`, whose id `gradients` maps to the tensor's.
+    """
+
+    def __init__(self, kinds: tuple[type, ...], for_call: bool = True) -> None:
+        super().__init__(kinds)
+        self.code: list[object] = []
+        self.generators: list[AnyGenerator] = []
+        self.gradients: dict[int, int] = {}
+        self._for_call = for_call
+
+    def reducer_override(self, obj: Any) -> Any:
+        if is_plumbing(obj):
+            return NotImplemented
+        if isinstance(obj, _CODE):
+            self.code.append(obj)
+        elif isinstance(obj, torch.Tensor) and self._for_call:
+            return self._reduce_tensor(obj)
+        elif isinstance(obj, AnyGenerator) and not reduce_shared(obj):
+            self.generators.append(obj)
+            if self._for_call:
+                return slot, (-len(self.generators),)
+        elif callable(obj) and "__wrapped__" in attributes_of(obj):
+            self.code.append(obj)  # a decorator's object, which may go by name
+        return super().reducer_override(obj)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        with NoFunctionHooks():
+            requires_grad = tensor.requires_grad
+            grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        if isinstance(grad, Handle) and (storage := ref_of(grad).storage) and storage.dropped:
+            grad = None
+        is_parameter = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.parameters
+        if isinstance(tensor, Handle) and (requires_grad or is_parameter or grad is not None):
+            data: object = self.take(tensor)
+        elif grad is not None and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            with local():
+                data = tensor.detach()
+        else:
+            return super().reducer_override(tensor)
+        if grad is not None:
+            self.gradients[id(grad)] = id(tensor)
+        return with_gradient, (data, is_parameter, requires_grad, grad)
+
+
+def bare_skeleton(args: Sequence[object]) -> bytes | None:
+    """The pickle of arguments that are just distinct handles, as in the commonest small call."""
+    with NoFunctionHooks():
+        for arg in args:
+            if not isinstance(arg, Handle) or arg.requires_grad or arg.grad is not None:
+                return None
+            if isinstance(arg, torch.nn.Parameter):
+                return None
+    return _skeleton_of(len(args)) if len(set(map(id, args))) == len(args) else None
+
+
+@functools.lru_cache(maxsize=64)
+def _skeleton_of(count: int) -> bytes:
+    return lift((tuple(map(Slot, range(count))), {}), (Slot,))[0]
+
+
+class Cargo:
+    """What travels beside a call's function and arguments. `leads` are for its `OpaqueRef`s.
+
+    With a `seed_source`, the call's seed must come from that generator.
+    """
+
+    leads: Leads = types.MappingProxyType({})
+    seed_source: torch.Generator | None = None
+    shipment = Shipment(b"")
+
+    def __init__(
+        self, called: object, packers: Sequence[Packer], kept: Leads, may_keep: bool = False
+    ) -> None:
+        recorded = (capture := open_capture()) is not None and capture.recording
+        met = [code for packer in packers for code in packer.code]
+        if isinstance(called, str):
+            met.append(called := _imported(called))
+        generators = [generator for packer in packers for generator in packer.generators]
+        if not (met or kept or generators):
+            return
+        reach = Reach(met, kept, may_keep, advancing=not recorded)
+        self.leads = reach.leads(called) if reach.may_keep else kept
+        torchs = (generator for generator in generators if isinstance(generator, torch.Generator))
+        self.seed_source = next(torchs, None) if recorded else None
+        self.shipment = Shipment(
+            b"",
+            bindings=tuple(reach.bindings.values()),
+            generators=tuple(_handed_over(generator, recorded) for generator in generators),
+            recorded=recorded and bool(generators),
+        )
+
+
+def _handed_over(generator: AnyGenerator, recorded: bool) -> bytes:
+    """The workers go on from its state. We cannot know how far, so we leave that sequence."""
+    if recorded and isinstance(generator, torch.Generator):
+        generator = torch.Generator(generator.device)  # the replay's seed says all
+    state = lift(generator, ())[0]
+    if not recorded:
+        jump(generator)
+    return state
+
+
+def _imported(path: str) -> object:
+    """What a dotted path names, as far as that is known without an import."""
+    first, *rest = path.replace(":", ".").split(".")
+    found = sys.modules.get(first)
+    for name in rest:
+        found = (vars(found) if isinstance(found, type) else attributes_of(found)).get(name)
+    return found

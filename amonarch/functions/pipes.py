@@ -1,0 +1,269 @@
+"""Pipes: a process beside each worker, which feeds it data or takes data from it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+
+from amonarch.controller.future import Future, combine
+from amonarch.controller.ledger import Answers
+from amonarch.controller.outbox import Entry
+from amonarch.controller.sites import Site, caller, describe, origin_of
+from amonarch.errors import NoValues, UsageError
+from amonarch.functions.calls import HANDLE_TYPES, definition_of, pickled, unbundled
+from amonarch.functions.packing import Cargo, Packer
+from amonarch.functions.pipe_propagation import PipePropagator
+from amonarch.functions.remote import Remote, active_place
+from amonarch.functions.turns import Delivery, Turns
+from amonarch.handles.capture import Step, open_capture, refuse_read
+from amonarch.handles.issue import check_access, common_place, submit
+from amonarch.handles.place import Handle, OpaqueHandle, Place, wrap
+from amonarch.handles.refs import Ref
+from amonarch.handles.rng import draw_seed
+from amonarch.movement.fetch import disagreement
+from amonarch.protocol.commands import (
+    ClosePipe,
+    Collect,
+    Fetch,
+    OpenPipe,
+    PipeClaim,
+    PipeSend,
+    Promise,
+)
+from amonarch.shipping.objects import fill
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+    from amonarch.api.stream import Stream
+
+
+P = ParamSpec("P")
+
+
+class Pipe:
+    """The controller's end of a pipe. Make one with `create_pipe`."""
+
+    def __init__(
+        self, fn: Remote[Any, Any], args: Any, kwargs: dict[str, Any], max_messages: int
+    ) -> None:
+        if type(max_messages) is not int or max_messages < 1:
+            raise ValueError(f"max_messages must be a positive integer, not {max_messages!r}")
+        if open_capture() is not None:
+            raise UsageError("a pipe starts processes, so create it outside the block")
+        self._name = name = fn.name
+        packers = [Packer(HANDLE_TYPES, for_call=False) for _ in range(2)]
+        function, captured = pickled(f"the function {name}", fn.fn, packers[0])
+        arguments, handles = pickled(f"the arguments of {name}", (args, kwargs), packers[1])
+        if captured:
+            raise UsageError(f"{name} holds remote tensors; pass them to it as arguments")
+        self._place = place = active_place(name)
+        self._handle = OpaqueHandle(place.new_ref())
+        self._closed = False
+        self._turns: Turns[Any] = Turns()
+        self._propagator: PipePropagator | None = None
+        cargo = Cargo(fn.fn, packers, {})
+        reads = [definition_of(place, name, function, cargo), *self._checked(handles)[1:]]
+        if callable(fn.propagate) or fn.propagate == "mocked":
+            propagator: Any = fn.fn if fn.propagate == "mocked" else fn.propagate
+            self._propagator = PipePropagator(place, propagator, arguments, handles)
+        command = OpenPipe(
+            reads=tuple(ref.id for ref in reads),
+            results=(self._handle._ref.id,),
+            name=name,
+            arguments=arguments,
+            layout=place.layout,
+            max_messages=max_messages,
+            seed=draw_seed(),
+            origin=origin_of(caller()),
+        )
+        submit(place.controller, [Step(place.lane, command, reads, nbytes=len(arguments))])
+
+    def __repr__(self) -> str:
+        return f"<Pipe {self._name} on {self.mesh}{', closed' * self._closed}>"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a pipe cannot be sent to a worker; pass what recv() gives")
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self._place.mesh
+
+    @property
+    def stream(self) -> Stream:
+        return self._place.stream
+
+    def send(self, tree: Any) -> None:
+        """Gives each producer a copy of `tree`, with its own rank's values for the handles."""
+        skeleton, handles = pickled(f"the message for {self._name}", tree)
+        reads = self._checked(handles)
+        command = PipeSend(tuple(ref.id for ref in reads), skeleton)
+        submit(
+            self._place.controller, [Step(self._place.lane, command, reads, nbytes=len(skeleton))]
+        )
+        if self._propagator is not None:
+            self._propagator.note_sent(skeleton, handles)
+
+    def recv(self) -> Any:
+        """The next message: with handles in it if the pipe has a propagator, else a `Future`.
+
+        Past the end of the data, there is an `EOFError`. A future that times out or is cancelled
+        leaves its message for the next call.
+        """
+        self._check_readable()
+        with self._turns.asking:
+            if (spare := self._turns.spare()) is None:
+                promise = self._next_promise()
+                if promise is not None and promise.slots:
+                    claim = self._claim(self._place.new_ref())
+                    return _handles(self._place, self._name, promise, claim)
+                self._turns.add(self._ask(promise))
+            elif spare.early is not None:
+                self._turns.remove(spare)
+                return spare.early()
+            return self._turns.next(self._ask_next)
+
+    def close(self) -> None:
+        """Ends the producers, once they have read all that was sent."""
+        if not (self._closed or self._place.controller.closed):
+            ref = self._handle._ref
+            submit(self._place.controller, [Step(self._place.lane, ClosePipe((ref.id,)), [ref])])
+        self._closed = True
+
+    def __enter__(self) -> Pipe:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Pipe:
+        return self
+
+    async def __anext__(self) -> Any:
+        self._check_readable()
+        try:
+            return await self._turns.next(self._ask_next)
+        except _Ended:
+            raise StopAsyncIteration from None
+
+    def _check_readable(self) -> None:
+        refuse_read("reading a pipe")
+        self._checked([])
+
+    def _next_promise(self) -> Promise | None:
+        if self._propagator is not None:
+            if (promise := self._propagator.next_promise()) is None:
+                raise _Ended(f"the propagator of the pipe {self._name} has ended")
+            return promise
+        if self._place.controller.simulated:
+            raise NoValues(
+                f"a simulated mesh runs no producer, so the messages of {self._name} are unknown:"
+                f"\n{describe(caller())}\nSay what they are with @remote_generator"
+            )
+        return None
+
+    def _ask_next(self) -> Delivery[Any]:
+        self._check_readable()
+        return self._ask(self._next_promise())
+
+    def _checked(self, handles: Sequence[Any]) -> list[Ref]:
+        if self._closed:
+            raise UsageError(f"the pipe {self._name} is closed; create another")
+        if not all(isinstance(handle, Handle) for handle in handles):
+            raise UsageError("a pipe's process is not the worker's, so only tensors can go to it")
+        self._place.controller.check_not_lost(self._handle._ref, self._place.layout.ranks)
+        names = ["the pipe", *["a tensor for the pipe"] * len(handles)]
+        common_place([self._handle, *handles], names)
+        check_access([self._handle, *handles], names)
+        return [handle._ref for handle in (self._handle, *handles)]
+
+    def _claim(self, claim: Ref, answer: Future[Any] | None = None) -> Ref:
+        """Claims the next message. `answer` hears from every rank once that has come."""
+        place, pipe = self._place, self._handle._ref
+        steps = [Step(place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])]
+        if answer is not None:
+            steps.append(Step(place.lane, Fetch((claim.id,), place.layout.ranks), [claim]))
+        submit(place.controller, steps, answer)
+        return claim
+
+    def _ask(self, promise: Promise | None) -> Delivery[Any]:
+        # No closure may hold `self`, or a message that is left unread would keep the pipe open.
+        place, name, claim = self._place, self._name, self._place.new_ref()
+        early = None
+        if promise is not None and promise.slots:
+            early = functools.partial(_handles, place, name, promise, claim)
+        if promise is not None and place.controller.simulated:
+            self._claim(claim)  # no producer runs, so the propagator's word stands for it
+            return Delivery(combine([], lambda _: _handles(place, name, promise, claim)), early)
+
+        def conclude(answers: Answers) -> Any:
+            _check_more(place, name, answers[0])
+            return unbundled(place, name, claim, answers[0]) if early is None else early()
+
+        self._claim(claim, future := place.controller.future(conclude))
+        return Delivery(future, early)
+
+
+class _Ended(EOFError):
+    pass
+
+
+def _check_more(place: Place, name: str, answers: dict[int, Any]) -> None:
+    ranks = place.layout.ranks
+    states = ["ended" if answers[rank][0] is None else "more data" for rank in ranks]
+    for rank, state in zip(ranks, states, strict=True):
+        if state != states[0]:
+            raise disagreement(place, rank, f"the pipe {name}", states[0], state)
+    if states[0] == "ended":
+        raise _Ended(f"the pipe {name} has ended")
+
+
+def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> Any:
+    """The stream waits for the message only when one of its tensors is first used."""
+    refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
+    command = Collect((claim.id,), tuple(ref.id for ref in refs), name, promise)
+    watchers = [weakref.ref(ref.shared_storage()) for ref in refs]
+    collect = functools.partial(_collect, place, claim, command, watchers, caller())
+    for ref in refs:
+        ref.shared_storage().update(pending=collect)
+    return fill(promise.skeleton, [wrap(ref) for ref in refs])
+
+
+def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], site: Site) -> None:
+    with place.controller.room_for([place.lane]):
+        storages = [watcher() for watcher in watchers]
+        entries = [Entry(place.lane, command, site)]
+        for ref, storage in zip(command.results, storages, strict=True):
+            if storage is None or storage.dropped or ref not in storage.members:
+                entries.append(Entry(place.lane, ref, site))
+            if storage is not None:
+                storage.update(pending=None)
+        place.controller.submit(entries)
+
+
+def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
+    """Runs `fn(pipe, *args, **kwargs)` in a process beside each worker of the active mesh.
+
+    It sends with `pipe.send` or `yield`, at most `max_messages` ahead of the reader, and receives
+    with `pipe.recv`.
+    """
+    function = fn if isinstance(fn, Remote) else Remote(fn, None, (), None)
+    return Pipe(function, args, kwargs, max_messages)
+
+
+def remote_generator(
+    producer: Any, max_messages: int = 50
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Pipe]]:
+    """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
+
+    def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:
+        fn = Remote(producer.fn if isinstance(producer, Remote) else producer, propagator, (), None)
+
+        @functools.wraps(propagator)
+        def factory(*args: Any, **kwargs: Any) -> Pipe:
+            return Pipe(fn, args, kwargs, max_messages)
+
+        return factory
+
+    return decorate

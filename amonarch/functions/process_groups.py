@@ -1,0 +1,73 @@
+"""Handles for `torch.distributed` groups on the workers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from amonarch.errors import UsageError, WrongMesh
+from amonarch.handles.place import OpaqueHandle, Place
+from amonarch.handles.refs import Ref
+from amonarch.protocol.commands import GroupSpec
+from amonarch.protocol.geometry import Layout
+
+if TYPE_CHECKING:
+    # So that a remote function can annotate its parameter as what it receives.
+    from torch.distributed import ProcessGroup as _OnWorkers
+
+    from amonarch.api.mesh import DeviceMesh
+else:
+    _OnWorkers = object
+
+
+class ProcessGroup(_OnWorkers):
+    """Pass it to a remote function, where it is each rank's `torch.distributed` group."""
+
+    def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
+        self.mesh = mesh
+        self.dims = dims
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup({self.dims} of {self.mesh})"
+
+    def __reduce__(self) -> Any:
+        raise UsageError("a process group can be passed to a remote function, and nowhere else")
+
+    def __deepcopy__(self, memo: Any) -> ProcessGroup:
+        return self
+
+    def size(self) -> int:
+        return self.mesh.size(self.dims)
+
+    def _handle_at(self, place: Place) -> GroupHandle:
+        spec = GroupSpec(self.mesh._layout, self.dims)
+        if spec not in place.groups or place.mesh._world is not self.mesh._world:
+            if place.mesh._world is not self.mesh._world or not _whole(spec, place.layout):
+                raise WrongMesh(
+                    f"the function runs on {place.mesh}, which does not hold whole groups of "
+                    f"{self}; make the group from the mesh that the function runs on"
+                )
+            ref = place.define(spec)
+            ref.signature = place.signature(None)
+            place.groups[spec] = GroupHandle(ref, spec)
+        handle: GroupHandle = place.groups[spec]
+        return handle
+
+
+class GroupHandle(OpaqueHandle):
+    """A process group at one place."""
+
+    def __init__(self, ref: Ref, spec: GroupSpec) -> None:
+        super().__init__(ref)
+        self.size = spec.layout.size(spec.dims)
+
+
+def _whole(spec: GroupSpec, layout: Layout) -> bool:
+    ranks = set(layout.ranks)
+    if not ranks.issubset(spec.layout.ranks):
+        return False
+    while ranks:
+        group = spec.layout.group(next(iter(ranks)), spec.dims)
+        if not ranks.issuperset(group):
+            return False
+        ranks.difference_update(group)
+    return True

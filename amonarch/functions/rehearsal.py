@@ -1,0 +1,62 @@
+"""Watches a mocked function run on shape-only tensors, so that the simulator can charge for it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from amonarch.fake_cuda.kernels import decompose
+from amonarch.handles.fakes import meta_of_fake
+from amonarch.protocol.commands import Rehearsal, flatten_returns
+from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.private import (
+    DispatchMode,
+    NoFunctionHooks,
+    is_composite,
+    pytree,
+    storage_key,
+)
+
+# Fake tensors ask for their device with one, and optimizers mark their steps with the other.
+_NO_WORK = ("prim", "profiler")
+
+
+class Audience(DispatchMode):
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = device
+        self._ops: list[Any] = []
+        self._live: dict[int, int] = {}
+        self._peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_composite(op):  # these arrive whole under inference mode
+            with self:
+                return decompose(op, args, kwargs or {})
+        returned = op(*args, **kwargs or {})
+        if op.namespace not in _NO_WORK:
+            with NoFunctionHooks():
+                self._note(str(op), (args, kwargs or {}), flatten_returns(returned))
+        return returned
+
+    def _note(self, name: str, arguments: Any, results: list[Any]) -> None:
+        metas = [self._meta(r) if isinstance(r, torch.Tensor) else None for r in results]
+        self._ops.append((name, *pytree.tree_map_only(torch.Tensor, self._meta, arguments), metas))
+        given = {storage_key(x) for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)}
+        for result, meta in zip(results, metas, strict=True):
+            if meta and meta.device == self._device and (key := storage_key(result)) not in given:
+                self._live[key] = result.untyped_storage().nbytes()
+                weakref.finalize(result.untyped_storage(), self._live.pop, key, None)
+        self._peak = max(self._peak, sum(self._live.values()))
+
+    def _meta(self, tensor: torch.Tensor) -> Meta:
+        meta = meta_of_fake(tensor)
+        return meta._replace(device=self._device) if meta.device == "meta" else meta
+
+    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            result = function(*args, **kwargs)
+        self.rehearsal = Rehearsal(tuple(self._ops), self._peak - sum(self._live.values()))
+        return result

@@ -1,0 +1,394 @@
+"""`remote`: users' functions that run on the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import numbers
+import operator
+import pickle
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    overload,
+)
+
+import torch
+from typing_extensions import TypeVar
+
+from amonarch.controller.future import Future, combine
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
+from amonarch.functions.packing import Cargo, Packer, bare_skeleton
+from amonarch.functions.process_groups import ProcessGroup
+from amonarch.functions.propagation import propagate
+from amonarch.functions.rehearsal import Audience
+from amonarch.handles import scope
+from amonarch.handles.capture import open_capture, refuse_read
+from amonarch.handles.issue import check_access, common_place
+from amonarch.handles.place import Handle, OpaqueHandle, Place, remember
+from amonarch.protocol.commands import Output, Promise
+from amonarch.protocol.metadata import Meta, check_plain
+from amonarch.shipping import opaque, trees
+from amonarch.shipping.plain_values import ATOMS
+from amonarch.torch_compat.settings import current_settings
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+Plain = TypeVar("Plain", bound=complex | float | int | str | bytes | None)
+Called = TypeVar("Called", default=Any)
+
+Propagate = Callable[..., Any] | str | None
+_Promises = Callable[..., Any] | Literal["cached", "mocked"]
+
+_MODES = ("cached", "inspect", "mocked")
+_CACHED_SIGNATURES = 1024
+_LEAVES = (torch.Tensor, OpaqueHandle, ProcessGroup)
+
+
+class Remote(Generic[P, T, Called]):
+    """A function that runs once on each rank. Make one with `remote`.
+
+    It takes `P` and returns `T` on the workers. A call on the controller gives `Called`.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[P, T] | str,
+        propagate: Propagate,
+        mutates: Iterable[str],
+        cost: float | None,
+    ) -> None:
+        if not (callable(fn) or isinstance(fn, str)):
+            raise TypeError(f"remote() takes a callable or a dotted path, not {fn!r}")
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError("a remote function runs on a stream, in order; define it without async")
+        if not (propagate is None or callable(propagate) or propagate in _MODES):
+            raise ValueError(
+                f"propagate must be None, a callable or one of {_MODES}: {propagate!r}"
+            )
+        if cost is not None and not (isinstance(cost, numbers.Real) and 0 <= cost < math.inf):
+            raise ValueError(f"cost must be a number of seconds, not {cost!r}")
+        if callable(fn):
+            functools.update_wrapper(self, fn, updated=())
+        self.fn = fn
+        self.name = fn if isinstance(fn, str) else getattr(fn, "__name__", type(fn).__name__)
+        self.propagate = propagate
+        self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self.cost = cost
+        self._promises: dict[Any, Promise] = {}
+        self._signature = _signature_of(fn, resolve=bool(self.mutates))
+        if self._signature is not None and not _takes_any_keyword(self._signature):
+            for name in set(self.mutates) - self._signature.parameters.keys():
+                raise ValueError(
+                    f"`mutates` names {name!r}, but the parameters of {self.name} are "
+                    f"{list(self._signature.parameters)}"
+                )
+
+    def __repr__(self) -> str:
+        return f"<remote function {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # On a worker, one remote function calls another as the plain function that it is.
+        return _plain, (self.fn,)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Remote[Concatenate[Any, Q], T, Called], instance: object, owner: Any = None
+    ) -> Callable[Q, Called]: ...
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Called:
+        if opaque.in_worker:
+            return _plain(self.fn)(*args, **kwargs)
+        if inspect.isgeneratorfunction(self.fn):
+            raise TypeError(
+                f"{self.name} yields, so it is for create_pipe() rather than for a call"
+            )
+        call, captures = self._invocation(args, kwargs)
+        if self.propagate == "inspect":
+            return call.for_effects()  # type: ignore[return-value]
+        if self.propagate is None:
+            if (capture := open_capture()) is not None and capture.recording:
+                raise UsageError(
+                    f"{self.name} has no propagator, so its results are unknown until it has run, "
+                    "and it cannot be recorded; give it one with remote(..., propagate=...)"
+                )
+            return call.learned()  # type: ignore[return-value]
+        if self.propagate == "cached":
+            return self._call_cached(call)
+        run = _plain(self.fn) if self.propagate == "mocked" else self.propagate
+        assert callable(run)
+        if captures:  # the function itself comes first among the arguments
+            run = operator.call if self.propagate == "mocked" else _without_first(run)
+        device = call.place.mesh.device.type
+        watched = self.propagate == "mocked" and self.cost is None
+        audience = Audience(device) if watched and call.place.controller.simulated else None
+        if audience is not None:
+            run = functools.partial(audience.run, run)
+        heard: list[tuple[int, str, int]] = []
+        assert call.cargo is not None
+        generators = call.cargo.shipment.generators
+        promise, writes = propagate(
+            self.name, run, call.arguments, call.handles, device, heard, generators
+        )
+        if audience is not None:
+            call.cost = audience.rehearsal._replace(collectives=tuple(heard))
+        call.writes |= writes
+        return call.promised(promise)
+
+    def call_on_shard_and_fetch(
+        self, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+    ) -> Future[T]:
+        """Runs on one rank only, and gives its plain result. Omitted coordinates are 0."""
+        call, _ = self._invocation(args, kwargs, on_all=False)
+        layout = call.place.layout
+        alone = layout.slice(layout.coords(layout.rank_at(shard or {})))
+        return combine([call.by_value(alone)], lambda results: results[0][0])
+
+    def call_on_all_and_fetch(self, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
+        """Runs on every rank, and gives their plain results in rank order."""
+        call, _ = self._invocation(args, kwargs)
+        return call.by_value(call.place.layout)
+
+    def _call_cached(self, call: Invocation) -> Any:
+        signatures = tuple(handle._ref.signature for handle in call.handles)
+        modes = (current_settings(), torch.is_autocast_enabled(call.place.mesh.device.type))
+        key = (call.place.mesh, call.arguments, signatures, modes)
+        promise = self._promises.get(key)
+        if promise is not None:
+            return call.promised(promise) if promise.slots else call.learned()
+        refuse_read(f"the first call of {self.name} with these shapes")
+
+        def learn(skeleton: bytes, metas: list[Meta | None]) -> None:
+            nonlocal promise
+            promise = Promise(skeleton, tuple(Output(meta) if meta else None for meta in metas))
+            remember(self._promises, key, promise, _CACHED_SIGNATURES)
+
+        future = call.learned(learn)
+        result = future.result()
+        return result if promise and promise.slots else future
+
+    def _invocation(self, args: Any, kwargs: Any, on_all: bool = True) -> tuple[Invocation, bool]:
+        """Pickled anew for each call, so that the function sees its globals as they are now."""
+        named = self._bind(args, kwargs)
+        packers = [Packer(HANDLE_TYPES)]
+        function, captured = pickled(f"the function {self.name}", self.fn, packers[0])
+        if captures := bool(captured or packers[0].generators):
+            function, args = pickle.dumps(operator.call), (self.fn, *args)
+            del packers[0]
+        if not kwargs and (arguments := bare_skeleton(args)):
+            handles, gradients = list(args), {}
+        else:
+            packers.append(packer := Packer(HANDLE_TYPES))
+            arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packer)
+            gradients = packer.gradients
+        names = self._names_of(handles, named, gradients)
+        declared = [named.get(name) for name in self.mutates]
+        mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
+        written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
+        writes = [at for at, handle in enumerate(handles) if id(handle) in written]
+        place = self._place_of(handles, names)
+        groups = [handle for handle in handles if isinstance(handle, ProcessGroup)]
+        if groups and not on_all:
+            raise UsageError(
+                f"{self.name} was given a process group, so it must run on all the group's "
+                "ranks; use call_on_all_and_fetch()"
+            )
+        handles = [h._handle_at(place) if isinstance(h, ProcessGroup) else h for h in handles]
+        if on_all:
+            held = [g for h in handles if isinstance(h, OpaqueHandle) for g in h._groups]
+            handles, names = handles + held, names + ["a process group"] * len(held)
+        place.controller.check_open()
+        check_access(handles, names, writes)
+        call = Invocation(place, self.name, function, arguments, handles, names, writes)
+        call.cost = self.cost
+        opaques = [handle for handle in handles if isinstance(handle, OpaqueHandle)]
+        kept = {key: lead for handle in opaques for key, lead in handle.leads.items()}
+        call.cargo = Cargo(self.fn, packers, kept, any(id(h) in written for h in opaques))
+        return call, captures
+
+    def _names_of(
+        self, handles: list[Any], named: dict[str, Any], gradients: dict[int, int]
+    ) -> list[str]:
+        """What errors call each handle. Refuses a local tensor where a remote one was meant."""
+        among_tensors = any(isinstance(handle, Handle) for handle in handles)
+        labels: dict[int, str] = {}
+        for name, value in named.items():
+            label, written = f"argument {name!r} of {self.name}", name in self.mutates
+            for leaf in _leaves_of(value, objects=written):
+                labels.setdefault(id(leaf), label)
+                if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
+                    _check_local(leaf, label, among_tensors, written)
+            if isinstance(value, torch.nn.Module):
+                labels = dict.fromkeys(map(id, value.parameters()), label) | labels
+        for grad, tensor in gradients.items():
+            labels.setdefault(grad, f"the .grad of {labels.get(tensor, 'a tensor')}")
+        return [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
+
+    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        if self._signature is None:
+            return {str(position): value for position, value in enumerate(args)} | kwargs
+        try:
+            return kwargs | self._signature.bind(*args, **kwargs).arguments  # type: ignore[no-any-return]
+        except TypeError as error:
+            hint = ". To choose a rank, call_on_shard_and_fetch takes shard={'dp': 1}"
+            is_stray = "unexpected keyword" in str(error)
+            raise TypeError(f"{self.name}(): {error}{hint * is_stray}") from None
+
+    def _place_of(self, handles: list[Any], names: list[str]) -> Place:
+        placed = [at for at, handle in enumerate(handles) if not isinstance(handle, ProcessGroup)]
+        if placed:
+            return common_place([handles[at] for at in placed], [names[at] for at in placed])
+        return active_place(self.name, handles[0].mesh if handles else None)
+
+
+def active_place(name: str, fallback: DeviceMesh | None = None) -> Place:
+    mesh = scope.get_active_mesh() or fallback
+    if mesh is None:
+        raise UsageError(
+            f"{name} has no remote argument and no mesh is active, so it has nowhere to run; "
+            "call it inside mesh.activate()"
+        )
+    return mesh._place(scope.current().stream)
+
+
+def _leaves_of(value: object, objects: bool) -> list[Any]:
+    if isinstance(value, _LEAVES):
+        return [value]
+    return [] if type(value) in ATOMS else trees.find(value, _LEAVES, objects=objects)
+
+
+def _check_local(tensor: torch.Tensor, label: str, among_tensors: bool, written: bool) -> None:
+    if written or (among_tensors and tensor.dim()):
+        check_plain(tensor)
+        raise LocalTensor(f"{label} is a local tensor; upload it with distribute(tensor, mesh)")
+
+
+def _plain(fn: Any) -> Any:
+    return pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
+
+
+def _without_first(run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, /, *args, **kwargs: run(*args, **kwargs)
+
+
+def _signature_of(fn: Any, resolve: bool) -> inspect.Signature | None:
+    if resolve or not isinstance(fn, str):
+        with contextlib.suppress(ValueError, TypeError, ImportError, AttributeError):
+            return inspect.signature(_plain(fn), follow_wrapped=resolve)
+    return None
+
+
+def _takes_any_keyword(signature: inspect.Signature) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+
+
+# A call's type follows `propagate`. One that yields no handle gives a future of its result.
+
+
+class _Promising(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Plain], /) -> Remote[P, Plain, Future[Plain]]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Remote[P, T, T]: ...
+
+
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: None = None,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, Future[T]]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: Literal["inspect"],
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, Future[None]]: ...
+@overload
+def remote(  # type: ignore[overload-overlap]
+    fn: Callable[P, Plain],
+    *,
+    propagate: _Promises,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, Plain, Future[Plain]]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: _Promises,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T, T]: ...
+@overload
+def remote(
+    fn: str, *, propagate: Propagate = None, mutates: Iterable[str] = (), cost: float | None = None
+) -> Remote[..., Any]: ...
+@overload
+def remote(
+    fn: Callable[P, T],
+    *,
+    propagate: str,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Remote[P, T]: ...
+@overload
+def remote(
+    *, propagate: None = None, mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T, Future[T]]]: ...
+@overload
+def remote(
+    *, propagate: Literal["inspect"], mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T, Future[None]]]: ...
+@overload
+def remote(
+    *, propagate: _Promises, mutates: Iterable[str] = (), cost: float | None = None
+) -> _Promising: ...
+@overload
+def remote(
+    *, propagate: str, mutates: Iterable[str] = (), cost: float | None = None
+) -> Callable[[Callable[P, T]], Remote[P, T]]: ...
+def remote(
+    fn: Any = None,
+    *,
+    propagate: Propagate = None,
+    mutates: Iterable[str] = (),
+    cost: float | None = None,
+) -> Any:
+    """Makes a function, or the dotted path of one, run on the workers. Also a decorator.
+
+    `propagate` says how the controller learns the result: `None` for a `Future` of it; a callable
+    that computes it on shape-only tensors; "mocked", for the function itself as that callable;
+    "cached", to learn it from the first call; or "inspect", for no result.
+    `mutates` names the parameters that the function writes to. `cost` is the seconds that a call
+    takes in the simulator; without it, a "mocked" function is charged for the ops that it runs.
+    """
+    if fn is None:
+        return functools.partial(remote, propagate=propagate, mutates=mutates, cost=cost)
+    return Remote(fn.fn if isinstance(fn, Remote) else fn, propagate, mutates, cost)

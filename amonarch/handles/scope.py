@@ -1,0 +1,74 @@
+"""The active mesh, stream and block. One `ContextVar` holds them, so each task has its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from amonarch.protocol.commands import Variation
+
+if TYPE_CHECKING:
+    from amonarch.api.mesh import DeviceMesh
+    from amonarch.handles.capture import Capture
+
+
+class Activation:
+    """One `activate()`. It lives for as long as any task inherits it.
+
+    `mock` is the mesh of `mock_cuda()`, which takes only the tensors that ask for a GPU.
+    """
+
+    def __init__(self, mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> None:
+        self.mesh = mesh
+        self.mock = mock
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    activation: Activation | None = None
+    stream: str = "main"
+    variations: tuple[Variation, ...] = ()
+    capture: Capture | None = None
+    #: In a call of `backward()`, which makes the first gradients before autograd starts.
+    backward: bool = False
+    #: Whether code that backward runs, such as a recomputation, has activated its own.
+    backward_chose_mesh: bool = False
+    backward_chose_stream: bool = False
+
+
+_scope = ContextVar("amonarch.scope", default=Scope())  # noqa: B039  (it is frozen)
+current = _scope.get
+default = Activation(None)
+
+
+@contextlib.contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    # Not `reset(token)`: IPython may leave a block in another context than it entered it.
+    previous = {name: getattr(current(), name) for name in fields}
+    _scope.set(replace(current(), **fields))
+    try:
+        yield
+    finally:
+        _scope.set(replace(current(), **previous))
+
+
+def get_active_mesh() -> DeviceMesh | None:
+    """The mesh on which new tensors are made, or `None` if they are local."""
+    return (current().activation or default).mesh
+
+
+def mesh_for_factories() -> DeviceMesh | None:
+    activation = current().activation or default
+    return activation.mesh or activation.mock
+
+
+def _forget_after_fork() -> None:
+    _scope.set(Scope())
+    default.mesh = None
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

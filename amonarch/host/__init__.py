@@ -1,0 +1,1 @@
+"""The supervisor, which starts a host's workers, watches them and replaces them."""

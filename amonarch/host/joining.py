@@ -1,0 +1,143 @@
+"""A supervisor that somebody else started finds its controller, and asks to be let in."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import ssl
+import sys
+import time
+from typing import Any
+
+import psutil
+import torch
+
+from amonarch.errors import AmonarchError
+from amonarch.host.supervisor import Line, Supervisor
+from amonarch.protocol.supervision import Admit, Join, Leave, Versions
+from amonarch.protocol.versions import versions
+from amonarch.transport.access import fail_when_unreachable, format_address, tls_context
+
+_RETRY = 0.2
+_CONNECT_PATIENCE = 5.0
+_QUIET_WAIT = 10.0
+
+
+class NotServing(AmonarchError):
+    """The supervisor was refused, or could not reach its controller, or lost it."""
+
+
+def serve(
+    controller: tuple[str, int],
+    key: str,
+    rank: int,
+    local_rank: int | None,
+    interface: str | None,
+    timeout: float,
+) -> None:
+    """Runs the rank's workers until the mesh closes."""
+    where = format_address(*controller)
+    if interface is not None:
+        _address_of(interface, socket.AF_UNSPEC)
+    gpus, deadline = _gpus(), time.monotonic() + timeout
+    line = _connect(controller, tls_context(key, server=False), deadline)
+    try:
+        line.send(Versions(rank, versions()))
+        asked = _answer(line, rank)
+        address = _own_address(line.connection, interface or asked.interface)
+        cores = sorted(os.sched_getaffinity(0))
+        line.send(Join(socket.gethostname(), os.getpid(), address, local_rank, gpus, cores))
+        _settle_in(line, _answer(line, rank))
+        print(f"amonarch: rank {rank} has joined {where}", file=sys.stderr, flush=True)
+        _unless_refused(Supervisor(line).run(), rank)
+    except OSError as error:
+        raise NotServing(f"rank {rank} lost its controller at {where}: {error}") from None
+
+
+def _answer(line: Line, rank: int) -> Any:
+    if isinstance(order := _unless_refused(line.receive(), rank), Leave):
+        raise NotServing(f"the mesh closed while rank {rank} was joining")
+    return order
+
+
+def _unless_refused(order: Any, rank: int) -> Any:
+    if isinstance(order, Leave) and order.refusal:
+        raise NotServing(f"rank {rank} was refused: {order.refusal}")
+    return order
+
+
+def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: float) -> Line:
+    """Keeps trying, since a job's processes start in any order."""
+    where = format_address(*controller)
+    speak_at = time.monotonic() + _QUIET_WAIT
+    while True:
+        try:
+            with socket.create_connection(controller, _CONNECT_PATIENCE) as plain:
+                plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                plain.settimeout(max(deadline - time.monotonic(), _CONNECT_PATIENCE))
+                return Line(context.wrap_socket(plain))
+        except ssl.SSLCertVerificationError:
+            raise NotServing(
+                f"whatever listens at {where} does not hold this worker's key; set AMONARCH_KEY "
+                "to the `key` that listen_mesh() was given"
+            ) from None
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise NotServing(
+                    f"no controller answered at {where} ({error}); check that listen_mesh() has "
+                    "that address and that no firewall is in the way, or raise --timeout"
+                ) from None
+            if time.monotonic() >= speak_at:  # once, or a mistyped address would look like a hang
+                speak_at = math.inf
+                waiting = f"amonarch: waiting for a controller at {where} ({error})"
+                print(waiting, file=sys.stderr, flush=True)
+            time.sleep(_RETRY)
+
+
+def _settle_in(line: Line, admit: Admit) -> None:
+    line.connection.settimeout(None)
+    fail_when_unreachable(line.connection, admit.lost_after)
+    sys.path[:] = dict.fromkeys([*admit.path, *map(os.path.abspath, sys.path)])
+    if os.path.isdir(admit.directory):
+        os.chdir(admit.directory)
+
+
+def _own_address(connection: socket.socket, interface: str | None) -> str:
+    """For gloo. Unless the user has chosen, the one from which the controller is reached."""
+    if interface is not None:
+        os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    interface = interface or os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    return _address_of(interface, connection.family) if interface else connection.getsockname()[0]
+
+
+def _address_of(interface: str, family: int) -> str:
+    known = {
+        name: found
+        for name, entries in psutil.net_if_addrs().items()
+        if (found := [e for e in entries if e.family in (socket.AF_INET, socket.AF_INET6)])
+    }
+    if interface not in known:
+        raise NotServing(
+            f"host {socket.gethostname()} has no interface {interface!r} with an address; "
+            f"use one of {sorted(known)}"
+        )
+    return str(min(known[interface], key=lambda entry: entry.family != family).address)
+
+
+def _gpus() -> list[str]:
+    """Asked in a child, since a process that has touched CUDA cannot fork workers that use it."""
+    if not torch.backends.cuda.is_built():
+        return []
+    read, write = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            for index in range(torch.cuda.device_count()):
+                os.write(write, f"{torch.cuda.get_device_properties(index).uuid}\n".encode())
+        finally:
+            os._exit(0)
+    os.close(write)
+    with open(read) as answer:
+        uuids = answer.read().split()
+    os.waitpid(child, 0)
+    return uuids

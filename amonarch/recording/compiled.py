@@ -1,0 +1,264 @@
+"""`compile`: the cache of one function's recordings."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from amonarch.errors import UsageError
+from amonarch.handles.capture import open_capture
+from amonarch.recording.guards import names_of
+from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.recorder import Recorder, watch_optimizers
+from amonarch.recording.recording import Recording
+from amonarch.recording.signature import Template, key_of_call
+from amonarch.recording.state.checks import Guard
+from amonarch.recording.state.tracing import enter
+from amonarch.recording.state.variables import alike
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+RECORDINGS = 64
+_RECORDINGS_IN_A_ROW = 16
+_BACKENDS = (None, "inductor", "cudagraphs")
+_MOVE_IT = "Do that outside the function, or keep the state in a tensor on the mesh"
+_STEADY_IT = (
+    "That is slower than running it eagerly. Pass values that change as tensors, and pad shapes "
+    "that change to a few sizes. If it reads gradients made outside, keep them with "
+    "zero_grad(set_to_none=False)"
+)
+
+
+class Compiled(Generic[P, T]):
+    """A function that is recorded once for each signature, and then replayed."""
+
+    def __init__(self, fn: Callable[P, T], verify: bool, warmup: int, backend: str | None) -> None:
+        if not callable(fn) or inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+            raise TypeError(
+                f"compile() takes a plain function, which cannot await or yield: {fn!r}"
+            )
+        if type(warmup) is not int or warmup < 0:
+            raise ValueError(f"warmup must be a number of calls, not {warmup!r}")
+        if backend not in _BACKENDS:
+            raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}")
+        functools.update_wrapper(self, fn, updated=())
+        watch_optimizers()
+        self._fn = fn
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._options = (verify, warmup, backend)
+        self._eager_calls = warmup
+        self._recordings: dict[Any, list[Recording]] = {}
+        self._count = 0
+        self._varying = {"lr"}
+        self._in_a_row = 0
+        self._warned = False
+        self._attribute = f"_compiled_{id(self)}"
+
+    def __repr__(self) -> str:
+        return f"<compiled function {self._name}, {self._count} recordings>"
+
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, Q], T], instance: object, owner: Any = None
+    ) -> Compiled[Q, T]: ...
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        """Each instance has recordings of its own, which go with it."""
+        if instance is None:
+            return self
+        own = vars(instance).get(self._attribute)
+        if own is None or own.__wrapped__.__self__ is not instance:  # a copy has its original's
+            bound = types.MethodType(self._fn, instance)
+            own = vars(instance)[self._attribute] = Compiled(bound, *self._options)
+        return own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._fn, *self._options)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        capture = open_capture()
+        if isinstance(capture, Recorder):
+            capture.footprint.found(self._fn, self._name)
+            return enter(self._fn, args, kwargs)
+        arguments = Template((args, kwargs))
+        key = key_of_call(self._name, arguments)
+        if self._eager_calls:
+            result = self._fn(*args, **kwargs)
+            self._eager_calls -= 1
+            return result
+        recording, grads = self._recording_for(key, arguments)
+        if recording.rewound or grads is None:
+            return self._run_eagerly(key, recording, args, kwargs)
+        return recording.replay(arguments.handles, grads)  # type: ignore[no-any-return]
+
+    def _run_eagerly(self, key: Any, recording: Recording, args: Any, kwargs: Any) -> T:
+        before = recording.guards.restless_values()
+        result = self._fn(*args, **kwargs)
+        if not recording.guards.unguarded and alike(before, recording.guards.restless_values()):
+            self._forget(key, recording)  # the state has settled, so a new one may last
+        return result
+
+    def _recording_for(self, key: Any, arguments: Template) -> tuple[Recording, Any]:
+        """A recording that fits, and the state of the gradients as the call found them.
+
+        That is `None` if the recording only shows that the body has to run.
+        """
+        candidates = self._recordings.get(key, [])
+        unconfirmed = spent = None
+        for recording in candidates:
+            if not recording.fits(arguments.handles):
+                continue
+            if recording.obstacle:
+                spent = spent or recording
+            elif (grads := recording.grads_now()) in recording.verified:
+                self._in_a_row = 0
+                if self._count > 1:
+                    candidates.remove(recording)
+                    self._recordings[key] = [recording, *self._recordings.pop(key)]
+                return recording, grads
+            else:
+                unconfirmed = unconfirmed or recording
+        if unconfirmed is not None:
+            return self._confirm(key, unconfirmed, arguments)
+        if spent is not None and spent.persists:
+            self._note_no_reuse(f"runs eagerly, because it {spent.obstacle}. {_MOVE_IT}", 4)
+            return spent, None
+        if len(candidates) == 1 and self._awaits_first_reuse(first := candidates[0]):
+            changed = first.surprises(arguments.handles)
+            if changed or (spent is not None and not first.guards.restless):
+                return self._verify_despite(changed, key, first, arguments)
+        if candidates and self._varying:
+            self._varying.update(candidates[0].guards.changed_settings())
+        return self._keep(key, self._record(arguments), spent)
+
+    def _awaits_first_reuse(self, recording: Recording) -> bool:
+        return self._options[0] and not (
+            recording.verified or recording.rewound or recording.persists
+        )
+
+    def _verify_despite(
+        self, changed: list[Guard], key: Any, first: Recording, arguments: Template
+    ) -> tuple[Recording, Any]:
+        """State that changes before a recording has been reused even once is likely a mistake."""
+        first.check(arguments.handles)
+        second = self._record(arguments)
+        where = first.divergence(second)
+        if where is None:
+            first.verified[first.first_grads] = first.grads_set
+            second.verified[second.first_grads] = second.grads_set
+        elif not second.rewound and not second.uses_other_grads(first):
+            cause = f"{names_of(changed)} changed" if changed else f"It {first.obstacle}"
+            raise self._diverges(where, cause)
+        return self._keep(key, second, first if first.obstacle else None)
+
+    def _confirm(self, key: Any, first: Recording, arguments: Template) -> tuple[Recording, Any]:
+        """Records once more: to verify, or since the body may branch on which gradients exist."""
+        first.check(arguments.handles)
+        grads = first.grads_now()
+        second = self._record(arguments)
+        if second.obstacle or second.rewound:
+            self._forget(key, first)
+            return self._keep(key, second)
+        where = first.divergence(second)
+        if where is None:
+            first.verified[grads] = second.grads_set
+            return first, grads
+        if grads != first.first_grads and (first.verified or second.uses_other_grads(first)):
+            return self._keep(key, second)
+        if first.trace.values and not first.divergence(self._record(arguments, first.trace.values)):
+            # It does more with a setting than tracing follows, so each value needs a recording.
+            self._varying.clear()
+            self._recordings, self._count = {}, 0
+            return self._keep(key, self._record(arguments))
+        raise self._diverges(where, "It depends on state that no guard sees")
+
+    def _diverges(self, where: str, cause: str) -> RuntimeError:
+        return RuntimeError(
+            f"the second recording of {self._name} diverges from the first {where}\n{cause}, so "
+            "the first could not be reused even once. Keep that state in a tensor on the mesh, or "
+            "pass it as an argument. To let a variable make new recordings, use verify=False"
+        )
+
+    def _record(self, arguments: Template, stand_ins: Sequence[float] = ()) -> Recording:
+        recorder = Recorder(self._name, arguments.handles, self._varying, Trace(stand_ins))
+        try:
+            args, kwargs = arguments.filled(recorder.formals)
+            with recorder.running():
+                returned = recorder.run(self._fn, self._name, args, kwargs)
+                return Recording(recorder, returned, arguments.handles)
+        finally:
+            recorder.close()
+
+    def _keep(
+        self, key: Any, recording: Recording, spent: Recording | None = None
+    ) -> tuple[Recording, Any]:
+        """`spent` is an earlier one with an obstacle, which this takes the place of."""
+        verify, _, backend = self._options
+        if backend == "cudagraphs" and recording.device not in (None, "cuda"):
+            raise UsageError(
+                "backend='cudagraphs' needs a mesh on CUDA, and this one is on the CPU; "
+                "use backend='inductor', or none"
+            )
+        if recording.trace.has_escaped:  # so each value of a setting needs a recording
+            self._varying.clear()
+            recording.trace.branches.append(lambda: False)
+        if not recording.rewound:
+            recording.define(backend)
+        # A body that deletes a variable could not run a second time.
+        if (not verify and not recording.trace.is_exposed) or recording.guards.deletes:
+            recording.verified[recording.first_grads] = recording.grads_set
+        if spent is not None:
+            recording.persists = True
+            self._forget(key, spent)
+        earlier = self._recordings.pop(key, [])
+        self._recordings[key] = [recording, *earlier]
+        self._count += 1
+        if self._count > RECORDINGS:
+            oldest = next(iter(self._recordings))
+            self._forget(oldest, self._recordings[oldest][-1])
+            self._in_a_row = _RECORDINGS_IN_A_ROW
+        changed = earlier[0].guards.changed() if earlier else []
+        cause = f", last because {names_of(changed)} changed" if changed else ""
+        self._note_no_reuse(f"keeps being recorded anew{cause}. {_STEADY_IT}", 5)
+        return recording, recording.first_grads
+
+    def _forget(self, key: Any, recording: Recording) -> None:
+        if recording in self._recordings.get(key, ()):
+            self._recordings[key].remove(recording)
+            self._count -= 1
+            if not self._recordings[key]:
+                del self._recordings[key]
+
+    def _note_no_reuse(self, complaint: str, stacklevel: int) -> None:
+        self._in_a_row += 1
+        if self._in_a_row >= _RECORDINGS_IN_A_ROW and not self._warned:
+            self._warned = True
+            warnings.warn(f"{self._name} {complaint}", RuntimeWarning, stacklevel=stacklevel)
+
+
+@overload
+def compile(
+    fn: Callable[P, T], *, verify: bool = True, warmup: int = 0, backend: str | None = None
+) -> Compiled[P, T]: ...
+@overload
+def compile(
+    *, verify: bool = True, warmup: int = 0, backend: str | None = None
+) -> Callable[[Callable[P, T]], Compiled[P, T]]: ...
+def compile(
+    fn: Any = None, *, verify: bool = True, warmup: int = 0, backend: str | None = None
+) -> Any:
+    """Records `fn` once for each signature, and then replays it with one message.
+
+    The first `warmup` calls run eagerly. With `verify`, the first reuse of a recording records
+    again and compares. `backend` is "inductor" or "cudagraphs", for the runs of pure ops.
+    """
+    if fn is None:
+        return functools.partial(compile, verify=verify, warmup=warmup, backend=backend)
+    return Compiled(fn, verify, warmup, backend)

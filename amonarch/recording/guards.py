@@ -1,0 +1,104 @@
+"""Python state that a recording depends on. When it changes, the recording no longer fits."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from amonarch.handles.place import AnyHandle, rebindings
+from amonarch.handles.refs import Ref
+from amonarch.recording.signature import value_key
+from amonarch.recording.state.checks import Check, Guard, checks_for
+from amonarch.torch_compat.private import NoFunctionHooks
+
+_MODEL_PARTS = (AnyHandle, torch.nn.Module, torch.optim.Optimizer, torch.Generator)
+ARGUMENT = "argument "
+
+
+def is_about_the_model(guard: Guard) -> bool:
+    """Whether its change is a usual step, such as `eval()`, and no sign of a mistake."""
+    getter, holder = guard.variable[:2]
+    values = (guard.value, guard.now(), None if getter in (dict.get, dict.__contains__) else holder)
+    return guard.name.startswith(ARGUMENT) or guard.name.endswith(".training") or _has_parts(values)
+
+
+def _has_parts(value: Any, depth: int = 4) -> bool:
+    if isinstance(value, list | tuple | dict) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return any(_has_parts(item, depth - 1) for item in items)
+    return isinstance(value, _MODEL_PARTS)
+
+
+class Guards:
+    """`restless` are the variables that the body changed, and `unguarded` is what no guard can see.
+
+    With either, the body has to run again for each call.
+    """
+
+    def __init__(self) -> None:
+        self.restless: list[Guard] = []
+        self.unguarded: str | None = None
+        self._guards: list[Guard] = []
+        self._checks: list[Check] = []
+        self._settings: list[tuple[dict[str, Any], str, Any]] = []
+        self._captured: list[Ref] = []
+        self._clock = rebindings.clock
+
+    def setting(self, group: dict[str, Any], name: str) -> None:
+        self._settings.append((group, name, value_key(group[name])))
+
+    def tensors(self, captured: Iterable[Ref]) -> None:
+        self._captured, self._clock = list(captured), rebindings.clock
+
+    def variables(self, guards: Iterable[Guard], unguarded: str | None) -> None:
+        """Called when the body has ended."""
+        self._guards, self.unguarded = list(guards), unguarded
+        self.restless = self.changed()
+        restless = set(map(id, self.restless))
+        with NoFunctionHooks():
+            self._checks = checks_for([g for g in self._guards if id(g) not in restless])
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there can be no second replay, to follow the function's name."""
+        if self.restless:
+            return f"changes {names_of(self.restless)}, which it also reads"
+        return self.unguarded and f"reads {self.unguarded}"
+
+    def restless_values(self) -> list[Any]:
+        with NoFunctionHooks():
+            return [guard.now() for guard in self.restless]
+
+    @property
+    def deletes(self) -> bool:
+        return any(guard.may_be_deleted for guard in self._guards)
+
+    def changed(self) -> list[Guard]:
+        with NoFunctionHooks():
+            return [guard for guard in self._guards if not guard.holds()]
+
+    def changed_settings(self) -> list[str]:
+        return [name for group, name, key in self._settings if value_key(group.get(name)) != key]
+
+    def tensors_and_settings_hold(self) -> bool:
+        if self._clock != rebindings.clock:
+            if rebindings.any_since(self._captured, self._clock):
+                return False
+            self._clock = rebindings.clock
+        return not (self._settings and self.changed_settings())
+
+    def hold(self) -> bool:
+        """Leaves out the restless variables."""
+        try:
+            with NoFunctionHooks():
+                return all(map(operator.call, self._checks))
+        except Exception:
+            return False
+
+
+def names_of(guards: Iterable[Guard]) -> str:
+    names = list(dict.fromkeys(f"`{guard.name.removeprefix(ARGUMENT)}`" for guard in guards))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,276 @@
+"""Runs a function's body with its commands held back, and watches what it does in Python."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from amonarch.controller.sites import describe
+from amonarch.errors import UsageError
+from amonarch.handles.capture import Capture, capturing, open_capture
+from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, place_of, wrap
+from amonarch.handles.refs import Phase, Ref, Storage
+from amonarch.recording.guards import ARGUMENT, Guards, names_of
+from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.seeds import SeedTracer
+from amonarch.recording.signature import arguments_by_name, attributes_of
+from amonarch.recording.state.checks import Guard
+from amonarch.recording.state.footprint import Footprint
+from amonarch.recording.state.reads import Reads
+from amonarch.recording.state.tracing import Tracer
+from amonarch.recording.state.variables import ABSENT
+from amonarch.recording.training import OptimizerTracer, refusing_schedulers
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
+
+T = TypeVar("T")
+
+_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+class Recorder(Capture):
+    """`formals` stand for the arguments. `seen` has the other handles from outside."""
+
+    recording = True
+
+    def __init__(
+        self, name: str, arguments: Sequence[AnyHandle], varying: Collection[str], trace: Trace
+    ) -> None:
+        super().__init__()
+        self.name = f"the compiled function {name}"
+        self.guards = Guards()
+        self.footprint = Footprint(self._met)
+        self.seeds = SeedTracer()
+        self.optimizers = OptimizerTracer(self.guards, varying, trace)
+        self.seen: dict[int, Handle] = {}
+        self.entry_grads: dict[int, Any] = {}
+        self._frozen: list[Handle] = []
+        self._versions: dict[int, int] = {}
+        stand_ins = {id(handle): self._formal(handle) for handle in arguments}
+        self.formals = [stand_ins[id(handle)] for handle in arguments]
+        self.formal_refs = [formal._ref for formal in self.formals]
+        self.saw(self.formals)
+
+    def _formal(self, handle: AnyHandle) -> AnyHandle:
+        """With a ref of its own, so that it is told from a capture of the same tensor."""
+        controller = place_of(handle).controller
+        self.admit(controller)
+        ref = Ref(controller.new_id(), _never_sent, handle._ref.signature)
+        handle._ref.shared_storage().admit(ref)
+        formal = wrap(ref, getattr(handle, "_offset", 0))
+        vars(formal).update(attributes := attributes_of(handle))
+        self.footprint.found(tuple(attributes.values()), f"{ARGUMENT}tensor")
+        if isinstance(handle, OpaqueHandle):
+            formal._groups = handle._groups
+        return formal  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        # Autocast keeps casts of weights, which must pass neither in nor out.
+        torch.clear_autocast_cache()
+        try:
+            with capturing(self), refusing_schedulers(lambda: _recorder() is not None):
+                for optimizer in _optimizers:
+                    self.optimizers.watch(optimizer)
+                    self._note_grads(_parameters_of(optimizer))
+                yield
+        finally:
+            torch.clear_autocast_cache()
+            self.optimizers.restore()
+
+    def run(self, fn: Callable[..., T], name: str, args: Any, kwargs: dict[str, object]) -> T:
+        """Runs the body, and notes what it reads."""
+        given = arguments_by_name(fn, args, kwargs)
+        self.footprint.found(fn, name)
+        for parameter, argument in given.items():
+            for leaf in argument.leaves:
+                self.footprint.found(leaf, ARGUMENT + parameter)
+        returned = Tracer(Reads(self.footprint)).run(fn, args, kwargs)
+        self.footprint.consume([returned])
+        self._check_finished()
+        for parameter, argument in given.items():
+            if argument.has_changed():
+                raise UsageError(
+                    f"{name} changes its argument `{parameter}`, which a replay would not repeat; "
+                    "return the new value, or copy_() into a tensor on the mesh"
+                )
+        return returned
+
+    def _met(self, value: object) -> None:
+        if isinstance(value, Optimizer):
+            self.follow(value)
+        elif isinstance(value, torch.Generator):
+            self.seeds.watch(value)
+        elif isinstance(value, Handle) and self.is_outside(value):
+            self.saw([value])
+            name = self.footprint.name_of(value)
+            with NoFunctionHooks():
+                if not value.requires_grad:
+                    if not self.optimizers.stepping:  # or it is the optimizer's own state
+                        self._frozen.append(value)
+                elif value.is_leaf:
+                    flag = (getattr, value, "requires_grad", ABSENT)
+                    self.footprint.read(flag, f"{name}.requires_grad")
+                    self.footprint.read((hooks_of, value), f"the hooks of {name}")
+
+    def guard_on_frozen(self) -> list[Guard]:
+        """One for all the tensors that did not require grad, which are most of them."""
+        variable = (_any_trainable, tuple(self._frozen))
+        return [Guard(variable, False, "requires_grad")] if self._frozen else []
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Its settings may vary between replays, so they have guards of their own."""
+        self.optimizers.follow(optimizer)
+        for group in optimizer.param_groups:
+            self.footprint.read((len, group), f"{ARGUMENT}param_groups")
+            self.footprint.read((dict.get, group, "params", ABSENT), "params")
+            self.footprint.leave_to_others(group)
+        self.saw(_parameters_of(optimizer))
+
+    def rewind_if_needed(self, grads: Sequence[object]) -> bool:
+        """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
+
+        It has left tensors for its next run, which would be dropped, or has computed with the
+        stand-in for a setting. `grads` are those that it has set.
+        """
+        restless = self.guards.restless
+        holders = [guard for guard in restless if self._has_own_tensors(guard.now())]
+        leaves_tensors = holders or (restless and self._has_own_tensors(grads))
+        if not leaves_tensors and not self.optimizers.trace.has_escaped:
+            return False
+        possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
+        if possible or holders:
+            self.footprint.undo()
+            with NoFunctionHooks():
+                for key, handle in self.seen.items():
+                    if handle.is_leaf and handle.grad is not self.entry_grads[key]:
+                        handle.grad = self.entry_grads[key]
+        if holders and not possible:
+            raise UsageError(
+                f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
+                "replay would renew; return the tensor, or copy_() it into one made outside"
+            )
+        return possible
+
+    def _has_own_tensors(self, tree: object) -> bool:
+        formals = set(self.formal_refs)
+        handles: list[Any] = trees.find([tree], (Handle, OpaqueHandle))
+        return any(not self.is_outside(handle) or handle._ref in formals for handle in handles)
+
+    def _check_finished(self) -> None:
+        self.optimizers.check_settings()
+        self.optimizers.restore()
+        for loan in self.loans:
+            if loan.phase is not Phase.RETURNED:
+                raise UsageError(
+                    f"a borrow made inside {self.name} must be dropped there, since each "
+                    f"replay would make it again. It was made at:\n{describe(loan.site)}"
+                )
+
+    def close(self) -> None:
+        self.seeds.restore()
+        del self.footprint  # which holds all that the body met, and this object
+        for ref in self.formal_refs:
+            self.discard(
+                ref, f"it stood for an argument of {self.name} while that was recorded, at:"
+            )
+        self.abandon(
+            f"it was made inside {self.name} and left by another way than its result, so no "
+            "replay refreshes it. Return it, or copy_() it into a tensor made outside. "
+            "To keep a `.grad`, use compile(warmup=1) and zero_grad(set_to_none=False). "
+            "The function was recorded at:",
+            f"this call is part of {self.name}; await the function's results instead",
+        )
+
+    def is_outside(self, handle: AnyHandle) -> bool:
+        return handle._ref.id not in self.made
+
+    def saw(self, handles: Sequence[Any]) -> None:
+        for handle in handles:
+            if (
+                id(handle) not in self.seen
+                and isinstance(handle, Handle)
+                and self.is_outside(handle)
+            ):
+                self.seen[id(handle)] = handle
+                self._versions[id(handle)] = _version_of(handle)
+                self._note_grads([handle])
+
+    def _note_grads(self, tensors: Sequence[torch.Tensor]) -> None:
+        with NoFunctionHooks():
+            for tensor in tensors:
+                self.entry_grads.setdefault(id(tensor), tensor.grad if tensor.is_leaf else None)
+
+    def was_written(self, handle: Any) -> bool:
+        """As autograd sees it, so through a view too."""
+        return id(handle) in self.seen and _version_of(handle) != self._versions[id(handle)]
+
+    def read_hint(self) -> str:
+        return ", or make the optimizer with fused=True" * self.optimizers.stepping
+
+    def drawing_from(self, generator: Any) -> None:
+        self.seeds.drawing_from(generator)
+
+    def rebinding(self, handle: Handle) -> None:
+        if self.is_outside(handle):
+            raise UsageError(
+                f"{self.name} changes the `.data` or the shape of a tensor from outside, which a "
+                "replay would not repeat; write the new values with copy_()"
+            )
+
+    def dropping(self, storage: Storage) -> None:
+        if not storage.members <= self.made.keys():
+            raise UsageError(
+                f"{self.name} drops a tensor from outside, which its next replay would need; "
+                "drop it after the call"
+            )
+
+
+def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _any_trainable(tensors: Sequence[Handle]) -> bool:
+    return bool(any_requires_grad(*tensors))
+
+
+def _version_of(handle: Handle) -> int:
+    with NoFunctionHooks():
+        return 0 if handle.is_inference() else version_of(handle)
+
+
+def _never_sent(ref: int) -> None:
+    pass
+
+
+def _recorder() -> Recorder | None:
+    capture = open_capture()
+    return capture if isinstance(capture, Recorder) else None
+
+
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    _optimizers.add(optimizer)
+    if (recorder := _recorder()) is not None:
+        recorder.follow(optimizer)
+        recorder.optimizers.before_step(optimizer)
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if (recorder := _recorder()) is not None:
+        recorder.optimizers.after_step(optimizer)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

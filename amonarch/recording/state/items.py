@@ -1,0 +1,80 @@
+"""The variables that a use of a container touches: one item, its size, its keys, or all of it."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from amonarch.recording.state.footprint import Footprint, item_name
+from amonarch.recording.state.variables import (
+    ABSENT,
+    CONTAINERS,
+    contents_of,
+    in_list,
+    keys_of,
+    size_of,
+)
+
+
+def measure(footprint: Footprint, value: Any) -> None:
+    if isinstance(value, CONTAINERS):
+        footprint.read_contents(value, size_of)
+    elif footprint.name_of(value) and not isinstance(value, tuple):
+        footprint.consume([value])
+
+
+def iterate(footprint: Footprint, value: Any) -> None:
+    if isinstance(value, CONTAINERS):
+        footprint.read_contents(value, keys_of if isinstance(value, dict) else contents_of)
+    else:
+        measure(footprint, value)
+
+
+def get_item(footprint: Footprint, container: Any, key: Any, counts: bool = False) -> None:
+    name = footprint.name_of(container)
+    if type(container) is types.MappingProxyType:
+        get_item(footprint, gc.get_referents(container)[0], key)
+    elif not isinstance(container, (*CONTAINERS, tuple)):
+        footprint.consume([container, key])
+    elif name is None or isinstance(container, tuple):
+        footprint.consume([key])
+    elif isinstance(container, dict) and _is_hashable(key):
+        footprint.read((dict.get, container, key, ABSENT), item_name(name, key), counts)
+    elif isinstance(container, list) and type(key) is int:
+        footprint.read_part((in_list, container, key), item_name(name, key), counts)
+    else:
+        footprint.consume([container, key])
+
+
+def set_item(footprint: Footprint, container: Any, key: Any, value: Sequence[Any] = ()) -> None:
+    name = footprint.name_of(container)
+    if not isinstance(container, CONTAINERS):
+        footprint.consume([container, key, *value])
+    elif name is None:
+        return
+    elif isinstance(container, dict) and _is_hashable(key):
+        footprint.write((dict.get, container, key, ABSENT), item_name(name, key))
+    elif isinstance(container, list) and type(key) is int and value:
+        footprint.write((in_list, container, key), item_name(name, key))
+    else:
+        footprint.consume([container, key, *value])
+
+
+def contains(footprint: Footprint, container: Any, key: Any) -> None:
+    name = footprint.name_of(container)
+    if not isinstance(container, dict | set) or not _is_hashable(key):
+        footprint.consume([container, key])
+    elif name is not None and isinstance(container, dict):
+        footprint.read_presence(container, key, item_name(name, key))
+    elif name is not None:
+        footprint.read_contents(container)
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,166 @@
+"""A variable is one piece of Python state: a getter and its arguments, with no user code run."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import itertools
+import operator
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from amonarch.handles.place import Handle, local
+
+Variable = tuple[Any, ...]
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
+#: The types whose values are the same for a body if they are equal.
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(ABSENT), types.CodeType}
+    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+)
+CONTAINERS = (dict, list, set, collections.deque)
+PLAIN_CONTAINERS = (*CONTAINERS, collections.OrderedDict, collections.defaultdict)
+IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
+# The C types of these packages either have rules of their own, or hold no data.
+_HARMLESS = (
+    "builtins",
+    "torch",
+    "pybind11",
+    "_thread",
+    "types",
+    "_abc",
+    "_asyncio",
+    "_contextvars",
+)
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def value_of(variable: Variable) -> Any:
+    return variable[0](*variable[1:])
+
+
+def in_cell(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return ABSENT
+
+
+def in_slot(holder: object, slot: Any) -> Any:
+    try:
+        return slot.__get__(holder)
+    except AttributeError:
+        return ABSENT
+
+
+def in_list(items: list[Any], index: int) -> Any:
+    return list.__getitem__(items, index) if -len(items) <= index < len(items) else ABSENT
+
+
+def in_class(kind: type, name: str) -> Any:
+    return vars(kind).get(name, ABSENT)
+
+
+def is_cached(function: object, result: object) -> bool:
+    """Whether a `functools.lru_cache` still holds a result. A call would make it anew."""
+    held = gc.get_referents(function)
+    values = (value for table in held if type(table) is dict for value in table.values())
+    return any(value is result for value in itertools.chain(held, values))
+
+
+def size_of(container: Any) -> int:
+    return int(_base_of(container).__len__(container))
+
+
+def keys_of(container: Any) -> tuple[Any, ...]:
+    return tuple(_base_of(container).__iter__(container))
+
+
+def contents_of(container: Any) -> tuple[Any, ...]:
+    if not isinstance(container, dict):
+        return keys_of(container)
+    base = _base_of(container)
+    return (*base.__iter__(container), *base.values(container))
+
+
+def _base_of(container: Any) -> Any:
+    """A subclass's own methods are followed like any other code."""
+    if type(container) in PLAIN_CONTAINERS:
+        return type(container)
+    return next(b for b in (collections.OrderedDict, *CONTAINERS) if isinstance(container, b))
+
+
+def data_of(array: Any) -> tuple[Any, ...]:
+    """Not torch's version counter, which misses a write through `.data` or numpy."""
+    if isinstance(array, numpy.ndarray):
+        data = tuple(array.flat) if array.dtype == object else array.tobytes()
+        return array.dtype.str, array.shape, data
+    if not isinstance(array, torch.Tensor):
+        return (bytes(array),)
+    with local():
+        about = (array.dtype, array.shape, array.device, array.requires_grad)
+        if array.is_meta:
+            return about
+        flat = array.detach().to_dense().resolve_conj().resolve_neg().cpu().reshape(-1)
+        flat = flat.clone(memory_format=torch.contiguous_format)
+        return *about, flat.view(torch.uint8).numpy().tobytes()
+
+
+def is_local_tensor(value: object) -> bool:
+    return issubclass(type(value), torch.Tensor) and not issubclass(type(value), Handle)
+
+
+def hides_state(value: object) -> bool:
+    """Whether no getter can see its data, as with an iterator or a random generator."""
+    kind = type(value)
+    if isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType):
+        return True
+    native = next(base for base in kind.__mro__ if _is_native(base))
+    is_constant = callable(value) or native.__hash__ not in (None, object.__hash__)
+    return not is_constant and not native.__module__.startswith(_HARMLESS)
+
+
+def _is_native(kind: type) -> bool:
+    own = vars(kind).get("__new__")
+    is_bound = type(kind).__name__ == "pybind11_type" and "_pybind11_conduit_v1_" in vars(kind)
+    return bool(kind.__flags__ & IMMUTABLE_TYPE) or is_bound or type(own) is types.BuiltinMethodType
+
+
+def assign(variable: Variable, value: Any) -> None:
+    getter, holder, *rest = variable
+    with contextlib.suppress(KeyError, AttributeError, IndexError):  # it is gone already
+        if getter is in_cell:
+            _set_attribute(holder, "cell_contents", value)
+        elif getter is in_class:
+            _set_attribute(holder, rest[0], value)
+        elif getter is in_slot:
+            rest[0].__delete__(holder) if value is ABSENT else rest[0].__set__(holder, value)
+        elif value is ABSENT:
+            _base_of(holder).__delitem__(holder, rest[0])
+        else:
+            _base_of(holder).__setitem__(holder, rest[0], value)
+
+
+def _set_attribute(holder: object, name: str, value: Any) -> None:
+    delattr(holder, name) if value is ABSENT else setattr(holder, name, value)
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether a body that only reads would do the same with either."""
+    kind = type(a)
+    if a is b or kind is not type(b):
+        return a is b
+    if kind in (float, complex) or isinstance(a, numpy.generic):
+        return repr(a) == repr(b)  # NaN equals NaN, and 0.0 is not -0.0
+    if kind in ATOMS or kind in (types.MethodType, types.BuiltinMethodType):
+        return bool(a == b)
+    if kind in (dict, set, frozenset):
+        return alike(*(contents_of(c) if kind is dict else tuple(c) for c in (a, b)))
+    if kind in _SEQUENCES and len(a) == len(b):
+        return all(map(operator.is_, a, b)) or all(map(alike, a, b))
+    return False

@@ -1,0 +1,164 @@
+"""An optimizer's step inside a recording: made right where it can be, and else refused."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from amonarch.errors import UsageError
+from amonarch.handles import scope
+from amonarch.handles.place import Handle, place_of
+from amonarch.movement.upload import upload
+from amonarch.recording.guards import Guards
+from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.signature import value_key
+
+_NOT_SETTINGS = ("params", "param_names")
+_SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the next replay"
+
+
+class OptimizerTracer:
+    """`varying` names the settings that may change without a new recording."""
+
+    def __init__(self, guards: Guards, varying: Collection[str], trace: Trace) -> None:
+        self.trace = trace
+        self._guards = guards
+        self._varying = varying
+        self._settings: dict[Optimizer, Any] = {}
+        self._originals: dict[Optimizer, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
+        self._states: dict[Optimizer, dict[Any, dict[str, Any]]] = {}
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._states)
+
+    def watch(self, optimizer: Optimizer) -> None:
+        self._settings.setdefault(optimizer, _settings_of(optimizer))
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Traces or guards each of its settings from here on."""
+        if optimizer in self._originals:
+            return
+        self.check_settings()
+        groups = self._originals[optimizer] = [(g, dict(g)) for g in optimizer.param_groups]
+        for group, original in groups:
+            for name in original:
+                if name not in _NOT_SETTINGS:
+                    self._trace(group, name)
+        self._settings[optimizer] = _settings_of(optimizer)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._states:  # a subclass's step calls its parent's
+            return
+        _upload_counters(optimizer)
+        self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._states:
+            return
+        if _keys_of(optimizer.state) != _keys_of(self._states[optimizer]):
+            raise UsageError(
+                f"{type(optimizer).__name__}.step() made or replaced its state while it was being "
+                "recorded, and every replay would do so again. Let the first step run eagerly, "
+                "with compile(warmup=1); if it counts steps in Python, use a fused optimizer"
+            )
+        del self._states[optimizer]
+
+    def check_settings(self) -> None:
+        for optimizer, settings in self._settings.items():
+            if _settings_of(optimizer) != settings:
+                raise UsageError(
+                    "an optimizer's settings were changed inside a compiled function, where a "
+                    f"replay would not repeat it. {_SET_OUTSIDE}"
+                )
+
+    def restore(self) -> None:
+        for optimizer, state in self._states.items():
+            optimizer.state.clear()
+            optimizer.state.update(state)
+        for groups in self._originals.values():
+            for group, original in groups:
+                group.clear()
+                group.update(original)
+        self._states, self._originals, self._settings = {}, {}, {}
+
+    def _trace(self, group: dict[str, Any], name: str) -> None:
+        value = group[name]
+        if name in self._varying and _is_number(value):
+            group[name] = self.trace.stand_in(lambda: float(group[name]))
+        elif name in self._varying and isinstance(value, tuple) and all(map(_is_number, value)):
+            reads: list[Any] = [lambda at=at: float(group[name][at]) for at in range(len(value))]
+            group[name] = tuple(map(self.trace.stand_in, reads))
+        else:
+            self._guards.setting(group, name)
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not isinstance(value, Handle) and value.numel() == 1
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _settings_of(optimizer: Optimizer) -> Any:
+    return [
+        {name: value_key(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+        for group in optimizer.param_groups
+    ]
+
+
+def _keys_of(state: dict[Any, dict[str, Any]]) -> Any:
+    return {
+        id(p): {k: value_key(v) for k, v in values.items()} for p, values in state.items() if values
+    }
+
+
+def _upload_counters(optimizer: Optimizer) -> None:
+    """Outside `activate()`, optimizers count their steps locally, which no replay would do."""
+    for parameter, values in optimizer.state.items():
+        for name, value in values.items():
+            is_local = isinstance(value, torch.Tensor) and not isinstance(value, Handle)
+            if is_local and isinstance(parameter, Handle):
+                with scope.changed(capture=None):
+                    values[name] = upload(place_of(parameter), value, value.device.type)
+
+
+@contextlib.contextmanager
+def refusing_schedulers(is_recording: Callable[[], bool]) -> Iterator[None]:
+    """Schedulers have no hook, and one may go many steps without changing a thing."""
+
+    def guarded(step: Any) -> Any:
+        @functools.wraps(step)
+        def refuse_or_step(*args: Any, **kwargs: Any) -> Any:
+            if is_recording():
+                raise UsageError(
+                    "a scheduler was stepped inside a compiled function, where a replay would "
+                    f"not step it again. {_SET_OUTSIDE}"
+                )
+            return step(*args, **kwargs)
+
+        refuse_or_step.guards_recordings = True  # type: ignore[attr-defined]
+        return refuse_or_step
+
+    steps = {kind: vars(kind).get("step") for kind in _family(LRScheduler)}
+    patched = {
+        k: step for k, step in steps.items() if step and not hasattr(step, "guards_recordings")
+    }
+    for kind, step in patched.items():
+        kind.step = guarded(step)
+    try:
+        yield
+    finally:
+        for kind, step in patched.items():
+            kind.step = step
+
+
+def _family(kind: Any) -> Iterator[Any]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _family(subclass)

@@ -1,0 +1,360 @@
+"""Python objects that hold tensors: pickled as a skeleton, with the tensors lifted into slots."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import linecache
+import marshal
+import pickle
+import pkgutil
+import sys
+import types
+import weakref
+from collections.abc import Callable, MutableSet, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy
+import torch
+
+from amonarch.shipping import opaque
+from amonarch.shipping.generators import AnyGenerator, reduce_shared, reduce_torchs
+
+_COMPILED_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_COMPARED_AT_ONCE = 1 << 18
+
+
+class Slot(NamedTuple):
+    """Stands for a lifted object when two skeletons are compared."""
+
+    number: int
+
+
+def slot(number: int) -> Slot:
+    return Slot(number)
+
+
+class _Lifted:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return slot, (self.number,)
+
+
+def _parameter(value: Any, requires_grad: bool) -> Any:
+    """A module's parameters stay parameters."""
+    return torch.nn.Parameter(value, requires_grad) if isinstance(value, torch.Tensor) else value
+
+
+def with_gradient(
+    tensor: torch.Tensor, is_parameter: bool, requires_grad: bool, grad: torch.Tensor | None
+) -> torch.Tensor:
+    """An argument as autograd has it on the controller."""
+    if is_parameter and type(tensor) is torch.Tensor:
+        tensor.__class__ = torch.nn.Parameter  # the same object, which the worker watches
+    elif is_parameter:
+        tensor = torch.nn.Parameter(tensor, requires_grad)
+    tensor.requires_grad_(requires_grad).grad = grad
+    return tensor
+
+
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def is_plumbing(obj: object) -> bool:
+    """Whether it is a function that pickles are made of, which needs no closer look."""
+    return (
+        type(obj) is types.FunctionType
+        and obj.__module__ in (__name__, "cloudpickle.cloudpickle")
+        and obj.__globals__.get(obj.__qualname__) is obj
+    )
+
+
+class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one object, without the instances of `kinds` in it."""
+
+    def __init__(self, kinds: tuple[type, ...]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self.kinds = kinds
+        self.parameters: set[int] = set()
+        self._lifted: list[Any] = []
+
+    def lift(self, obj: object) -> tuple[bytes, list[Any]]:
+        """The skeleton, and what was left out of it, each once."""
+        try:
+            self.dump(obj)
+            return self._file.getvalue(), self._lifted
+        finally:
+            # A pickler is freed by the cycle collector alone; it must not keep tensors until then.
+            self._lifted = []
+            self.clear_memo()
+            self._file.close()
+
+    def take(self, obj: object) -> _Lifted:
+        """Gives `obj` a slot. The result unpickles as what fills that."""
+        self._lifted.append(obj)
+        return _Lifted(len(self._lifted) - 1)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if is_plumbing(obj):
+            return NotImplemented
+        if isinstance(obj, self.kinds):
+            if id(obj) in self.parameters and isinstance(obj, torch.Tensor):
+                return _parameter, (self.take(obj), obj.requires_grad)
+            return self.take(obj).__reduce__()
+        if isinstance(obj, torch.nn.Module):
+            self.parameters.update(map(id, obj.parameters(recurse=False)))
+        elif isinstance(obj, type):
+            if (home := _home_of_native(obj)) is not None:
+                return pkgutil.resolve_name, (f"{home}:{obj.__name__}",)
+            if not opaque.in_worker:
+                _own_classes.add(obj)
+        elif isinstance(obj, types.ModuleType):
+            # Cloudpickle knows modules by their exact type, which `torch.backends.cudnn` lacks.
+            if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
+        elif type(obj) is types.CodeType:
+            # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
+            return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
+        elif isinstance(obj, AnyGenerator) and (reduced := reduce_shared(obj)):
+            return reduced
+        elif type(obj) is torch.Generator:
+            return reduce_torchs(obj)
+        return super().reducer_override(obj)
+
+
+def token_of(kind: type) -> str:
+    """What a class that goes by value is known by, in every process that gets it."""
+    return str(cloudpickle.cloudpickle._get_or_create_tracker_id(kind))
+
+
+def class_with(token: str) -> type | None:
+    kind: type | None = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(token)
+    return kind
+
+
+def reduce_with_globals(function: types.FunctionType) -> tuple[Any, ...]:
+    """A function by value, whose globals are those of its module where it is unpickled."""
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    names = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__name__", "__qualname__")
+    state = cells, {name: getattr(function, name) for name in names}
+    arguments = function.__code__, function.__globals__["__name__"]
+    return _empty_function, arguments, state, None, None, _fill_function
+
+
+def _empty_function(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[list[Any], dict[str, Any]]) -> None:
+    for cell, value in zip(function.__closure__ or (), state[0], strict=True):
+        cell.cell_contents = value
+    for name, value in state[1].items():
+        setattr(function, name, value)
+
+
+_native_homes: weakref.WeakKeyDictionary[type, str | None] = weakref.WeakKeyDictionary()
+
+
+def _home_of_native(kind: type) -> str | None:
+    """A module that has this class, if it is compiled and is not where it claims to be.
+
+    Cloudpickle would send such a class by value, and it would arrive empty.
+    """
+    if attributes_of(sys.modules.get(kind.__module__)).get(kind.__name__) is kind:
+        return None
+    if kind not in _native_homes:
+        compiled = kind.__module__ == "builtins" or any(
+            isinstance(member, _COMPILED_METHODS) or type(member).__name__ == "instancemethod"
+            for member in vars(kind).values()
+        )
+        modules = sys.modules.copy() if compiled else {}
+        homes = [
+            (not _is_extension(module), len(name), name)
+            for name, module in modules.items()
+            if attributes_of(module).get(kind.__name__) is kind
+            and attributes_of(module).get("__spec__")
+            if name != "__main__"
+        ]
+        _native_homes[kind] = min(homes)[2] if homes else None
+    return _native_homes[kind]
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its `__dict__`, without waking a proxy, or a lazy module."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except Exception:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _is_extension(module: object) -> bool:
+    return str(attributes_of(module).get("__file__")).endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _unsaved_source(filename: str) -> list[str] | None:
+    """The lines of a notebook's cell, or of anything else that a worker could not read."""
+    entry = linecache.cache.get(filename, ())
+    return entry[2] if len(entry) == 4 and entry[1] is None else None
+
+
+def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    if source is not None:
+        linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
+    return code
+
+
+class _Filler(pickle.Unpickler):
+    def __init__(
+        self, skeleton: bytes, slots: Sequence[Any] | None, copies: MutableSet[Any] | None = None
+    ) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self.slots = slots
+        self.copies = copies
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, "slot"):
+            return self.slots.__getitem__ if self.slots is not None else slot
+        found, copies = super().find_class(module, name), self.copies
+        if not (module.startswith("cloudpickle") and name.endswith("_setstate")):
+            return found
+
+        def finish(copy: Any, state: Any) -> None:
+            # A class that went by value comes back as itself, and must not get its copy's methods.
+            if copy not in _own_classes:
+                found(copy, state)
+            if copies is not None and not isinstance(copy, type):
+                copies.add(copy)
+
+        return finish
+
+
+def lift(obj: object, kinds: tuple[type, ...]) -> tuple[bytes, list[Any]]:
+    """Pickles `obj` without the instances of `kinds` in it, and lists those, each once."""
+    return Lifter(kinds).lift(obj)
+
+
+def fill(skeleton: bytes, slots: Sequence[Any], copies: MutableSet[Any] | None = None) -> Any:
+    """`copies` gets the functions that came by value."""
+    return _Filler(skeleton, slots, copies).load()
+
+
+def outline(skeleton: bytes) -> Any:
+    """The object with a `Slot` in place of each lifted one."""
+    return _Filler(skeleton, None).load()
+
+
+def match(ours: bytes, theirs: bytes, count: int) -> list[int] | None:
+    """For each of our `count` slots, the one in its place in theirs; `None` if they differ."""
+    if ours == theirs:
+        return list(range(count))
+    pairs: dict[int, int] = {}
+
+    def pair(a: Slot, b: Slot) -> bool:
+        return pairs.setdefault(a.number, b.number) == b.number
+
+    if same(outline(ours), outline(theirs), pair) and len(pairs) == count:
+        return [pairs[number] for number in range(count)]
+    return None
+
+
+def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> bool:
+    """Deep equality in which NaN equals NaN. Equal objects need not pickle to equal bytes."""
+    seen: dict[tuple[int, int], object] = {}
+
+    def compare(a: Any, b: Any) -> bool:
+        if a is b or (id(a), id(b)) in seen:
+            return True
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, Slot):
+            return slots(a, b)
+        if isinstance(a, numpy.ndarray):
+            if (a.dtype, a.shape) != (b.dtype, b.shape):
+                return False
+            if type(a) is not numpy.ndarray:  # it may have more than its elements, such as a mask
+                return compare(_contents(a), _contents(b))
+            return compare(a.tolist(), b.tolist()) if a.dtype.hasobject else _same_elements(a, b)
+        if isinstance(a, float | complex | numpy.generic):
+            return bool(a == b or (a != a and b != b))
+        if isinstance(a, int | str | bytes | set | frozenset | type):
+            return bool(a == b)
+        if isinstance(a, types.FunctionType | types.ModuleType):
+            return bool(cloudpickle.dumps(a) == cloudpickle.dumps(b))
+        seen[id(a), id(b)] = (a, b)  # held, so that the ids stay theirs
+        if isinstance(a, dict):
+            return a.keys() == b.keys() and all(compare(a[key], b[key]) for key in a)
+        if isinstance(a, list | tuple):
+            return len(a) == len(b) and all(map(compare, a, b))
+        try:
+            return compare(_contents(a), _contents(b))
+        except TypeError:
+            return bool(a == b)
+
+    return compare(a, b)
+
+
+def _same_elements(a: numpy.ndarray[Any, Any], b: numpy.ndarray[Any, Any]) -> bool:
+    if a.dtype.names:
+        return all(_same_elements(a[name], b[name]) for name in a.dtype.names)
+    for start in range(0, a.size, _COMPARED_AT_ONCE):
+        x, y = (array.flat[start : start + _COMPARED_AT_ONCE] for array in (a, b))
+        if not ((x == y) | ((x != x) & (y != y))).all():
+            return False
+    return True
+
+
+def _contents(value: Any) -> Any:
+    """What pickle would write of it."""
+    reduced = value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced
+    return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def text_of(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
+# The slot itself, which a subclass may hide behind a property or freeze.
+_ARGS = vars(BaseException)["args"]
+
+
+def pickle_error(error: BaseException) -> bytes:
+    """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
+    args = _ARGS.__get__(error)
+    texts = tuple(map(text_of, args))
+    for candidate in (error, _Bare(error, args, vars(error)), _Bare(error, texts, {})):
+        with contextlib.suppress(Exception):
+            payload: bytes = cloudpickle.dumps(candidate)
+            if text_of(pickle.loads(payload)) == text_of(error):
+                return payload
+    return b""
+
+
+class _Bare:
+    """Unpickles as an error that was made without its constructor."""
+
+    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+        self._parts = (type(error), args, state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bare_error, self._parts
+
+
+def _bare_error(kind: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    _ARGS.__set__(error, args)
+    vars(error).update(state)
+    return error

@@ -1,1 +1,0 @@
-"""What users hold: meshes, streams, tensors and remote functions, turned into commands."""

@@ -1,0 +1,1 @@
+"""What amonarch needs of torch's insides: private names, global state and patches."""

@@ -1,0 +1,47 @@
+"""Torch keeps grad mode and autocast for each thread, but tasks share a thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from amonarch.torch_compat.private import InferenceGuard, any_autocast
+
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+@contextlib.contextmanager
+def parked() -> Iterator[None]:
+    """Gives other tasks torch's defaults while this one waits, and then puts its own back."""
+    grad = torch.is_grad_enabled()
+    autocast = autocast_state() if any_autocast() else None
+    outside_inference = InferenceGuard(False) if torch.is_inference_mode_enabled() else None
+    if outside_inference:
+        outside_inference.__enter__()
+    if autocast:
+        _set_autocast([(False, dtype) for _, dtype in autocast])
+    if not grad:
+        torch.set_grad_enabled(True)
+    try:
+        yield
+    finally:
+        if outside_inference:
+            outside_inference.__exit__(None, None, None)
+        if autocast or any_autocast():
+            _set_autocast(autocast or [(False, dtype) for _, dtype in autocast_state()])
+        if grad != torch.is_grad_enabled():
+            torch.set_grad_enabled(grad)
+
+
+def autocast_state() -> list[tuple[bool, torch.dtype]]:
+    return [(torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in DEVICE_TYPES]
+
+
+def _set_autocast(state: list[tuple[bool, torch.dtype]]) -> None:
+    for on, (enabled, dtype) in zip(DEVICE_TYPES, state, strict=True):
+        torch.set_autocast_enabled(on, enabled)
+        torch.set_autocast_dtype(on, dtype)
+    # Casts of weights are cached, and the other task may be about to change those weights.
+    torch.clear_autocast_cache()

@@ -1,0 +1,1 @@
+"""What workers say to each other: collectives, transfers and process groups."""

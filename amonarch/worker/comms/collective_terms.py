@@ -1,0 +1,109 @@
+"""What members must agree on in a `torch.distributed` call. Gloo checks none of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from amonarch.torch_compat.private import pytree
+
+POINT_TO_POINT = ("send", "recv", "recv_anysource")
+_REDUCING = (
+    *("allreduce", "allreduce_coalesced", "reduce"),
+    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+    *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+)
+_ALL_TO_ALL = ("alltoall", "alltoall_base", "all_to_all_single")
+_ROOTED = ("reduce", "broadcast", "gather", "scatter")
+COLLECTIVES = (
+    *_REDUCING,
+    *_ALL_TO_ALL,
+    *("broadcast", "barrier", "gather", "scatter"),
+    *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
+    *("all_gather_single", "all_gather_single_coalesced"),
+)
+
+
+class Terms(NamedTuple):
+    """`common` is the same for all members, and their `balance`s add up to zero.
+
+    `own` says what went into this member's balance, and `op` names the reduction, if there is one.
+    """
+
+    common: str
+    balance: int = 0
+    own: str = ""
+    op: str | None = None
+
+
+def digest(*parts: object, nbytes: int = 5) -> int:
+    """Small enough by default that millions of them add up in an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=nbytes).digest(), "big")
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    leaves = pytree.tree_leaves(tree)
+    return [t for t in leaves if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+
+
+def describe(tensors: Sequence[torch.Tensor]) -> str:
+    """Dimensions of size 1 are left out, since they cannot put an element in another's place."""
+    return ", ".join(
+        f"{str(t.dtype).removeprefix('torch.')}{[n for n in t.shape if n != 1] or [1]}"
+        + ("" if t.is_cpu else f" on {t.device.type}")
+        for t in tensors
+    )
+
+
+def terms_of(
+    method: str,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    members: Sequence[int],
+    index: int,
+) -> Terms:
+    """The group's methods take their options as one object, or singly."""
+    given = [*args, *(kwargs[name] for name in sorted(kwargs, key=lambda n: "input" in n))]
+    if method in _ALL_TO_ALL:
+        return _all_to_all_terms(method, given, len(members), index)
+    # Only the root has the other list, and gloo checks that against this tensor.
+    shared = {"gather": given[1:2], "scatter": given[:1]}.get(method, given)
+    common, op = method, None
+    if tensors := tensors_in(shared):
+        common += f" of {describe(tensors)}"
+    if method in _REDUCING:
+        ops = (getattr(option, "reduceOp", option) for option in given)
+        kinds = (getattr(each, "op", each) for each in ops)
+        op = next((kind.name for kind in kinds if type(kind) is dist.ReduceOp.RedOpType), "SUM")
+        common += f" by {op}"
+    if method in _ROOTED:
+        roots = (getattr(option, "rootRank", option) for option in given)
+        root = next((root for root in roots if isinstance(root, int)), 0)
+        common += f" with root {members[root] if 0 <= root < len(members) else 'outside the group'}"
+    return Terms(common, op=op)
+
+
+def _all_to_all_terms(method: str, given: Sequence[object], size: int, index: int) -> Terms:
+    if method == "alltoall":
+        received, sent = ([describe([t]) for t in tensors_in(side)] for side in given[:2])
+    else:
+        splits = [*(each for each in given if isinstance(each, list | tuple)), (), ()]
+        received, sent = (
+            list(_parts(tensor, rows, size))
+            for tensor, rows in zip(tensors_in(given), splits, strict=False)
+        )
+    balance = sum(digest(index, peer, part) for peer, part in enumerate(sent))
+    balance -= sum(digest(peer, index, part) for peer, part in enumerate(received))
+    return Terms(
+        method, balance, f", sending {', '.join(sent)} and expecting {', '.join(received)}"
+    )
+
+
+def _parts(tensor: torch.Tensor, splits: Sequence[int], size: int) -> Iterator[str]:
+    row = tensor.shape[1:].numel()
+    for count in [rows * row for rows in splits] or [tensor.numel() // size] * size:
+        yield f"{str(tensor.dtype).removeprefix('torch.')}[{count}]"

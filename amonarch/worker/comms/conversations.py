@@ -1,0 +1,294 @@
+"""What one rank says to its groups in one call of a remote function, checked against its peers."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from amonarch.errors import UsageError
+from amonarch.torch_compat.private import all_gather_flat, pytree, source_rank, storage_key
+from amonarch.worker.comms.collective_terms import Terms, describe, digest, tensors_in, terms_of
+from amonarch.worker.comms.deadlocks import Need, Standstill, who_does_what
+from amonarch.worker.comms.groups import Background, Group
+from amonarch.worker.context import Context
+
+_RETURNED = Terms("returned")
+_ACCUMULATING = ("SUM", "AVG", "PRODUCT")
+_FIRST_REPORT, _LONGEST_REPORT = 0.3, 10.0
+_OUR_THREADS = ("amonarch-", "stream ", "events of stream ")
+_TAGS = 1 << 30
+
+
+class Vigil:
+    """Reports the long waits of one call, in all its groups, and raises if they cannot end."""
+
+    def __init__(self, context: Context) -> None:
+        self.offers: collections.Counter[str] = collections.Counter()
+        #: The storages that collectives have written.
+        self.written: set[int] = set()
+        self.has_returned = False
+        #: Frees the peers in a group that the function has broken, and then gone on without.
+        self.on_stall: list[Callable[[], object]] = []
+        self._context = context
+        self._call = repr(context.ticket)
+        self._thread = threading.current_thread()
+        self._bystanders = set(threading.enumerate())
+
+    def offer(self, kind: str) -> int:
+        self._bystanders.discard(threading.current_thread())
+        self.offers[kind] += 1
+        return self.offers[kind]
+
+    def waiting(self, doing: str, need: Need, *, may_raise: bool = True) -> Callable[[], None]:
+        context, groups = self._context, self._context.shared.groups
+        delay, due = _FIRST_REPORT, time.monotonic() + _FIRST_REPORT
+
+        def poll() -> None:
+            nonlocal delay, due
+            if may_raise:
+                self.check()
+            if time.monotonic() >= due:
+                delay = min(2 * delay, _LONGEST_REPORT)
+                due = time.monotonic() + delay
+                for callback in self.on_stall:
+                    callback()
+                state = (doing, need, dict(self.offers), self._is_alone())
+                groups.report(Standstill(context.stream, self._call, context.rank, *state))
+
+        return poll
+
+    def check(self) -> None:
+        if text := self._context.shared.groups.verdict(self._context.stream, self._call):
+            raise UsageError(
+                f"these ranks wait for each other, and none can go on:{text}\nEach send needs a "
+                "recv with its tag, dtype and shape in the same call, and ranks must reach sends, "
+                "receives and the collectives of different groups in an order that fits"
+            ) from None
+
+    def _is_alone(self) -> bool:
+        """Whether the function can do nothing more with its groups until this wait ends."""
+        if threading.current_thread() is not self._thread:
+            return False
+        others = set(threading.enumerate()) - self._bystanders
+        return self.has_returned or all(each.name.startswith(_OUR_THREADS) for each in others)
+
+
+class Conversation:
+    """With one `group`, whose collectives `inner` runs.
+
+    `guard` surrounds whatever would leave the group in an unknown state if it raised.
+    """
+
+    def __init__(
+        self,
+        vigil: Vigil,
+        group: Group,
+        inner: dist.ProcessGroup,
+        guard: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self.inner = inner
+        self._vigil = vigil
+        self._group = group
+        self._guard = guard
+        self._name = str(digest(group.members))
+        self._rank = group.members[group.index]
+        self._unfinished: dict[_Posting, None] = {}
+        self._received: collections.Counter[int] = collections.Counter()
+
+    def collective(
+        self, method: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> dist.Work | None:
+        group, vigil = self._group, self._vigil
+        terms = terms_of(method, args, kwargs, group.members, group.index)
+        if mismatch := self._announce(terms):
+            raise UsageError(
+                f"the members of a group disagree:{mismatch}\nAll must call the same collectives "
+                "in the same order, with the same sizes, dtypes, root and op"
+            )
+        tensors = tensors_in((args, kwargs))
+        outputs = tensors_in(args[0]) if args else tensors
+        copies = _Copies(tensors, widen=terms.op in _ACCUMULATING)
+        if copies.made:
+            args, kwargs = pytree.tree_map(copies.of, (args, kwargs))
+        vigil.written.update(map(storage_key, outputs))
+        work: dist.Work | None = getattr(self.inner, method)(*args, **kwargs)
+        kind = f"{self._name} launched"
+        need = Need((kind,), vigil.offer(kind), group.members)
+        if work is None:
+            return None
+        if on_host := all(tensor.is_cpu for tensor in tensors):
+            with self._guard():
+                group.finish(work, vigil.waiting(f"is in {terms.common}", need))
+        if not copies.made:
+            return work
+        work.wait()
+        copies.write_back(outputs)
+        return _Finished(outputs) if on_host else work
+
+    def point_to_point(self, method: str, tensors: list[torch.Tensor], *rest: int) -> dist.Work:
+        group, vigil, name, rank = self._group, self._vigil, self._name, self._rank
+        *peer, tag = rest
+        what = describe(tensors) + (f" with tag {tag}" if tag else "")
+        # As part of the tag, so that gloo never pairs unlike messages. It would abort the process.
+        key = digest(what) % _TAGS
+        copies = _Copies(tensors, widen=False)
+        outputs = [] if method == "send" else tensors
+        vigil.written.update(map(storage_key, outputs))
+        with self._guard():
+            try:
+                work: dist.Work = getattr(self.inner, method)(
+                    [*map(copies.of, tensors)], *peer, key
+                )
+            except RuntimeError as error:
+                group.explain(error)
+                raise
+        if not all(tensor.is_cpu for tensor in tensors):
+            if not (copies.made and outputs):
+                return work
+            return _Posting(work, work.wait, lambda: copies.write_back(outputs))
+
+        sent, wanted = f"{name} {key} to", f"{name} {key} from"
+        if not peer:
+            vigil.offer(f"{wanted} any")
+            others = tuple(member for member in group.members if member != rank)
+            doing = f"waits to receive {what} from any rank"
+            need = Need((f"{sent} {rank}",), self._received[key] + 1, others, pooled=True)
+        elif method == "send":
+            other = group.members[peer[0]]
+            doing = f"waits to send {what} to rank {other}"
+            kinds = (f"{wanted} {rank}", f"{wanted} any")
+            need = Need(kinds, vigil.offer(f"{sent} {other}"), (other,))
+        else:
+            other = group.members[peer[0]]
+            doing = f"waits to receive {what} from rank {other}"
+            need = Need((f"{sent} {rank}",), vigil.offer(f"{wanted} {other}"), (other,))
+
+        def wait(timeout: datetime.timedelta) -> None:
+            self._unfinished.pop(posting, None)
+            # Gloo's own wait can be neither polled nor ended.
+            waiting = Background(lambda: work.wait(timeout))
+            with self._guard():
+                group.finish(waiting, None if timeout else vigil.waiting(doing, need))
+
+        def conclude() -> None:
+            self._received[key] += method != "send"
+            if not peer:
+                vigil.offer(f"{wanted} {group.members[source_rank(work)]}")
+                vigil.offers[f"{wanted} any"] -= 1
+            copies.write_back(outputs)
+
+        posting = _Posting(work, wait, conclude)
+        self._unfinished[posting] = None
+        return posting
+
+    def finish_sends(self) -> None:
+        """And receives. One that was left open could meet its match in a later call."""
+        for posting in list(self._unfinished):
+            posting.wait()
+
+    def take_leave(self) -> None:
+        """Until all have returned, since a peer may catch the error and try another collective."""
+        while self._announce(_RETURNED):
+            pass
+
+    def _announce(self, terms: Terms) -> str | None:
+        """What the members are about to do, unless that fits together."""
+        group, vigil, kind = self._group, self._vigil, f"{self._name} announced"
+        returned = terms is _RETURNED
+        doing = "has returned" if returned else f"calls {terms.common}{terms.own}"
+        ours = torch.tensor([digest(terms.common), terms.balance], device="cpu")
+        rows = ours.new_empty(2 * group.size)
+        with self._guard():
+            work = all_gather_flat(group.backend(), rows, ours)
+            need = Need((kind,), vigil.offer(kind), group.members)
+            where = "" if returned else f" in the group of ranks {list(group.members)}"
+            group.finish(work, vigil.waiting(doing + where, need, may_raise=not returned))
+            numbers = rows.tolist()
+            if len(set(numbers[::2])) == 1 and not sum(numbers[1::2]):
+                return None
+            doings = map(bytes.decode, group.gather_bytes(doing.encode()))
+            return who_does_what(zip(group.members, doings, strict=True))
+
+
+class _Copies:
+    """Gloo takes a tensor's memory for contiguous, and adds half precision in half precision."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], widen: bool) -> None:
+        self.made: dict[int, torch.Tensor] = {}
+        for tensor in tensors:
+            if widen and tensor.is_cpu and tensor.dtype in (torch.float16, torch.bfloat16):
+                self.made[id(tensor)] = tensor.detach().float().contiguous()
+            elif not tensor.is_contiguous():
+                self.made[id(tensor)] = tensor.detach().contiguous()
+
+    def of(self, value: object) -> object:
+        return self.made.get(id(value), value)
+
+    def write_back(self, outputs: Sequence[torch.Tensor]) -> None:
+        for output in outputs:
+            copy = self.made.get(id(output))
+            # An expanded tensor cannot be written, and the root of a broadcast need not be.
+            if copy is not None and (copy.dtype != output.dtype or not torch.equal(output, copy)):
+                output.data.copy_(copy)
+
+
+class _Finished(dist.Work):
+    """In place of work that ran on copies, whose future would give those."""
+
+    def __init__(self, outputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+
+class _Posting(dist.Work):
+    """A send or a receive, which `conclude` follows once."""
+
+    def __init__(
+        self,
+        work: dist.Work,
+        wait: Callable[[datetime.timedelta], object],
+        conclude: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._work = work
+        self._steps: tuple[Callable[[datetime.timedelta], object], Callable[[], None]] | None
+        self._steps = (wait, conclude)
+        self._waiting = threading.Lock()
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        with self._waiting:
+            if self._steps is not None:
+                wait, conclude = self._steps
+                wait(timeout or datetime.timedelta())
+                self._steps = None
+                conclude()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._steps is None
+
+    def source_rank(self) -> int:
+        return source_rank(self._work)
+
+    _source_rank = source_rank  # which `torch.distributed.recv` asks

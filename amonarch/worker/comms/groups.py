@@ -1,0 +1,459 @@
+"""Communicators over any set of ranks, made on first use, with waits that can be ended."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from amonarch.protocol.commands import AbortGroup, Replaced
+from amonarch.protocol.replies import Crashed, Failure, GroupBroken, Posted, Reply
+from amonarch.torch_compat.private import all_gather_flat
+from amonarch.worker.comms import seals
+from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
+from amonarch.worker.comms.stores import Noticeboard, RelayedStore
+from amonarch.worker.comms.wiring import Wiring
+from amonarch.worker.devices import Device
+
+T = TypeVar("T")
+
+_SWAP_BYTES = 2 << 20
+_POLL = datetime.timedelta(milliseconds=50)
+_UNUSED_TAG = 0x7FFFFFF0
+
+_RELEASE_AFTER = 5.0
+_DEVICE_PATIENCE = 0.3
+_PROMPT_ANSWER = 0.25
+_JAMMED = "can reach no peer any more, since gloo deadlocked when a connection was reset,"
+
+# Freeing a gloo backend waits for its thread, and a broken one's may never return. So they stay
+# here until a thread that nobody waits for can be made their last owner.
+_retired: list[object] = []
+
+
+class Broken(Exception):
+    """The group cannot finish its collective, because of `failure`."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Background(Generic[T]):
+    """A wait that cannot be ended, on a thread of its own, so that its caller can leave."""
+
+    def __init__(self, job: Callable[[], T]) -> None:
+        self._running = threading.Lock()
+        self._running.acquire()
+        self._error: Exception | None = None
+        threading.Thread(target=self._run, args=[job], name="amonarch-wait", daemon=True).start()
+
+    def _run(self, job: Callable[[], T]) -> None:
+        try:
+            self.result = job()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._running.release()
+
+    def finishes_soon(self) -> bool:
+        if not self._running.acquire(timeout=_POLL.total_seconds()):
+            return False
+        if self._error is not None:
+            raise self._error
+        return True
+
+
+class Group:
+    """`index` is this rank's place in `members`. One thread uses a group; any may abort it."""
+
+    def __init__(self, groups: Groups, label: str, members: tuple[int, ...], generation: int):
+        self.label = label
+        self.members = members
+        self.generation = generation
+        self.index = members.index(groups.rank)
+        self.size = len(members)
+        self.failure: Failure | None = None
+        #: The streams whose work it carries. It is closed when one of them retires.
+        self.streams: Sequence[str] = ()
+        self.is_closed = False
+        self._groups = groups
+        self._aborted = threading.Event()
+        self._backends: dict[bool, Any] = {}
+        self._stores: list[RelayedStore] = []
+        self._closed_when_probed = -1
+        self._vouched: Any = None
+        self._vouching = threading.Lock()
+
+    def vouch(self) -> None:
+        """What the device was asked to receive so far is about to be taken as good."""
+        with self._vouching:
+            self.check()
+            self._vouched = self._groups.device.record()
+
+    def lose(self, failure: Failure) -> None:
+        """A member is gone. Frees whatever waits for it, on the host or on the device."""
+        with self._vouching:
+            self.abort(failure)
+        if self._backends:
+            try:
+                threading.Thread(target=self._leave, name="amonarch-leave", daemon=True).start()
+            except RuntimeError:  # no thread to be had
+                self._leave()
+
+    def _leave(self) -> None:
+        device, deadline = self._groups.device, time.monotonic() + _DEVICE_PATIENCE
+        while self._vouched is not None and not device.has_fired(self._vouched):
+            if time.monotonic() > deadline:
+                # Aborting would let the work that is enqueued behind it run on, with garbage.
+                self._groups.reply(Crashed("lost a peer while data moved between their devices,"))
+                return
+            time.sleep(0.005)
+        self.hang_up()
+
+    def abort(self, failure: Failure) -> None:
+        self.failure = min(self.failure or failure, failure)
+        self._aborted.set()
+
+    def broken_by(self, failure: Failure) -> GroupBroken:
+        self.abort(failure)
+        return GroupBroken(self.label, self.members, self.generation, failure)
+
+    def backend(self, on_device: bool = False) -> Any:
+        self.check()
+        backend = self._backends.get(on_device)
+        if backend is None:
+            backend = self._backends[on_device] = self._connect(on_device) or self.backend()
+        return backend
+
+    def sum(self, flat: torch.Tensor, on_device: bool) -> None:
+        if self.size == 2 and not on_device and flat.nbytes <= _SWAP_BYTES:
+            self._sum_by_swapping(flat)
+        else:
+            self._run(lambda backend: backend.allreduce([flat]), on_device)
+
+    def _sum_by_swapping(self, flat: torch.Tensor) -> None:
+        """One trip, where gloo's ring makes several."""
+        ours = flat.view(torch.uint8)
+        theirs = torch.frombuffer(bytearray(len(ours)), dtype=torch.uint8)
+        sizes = [0 if member == self.index else len(ours) for member in range(2)]
+        self._run(lambda backend: backend.alltoall_base(theirs, ours, sizes, sizes), False)
+        terms = [flat, theirs.view(flat.dtype)]
+        torch.add(terms[self.index], terms[1 - self.index], out=flat)  # one order, for equal NaNs
+
+    def gather(
+        self, flat: torch.Tensor, on_device: bool = False, rows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Every member's tensor, a row each."""
+        into = flat.new_empty(self.size * len(flat)) if rows is None else rows.view(-1)
+        self._run(lambda backend: all_gather_flat(backend, into, flat), on_device)
+        return into.view(self.size, len(flat))
+
+    def exchange(self, rows: torch.Tensor, received: torch.Tensor, on_device: bool) -> None:
+        """Sends row `i` to member `i`."""
+        self._run(lambda backend: backend.alltoall_base(received, rows, [], []), on_device)
+
+    def broadcast(self, flat: torch.Tensor, on_device: bool = False) -> None:
+        """From the first member. Gloo's `send` and `recv` cannot be polled, and this can."""
+        self._run(lambda backend: backend.broadcast([flat]), on_device)
+
+    def gather_bytes(self, payload: bytes) -> list[bytes]:
+        ours = seals.sealed(payload)
+        lengths = self.gather(torch.tensor([len(ours)], device="cpu")).view(-1).tolist()
+        rows = self.gather(torch.nn.functional.pad(ours, (0, max(lengths) - len(ours))))
+        return [seals.unsealed(row[:length]) for row, length in zip(rows, lengths, strict=True)]
+
+    def gather_failures(self, ours: Sequence[Failure | None]) -> list[list[Failure | None]]:
+        return list(map(seals.decode_failures, self.gather_bytes(seals.encode_failures(ours))))
+
+    def hang_up(self) -> None:
+        """Closes the connections, which frees the threads that wait on them, here and at peers."""
+        backends, self._backends = self._backends, {}
+        for store in self._stores:
+            store.close()
+        host = backends.get(False)
+        if backends.get(True, host) is not host:
+            backends[True].abort()
+        for peer in self._peers() if host else ():
+            # Gloo has no abort, but it drops a connection on which a receive times out.
+            with contextlib.suppress(RuntimeError):
+                _receive_nothing(host, peer).wait(datetime.timedelta(milliseconds=1))
+        if backends:
+            _retire(backends.values())
+
+    def close(self) -> list[object]:
+        """For a group that no member is using. Dropping the result closes its connections."""
+        self.is_closed = True
+        if self.failure is not None:
+            self.hang_up()
+        backends, self._backends = self._backends, {}
+        for store in self._stores:
+            store.close()
+        if backends.get(True) not in (None, backends.get(False)):
+            backends[True].abort()
+        return [*backends.values()]
+
+    def check(self) -> None:
+        if self.failure is not None:
+            self.hang_up()
+            raise Broken(self.failure)
+
+    def finish(
+        self, work: dist.Work | Background[T], waiting: Callable[[], None] | None = None
+    ) -> None:
+        """Waits for work on the host, until it ends or the group is aborted.
+
+        `waiting` is called now and then meanwhile.
+        """
+        try:
+            while not _finishes_soon(work):
+                self.check()
+                self._probe()
+                if waiting is not None:
+                    waiting()
+        except RuntimeError as error:
+            self.explain(error)
+            raise
+
+    def explain(self, error: RuntimeError) -> None:
+        """Raises the real cause, if gloo's `error` is about a connection."""
+        self.check()
+        if "gloo/transport" not in str(error) or "Timed out waiting" in str(error):
+            return
+        # A peer's death or abort shows as a closed connection before the controller can say why.
+        # Its word comes before that peer's answer, or in place of it.
+        with contextlib.suppress(RuntimeError):
+            self._groups.call_roll(self.members, self._aborted)
+        self.check()
+        raise self._network_error() from error
+
+    def _network_error(self) -> dist.DistNetworkError:
+        return dist.DistNetworkError(
+            f"a connection among ranks {', '.join(map(str, self.members))} was reset, or carried "
+            "nothing for most of `lost_after`, though these workers are alive. They connect anew "
+            "for later work; if that fails too, check the network between them"
+        )
+
+    def _peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.index]
+
+    def _probe(self) -> None:
+        """Gloo does not fail a message whose connection ends halfway, but it refuses a new one."""
+        closed, host = self._groups.wiring.closed, self._backends.get(False)
+        if host is not None and closed != self._closed_when_probed:
+            self._closed_when_probed = closed
+            for peer in self._peers():
+                _receive_nothing(host, peer)
+
+    def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
+        backend = self.backend(on_device)
+        on_host = isinstance(backend, dist.ProcessGroupGloo)
+        work = launch(backend)
+        if on_host:
+            self.finish(work)
+        else:
+            work.wait()  # orders the device's stream; the thread goes on
+
+    def _connect(self, on_device: bool) -> Any:
+        groups, polls = self._groups, itertools.count(1)
+        name = repr((self.label, self.members, self.generation, on_device))
+        store = RelayedStore(groups.board, name, self.members, self._aborted)
+        self._stores.append(store)  # a backend holds only its C++ half
+        met, stuck_since = threading.Event(), 0.0
+
+        def connect() -> object:
+            if on_device:
+                return groups.device.backend(store, self.index, self.size)
+            ours = [*groups.wiring.listen(), seals.OWN_KEY.hex()]
+            store.set(f"member {self.index}", json.dumps(ours).encode())
+            cards = [json.loads(store.get(f"member {index}")) for index in range(self.size)]
+            for *_, key in cards:
+                seals.trust(bytes.fromhex(key))
+            met.set()
+            return groups.wiring.connect(store, self.index, [(at, port) for at, port, _ in cards])
+
+        def watch() -> None:
+            nonlocal stuck_since
+            now, poll = time.monotonic(), next(polls) if met.is_set() else 0
+            if poll % 4 == 1:
+                groups.wiring.survey()
+            if poll <= 1:
+                stuck_since = now
+            elif poll % 20 == 0:
+                # Gloo waits for good for a connection that was reset before it said whose it is.
+                # But a member that is slow to answer may be as slow to connect.
+                groups.call_roll(self.members, self._aborted)
+                if time.monotonic() > now + _PROMPT_ANSWER:
+                    stuck_since = time.monotonic()
+                elif now > stuck_since + groups.wiring.patience + 1:
+                    raise self._network_error()
+
+        connecting = Background(connect)
+        self.finish(connecting, watch)
+        return connecting.result
+
+
+def _finishes_soon(work: dist.Work | Background[T]) -> bool:
+    if isinstance(work, Background):
+        return work.finishes_soon()
+    try:
+        work.wait(_POLL)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+def _receive_nothing(backend: Any, peer: int) -> dist.Work:
+    work: dist.Work = backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+    return work
+
+
+def _retire(backends: Iterable[object]) -> None:
+    batch = list(backends)
+    with contextlib.suppress(IndexError):
+        while True:
+            batch.append(_retired.pop())
+    release = threading.Timer(_RELEASE_AFTER, batch.clear)
+    release.name, release.daemon = "amonarch-release", True
+    try:
+        release.start()
+    except RuntimeError:
+        _retired.extend(batch)
+
+
+class Groups:
+    """A worker's groups. Members of a broken one connect anew, all from the same command on.
+
+    A group's *era* is the epoch at which one of its members was last replaced. A new worker knows
+    nothing of earlier aborts, so generations count from there. `host` is this worker's address.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        device: Device,
+        host: str,
+        reply: Callable[[Reply], None],
+        lost_after: float = math.inf,
+    ) -> None:
+        self.rank = rank
+        self.device = device
+        self.reply = reply
+        self.wiring = Wiring(host, lost_after, lambda: reply(Crashed(_JAMMED)))
+        self.board = Noticeboard(reply)
+        self.board.subscribe("roll call", self._answer_roll)
+        self.board.subscribe("standstill", self._arbitrate)
+        self._roll_calls = itertools.count()
+        self._standstills: dict[str, dict[int, Standstill]] = {}
+        self._lock = threading.Lock()
+        self._groups: dict[tuple[str, tuple[int, ...], int], Group] = {}
+        self._aborts: dict[tuple[str, tuple[int, ...]], list[AbortGroup]] = {}
+        #: Each loss, and the epoch from which it is mended.
+        self._losses: dict[Failure, float] = {}
+        self._replacements: list[Replaced] = []
+
+    def era(self, members: Container[int], epoch: int) -> int:
+        for ranks, since in self._replacements[::-1]:
+            if since <= epoch and any(rank in members for rank in ranks):
+                return since
+        return 0
+
+    def get(
+        self, label: str, members: Sequence[int], epoch: int, streams: Sequence[str] = ()
+    ) -> Group:
+        members = tuple(members)
+        with self._lock:
+            era = self.era(members, epoch)
+            label = f"{label} since {era}"
+            aborts = self._aborts.get((label, members), [])
+            generation = sum(abort.epoch <= epoch for abort in aborts)
+            group = self._groups.get((label, members, generation))
+            if group is None:
+                group = Group(self, label, members, generation)
+                self._groups[label, members, generation] = group
+                group.streams = streams
+                for failure, mended in self._losses.items():
+                    if failure.rank in members and era < mended:
+                        group.abort(failure)
+                if generation < len(aborts):
+                    group.abort(aborts[generation].broken.failure)
+            return group
+
+    def abort(self, abort: AbortGroup) -> None:
+        label, members, generation, failure = abort.broken
+        with self._lock:
+            aborts = self._aborts.setdefault((label, members), [])
+            if generation == len(aborts):  # or another member has reported it already
+                aborts.append(abort)
+            if (label, members, generation) in self._groups:
+                self._groups[label, members, generation].abort(failure)
+
+    def peer_lost(self, failure: Failure) -> None:
+        with self._lock:
+            self._losses[failure] = math.inf
+            for group in self._groups.values():
+                if failure.rank in group.members:
+                    group.lose(failure)
+
+    def replaced(self, replacement: Replaced) -> None:
+        with self._lock:
+            self._replacements.append(replacement)
+            for failure, mended in self._losses.items():
+                if failure.rank in replacement.ranks:
+                    self._losses[failure] = min(mended, replacement.epoch)
+
+    def retire(self, stream: str) -> list[object]:
+        """Closes a finished stream's groups, as every rank does now. Gives their backends."""
+        with self._lock:
+            closing = {key: group for key, group in self._groups.items() if stream in group.streams}
+            for key in closing:
+                del self._groups[key]
+            self._standstills.pop(stream, None)
+        return [backend for group in closing.values() for backend in group.close()]
+
+    def discard(self, group: Group) -> None:
+        """For a group that nobody will ask for again."""
+        with self._lock:
+            self._groups.pop((group.label, group.members, group.generation), None)
+
+    def call_roll(self, members: tuple[int, ...], aborted: threading.Event) -> None:
+        """Waits until each of `members` has answered through the controller."""
+        name = f"roll call {os.getpid()} {next(self._roll_calls)}"
+        with contextlib.closing(RelayedStore(self.board, name, members, aborted)) as answers:
+            self.reply(Posted("roll call", members, str(self.rank), name.encode()))
+            answers.wait(list(map(str, members)))
+
+    def _answer_roll(self, asker: str, name: bytes) -> None:
+        self.reply(Posted(name.decode(), (int(asker),), str(self.rank), b""))
+
+    def report(self, standstill: Standstill) -> None:
+        """To the first rank that lives, which so hears of every wait in a cycle."""
+        with self._lock:
+            lost = {failure.rank for failure, mended in self._losses.items() if mended == math.inf}
+        arbiter = next(rank for rank in itertools.count() if rank not in lost)
+        self.reply(Posted("standstill", (arbiter,), "", standstill.encode()))
+
+    def verdict(self, stream: str, call: str) -> str | None:
+        """Who waits for what, if this rank's wait in the call can never end."""
+        judged, _, text = self.board.entries("deadlock").get(stream, b"").decode().partition("|")
+        return text if judged == call else None
+
+    def _arbitrate(self, _: str, payload: bytes) -> None:
+        new = Standstill.decode(payload)
+        latest = self._standstills.setdefault(new.stream, {})
+        latest[new.rank] = new
+        if stuck := deadlocked([each for each in latest.values() if each.call == new.call]):
+            text = who_does_what((each.rank, each.doing) for each in stuck)
+            ranks = tuple(each.rank for each in stuck)
+            self.reply(Posted("deadlock", ranks, new.stream, f"{new.call}|{text}".encode()))

@@ -1,0 +1,331 @@
+"""`Call` and `Unbundle`: users' functions, held to what was promised of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Iterator, MutableSet, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import (
+    NO_SEED,
+    Call,
+    FunctionSpec,
+    Modes,
+    Output,
+    Promise,
+    Returns,
+    Seed,
+    Unbundle,
+)
+from amonarch.protocol.data import memory_of
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.shipments import Shipment
+from amonarch.shipping.generators import AnyGenerator, jump
+from amonarch.shipping.objects import fill, lift, match, outline
+from amonarch.shipping.op_names import extend_path
+from amonarch.shipping.opaque import OpaqueRef
+from amonarch.torch_compat.private import storage_key, tensors_sharing_storage, version_of
+from amonarch.worker import rng, settings
+from amonarch.worker.comms.hosted_groups import HostedGroup, Hosting, written_by_collective
+from amonarch.worker.context import Context
+from amonarch.worker.functions.failed_results import failed_results
+from amonarch.worker.functions.forks import end_child
+from amonarch.worker.ops import copy_as, relayout
+from amonarch.worker.poison import Missing
+
+# Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
+_COMPARED_BYTES = 1 << 20
+
+
+class Function:
+    """Loaded by each call, so that an import error is that call's, and no state is left over."""
+
+    def __init__(self, spec: FunctionSpec) -> None:
+        self.name = spec.name
+        self.spec = spec
+        self._is_new = True
+
+    @functools.cached_property
+    def shipment(self) -> Shipment:
+        shipment: Shipment = pickle.loads(self.spec.payload)
+        return shipment
+
+    @functools.cached_property
+    def copies(self) -> MutableSet[Any] | None:
+        """Where to note the code that comes by value, if later calls may update its variables."""
+        kept = any(binding.holder.copied for binding in self.shipment.bindings)
+        return variables.copies if kept else None
+
+    @contextlib.contextmanager
+    def loaded(self, patience: float) -> Iterator[Any]:
+        """The function, with the user's modules as they were on the controller."""
+        shipment = self.shipment
+        if self._is_new:
+            extend_path(self.spec.path)
+        variables.catch_up(shipment.reloads)
+        with variables.in_force(shipment.bindings, patience):
+            if self.copies is None:
+                loaded = pickle.loads(shipment.function)
+            else:
+                loaded = fill(shipment.function, (), self.copies)
+            function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
+            self._is_new = False
+            yield function
+
+    def load(self) -> Any:
+        """For a process that runs nothing else."""
+        with self.loaded(0) as function:
+            return function
+
+    def generators(self, rank: int, seed: Seed) -> list[AnyGenerator]:
+        """In the order of their slots."""
+        generators = [pickle.loads(state) for state in reversed(self.shipment.generators)]
+        value, variations = seed
+        if generators and (self.shipment.recorded or variations):
+            salt = rng.seed_for(rank, (value if self.shipment.recorded else 0, variations))
+            for position, generator in enumerate(generators):
+                jump(generator, salt + position)
+        return generators
+
+
+class Bundle:
+    """A function's result, before the controller knows it. Fetching it gives `answer`."""
+
+    def __init__(self, answer: Any, items: Sequence[Any] = ()) -> None:
+        self.answer = answer
+        self.items = items
+
+
+def call(context: Context, command: Call, function: Function, *slots: Any) -> Sequence[Any]:
+    poison, returns = context.poison, command.returns
+    written = [slots[position] for position in command.writes]
+    hosting = Hosting([slot for slot in slots if isinstance(slot, HostedGroup)])
+    failure = min(filter(None, (poison.first(slots), hosting.begin())), default=None)
+    if failure is None:
+        context.running = function.name
+        try:
+            with hosting.running():
+                return _call(context, command, function, slots, written)
+        except _Raised as raised:
+            failure = hosting.cause_of(raised.error) or context.fail(raised.error)
+        except BaseException as error:
+            failure = hosting.cause_of(error) or context.fail(error)
+        finally:
+            context.shared.forward_output()
+            hosting.end(failure)
+            context.running = None
+    else:
+        hosting.end(failure)
+    for value in written:
+        for failed in (value, *poison.kept_by(value)):
+            poison.mark(failed, failure)
+    outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
+    return failed_results(poison, outputs, slots, written, failure)
+
+
+def _call(
+    context: Context, command: Call, function: Function, slots: Sequence[Any], written: list[Any]
+) -> Sequence[Any]:
+    # Detached, so that `requires_grad_()` and `t_()` stay inside the function.
+    given = [slot.detach() if isinstance(slot, torch.Tensor) else slot for slot in slots]
+    watches = {
+        position: _Watch(tensor, compare=position not in command.writes)
+        for position, tensor in enumerate(given)
+        if isinstance(tensor, torch.Tensor)
+    }
+    for position in watches:
+        context.poison.expose(given[position])
+    declared = {storage_key(given[position]) for position in command.writes if position in watches}
+    seed = rng.seed_for(context.rank, command.seed)
+    seeded = rng.seeded_function(seed, context.device.type)
+    try:
+        with function.loaded(context.shared.stall_after) as target:
+            generators = function.generators(context.rank, command.seed)
+            args, kwargs = fill(command.arguments, [*given, *generators], function.copies)
+            gradients = [(given[at], given[at].grad) for at in command.writes if at in watches]
+            with (
+                contextlib.nullcontext() if command.seed == NO_SEED else seeded,
+                _modes(command.modes),
+            ):
+                result = _run(context, target, args, kwargs)
+        _write_back(gradients)
+    finally:
+        stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
+        written += [slots[position] for position in stray]
+    if stray:
+        raise UsageError(
+            f"{function.name} wrote to {command.names[stray[0]]}, which is read-only. "
+            "Name the parameter in `mutates`, make the same write in the propagator, or clone it"
+        )
+    for position in command.writes:
+        if position in watches and watches[position].was_rebound():
+            raise UsageError(
+                f"{function.name} changed the shape or storage of {command.names[position]}, which "
+                "its handle cannot follow. Write with copy_(), or return the new tensor"
+            )
+    if command.returns is Returns.NOTHING:
+        return [Bundle(None)]
+    if command.returns is Returns.VALUE:
+        return [_by_value(context, result)]
+    skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
+    found = [item.detach() if isinstance(item, torch.Tensor) else item for item in found]
+    del result  # so that the only other users of a storage are those that outlive the call
+    if isinstance(command.returns, Promise):
+        return keep_promise(function.name, command.returns, skeleton, found, slots) or [
+            Bundle(None)
+        ]
+    metas = [Meta.of(item).dense() if isinstance(item, torch.Tensor) else None for item in found]
+    items = [_own(item, meta) if meta else item for item, meta in zip(found, metas, strict=True)]
+    return [Bundle((skeleton, metas), items)]
+
+
+class _Raised(Exception):
+    """Carries a user's error past context managers, which cannot handle a frozen one."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+def _run(context: Context, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    worker = os.getpid()
+    try:
+        result = context.runner.run(target, args, kwargs)
+    except BaseException as error:
+        if os.getpid() != worker:
+            end_child(error)
+        raise _Raised(error) from None
+    if os.getpid() != worker:
+        end_child(None)
+    return result
+
+
+def _write_back(gradients: list[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
+    """The controller's `.grad` stays the same tensor, so that must get what has replaced it."""
+    for tensor, grad in gradients:
+        if grad is not None and (new := tensor.grad if tensor.is_leaf else grad) is not grad:
+            with torch.no_grad():
+                grad.zero_() if new is None else grad.copy_(new)
+
+
+def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
+    if isinstance(bundle, Missing) and (failure := context.poison.failure_of(bundle)):
+        return [context.poison.filler(meta, failure) for meta in command.metas]
+    order = command.orders.get(context.rank, range(len(command.metas)))
+    results: list[Any] = []
+    taken: set[int] = set()
+    for position, meta in zip(order, command.metas, strict=True):
+        item = bundle.items[position]
+        try:
+            if meta is not None:
+                item = copy_as(item, meta) if position in taken else relayout(item, meta)
+        except Exception as error:
+            item = context.poison.filler(meta, context.fail(error))
+        results.append(item)
+        taken.add(position)
+    return results
+
+
+class _Watch:
+    def __init__(self, tensor: torch.Tensor, compare: bool) -> None:
+        self.storage = storage_key(tensor)
+        self._tensor = tensor
+        self._view = tensor.detach()
+        self._version = version_of(tensor)
+        small = compare and tensor.is_cpu and tensor.nbytes <= _COMPARED_BYTES
+        self._bytes = _bytes_of(tensor) if small else None
+
+    def was_written(self) -> bool:
+        if self._bytes is not None:
+            return self._bytes != _bytes_of(self._view)
+        return version_of(self._tensor) != self._version or written_by_collective(self.storage)
+
+    def was_rebound(self) -> bool:
+        tensor = self._tensor
+        return storage_key(tensor) != self.storage or Meta.of(tensor) != Meta.of(self._view)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return bytes(memory_of(plain, plain.nbytes))
+
+
+@contextlib.contextmanager
+def _modes(modes: Modes) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(settings.for_function(modes.settings))
+        stack.enter_context(torch.set_grad_enabled(modes.grad))
+        for device, dtype in modes.autocast:
+            stack.enter_context(torch.autocast(device, dtype))
+        stack.callback(torch.set_default_device, None)  # or it would apply to this stream's ops
+        yield
+
+
+def _by_value(context: Context, result: Any) -> Bundle:
+    skeleton, tensors = lift(result, (torch.Tensor,))
+    values: list[Any] = []
+    for tensor in tensors:
+        try:
+            values.append(context.device.download(tensor))
+        except UsageError:  # sparse and the like, which torch can pickle
+            values.append(pickle.dumps(tensor.detach().cpu()))
+    return Bundle((skeleton, values))
+
+
+def _own(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
+    """The tensor, or a copy if anything else could write to its memory."""
+    storage = tensor.untyped_storage()
+    alone = tensors_sharing_storage(tensor) == 1 and storage.resizable()
+    exact = storage.nbytes() == meta.nbytes and Meta.of(tensor)[4:] == meta[4:]
+    return relayout(tensor, meta) if alone and exact else copy_as(tensor, meta)
+
+
+def keep_promise(
+    name: str, promise: Promise, skeleton: bytes, found: list[Any], slots: Sequence[Any]
+) -> list[Any]:
+    order = match(promise.skeleton, skeleton, len(promise.slots))
+    if order is None:
+        raise _broken(name, repr(outline(skeleton)), repr(outline(promise.skeleton)))
+    storages = {at: storage_key(s) for at, s in enumerate(slots) if isinstance(s, torch.Tensor)}
+    uses = Counter(order)
+    results = []
+    for output, position in zip(promise.slots, order, strict=True):
+        item = found[position]
+        if output is None or not isinstance(item, torch.Tensor):
+            if (output is None) != isinstance(item, OpaqueRef):
+                raise _broken(
+                    name, type(item).__name__, str(output.meta if output else "OpaqueRef")
+                )
+            results.append(item)
+            continue
+        meta, real = output.meta, Meta.of(item)
+        if (real.shape, real.dtype, real.device) != (meta.shape, meta.dtype, meta.device):
+            raise _broken(name, f"a tensor of {real}", str(meta))
+        if output.storage is not None and storage_key(item) not in storages.values():
+            storages.setdefault(output.storage, storage_key(item))  # a new one that results share
+        if output.storage is not None and storages.get(output.storage) == storage_key(item):
+            results.append(_alias(name, item, output))
+        else:
+            results.append(copy_as(item, meta) if uses[position] > 1 else _own(item, meta))
+    return results
+
+
+def _alias(name: str, tensor: torch.Tensor, output: Output) -> torch.Tensor:
+    meta = output.meta
+    if not meta.same_layout(tensor.stride()) or Meta.of(tensor)[4:] != meta[4:]:
+        raise _broken(name, f"a view with strides {tensor.stride()}", f"strides {meta.stride}")
+    return tensor.as_strided(meta.shape, meta.stride)
+
+
+def _broken(name: str, real: str, promised: str) -> UsageError:
+    return UsageError(
+        f"{name} returned {real}, but {promised} was promised. Correct its propagator, or use "
+        "propagate=None if the result depends on the data"
+    )

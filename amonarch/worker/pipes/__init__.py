@@ -1,0 +1,1 @@
+"""The producer processes beside a worker."""

@@ -1,0 +1,130 @@
+"""`Replay`. Generated code runs while all is well; the eager path takes over at any failure."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from amonarch.protocol.commands import Replay
+from amonarch.protocol.replies import Failure
+from amonarch.worker.comms.collectives import give_up
+from amonarch.worker.context import Context
+from amonarch.worker.poison import carrier_of
+from amonarch.worker.replay.codegen import Generated
+from amonarch.worker.replay.program import Program, Step
+
+# Ops are checked in full on their first calls, and code is generated from what those showed.
+_INTERPRETED_REPLAYS = 2
+
+Execute = Callable[[Context, dict[int, Any], Any], None]
+
+
+def replay(context: Context, env: dict[int, Any], command: Replay, execute: Execute) -> None:
+    program: Program = env[command.recording]
+    spec, poison, parameters = program.spec, context.poison, command.parameters
+    values = {slot: env[ref] for slot, ref in program.captures.items()}
+    for slot, position in program.arguments.items():
+        values[slot] = env[command.arguments[position]]
+    inputs = list(values.values())
+    written = [values[slot] for slot in spec.writes if slot in values] if spec.writes else []
+
+    def run_step(step: Step, values: dict[int, Any]) -> None:
+        context.step, context.origin = step.number, step.origin
+        execute(context, values, step.bound(parameters))
+
+    if spec.backend:
+        # Fused code rounds otherwise, so all ranks interpret again while a new worker must.
+        era = context.shared.groups.era(range(context.shared.size), context.epoch)
+        if era != program.era:
+            program.era, program.replays = era, 0
+    context.replay, context.first_failure = command.serial, None
+    try:
+        start = 0
+        if program.replays >= _INTERPRETED_REPLAYS and not poison.first(values.values()):
+            program.generated = program.generated or Generated(program, context)
+            start, values = program.generated.run(values, parameters, run_step)
+        if start < len(program.steps):
+            _interpret(program, start, values, run_step)
+        program.replays += 1
+        results = {
+            ref: values[slot]
+            for ref, slot in zip(command.results, spec.results, strict=True)
+            if slot in values
+        }
+        touched = [*results.values(), *written]
+        failure = context.first_failure
+        if poison.marks:
+            failure = min(filter(None, (failure, poison.first(touched))), default=None)
+        if spec.parts > 1 or spec.ranks:
+            failure = _agree(context, program, failure)
+        if failure is not None:
+            # A result may be a view of an input that was only read, and that input is still good.
+            spared = {*map(id, map(carrier_of, inputs))} - {*map(id, map(carrier_of, written))}
+            for value in touched:
+                if id(carrier_of(value)) not in spared and not poison.is_failed_view(value):
+                    poison.mark(value, failure)
+        env.update(results)
+    finally:
+        context.replay, context.step, context.origin = None, 0, ()
+
+
+def _interpret(
+    program: Program,
+    start: int,
+    values: dict[int, Any],
+    run_step: Callable[[Step, dict[int, Any]], None],
+) -> None:
+    steps, deaths = program.steps, program.deaths
+    values.update(program.fixed)
+    for index in range(start, len(steps)):
+        step = steps[index]
+        if (
+            program.spec.backend
+            and step.op
+            and any(map(_is_exact, (values[s] for s in step.reads)))
+        ):
+            program.integer_steps.add(index)
+        run_step(step, values)
+        for slot in deaths[index]:
+            values.pop(slot, None)
+
+
+def _is_exact(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.dtype is torch.bool)
+
+
+class _Meeting:
+    def __init__(self, parts: int) -> None:
+        self.barrier = threading.Barrier(parts)
+        self.failures: list[Failure | None] = []
+
+
+def _agree(context: Context, program: Program, failure: Failure | None) -> Failure | None:
+    """The first failure on any stream or mesh of the replay, so that all its results fail."""
+    spec, meetings = program.spec, context.shared.meetings
+    key = ("replay", context.replay)
+    meeting: _Meeting = meetings.setdefault(key, _Meeting(spec.parts))
+    meeting.failures.append(failure)
+    meeting.barrier.wait()
+    if spec.part == 0:
+        del meetings[key]
+        if spec.ranks:
+            meeting.failures += _ask_other_ranks(context, spec.ranks, meeting.failures)
+    meeting.barrier.wait()
+    return min(filter(None, meeting.failures), default=None)
+
+
+def _ask_other_ranks(
+    context: Context, ranks: Sequence[int], ours: list[Failure | None]
+) -> list[Failure | None]:
+    stream = context.stream
+    group = context.shared.groups.get(f"replays {stream}", ranks, context.epoch, [stream])
+    try:
+        if group.gather(torch.tensor([int(any(ours))])).any():
+            return [failure for theirs in group.gather_failures(ours) for failure in theirs]
+    except Exception as error:
+        return [give_up(context, group, error)]
+    return []
