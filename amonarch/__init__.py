@@ -3,8 +3,9 @@
 The names in `__all__` are the public API. Submodules are internal.
 """
 
-from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus, get_active_mesh
 from amonarch.api.mock_cuda import mock_cuda
+from amonarch.api.pipe import Pipe, create_pipe, remote_generator
 from amonarch.api.stream import Stream, get_active_stream
 from amonarch.api.tensor import Tensor
 from amonarch.checkpoint.loading import load
@@ -32,10 +33,8 @@ from amonarch.errors import (
     WrongMesh,
     WrongStream,
 )
-from amonarch.functions.pipes import Pipe, create_pipe, remote_generator
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.remote import Remote, remote
-from amonarch.handles.scope import get_active_mesh
 from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.launch.ray import ray_mesh

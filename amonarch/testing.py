@@ -20,9 +20,10 @@ from typing import Any, Literal
 
 import pytest
 
-from amonarch.api.mesh import DeviceMesh
+from amonarch.api.mesh import DeviceMesh, stop_workers
 from amonarch.api.stream import Stream
 from amonarch.dispatch.activation import no_mesh
+from amonarch.handles.mesh import controller_of
 from amonarch.launch.local import local_mesh
 from amonarch.launch.opening import Opening
 from amonarch.movement.fetch import ready
@@ -73,7 +74,7 @@ class _SharedMesh:
         assert self._mesh is not None
         with contextlib.ExitStack() as unless_kept:
             unless_kept.callback(self.stop)
-            if self._mesh._world.controller.closed is None:
+            if controller_of(self._mesh).closed is None:
                 finish_work(self._mesh, timeout)
                 self._mesh.debugger.mode = "auto"
                 unless_kept.pop_all()
@@ -81,12 +82,12 @@ class _SharedMesh:
     def stop(self) -> None:
         mesh, self._mesh = self._mesh, None
         if mesh is not None:
-            mesh._stop(drain=False).result()
+            stop_workers(mesh, drain=False).result()
 
 
 def finish_work(mesh: DeviceMesh, timeout: float) -> None:
     """Waits for all that was issued, and raises a failure that nothing awaited."""
-    controller = mesh._world.controller
+    controller = controller_of(mesh)
     controller.raise_unseen()  # first, since a restart counts as seeing a loss
     mesh.restart().result()
     deadline = time.monotonic() + timeout

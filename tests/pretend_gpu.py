@@ -8,9 +8,9 @@ import threading
 
 import torch
 
-from amonarch.api.mesh import World
 from amonarch.controller.controller import Controller
 from amonarch.fake_cuda.support import handle_type_for
+from amonarch.handles.mesh import World
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import OpSpec
 from amonarch.protocol.geometry import Layout

@@ -10,9 +10,9 @@ from support import Gate, assert_same, eventually
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard
-from amonarch.api.mesh import World
 from amonarch.checkpoint import shards
 from amonarch.controller.controller import Controller
+from amonarch.handles.mesh import World
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.geometry import Layout

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 sys.path.insert(0, {str(ROOT / "examples")!r})
 from amonarch.demo.gpt import GPT, Config, next_token_loss
 import amonarch
-from amonarch.tensors.stand_in import support
-from amonarch.fake_cuda.handle import StandInTensor
+from amonarch.fake_cuda import support
+from amonarch.api.worlds import StandInTensor
 
 def compare(run, **tolerance):
     "`run()` makes its inputs on the CPU and moves them itself."

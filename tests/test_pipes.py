@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import amonarch
 from amonarch import RemoteException, create_pipe, fetch_all, inspect, remote, remote_generator
-from amonarch.worker.pipes.pipe import pipe as pipes
+from amonarch.worker.pipes import pipe as pipes
 
 
 async def test_a_data_loader_with_workers_feeds_each_rank_until_the_data_ends(pair):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import amonarch
-from amonarch.api.mesh import World
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import combine
+from amonarch.handles.mesh import World
 from amonarch.notebook.replacement import Meshes
 from amonarch.protocol.geometry import Layout
 

@@ -21,6 +21,7 @@ from amonarch import Hardware, NoValues, Simulator, Stream, remote
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import caller
 from amonarch.demo.gpt import GPT, Config
+from amonarch.handles.mesh import place_on
 from amonarch.protocol.commands import Attach, Command, FirstUse, Lend, Receive, Route, Send
 from amonarch.simulator.recording.handlers import HANDLERS
 
@@ -245,7 +246,7 @@ async def test_the_mesh_answers_and_closes(sim):
 def issue(sim, *steps):
     """Commands in an order of one's own, which the public API never gives."""
     controller = sim.mesh._world.controller
-    entries = [Entry(mesh._place(stream).lane, step, caller()) for mesh, stream, step in steps]
+    entries = [Entry(place_on(mesh, stream).lane, step, caller()) for mesh, stream, step in steps]
     controller.submit(entries)
 
 

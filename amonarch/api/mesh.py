@@ -6,16 +6,13 @@ import contextlib
 import dataclasses
 import functools
 import os
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Self, cast
 
 import anyio
 import torch
 
-from amonarch.api.stream import Stream, is_held
 from amonarch.api.tensor import Tensor
-from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
 from amonarch.debugger import stacks
@@ -25,46 +22,16 @@ from amonarch.debugger.stacks import Stacks
 from amonarch.debugger.trace import Trace
 from amonarch.dispatch import activation
 from amonarch.errors import UsageError
-from amonarch.fake_cuda.support import handle_type_for
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import wrap
 from amonarch.handles.issue import submit
-from amonarch.handles.place import Place, wrap
+from amonarch.handles.mesh import Mesh, controller_of, layout_of, place_on, world_of
 from amonarch.handles.restarting import inventories
 from amonarch.protocol.commands import AskStatus, Coordinate, Variation
-from amonarch.protocol.geometry import Dims, Layout
+from amonarch.protocol.geometry import Dims
 from amonarch.protocol.metadata import Meta
-
-
-class World:
-    """One controller's workers. It has one mesh for each layout, so equal meshes are identical."""
-
-    def __init__(
-        self, controller: Controller, device: str, handle_type: type[Tensor] | None = None
-    ) -> None:
-        self.controller = controller
-        self.handle_type = handle_type or handle_type_for(device)
-        self.device = torch.device(device)
-        self.desk = Desk(controller)
-        self._meshes: dict[Layout, DeviceMesh] = {}
-        controller.stream_users = self
-
-    def holds(self, stream: str) -> bool:
-        return is_held(stream)
-
-    def retired(self, stream: str) -> None:
-        for mesh in list(self._meshes.values()):
-            if (place := mesh._places.pop(stream, None)) is not None:
-                place.forget_plans()
-
-    def closed(self) -> None:
-        """A handle that lives on keeps its own place, and little else."""
-        for stream in {name for mesh in list(self._meshes.values()) for name in list(mesh._places)}:
-            self.retired(stream)
-
-    def mesh(self, layout: Layout) -> DeviceMesh:
-        return self._meshes.setdefault(layout, DeviceMesh(self, layout))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,80 +55,8 @@ class MeshStatus(list[RankStatus]):
     """One entry a rank. A notebook shows it as a table."""
 
 
-class DeviceMesh:
+class DeviceMesh(Mesh):
     """Workers arranged along named dimensions. Get one from `local_mesh`."""
-
-    def __init__(self, world: World, layout: Layout) -> None:
-        self._world = world
-        self._layout = layout
-        self._places: dict[str, Place] = {}
-        #: With those of retired streams, for as long as handles need them.
-        self._live_places: weakref.WeakValueDictionary[str, Place] = weakref.WeakValueDictionary()
-
-    def _place(self, stream: str) -> Place:
-        if (place := self._places.get(stream)) is None:
-            world = self._world
-            place = self._live_places.get(stream)
-            place = place or Place(world.controller, self, Stream(stream), world.handle_type)
-            place = self._live_places[stream] = self._places.setdefault(stream, place)
-        return place
-
-    def __repr__(self) -> str:
-        ranks, everyone = self._layout.ranks, self._world.controller.layout.ranks
-        shown = list(ranks) if len(ranks) <= 8 else ranks
-        parts = [str(self._layout), "" if ranks == everyone else f"ranks={shown}"]
-        return f"DeviceMesh({', '.join(filter(None, parts))})"
-
-    def __reduce__(self) -> Any:
-        raise UsageError(
-            "a mesh cannot be sent to a worker or pickled; pass what the function needs of it, "
-            "such as mesh.rank(...), mesh.sizes or mesh.process_group(...)"
-        )
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self._layout.names
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        return dict(zip(self._layout.names, self._layout.sizes, strict=True))
-
-    @property
-    def device(self) -> torch.device:
-        """Where `distribute` puts tensors: each rank's own GPU, or its host's memory."""
-        return self._world.device
-
-    def size(self, dims: Dims | None = None) -> int:
-        return self._layout.size(self._layout.dims(dims))
-
-    def slice(
-        self, selection: Mapping[str, int | Any] | None = None, /, **coords: int | Any
-    ) -> DeviceMesh:
-        """A part of this mesh. An integer removes its dimension, and a `slice` keeps it."""
-        return self._world.mesh(self._layout.slice({**(selection or {}), **coords}))
-
-    __call__ = slice
-
-    def split(
-        self, parts: Mapping[str, Sequence[str] | int] | None = None, /, **more: Sequence[str] | int
-    ) -> DeviceMesh:
-        """`split(host=("dp", "pp"), pp=2)` makes two dimensions of one."""
-        given = {**(parts or {}), **more}
-        for name, value in given.items():
-            if isinstance(value, str):
-                raise TypeError(f"to split {name!r}, give a tuple of names; or use rename()")
-        names = {name: value for name, value in given.items() if isinstance(value, Sequence)}
-        sizes: dict[str, Any] = {name: given[name] for name in given.keys() - names.keys()}
-        return self._world.mesh(self._layout.split(names, sizes))
-
-    def flatten(self, name: str) -> DeviceMesh:
-        return self._world.mesh(self._layout.flatten(name))
-
-    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> DeviceMesh:
-        return self._world.mesh(self._layout.rename({**(names or {}), **more}))
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[Self]:
@@ -182,9 +77,9 @@ class DeviceMesh:
 
         It is on the active mesh if that is part of this one, and else on this one.
         """
-        names, active = self._layout.dims(dims), scope.get_active_mesh()
-        mesh = active if active is not None and self._contains(active) else self
-        place = mesh._place(scope.current().stream)
+        names, active = self._layout.dims(dims), scope.active_mesh()
+        mesh = active if active is not None and _contains(self, active) else self
+        place = place_on(mesh, scope.current().stream)
         ref = place.new_ref(Meta((), (), torch.int64, "cpu"))
         command = Coordinate((ref.id,), self._layout, names)
         submit(place.controller, [Step(place.lane, command, results=[ref])])
@@ -193,11 +88,6 @@ class DeviceMesh:
     def process_group(self, dims: Dims = ()) -> ProcessGroup:
         """In a remote function, this is each rank's `torch.distributed` group along `dims`."""
         return ProcessGroup(self, self._layout.dims(dims))
-
-    def _contains(self, other: DeviceMesh) -> bool:
-        return other is self or (
-            other._world is self._world and set(other._layout.ranks) <= set(self._layout.ranks)
-        )
 
     def status(self) -> Future[list[RankStatus]]:
         """What each rank holds and is doing. It answers while streams are busy."""
@@ -213,7 +103,7 @@ class DeviceMesh:
     @property
     def debugger(self) -> Debugger:
         """Talks to the ranks that are paused at a `breakpoint()`."""
-        return Debugger(self._world.desk.sessions, self._layout)
+        return Debugger(desk_of(self).sessions, self._layout)
 
     def stacks(self) -> Future[Stacks]:
         """The Python stack of every busy stream, as text, with equal ones merged."""
@@ -239,20 +129,11 @@ class DeviceMesh:
 
     def close(self) -> Future[None]:
         """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""
-        return self._stop(drain=True)
+        return stop_workers(self, drain=True)
 
     def exit(self) -> None:
         """`close()`, blocking."""
         self.__exit__(None)
-
-    def _stop(self, drain: bool) -> Future[None]:
-        stopped = self._world.controller.network.stop(drain=drain)
-        self._world.closed()
-        default = scope.default.mesh
-        if default is not None and default._world is self._world:
-            scope.default.mesh = None
-        activation.tidy()
-        return stopped
 
     def __enter__(self) -> Self:
         return self
@@ -265,7 +146,7 @@ class DeviceMesh:
             finally:
                 self._world.controller.meet_obligations().result()
         finally:
-            self._stop(drain=False).result()
+            stop_workers(self, drain=False).result()
 
     async def __aenter__(self) -> Self:
         return self
@@ -281,4 +162,37 @@ class DeviceMesh:
                         await met
         finally:
             # Not awaited: a cancelled task could not wait, and this takes milliseconds.
-            self._stop(drain=False).result()
+            stop_workers(self, drain=False).result()
+
+
+def _contains(mesh: Mesh, other: Mesh) -> bool:
+    return other is mesh or (
+        world_of(other) is world_of(mesh)
+        and set(layout_of(other).ranks) <= set(layout_of(mesh).ranks)
+    )
+
+
+def stop_workers(mesh: Mesh, *, drain: bool) -> Future[None]:
+    """With `drain`, they first finish their work, and a failure that nobody has seen is raised."""
+    stopped = controller_of(mesh).network.stop(drain=drain)
+    world_of(mesh).closed()
+    default = scope.default.mesh
+    if default is not None and world_of(default) is world_of(mesh):
+        scope.default.mesh = None
+    activation.tidy()
+    return stopped
+
+
+def get_active_mesh() -> DeviceMesh | None:
+    """The mesh on which new tensors are made, or `None` if they are local."""
+    return cast(DeviceMesh | None, scope.active_mesh())
+
+
+def desk_of(mesh: Mesh) -> Desk:
+    return cast(Desk, controller_of(mesh).observer)
+
+
+def facade_of(mesh: Mesh) -> DeviceMesh:
+    """The same object, for those who got it from a package below and need all of its methods."""
+    assert isinstance(mesh, DeviceMesh)
+    return mesh

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy
 import torch
@@ -17,11 +17,12 @@ from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles import addresses
-from amonarch.handles.place import Handle, local, meta_of, place_of
+from amonarch.handles.handle import Handle, meta_of, place_of
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
 from amonarch.torch_compat.private import NoFunctionHooks, TensorBase, allow_foreach
+from amonarch.torch_compat.task_modes import local
 
 if TYPE_CHECKING:
     from amonarch.api.mesh import DeviceMesh
@@ -42,11 +43,11 @@ class Tensor(WithOperators):
 
     @property
     def mesh(self) -> DeviceMesh:
-        return place_of(self).mesh
+        return cast("DeviceMesh", place_of(self).mesh)
 
     @property
     def stream(self) -> Stream:
-        return place_of(self).stream
+        return cast("Stream", place_of(self).stream)
 
     def __await__(self) -> Generator[Any, None, Self]:
         return ready(self).__await__()

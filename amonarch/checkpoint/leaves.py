@@ -6,14 +6,15 @@ from collections.abc import Hashable, Iterable
 
 import torch
 
-from amonarch.api.mesh import DeviceMesh
 from amonarch.checkpoint.manifest import MAX_DIMS
 from amonarch.checkpoint.steps import STREAM
 from amonarch.controller.controller import Controller
 from amonarch.errors import UsageError, WrongMesh
-from amonarch.handles.place import Handle, local, meta_of, place_on, ref_of
+from amonarch.handles.handle import Handle, meta_of, ref_of
+from amonarch.handles.mesh import Mesh, place_on
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.torch_compat.private import storage_key
+from amonarch.torch_compat.task_modes import local
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -43,7 +44,7 @@ def check_storable(tensor: torch.Tensor, label: str) -> None:
         raise UsageError(f"{label} has more than {MAX_DIMS} dimensions; reshape it")
 
 
-def one_controller(meshes: Iterable[DeviceMesh], what: str) -> Controller | None:
+def one_controller(meshes: Iterable[Mesh], what: str) -> Controller | None:
     controllers = {place_on(mesh, STREAM).controller for mesh in meshes}
     if len(controllers) > 1:
         raise WrongMesh(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from amonarch.api.mesh import DeviceMesh
+from amonarch.api.stream import Stream
 from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
@@ -18,10 +19,13 @@ from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, Place, local, place_of, place_on
+from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.place import Place
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping import trees
+from amonarch.torch_compat.task_modes import local
 
 #: The tensors that a place reads from the files of one saved mesh.
 _Reads = dict[tuple[Place, int], dict[int, Entry]]
@@ -57,7 +61,7 @@ def load(
         unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
         manifest, commit = (unwritten, None) if unwritten else _latest(path)
         targets, surplus = ({}, []) if into is None else match(into, manifest, mesh is not None)
-        places = _places(manifest, targets, mesh or scope.get_active_mesh())
+        places = _places(manifest, targets, mesh or scope.active_mesh())
         reads = _plan(manifest, places)
         meshes = [place.mesh for place in places.values()]
         one_controller(meshes + ([] if commit is None else [place_of(commit).mesh]), "load()")
@@ -74,10 +78,10 @@ def load(
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
 
 
-def _likely_controller(mesh: DeviceMesh | None, into: Any) -> Controller | None:
+def _likely_controller(mesh: Mesh | None, into: Any) -> Controller | None:
     for target in trees.find(into, Handle, objects=False):
         return place_of(target).controller
-    mesh = mesh or scope.get_active_mesh()
+    mesh = mesh or scope.active_mesh()
     return None if mesh is None else place_on(mesh, steps.STREAM).controller
 
 
@@ -93,7 +97,7 @@ def _latest(directory: str) -> tuple[Manifest, Handle | None]:
 
 
 def _places(
-    manifest: Manifest, targets: dict[values.Path, torch.Tensor], mesh: DeviceMesh | None
+    manifest: Manifest, targets: dict[values.Path, torch.Tensor], mesh: Mesh | None
 ) -> dict[values.Path, Place]:
     """Where each tensor goes, unless it is local."""
     places = {}
@@ -191,7 +195,7 @@ class _Filler:
         if place is None:
             return value if target is None else _overwrite(target, value)
         value = upload(place, value, "cpu") if entry.mesh is None else self._staged[place, number]
-        with place.stream.activate():
+        with Stream(place.stream_name).activate():
             if target is not None:
                 return _overwrite(target, value)
             return value if entry.host else value.to(place.mesh.device)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from amonarch.checkpoint.manifest import Manifest
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle, place_of
 
 
 class Pending(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.api.mesh import DeviceMesh
 from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
@@ -18,10 +17,13 @@ from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
 from amonarch.handles import scope
+from amonarch.handles.handle import Handle, meta_of, place_of
 from amonarch.handles.issue import check_access
-from amonarch.handles.place import Handle, Place, local, meta_of, place_of, place_on
+from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.place import Place
 from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.task_modes import local
 
 
 def save(
@@ -82,7 +84,7 @@ class _Contents:
     """A checked tree, as a manifest and each mesh's tensors by number."""
 
     def __init__(self, replicated: list[str], tree: Any) -> None:
-        self.meshes: dict[DeviceMesh, dict[int, Handle]] = {}
+        self.meshes: dict[Mesh, dict[int, Handle]] = {}
         self.manifest = Manifest(f"shards-{uuid.uuid4().hex}", replicated, [], [], None)
         self._numbers: dict[Any, int] = {}
         self._labels: list[str] = []
@@ -128,7 +130,7 @@ class _Contents:
         return Entry(meta.dtype, meta.shape, list(self.meshes).index(mesh), host)
 
 
-def _snapshot(mesh: DeviceMesh, handles: dict[int, Handle]) -> dict[int, Handle]:
+def _snapshot(mesh: Mesh, handles: dict[int, Handle]) -> dict[int, Handle]:
     """Copies in host memory, since a device may have no room to hold its state twice."""
     by_place: dict[Place, list[int]] = {}
     for number, handle in handles.items():

@@ -11,13 +11,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from amonarch.api.mesh import DeviceMesh
+from amonarch.api.mesh import facade_of
+from amonarch.api.stream import Stream
 from amonarch.controller.future import Future
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
 from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import Handle, place_of, ref_of
 from amonarch.handles.issue import submit
-from amonarch.handles.place import Handle, Place, place_of, place_on, ref_of
+from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref
 from amonarch.movement.collectives import reduce
 from amonarch.movement.transfers import move
@@ -44,12 +47,12 @@ def refuse_in_block(what: str) -> None:
         raise UsageError(f"{what} cannot be part of {capture.name}; call it after that has ended")
 
 
-def background(mesh: DeviceMesh) -> Place:
+def background(mesh: Mesh) -> Place:
     """The mesh's ranks in one row, on the stream that checkpoints have to themselves."""
     return place_on(mesh.flatten("rank"), STREAM)
 
 
-def first_of(mesh: DeviceMesh) -> Place:
+def first_of(mesh: Mesh) -> Place:
     return place_on(background(mesh).mesh.slice(rank=0), STREAM)
 
 
@@ -69,8 +72,8 @@ def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: 
 
 def position(place: Place) -> Handle:
     """Each rank's place in the order of its mesh."""
-    with place.stream.activate(), place.mesh.activate():
-        return place.mesh.rank()
+    with Stream(place.stream_name).activate(), facade_of(place.mesh).activate() as mesh:
+        return mesh.rank()
 
 
 def hand_over(handles: Sequence[Handle], place: Place) -> Sequence[Handle]:
@@ -95,7 +98,7 @@ def spread(token: Handle, place: Place) -> Handle:
 
 
 def _stack(token: Handle) -> Handle:
-    with place_of(token).stream.activate():
+    with Stream(place_of(token).stream_name).activate():
         return reduce(token, "rank", "stack")
 
 

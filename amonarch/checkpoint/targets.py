@@ -13,8 +13,8 @@ from amonarch.checkpoint.leaves import any_meta, check_storable, identity
 from amonarch.checkpoint.manifest import Entry, Manifest
 from amonarch.checkpoint.values import Path, check_depth, decode, show
 from amonarch.errors import CheckpointError, LocalTensor, UsageError
+from amonarch.handles.handle import Handle
 from amonarch.handles.issue import check_access
-from amonarch.handles.place import Handle
 
 
 class Matched(NamedTuple):

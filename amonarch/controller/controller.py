@@ -22,7 +22,6 @@ from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.output import Output
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
-from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import (
     AbortGroup,
     AnyCommand,
@@ -71,6 +70,12 @@ class Network(Protocol):
     def stop(self, *, drain: bool) -> Future[None]: ...
 
 
+class Numbered(Protocol):
+    """A ref: it keeps one entry of the workers' tables alive."""
+
+    id: int
+
+
 class StreamUsers(Protocol):
     """The layer that issues to streams. It is called on any thread, with the lock held."""
 
@@ -105,7 +110,7 @@ class Controller:
         self._failures = Failures()
         self._output = Output(layout)
         self._control_idents = itertools.count(-2, -1)
-        self._definitions: weakref.WeakKeyDictionary[Ref, list[tuple[Entry, object]]]
+        self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()
         self._flushing = False
         #: Lanes whose window was full after a flush. The next command for one waits first.
@@ -146,7 +151,7 @@ class Controller:
             entries, {} if future is None else dict.fromkeys(_fetches(entries), future)
         )
 
-    def define(self, ref: Ref, entry: Entry, needs: object = None) -> None:
+    def define(self, ref: Numbered, entry: Entry, needs: object = None) -> None:
         """Issues `entry` now, and again to any replacement worker while `ref` lives.
 
         For that time it keeps `needs` alive.
@@ -382,7 +387,7 @@ class Controller:
                 if new := tuple(rank for rank in ranks if rank in entry.lane.ranks):
                     self._outbox.add(entry._replace(lane=self.lane(new, entry.lane.stream)))
 
-    def check_not_lost(self, ref: Ref, ranks: Sequence[int]) -> None:
+    def check_not_lost(self, ref: Numbered, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has lost the worker that `ref` was made on."""
         if failure := self.membership.loss_of(ref.id, ranks):
             raise self._error_for(failure)

@@ -11,12 +11,13 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio.to_thread
 
 from amonarch.dispatch.intercept import ActiveMeshMode
 from amonarch.handles import scope
+from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.handles.scope import Activation
 from amonarch.torch_compat.private import (
     DeviceContext,
@@ -26,15 +27,12 @@ from amonarch.torch_compat.private import (
     push_function_mode,
 )
 
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
-
 _MODE = ActiveMeshMode()
 _live: weakref.WeakSet[Activation] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
-def activated(mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> Iterator[None]:
+def activated(mesh: Mesh | None, mock: Mesh | None = None) -> Iterator[None]:
     try:
         with scope.changed(
             activation=_new_activation(mesh, mock), backward_chose_mesh=scope.current().backward
@@ -45,7 +43,7 @@ def activated(mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> Iterat
         tidy()
 
 
-def _new_activation(mesh: DeviceMesh | None, mock: DeviceMesh | None) -> Activation:
+def _new_activation(mesh: Mesh | None, mock: Mesh | None) -> Activation:
     activation = Activation(mesh, mock)
     if mesh is not None or mock is not None:
         _live.add(activation)
@@ -53,9 +51,9 @@ def _new_activation(mesh: DeviceMesh | None, mock: DeviceMesh | None) -> Activat
     return activation
 
 
-def set_default_mesh(mesh: DeviceMesh | None) -> None:
+def set_default_mesh(mesh: Mesh | None) -> None:
     """Where tensors are made outside any `activate()`. For notebooks."""
-    if mesh is not None and not hasattr(mesh, "_place"):
+    if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(f"set_default_mesh() takes a mesh or None, not {mesh!r}; await it first")
     scope.default.mesh = mesh
     _follow_into_thread_pools()
@@ -69,7 +67,7 @@ def tidy() -> None:
 def _needed() -> bool:
     meshes = [activation.mesh or activation.mock for activation in (scope.default, *_live)]
     return scope.current().activation is not None or any(
-        mesh is not None and not mesh._world.controller.closed for mesh in meshes
+        mesh is not None and not controller_of(mesh).closed for mesh in meshes
     )
 
 

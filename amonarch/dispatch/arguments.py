@@ -8,7 +8,7 @@ import torch
 
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
-from amonarch.handles.place import Handle
+from amonarch.handles.handle import Handle, ref_of
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
 from amonarch.torch_compat.settings import current_settings
@@ -46,7 +46,7 @@ class Arguments:
                 (self.scalars if varies else key).append(value)
             elif isinstance(value, Handle):
                 self.handles.append(value)
-                key.append(value._ref.signature)
+                key.append(ref_of(value).signature)
             elif kind in _PLAIN:
                 key.append(value)
             elif isinstance(value, list | tuple):

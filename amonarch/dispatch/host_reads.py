@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from amonarch.errors import LocalTensor, UsageError
-from amonarch.handles.place import Handle, local, place_of
+from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import SUBCLASS_KEY, OpOverload, schema_of
+from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
 _library: Any = torch.library.Library("aten", "IMPL")

@@ -11,10 +11,11 @@ import torch
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
-from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake, undisturbed
+from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.private import fake_tensor, has_fake_kernel
+from amonarch.torch_compat.task_modes import undisturbed
 
 _REAL_RUN_ELEMENTS = 1 << 22
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from amonarch.dispatch.local_tensors import MOVES
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
-from amonarch.fake_cuda.devices import MOVES
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.torch_compat.private import (
     NoSubclassHooks,
@@ -139,13 +140,15 @@ class ActiveMeshMode(TorchFunctionMode):
         mesh = scope.mesh_for_factories()
         if mesh is None:
             return NOWHERE.call(function, args, kwargs)
-        return home_of(mesh._place(scope.current().stream)).by_default.call(function, args, kwargs)
+        return home_of(place_on(mesh, scope.current().stream)).by_default.call(
+            function, args, kwargs
+        )
 
 
 def _no_local_gpu() -> bool:
     """Whether a local tensor that asks for a GPU has only the active mesh's to go to."""
     mesh = scope.mesh_for_factories()
-    return mesh is not None and mesh._world.handle_type._home_type is not None
+    return mesh is not None and world_of(mesh).stand_ins is not None
 
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray}

@@ -12,7 +12,7 @@ import torch
 from amonarch.dispatch.arguments import Arguments
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import LocalTensor, UsageError
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
@@ -84,3 +84,6 @@ def _check_by_value(traits: Traits, name: str, value: Any) -> None:
             "it with distribute(tensor, mesh), or make it inside mesh.activate(). To compute "
             "locally instead, make the others inside `with no_mesh.activate():`"
         )
+
+
+MOVES = frozenset({torch.Tensor.to, torch.Tensor.cuda})

@@ -17,7 +17,7 @@ import torch
 from amonarch.dispatch.intercept import at_home, other_modes
 from amonarch.dispatch.shortcuts import try_shortcut
 from amonarch.errors import LocalTensor
-from amonarch.handles.place import Handle
+from amonarch.handles.handle import Handle
 from amonarch.torch_compat.private import TensorBase
 
 Operator = Callable[[Any, Any], Any]

@@ -14,8 +14,10 @@ from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.handles.backward import place_in_backward
+from amonarch.handles.caches import remember
+from amonarch.handles.handle import Handle, meta_of, offset_of, ref_of
 from amonarch.handles.issue import check_access, common_place
-from amonarch.handles.place import Handle, Place, Signature, meta_of, remember
+from amonarch.handles.place import Place, Signature
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN
 from amonarch.shipping.custom_ops import source_of
@@ -98,7 +100,8 @@ NOWHERE = Home(None)
 
 def home_of(place: Place) -> Home:
     if place.home is None:
-        place.home = (place.handle_type._home_type or Home)(place)
+        stand_ins = place.world.stand_ins
+        place.home = Home(place) if stand_ins is None else stand_ins.home(place)
     home: Home = place.home
     return home
 
@@ -122,14 +125,14 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
         if op is _LIFT:
             return upload(place, args[0], args[0].device.type)
     else:
-        place = handles[0]._ref.signature.place
+        place = ref_of(handles[0]).signature.place
         if arguments.foreign:
             with NoFunctionHooks():
                 args, kwargs = upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
     if traits.keyed_further:
-        key += [source_of(op), *(handle._offset for handle in handles)]
+        key += [source_of(op), *(offset_of(handle) for handle in handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
         with NoFunctionHooks():
@@ -155,7 +158,7 @@ def _plan_and_run(
     if handles:
         common_place(handles, labels)
         check_access(handles, labels)
-    offsets = [handle._offset if traits.absolute_offsets else 0 for handle in handles]
+    offsets = [offset_of(handle) if traits.absolute_offsets else 0 for handle in handles]
     metas = [meta_of(handle) for handle in handles]
     # Meshes that run the same code, as the stages of a pipeline do, share what is inferred.
     anywhere = (part.meta if type(part) is Signature else part for part in arguments.key)
@@ -169,7 +172,7 @@ def _plan_and_run(
         return round_trip(place, traits, template, handles, scalars)
     for position, (meta, offset) in inferred.reshaped.items():
         handle = handles[position]
-        restride(handle, meta, handle._offset + offset - offsets[position], labels[position])
+        restride(handle, meta, offset_of(handle) + offset - offsets[position], labels[position])
     if traits.changes_metadata:
         return args[0]
     if inferred.reshaped:  # an `out=` argument now has the right size
@@ -196,7 +199,7 @@ def _select_or_slice(
     traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     """The position is left out of the key, so that one plan serves a loop over rows."""
-    signature = tensor._ref.signature
+    signature = ref_of(tensor).signature
     meta = signature.meta
     shape, stride = meta.shape, meta.stride
     if not -len(shape) <= dim < len(shape):

@@ -14,9 +14,9 @@ from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.traits import Traits
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.fakes import undisturbed
+from amonarch.handles.handle import Handle, offset_of, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
-from amonarch.handles.place import Handle, Place, Signature, wrap
+from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.rng import draw_seed
 from amonarch.handles.views import is_writable, wrap_view
@@ -26,6 +26,7 @@ from amonarch.protocol.op_commands import OpCommand, pack_op
 from amonarch.shipping.custom_ops import source_of
 from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
+from amonarch.torch_compat.task_modes import undisturbed
 
 _current_scope = scope.current
 
@@ -96,7 +97,7 @@ class Plan:
         checked = active.capture is not None or active.stream != place.stream_name
         inputs = []
         for handle in handles:
-            ref = handle._ref
+            ref = ref_of(handle)
             inputs.append(ref.id)
             if ref.storage is not None and ref.storage.guarded:
                 checked = True
@@ -167,7 +168,7 @@ class Plan:
         self, command: OpCommand, handles: Sequence[Handle], scalars: list[Any], made: Sequence[Ref]
     ) -> None:
         assert self.definition is not None
-        reads = [handle._ref for handle in handles]
+        reads = [ref_of(handle) for handle in handles]
         writes = [reads[position] for position in self.writes]
         known = self._constant_results(reads, scalars)
         step = Step(self.place.lane, command, [self.definition, *reads], writes, made)
@@ -198,11 +199,11 @@ class Plan:
 
 
 def _view(ref: Ref, base: Handle, offset: int) -> Handle:
-    storage = base._ref.storage or base._ref.shared_storage()
+    storage = ref_of(base).storage or ref_of(base).shared_storage()
     storage.admit(ref)
     if storage.guarded:
         forget_constant(ref)
-    return wrap_view(ref, base, base._offset + offset)
+    return wrap_view(ref, base, offset_of(base) + offset)
 
 
 def _nest(structure: Any, flat: Iterator[Any]) -> Any:

@@ -16,7 +16,9 @@ import torch
 from amonarch.dispatch.ops import PLANS, home_of, thread
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traits import traits_of
-from amonarch.handles.place import Handle, Place, remember
+from amonarch.handles.caches import remember
+from amonarch.handles.handle import Handle, ref_of
+from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
 from amonarch.torch_compat.private import (
     NoSubclassHooks,
@@ -61,7 +63,7 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
         and isinstance(args[0], Handle)
     ):
         handles = args  # the commonest call, without the loop
-        key = function, current_settings(), args[0]._ref.signature, args[1]._ref.signature
+        key = function, current_settings(), ref_of(args[0]).signature, ref_of(args[1]).signature
     else:
         parts, handles = [function, current_settings()], []
         if kwargs:
@@ -74,7 +76,7 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
             elif kind is int:
                 parts.append(value)
             elif isinstance(value, Handle):
-                parts.append(value._ref.signature)
+                parts.append(ref_of(value).signature)
                 handles.append(value)
             elif kind in _PLAIN:
                 parts.append((value,))
@@ -90,7 +92,7 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
         or forward_ad_active()
     ):
         return None
-    place: Place = handles[0]._ref.signature.place
+    place: Place = ref_of(handles[0]).signature.place
     shortcut = place.shortcuts.get(key)
     if shortcut is None:
         return _learn(place, key, handles, floats, function, args, kwargs)

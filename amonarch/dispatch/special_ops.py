@@ -13,8 +13,9 @@ from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
 from amonarch.handles.capture import Step, open_capture, refuse_read
+from amonarch.handles.handle import Handle, meta_of, offset_of, place_of, rebind, ref_of
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
-from amonarch.handles.place import Handle, Place, local, meta_of, place_of, rebind
+from amonarch.handles.place import Place
 from amonarch.handles.views import wrap_view
 from amonarch.movement.fetch import agreed_value
 from amonarch.protocol.commands import Restride, fill_arguments
@@ -22,13 +23,14 @@ from amonarch.protocol.metadata import Meta
 from amonarch.shipping.custom_ops import source_of
 from amonarch.shipping.op_names import call_op
 from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
 
 
 def alias(handle: Handle) -> Handle:
     """Free: both handles stand for one tensor on the workers."""
-    return wrap_view(handle._ref, handle, handle._offset)
+    return wrap_view(ref_of(handle), handle, offset_of(handle))
 
 
 def item(handle: Handle) -> Any:
@@ -67,7 +69,7 @@ def point_at(handle: Handle, other: Handle) -> None:
 
 def restride(handle: Handle, meta: Meta, offset: int, name: str) -> None:
     """Changes a handle's metadata in place. The old ref stays, for aliases that share it."""
-    old = handle._ref
+    old = ref_of(handle)
     place = common_place([handle], [name])
     check_access([handle], [name], [0] if meta.extent > meta_of(handle).extent else [])
     ref = place.new_ref(meta)
@@ -114,7 +116,7 @@ def round_trip(
     for part, name in zip(parts, traits.aliases, strict=True):
         if name in outs:
             if meta_of(outs[name]).shape != meta_of(part).shape:
-                restride(outs[name], meta_of(part), outs[name]._offset, f"argument {name!r}")
+                restride(outs[name], meta_of(part), offset_of(outs[name]), f"argument {name!r}")
             aten.copy_.default(outs[name], part)
         results.append(part if name is None else handles[template.names.index(name)])
     return results if len(results) > 1 else results[0]

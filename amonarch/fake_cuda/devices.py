@@ -10,7 +10,6 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.metadata import STAND_IN
 
-MOVES = frozenset({torch.Tensor.to, torch.Tensor.cuda})
 # Newer torches drop the data that these are given for any meta device, so they are told `cuda`.
 _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor})
 

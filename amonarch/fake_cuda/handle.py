@@ -7,23 +7,22 @@ from typing import Any
 
 import torch
 
-from amonarch.api.tensor import Tensor
 from amonarch.dispatch.ops import NOWHERE, Home, dispatch
 from amonarch.dispatch.traits import traits_of
 from amonarch.fake_cuda import devices
 from amonarch.fake_cuda.kernels import CHOICES, stands_in
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, local, meta_of
+from amonarch.handles.handle import Handle, meta_of
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN, Meta
 from amonarch.torch_compat.private import (
     STAND_IN_KEYS,
     NoFunctionHooks,
-    allow_foreach,
     only_lifts_cpu_tensors,
     pytree,
     set_only_lift_cpu_tensors,
 )
+from amonarch.torch_compat.task_modes import local
 
 _EMPTY = torch.ops.aten.empty_strided.default
 
@@ -47,7 +46,7 @@ class StandInHome(Home):
         if id(op) in CHOICES and stands_in(args[0]):  # these arrive whole under inference mode
             return self.call(CHOICES[id(op)], args, kwargs)
         if not devices.names_gpu(kwargs.get("device")):
-            mocked = self is self.by_default and scope.get_active_mesh() is None  # in `mock_cuda`
+            mocked = self is self.by_default and scope.active_mesh() is None  # in `mock_cuda`
             return dispatch(op, args, kwargs, NOWHERE if mocked else self)
         if args and isinstance(args[0], torch.Tensor) and not isinstance(args[0], Handle):
             with NoFunctionHooks():  # there is no GPU here to move a local tensor to
@@ -63,10 +62,8 @@ class StandInHome(Home):
         return dispatch(_EMPTY, (list(local.shape), list(local.stride())), options, self)
 
 
-class StandInTensor(Tensor):
+class StandInHandle(Handle):
     """Methods and not routes of `intercept`, since those are not consulted during backward."""
-
-    _home_type = StandInHome
 
     @classmethod
     def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
@@ -135,6 +132,3 @@ def _as_tensor(part: Any) -> Any:
     with local():
         tensor = torch.tensor(part, device="cpu")
         return tensor if tensor.dtype is torch.bool else tensor.long()
-
-
-allow_foreach(StandInTensor)

@@ -7,17 +7,18 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from amonarch.api.tensor import Tensor
+from amonarch.dispatch.optimizers import keep_counters_on_mesh
 from amonarch.fake_cuda import autocast, devices, kernels
-from amonarch.fake_cuda.handle import StandInTensor
+from amonarch.fake_cuda.fakes import StandInFakeMode, rewriting
+from amonarch.fake_cuda.handle import StandInHome
 from amonarch.handles import fakes, scope
-from amonarch.handles.place import Handle
-from amonarch.movement.optimizers import keep_counters_on_mesh
+from amonarch.handles.handle import Handle
+from amonarch.handles.mesh import Mesh, StandIns, world_of
 from amonarch.movement.upload import distribute
 from amonarch.protocol.metadata import STAND_IN
 from amonarch.torch_compat.private import (
@@ -29,9 +30,6 @@ from amonarch.torch_compat.private import (
     unregister,
 )
 
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
-
 #: For tests: use the stand-in even where there is a GPU.
 forced = False
 
@@ -40,15 +38,20 @@ _users = 0
 _changes = contextlib.ExitStack()
 
 
-def handle_type_for(device: str, *, imaginary: bool = False) -> type[Tensor]:
-    """The class of a world's handles. `imaginary` GPUs have stand-ins even beside a real one."""
+class CudaStandIns:
+    home = staticmethod(StandInHome)
+    decompose = staticmethod(kernels.decompose)
+
+
+def stand_ins_for(device: str) -> StandIns | None:
+    """`None` if torch can make a new world's handles as they are."""
     if device != "cuda":
-        return Tensor
-    if torch.cuda.is_available() and not (forced or imaginary):
+        return None
+    if torch.cuda.is_available() and not forced:
         keep_counters_on_mesh()
-        return Tensor
+        return None
     _acquire()  # for good: a handle may outlive its mesh
-    return StandInTensor
+    return CudaStandIns()
 
 
 @contextlib.contextmanager
@@ -89,7 +92,7 @@ def _install() -> None:
     _wrap(nn.Module, "to_empty", _module_to_empty)
     if not torch.cuda.is_available():
         kernels.register(library, "AutogradCUDA")  # for propagators' tensors
-        fakes.use_stand_in()
+        fakes.use_fake_mode(StandInFakeMode, rewriting)
         _wrap(*MODULE_APPLY, _convert_fake_module)
         _wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
         _wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
@@ -170,9 +173,9 @@ def _upload_if_local(module: nn.Module) -> None:
         distribute(module, mesh)
 
 
-def _mesh_to_move_to(module: nn.Module) -> DeviceMesh | None:
+def _mesh_to_move_to(module: nn.Module) -> Mesh | None:
     """For a module with local tensors, which cannot become handles in place as torch would wish."""
     mesh, tensors = scope.mesh_for_factories(), (*module.parameters(), *module.buffers())
-    if mesh is None or mesh._world.handle_type is not StandInTensor or fakes.in_fake_mode():
+    if mesh is None or world_of(mesh).stand_ins is None or fakes.in_fake_mode():
         return None
     return None if all(isinstance(tensor, Handle) for tensor in tensors) else mesh

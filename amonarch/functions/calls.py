@@ -16,9 +16,11 @@ from amonarch.controller.sites import caller
 from amonarch.errors import RequiresGrad, UsageError
 from amonarch.functions.packing import Cargo
 from amonarch.functions.process_groups import GroupHandle, ProcessGroup
+from amonarch.handles.caches import remember
 from amonarch.handles.capture import Step, open_capture, refuse_read
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, ref_of, wrap
 from amonarch.handles.issue import check_access, forget_constant, submit, tracks_grad
-from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, Place, remember, wrap
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref
 from amonarch.handles.rng import draw_seed
 from amonarch.movement.fetch import disagreement
@@ -146,7 +148,7 @@ class Invocation:
         if any(promise.slots):
             _check_no_grad(self._cut_gradient())
         refs = [self.place.new_ref(output.meta if output else None) for output in promise.slots]
-        owners = {at: handle._ref for at, handle in enumerate(self.handles)}
+        owners = {at: ref_of(handle) for at, handle in enumerate(self.handles)}
         for ref, output in zip(refs, promise.slots, strict=True):
             if output is not None and output.storage is not None:
                 owners.setdefault(output.storage, ref).shared_storage().admit(ref)
@@ -161,7 +163,7 @@ class Invocation:
         if output is None or output.storage is None or output.storage >= len(self.handles):
             return output
         base: Any = self.handles[output.storage]
-        start = base._offset * base.dtype.itemsize // output.meta.dtype.itemsize
+        start = offset_of(base) * base.dtype.itemsize // output.meta.dtype.itemsize
         return output._replace(offset=output.offset - start)
 
     def for_effects(self) -> Future[None]:
@@ -232,7 +234,7 @@ class Invocation:
             capture.admit(self.place.controller)
         reads = [
             definition_of(self.place, self.name, self.function, self.cargo),
-            *(handle._ref for handle in self.handles),
+            *(ref_of(handle) for handle in self.handles),
         ]
         for ref in reads:
             forget_constant(ref)  # the function may keep it, and write to it later
@@ -252,7 +254,7 @@ class Invocation:
         if self.is_users:
             bump_versions(tensors)
         _holding(self._legacy(), written)
-        writes = [handle._ref for handle in written if not isinstance(handle, GroupHandle)]
+        writes = [ref_of(handle) for handle in written if not isinstance(handle, GroupHandle)]
         return Step(
             self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
         )
@@ -330,6 +332,6 @@ def unbundled(
 def _holding(legacy: _Legacy, handles: list[Any]) -> list[Any]:
     for handle in handles:
         if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
-            handle._groups = tuple(dict.fromkeys((*handle._groups, *legacy.groups)))
+            handle.groups = tuple(dict.fromkeys((*handle.groups, *legacy.groups)))
             handle.leads = {**handle.leads, **legacy.leads}
     return handles

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from amonarch.handles.capture import open_capture
-from amonarch.handles.place import Handle, local, ref_of
+from amonarch.handles.handle import Handle, ref_of
 from amonarch.protocol.shipments import Shipment
 from amonarch.shipping.generators import AnyGenerator, jump, reduce_shared
 from amonarch.shipping.objects import (
@@ -26,6 +26,7 @@ from amonarch.shipping.objects import (
 from amonarch.shipping.plain_values import CODE_TYPES
 from amonarch.shipping.reach import Leads, Reach
 from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.task_modes import local
 
 _CODE = (*CODE_TYPES, types.CodeType)
 

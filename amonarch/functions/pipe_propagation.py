@@ -12,7 +12,8 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.functions.propagation import promise_of
 from amonarch.handles.fakes import fake, fake_mode
-from amonarch.handles.place import Handle, Place, meta_of
+from amonarch.handles.handle import Handle, meta_of
+from amonarch.handles.place import Place
 from amonarch.protocol.commands import Promise
 from amonarch.shipping.objects import fill
 

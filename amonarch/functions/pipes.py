@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from collections.abc import Sequence
+from typing import Any, Self
 
 from amonarch.controller.future import Future, combine
 from amonarch.controller.ledger import Answers
@@ -18,8 +18,9 @@ from amonarch.functions.pipe_propagation import PipePropagator
 from amonarch.functions.remote import Remote, active_place
 from amonarch.functions.turns import Delivery, Turns
 from amonarch.handles.capture import Step, open_capture, refuse_read
+from amonarch.handles.handle import Handle, OpaqueHandle, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
-from amonarch.handles.place import Handle, OpaqueHandle, Place, wrap
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref
 from amonarch.handles.rng import draw_seed
 from amonarch.movement.fetch import disagreement
@@ -34,16 +35,9 @@ from amonarch.protocol.commands import (
 )
 from amonarch.shipping.objects import fill
 
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
-    from amonarch.api.stream import Stream
 
-
-P = ParamSpec("P")
-
-
-class Pipe:
-    """The controller's end of a pipe. Make one with `create_pipe`."""
+class PipeEnd:
+    """The controller's end of a pipe."""
 
     def __init__(
         self, fn: Remote[Any, Any], args: Any, kwargs: dict[str, Any], max_messages: int
@@ -70,7 +64,7 @@ class Pipe:
             self._propagator = PipePropagator(place, propagator, arguments, handles)
         command = OpenPipe(
             reads=tuple(ref.id for ref in reads),
-            results=(self._handle._ref.id,),
+            results=(ref_of(self._handle).id,),
             name=name,
             arguments=arguments,
             layout=place.layout,
@@ -81,18 +75,10 @@ class Pipe:
         submit(place.controller, [Step(place.lane, command, reads, nbytes=len(arguments))])
 
     def __repr__(self) -> str:
-        return f"<Pipe {self._name} on {self.mesh}{', closed' * self._closed}>"
+        return f"<Pipe {self._name} on {self._place.mesh}{', closed' * self._closed}>"
 
     def __reduce__(self) -> Any:
         raise UsageError("a pipe cannot be sent to a worker; pass what recv() gives")
-
-    @property
-    def mesh(self) -> DeviceMesh:
-        return self._place.mesh
-
-    @property
-    def stream(self) -> Stream:
-        return self._place.stream
 
     def send(self, tree: Any) -> None:
         """Gives each producer a copy of `tree`, with its own rank's values for the handles."""
@@ -127,17 +113,17 @@ class Pipe:
     def close(self) -> None:
         """Ends the producers, once they have read all that was sent."""
         if not (self._closed or self._place.controller.closed):
-            ref = self._handle._ref
+            ref = ref_of(self._handle)
             submit(self._place.controller, [Step(self._place.lane, ClosePipe((ref.id,)), [ref])])
         self._closed = True
 
-    def __enter__(self) -> Pipe:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __aiter__(self) -> Pipe:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
@@ -172,15 +158,15 @@ class Pipe:
             raise UsageError(f"the pipe {self._name} is closed; create another")
         if not all(isinstance(handle, Handle) for handle in handles):
             raise UsageError("a pipe's process is not the worker's, so only tensors can go to it")
-        self._place.controller.check_not_lost(self._handle._ref, self._place.layout.ranks)
+        self._place.controller.check_not_lost(ref_of(self._handle), self._place.layout.ranks)
         names = ["the pipe", *["a tensor for the pipe"] * len(handles)]
         common_place([self._handle, *handles], names)
         check_access([self._handle, *handles], names)
-        return [handle._ref for handle in (self._handle, *handles)]
+        return [ref_of(handle) for handle in (self._handle, *handles)]
 
     def _claim(self, claim: Ref, answer: Future[Any] | None = None) -> Ref:
         """Claims the next message. `answer` hears from every rank once that has come."""
-        place, pipe = self._place, self._handle._ref
+        place, pipe = self._place, ref_of(self._handle)
         steps = [Step(place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])]
         if answer is not None:
             steps.append(Step(place.lane, Fetch((claim.id,), place.layout.ranks), [claim]))
@@ -240,30 +226,3 @@ def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], si
             if storage is not None:
                 storage.update(pending=None)
         place.controller.submit(entries)
-
-
-def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
-    """Runs `fn(pipe, *args, **kwargs)` in a process beside each worker of the active mesh.
-
-    It sends with `pipe.send` or `yield`, at most `max_messages` ahead of the reader, and receives
-    with `pipe.recv`.
-    """
-    function = fn if isinstance(fn, Remote) else Remote(fn, None, (), None)
-    return Pipe(function, args, kwargs, max_messages)
-
-
-def remote_generator(
-    producer: Any, max_messages: int = 50
-) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Pipe]]:
-    """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
-
-    def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:
-        fn = Remote(producer.fn if isinstance(producer, Remote) else producer, propagator, (), None)
-
-        @functools.wraps(propagator)
-        def factory(*args: Any, **kwargs: Any) -> Pipe:
-            return Pipe(fn, args, kwargs, max_messages)
-
-        return factory
-
-    return decorate

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from amonarch.errors import UsageError, WrongMesh
-from amonarch.handles.place import OpaqueHandle, Place
+from amonarch.handles.handle import OpaqueHandle
+from amonarch.handles.mesh import Mesh, layout_of, world_of
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import GroupSpec
 from amonarch.protocol.geometry import Layout
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     # So that a remote function can annotate its parameter as what it receives.
     from torch.distributed import ProcessGroup as _OnWorkers
 
-    from amonarch.api.mesh import DeviceMesh
 else:
     _OnWorkers = object
 
@@ -22,7 +23,7 @@ else:
 class ProcessGroup(_OnWorkers):
     """Pass it to a remote function, where it is each rank's `torch.distributed` group."""
 
-    def __init__(self, mesh: DeviceMesh, dims: tuple[str, ...]) -> None:
+    def __init__(self, mesh: Mesh, dims: tuple[str, ...]) -> None:
         self.mesh = mesh
         self.dims = dims
 
@@ -39,9 +40,9 @@ class ProcessGroup(_OnWorkers):
         return self.mesh.size(self.dims)
 
     def _handle_at(self, place: Place) -> GroupHandle:
-        spec = GroupSpec(self.mesh._layout, self.dims)
-        if spec not in place.groups or place.mesh._world is not self.mesh._world:
-            if place.mesh._world is not self.mesh._world or not _whole(spec, place.layout):
+        spec = GroupSpec(layout_of(self.mesh), self.dims)
+        if spec not in place.groups or place.world is not world_of(self.mesh):
+            if place.world is not world_of(self.mesh) or not _whole(spec, place.layout):
                 raise WrongMesh(
                     f"the function runs on {place.mesh}, which does not hold whole groups of "
                     f"{self}; make the group from the mesh that the function runs on"

@@ -12,7 +12,7 @@ from amonarch.errors import RequiresGrad, UsageError
 from amonarch.functions.mock_group import Listener, MockGroup
 from amonarch.functions.process_groups import GroupHandle
 from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake
-from amonarch.handles.place import Handle, meta_of
+from amonarch.handles.handle import Handle, meta_of, offset_of, ref_of
 from amonarch.protocol.commands import Output, Promise
 from amonarch.shipping.objects import fill, lift
 from amonarch.shipping.opaque import OpaqueRef
@@ -103,9 +103,9 @@ def _stand_ins(handles: Sequence[Any], collectives: list[tuple[int, str, int]]) 
 
     for position, handle in enumerate(handles):
         if isinstance(handle, Handle):
-            shared = id(handle._ref.storage or handle._ref)
+            shared = id(ref_of(handle).storage or ref_of(handle))
             storage = storages.setdefault(shared, fake_storage(1 << 60))
-            given.append(fake(meta_of(handle), handle._offset, storage))
+            given.append(fake(meta_of(handle), offset_of(handle), storage))
         elif isinstance(handle, GroupHandle):
             given.append(MockGroup(handle.size, listener(position)))
         else:

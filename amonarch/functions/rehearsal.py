@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from amonarch.fake_cuda.kernels import decompose
 from amonarch.handles.fakes import meta_of_fake
+from amonarch.handles.mesh import World
 from amonarch.protocol.commands import Rehearsal, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.private import (
@@ -16,6 +16,7 @@ from amonarch.torch_compat.private import (
     NoFunctionHooks,
     is_composite,
     pytree,
+    run_composite,
     storage_key,
 )
 
@@ -24,9 +25,10 @@ _NO_WORK = ("prim", "profiler")
 
 
 class Audience(DispatchMode):
-    def __init__(self, device: str) -> None:
+    def __init__(self, world: World) -> None:
         super().__init__()
-        self._device = device
+        self._device = world.device.type
+        self._decompose = world.stand_ins.decompose if world.stand_ins else run_composite
         self._ops: list[Any] = []
         self._live: dict[int, int] = {}
         self._peak = 0
@@ -34,7 +36,7 @@ class Audience(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_composite(op):  # these arrive whole under inference mode
             with self:
-                return decompose(op, args, kwargs or {})
+                return self._decompose(op, args, kwargs or {})
         returned = op(*args, **kwargs or {})
         if op.namespace not in _NO_WORK:
             with NoFunctionHooks():

@@ -12,7 +12,6 @@ import pickle
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import (
-    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
@@ -34,17 +33,17 @@ from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
 from amonarch.functions.rehearsal import Audience
 from amonarch.handles import scope
+from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture, refuse_read
+from amonarch.handles.handle import Handle, OpaqueHandle, ref_of
 from amonarch.handles.issue import check_access, common_place
-from amonarch.handles.place import Handle, OpaqueHandle, Place, remember
+from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.place import Place
 from amonarch.protocol.commands import Output, Promise
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import opaque, trees
 from amonarch.shipping.plain_values import ATOMS
 from amonarch.torch_compat.settings import current_settings
-
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -143,7 +142,9 @@ class Remote(Generic[P, T, Called]):
             run = operator.call if self.propagate == "mocked" else _without_first(run)
         device = call.place.mesh.device.type
         watched = self.propagate == "mocked" and self.cost is None
-        audience = Audience(device) if watched and call.place.controller.simulated else None
+        audience = (
+            Audience(call.place.world) if watched and call.place.controller.simulated else None
+        )
         if audience is not None:
             run = functools.partial(audience.run, run)
         heard: list[tuple[int, str, int]] = []
@@ -172,7 +173,7 @@ class Remote(Generic[P, T, Called]):
         return call.by_value(call.place.layout)
 
     def _call_cached(self, call: Invocation) -> Any:
-        signatures = tuple(handle._ref.signature for handle in call.handles)
+        signatures = tuple(ref_of(handle).signature for handle in call.handles)
         modes = (current_settings(), torch.is_autocast_enabled(call.place.mesh.device.type))
         key = (call.place.mesh, call.arguments, signatures, modes)
         promise = self._promises.get(key)
@@ -217,7 +218,7 @@ class Remote(Generic[P, T, Called]):
             )
         handles = [h._handle_at(place) if isinstance(h, ProcessGroup) else h for h in handles]
         if on_all:
-            held = [g for h in handles if isinstance(h, OpaqueHandle) for g in h._groups]
+            held = [g for h in handles if isinstance(h, OpaqueHandle) for g in h.groups]
             handles, names = handles + held, names + ["a process group"] * len(held)
         place.controller.check_open()
         check_access(handles, names, writes)
@@ -263,14 +264,14 @@ class Remote(Generic[P, T, Called]):
         return active_place(self.name, handles[0].mesh if handles else None)
 
 
-def active_place(name: str, fallback: DeviceMesh | None = None) -> Place:
-    mesh = scope.get_active_mesh() or fallback
+def active_place(name: str, fallback: Mesh | None = None) -> Place:
+    mesh = scope.active_mesh() or fallback
     if mesh is None:
         raise UsageError(
             f"{name} has no remote argument and no mesh is active, so it has nowhere to run; "
             "call it inside mesh.activate()"
         )
-    return mesh._place(scope.current().stream)
+    return place_on(mesh, scope.current().stream)
 
 
 def _leaves_of(value: object, objects: bool) -> list[Any]:

@@ -7,9 +7,10 @@ import weakref
 
 import torch
 
-from amonarch.handles.place import Handle, local, meta_of
+from amonarch.handles.handle import Handle, meta_of
 from amonarch.handles.refs import Storage
 from amonarch.torch_compat.private import TensorBase, make_wrapper
+from amonarch.torch_compat.task_modes import local
 
 # No process has memory up here, and no tensor is as large as the step.
 _addresses = itertools.count(1 << 60, 1 << 40)

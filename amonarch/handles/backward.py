@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, Place, place_of
+from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.mesh import place_on
+from amonarch.handles.place import Place
 from amonarch.torch_compat.private import running_autograd_node
 
 _KEY = "amonarch.place"
@@ -20,8 +22,8 @@ def place_in_backward() -> Place | None:
     place, active = _place_of_running_node(), scope.current()
     if place is None:
         return None
-    mesh = (scope.get_active_mesh() if active.backward_chose_mesh else None) or place.mesh
-    return mesh._place(active.stream if active.backward_chose_stream else place.stream_name)
+    mesh = (scope.active_mesh() if active.backward_chose_mesh else None) or place.mesh
+    return place_on(mesh, active.stream if active.backward_chose_stream else place.stream_name)
 
 
 def _place_of_running_node() -> Place | None:

@@ -17,7 +17,8 @@ from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller
 from amonarch.errors import UsageError
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, Signature, rebind, wrap
+from amonarch.handles.handle import Handle, rebind, wrap
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Loan, Ref, Storage
 from amonarch.protocol.commands import AnyCommand, Fetch
 

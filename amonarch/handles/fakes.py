@@ -5,21 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from amonarch.fake_cuda.fakes import StandInFakeMode, rewriting
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.private import (
-    InferenceGuard,
     NoDispatchHooks,
-    NoFunctionHooks,
     fake_tensor,
-    no_dispatch_modes,
-    usual_dispatch_keys,
 )
+from amonarch.torch_compat.task_modes import undisturbed
 
 
 class _Thread(threading.local):
@@ -29,29 +25,22 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _mode_type: Any = fake_tensor.FakeTensorMode
+_around_users_code: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 # Torch logs a traceback for each error of a fake kernel, which we raise to the user anyway.
 logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _thread.depth)
 
 
-def use_stand_in() -> None:
-    global _mode_type
-    _mode_type = StandInFakeMode
+def use_fake_mode(
+    mode_type: type[fake_tensor.FakeTensorMode],
+    around_users_code: Callable[[], contextlib.AbstractContextManager[object]],
+) -> None:
+    """For a process with no GPU, whose fake tensors need stand-ins too."""
+    global _mode_type, _around_users_code
+    _mode_type, _around_users_code = mode_type, around_users_code
 
 
 def in_fake_mode() -> bool:
     return _thread.depth > 0
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Plain torch, as a new thread would find it."""
-    with (
-        no_dispatch_modes(),
-        NoFunctionHooks(),
-        InferenceGuard(False),
-        usual_dispatch_keys(),
-    ):
-        yield
 
 
 @contextlib.contextmanager
@@ -61,9 +50,12 @@ def fake_mode(*, one_op: bool = False) -> Iterator[None]:
         _thread.mode = _mode_type(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         _thread.mode.cache_enabled = False  # plans are the cache
     _thread.depth += 1
-    rewrites = _mode_type is StandInFakeMode and not one_op
     try:
-        with undisturbed(), _thread.mode, rewriting() if rewrites else contextlib.nullcontext():
+        with (
+            undisturbed(),
+            _thread.mode,
+            contextlib.nullcontext() if one_op else _around_users_code(),
+        ):
             yield
     finally:
         _thread.depth -= 1

@@ -15,7 +15,8 @@ from amonarch.controller.sites import Site, caller, describe
 from amonarch.errors import RequiresGrad, UsageError, WrongMesh, WrongStream
 from amonarch.handles import scope
 from amonarch.handles.capture import Capture, Step, open_capture
-from amonarch.handles.place import AnyHandle, Place, place_of
+from amonarch.handles.handle import AnyHandle, place_of
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Loan, Phase, Ref, Storage
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
 from amonarch.torch_compat.private import (

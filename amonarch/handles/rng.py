@@ -6,10 +6,11 @@ from __future__ import annotations
 import torch
 
 from amonarch.handles import scope
+from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture
 from amonarch.handles.issue import in_backward
-from amonarch.handles.place import local, remember
 from amonarch.protocol.commands import Seed, Variation
+from amonarch.torch_compat.task_modes import local
 
 _REMEMBERED = 1 << 16
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from amonarch.protocol.commands import Variation
 
 if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
     from amonarch.handles.capture import Capture
+    from amonarch.handles.mesh import Mesh
 
 
 class Activation:
@@ -22,7 +22,7 @@ class Activation:
     `mock` is the mesh of `mock_cuda()`, which takes only the tensors that ask for a GPU.
     """
 
-    def __init__(self, mesh: DeviceMesh | None, mock: DeviceMesh | None = None) -> None:
+    def __init__(self, mesh: Mesh | None, mock: Mesh | None = None) -> None:
         self.mesh = mesh
         self.mock = mock
 
@@ -56,12 +56,12 @@ def changed(**fields: Any) -> Iterator[None]:
         _scope.set(replace(current(), **previous))
 
 
-def get_active_mesh() -> DeviceMesh | None:
+def active_mesh() -> Mesh | None:
     """The mesh on which new tensors are made, or `None` if they are local."""
     return (current().activation or default).mesh
 
 
-def mesh_for_factories() -> DeviceMesh | None:
+def mesh_for_factories() -> Mesh | None:
     activation = current().activation or default
     return activation.mesh or activation.mock
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from typing_extensions import TypeVar
 
-from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, place_of
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of
 from amonarch.protocol.geometry import Layout
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import under_transforms

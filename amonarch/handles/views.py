@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from amonarch.handles.place import Handle, meta_of, wrap
+from amonarch.handles.handle import Handle, meta_of, wrap
 from amonarch.handles.refs import Ref
 from amonarch.torch_compat.private import (
     BelowAutograd,

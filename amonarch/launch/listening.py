@@ -51,12 +51,12 @@ def listen_mesh(
     network on which the workers reach each other. The rest is as for `local_mesh`.
     """
     options = Options(device, threads, stall_after, lost_after, start_timeout)
-    layout = layout_of(sizes, dims)
+    layout = layout_for(sizes, dims)
     launcher = Listening(len(layout.ranks), options, address, key, interface, ports)
     return Opening(layout, launcher, options, launcher.address)
 
 
-def layout_of(sizes: Mapping[str, int] | None, dims: Mapping[str, int]) -> Layout:
+def layout_for(sizes: Mapping[str, int] | None, dims: Mapping[str, int]) -> Layout:
     if not (sizes or dims):
         raise ValueError("say how many workers to wait for, with dimensions such as dp=8")
     return Layout.of({**(sizes or {}), **dims})

@@ -6,9 +6,11 @@ import functools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-from amonarch.api.mesh import DeviceMesh, World
+from amonarch.api.mesh import DeviceMesh, desk_of
+from amonarch.api.worlds import whole_mesh
 from amonarch.controller.launcher import Launcher
 from amonarch.controller.shell import Shell
+from amonarch.fake_cuda.support import stand_ins_for
 from amonarch.launch.options import Options
 from amonarch.protocol.geometry import Layout
 
@@ -33,9 +35,10 @@ class Opening:
     @functools.cached_property
     def _mesh(self) -> DeviceMesh:
         """Made once the workers are there, since they decide the device."""
-        world = World(self._shell.controller, self._launcher.device)
-        world.desk.open()
-        return world.mesh(world.controller.layout)
+        device = self._launcher.device
+        mesh = whole_mesh(self._shell.controller, device, stand_ins_for(device))
+        desk_of(mesh).open()
+        return mesh
 
     if not TYPE_CHECKING:  # or any attribute would pass
 

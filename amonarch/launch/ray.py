@@ -17,7 +17,7 @@ import torch
 
 from amonarch.controller.shell import close_at_exit
 from amonarch.launch.extras import IMPORTED_FROM, require
-from amonarch.launch.listening import layout_of
+from amonarch.launch.listening import layout_for
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
 from amonarch.launch.scheduled import FailedStart, Scheduled, Standing, check_count
@@ -58,7 +58,7 @@ def ray_mesh(
     check_count("gpus_per_worker", gpus_per_worker, 0)
     threads = cpus_per_worker if threads is None else threads
     options = Options(device, threads, stall_after, lost_after, start_timeout)
-    layout = layout_of(sizes, dims)
+    layout = layout_for(sizes, dims)
     if strategy not in _STRATEGIES:
         raise ValueError(f"strategy must be one of {_STRATEGIES}, not {strategy!r}")
     if not isinstance(resources, Mapping | None) or {"CPU", "GPU"} & set(resources or ()):

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from amonarch.launch.extras import IMPORTED_FROM, require
-from amonarch.launch.listening import layout_of
+from amonarch.launch.listening import layout_for
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
 from amonarch.launch.scheduled import FailedStart, Scheduled, Standing, check_count
@@ -84,7 +84,7 @@ def slurm_mesh(
     check_count("gpus_per_worker", gpus_per_worker, 0)
     threads = cpus_per_worker if threads is None else threads
     options = Options(device, threads, stall_after, lost_after, start_timeout)
-    layout = layout_of(sizes, dims)
+    layout = layout_for(sizes, dims)
     if isinstance(setup, str) or not all(isinstance(line, str) for line in setup):
         raise TypeError(f"`setup` is a list of shell lines, not {setup!r}")
     flags = _checked_flags(sbatch, partition=partition, time=time, cpus_per_task=cpus_per_worker)

@@ -11,8 +11,10 @@ from amonarch.controller.sites import caller
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.backward import mark_crossing
 from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, stand_for
 from amonarch.handles.issue import check_access, check_claim, forget_constant, submit, tracks_grad
-from amonarch.handles.place import Handle, Place, meta_of, place_of
+from amonarch.handles.mesh import place_on
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Loan, Phase, Ref, Storage
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
@@ -81,12 +83,12 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
         error = LocalTensor if isinstance(tensor, torch.Tensor) else UsageError
         raise error(f"borrow() takes one remote tensor, not a local {type(tensor).__name__}")
     owner = place_of(tensor)
-    borrower, controller = owner.mesh._place(stream), owner.controller
+    borrower, controller = place_on(owner.mesh, stream), owner.controller
     with torch.no_grad():
         check_access([tensor], ["the tensor to borrow"], [0] if mutable else [])
     offer = Ref(controller.new_id(), owner.release, None)
     end = Ref(controller.new_id(), borrower.release, None)
-    ref, owned = borrower.new_ref(meta_of(tensor)), tensor._ref
+    ref, owned = borrower.new_ref(meta_of(tensor)), ref_of(tensor)
     lent = Storage()
     lent.admit(ref)
     steps = [
@@ -114,7 +116,7 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
 def _alias_with(ref: Ref, tensor: Handle) -> Any:
     # Through `detach()`, so that autograd sees one version counter for both.
     lent: Any = tensor.detach()
-    lent._ref, ref.offset = ref, tensor._offset
+    stand_for(lent, ref)
     return lent
 
 
@@ -131,7 +133,7 @@ class _Lent(torch.autograd.Function):
 
 
 def drop(handle: Handle) -> None:
-    place, storage = place_of(handle), handle._ref.shared_storage()
+    place, storage = place_of(handle), ref_of(handle).shared_storage()
     if storage.dropped or place.controller.closed:
         return
     for loan in storage.loans:

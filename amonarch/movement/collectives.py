@@ -11,8 +11,9 @@ import torch
 
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.capture import Step
+from amonarch.handles.handle import Handle, OpaqueHandle, meta_of, place_of, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
-from amonarch.handles.place import Handle, OpaqueHandle, Place, meta_of, place_of, wrap
+from amonarch.handles.place import Place
 from amonarch.handles.selections import LEAVES, Selection, flatten, leaf_names
 from amonarch.movement.linear import LinearMap, Tensors, handle_in, is_followed
 from amonarch.protocol.commands import Reduce, reduced_meta
@@ -181,8 +182,8 @@ def _reduce(form: _Form, tensors: list[Any], outs: list[Any] | None = None) -> T
 def _issue(form: _Form, handles: Sequence[Handle], outs: list[Handle] | None = None) -> Tensors:
     place = place_of(handles[0])
     metas, size = tuple(map(meta_of, handles)), place.layout.size(form.dims)
-    writes = [out._ref for out in outs or ()]
-    reads = [*(handle._ref for handle in handles), *writes]
+    writes = [ref_of(out) for out in outs or ()]
+    reads = [*(ref_of(handle) for handle in handles), *writes]
     promised = () if outs else (reduced_meta(m, size, form.reduction, form.scatter) for m in metas)
     refs = [place.new_ref(meta) for meta in promised]
     ids = (tuple([ref.id for ref in reads]), tuple([ref.id for ref in refs]))

@@ -14,11 +14,13 @@ from amonarch.controller.sites import caller
 from amonarch.errors import RanksDisagree, UsageError
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, refuse_read
+from amonarch.handles.handle import Handle, OpaqueHandle, place_of, ref_of
 from amonarch.handles.issue import check_access, submit
-from amonarch.handles.place import Handle, OpaqueHandle, Place, local, place_of
+from amonarch.handles.place import Place
 from amonarch.handles.selections import Rebuild, Selection, flatten, leaf_names
 from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
+from amonarch.torch_compat.task_modes import local
 
 T = TypeVar("T")
 
@@ -55,7 +57,7 @@ def fetch_shard(tree: Any, shard: Coords = None, **coords: int) -> Future[Any]:
 
 
 def _is_unrestricted(handle: Handle) -> bool:
-    storage = handle._ref.storage
+    storage = ref_of(handle).storage
     return scope.current().capture is None and not (storage and storage.guarded)
 
 
@@ -64,7 +66,7 @@ def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[Any]:
     place = place_of(handle)
     sender = place.layout.rank_at(coords) if coords else place.layout.ranks[0]
     future = place.controller.future(lambda answers: answers[0][sender][0])
-    entry = Entry(place.lane, Fetch((handle._ref.id,), (sender,)), caller(2))
+    entry = Entry(place.lane, Fetch((ref_of(handle).id,), (sender,)), caller(2))
     place.controller.submit_asking([entry], {0: future})
     return future
 
@@ -111,7 +113,7 @@ def inspect(tree: Any, shard: Coords = None, **coords: int) -> Any:
 def agreed_value(handle: Handle, what: str) -> torch.Tensor:
     """The value that every rank has. Blocks, unless the controller knows it."""
     refuse_read(what)
-    storage, place = handle._ref.storage, place_of(handle)
+    storage, place = ref_of(handle).storage, place_of(handle)
     if storage is not None and storage.constant is not None:
         place.controller.check_open()
         check_access([handle], ["the tensor"])
@@ -194,7 +196,7 @@ def _fetch(
     for (place, layout), positions in groups.items():
         handles = [leaves[position] for position in positions]
         check_access(handles, leaf_names(positions, len(leaves)))
-        refs, senders = [handle._ref for handle in handles], senders_in(layout)
+        refs, senders = [ref_of(handle) for handle in handles], senders_in(layout)
         command = Fetch(tuple([ref.id for ref in refs]), senders)
         steps.setdefault(place.controller, []).append(Step(place.lane_on(layout), command, refs))
         wanted.setdefault(place.controller, []).append((positions, senders))

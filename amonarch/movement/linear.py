@@ -10,8 +10,9 @@ import torch
 from torch.autograd import forward_ad
 
 from amonarch.handles.backward import mark_crossing
+from amonarch.handles.handle import Handle
 from amonarch.handles.issue import tracks_grad
-from amonarch.handles.place import Handle, Place
+from amonarch.handles.place import Place
 from amonarch.torch_compat.private import forward_ad_active, transforms_active, under_transforms
 
 Tensors = Sequence[torch.Tensor]

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.errors import LocalTensor
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle
 from amonarch.movement.twins import twins_of
-from amonarch.torch_compat.private import make_optimizer_state
 
 
 @functools.cache
@@ -41,20 +40,3 @@ def _is_left_behind(parameter: torch.Tensor, has_closure: bool) -> bool:
         if handle is not None and handle.grad is not None and idle and not has_closure:
             return True
     return False
-
-
-@functools.cache
-def keep_counters_on_mesh() -> None:
-    register_optimizer_step_pre_hook(_make_state_on_mesh)
-
-
-def _make_state_on_mesh(optimizer: Optimizer, *_: Any) -> None:
-    """A fused optimizer counts its steps on the GPU: outside `activate()`, on the controller's."""
-    for group in optimizer.param_groups:
-        if not (group.get("fused") or group.get("capturable")):
-            continue
-        for parameter in group["params"]:
-            new = isinstance(parameter, Handle) and not optimizer.state.get(parameter)
-            if new and parameter.is_cuda and parameter.grad is not None:
-                with place_of(parameter).mesh.activate(), torch.no_grad():
-                    make_optimizer_state(optimizer, {**group, "params": [parameter]})

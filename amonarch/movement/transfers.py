@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from amonarch.errors import WrongMesh
 from amonarch.handles.capture import Step
+from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
-from amonarch.handles.place import Handle, Place, meta_of, place_of, wrap
+from amonarch.handles.mesh import Mesh, layout_of, place_on, world_of
+from amonarch.handles.place import Place
 from amonarch.handles.selections import Selection, Tree, flatten, leaf_names
+from amonarch.handles.streams import NamedStream
 from amonarch.movement.collectives import check_tensors, reduce
 from amonarch.movement.fetch import ready
 from amonarch.movement.linear import LinearMap, Tensors, handle_in
 from amonarch.protocol.commands import Receive, Route, Send
 from amonarch.protocol.geometry import Layout, check_route
-
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
-    from amonarch.api.stream import Stream
 
 T = TypeVar("T")
 
@@ -27,7 +26,7 @@ T = TypeVar("T")
 class MeshSlice(Selection[Tree]):
     """Tensors on a part of their mesh: send them with `to_mesh`, fetch them, or await them."""
 
-    def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Tree:
+    def to_mesh(self, mesh: Mesh, stream: NamedStream | None = None) -> Tree:
         return to_mesh(self, mesh, stream)
 
     def slice_mesh(
@@ -57,18 +56,18 @@ def slice_mesh(
 
 
 @overload
-def to_mesh(tree: Selection[T], mesh: DeviceMesh, stream: Stream | None = None) -> T: ...
+def to_mesh(tree: Selection[T], mesh: Mesh, stream: NamedStream | None = None) -> T: ...
 @overload
-def to_mesh(tree: T, mesh: DeviceMesh, stream: Stream | None = None) -> T: ...
-def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
+def to_mesh(tree: T, mesh: Mesh, stream: NamedStream | None = None) -> T: ...
+def to_mesh(tree: Any, mesh: Mesh, stream: NamedStream | None = None) -> Any:
     """Copies a tree's tensors to `mesh`, matching dimensions by name.
 
     They are broadcast along the dimensions that only `mesh` has, and arrive on `stream`, or else
     on the one that they leave from.
     """
-    if not hasattr(mesh, "_place"):
+    if not isinstance(mesh, Mesh):
         raise TypeError(f"to_mesh() needs a mesh, not {mesh!r}")
-    if stream is not None and not hasattr(stream, "borrow"):
+    if stream is not None and not isinstance(stream, NamedStream):
         raise TypeError(f"to_mesh() takes a Stream, not {stream!r}; write Stream({stream!r})")
     leaves, layouts, rebuild = flatten(tree, wrapped=True)
     check_tensors(leaves, "to_mesh()")
@@ -81,21 +80,21 @@ def to_mesh(tree: Any, mesh: DeviceMesh, stream: Stream | None = None) -> Any:
         names = leaf_names(positions, len(leaves))
         common_place(handles, names)
         check_access(handles, names)
-        if place.mesh._world is not mesh._world:
+        if place.world is not world_of(mesh):
             raise WrongMesh(
                 f"{names[0]} belongs to other workers than the target; move it through the "
                 "controller, with fetch_shard() and distribute()"
             )
-        check_route(layout, mesh._layout)
+        check_route(layout, layout_of(mesh))
     for (place, layout), positions in groups.items():
-        target = mesh._place(place.stream_name if stream is None else stream.name)
+        target = place_on(mesh, place.stream_name if stream is None else stream.name)
         moved = move([leaves[at] for at in positions], layout, target, target.layout)
         for position, handle in zip(positions, moved, strict=True):
             leaves[position] = handle
     return rebuild(leaves)
 
 
-def move(tensors: Tensors, source: Layout, place: Place, target: Layout) -> Tensors:
+def move(tensors: Tensors, source: Layout, place: Place, target: Layout) -> Sequence[Any]:
     """From ranks `source` to ranks `target` of `place`, whose other ranks get zeros."""
     send_back = functools.partial(_send_back, source, place_of(handle_in(tensors[0])), target)
     return LinearMap(functools.partial(_send, source, place, target), send_back, place)(tensors)
@@ -105,7 +104,7 @@ def _send(source: Layout, place: Place, target: Layout, handles: Sequence[Handle
     origin = place_of(handles[0])
     route = Route(source, origin.stream_name, target, place.stream_name)
     metas = tuple(meta_of(handle).dense() for handle in handles)
-    reads, results = [handle._ref for handle in handles], [place.new_ref(meta) for meta in metas]
+    reads, results = [ref_of(handle) for handle in handles], [place.new_ref(meta) for meta in metas]
     send = Send(tuple(ref.id for ref in reads), metas, route)
     receive = Receive(tuple(ref.id for ref in results), metas, route)
     steps = [Step(origin.lane_on(source), send, reads), Step(place.lane, receive, results=results)]

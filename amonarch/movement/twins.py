@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from amonarch.handles.place import Handle, local, place_of
+from amonarch.handles.handle import Handle, place_of, ref_of
 from amonarch.torch_compat.private import TENSOR_HOOK_TABLES, version_of
+from amonarch.torch_compat.task_modes import local
 
 Hooks = dict[int, Callable[[torch.Tensor], object]]
 
@@ -34,7 +35,7 @@ class Twin:
         handle = self._handle()
         if handle is None or place_of(handle).controller.closed:
             return None
-        storage = handle._ref.storage
+        storage = ref_of(handle).storage
         return None if storage is not None and storage.dropped else handle
 
     def written(self, tensor: torch.Tensor, handle: Handle) -> tuple[bool, bool]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import Handle, place_of, ref_of, wrap
 from amonarch.handles.issue import submit
-from amonarch.handles.place import Handle, Place, local, place_of, wrap
+from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.place import Place
 from amonarch.movement.optimizers import watch_for_left_behind
 from amonarch.movement.twins import Twin, carry_hooks, note_twin, twins_of
 from amonarch.protocol.commands import Upload
@@ -24,9 +26,7 @@ from amonarch.protocol.data import Data
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import module_tables, storage_key
-
-if TYPE_CHECKING:
-    from amonarch.api.mesh import DeviceMesh
+from amonarch.torch_compat.task_modes import local
 
 T = TypeVar("T")
 
@@ -69,19 +69,19 @@ def _chunks(
         yield dict(zip(split, coords, strict=True)), chunk
 
 
-def distribute(obj: T, mesh: DeviceMesh, split: Mapping[str, int] | None = None) -> T:
+def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
     """Uploads the tensors in `obj`, and returns a copy that has handles in their places.
 
     Modules are changed in place. Every rank gets a copy. With `split={"dp": 0}`, each `dp`
     coordinate gets its chunk of tensor dimension 0 instead.
     """
-    if not hasattr(mesh, "_place"):
+    if not isinstance(mesh, Mesh):
         raise TypeError(f"distribute() needs a mesh as its second argument, not {mesh!r}")
     if isinstance(split, str | int):
         raise TypeError(
             f"split maps mesh dimensions to tensor dimensions, as in {{'dp': 0}}, not {split!r}"
         )
-    mover = _Mover(mesh._place(scope.current().stream), dict(split or {}))
+    mover = _Mover(place_on(mesh, scope.current().stream), dict(split or {}))
     if isinstance(obj, torch.Tensor):  # as a batch often is, at every step
         return mover.move([obj], [])[0]  # type: ignore[no-any-return]
     modules = trees.find(obj, nn.Module, closed=_NOT_COPIED)
@@ -216,7 +216,7 @@ class _Mover:
 
     def _check_attributes(self, tensor: torch.Tensor) -> None:
         for name in vars(tensor):
-            ours = name == "_ref" or hasattr(self._place.handle_type, name)
+            ours = name == "_ref" or hasattr(self._place.world.facades.tensor, name)
             if ours and not hasattr(torch.Tensor, name):
                 raise UsageError(
                     f"a tensor of shape {tuple(tensor.shape)} has an attribute {name!r}, and "
@@ -254,7 +254,7 @@ class _Mover:
         if view not in self._uploaded:
             device = self._place.mesh.device.type
             self._uploaded[view] = upload(self._place, tensor, device, self._split)
-        handle = wrap(self._uploaded[view]._ref)
+        handle = wrap(ref_of(self._uploaded[view]))
         if isinstance(tensor, nn.Parameter):
             return nn.Parameter(handle, tensor.requires_grad)
         return handle.requires_grad_() if tensor.requires_grad else handle

@@ -7,8 +7,8 @@ import re
 import sys
 from typing import Any
 
-from amonarch.api.mesh import DeviceMesh
-from amonarch.handles.scope import get_active_mesh
+from amonarch.api.mesh import DeviceMesh, get_active_mesh
+from amonarch.handles.mesh import layout_of
 from amonarch.notebook import cells
 from amonarch.notebook.remote_cells import RemoteCell
 
@@ -41,7 +41,7 @@ def _remote(shell: Any, line: str, source: str) -> None:
     cell = RemoteCell(source, variables)
     mesh = variables[named] if named else cell.mesh_of_inputs() or get_active_mesh() or _only_mesh()
     try:
-        layout = mesh._layout.slice(selection)
+        layout = layout_of(mesh).slice(selection)
     except (ValueError, IndexError) as error:
         raise _usage(str(error)) from None
     cell.ran(mesh, layout, cell.run(mesh, layout).result())

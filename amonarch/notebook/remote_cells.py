@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from amonarch.api.mesh import DeviceMesh, World
+from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError, WrongMesh
 from amonarch.functions.calls import pickled
 from amonarch.functions.remote import remote
+from amonarch.handles.handle import AnyHandle, place_of
 from amonarch.handles.issue import check_access
-from amonarch.handles.place import AnyHandle, place_of
+from amonarch.handles.mesh import World, controller_of, layout_of, world_of
 from amonarch.protocol.geometry import Layout
 
 _numbers = itertools.count(1)
@@ -44,18 +45,20 @@ class RemoteCell:
 
     def mesh_of_inputs(self) -> DeviceMesh | None:
         """The open mesh of a tensor that the cell names."""
-        meshes = (place_of(v).mesh for v in self._inputs.values() if isinstance(v, AnyHandle))
-        return next((mesh for mesh in meshes if not mesh._world.controller.closed), None)
+        meshes = (
+            facade_of(place_of(v).mesh) for v in self._inputs.values() if isinstance(v, AnyHandle)
+        )
+        return next((mesh for mesh in meshes if not controller_of(mesh).closed), None)
 
     def run(self, mesh: DeviceMesh, layout: Layout) -> Future[Any]:
         """On the ranks of `layout`, a part of `mesh`."""
-        assigned = _assigned.setdefault(mesh._world, {})
+        assigned = _assigned.setdefault(world_of(mesh), {})
         everywhere = set.intersection(*(assigned.setdefault(r, set()) for r in layout.ranks))
         inputs = {name: value for name, value in self._inputs.items() if name not in everywhere}
         for name, value in inputs.items():
             _check_sendable(name, value, mesh, layout)
         # Functions from earlier cells may read these, or a branch may skip their assignment.
-        in_functions = _function_reads.setdefault(mesh._world, set())
+        in_functions = _function_reads.setdefault(world_of(mesh), set())
         in_functions |= self._function_reads
         for name in ((in_functions | self._maybe_reads) & self._variables.keys()) - everywhere:
             with contextlib.suppress(AmonarchError):
@@ -71,7 +74,7 @@ class RemoteCell:
         return eval(issue, {"call": call, "layout": layout})  # type: ignore[no-any-return]
 
     def ran(self, mesh: DeviceMesh, layout: Layout, kept: list[set[str]]) -> None:
-        _assigned[mesh._world].update(zip(layout.ranks, kept, strict=True))
+        _assigned[world_of(mesh)].update(zip(layout.ranks, kept, strict=True))
 
 
 _RESULT = "__cell_result__"
@@ -84,14 +87,14 @@ def _check_sendable(name: str, value: Any, mesh: DeviceMesh, layout: Layout) -> 
     found = pickled(f"the variable {name!r}", value)[1]
     handles = [handle for handle in found if isinstance(handle, AnyHandle)]
     for handle in handles:
-        _check_reach(name, place_of(handle).mesh, mesh, layout)
+        _check_reach(name, facade_of(place_of(handle).mesh), mesh, layout)
     check_access(handles, [f"the variable {name!r}"] * len(handles))
-    return {place_of(handle).mesh for handle in handles}
+    return {facade_of(place_of(handle).mesh) for handle in handles}
 
 
 def _check_reach(name: str, home: DeviceMesh, mesh: DeviceMesh, layout: Layout) -> None:
-    home._world.controller.check_open()
-    if home._world is not mesh._world or not set(layout.ranks) <= set(home._layout.ranks):
+    controller_of(home).check_open()
+    if world_of(home) is not world_of(mesh) or not set(layout.ranks) <= set(layout_of(home).ranks):
         raise WrongMesh(
             f"the variable {name!r} is on {home}, which lacks some of the ranks that this cell "
             "runs on; name its mesh after %%remote, or move it with to_mesh()"

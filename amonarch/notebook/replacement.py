@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from amonarch.api.mesh import DeviceMesh
+from amonarch.api.mesh import DeviceMesh, stop_workers
 from amonarch.dispatch.activation import set_default_mesh
 from amonarch.handles import scope
+from amonarch.handles.mesh import controller_of, world_of
 
 _DEFAULT = "the default mesh"  # a home like a variable, for a mesh that has no other
 _SEARCHED_ITEMS = 1000
@@ -49,11 +50,13 @@ class Meshes:
         new, self._new = _still_open(self._new), []
         meshes = {name: value for name, value in variables.items() if _is_mesh(value)}
         default = scope.default.mesh
-        if default and not any(mesh._world is default._world for mesh in meshes.values()):
+        if default and not any(world_of(mesh) is world_of(default) for mesh in meshes.values()):
             meshes[_DEFAULT] = default
         for started in new:
             started.cell = cell
-            started.homes = {n: m for n, m in meshes.items() if m._world is started.mesh._world}
+            started.homes = {
+                n: m for n, m in meshes.items() if world_of(m) is world_of(started.mesh)
+            }
         taken = {name: mesh for started in new for name, mesh in started.homes.items()}
         for old in _still_open(self._old) if new else ():
             again = bool(old.cell & cell)
@@ -67,7 +70,7 @@ def _is_mesh(value: Any) -> bool:
 
 
 def _still_open(meshes: list[_Started]) -> list[_Started]:
-    return [started for started in meshes if started.mesh._world.controller.closed is None]
+    return [started for started in meshes if controller_of(started.mesh).closed is None]
 
 
 def _is_kept(old: _Started, variables: dict[str, Any], same_cell: bool) -> bool:
@@ -89,9 +92,9 @@ def _contents(value: Any, attributes: bool) -> Iterator[Any]:
 
 def _close(old: _Started, taken: dict[str, DeviceMesh]) -> None:
     default, notice = scope.default.mesh, f"Closed the earlier {old.mesh}, which this cell replaces"
-    old.mesh._world.controller.refuse_more(_REPLACED)
-    old.mesh._stop(drain=False).result()
-    if default is not None and default._world is old.mesh._world:
+    controller_of(old.mesh).refuse_more(_REPLACED)
+    stop_workers(old.mesh, drain=False).result()
+    if default is not None and world_of(default) is world_of(old.mesh):
         heirs = [taken[name] for name, m in old.homes.items() if m is default and name in taken]
         set_default_mesh(heirs[0] if heirs else None)
         notice += "; the new one is the default" if heirs else "; there is now no default mesh"

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from amonarch.api.stream import Stream
 from amonarch.controller.future import Future, combine
 from amonarch.functions.remote import remote
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle, place_of
 from amonarch.handles.selections import Selection, flatten
 from amonarch.notebook import heatmap
 from amonarch.notebook.cells import running_shell
@@ -44,7 +45,7 @@ def show(
     handle, layout = leaves[0], layouts[0].slice({**(shard or {}), **coords})
     place, title = place_of(handle), f"{tuple(handle.shape)} {handle.dtype}"
     # Looking at a tensor must not change the random numbers that the program goes on to draw.
-    with place.stream.activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
+    with Stream(place.stream_name).activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
         call, _ = remote(measure)._invocation((handle,), {})
         measured = call.by_value(layout)
 

@@ -10,12 +10,14 @@ from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.api.tensor import Tensor
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError
-from amonarch.handles.place import local, meta_of
+from amonarch.handles.handle import meta_of, ref_of
+from amonarch.handles.mesh import controller_of, layout_of
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
 from amonarch.protocol.geometry import coords_text
 from amonarch.simulator.api import Report
 from amonarch.simulator.reports.table import bytes_text
+from amonarch.torch_compat.task_modes import local
 
 _DRAWN_RANKS = 64
 _COLUMNS = 8
@@ -38,7 +40,7 @@ def attach() -> None:
 
 
 def mesh_view(mesh: DeviceMesh) -> str:
-    layout, controller = mesh._layout, mesh._world.controller
+    layout, controller = layout_of(mesh), controller_of(mesh)
 
     def box(rank: int) -> Html:
         lost = [tag("span", " lost", style=ALARM)] if rank in controller.membership.lost else []
@@ -56,7 +58,7 @@ def mesh_view(mesh: DeviceMesh) -> str:
 
 
 def tensor_view(tensor: Tensor) -> str:
-    meta, storage = meta_of(tensor), tensor._ref.storage
+    meta, storage = meta_of(tensor), ref_of(tensor).storage
     facts: dict[str, object] = {
         "mesh": tensor.mesh,
         "stream": tensor.stream.name,
@@ -67,7 +69,7 @@ def tensor_view(tensor: Tensor) -> str:
             facts["grad"] = tensor.grad_fn.name() if tensor.grad_fn else "required"
     if storage is not None and storage.dropped:
         values = tag("span", "dropped", style=ALARM)
-    elif tensor.mesh._world.controller.closed is not None:
+    elif controller_of(tensor.mesh).closed is not None:
         values = tag("span", "gone with the closed mesh", style=ALARM)
     else:
         values = tag("span", "see ", tag("code", "await amonarch.show(...)"))

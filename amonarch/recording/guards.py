@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amonarch.handles.place import AnyHandle, rebindings
+from amonarch.handles.handle import AnyHandle, rebindings
 from amonarch.handles.refs import Ref
 from amonarch.recording.signature import value_key
 from amonarch.recording.state.checks import Check, Guard, checks_for

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
 from amonarch.handles.capture import Capture, capturing, open_capture
-from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, place_of, wrap
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, wrap
 from amonarch.handles.refs import Phase, Ref, Storage
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.recording.hyperparameters import Trace
@@ -58,20 +58,20 @@ class Recorder(Capture):
         self._versions: dict[int, int] = {}
         stand_ins = {id(handle): self._formal(handle) for handle in arguments}
         self.formals = [stand_ins[id(handle)] for handle in arguments]
-        self.formal_refs = [formal._ref for formal in self.formals]
+        self.formal_refs = [ref_of(formal) for formal in self.formals]
         self.saw(self.formals)
 
     def _formal(self, handle: AnyHandle) -> AnyHandle:
         """With a ref of its own, so that it is told from a capture of the same tensor."""
         controller = place_of(handle).controller
         self.admit(controller)
-        ref = Ref(controller.new_id(), _never_sent, handle._ref.signature)
-        handle._ref.shared_storage().admit(ref)
+        ref = Ref(controller.new_id(), _never_sent, ref_of(handle).signature)
+        ref_of(handle).shared_storage().admit(ref)
         formal = wrap(ref, getattr(handle, "_offset", 0))
         vars(formal).update(attributes := attributes_of(handle))
         self.footprint.found(tuple(attributes.values()), f"{ARGUMENT}tensor")
         if isinstance(handle, OpaqueHandle):
-            formal._groups = handle._groups
+            formal.groups = handle.groups
         return formal  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
@@ -165,7 +165,7 @@ class Recorder(Capture):
     def _has_own_tensors(self, tree: object) -> bool:
         formals = set(self.formal_refs)
         handles: list[Any] = trees.find([tree], (Handle, OpaqueHandle))
-        return any(not self.is_outside(handle) or handle._ref in formals for handle in handles)
+        return any(not self.is_outside(handle) or ref_of(handle) in formals for handle in handles)
 
     def _check_finished(self) -> None:
         self.optimizers.check_settings()
@@ -193,7 +193,7 @@ class Recorder(Capture):
         )
 
     def is_outside(self, handle: AnyHandle) -> bool:
-        return handle._ref.id not in self.made
+        return ref_of(handle).id not in self.made
 
     def saw(self, handles: Sequence[Any]) -> None:
         for handle in handles:

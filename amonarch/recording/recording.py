@@ -8,8 +8,9 @@ from typing import Any
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
 from amonarch.handles.capture import Step
+from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.issue import check_storage, submit
-from amonarch.handles.place import AnyHandle, Handle, Signature
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import Define, Extend, RecordingSpec, Replay, Upload
 from amonarch.recording.guards import is_about_the_model
@@ -55,7 +56,7 @@ class Recording:
         self._written_arguments = {
             at for at, ref in enumerate(recorder.formal_refs) if ref.storage in recorder.written
         }
-        self._returned_captures = [handle._ref for handle in self.results.captures]
+        self._returned_captures = [ref_of(handle) for handle in self.results.captures]
         self._storages = {id(ref.shared_storage()) for ref in self._captures}
         self._aliases = self._aliases_of(arguments)
         absolute = script.uses_absolute_offsets() or any(self._aliases)
@@ -70,7 +71,7 @@ class Recording:
         ]
         guards, self._assignments = recorder.footprint.finish()
         self.guards.variables([*guards, *recorder.guard_on_frozen()], recorder.footprint.unguarded)
-        self.guards.tensors([*self._captures, *self._returned_captures, *(h._ref for h in seen)])
+        self.guards.tensors([*self._captures, *self._returned_captures, *(ref_of(h) for h in seen)])
         #: Why it can serve no call but the one that recorded it, if so.
         self.obstacle = self.guards.obstacle
         #: Whether the recording before it had an obstacle too, so that it is no cache being filled.
@@ -93,7 +94,7 @@ class Recording:
         self._floats = [formula() for formula in script.formulas]
 
     def _aliases_of(self, arguments: Sequence[AnyHandle]) -> list[Any]:
-        storages = [handle._ref.storage for handle in arguments]
+        storages = [ref_of(handle).storage for handle in arguments]
         return [storage if id(storage) in self._storages else None for storage in storages]
 
     def _read_settings(self) -> list[float]:
@@ -192,7 +193,7 @@ class Recording:
 
     def check(self, arguments: Sequence[AnyHandle]) -> None:
         for position, handle in enumerate(arguments):
-            storage = handle._ref.storage
+            storage = ref_of(handle).storage
             if storage is not None and storage.guarded:
                 name = f"tensor argument {position} of {self._name}"
                 check_storage(storage, name, position in self._written_arguments)
@@ -212,8 +213,10 @@ class Recording:
         steps, serial = [], self._controller.new_id() if self._controller else 0
         for part in self._parts:
             assert part.definition is not None
-            given = [arguments[at]._ref for at in part.arguments]
-            writes = [arguments[at]._ref for at in part.arguments if at in self._written_arguments]
+            given = [ref_of(arguments[at]) for at in part.arguments]
+            writes = [
+                ref_of(arguments[at]) for at in part.arguments if at in self._written_arguments
+            ]
             results = [made[at] for at in part.results]
             given_ids, result_ids = tuple([r.id for r in given]), tuple([r.id for r in results])
             command = Replay(part.definition.id, given_ids, result_ids, parameters, serial)

@@ -9,8 +9,9 @@ import torch
 
 from amonarch.controller.future import Future
 from amonarch.errors import RequiresGrad, UsageError
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, rebind, ref_of, wrap
 from amonarch.handles.issue import check_access, forget_constant
-from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle, Signature, rebind, wrap
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.hyperparameters import Traced, current
 from amonarch.recording.recorder import Recorder
@@ -43,8 +44,8 @@ class _Known:
 
     def add(self, handle: AnyHandle, base: tuple[str, int]) -> None:
         self.by_handle.setdefault(id(handle), base)
-        self.by_ref.setdefault(handle._ref.id, base)
-        self.by_storage.setdefault(id(handle._ref.storage), (base, handle))
+        self.by_ref.setdefault(ref_of(handle).id, base)
+        self.by_storage.setdefault(id(ref_of(handle).storage), (base, handle))
 
 
 class Results:
@@ -59,7 +60,7 @@ class Results:
         known = _Known()
         for position, formal in enumerate(recorder.formals):
             known.add(formal, ("arguments", position))
-        outside = {id(h._ref.storage): h for h in reversed(recorder.seen.values())}
+        outside = {id(ref_of(h).storage): h for h in reversed(recorder.seen.values())}
         for position, handle in enumerate(handles):
             self._results.append(self._describe(recorder, script, handle, known, outside))
             known.add(handle, ("results", position))
@@ -75,7 +76,7 @@ class Results:
         known: _Known,
         outside: Mapping[int, Handle],
     ) -> _Result:
-        ref = handle._ref
+        ref = ref_of(handle)
         if id(handle) in known.by_handle:
             return _Result(known.by_handle[id(handle)], identical=True)
         if ref.id in known.by_ref:
@@ -94,7 +95,7 @@ class Results:
         return "captures", len(self.captures) - 1
 
     def key(self) -> Any:
-        return self._current().key(value_key), self._results, [h._ref for h in self.captures]
+        return self._current().key(value_key), self._results, [ref_of(h) for h in self.captures]
 
     def _current(self) -> Template:
         for position, setting in self._traced:
@@ -114,7 +115,7 @@ class Results:
             elif base is None:
                 handles.append(wrap(next(new), result.offset))
                 if result.groups:
-                    handles[-1]._groups = result.groups
+                    handles[-1].groups = result.groups
             else:
                 handles.append(_view(next(new), base, result.offset))
         return self._current().filled(handles)
@@ -125,11 +126,11 @@ def _alias(base: Any) -> Any:
 
 
 def _view(ref: Ref, base: Handle, offset: int) -> Handle:
-    storage: Storage = base._ref.shared_storage()
+    storage: Storage = ref_of(base).shared_storage()
     storage.admit(ref)
     forget_constant(ref)
     view: Any = base.detach()  # so that autograd sees one version counter for both
-    rebind(view, wrap(ref, base._offset + offset), noted=False)
+    rebind(view, wrap(ref, offset_of(base) + offset), noted=False)
     return view  # type: ignore[no-any-return]
 
 

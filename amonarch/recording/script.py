@@ -13,7 +13,7 @@ import torch
 
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, describe, origin_of
-from amonarch.handles.place import Signature, local
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import (
     Attach,
@@ -29,6 +29,7 @@ from amonarch.protocol.op_commands import OpCommand, OpParts, op_definition, pac
 from amonarch.recording.hyperparameters import Formula
 from amonarch.recording.recorder import Recorder
 from amonarch.shipping.objects import same
+from amonarch.torch_compat.task_modes import local
 
 
 class Script:

@@ -14,7 +14,7 @@ import torch
 
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.handles import scope
-from amonarch.handles.place import AnyHandle, Handle, OpaqueHandle
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, ref_of
 from amonarch.shipping.objects import fill, lift
 from amonarch.torch_compat.private import (
     any_autocast,
@@ -207,7 +207,7 @@ def key_of_call(name: str, arguments: Template) -> Any:
     first_on_storage: dict[int, int] = {}
     first_of_handle: dict[int, int] = {}
     for position, handle in enumerate(handles):
-        ref = handle._ref
+        ref = ref_of(handle)
         first = first_on_storage.setdefault(id(ref.storage or ref), position)
         apart = getattr(handle, "_offset", 0) - getattr(handles[first], "_offset", 0)
         groups = getattr(handle, "_groups", None)
@@ -217,7 +217,7 @@ def key_of_call(name: str, arguments: Template) -> Any:
     autocast = any_autocast() and tuple(autocast_state())
     return (
         *(arguments.key(value_key), *tensors),
-        *(scope.get_active_mesh(), active.stream, active.variations),
+        *(scope.active_mesh(), active.stream, active.variations),
         *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
         *(autocast, current_settings(), saved_tensors_hooks()),
     )

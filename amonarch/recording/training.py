@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from amonarch.errors import UsageError
 from amonarch.handles import scope
-from amonarch.handles.place import Handle, place_of
+from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.upload import upload
 from amonarch.recording.guards import Guards
 from amonarch.recording.hyperparameters import Trace

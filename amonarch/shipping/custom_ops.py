@@ -19,7 +19,6 @@ import cloudpickle
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.handles.place import local
 from amonarch.shipping.op_names import (
     KERNEL_KEYS,
     Kernel,
@@ -38,6 +37,7 @@ from amonarch.torch_compat.private import (
     registrations_of,
     schema_of,
 )
+from amonarch.torch_compat.task_modes import local
 
 _WRAPPING_FILES = (torch.library.__file__, inspect.getfile(CustomOpDef))
 

@@ -16,11 +16,11 @@ from typing import Any
 import numpy
 import torch
 
-from amonarch.handles.place import Handle, local
 from amonarch.shipping.generators import AnyGenerator, jump, reduce_shared
 from amonarch.shipping.objects import Lifter, fill, is_plumbing, reduce_with_globals
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.shipping.user_code import is_users
+from amonarch.torch_compat.task_modes import local
 
 CODE_TYPES = (types.FunctionType, types.ModuleType, type)
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device})
@@ -31,7 +31,7 @@ _PLAIN_PACKAGES = frozenset(
 )
 _PLAIN_IN_TORCH = ("torch.nn.", "torch.storage", "torch.distributions.")
 # A model's weights would be compared at every call, and a mapped file would be read whole.
-_NEVER_PLAIN = (Handle, OpaqueRef, torch.nn.Parameter, numpy.memmap, Iterator)
+_NEVER_PLAIN = (OpaqueRef, torch.nn.Parameter, numpy.memmap, Iterator)
 _DESCRIPTORS = (property, classmethod, staticmethod, types.GetSetDescriptorType)
 
 _versions = itertools.count(1)

@@ -160,7 +160,7 @@ class _Walk:
                 values.append(value)
                 if issubclass(kind, kinds):
                     self.holes.append(at)
-                elif kind not in _ATOMS and (anatomy := _anatomy_of(kind)) is not None:
+                elif kind not in _ATOMS and (anatomy := _anatomy_of(kind)) is not None:  # type: ignore[arg-type]
                     if issubclass(kind, closed) or id(value) in skipped:
                         continue
                     if objects or anatomy.is_container:

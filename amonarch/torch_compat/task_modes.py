@@ -1,4 +1,4 @@
-"""Torch keeps grad mode and autocast for each thread, but tasks share a thread."""
+"""The modes that torch keeps for each thread, and how to set them aside for a while."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 import torch
 
-from amonarch.torch_compat.private import InferenceGuard, any_autocast
+from amonarch.torch_compat.private import (
+    InferenceGuard,
+    NoDispatchHooks,
+    NoFunctionHooks,
+    any_autocast,
+    no_dispatch_modes,
+    usual_dispatch_keys,
+)
 
 DEVICE_TYPES = ("cpu", "cuda")
 
@@ -45,3 +52,22 @@ def _set_autocast(state: list[tuple[bool, torch.dtype]]) -> None:
         torch.set_autocast_dtype(on, dtype)
     # Casts of weights are cached, and the other task may be about to change those weights.
     torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def local() -> Iterator[None]:
+    """For our own work on local tensors, which no mode may see or send away."""
+    with NoFunctionHooks(), NoDispatchHooks():
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Plain torch, as a new thread would find it."""
+    with (
+        no_dispatch_modes(),
+        NoFunctionHooks(),
+        InferenceGuard(False),
+        usual_dispatch_keys(),
+    ):
+        yield

@@ -27,9 +27,9 @@ from amonarch.worker import loans
 from amonarch.worker.comms import collectives, transfers
 from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
-from amonarch.worker.functions.calls import calls as functions
+from amonarch.worker.functions import calls as functions
 from amonarch.worker.ops import Op
-from amonarch.worker.pipes.pipe import pipe as pipes
+from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.replay.program import Program
 from amonarch.worker.replay.running import replay
 

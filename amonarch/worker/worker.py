@@ -29,7 +29,7 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.replies import Answer, Crashed, Drained, Posted, Progress
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
-from amonarch.worker.pipes.pipe import pipe as pipes
+from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.restoring import restore
 from amonarch.worker.stream import Stream
 from amonarch.worker.threads import Job, Spare

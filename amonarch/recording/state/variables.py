@@ -13,7 +13,8 @@ from typing import Any
 import numpy
 import torch
 
-from amonarch.handles.place import Handle, local
+from amonarch.handles.handle import Handle
+from amonarch.torch_compat.task_modes import local
 
 Variable = tuple[Any, ...]
 

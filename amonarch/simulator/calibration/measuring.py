@@ -16,6 +16,7 @@ from amonarch.dispatch.activation import no_mesh
 from amonarch.errors import UsageError
 from amonarch.functions.remote import remote
 from amonarch.handles.capture import refuse_read
+from amonarch.handles.mesh import controller_of
 from amonarch.movement.collectives import reduce_
 from amonarch.movement.fetch import ready
 from amonarch.movement.upload import distribute
@@ -42,7 +43,7 @@ _ONE_RANK = Layout.of({"gpu": 1})
 
 
 def measure(mesh: DeviceMesh, graph: TaskGraph | None, rounds: int) -> HardwareSpec:
-    if not isinstance(mesh, DeviceMesh) or mesh._world.controller.simulated:
+    if not isinstance(mesh, DeviceMesh) or controller_of(mesh).simulated:
         raise UsageError(f"measure() needs a mesh of real workers, from local_mesh() say: {mesh!r}")
     if type(rounds) is not int or rounds < 1:
         raise ValueError(f"rounds must be a positive integer, not {rounds!r}")

@@ -10,11 +10,11 @@ import torch
 
 from amonarch.controller.sites import describe
 from amonarch.errors import NoValues
-from amonarch.handles.fakes import undisturbed
 from amonarch.protocol.commands import Fetch
 from amonarch.shipping.objects import lift
 from amonarch.simulator.recording.handlers import Returned
 from amonarch.simulator.recording.machine import Issued, Machine, Value
+from amonarch.torch_compat.task_modes import undisturbed
 
 # It returns nothing, and raises only on bad values.
 _CHECK = "aten._linalg_check_errors.default"

@@ -8,7 +8,8 @@ from typing import Any, TypeVar, cast
 
 import anyio.lowlevel
 
-from amonarch.api.mesh import DeviceMesh, World
+from amonarch.api.mesh import DeviceMesh
+from amonarch.api.worlds import whole_mesh
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, settle
 from amonarch.controller.interrupts import Uninterrupted
@@ -16,6 +17,7 @@ from amonarch.controller.ledger import Answers, Question
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.errors import AmonarchError, NoValues
+from amonarch.fake_cuda.support import stand_ins_for
 from amonarch.protocol import debugging
 from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
 from amonarch.protocol.geometry import Layout
@@ -186,7 +188,7 @@ def simulate(
     layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None = None
 ) -> tuple[SimulatedController, DeviceMesh]:
     controller = SimulatedController(layout, device, hardware, placeholder)
-    return controller, World(controller, device).mesh(layout)
+    return controller, whole_mesh(controller, device, stand_ins_for(device))
 
 
 class _NoWorkers:

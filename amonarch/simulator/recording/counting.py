@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.dispatch.traits import Traits, traits_of
-from amonarch.handles.fakes import undisturbed
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.op_names import find_op
 from amonarch.simulator.model.record import OpArguments
 from amonarch.simulator.model.work import Free, OpWork
+from amonarch.torch_compat.task_modes import undisturbed
 
 _ALLOCATORS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These read no more of their first argument than they return.

@@ -36,6 +36,7 @@ from amonarch.torch_compat.private import storage_key, tensors_sharing_storage, 
 from amonarch.worker import rng, settings
 from amonarch.worker.comms.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.context import Context
+from amonarch.worker.functions import variables
 from amonarch.worker.functions.failed_results import failed_results
 from amonarch.worker.functions.forks import end_child
 from amonarch.worker.ops import copy_as, relayout

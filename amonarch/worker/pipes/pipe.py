@@ -28,6 +28,7 @@ from amonarch.worker.context import Context
 from amonarch.worker.debug.channel import Relay, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions.calls import Bundle, Function, keep_promise
+from amonarch.worker.pipes import spawning
 from amonarch.worker.pipes.producer import (
     Ended,
     LastCall,

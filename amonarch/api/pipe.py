@@ -1,0 +1,53 @@
+"""The pipes that users hold, and the two ways to make one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from amonarch.api.mesh import DeviceMesh, facade_of
+from amonarch.api.stream import Stream
+from amonarch.functions.pipes import PipeEnd
+from amonarch.functions.remote import Remote
+
+P = ParamSpec("P")
+
+
+class Pipe(PipeEnd):
+    """The controller's end of a pipe. Make one with `create_pipe`."""
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return facade_of(self._place.mesh)
+
+    @property
+    def stream(self) -> Stream:
+        return Stream(self._place.stream_name)
+
+
+def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
+    """Runs `fn(pipe, *args, **kwargs)` in a process beside each worker of the active mesh.
+
+    It sends with `pipe.send` or `yield`, at most `max_messages` ahead of the reader, and receives
+    with `pipe.recv`.
+    """
+    function = fn if isinstance(fn, Remote) else Remote(fn, None, (), None)
+    return Pipe(function, args, kwargs, max_messages)
+
+
+def remote_generator(
+    producer: Any, max_messages: int = 50
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Pipe]]:
+    """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
+
+    def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:
+        fn = Remote(producer.fn if isinstance(producer, Remote) else producer, propagator, (), None)
+
+        @functools.wraps(propagator)
+        def factory(*args: Any, **kwargs: Any) -> Pipe:
+            return Pipe(fn, args, kwargs, max_messages)
+
+        return factory
+
+    return decorate

@@ -1,0 +1,37 @@
+"""Gives a controller the classes that users hold."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, Self
+
+from amonarch.api.mesh import DeviceMesh, facade_of
+from amonarch.api.stream import Stream
+from amonarch.api.tensor import Tensor
+from amonarch.controller.controller import Controller
+from amonarch.debugger.desk import Desk
+from amonarch.fake_cuda.handle import StandInHandle
+from amonarch.handles.handle import OpaqueHandle
+from amonarch.handles.mesh import Facades, StandIns, World
+from amonarch.movement.fetch import ready
+from amonarch.torch_compat.private import allow_foreach
+
+
+class StandInTensor(StandInHandle, Tensor):  # type: ignore[misc]
+    """A `Tensor` on a GPU that this process cannot see."""
+
+
+allow_foreach(StandInTensor)
+
+
+class AwaitableOpaque(OpaqueHandle):
+    def __await__(self) -> Generator[Any, None, Self]:
+        return ready(self).__await__()
+
+
+def whole_mesh(controller: Controller, device: str, stand_ins: StandIns | None) -> DeviceMesh:
+    """All of the controller's workers, which have a `device` of this type."""
+    Desk(controller)
+    tensor = Tensor if stand_ins is None else StandInTensor
+    facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)
+    return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

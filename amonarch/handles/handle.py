@@ -1,0 +1,122 @@
+"""A handle is a tensor with a place, metadata and no data; or it stands for an object."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from amonarch.handles.place import Place
+from amonarch.handles.refs import Ref
+from amonarch.protocol.metadata import Meta
+from amonarch.shipping.opaque import OpaqueRef
+from amonarch.torch_compat.private import TensorBase, make_wrapper
+from amonarch.torch_compat.task_modes import local
+
+
+class Handle(torch.Tensor):
+    """The data of `Tensor`, without its methods. A `detach()` shares its original's `_ref`."""
+
+    _ref: Ref
+    _offset = 0
+    #: How many views lie between it and its base, at most.
+    _chain = 0
+    #: The id of its ref when it was last seen not to be an inference tensor.
+    _writable = -1
+
+    @classmethod
+    def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
+        """The arguments of `make_wrapper`, from the device on."""
+        return (meta.torch_device,)
+
+
+class OpaqueHandle(OpaqueRef[Any]):
+    """An `OpaqueRef` as the controller holds it. `groups` are those that its object may hold."""
+
+    def __init__(self, ref: Ref) -> None:
+        self._ref = ref
+        self.groups: tuple[OpaqueHandle, ...] = ()
+        #: The user's code that its object may run, by id.
+        self.leads: dict[int, object] = {}
+
+    def __repr__(self) -> str:
+        return f"OpaqueRef(on {self.mesh}, stream={self.stream.name!r})"
+
+    @property
+    def mesh(self) -> Any:
+        return place_of(self).mesh
+
+    @property
+    def stream(self) -> Any:
+        return place_of(self).stream
+
+
+AnyHandle = Handle | OpaqueHandle
+
+
+def place_of(handle: AnyHandle) -> Place:
+    place: Place = handle._ref.signature.place
+    return place
+
+
+# Not attributes, which users would see on their tensors; and in C, as every op calls them.
+ref_of: Callable[[AnyHandle], Ref] = operator.attrgetter("_ref")
+offset_of: Callable[[Handle], int] = operator.attrgetter("_offset")
+
+
+def meta_of(handle: Handle) -> Meta:
+    meta: Meta = handle._ref.signature.meta
+    return meta
+
+
+def wrap(ref: Ref, offset: int = 0) -> Any:
+    """The handle that users hold for `ref`."""
+    signature = ref.signature
+    if signature.meta is None:
+        return signature.place.world.facades.opaque(ref)
+    if offset:
+        arguments = [*signature.arguments]
+        arguments[3] = offset
+        handle = make_wrapper(*arguments)
+        handle._offset = ref.offset = offset
+    else:
+        handle = make_wrapper(*signature.arguments)
+    handle._ref = ref
+    if signature.flagged:
+        signature.meta.flag(handle)
+    return handle
+
+
+def stand_for(alias: Handle, ref: Ref) -> None:
+    """Points a new alias at another ref to the same memory."""
+    alias._ref, ref.offset = ref, alias._offset
+
+
+class _Rebindings:
+    """When a handle last stopped standing for each ref. Recordings of that ref are then stale."""
+
+    def __init__(self) -> None:
+        self.clock = 0
+        self._when: weakref.WeakKeyDictionary[Ref, int] = weakref.WeakKeyDictionary()
+
+    def note(self, ref: Ref) -> None:
+        self.clock += 1
+        self._when[ref] = self.clock
+
+    def any_since(self, refs: Iterable[Ref], clock: int) -> bool:
+        return any(self._when.get(ref, 0) > clock for ref in refs)
+
+
+rebindings = _Rebindings()
+
+
+def rebind(handle: Handle, other: Handle, noted: bool = True) -> None:
+    """Makes `handle` stand for what `other` does, and leaves its autograd state alone."""
+    if noted and handle._ref is not other._ref:
+        rebindings.note(handle._ref)
+    with local():
+        TensorBase.data.__set__(handle, other)
+    handle._ref, handle._offset = other._ref, other._offset
