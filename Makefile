@@ -21,7 +21,7 @@ test-cluster: .venv/.dev .venv/.ray .venv/.slurm
 	tests/cluster/isolated $(BIN)/pytest tests/cluster --timeout=300 $(ARGS)
 
 chaos: .venv/.dev
-	$(BIN)/python tests/chaos.py $(ARGS)
+	PYTHONPATH=tests/helpers $(BIN)/python tests/chaos.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

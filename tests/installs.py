@@ -50,7 +50,7 @@ def test_from_a_wheel(home):
     install(home, *home.glob("dist/*.whl"))
     check_commands(home)  # before the tools below bring packages that could hide a missing one
     install(home, "mypy", "pytest")
-    shutil.copy(ROOT / "tests/typed_program.py", home)
+    shutil.copy(ROOT / "tests/helpers/typed_program.py", home)
     run(home, "env/bin/mypy", "--strict", "typed_program.py")
     (home / "test_mine.py").write_text(*snippets("installing"))
     run(home, "env/bin/pytest", "test_mine.py")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import amonarch
 
-sys.path.append(str(Path(__file__).parent.parent))
+sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 from fault_scenes import SCENES, later, survivors_of
 from support import pids_of
 

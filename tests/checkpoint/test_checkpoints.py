@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import Gate, assert_same, eventually, fail_on, is_gone, per_rank, start_script
+from support import ROOT, Gate, assert_same, eventually, fail_on, is_gone, per_rank, start_script
 from torch import nn
 
 import amonarch
@@ -23,7 +23,7 @@ from amonarch import CheckpointError, distribute, fetch_all, fetch_shard, load, 
 from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import manifest, shards
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
+FIXTURE = ROOT / "tests/fixtures/checkpoint_v1"
 
 
 @pytest.fixture

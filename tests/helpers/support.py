@@ -16,7 +16,7 @@ import torch
 import amonarch
 from amonarch.launch.supervision import Supervised
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 import train_gpt
 import zero3
-from test_trace import lines, tracks
+from traces import lines, tracks
 
 import amonarch
 from amonarch import Hardware, NoValues, Simulator, Stream, remote

@@ -5,14 +5,13 @@ import os
 import signal
 import subprocess
 import tempfile
-from pathlib import Path
 
 import chaos
 import psutil
 import pytest
 import torch
 from fault_scenes import SCENES, later, survivors_of, victim_of
-from support import assert_same, call_on_all, eventually, is_gone, pids_of, start_script
+from support import ROOT, assert_same, call_on_all, eventually, is_gone, pids_of, start_script
 
 import amonarch
 from amonarch import WorkerLost, distribute, fetch_all, inspect, remote
@@ -148,7 +147,7 @@ EVERY_SCENE = """
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
 def test_nothing_outlives_its_controller(tmp_path, how):
-    source = EVERY_SCENE.format(tests=str(Path(__file__).parent))
+    source = EVERY_SCENE.format(tests=str(ROOT / "tests/helpers"))
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         options = {
             "env": {"TMPDIR": scratch, "AMONARCH_RUNTIME_DIR": f"{scratch}/run"},

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import tracemalloc
-from pathlib import Path
 from typing import get_args
 
 import psutil
@@ -22,7 +21,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from support import assert_same, call_on_all
+from support import ROOT, assert_same, call_on_all
 
 import amonarch
 from amonarch.checkpoint import manifest
@@ -33,7 +32,7 @@ from amonarch.protocol.data import INLINE_BYTES, Data, landing_zone
 from amonarch.protocol.replies import Answer
 from amonarch.transport.link import CHUNK_BYTES, SHARED_BYTES, Link, LinkError
 
-FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint_v1"
+FIXTURE = ROOT / "tests/fixtures/checkpoint_v1"
 MEMORY_LIMIT = 64 << 20
 PROCESS = psutil.Process()
 
