@@ -13,7 +13,7 @@ from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
-from amonarch.checkpoint.manifest import Entry, Manifest
+from amonarch.checkpoint.manifest import Manifest, StoredTensor
 from amonarch.checkpoint.targets import match
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
@@ -28,7 +28,7 @@ from amonarch.shipping import trees
 from amonarch.torch_compat.task_modes import local
 
 #: The tensors that a place reads from the files of one saved mesh.
-_Reads = dict[tuple[Place, int], dict[int, Entry]]
+_Reads = dict[tuple[Place, int], dict[int, StoredTensor]]
 
 Into = TypeVar("Into")
 
@@ -70,7 +70,7 @@ def load(
                 for name in dict.fromkeys(manifest.files(saved, place.layout)):
                     shards.check(path, f"{manifest.folder}/{name}", entries)
         staged = _issue_reads(path, manifest, reads, commit)
-        filler = _Filler(manifest, targets, places, staged)
+        filler = _TensorRestorer(manifest, targets, places, staged)
         tree = values.decode(manifest.tree, filler.tensor)
         for state, key in surplus:
             state.pop(key, None)
@@ -156,7 +156,7 @@ def _issue_reads(
 def _read(
     directory: str,
     names: list[str],
-    entries: dict[int, Entry],
+    entries: dict[int, StoredTensor],
     position: torch.Tensor,
     _committed: torch.Tensor | None,
 ) -> list[torch.Tensor]:
@@ -164,7 +164,7 @@ def _read(
     return [steps.new_token(), *shards.read(directory, names[int(position)], entries)]
 
 
-class _Filler:
+class _TensorRestorer:
     """Makes or overwrites each tensor once, so that tied ones stay tied."""
 
     def __init__(

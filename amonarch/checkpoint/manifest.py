@@ -28,7 +28,7 @@ FOLDER = re.compile(r"shards-[0-9a-f]{32}")
 SHARD = re.compile(r"[0-9]+-[0-9]+\.safetensors")
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     """A remote tensor has the number of its `mesh`, and a local one has its `data`.
 
     `host` marks one that was kept in host memory on a mesh of GPUs.
@@ -48,7 +48,7 @@ class Manifest:
     folder: str
     replicated: list[str]
     meshes: list[dict[str, int]]
-    tensors: list[Entry]
+    tensors: list[StoredTensor]
     tree: Any
 
     def paths(self) -> dict[values.Path, int]:
@@ -94,7 +94,7 @@ def _checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _entry_to_json(entry: Entry) -> dict[str, Any]:
+def _entry_to_json(entry: StoredTensor) -> dict[str, Any]:
     node: dict[str, Any] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
     if entry.mesh is None:
         return node | {"data": base64.b64encode(entry.data).decode()}
@@ -153,7 +153,7 @@ def _parse(document: Any, directory: str) -> Manifest:
     return manifest
 
 
-def _parse_entry(node: Any, meshes: int) -> Entry:
+def _parse_entry(node: Any, meshes: int) -> StoredTensor:
     name, shape = node["dtype"], node["shape"]
     if name not in values.DTYPES or name.startswith("q"):
         raise ValueError(f"this torch has no plain tensors of dtype {name!r}")
@@ -163,9 +163,9 @@ def _parse_entry(node: Any, meshes: int) -> Entry:
     if "data" in node:
         data = base64.b64decode(node["data"], validate=True)
         _require(len(data) == math.prod(shape) * dtype.itemsize, "data")
-        return Entry(dtype, tuple(shape), data=data)
+        return StoredTensor(dtype, tuple(shape), data=data)
     _require(_is_count(node["mesh"]) and node["mesh"] < meshes, "mesh")
-    return Entry(dtype, tuple(shape), node["mesh"], node.get("host") is True)
+    return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True)
 
 
 def _is_count(value: Any) -> bool:

@@ -13,7 +13,7 @@ from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
-from amonarch.checkpoint.manifest import Entry, Manifest
+from amonarch.checkpoint.manifest import Manifest, StoredTensor
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
 from amonarch.handles import scope
@@ -72,7 +72,7 @@ def save(
         return owe(leader.controller, path, contents.nbytes(), finished, outcome)
 
 
-class _Part(NamedTuple):
+class _MeshShare(NamedTuple):
     """One mesh's share: the file for each rank, and the path of each tensor."""
 
     layout: Layout
@@ -94,11 +94,11 @@ class _Contents:
             if not isinstance(name, str) or (self.meshes and name not in known):
                 raise ValueError(f"`replicated` names unknown dimension {name!r}; use {known}")
 
-    def parts(self) -> list[_Part]:
+    def parts(self) -> list[_MeshShare]:
         parts = []
         for at, (mesh, numbers) in enumerate(self.meshes.items()):
             layout, labels = place_on(mesh, steps.STREAM).layout, [self._labels[n] for n in numbers]
-            parts.append(_Part(layout, self.manifest.files(at, layout), labels))
+            parts.append(_MeshShare(layout, self.manifest.files(at, layout), labels))
         return parts
 
     def nbytes(self) -> int:
@@ -115,10 +115,12 @@ class _Contents:
             self.manifest.tensors.append(self._entry(tensor, number, label))
         return number
 
-    def _entry(self, tensor: torch.Tensor, number: int, label: str) -> Entry:
+    def _entry(self, tensor: torch.Tensor, number: int, label: str) -> StoredTensor:
         if not isinstance(tensor, Handle):
             with local():
-                return Entry(tensor.dtype, tuple(tensor.shape), data=bytes(shards.bytes_of(tensor)))
+                return StoredTensor(
+                    tensor.dtype, tuple(tensor.shape), data=bytes(shards.bytes_of(tensor))
+                )
         with torch.no_grad():
             check_access([tensor], [label])
         mesh, meta = place_of(tensor).mesh, meta_of(tensor)
@@ -127,7 +129,7 @@ class _Contents:
             self.manifest.meshes.append({name: n for name, n in sizes if name not in replicated})
         self.meshes.setdefault(mesh, {})[number] = tensor
         host = meta.device != mesh.device.type
-        return Entry(meta.dtype, meta.shape, list(self.meshes).index(mesh), host)
+        return StoredTensor(meta.dtype, meta.shape, list(self.meshes).index(mesh), host)
 
 
 def _snapshot(mesh: Mesh, handles: dict[int, Handle]) -> dict[int, Handle]:
@@ -172,7 +174,7 @@ def _commit(
     directory: str,
     folder: str,
     text: bytes,
-    parts: Sequence[_Part],
+    parts: Sequence[_MeshShare],
     digests: Sequence[torch.Tensor],
     _prepared: torch.Tensor,
 ) -> list[torch.Tensor]:
@@ -182,7 +184,7 @@ def _commit(
     return [steps.new_token()]
 
 
-def _check_replicas(part: _Part, digests: torch.Tensor) -> None:
+def _check_replicas(part: _MeshShare, digests: torch.Tensor) -> None:
     def describe(position: int) -> str:
         rank = part.layout.ranks[position]
         return f"rank {rank} ({coords_text(part.layout.coords(rank))})"

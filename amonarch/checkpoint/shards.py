@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from amonarch.checkpoint.manifest import Entry
+from amonarch.checkpoint.manifest import StoredTensor
 from amonarch.errors import CheckpointError
 from amonarch.protocol.data import memory_of
 
@@ -41,7 +41,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memory_of(plain, plain.nbytes)
 
 
-def tensor_of(entry: Entry) -> torch.Tensor:
+def tensor_of(entry: StoredTensor) -> torch.Tensor:
     """A local tensor, whose bytes are in the manifest."""
     tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
     memory_of(tensor, tensor.nbytes)[:] = entry.data
@@ -85,13 +85,13 @@ def write(
         raise
 
 
-def check(directory: str, name: str, entries: Mapping[int, Entry]) -> None:
+def check(directory: str, name: str, entries: Mapping[int, StoredTensor]) -> None:
     """All that the header can tell."""
     with _open(directory, name) as file:
         _locate(file, directory, name, entries)
 
 
-def read(directory: str, name: str, entries: Mapping[int, Entry]) -> list[torch.Tensor]:
+def read(directory: str, name: str, entries: Mapping[int, StoredTensor]) -> list[torch.Tensor]:
     tensors = []
     with _open(directory, name) as file:
         for number, (start, checksum) in _locate(file, directory, name, entries).items():
@@ -116,7 +116,7 @@ def _open(directory: str, name: str) -> io.BufferedReader:
 
 
 def _locate(
-    file: io.BufferedReader, directory: str, name: str, entries: Mapping[int, Entry]
+    file: io.BufferedReader, directory: str, name: str, entries: Mapping[int, StoredTensor]
 ) -> dict[int, tuple[int, str]]:
     """Where each tensor starts in the file, and its checksum."""
     try:

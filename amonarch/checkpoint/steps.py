@@ -34,7 +34,7 @@ STREAM = "amonarch.checkpoint"
 TOKEN = Meta.contiguous((1,), torch.uint8, "cpu")
 
 
-class _Result:
+class _PromisedTensor:
     """Stands for a tensor in a promise."""
 
 
@@ -65,7 +65,7 @@ def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: 
     call = Invocation(
         place, name, function, arguments, handles, names, is_users=False, random=False
     )
-    skeleton, _ = lift([_Result() for _ in results], (_Result,))
+    skeleton, _ = lift([_PromisedTensor() for _ in results], (_PromisedTensor,))
     made: list[Any] = call.promised(Promise(skeleton, tuple(map(Output, results))))
     return made
 

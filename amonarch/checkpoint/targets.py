@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.checkpoint.leaves import any_meta, check_storable, identity
-from amonarch.checkpoint.manifest import Entry, Manifest
+from amonarch.checkpoint.manifest import Manifest, StoredTensor
 from amonarch.checkpoint.values import Path, check_depth, decode, show
 from amonarch.errors import CheckpointError, LocalTensor, UsageError
 from amonarch.handles.handle import Handle
@@ -110,7 +110,7 @@ def _parameters_of(value: Any) -> list[Any] | None:
     return None
 
 
-def _check(target: torch.Tensor, entry: Entry, label: str) -> None:
+def _check(target: torch.Tensor, entry: StoredTensor, label: str) -> None:
     check_storable(target, label)
     meta = any_meta(target)
     for what, ours, saved in (

@@ -19,7 +19,7 @@ from amonarch.controller.ledger import Answers, Ledger, Question
 from amonarch.controller.membership import Membership, RankState
 from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
-from amonarch.controller.output import Output
+from amonarch.controller.output import OutputWriter
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import AmonarchError, MeshClosed, RemoteException
 from amonarch.protocol.commands import (
@@ -108,7 +108,7 @@ class Controller:
         self.membership = Membership()
         self._ledger = Ledger(len(layout.ranks), self.membership.lost)
         self._failures = Failures()
-        self._output = Output(layout)
+        self._output = OutputWriter(layout)
         self._control_idents = itertools.count(-2, -1)
         self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()

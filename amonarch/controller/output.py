@@ -34,7 +34,7 @@ context = contextvars.Context()
 _Line = tuple[str, str | LogLine]
 
 
-class Output:
+class OutputWriter:
     def __init__(self, layout: Layout, clock: Callable[[], float] = time.monotonic) -> None:
         self._label = functools.lru_cache(256)(functools.partial(label, layout))
         self._clock = clock

@@ -38,12 +38,12 @@ PLANS = 8192
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
-class _Thread(threading.local):
+class _ThreadsObserver(threading.local):
     #: If a list, it gets the plan, arguments and result of each op.
     observed: list[Any] | None = None
 
 
-thread = _Thread()
+thread = _ThreadsObserver()
 _inferred: dict[Any, Inferred] = {}
 
 

@@ -43,13 +43,13 @@ _LEFT_TO_TORCH = {"binary_cross_entropy", "_cudnn_rnn", "miopen_rnn"}
 _NORM_WITH_DTYPE = {"Scalar": "ScalarOpt_dtype", "ScalarOpt_dim": "ScalarOpt_dim_dtype"}
 
 
-class _Thread(threading.local):
+class _ThreadsCasts(threading.local):
     def __init__(self) -> None:
         #: Each weight is cast once in a region. The entry keeps the weight, and so its id.
         self.casts: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
-_thread = _Thread()
+_thread = _ThreadsCasts()
 
 
 def forget_casts() -> None:

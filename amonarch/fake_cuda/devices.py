@@ -14,12 +14,12 @@ from amonarch.protocol.metadata import STAND_IN
 _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor})
 
 
-class _Thread(threading.local):
+class _ThreadsInterception(threading.local):
     #: Whether a mode is there to take the ops that name `cuda`.
     intercepting = False
 
 
-thread = _Thread()
+thread = _ThreadsInterception()
 
 
 def names_gpu(device: Any) -> bool:

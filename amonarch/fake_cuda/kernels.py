@@ -53,7 +53,7 @@ def truncated_normal(
         return tensor if draws is tensor else tensor.copy_(draws)
 
 
-class _Attention(NamedTuple):
+class _AttentionCall(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
@@ -108,7 +108,7 @@ class _Attention(NamedTuple):
         )
 
 
-def _flash(call: _Attention) -> Any:
+def _flash(call: _AttentionCall) -> Any:
     q, k, v = call.inputs
     if not (backends.flash_sdp_enabled() and call.is_regular(grouped=True)):
         return None
@@ -125,7 +125,7 @@ def _flash(call: _Attention) -> Any:
     return mixed[..., :width] if padding else mixed
 
 
-def _efficient(call: _Attention) -> Any:
+def _efficient(call: _AttentionCall) -> Any:
     q, _, v = call.inputs
     if not (backends.mem_efficient_sdp_enabled() and call.is_regular(grouped=False)):
         return None
@@ -137,7 +137,7 @@ def _efficient(call: _Attention) -> Any:
     return _with_bias(aten._scaled_dot_product_efficient_attention.default, call)
 
 
-def _cudnn(call: _Attention) -> Any:
+def _cudnn(call: _AttentionCall) -> Any:
     q, _, v = call.inputs
     if not (backends.cudnn_sdp_enabled() and call.is_regular(grouped=True) and call.takes_mask()):
         return None
@@ -147,12 +147,12 @@ def _cudnn(call: _Attention) -> Any:
     return _with_bias(aten._scaled_dot_product_cudnn_attention.default, call)
 
 
-def _with_bias(op: Any, call: _Attention) -> Any:
+def _with_bias(op: Any, call: _AttentionCall) -> Any:
     options = (call.needs_statistics, call.dropout_p, call.is_causal)
     return op(*call.inputs, call.bias(), *options, scale=call.scale)[0]
 
 
-def _unfused(call: _Attention) -> Any:
+def _unfused(call: _AttentionCall) -> Any:
     if not backends.math_sdp_enabled():
         return None
     named = {"scale": call.scale, "enable_gqa": call.enable_gqa}
@@ -168,7 +168,7 @@ _KERNELS = {
 
 
 def attention(*args: Any, **kwargs: Any) -> Any:
-    call = _Attention(*args, **kwargs)
+    call = _AttentionCall(*args, **kwargs)
     for backend in attention_priorities():
         if backend in _KERNELS and (mixed := _KERNELS[backend](call)) is not None:
             return mixed

@@ -73,13 +73,13 @@ def _culprit(obj: Any) -> str:
     """The object that the pickler failed on, with the names under which it was held."""
     seen: list[Any] = []
 
-    class Tracer(Lifter):
+    class CulpritFinder(Lifter):
         def reducer_override(self, value: Any) -> Any:
             seen.append(value)
             return super().reducer_override(value)
 
     try:
-        Tracer(HANDLE_TYPES).lift(obj)
+        CulpritFinder(HANDLE_TYPES).lift(obj)
     except Exception:
         for holder in reversed(seen):
             for name, value in _names_in(holder).items():

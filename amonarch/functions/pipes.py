@@ -130,7 +130,7 @@ class PipeEnd:
         self._check_readable()
         try:
             return await self._turns.next(self._ask_next)
-        except _Ended:
+        except _PipeEnded:
             raise StopAsyncIteration from None
 
     def _check_readable(self) -> None:
@@ -140,7 +140,7 @@ class PipeEnd:
     def _next_promise(self) -> Promise | None:
         if self._propagator is not None:
             if (promise := self._propagator.next_promise()) is None:
-                raise _Ended(f"the propagator of the pipe {self._name} has ended")
+                raise _PipeEnded(f"the propagator of the pipe {self._name} has ended")
             return promise
         if self._place.controller.simulated:
             raise NoValues(
@@ -191,7 +191,7 @@ class PipeEnd:
         return Delivery(future, early)
 
 
-class _Ended(EOFError):
+class _PipeEnded(EOFError):
     pass
 
 
@@ -202,7 +202,7 @@ def _check_more(place: Place, name: str, answers: dict[int, Any]) -> None:
         if state != states[0]:
             raise disagreement(place, rank, f"the pipe {name}", states[0], state)
     if states[0] == "ended":
-        raise _Ended(f"the pipe {name} has ended")
+        raise _PipeEnded(f"the pipe {name} has ended")
 
 
 def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> Any:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     nbytes: int = 0
 
 
-class Mark(NamedTuple):
+class Savepoint(NamedTuple):
     entries: int = 0
     undo: int = 0
     made: int = 0
@@ -146,10 +146,10 @@ class Capture:
             if (ref := watcher()) is not None:
                 ref.release = lane.pending.append
 
-    def mark(self) -> Mark:
-        return Mark(len(self.entries), len(self.undo), len(self.made), len(self.askers))
+    def mark(self) -> Savepoint:
+        return Savepoint(len(self.entries), len(self.undo), len(self.made), len(self.askers))
 
-    def roll_back(self, mark: Mark, why: str, refusal: str) -> None:
+    def roll_back(self, mark: Savepoint, why: str, refusal: str) -> None:
         """As if nothing had been issued since `mark`. `why` explains the tensors made since."""
         while len(self.undo) > mark.undo:
             self.undo.pop()()
@@ -164,7 +164,7 @@ class Capture:
         self.entries[mark.entries : mark.entries + len(since)] = kept
 
     def abandon(self, why: str, refusal: str) -> None:
-        self.roll_back(Mark(), why, refusal)
+        self.roll_back(Savepoint(), why, refusal)
         self.release_claims()
         self.forget()
 

@@ -18,12 +18,12 @@ from amonarch.torch_compat.private import (
 from amonarch.torch_compat.task_modes import undisturbed
 
 
-class _Thread(threading.local):
+class _ThreadsFakeMode(threading.local):
     mode: Any = None
     depth = 0
 
 
-_thread = _Thread()
+_thread = _ThreadsFakeMode()
 _mode_type: Any = fake_tensor.FakeTensorMode
 _around_users_code: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 # Torch logs a traceback for each error of a fake kernel, which we raise to the user anyway.

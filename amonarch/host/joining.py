@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from amonarch.errors import AmonarchError
-from amonarch.host.supervisor import Line, Supervisor
-from amonarch.protocol.supervision import Admit, Join, Leave, Versions
+from amonarch.host.supervisor import ControllerLine, Supervisor
+from amonarch.protocol.supervision import Admit, Dismiss, Join, Versions
 from amonarch.protocol.versions import versions
 from amonarch.transport.access import fail_when_unreachable, format_address, tls_context
 
@@ -55,19 +55,21 @@ def serve(
         raise NotServing(f"rank {rank} lost its controller at {where}: {error}") from None
 
 
-def _answer(line: Line, rank: int) -> Any:
-    if isinstance(order := _unless_refused(line.receive(), rank), Leave):
+def _answer(line: ControllerLine, rank: int) -> Any:
+    if isinstance(order := _unless_refused(line.receive(), rank), Dismiss):
         raise NotServing(f"the mesh closed while rank {rank} was joining")
     return order
 
 
 def _unless_refused(order: Any, rank: int) -> Any:
-    if isinstance(order, Leave) and order.refusal:
+    if isinstance(order, Dismiss) and order.refusal:
         raise NotServing(f"rank {rank} was refused: {order.refusal}")
     return order
 
 
-def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: float) -> Line:
+def _connect(
+    controller: tuple[str, int], context: ssl.SSLContext, deadline: float
+) -> ControllerLine:
     """Keeps trying, since a job's processes start in any order."""
     where = format_address(*controller)
     speak_at = time.monotonic() + _QUIET_WAIT
@@ -76,7 +78,7 @@ def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: flo
             with socket.create_connection(controller, _CONNECT_PATIENCE) as plain:
                 plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 plain.settimeout(max(deadline - time.monotonic(), _CONNECT_PATIENCE))
-                return Line(context.wrap_socket(plain))
+                return ControllerLine(context.wrap_socket(plain))
         except ssl.SSLCertVerificationError:
             raise NotServing(
                 f"whatever listens at {where} does not hold this worker's key; set AMONARCH_KEY "
@@ -95,7 +97,7 @@ def _connect(controller: tuple[str, int], context: ssl.SSLContext, deadline: flo
             time.sleep(_RETRY)
 
 
-def _settle_in(line: Line, admit: Admit) -> None:
+def _settle_in(line: ControllerLine, admit: Admit) -> None:
     line.connection.settimeout(None)
     fail_when_unreachable(line.connection, admit.lost_after)
     sys.path[:] = dict.fromkeys([*admit.path, *map(os.path.abspath, sys.path)])

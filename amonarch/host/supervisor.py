@@ -17,7 +17,7 @@ import traceback
 from typing import Any, NoReturn
 
 from amonarch.protocol import supervision
-from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started
+from amonarch.protocol.supervision import Dismiss, End, Ended, Ping, Pong, Start, Started
 from amonarch.transport.access import format_address
 from amonarch.transport.runtime_directory import tidy_after
 from amonarch.worker.pipes.children import Child
@@ -25,7 +25,7 @@ from amonarch.worker.pipes.children import Child
 _PARENT_CHECK = 0.25
 
 
-class Line:
+class ControllerLine:
     """The supervisor's end of its connection to the controller. Raises `OSError` once it is cut."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -56,7 +56,9 @@ class Line:
 class Supervisor:
     """`memory` holds the shared rings of a local mesh, and `parent` is its controller."""
 
-    def __init__(self, line: Line, memory: int | None = None, parent: int | None = None) -> None:
+    def __init__(
+        self, line: ControllerLine, memory: int | None = None, parent: int | None = None
+    ) -> None:
         self._line = line
         self._memory = memory
         self._parent = parent
@@ -64,7 +66,7 @@ class Supervisor:
         #: The controller's process id, until it has taken its leave.
         self._controller = parent
 
-    def run(self) -> Leave:
+    def run(self) -> Dismiss:
         """Until the controller says to leave, or is gone: then it raises `OSError`."""
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -88,7 +90,7 @@ class Supervisor:
                     self._reap()
                 if line.has_order or line.connection.fileno() in ready:
                     order = line.receive()
-                    if isinstance(order, Leave):
+                    if isinstance(order, Dismiss):
                         self._controller = None
                         return order
                     self._obey(order)
@@ -132,7 +134,7 @@ class Supervisor:
 
 
 def supervise_local_mesh(config: dict[str, Any]) -> NoReturn:
-    line = Line(socket.socket(fileno=config["line"]))
+    line = ControllerLine(socket.socket(fileno=config["line"]))
     try:
         with contextlib.suppress(ConnectionError):
             Supervisor(line, config["memory"], config["controller"]).run()

@@ -19,7 +19,7 @@ from amonarch.launch import placement
 from amonarch.launch.door import Door
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
-from amonarch.launch.supervision import Line, Supervised
+from amonarch.launch.supervision import Supervised, SupervisorLine
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.supervision import Admit, Ask, Join, Versions
 from amonarch.protocol.versions import versions
@@ -66,7 +66,7 @@ def layout_for(sizes: Mapping[str, int] | None, dims: Mapping[str, int]) -> Layo
 class _Guest:
     """A supervisor that was let in. It keeps its `gpu` from one worker to the next."""
 
-    line: Line
+    line: SupervisorLine
     join: Join
     stay: anyio.CancelScope
     gpu: int | None = None
@@ -134,7 +134,7 @@ class Listening(Supervised):
         return [rank for rank in ranks if rank not in self.guests] or ranks
 
     async def _receive(self, stream: ByteStream) -> None:
-        line = Line(stream, self.options.lost_after)
+        line = SupervisorLine(stream, self.options.lost_after)
         with anyio.fail_after(_JOINING_PATIENCE):
             greeting = await line.receive()
             if not isinstance(greeting, Versions) or [*map(type, greeting)] != [int, dict]:

@@ -19,7 +19,7 @@ from anyio.abc import UNIXSocketStream
 from amonarch.controller.launcher import not_launched
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
-from amonarch.launch.supervision import Line, Supervised, keep_from_forks
+from amonarch.launch.supervision import Supervised, SupervisorLine, keep_from_forks
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import how_it_ended
 from amonarch.protocol.supervision import LAST_WORDS
@@ -79,7 +79,7 @@ class _LocalLauncher(Supervised):
         self._path = [os.path.abspath(entry) for entry in sys.path]
         self._directory = ""
         self._memory: int | None = None
-        self._line: Line | None = None
+        self._line: SupervisorLine | None = None
         self._wanted: anyio.Event | None = None
         self._links = 0
 
@@ -132,7 +132,7 @@ class _LocalLauncher(Supervised):
                 supervisor = self._spawn(theirs.fileno(), stderr.fileno())
             try:
                 stream = await UNIXSocketStream.from_socket(keep_from_forks(ours))
-                line = self._line = Line(stream, self.options.lost_after)
+                line = self._line = SupervisorLine(stream, self.options.lost_after)
                 self._fill_vacancies()
                 try:
                     await line.attend(self.heard)

@@ -19,7 +19,7 @@ from amonarch.controller.liveness import check_interval
 from amonarch.launch.options import Options
 from amonarch.protocol import supervision
 from amonarch.protocol.replies import how_it_ended
-from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started, Vitals
+from amonarch.protocol.supervision import Dismiss, End, Ended, Ping, Pong, Start, Started, Vitals
 
 #: All that a peer can make reading or writing raise.
 CUT = (
@@ -29,7 +29,7 @@ CUT = (
 _LEAVING_PATIENCE = 5.0
 
 
-class Line:
+class SupervisorLine:
     """The connection to one supervisor. `silence` is how long it has owed an answer."""
 
     def __init__(self, stream: ByteStream, lost_after: float) -> None:
@@ -74,7 +74,7 @@ class Line:
         """Waits for the supervisor to have ended its workers."""
         patience = 0 if self.is_silent else _LEAVING_PATIENCE
         with anyio.move_on_after(patience, shield=True), contextlib.suppress(*CUT):
-            await self.send(Leave(refusal))
+            await self.send(Dismiss(refusal))
             while True:
                 await self._stream.receive()
 
@@ -92,7 +92,7 @@ class Line:
         while True:
             await self._has_unsent.wait()
             orders, self._unsent, self._has_unsent = self._unsent, [], anyio.Event()
-            # TLS cannot go on after half a write, and `Leave` is still to come. This never waits
+            # TLS cannot go on after half a write, and `Dismiss` is still to come. This never waits
             # for the peer: with one ping at a time, the kernel's buffer has room.
             with anyio.CancelScope(shield=True):
                 await self.send(*orders)
@@ -115,7 +115,7 @@ class Post:
     serial: int
     address: str
     secret: str = dataclasses.field(default="", repr=False)
-    line: Line | None = None
+    line: SupervisorLine | None = None
     host: str = ""
     pid: int | None = None
     vitals: Vitals | None = None
@@ -140,7 +140,9 @@ class Supervised:
         """The ranks that wait for a supervisor to start their workers."""
         return [rank for rank, post in self.posts.items() if post.line is None and not post.over]
 
-    def order_start(self, rank: int, line: Line, host_name: str, **placement: Any) -> None:
+    def order_start(
+        self, rank: int, line: SupervisorLine, host_name: str, **placement: Any
+    ) -> None:
         post, options = self.posts[rank], self.options
         post.line, post.host = line, host_name
         post.vitals = Vitals(rank, post.serial, 0, False, "")
@@ -168,7 +170,7 @@ class Supervised:
             post.output = report.output
             self.exited(report.rank, how_it_ended(report.code))
 
-    def line_cut(self, line: Line, how: str) -> None:
+    def line_cut(self, line: SupervisorLine, how: str) -> None:
         for rank, post in list(self.posts.items()):
             if post.line is line and not post.over:
                 self.exited(rank, how)

@@ -25,7 +25,7 @@ _REPLACED = (
 
 
 @dataclass
-class _Started:
+class _CellsMesh:
     mesh: DeviceMesh
     #: What identifies the cell that started it: its source, and its id if it has one.
     cell: set[str] = field(default_factory=set)
@@ -37,11 +37,11 @@ class Meshes:
     """Those that cells have started and left open."""
 
     def __init__(self) -> None:
-        self._old: list[_Started] = []
-        self._new: list[_Started] = []
+        self._old: list[_CellsMesh] = []
+        self._new: list[_CellsMesh] = []
 
     def started(self, mesh: DeviceMesh) -> None:
-        self._new.append(_Started(mesh))
+        self._new.append(_CellsMesh(mesh))
 
     def open(self) -> list[DeviceMesh]:
         return [started.mesh for started in _still_open(self._old + self._new)]
@@ -69,11 +69,11 @@ def _is_mesh(value: Any) -> bool:
     return issubclass(type(value), DeviceMesh)  # `isinstance` would wake lazy proxies
 
 
-def _still_open(meshes: list[_Started]) -> list[_Started]:
+def _still_open(meshes: list[_CellsMesh]) -> list[_CellsMesh]:
     return [started for started in meshes if controller_of(started.mesh).closed is None]
 
 
-def _is_kept(old: _Started, variables: dict[str, Any], same_cell: bool) -> bool:
+def _is_kept(old: _CellsMesh, variables: dict[str, Any], same_cell: bool) -> bool:
     # When the same cell runs again, objects that later cells built on its mesh are merely stale.
     wanted = {id(mesh) for mesh in (old.mesh, *old.homes.values())}
     held = (item for value in variables.values() for item in _contents(value, not same_cell))
@@ -90,7 +90,7 @@ def _contents(value: Any, attributes: bool) -> Iterator[Any]:
         yield from list(object.__getattribute__(value, "__dict__").values())
 
 
-def _close(old: _Started, taken: dict[str, DeviceMesh]) -> None:
+def _close(old: _CellsMesh, taken: dict[str, DeviceMesh]) -> None:
     default, notice = scope.default.mesh, f"Closed the earlier {old.mesh}, which this cell replaces"
     controller_of(old.mesh).refuse_more(_REPLACED)
     stop_workers(old.mesh, drain=False).result()

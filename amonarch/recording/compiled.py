@@ -12,10 +12,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from amonarch.errors import UsageError
 from amonarch.handles.capture import open_capture
 from amonarch.recording.guards import names_of
-from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.recorder import Recorder, watch_optimizers
 from amonarch.recording.recording import Recording
-from amonarch.recording.signature import Template, key_of_call
+from amonarch.recording.signature import TreeTemplate, key_of_call
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.tracing import enter
 from amonarch.recording.state.variables import alike
@@ -87,7 +87,7 @@ class Compiled(Generic[P, T]):
         if isinstance(capture, Recorder):
             capture.footprint.found(self._fn, self._name)
             return enter(self._fn, args, kwargs)
-        arguments = Template((args, kwargs))
+        arguments = TreeTemplate((args, kwargs))
         key = key_of_call(self._name, arguments)
         if self._eager_calls:
             result = self._fn(*args, **kwargs)
@@ -105,7 +105,7 @@ class Compiled(Generic[P, T]):
             self._forget(key, recording)  # the state has settled, so a new one may last
         return result
 
-    def _recording_for(self, key: Any, arguments: Template) -> tuple[Recording, Any]:
+    def _recording_for(self, key: Any, arguments: TreeTemplate) -> tuple[Recording, Any]:
         """A recording that fits, and the state of the gradients as the call found them.
 
         That is `None` if the recording only shows that the body has to run.
@@ -144,7 +144,7 @@ class Compiled(Generic[P, T]):
         )
 
     def _verify_despite(
-        self, changed: list[Guard], key: Any, first: Recording, arguments: Template
+        self, changed: list[Guard], key: Any, first: Recording, arguments: TreeTemplate
     ) -> tuple[Recording, Any]:
         """State that changes before a recording has been reused even once is likely a mistake."""
         first.check(arguments.handles)
@@ -158,7 +158,9 @@ class Compiled(Generic[P, T]):
             raise self._diverges(where, cause)
         return self._keep(key, second, first if first.obstacle else None)
 
-    def _confirm(self, key: Any, first: Recording, arguments: Template) -> tuple[Recording, Any]:
+    def _confirm(
+        self, key: Any, first: Recording, arguments: TreeTemplate
+    ) -> tuple[Recording, Any]:
         """Records once more: to verify, or since the body may branch on which gradients exist."""
         first.check(arguments.handles)
         grads = first.grads_now()
@@ -186,8 +188,10 @@ class Compiled(Generic[P, T]):
             "pass it as an argument. To let a variable make new recordings, use verify=False"
         )
 
-    def _record(self, arguments: Template, stand_ins: Sequence[float] = ()) -> Recording:
-        recorder = Recorder(self._name, arguments.handles, self._varying, Trace(stand_ins))
+    def _record(self, arguments: TreeTemplate, stand_ins: Sequence[float] = ()) -> Recording:
+        recorder = Recorder(
+            self._name, arguments.handles, self._varying, HyperparameterTrace(stand_ins)
+        )
         try:
             args, kwargs = arguments.filled(recorder.formals)
             with recorder.running():

@@ -17,7 +17,7 @@ _NUDGE = 1e-9
 _random = random.SystemRandom()
 
 
-class Trace:
+class HyperparameterTrace:
     """`formulas` compute each traced value anew, and `branches` must all stay true.
 
     `values` are the stand-ins that were used. `again` repeats those of an earlier trace.
@@ -48,9 +48,11 @@ def _nudged(value: float) -> float:
 class Traced(float):
     exact: float
     formula: Formula
-    trace: Trace
+    trace: HyperparameterTrace
 
-    def __new__(cls, value: float, exact: float, formula: Formula, trace: Trace) -> Traced:
+    def __new__(
+        cls, value: float, exact: float, formula: Formula, trace: HyperparameterTrace
+    ) -> Traced:
         traced = super().__new__(cls, value)
         traced.exact, traced.formula, traced.trace = exact, formula, trace
         if value:  # zero times anything is the same zero as everybody's

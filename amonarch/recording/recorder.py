@@ -21,13 +21,13 @@ from amonarch.handles.capture import Capture, capturing, open_capture
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, wrap
 from amonarch.handles.refs import Phase, Ref, Storage
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
-from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.seeds import SeedTracer
 from amonarch.recording.signature import arguments_by_name, attributes_of
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
 from amonarch.recording.state.reads import Reads
-from amonarch.recording.state.tracing import Tracer
+from amonarch.recording.state.tracing import BodyTracer
 from amonarch.recording.state.variables import ABSENT
 from amonarch.recording.training import OptimizerTracer, refusing_schedulers
 from amonarch.shipping import trees
@@ -44,7 +44,11 @@ class Recorder(Capture):
     recording = True
 
     def __init__(
-        self, name: str, arguments: Sequence[AnyHandle], varying: Collection[str], trace: Trace
+        self,
+        name: str,
+        arguments: Sequence[AnyHandle],
+        varying: Collection[str],
+        trace: HyperparameterTrace,
     ) -> None:
         super().__init__()
         self.name = f"the compiled function {name}"
@@ -95,7 +99,7 @@ class Recorder(Capture):
         for parameter, argument in given.items():
             for leaf in argument.leaves:
                 self.footprint.found(leaf, ARGUMENT + parameter)
-        returned = Tracer(Reads(self.footprint)).run(fn, args, kwargs)
+        returned = BodyTracer(Reads(self.footprint)).run(fn, args, kwargs)
         self.footprint.consume([returned])
         self._check_finished()
         for parameter, argument in given.items():

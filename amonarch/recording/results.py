@@ -16,7 +16,7 @@ from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.hyperparameters import Traced, current
 from amonarch.recording.recorder import Recorder
 from amonarch.recording.script import Script
-from amonarch.recording.signature import Template, value_key
+from amonarch.recording.signature import TreeTemplate, value_key
 from amonarch.torch_compat.private import any_requires_grad
 
 
@@ -52,7 +52,7 @@ class Results:
     """`made` has the slot and signature of each new ref. `captures` are handles from outside."""
 
     def __init__(self, recorder: Recorder, script: Script, returned: Any) -> None:
-        self._template = template = Template(returned)
+        self._template = template = TreeTemplate(returned)
         handles, template.handles = template.handles, []
         _check(recorder.name, template, handles)
         self.captures: list[AnyHandle] = []
@@ -97,7 +97,7 @@ class Results:
     def key(self) -> Any:
         return self._current().key(value_key), self._results, [ref_of(h) for h in self.captures]
 
-    def _current(self) -> Template:
+    def _current(self) -> TreeTemplate:
         for position, setting in self._traced:
             self._template.leaves[position] = current(setting)
         return self._template
@@ -134,7 +134,7 @@ def _view(ref: Ref, base: Handle, offset: int) -> Handle:
     return view  # type: ignore[no-any-return]
 
 
-def _check(name: str, template: Template, handles: list[AnyHandle]) -> None:
+def _check(name: str, template: TreeTemplate, handles: list[AnyHandle]) -> None:
     check_access(handles, [f"a result of {name}"] * len(handles))
     if any_requires_grad(*handles):
         raise RequiresGrad(

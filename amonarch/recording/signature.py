@@ -46,7 +46,7 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
-class Template:
+class TreeTemplate:
     """A pytree with its handles taken out, which may be inside dataclasses too."""
 
     def __init__(self, tree: Any) -> None:
@@ -67,7 +67,7 @@ class Template:
     def key(self, key_of: Callable[[Any], Any]) -> Any:
         return self._spec, *map(key_of, self.leaves)
 
-    def is_like(self, other: Template) -> bool:
+    def is_like(self, other: TreeTemplate) -> bool:
         pairs = zip(self.leaves, other.leaves, strict=True)
         return self._spec == other._spec and all(
             a is b or (isinstance(a, _Hole) and a == b) for a, b in pairs
@@ -155,16 +155,16 @@ class Argument:
 
     def __init__(self, value: object) -> None:
         self._value = value
-        self._before = Template(value)
+        self._before = TreeTemplate(value)
         self._keys = _mutable_keys(self._before)
         self.leaves = self._before.leaves
 
     def has_changed(self) -> bool:
-        after = Template(self._value)
+        after = TreeTemplate(self._value)
         return not self._before.is_like(after) or self._keys != _mutable_keys(after)
 
 
-def _mutable_keys(template: Template) -> list[Any]:
+def _mutable_keys(template: TreeTemplate) -> list[Any]:
     mutable = (v for v in template.leaves if isinstance(v, torch.Tensor) or _is_record(v))
     return [*map(value_key, mutable), *map(id, template.handles)]
 
@@ -190,7 +190,7 @@ def attributes_of(handle: AnyHandle) -> dict[str, object]:
 _NO_ATTRIBUTES = value_key({})
 
 
-def key_of_call(name: str, arguments: Template) -> Any:
+def key_of_call(name: str, arguments: TreeTemplate) -> Any:
     handles, active = arguments.handles, scope.current()
     if any_requires_grad(*handles):
         raise RequiresGrad(

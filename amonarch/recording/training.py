@@ -16,7 +16,7 @@ from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.upload import upload
 from amonarch.recording.guards import Guards
-from amonarch.recording.hyperparameters import Trace
+from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.signature import value_key
 
 _NOT_SETTINGS = ("params", "param_names")
@@ -26,7 +26,9 @@ _SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the nex
 class OptimizerTracer:
     """`varying` names the settings that may change without a new recording."""
 
-    def __init__(self, guards: Guards, varying: Collection[str], trace: Trace) -> None:
+    def __init__(
+        self, guards: Guards, varying: Collection[str], trace: HyperparameterTrace
+    ) -> None:
         self.trace = trace
         self._guards = guards
         self._varying = varying

@@ -90,7 +90,7 @@ def source_of(op: OpOverload) -> bytes | None:
     if _first_kernels.setdefault(name, kernels) != kernels:
         _redefined.add(name)
     if not _is_importable(op, kernels):
-        return pickle.dumps(_Call(unpickle_op, list(sys.path), _by_value(op, kernels)))
+        return pickle.dumps(_CallWhenUnpickled(unpickle_op, list(sys.path), _by_value(op, kernels)))
     if name not in _imported:
         _imported[name] = _by_import(op, kernels, None)  # a kernel may refer to its own op
         if kernels:  # for when it was registered before we watched, and not by an import
@@ -145,10 +145,12 @@ def _by_import(op: OpOverload, kernels: dict[str, Kernel], shipped: bytes | None
         and (name == op.namespace or getattr(module, "__dict__", {}).get("__file__") in files)
     ]
     libraries = sorted(torch.ops.loaded_libraries)
-    return pickle.dumps(_Call(import_op, str(op), list(sys.path), modules, libraries, shipped))
+    return pickle.dumps(
+        _CallWhenUnpickled(import_op, str(op), list(sys.path), modules, libraries, shipped)
+    )
 
 
-class _Call:
+class _CallWhenUnpickled:
     def __init__(self, function: Any, *args: Any) -> None:
         self._parts = function, args
 

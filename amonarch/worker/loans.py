@@ -9,7 +9,7 @@ from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
 from amonarch.worker.context import Context
 
 
-class Loan:
+class LentTensor:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.offered: tuple[Any, ...] | None = None
@@ -18,16 +18,16 @@ class Loan:
         self.use_event: Any = None
 
 
-def _meet(context: Context, loan: int) -> Loan:
+def _meet(context: Context, loan: int) -> LentTensor:
     """Whichever stream comes first makes the loan, and the second takes it off the table."""
-    key, ours = (loan, context.replay), Loan()
-    found: Loan = context.shared.meetings.setdefault(key, ours)
+    key, ours = (loan, context.replay), LentTensor()
+    found: LentTensor = context.shared.meetings.setdefault(key, ours)
     if found is not ours:
         del context.shared.meetings[key]
     return found
 
 
-def lend(context: Context, command: Lend, *tensors: Any) -> tuple[Loan]:
+def lend(context: Context, command: Lend, *tensors: Any) -> tuple[LentTensor]:
     loan = _meet(context, command.results[0])
     with loan.changed:
         loan.offered, loan.offer_event = tensors, context.device.record()
@@ -35,11 +35,11 @@ def lend(context: Context, command: Lend, *tensors: Any) -> tuple[Loan]:
     return (loan,)
 
 
-def attach(context: Context, command: Attach) -> tuple[Loan]:
+def attach(context: Context, command: Attach) -> tuple[LentTensor]:
     return (_meet(context, command.loan),)
 
 
-def first_use(context: Context, command: FirstUse, loan: Loan) -> tuple[Any, ...]:
+def first_use(context: Context, command: FirstUse, loan: LentTensor) -> tuple[Any, ...]:
     with loan.changed:
         loan.changed.wait_for(lambda: loan.offered is not None)
         tensors, loan.offered = loan.offered or (), ()
@@ -49,7 +49,7 @@ def first_use(context: Context, command: FirstUse, loan: Loan) -> tuple[Any, ...
     return tensors
 
 
-def used(context: Context, command: Used, loan: Loan) -> tuple[()]:
+def used(context: Context, command: Used, loan: LentTensor) -> tuple[()]:
     with loan.changed:
         loan.uses += 1
         loan.use_event = context.device.record()
@@ -57,7 +57,7 @@ def used(context: Context, command: Used, loan: Loan) -> tuple[()]:
     return ()
 
 
-def reclaim(context: Context, command: Reclaim, loan: Loan) -> tuple[()]:
+def reclaim(context: Context, command: Reclaim, loan: LentTensor) -> tuple[()]:
     if command.uses:
         with loan.changed:
             loan.changed.wait_for(lambda: loan.uses >= command.uses)

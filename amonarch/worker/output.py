@@ -25,7 +25,7 @@ _PUNCH_HOLE_KEEP_SIZE = 0x3
 _EMPTIED = "... `> /dev/{0}` emptied this worker's output, and may have lost some; use >> ...\n"
 
 
-class Output:
+class OutputRelay:
     """While `has_room()` is false, as when the controller is stopped, output waits in its files."""
 
     def __init__(

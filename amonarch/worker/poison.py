@@ -19,7 +19,7 @@ class Missing:
     """Stands for a failed value that is not a tensor."""
 
 
-class _Mark:
+class _FailureMark:
     """A failure, and the parts of the storage that have been overwritten since.
 
     With a `base`, the storage only stands for a view of that one, which a function failed to make.
@@ -71,7 +71,7 @@ class Poison:
     """`marks` is empty almost always, and then ops skip every check."""
 
     def __init__(self) -> None:
-        self.marks: dict[int, _Mark] = {}
+        self.marks: dict[int, _FailureMark] = {}
         #: The storages that users' functions were given, and may have kept.
         self._exposed: weakref.WeakValueDictionary[int, torch.UntypedStorage]
         self._exposed = weakref.WeakValueDictionary()
@@ -115,7 +115,7 @@ class Poison:
             return value
         earlier = self.failure_of(value)
         watcher = weakref.ref(carrier, lambda _: marks.pop(key, None))
-        marks[key] = _Mark(min(failure, earlier or failure), watcher)
+        marks[key] = _FailureMark(min(failure, earlier or failure), watcher)
         return value
 
     def failed_view(self, meta: Meta, base: torch.Tensor, failure: Failure) -> Any:

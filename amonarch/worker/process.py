@@ -24,7 +24,7 @@ from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
 from amonarch.worker.devices import Cpu, Cuda
-from amonarch.worker.output import Output
+from amonarch.worker.output import OutputRelay
 from amonarch.worker.worker import Worker
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -50,7 +50,7 @@ class Process:
         self._link = Link(_leave, self._wake_to_flush, landing_zone, shared_memory)
         self._backed_up, self._signal_backed_up = os.pipe()
         os.set_blocking(self._signal_backed_up, False)
-        self._output = Output(outputs, self._send_output, self._has_room_for_output)
+        self._output = OutputRelay(outputs, self._send_output, self._has_room_for_output)
         self._output_mark = self._unsent_output = 0
         groups = Groups(rank, device, start.host, self._reply, start.lost_after)
         forward = self._output.forward

@@ -9,7 +9,7 @@ import torch
 
 from amonarch.protocol.commands import LostView, Restore
 from amonarch.worker.context import Shared
-from amonarch.worker.loans import Loan
+from amonarch.worker.loans import LentTensor
 
 
 def restore(shared: Shared, message: Restore) -> None:
@@ -22,7 +22,7 @@ def restore(shared: Shared, message: Restore) -> None:
             env[ref] = meta.view(storage, offset)
         poison.mark(env[views[0].ref], message.failure)
     for offer, end, owned, uses in message.loans:
-        loan = env[offer] = env[end] = Loan()
+        loan = env[offer] = env[end] = LentTensor()
         loan.offered, loan.uses = (env[owned],), uses
         loan.offer_event = loan.use_event = shared.device.record()
 

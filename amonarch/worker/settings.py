@@ -34,10 +34,10 @@ _lock = threading.Lock()
 _asked = {name: setting.read() for name, setting in PROCESS_WIDE.items()}
 #: Those that are known to need no change.
 _met: set[Settings] = set()
-_claims: list[_Claim] = []
+_claims: list[_SettingsHold] = []
 
 
-class _Claim:
+class _SettingsHold:
     """A kernel ends by itself. Users' code, which is `open_ended`, may not."""
 
     def __init__(self, settings: Settings, open_ended: bool) -> None:
@@ -88,7 +88,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
         kernel = _flushing_denormals()(kernel)
     if settings.values.keys() <= {FLUSH_DENORMAL}:
         return kernel
-    claim = _Claim(settings, open_ended=False)
+    claim = _SettingsHold(settings, open_ended=False)
 
     def run(*args: Any, **kwargs: Any) -> T:
         claim.take()
@@ -105,7 +105,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
 
 @contextlib.contextmanager
 def for_function(settings: Settings) -> Iterator[None]:
-    claim = _Claim(settings, open_ended=True)
+    claim = _SettingsHold(settings, open_ended=True)
     claim.take()
     try:
         flushes = settings.values.get(FLUSH_DENORMAL)

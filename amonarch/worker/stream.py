@@ -19,7 +19,7 @@ from amonarch.worker.threads import JobQueue, Spare
 _SMALL_FETCH_BYTES = 4096
 
 
-class Stream:
+class StreamServer:
     """`completed(commands, nbytes)` is called when the device has finished a run."""
 
     def __init__(

@@ -31,7 +31,7 @@ from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
 from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.restoring import restore
-from amonarch.worker.stream import Stream
+from amonarch.worker.stream import StreamServer
 from amonarch.worker.threads import Job, Spare
 
 # A fraction of the controller's window: often enough to keep it open, and rare enough to be free.
@@ -50,9 +50,11 @@ _NO_THREADS = "could not start threads for two streams that a compiled function 
 class Worker:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, StreamServer] = {}
         #: Those whose definitions are still in use. They go on where they stopped.
-        self._retired: weakref.WeakValueDictionary[str, Stream] = weakref.WeakValueDictionary()
+        self._retired: weakref.WeakValueDictionary[str, StreamServer] = (
+            weakref.WeakValueDictionary()
+        )
         self._spare = Spare(self._guard)
         self._unreported_streams = 0
         self.inspector = Inspector(shared, self._streams, self._after_streams)
@@ -115,12 +117,14 @@ class Worker:
         for ref in refs:
             self._shared.env.pop(ref, None)  # type: ignore[arg-type]
 
-    def _open_stream(self, name: str) -> Stream:
+    def _open_stream(self, name: str) -> StreamServer:
         self._unreported_streams += 1
         if self._unreported_streams > _REPORT_STREAMS:
             self.report_progress()
         stream = self._retired.pop(name, None)
-        self._streams[name] = stream or Stream(self._shared, name, self._completed, self._spare)
+        self._streams[name] = stream or StreamServer(
+            self._shared, name, self._completed, self._spare
+        )
         return self._streams[name]
 
     def _retire(self, name: str) -> None:

@@ -672,7 +672,7 @@ async def test_a_shards_header_is_checked_without_its_values(one, path):
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (huge // 2, before[1]))
     try:
-        shards.check(*arguments[:2], {0: manifest.Entry(torch.uint8, (huge,), 0)})
+        shards.check(*arguments[:2], {0: manifest.StoredTensor(torch.uint8, (huge,), 0)})
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
         file.unlink()

@@ -15,7 +15,7 @@ from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import manifest, shards
 
 CALLS = [(os, name) for name in ("scandir", "listdir", "mkdir", "rmdir", "unlink", "replace")]
-ENTRIES = {0: manifest.Entry(torch.int64, (), 0)}
+ENTRIES = {0: manifest.StoredTensor(torch.int64, (), 0)}
 
 
 def save(path, number):

@@ -14,7 +14,7 @@ from support import Gate, eventually, run_script
 
 from amonarch import distribute, remote
 from amonarch.controller.merging import Merger, label
-from amonarch.controller.output import Output
+from amonarch.controller.output import OutputWriter
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.log_lines import LogLine
 from amonarch.protocol.replies import Printed
@@ -38,7 +38,7 @@ def accounted_bytes(text):
 
 
 def test_a_repeat_on_one_rank_differs_from_a_line_on_all(capsys):
-    output = Output(GRID)
+    output = OutputWriter(GRID)
     for at in (3, 0, 2):
         output.add(at, Printed("stdout", "start\nend\n"))
     output.add(1, Printed("stdout", "start\ntwice\ntwice\nend\n"))
@@ -53,7 +53,7 @@ def test_a_repeat_on_one_rank_differs_from_a_line_on_all(capsys):
 
 def test_a_line_waits_a_moment_for_other_ranks(capsys):
     now = 0.0
-    output = Output(GRID, lambda: now)
+    output = OutputWriter(GRID, lambda: now)
     output.add(0, Printed("stdout", "first\n"))
     now = 0.3
     output.write_due()
@@ -95,7 +95,7 @@ def test_labels(ranks, expected):
 
 def test_a_steady_flood_is_bounded_and_spares_other_ranks(capsys):
     now = 0.0
-    output = Output(GRID, lambda: now)
+    output = OutputWriter(GRID, lambda: now)
     chunk = "".join(f"line {number}\n" for number in range(20_000))
     for _ in range(100):
         now += 0.1
@@ -110,7 +110,10 @@ def test_a_steady_flood_is_bounded_and_spares_other_ranks(capsys):
 
 
 def test_hidden_log_records_are_no_flood(capsys):
-    output, chatter = Output(GRID), LogLine(logging.INFO, "library", "chatter").encode() + "\n"
+    output, chatter = (
+        OutputWriter(GRID),
+        LogLine(logging.INFO, "library", "chatter").encode() + "\n",
+    )
     output.add(0, Printed("stderr", chatter * 50_000 + "seen\n" + chatter * 1000))
     output.write_all()
     assert capsys.readouterr().err == "[dp=0, tp=0] seen\n"

@@ -25,7 +25,7 @@ from support import ROOT, assert_same, call_on_all
 
 import amonarch
 from amonarch.checkpoint import manifest
-from amonarch.host.supervisor import Line
+from amonarch.host.supervisor import ControllerLine
 from amonarch.protocol import supervision
 from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.data import INLINE_BYTES, Data, landing_zone
@@ -278,7 +278,7 @@ def test_a_supervisor_takes_nonsense_for_a_cut_line(data):
     with theirs:
         (writer := threading.Thread(target=write)).start()
         with ours, pytest.raises(OSError, match="garbled"):
-            Line(ours).receive()
+            ControllerLine(ours).receive()
         writer.join()
 
 

@@ -94,7 +94,7 @@ def enter(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obj
     return fn(*args, **kwargs)
 
 
-class Tracer:
+class BodyTracer:
     """Takes the thread's trace function, and passes every event on to the one that it found."""
 
     def __init__(self, witness: Witness) -> None:

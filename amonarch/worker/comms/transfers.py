@@ -29,7 +29,7 @@ PIECE_BYTES = 8 << 20
 _ALIGNMENT = 16
 
 
-class _Parcel:
+class _PackedTensors:
     """Tensors packed as bytes. Those that go from device to device are in `direct`.
 
     `header` has the length of the failures that follow it, and whether any pieces do.
@@ -91,7 +91,7 @@ def _send_to_peers(
     links: list[tuple[Group, Group]],
 ) -> None:
     try:
-        parcel = _Parcel(command.metas, _direct_device(context, command.route))
+        parcel = _PackedTensors(command.metas, _direct_device(context, command.route))
         messages = _pack(context, parcel, tensors, failures)
     except Exception as error:
         for link in links:
@@ -101,7 +101,7 @@ def _send_to_peers(
     for host, direct in links:
         try:
             host.check()
-            _channel(context, host).put(_Shipment(messages, blank))
+            _channel(context, host).put(_Consignment(messages, blank))
             if len(parcel.direct):
                 direct.broadcast(parcel.direct, on_device=True)
         except Exception as error:
@@ -109,7 +109,7 @@ def _send_to_peers(
 
 
 def _pack(
-    context: Context, parcel: _Parcel, tensors: Sequence[torch.Tensor], failures: Failures
+    context: Context, parcel: _PackedTensors, tensors: Sequence[torch.Tensor], failures: Failures
 ) -> list[torch.Tensor]:
     pieces: Sequence[torch.Tensor] = ()
     try:
@@ -143,7 +143,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
         host, direct = link = _link(context, route, sender, rank)
         try:
             host.check()  # first, so that a long queue behind a loss fails quickly
-            parcel = _Parcel(metas, _direct_device(context, route))
+            parcel = _PackedTensors(metas, _direct_device(context, route))
             tensors, failures = _take_delivery(context, host, parcel, len(metas))
             if len(parcel.direct):
                 direct.broadcast(parcel.direct, on_device=True)
@@ -157,7 +157,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
 
 
 def _take_delivery(
-    context: Context, host: Group, parcel: _Parcel, count: int
+    context: Context, host: Group, parcel: _PackedTensors, count: int
 ) -> tuple[list[torch.Tensor], Failures]:
     host.broadcast(parcel.first)
     length, pieces = parcel.header.tolist()
@@ -227,7 +227,7 @@ def _one_way(route: Route) -> bool:
     )
 
 
-class _Unreceived(Generic[T]):
+class _LocalQueue(Generic[T]):
     """A queue whose one sender is held back by `UNRECEIVED_BYTES`.
 
     That cannot deadlock: what fills it was issued earlier, and so were the receives that empty it.
@@ -259,39 +259,39 @@ class _Unreceived(Generic[T]):
             self._changed.notify_all()
 
 
-def _mailbox(context: Context, route: Route) -> _Unreceived[tuple[list[torch.Tensor], object]]:
+def _mailbox(context: Context, route: Route) -> _LocalQueue[tuple[list[torch.Tensor], object]]:
     key, mailboxes = (route.source_stream, route.target_stream), context.shared.mailboxes
-    mailbox: _Unreceived[tuple[list[torch.Tensor], object]]
-    mailbox = mailboxes.get(key) or mailboxes.setdefault(key, _Unreceived())
+    mailbox: _LocalQueue[tuple[list[torch.Tensor], object]]
+    mailbox = mailboxes.get(key) or mailboxes.setdefault(key, _LocalQueue())
     return mailbox
 
 
-def _channel(context: Context, group: Group) -> _Channel:
+def _channel(context: Context, group: Group) -> _SendingThread:
     if group not in context.channels:
         for ended in [old for old in context.channels if old.failure or old.is_closed]:
             context.channels.pop(ended).retire()
-        context.channels[group] = _Channel(context, group)
-    channel: _Channel = context.channels[group]
+        context.channels[group] = _SendingThread(context, group)
+    channel: _SendingThread = context.channels[group]
     return channel
 
 
-class _Shipment(NamedTuple):
+class _Consignment(NamedTuple):
     """`blank` is the failure of its `Send`, but for the error."""
 
     messages: list[torch.Tensor]
     blank: Failure
 
 
-class _Channel:
+class _SendingThread:
     """Sends on a thread of its own, so that a stream need not wait for a slow receiver."""
 
     def __init__(self, context: Context, group: Group) -> None:
         self._context = context
         self._group = group
-        self._unsent: _Unreceived[_Shipment | None] = _Unreceived()
+        self._unsent: _LocalQueue[_Consignment | None] = _LocalQueue()
         threading.Thread(target=self._run, name="amonarch-channel", daemon=True).start()
 
-    def put(self, shipment: _Shipment) -> None:
+    def put(self, shipment: _Consignment) -> None:
         self._unsent.wait_for_room()
         self._unsent.put(shipment, sum(map(len, shipment.messages)))
 
@@ -302,7 +302,7 @@ class _Channel:
         while self._ship(self._unsent.peek()):
             self._unsent.drop()
 
-    def _ship(self, shipment: _Shipment | None) -> bool:
+    def _ship(self, shipment: _Consignment | None) -> bool:
         if shipment is None:
             return False
         try:

@@ -15,7 +15,7 @@ from amonarch.worker.debug.tracing import CommandTimer
 from amonarch.worker.debug.watchdog import Watchdog
 from amonarch.worker.handlers import execute
 from amonarch.worker.replay.running import Execute
-from amonarch.worker.stream import Stream
+from amonarch.worker.stream import StreamServer
 
 _PAUSE_PATIENCE = 2.0
 
@@ -24,7 +24,7 @@ AfterStreams = Callable[[Callable[[], None], float | None], None]
 
 class Inspector:
     def __init__(
-        self, shared: Shared, streams: Mapping[str, Stream], after_streams: AfterStreams
+        self, shared: Shared, streams: Mapping[str, StreamServer], after_streams: AfterStreams
     ) -> None:
         #: What runs the commands that arrive now.
         self.execute: Execute = execute

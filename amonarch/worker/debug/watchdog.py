@@ -16,7 +16,7 @@ from amonarch.worker.comms.groups import Group
 from amonarch.worker.debug.frames import called_by, is_library, nearest_of_ours, outwards
 
 if TYPE_CHECKING:
-    from amonarch.worker.stream import Stream
+    from amonarch.worker.stream import StreamServer
 
 _GROUP_METHODS = {Group.finish.__code__, Group._connect.__code__}
 _DEEPEST_STACK = 40
@@ -33,14 +33,14 @@ class Watchdog:
         self._stall_after = stall_after
         self._sightings: dict[str, _Sighting] = {}
 
-    def check(self, name: str, stream: Stream) -> Stalled | None:
+    def check(self, name: str, stream: StreamServer) -> Stalled | None:
         sighting, now = self._sight(name, stream), time.monotonic()
         if sighting is None or now - sighting.reported < self._stall_after:
             return None
         sighting.reported = now
         return Stalled(name, _ident(stream), self._stall_after)
 
-    def activity(self, name: str, stream: Stream) -> Activity | None:
+    def activity(self, name: str, stream: StreamServer) -> Activity | None:
         context, sighting = stream.context, self._sight(name, stream)
         if sighting is None:
             return None
@@ -77,7 +77,7 @@ class Watchdog:
             in_collective=group is not None or route is not None,
         )
 
-    def _sight(self, name: str, stream: Stream) -> _Sighting | None:
+    def _sight(self, name: str, stream: StreamServer) -> _Sighting | None:
         context = stream.context
         if stream.running() is None and stream.first_uncompleted_ident >= context.ident:
             self._sightings.pop(name, None)
@@ -89,7 +89,7 @@ class Watchdog:
         return sighting
 
 
-def _ident(stream: Stream) -> int:
+def _ident(stream: StreamServer) -> int:
     return stream.context.ident if stream.running() else stream.first_uncompleted_ident
 
 

@@ -30,10 +30,10 @@ from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions.calls import Bundle, Function, keep_promise
 from amonarch.worker.pipes import spawning
 from amonarch.worker.pipes.producer import (
-    Ended,
     LastCall,
     Parcel,
     Produce,
+    ProducerEnded,
     Room,
     ShowFrames,
     Taken,
@@ -71,7 +71,7 @@ class _Producer:
         self._changed = threading.Condition()
         self._claims: deque[Claim] = deque()
         self._messages: deque[Parcel] = deque()
-        self._ending: Ended | None = None
+        self._ending: ProducerEnded | None = None
         self._unread_bytes = 0
         self._claimed = 0
         self._was_sent_to = False
@@ -113,14 +113,14 @@ class _Producer:
                 self._unread_bytes += len(payload)
                 self._outgoing.put(payload)
 
-    def end(self, ending: Ended) -> None:
+    def end(self, ending: ProducerEnded) -> None:
         with self._changed:
             if self._ending is not None:
                 return
             if ending.text:
                 failure = self._blank._replace(text=ending.text, exception=ending.exception)
                 self._context.shared.reply(Failed(failure))
-                ending = Ended(upstream=failure)
+                ending = ProducerEnded(upstream=failure)
             self._ending = ending
             self._context.shared.forward_output()
             self._match()
@@ -143,8 +143,8 @@ class _Producer:
                         f"the pipe {self.name} was closed, and its producer neither read nor "
                         f"returned for {_CLOSING_PATIENCE:g} s, so it was killed"
                     )
-                    self.end(Ended(f"TimeoutError: {error}", pickle_error(error)))
-        self.end(Ended())
+                    self.end(ProducerEnded(f"TimeoutError: {error}", pickle_error(error)))
+        self.end(ProducerEnded())
         self._kill()
 
     def _kill(self) -> None:
@@ -167,7 +167,7 @@ class _Producer:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 message = pickle.loads(connection.recv_bytes())
-                if isinstance(message, Ended):
+                if isinstance(message, ProducerEnded):
                     if message.lingers:
                         self._context.shared.remains.add(self._blank.ident, 0, _Lingering(self))
                     self.end(message)
@@ -199,7 +199,7 @@ class _Producer:
         spawning.remove_semaphores(process.pid)
         reader.join(timeout=5)  # for what it sent before it went
         error = RuntimeError(f"the process of the pipe {self.name} {how_it_ended(code)}")
-        self.end(Ended(f"RuntimeError: {error}", pickle_error(error)))
+        self.end(ProducerEnded(f"RuntimeError: {error}", pickle_error(error)))
         self._outgoing.put(None)
 
 
@@ -226,7 +226,7 @@ def _spawn(target: Callable[..., None], *args: Any) -> threading.Thread:
     return thread
 
 
-class PipeEnd:
+class WorkersPipe:
     """The ref's value. The producer's own threads do not hold it, so deleting the ref ends it."""
 
     def __init__(self, producer: _Producer) -> None:
@@ -247,29 +247,29 @@ def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Parce
 
 def open_pipe(
     context: Context, command: OpenPipe, function: Function, *tensors: Any
-) -> Sequence[PipeEnd]:
+) -> Sequence[WorkersPipe]:
     producer, layout = _Producer(context, command), command.layout
     arguments = _message(context, command.arguments, tensors)
     if isinstance(arguments, Failure):
-        producer.end(Ended(upstream=arguments))
-        return [PipeEnd(producer)]
+        producer.end(ProducerEnded(upstream=arguments))
+        return [WorkersPipe(producer)]
     sizes = dict(zip(layout.names, layout.sizes, strict=True))
     seed = rng.seed_for(context.rank, command.seed)
     coords = layout.coords(context.rank)
     try:
         producer.start(Produce(function.spec, arguments, coords, sizes, command.max_messages, seed))
     except Exception as error:
-        producer.end(Ended(upstream=context.fail(error)))
-    return [PipeEnd(producer)]
+        producer.end(ProducerEnded(upstream=context.fail(error)))
+    return [WorkersPipe(producer)]
 
 
-def send(context: Context, command: PipeSend, pipe: PipeEnd, *tensors: Any) -> tuple[()]:
+def send(context: Context, command: PipeSend, pipe: WorkersPipe, *tensors: Any) -> tuple[()]:
     if not isinstance(pipe, Missing):
         pipe.producer.send(_message(context, command.skeleton, tensors))
     return ()
 
 
-def claim(context: Context, command: PipeClaim, pipe: PipeEnd) -> Sequence[Claim | Missing]:
+def claim(context: Context, command: PipeClaim, pipe: WorkersPipe) -> Sequence[Claim | Missing]:
     return [pipe if isinstance(pipe, Missing) else pipe.producer.claim()]
 
 
@@ -290,7 +290,7 @@ def collect(context: Context, command: Collect, claim: Claim) -> Sequence[Any]:
     return [context.poison.filler(slot.meta if slot else None, failure) for slot in slots]
 
 
-def close(context: Context, command: ClosePipe, pipe: PipeEnd) -> tuple[()]:
+def close(context: Context, command: ClosePipe, pipe: WorkersPipe) -> tuple[()]:
     if not isinstance(pipe, Missing):
         pipe.producer.close()
     return ()

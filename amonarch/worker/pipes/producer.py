@@ -72,7 +72,7 @@ class Taken(NamedTuple):
     nbytes: int
 
 
-class Ended(NamedTuple):
+class ProducerEnded(NamedTuple):
     """From the producer. It raised if there is `text`, or was sent a value that had failed."""
 
     text: str = ""
@@ -138,7 +138,7 @@ class ProducerPipe:
             while True:
                 yield self.recv()
 
-    def _post(self, message: Parcel | Ended | Taken | Prompted | Resumed) -> None:
+    def _post(self, message: Parcel | ProducerEnded | Taken | Prompted | Resumed) -> None:
         payload = pickle.dumps(message, protocol=5)
         with self._sending:
             self._connection.send_bytes(payload)
@@ -187,7 +187,7 @@ def main(descriptor: int) -> None:
     runner.install(board)
     runner.bind(producing)
     threading.Thread(target=pipe._listen, args=[board], name="amonarch-pipe", daemon=True).start()
-    ended = Ended()
+    ended = ProducerEnded()
     try:
         reseed(torch.default_generator, start.seed)
         args, kwargs = fill(*start.arguments)
@@ -195,10 +195,10 @@ def main(descriptor: int) -> None:
     except (_Closed, _NoMore):
         pass
     except _Upstream as upstream:
-        ended = Ended(upstream=upstream.failure)
+        ended = ProducerEnded(upstream=upstream.failure)
     except BaseException as error:
         pipe._frames = OwnFrames.of(producing.name, error)
-        ended = Ended(format_error(error), pickle_error(error), lingers=bool(pipe._frames))
+        ended = ProducerEnded(format_error(error), pickle_error(error), lingers=bool(pipe._frames))
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     pipe._post(ended)

@@ -10,10 +10,10 @@ from amonarch.protocol.commands import Reclaim
 from amonarch.protocol.op_commands import unpack_op
 from amonarch.torch_compat.private import BelowAutograd, usual_dispatch_keys
 from amonarch.worker.context import Context
-from amonarch.worker.replay.fusion import Run, fused_runs
-from amonarch.worker.replay.program import Namespace, Program, Step, bind, is_parameter
+from amonarch.worker.replay.fusion import FusedRun, fused_runs
+from amonarch.worker.replay.program import Instruction, Namespace, Program, bind, is_parameter
 
-RunStep = Callable[[Step, dict[int, Any]], None]
+RunStep = Callable[[Instruction, dict[int, Any]], None]
 
 
 class _Tainted(Exception):
@@ -105,7 +105,7 @@ class Generated:
             yield index, line + (f"; del {', '.join(dead)}" if dead else "")
             index = end
 
-    def _line(self, step: Step, variables: _Locals) -> str:
+    def _line(self, step: Instruction, variables: _Locals) -> str:
         name = self._namespace.name
         reads = [variables.names.get(slot) or name(self._fixed[slot]) for slot in step.reads]
         results = variables.assign(step.results)
@@ -119,12 +119,12 @@ class Generated:
         )
         return step.op.source(results, reads, scalars, seed, name)
 
-    def _fused(self, run: Run, variables: _Locals) -> str:
+    def _fused(self, run: FusedRun, variables: _Locals) -> str:
         reads = [variables.names[slot] for slot in run.reads]
         results = variables.assign(run.results)
         return f"[{', '.join(results)}] = {self._namespace.name(run)}({', '.join(reads)})"
 
-    def _command(self, run_step: RunStep, step: Step, *reads: Any) -> list[Any]:
+    def _command(self, run_step: RunStep, step: Instruction, *reads: Any) -> list[Any]:
         values = dict(zip(step.reads, reads, strict=True))
         with usual_dispatch_keys():
             run_step(step, values)

@@ -15,7 +15,7 @@ from amonarch.shipping.op_names import find_op
 from amonarch.torch_compat.private import compile_graph, usual_dispatch_keys
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
 from amonarch.worker.ops import copy_as, relayout
-from amonarch.worker.replay.program import Program, Step
+from amonarch.worker.replay.program import Instruction, Program
 from amonarch.worker.settings import under
 
 _SHORTEST_RUN = 2
@@ -23,9 +23,9 @@ _LONGEST_RUN = 1000
 _UNFUSED = ("aten.as_strided", "aten.view.dtype", "aten.empty", "aten.new_empty")
 
 
-def fused_runs(program: Program) -> dict[int, Run]:
+def fused_runs(program: Program) -> dict[int, FusedRun]:
     """By the index of each one's first step."""
-    runs: dict[int, Run] = {}
+    runs: dict[int, FusedRun] = {}
     start, own, settings = 0, set[int](), NO_SETTINGS
     for index in range(len(program.steps) + 1 if program.spec.backend else 0):
         step = program.steps[index] if index < len(program.steps) else None
@@ -33,7 +33,7 @@ def fused_runs(program: Program) -> dict[int, Run]:
         joined = settings.joined(step.op.spec.settings) if pure and step and step.op else None
         if joined is None or index - start >= _LONGEST_RUN:
             if sum(map(_computes, program.steps[start:index])) >= _SHORTEST_RUN:
-                runs[start] = Run(program, start, index, settings)
+                runs[start] = FusedRun(program, start, index, settings)
             start, own, settings = index + 1, set(), NO_SETTINGS
         elif step is not None and step.op is not None:
             settings = joined
@@ -43,7 +43,7 @@ def fused_runs(program: Program) -> dict[int, Run]:
     return runs
 
 
-def _is_pure(step: Step, own: set[int]) -> bool:
+def _is_pure(step: Instruction, own: set[int]) -> bool:
     """`own` has the slots whose storage the run made.
 
     Steps with integer inputs stay out as well: a bad index in a fused kernel aborts the process.
@@ -61,12 +61,12 @@ def _is_pure(step: Step, own: set[int]) -> bool:
     )
 
 
-def _computes(step: Step) -> bool:
+def _computes(step: Instruction) -> bool:
     assert step.op is not None
     return bool(step.op.spec.writes) or any(out.storage is None for out in step.op.promised)
 
 
-class Run:
+class FusedRun:
     """Steps `start` to `end` as one call, from the slots in `reads` to those in `results`.
 
     The backend makes only whole new tensors. Views of them are taken afterwards, by the recorded
@@ -82,7 +82,7 @@ class Run:
         self.reads = list({s: None for step in steps for s in step.reads if s not in made})
         self.results = [slot for slot in made if slot not in dead]
         needed = set(self.results)
-        self._views: list[Step] = []
+        self._views: list[Instruction] = []
         self._bases: dict[int, Meta] = {}
         for step in reversed(steps):
             assert step.op is not None

@@ -11,7 +11,7 @@ from amonarch.protocol.replies import Origin
 from amonarch.worker.ops import Op
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """`op` is set if the command is an op. It `varies` if it takes a replay's parameters."""
 
     number: int
@@ -68,7 +68,7 @@ class Program:
 
     def __init__(self, spec: RecordingSpec) -> None:
         self.spec = spec
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.fixed: dict[int, Any] = {}
         self.captures: dict[int, int] = {}
         self.arguments: dict[int, int] = {}
@@ -101,7 +101,7 @@ class Program:
                 elif slot in outside and slot not in self.fixed:
                     self.captures[slot] = outside[slot]
             varies = any(map(is_parameter, (*scalars, seed)))
-            self.steps.append(Step(number, command, origin, op, reads, results, varies))
+            self.steps.append(Instruction(number, command, origin, op, reads, results, varies))
 
     @property
     def deaths(self) -> list[list[int]]:

@@ -14,7 +14,7 @@ from amonarch.worker.comms.collectives import give_up
 from amonarch.worker.context import Context
 from amonarch.worker.poison import carrier_of
 from amonarch.worker.replay.codegen import Generated
-from amonarch.worker.replay.program import Program, Step
+from amonarch.worker.replay.program import Instruction, Program
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
 _INTERPRETED_REPLAYS = 2
@@ -31,7 +31,7 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
     inputs = list(values.values())
     written = [values[slot] for slot in spec.writes if slot in values] if spec.writes else []
 
-    def run_step(step: Step, values: dict[int, Any]) -> None:
+    def run_step(step: Instruction, values: dict[int, Any]) -> None:
         context.step, context.origin = step.number, step.origin
         execute(context, values, step.bound(parameters))
 
@@ -75,7 +75,7 @@ def _interpret(
     program: Program,
     start: int,
     values: dict[int, Any],
-    run_step: Callable[[Step, dict[int, Any]], None],
+    run_step: Callable[[Instruction, dict[int, Any]], None],
 ) -> None:
     steps, deaths = program.steps, program.deaths
     values.update(program.fixed)
