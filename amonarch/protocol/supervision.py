@@ -17,7 +17,8 @@ LAST_WORDS = 4000
 
 
 class Versions(NamedTuple):
-    """A remote supervisor's first words. Like `Dismiss`, they must read the same in every release."""
+    """A remote supervisor's first words. Like `Dismiss`, they must read the same in every
+release."""
 
     rank: int
     versions: dict[str, str]
