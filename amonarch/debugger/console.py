@@ -13,7 +13,7 @@ from amonarch.controller.future import Future
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
 from amonarch.debugger.stacks import ask_each, collect, name_ranks, waits_on
 from amonarch.errors import AmonarchError
-from amonarch.protocol.debugging import AskActivity, Kind, Leave
+from amonarch.protocol.debugging import AskActivity, Kind, WayOut
 
 HELP = """\
 Commands for many ranks
@@ -116,9 +116,9 @@ class Console:
         elif match := re.fullmatch(rf"cast +({_COORDS}*)(?<=[ ,])([^ =].*)", text):
             self._send(self._select(match[1]), match[2], labelled=True)
         elif re.fullmatch(r"(c|cont|continue) +all", text):
-            self._send(self._visible(), Leave.CONTINUE)
+            self._send(self._visible(), WayOut.CONTINUE)
         elif re.fullmatch(r"(q|quit) +all", text):
-            self._send(self._visible(), Leave.QUIT)
+            self._send(self._visible(), WayOut.QUIT)
         else:
             self._send([session], line)
             if text in ("h", "help"):
@@ -136,7 +136,7 @@ class Console:
         raise ValueError("no such rank is at a prompt; `ranks` lists those that are")
 
     def _send(
-        self, sessions: list[DebugSession], line: str | Leave | None, labelled: bool = False
+        self, sessions: list[DebugSession], line: str | WayOut | None, labelled: bool = False
     ) -> None:
         sent = [(session, session._send(line)) for session in sessions]
         deadline = time.monotonic() + _LONGEST_WAIT

@@ -21,7 +21,7 @@ from amonarch.debugger.sessions import Sessions
 from amonarch.debugger.stacks import ask_each, collect, describe_all
 from amonarch.errors import AmonarchError
 from amonarch.protocol.commands import AskStatus
-from amonarch.protocol.debugging import AskActivity, Leave, Pause
+from amonarch.protocol.debugging import AskActivity, Pause, WayOut
 
 _log = logging.getLogger("amonarch")
 _serials = itertools.count()
@@ -140,7 +140,7 @@ class Server:
         finally:
             for session in table.paused():
                 if not session._claimed:
-                    session._send(Leave.DETACH)
+                    session._send(WayOut.DETACH)
             self._attachment.release()
 
     def _stacks(self) -> str:

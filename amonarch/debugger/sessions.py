@@ -14,7 +14,7 @@ from typing import Any
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, is_awaited, on_settled, settle
 from amonarch.errors import AmonarchError, MeshClosed, UsageError
-from amonarch.protocol.debugging import DebugInput, Kind, Leave, Prompted, Resumed, SessionId
+from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed, SessionId, WayOut
 
 _log = logging.getLogger("amonarch")
 
@@ -52,7 +52,7 @@ class DebugSession:
         self._ended: Future[None] = Future(_outcome)
         self._error: MakeError | None = None
         #: Lines and their futures. The first is with the worker.
-        self._inputs: deque[tuple[str | Leave | None, Future[Any]]] = deque()
+        self._inputs: deque[tuple[str | WayOut | None, Future[Any]]] = deque()
         self._note(first)
 
     def __repr__(self) -> str:
@@ -76,7 +76,7 @@ class DebugSession:
     def resume(self) -> Future[None]:
         """Continues, up to the next breakpoint. Safe to repeat."""
         self._table.driven()
-        return self._send(Leave.CONTINUE, lambda _: None)
+        return self._send(WayOut.CONTINUE, lambda _: None)
 
     def console(self) -> Future[None]:
         """Hands the session to the prompt of the terminal or notebook, until it is over."""
@@ -107,7 +107,7 @@ class DebugSession:
         self.output, self._prompt = prompted.output, prompted.prompt
         self._prompted_at = time.monotonic()
 
-    def _send(self, line: str | Leave | None, finish: Callable[[str], Any] = str) -> Future[Any]:
+    def _send(self, line: str | WayOut | None, finish: Callable[[str], Any] = str) -> Future[Any]:
         future = Future(lambda outcome: finish(_outcome(outcome)))
         with self._table.changed:
             if self.paused:
@@ -207,7 +207,7 @@ class Sessions:
 
     def detach(self) -> None:
         for session in self.paused():
-            session._send(Leave.DETACH)
+            session._send(WayOut.DETACH)
 
     def received(self, rank: int, event: Prompted | Resumed) -> None:
         with self.changed:
@@ -218,7 +218,7 @@ class Sessions:
             elif session is not None:
                 session._prompted(event)
             elif self.running_on or (self.mode == "ignore" and event.kind is not Kind.POST_MORTEM):
-                self.controller.tell(rank, DebugInput(event.session, Leave.DETACH))
+                self.controller.tell(rank, DebugInput(event.session, WayOut.DETACH))
                 self._note_skipped(event)
             else:
                 self._paused[rank, event.session] = DebugSession(self, rank, event)

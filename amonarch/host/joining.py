@@ -15,7 +15,7 @@ import torch
 
 from amonarch.errors import AmonarchError
 from amonarch.host.supervisor import ControllerLine, Supervisor
-from amonarch.protocol.supervision import Admit, Dismiss, Join, Versions
+from amonarch.protocol.supervision import Admit, Join, Leave, Versions
 from amonarch.protocol.versions import versions
 from amonarch.transport.access import fail_when_unreachable, format_address, tls_context
 
@@ -56,13 +56,13 @@ def serve(
 
 
 def _answer(line: ControllerLine, rank: int) -> Any:
-    if isinstance(order := _unless_refused(line.receive(), rank), Dismiss):
+    if isinstance(order := _unless_refused(line.receive(), rank), Leave):
         raise NotServing(f"the mesh closed while rank {rank} was joining")
     return order
 
 
 def _unless_refused(order: Any, rank: int) -> Any:
-    if isinstance(order, Dismiss) and order.refusal:
+    if isinstance(order, Leave) and order.refusal:
         raise NotServing(f"rank {rank} was refused: {order.refusal}")
     return order
 

@@ -17,7 +17,7 @@ import traceback
 from typing import Any, NoReturn
 
 from amonarch.protocol import supervision
-from amonarch.protocol.supervision import Dismiss, End, Ended, Ping, Pong, Start, Started
+from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started
 from amonarch.transport.access import format_address
 from amonarch.transport.runtime_directory import tidy_after
 from amonarch.worker.pipes.children import Child
@@ -66,7 +66,7 @@ class Supervisor:
         #: The controller's process id, until it has taken its leave.
         self._controller = parent
 
-    def run(self) -> Dismiss:
+    def run(self) -> Leave:
         """Until the controller says to leave, or is gone: then it raises `OSError`."""
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
@@ -90,7 +90,7 @@ class Supervisor:
                     self._reap()
                 if line.has_order or line.connection.fileno() in ready:
                     order = line.receive()
-                    if isinstance(order, Dismiss):
+                    if isinstance(order, Leave):
                         self._controller = None
                         return order
                     self._obey(order)

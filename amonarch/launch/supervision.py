@@ -19,7 +19,7 @@ from amonarch.controller.liveness import check_interval
 from amonarch.launch.options import Options
 from amonarch.protocol import supervision
 from amonarch.protocol.replies import how_it_ended
-from amonarch.protocol.supervision import Dismiss, End, Ended, Ping, Pong, Start, Started, Vitals
+from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started, Vitals
 
 #: All that a peer can make reading or writing raise.
 CUT = (
@@ -74,7 +74,7 @@ class SupervisorLine:
         """Waits for the supervisor to have ended its workers."""
         patience = 0 if self.is_silent else _LEAVING_PATIENCE
         with anyio.move_on_after(patience, shield=True), contextlib.suppress(*CUT):
-            await self.send(Dismiss(refusal))
+            await self.send(Leave(refusal))
             while True:
                 await self._stream.receive()
 
@@ -92,7 +92,7 @@ class SupervisorLine:
         while True:
             await self._has_unsent.wait()
             orders, self._unsent, self._has_unsent = self._unsent, [], anyio.Event()
-            # TLS cannot go on after half a write, and `Dismiss` is still to come. This never waits
+            # TLS cannot go on after half a write, and `Leave` is still to come. This never waits
             # for the peer: with one ping at a time, the kernel's buffer has room.
             with anyio.CancelScope(shield=True):
                 await self.send(*orders)

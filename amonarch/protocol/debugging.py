@@ -11,7 +11,7 @@ from amonarch.protocol.replies import Origin
 SessionId = tuple[int, int]
 
 
-class Leave(enum.Enum):
+class WayOut(enum.Enum):
     """Ways out of a session, which work at any depth of nested prompts."""
 
     CONTINUE = enum.auto()
@@ -24,7 +24,7 @@ class DebugInput(NamedTuple):
     """The answer to a `Prompted`. `None` is the end of input."""
 
     session: SessionId
-    line: str | Leave | None
+    line: str | WayOut | None
 
 
 class Pause(NamedTuple):

@@ -17,8 +17,7 @@ LAST_WORDS = 4000
 
 
 class Versions(NamedTuple):
-    """A remote supervisor's first words. Like `Dismiss`, they must read the same in every
-release."""
+    """A remote supervisor's first words. Like `Leave`, they must read the same in every release."""
 
     rank: int
     versions: dict[str, str]
@@ -104,14 +103,14 @@ class Ping(NamedTuple):
     pass
 
 
-class Dismiss(NamedTuple):
+class Leave(NamedTuple):
     """With a `refusal`, the supervisor was not wanted."""
 
     refusal: str = ""
 
 
 Report = Versions | Join | Started | Ended | Vitals | Pong
-Order = Ask | Admit | Start | End | Ping | Dismiss
+Order = Ask | Admit | Start | End | Ping | Leave
 
 _KINDS = {kind.__name__: kind for kind in get_args(Report | Order)}
 _FIELD_TYPES = {kind: [*get_type_hints(kind).values()] for kind in _KINDS.values()}

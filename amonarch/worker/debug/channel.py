@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from amonarch.protocol.debugging import DebugInput, Kind, Leave, Prompted, Resumed, SessionId
+from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed, SessionId, WayOut
 
 _LONGEST_OUTPUT = 1 << 20
 _STANDARD = ("stdin", "stdout", "stderr")
@@ -90,7 +90,7 @@ class Channel(io.TextIOBase):
         self, board: Switchboard, kind: Kind, stream: str, where: Callable[[], tuple[str, int, str]]
     ) -> None:
         self.session: SessionId | None = None
-        self.leaving: Leave | None = None
+        self.leaving: WayOut | None = None
         self.reading = False
         #: Set once the prompt is on its way.
         self.waiting = threading.Event()
@@ -118,14 +118,14 @@ class Channel(io.TextIOBase):
         finally:
             self.reading = False
             self.waiting.clear()
-        if isinstance(line, Leave):
+        if isinstance(line, WayOut):
             self.leaving = line
         return line + "\n" if isinstance(line, str) else ""
 
     def close(self) -> None:
         """Stays open: `exit()` in `interact` closes stdin."""
 
-    def leave(self, how: Leave) -> None:
+    def leave(self, how: WayOut) -> None:
         if (session := self.session) is not None:
             self._inbox.put(DebugInput(session, how))
 

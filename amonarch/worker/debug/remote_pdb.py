@@ -13,7 +13,7 @@ import traceback
 from types import FrameType, TracebackType
 from typing import Any
 
-from amonarch.protocol.debugging import Kind, Leave
+from amonarch.protocol.debugging import Kind, WayOut
 from amonarch.worker.debug.channel import Channel, Switchboard
 from amonarch.worker.debug.frames import called_by, is_library, is_ours, nearest_of_ours
 
@@ -162,10 +162,10 @@ class RemotePdb(pdb.Pdb):
 
     def do_EOF(self, arg: str) -> bool:
         how = self.channel.leaving
-        if how is Leave.INTERRUPT:
+        if how is WayOut.INTERRUPT:
             self._abort = (KeyboardInterrupt, ())
-        elif how in (Leave.CONTINUE, Leave.DETACH):
-            if how is Leave.DETACH:
+        elif how in (WayOut.CONTINUE, WayOut.DETACH):
+            if how is WayOut.DETACH:
                 self.clear_all_breaks()
             self.set_continue()
         else:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from amonarch.protocol.debugging import Kind, Leave
+from amonarch.protocol.debugging import Kind, WayOut
 from amonarch.worker.debug import preempt
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import nearest_of_ours
@@ -75,7 +75,7 @@ class Runner:
             if self.entry is None or self._target is None:
                 return False
             if (debugger := self._pdb) is not None and debugger.channel.reading:
-                debugger.channel.leave(Leave.INTERRUPT)
+                debugger.channel.leave(WayOut.INTERRUPT)
             else:
                 self._target.throw(KeyboardInterrupt)
             return True
