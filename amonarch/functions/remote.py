@@ -264,6 +264,11 @@ class Remote(Generic[P, T, Called]):
         return active_place(self.name, handles[0].mesh if handles else None)
 
 
+def prepare_call(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Invocation:
+    """A call that has not been issued. Its `by_value` can run it on a part of its mesh."""
+    return Remote(fn, None, (), None)._invocation(args, kwargs)[0]
+
+
 def active_place(name: str, fallback: Mesh | None = None) -> Place:
     mesh = scope.active_mesh() or fallback
     if mesh is None:

@@ -46,7 +46,7 @@ def flatten(tree: object, wrapped: bool = False) -> tuple[list[Any], list[Layout
         sliced = {layout: layout.slice(tree._coords) for layout in set(layouts) if layout}
         return leaves, [sliced[layout] if layout else None for layout in layouts], rebuild
     found: list[Any]
-    found, skeleton = trees.extract(tree, LEAVES)
+    found, skeleton = trees.extract(tree, LEAVES, apart=True)
     trees.refuse_iterators(tree, skeleton)
     parameters = _parameters_of_modules(tree, found)
     if not parameters and all(isinstance(leaf, AnyHandle) for leaf in found):

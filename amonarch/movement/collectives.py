@@ -60,8 +60,10 @@ def reduce(
     check_tensors(leaves, "reduce()")
     if layouts != [place_of(handle_in(leaf)).layout for leaf in leaves]:
         raise UsageError("a slice of a mesh cannot be reduced; send it with to_mesh() first")
-    targets = None if out is None else leaves
-    if out is not None and out is not tree:
+    targets = None
+    if out is tree:  # a tensor in two places is written once
+        leaves = targets = list({id(leaf): leaf for leaf in leaves}.values())
+    elif out is not None:
         leaves, targets = _pair_up(tree, out)
     groups: dict[Place, list[int]] = {}
     for position, leaf in enumerate(leaves):

@@ -36,12 +36,21 @@ def find(
 
 
 def extract(
-    tree: object, kinds: Kinds[Leaf], *, closed: Kinds[object] = (), objects: bool = True
+    tree: object,
+    kinds: Kinds[Leaf],
+    *,
+    closed: Kinds[object] = (),
+    objects: bool = True,
+    apart: bool = False,
 ) -> tuple[list[Leaf], Skeleton]:
-    """What `find` gives, and the rest of the tree as it is now."""
-    walk = _Walk(tree, kinds, closed, objects)
+    """What `find` gives, and the rest of the tree as it is now.
+
+    With `apart`, a leaf comes once more for each place that only plain containers lead to. What an
+    object shares, such as a module's tied parameters, still comes once.
+    """
+    walk = _Walk(tree, kinds, closed, objects, apart)
     if bystanders := walk.bystanders():
-        walk = _Walk(tree, kinds, closed, objects, bystanders)
+        walk = _Walk(tree, kinds, closed, objects, apart, bystanders)
     return [walk.values[at] for at in walk.holes], Skeleton(walk)
 
 
@@ -138,6 +147,7 @@ class _Walk:
         kinds: Kinds[object],
         closed: Kinds[object],
         objects: bool,
+        apart: bool = False,
         skipped: Container[int] = (),
     ) -> None:
         self.values: list[Any] = []
@@ -145,35 +155,46 @@ class _Walk:
         self.nodes: list[_Node] = []
         self.shares = False
         values, numbers = self.values, dict[int, int]()
-        unfinished: list[tuple[Iterator[object], list[int], _Node]] = []
+        unfinished: list[tuple[Iterator[object], list[int], _Node, int]] = []
         rest: Iterator[object] = iter((tree,))
         siblings: list[int] = []
+        # The unfinished nodes that only plain containers lead to, and the place above the root.
+        plain = {-1} if apart else set()
         while True:
             for value in rest:
                 at = len(values)
                 kind: type = type(value)
-                if kind not in _ATOMS and (first := numbers.setdefault(id(value), at)) != at:
+                is_leaf, is_apart = issubclass(kind, kinds), len(plain) > len(unfinished)
+                is_numbered = kind not in _ATOMS and not (is_leaf and is_apart)
+                if is_numbered and (first := numbers.setdefault(id(value), at)) != at:
                     siblings.append(first)
                     self.shares = True
+                    if first in plain:  # a cycle has no end of places
+                        plain.clear()
                     continue
                 siblings.append(at)
                 values.append(value)
-                if issubclass(kind, kinds):
+                if is_leaf:
                     self.holes.append(at)
-                elif kind not in _ATOMS and (anatomy := _anatomy_of(kind)) is not None:  # type: ignore[arg-type]
+                elif is_numbered and (anatomy := _anatomy_of(kind)) is not None:  # type: ignore[arg-type]
                     if issubclass(kind, closed) or id(value) in skipped:
                         continue
                     if objects or anatomy.is_container:
                         names, children = anatomy.open(value)
+                        if is_apart and (kind in _NATIVES or (anatomy.is_container and not names)):
+                            plain.add(at)
                         node = _Node(at, anatomy, names, [])
-                        unfinished.append((rest, siblings, node))
+                        unfinished.append((rest, siblings, node, len(self.holes)))
                         rest, siblings = iter(children), node.children
                         break
             else:
                 if not unfinished:
                     return
-                rest, siblings, node = unfinished.pop()
+                rest, siblings, node, holes_before = unfinished.pop()
                 self.nodes.append(node)
+                if node.at in plain and len(self.holes) > holes_before:
+                    del numbers[id(values[node.at])]  # to be walked again in its next place
+                plain.discard(node.at)
 
     def bystanders(self) -> set[int]:
         """The ids of the objects that need no copy, as no leaf can be reached from them."""

@@ -199,3 +199,22 @@ def test_handles_are_found_in_any_container(pair):
     assert type(amonarch.inspect(model).weight) is torch.nn.Parameter
     with pytest.raises(TypeError, match="pass a list"):
         amonarch.ready(model.parameters())
+
+
+async def test_each_place_in_a_container_gets_its_own_result_and_ties_stay(pair):
+    x = amonarch.distribute(torch.ones(2), pair)
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    net[1].weight = net[0].weight
+    amonarch.distribute(net, pair)
+    row = [x]
+    for move, value in (
+        (lambda tree: amonarch.reduce(tree, ()), 2),
+        (lambda tree: amonarch.to_mesh(tree, pair), 1),
+        (amonarch.inspect, 1),
+    ):
+        a, b, (c,), (d,), copy = move([x, x, row, row, net])
+        assert copy[0].weight is copy[1].weight
+        a.zero_(), c.zero_()
+        assert [t.tolist() for t in (a, b, c, d)] == [[0, 0], [value] * 2] * 2
+    amonarch.reduce_([x, row], ())
+    assert x.tolist() == [2, 2]

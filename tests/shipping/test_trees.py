@@ -145,3 +145,14 @@ def test_trees_are_compared_by_their_structure():
     for other in ({"y": a, "x": b}, {"x": a, "y": [b]}, {"x": a, "y": 1}, {"x": a}, [a, b]):
         assert skeleton({"x": a, "y": b}).align(skeleton(other)) is None
     assert len({skeleton(t).structure() for t in ([a, b], [b, a], [a, a], (a, b), [a, 1])}) == 4
+
+
+def test_apart_each_place_in_plain_containers_has_a_leaf_of_its_own():
+    a = Leaf(1)
+    row, cycle = [a], [a]
+    cycle.append(cycle)
+    tree = [a, Point(a, {"k": a}), row, row, Plain([a, a]), Tagged(a, a), cycle]
+    leaves, skeleton = trees.extract(tree, Leaf, apart=True)
+    copy = skeleton.fill(range(len(leaves)))
+    assert copy[:4] == [0, (1, {"k": 2}), [3], [4]]
+    assert copy[4].x == [5, 5] == [copy[5][0], copy[5].tag] and copy[6][1] is copy[6]
