@@ -23,7 +23,7 @@ from amonarch.launch.local import local_mesh
 from amonarch.movement.fetch import fetch_all
 from amonarch.protocol.versions import VERSION
 
-_LIBRARIES = ("numpy", "pynng", "anyio", "cloudpickle", "cryptography", "safetensors")
+_LIBRARIES = ("numpy", "pynng", "anyio", "cloudpickle", "cryptography")
 _GRACE = 30.0
 _LONGEST_TIMEOUT = 86_400.0
 _START_REMEDY = (
