@@ -14,7 +14,7 @@ from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import Manifest, StoredTensor
-from amonarch.checkpoint.targets import match
+from amonarch.checkpoint.targets import Matched, match
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
@@ -60,8 +60,8 @@ def load(
     with pending.issuing, torch.no_grad():
         unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
         manifest, commit = (unwritten, None) if unwritten else _latest(path)
-        targets, surplus = ({}, []) if into is None else match(into, manifest, mesh is not None)
-        places = _places(manifest, targets, mesh or scope.active_mesh())
+        matched = Matched({}) if into is None else match(into, manifest, mesh is not None)
+        places = _places(manifest, matched.targets, mesh or scope.active_mesh())
         reads = _plan(manifest, places)
         meshes = [place.mesh for place in places.values()]
         one_controller(meshes + ([] if commit is None else [place_of(commit).mesh]), "load()")
@@ -70,10 +70,9 @@ def load(
                 for name in dict.fromkeys(manifest.files(saved, place.layout)):
                     shards.check(path, f"{manifest.folder}/{name}", entries)
         staged = _issue_reads(path, manifest, reads, commit)
-        filler = _TensorRestorer(manifest, targets, places, staged)
+        filler = _TensorRestorer(manifest, matched.targets, places, staged)
         tree = values.decode(manifest.tree, filler.tensor)
-        for state, key in surplus:
-            state.pop(key, None)
+        matched.roll_back_optimizers(tree)
         awaited = [t for t in (*filler.done.values(), commit) if isinstance(t, Handle)]
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,17 @@ from amonarch.handles.issue import check_access
 
 
 class Matched(NamedTuple):
-    """The tensors to fill, and the entries of optimizers' state that did not exist at the save."""
+    """The tensors to fill, and what optimizers have gained since the save."""
 
     targets: dict[Path, torch.Tensor]
-    surplus: list[tuple[MutableMapping[Any, Any], Any]]
+    surplus_state: Sequence[tuple[dict[object, object], object]] = ()
+    added_groups: Sequence[tuple[Path, object]] = ()
+
+    def roll_back_optimizers(self, loaded: object) -> None:
+        for state, key in self.surplus_state:
+            state.pop(key, None)
+        for path, group in self.added_groups:  # `load_state_dict` wants them all
+            _at(loaded, path).append(group)
 
 
 def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
@@ -37,17 +44,23 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
             growing.add(path)
         elif _parameters_of(value) is not None:
             optimizers[path] = value
-    surplus = []
+    surplus, added = [], []
     tree = decode(manifest.tree, lambda *_: None) if optimizers else None
     lazy: set[Path] = set()
+    newer: set[Path] = set()
     for path, ours in optimizers.items():
-        if _parameters_of(theirs := _at(tree, path)) == _parameters_of(ours):
+        then, now = _parameters_of(theirs := _at(tree, path)), _parameters_of(ours) or []
+        if then is not None and then == now[: len(then)]:
+            for at in range(len(then), len(now)):
+                newer.add((*path, "param_groups", at))
+                added.append(((*path, "param_groups"), ours["param_groups"][at]))
             # It makes a parameter's state at its first gradient, so it may have more or less.
             lazy.add((*path, "state"))
             for number, state in ours["state"].items():
                 kept = theirs["state"].get(number, ())
                 surplus += [(state, key) for key in state if key not in kept]
-    targets = {p: t for p, t in targets.items() if p in saved or not _is_under(p, lazy)}
+    newer |= lazy
+    targets = {p: t for p, t in targets.items() if p in saved or not _is_under(p, newer)}
     growing |= lazy
     for path in (path for path in saved if path not in targets):
         if not _is_under(path, growing):
@@ -76,7 +89,7 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
                 f"{label} is tied to {show(first, 'into')}, but they were saved as two tensors; "
                 "load them untied"
             )
-    return Matched(targets, surplus)
+    return Matched(targets, surplus, added)
 
 
 def _walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -32,6 +32,8 @@ class _Seat(NamedTuple):
     ticket: int
     woken: Future[None]
     watch: object
+    #: Its reader has found that the message is not there yet, and so did not mean to skip it.
+    polled: bool = False
 
 
 class Turns(Generic[T]):
@@ -56,10 +58,7 @@ class Turns(Generic[T]):
     def spare(self) -> Delivery[T] | None:
         """The first message that nobody waits for. It stays so while `asking` is held."""
         with self._lock:
-            while self._dropped:  # a reader that was thrown away unread skips its message
-                if (at := self._seat_of(self._dropped.popleft())) is not None:
-                    del self._seats[at]
-                    self._pop(at)
+            self._clear_dropped()
             at = len(self._seats)
             return self._messages[at] if at < len(self._messages) else None
 
@@ -79,6 +78,7 @@ class Turns(Generic[T]):
                 with self._lock:
                     if turn.is_settled():  # by another thread
                         return combine([], lambda _: None)
+                    self._clear_dropped()
                     at = self._seat_of(turn.ticket)
                     if at is None and self.spare() is not None:
                         at = self._position(turn.ticket)
@@ -105,13 +105,26 @@ class Turns(Generic[T]):
             if self._seat_of(turn.ticket) is None and self.spare() is None:
                 self.add(turn.ask())
             with self._lock:
-                return self._position(turn.ticket) < self._arrived
+                self._clear_dropped()
+                if self._position(turn.ticket) < self._arrived:
+                    return True
+                if (at := self._seat_of(turn.ticket)) is not None:
+                    self._seats[at] = self._seats[at]._replace(polled=True)
+                return False
 
     def leave(self, ticket: int) -> None:
         with self._lock:
             if (at := self._seat_of(ticket)) is not None:
                 settle(self._seats.pop(at).woken, None)  # for anyone else who waits on that turn
                 self._wake_last()
+
+    def _clear_dropped(self) -> None:
+        while self._dropped:
+            ticket = self._dropped.popleft()
+            if (at := self._seat_of(ticket)) is not None and not self._seats[at].polled:
+                del self._seats[at]  # a reader that was thrown away unread skips its message
+                self._pop(at)
+            self.leave(ticket)
 
     def _position(self, ticket: int) -> int:
         return bisect.bisect_left(self._seats, ticket, key=lambda seat: seat.ticket)
@@ -208,6 +221,13 @@ class Turn(Future[T]):
     ) -> None:
         super().add_done_callback(callback, context=context)
         self._pursue()
+
+    def remove_done_callback(self, callback: object) -> int:
+        """This is how `asyncio.wait` gives up."""
+        removed = super().remove_done_callback(callback)
+        if removed and not is_awaited(self):
+            self._turns.leave(self.ticket)
+        return removed
 
     def _pursue(self, _: object = None) -> None:
         """Waits on behalf of the callbacks."""

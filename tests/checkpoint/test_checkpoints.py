@@ -480,6 +480,33 @@ async def test_a_killed_worker_or_controller_leaves_the_previous_checkpoint(pair
 # Filling a tree
 
 
+async def test_rolling_back_keeps_a_parameter_group_that_was_added_since(one, path):
+    def start(put):
+        torch.manual_seed(0)
+        model, x = put(nn.Linear(2, 1)), put(torch.ones(1, 2))
+        optimizer = torch.optim.Adam([model.weight])
+
+        def train():
+            model.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+
+        train()
+        return model, optimizer, train
+
+    model, optimizer, train = start(lambda tree: distribute(tree, one))
+    await save([model.state_dict(), optimizer.state_dict()], path)
+    optimizer.add_param_group({"params": [model.bias], "lr": 0.5})
+    train(), train()
+    loaded = await load(path, into=[model.state_dict(), optimizer.state_dict()])
+    optimizer.load_state_dict(loaded[1])
+    train()
+    local, optimizer, train = start(lambda tree: tree)
+    optimizer.add_param_group({"params": [local.bias], "lr": 0.5})
+    train()
+    torch.testing.assert_close(await amonarch.fetch_shard(model.state_dict()), local.state_dict())
+
+
 async def test_into_fills_in_place_at_that_point_of_the_program(pair, path):
     source = tied_model()
     await save([distribute(copy.deepcopy(source), pair).state_dict(), torch.tensor(5), 0.1], path)

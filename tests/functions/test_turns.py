@@ -81,6 +81,24 @@ async def test_callbacks_and_a_second_waiter_outlast_a_cancelled_one():
     assert (await heard.get(), await staying, await last, done) == (0, 1, 2, set())
 
 
+@pytest.mark.parametrize("arrivals", [[0, 0, 1, 0, 1, 0, 0], [1, 1, 0, 0], [0, 2, 0, 0]])
+async def test_polling_with_wait_or_done_loses_no_message_and_keeps_the_order(arrivals):
+    waited, polled, got = Source(), Source(), ([], [])
+    for count in arrivals:
+        waited.send(count)
+        polled.send(count)
+        done, _pending = await asyncio.wait([waited.recv()], timeout=0.001)
+        got[0].extend(reader.result() for reader in done)
+        if (reader := polled.recv()).done():
+            got[1].append(reader.result())
+    waited.send()
+    polled.send()
+    for source, some in zip((waited, polled), got):
+        reader = source.recv()
+        some += [await reader]
+        assert len(some) > 1 and some == list(range(len(some)))
+
+
 def test_under_trio():
     async def main():
         source = Source()
