@@ -93,7 +93,7 @@ async def test_polling_with_wait_or_done_loses_no_message_and_keeps_the_order(ar
             got[1].append(reader.result())
     waited.send()
     polled.send()
-    for source, some in zip((waited, polled), got):
+    for source, some in zip((waited, polled), got, strict=True):
         reader = source.recv()
         some += [await reader]
         assert len(some) > 1 and some == list(range(len(some)))
