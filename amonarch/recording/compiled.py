@@ -13,7 +13,7 @@ from amonarch.errors import UsageError
 from amonarch.handles.capture import open_capture
 from amonarch.recording.guards import names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
-from amonarch.recording.recorder import Recorder, watch_optimizers
+from amonarch.recording.recorder import Recorder, note_optimizers, watch_optimizers
 from amonarch.recording.recording import Recording
 from amonarch.recording.signature import TreeTemplate, key_of_call
 from amonarch.recording.state.checks import Guard
@@ -53,6 +53,7 @@ class Compiled(Generic[P, T]):
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._options = (verify, warmup, backend)
         self._eager_calls = warmup
+        self._needs_warmup: Callable[[], bool] = lambda: False
         self._recordings: dict[Any, list[Recording]] = {}
         self._count = 0
         self._varying = {"lr"}
@@ -89,9 +90,12 @@ class Compiled(Generic[P, T]):
             return enter(self._fn, args, kwargs)
         arguments = TreeTemplate((args, kwargs))
         key = key_of_call(self._name, arguments)
+        if self._needs_warmup():
+            self._eager_calls = self._options[1]
         if self._eager_calls:
             result = self._fn(*args, **kwargs)
             self._eager_calls -= 1
+            self._needs_warmup = note_optimizers()
             return result
         recording, grads = self._recording_for(key, arguments)
         if recording.rewound or grads is None:

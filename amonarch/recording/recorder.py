@@ -274,6 +274,16 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         recorder.optimizers.after_step(optimizer)
 
 
+def note_optimizers() -> Callable[[], bool]:
+    """Gives a test of whether one has lost state since, as it does when a job is rolled back."""
+
+    def size(optimizer: Optimizer) -> int:
+        return sum(map(len, optimizer.state.values()))
+
+    sizes = [(weakref.ref(optimizer), size(optimizer)) for optimizer in _optimizers]
+    return lambda: any((live := ref()) is not None and size(live) < then for ref, then in sizes)
+
+
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)

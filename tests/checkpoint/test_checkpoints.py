@@ -480,6 +480,26 @@ async def test_a_killed_worker_or_controller_leaves_the_previous_checkpoint(pair
 # Filling a tree
 
 
+async def test_a_compiled_step_warms_up_again_after_a_rollback_to_no_state(one, path):
+    model, x = distribute([nn.Linear(2, 1), torch.ones(1, 2)], one)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    @amonarch.compile(warmup=1)
+    def step():
+        model.zero_grad()
+        model(x).square().sum().backward()
+        optimizer.step()
+
+    await save([model.state_dict(), optimizer.state_dict()], path)
+    runs = []
+    for _ in range(2):
+        step(), step(), step(), step()
+        runs.append(await fetch_shard(model.state_dict()))
+        loaded = await load(path, into=[model.state_dict(), optimizer.state_dict()])
+        optimizer.load_state_dict(loaded[1])
+    torch.testing.assert_close(*runs)
+
+
 async def test_rolling_back_keeps_a_parameter_group_that_was_added_since(one, path):
     def start(put):
         torch.manual_seed(0)
