@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 import numpy
 import torch
 
-from amonarch.dispatch import host_reads
 from amonarch.dispatch.intercept import call_on_handles
 from amonarch.dispatch.operators import WithOperators
 from amonarch.dispatch.ops import dispatch
@@ -21,7 +20,7 @@ from amonarch.handles.handle import Handle, meta_of, place_of
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
-from amonarch.torch_compat.private import NoFunctionHooks, TensorBase, allow_foreach
+from amonarch.torch_compat.private import NoFunctionHooks, TensorBase
 from amonarch.torch_compat.task_modes import local
 
 if TYPE_CHECKING:
@@ -228,6 +227,3 @@ class Tensor(WithOperators):
 
 
 _OURS = ("_ref", "_offset", "_chain", "_writable")
-
-allow_foreach(Tensor)
-host_reads.install()

@@ -10,10 +10,12 @@ from amonarch.api.stream import Stream
 from amonarch.api.tensor import Tensor
 from amonarch.controller.controller import Controller
 from amonarch.debugger.desk import Desk
+from amonarch.dispatch import host_reads
 from amonarch.fake_cuda.handle import StandInHandle
 from amonarch.handles.handle import OpaqueHandle
 from amonarch.handles.mesh import Facades, StandIns, World
 from amonarch.movement.fetch import ready
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import allow_foreach
 
 
@@ -21,17 +23,19 @@ class StandInTensor(StandInHandle, Tensor):  # type: ignore[misc]
     """A `Tensor` on a GPU that this process cannot see."""
 
 
-allow_foreach(StandInTensor)
-
-
 class AwaitableOpaque(OpaqueHandle):
     def __await__(self) -> Generator[Any, None, Self]:
         return ready(self).__await__()
+
+
+_allow_foreach = Patch.FOREACH.once(allow_foreach)
 
 
 def whole_mesh(controller: Controller, device: str, stand_ins: StandIns | None) -> DeviceMesh:
     """All of the controller's workers, which have a `device` of this type."""
     Desk(controller)
     tensor = Tensor if stand_ins is None else StandInTensor
+    _allow_foreach(tensor)
+    host_reads.install()
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

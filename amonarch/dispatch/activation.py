@@ -9,9 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import anyio.to_thread
 
@@ -19,6 +18,7 @@ from amonarch.dispatch.intercept import ActiveMeshMode
 from amonarch.handles import scope
 from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.handles.scope import Activation
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     DeviceContext,
     count_function_modes,
@@ -85,32 +85,34 @@ def _set_mode(present: bool) -> None:
         push_function_mode(mode)
 
 
-@functools.cache
+@Patch.THREAD_POOLS.once
 def _follow_into_thread_pools() -> None:
     """`asyncio.to_thread` copies the task's scope to a thread that lacks the mode to read it."""
-    submit: Any = ThreadPoolExecutor.submit
-    run_sync: Any = anyio.to_thread.run_sync
-
-    def with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _set_mode(True)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _set_mode(False)
-
-    @functools.wraps(submit)
-    def submit_with_mode(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if scope.mesh_for_factories() is None:
-            return submit(self, function, *args, **kwargs)
-        return submit(self, with_mode, function, *args, **kwargs)
+    run_sync: Callable[..., Awaitable[object]] = anyio.to_thread.run_sync
 
     @functools.wraps(run_sync)
-    async def run_sync_with_mode(function: Any, *args: Any, **options: Any) -> Any:
-        first = [function] if scope.mesh_for_factories() is None else [with_mode, function]
-        return await run_sync(*first, *args, **options)
+    async def run_sync_with_mode(*args: object, **options: object) -> object:
+        return await run_sync(*_carrying_mode(args), **options)
 
-    anyio.to_thread.run_sync = run_sync_with_mode  # type: ignore[assignment]
-    ThreadPoolExecutor.submit = submit_with_mode  # type: ignore[method-assign]
+    Patch.THREAD_POOLS.set(anyio.to_thread, "run_sync", run_sync_with_mode)
+    Patch.THREAD_POOLS.wrap(
+        ThreadPoolExecutor,
+        "submit",
+        lambda submit, pool, /, *args, **kwargs: submit(pool, *_carrying_mode(args), **kwargs),
+    )
+
+
+def _carrying_mode(call: tuple[object, ...]) -> tuple[object, ...]:
+    """`call` is a function and its arguments."""
+    return call if scope.mesh_for_factories() is None else (_with_mode, *call)
+
+
+def _with_mode(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    _set_mode(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _set_mode(False)
 
 
 class _NoMesh:

@@ -17,11 +17,11 @@ from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import SUBCLASS_KEY, OpOverload, schema_of
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
-_library: Any = torch.library.Library("aten", "IMPL")
 
 #: Takes torch's own kernel, and then the op's arguments.
 StandIn = Callable[..., Any]
@@ -36,7 +36,7 @@ def _replace(op: OpOverload, stand_in: StandIn) -> None:
             return stand_in(usual, *args, **kwargs)
         return usual(*args, **kwargs)
 
-    _library.impl(op, kernel, SUBCLASS_KEY, with_keyset=True)
+    Patch.HOST_READS.override(op, SUBCLASS_KEY, kernel)
 
 
 def _here(tensor: torch.Tensor, what: str) -> torch.Tensor:
@@ -146,6 +146,7 @@ _REFUSED = (
 )
 
 
+@Patch.HOST_READS.once
 def install() -> None:
     for op, name in _READS.items():
         _replace(op, _reading(op, name))

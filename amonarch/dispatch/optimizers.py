@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
-
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.dispatch.activation import activated
 from amonarch.handles.handle import Handle, place_of
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import make_optimizer_state
 
 
-@functools.cache
+@Patch.FUSED_COUNTERS.once
 def keep_counters_on_mesh() -> None:
     register_optimizer_step_pre_hook(_make_state_on_mesh)
 
 
-def _make_state_on_mesh(optimizer: Optimizer, *_: Any) -> None:
+def _make_state_on_mesh(optimizer: Optimizer, *_: object) -> None:
     """A fused optimizer counts its steps on the GPU: outside `activate()`, on the controller's."""
     for group in optimizer.param_groups:
         if not (group.get("fused") or group.get("capturable")):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from amonarch.fake_cuda.kernels import stands_in
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     NoFunctionHooks,
     OpOverload,
@@ -126,10 +127,10 @@ def policy_of(op: OpOverload) -> Callable[..., Any] | None:
     return functools.partial(_run_in, torch.float32)
 
 
-def register(library: Any) -> None:
+def register(patch: Patch) -> None:
     for op in cuda_autocast_ops():
         if (policy := policy_of(op)) is not None:
-            library.impl(op, _kernel(op, policy), "AutocastCUDA", with_keyset=True)
+            patch.override(op, "AutocastCUDA", _kernel(op, policy))
 
 
 def _kernel(op: OpOverload, policy: Callable[..., Any]) -> Callable[..., Any]:

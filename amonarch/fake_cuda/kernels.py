@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     NoFunctionHooks,
     attention_priorities,
@@ -185,10 +186,10 @@ _CHOOSERS: dict[Any, Callable[..., Any]] = {
 CHOICES = {id(op): choose for op, choose in _CHOOSERS.items()}
 
 
-def register(library: Any, key: str) -> None:
+def register(patch: Patch, key: str) -> None:
     """`key` is an autograd key: a composite op runs there, and autograd sees what it calls."""
     for op in _CHOOSERS:
-        library.impl(op, lambda *args, _op=op, **kwargs: decompose(_op, args, kwargs), key)
+        patch.override(op, key, lambda _, *args, _op=op, **kwargs: decompose(_op, args, kwargs))
 
 
 def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,13 +19,13 @@ from amonarch.handles.handle import Handle
 from amonarch.handles.mesh import Mesh, StandIns, world_of
 from amonarch.movement.upload import distribute
 from amonarch.protocol.metadata import STAND_IN
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     CUDA_START,
     GROUP_BY_DEVICE,
     MODULE_APPLY,
     TRUNCATED_NORMAL,
     module_tables,
-    unregister,
 )
 
 #: For tests: use the stand-in even where there is a GPU.
@@ -35,7 +33,6 @@ forced = False
 
 _lock = threading.Lock()
 _users = 0
-_changes = contextlib.ExitStack()
 
 
 class CudaStandIns:
@@ -65,52 +62,50 @@ def supported() -> Iterator[None]:
         with _lock:
             _users -= torch.cuda.is_available()
             if not _users:
-                _changes.close()
+                Patch.STAND_IN_KERNELS.undo()
+                Patch.STAND_IN_MODULES.undo()
 
 
 def _acquire() -> None:
     global _users
     with _lock:
         _users += 1
-        if _users == 1:
-            _install()
+        keep_counters_on_mesh()
+        _install_kernels()
+        _wrap_modules()
+        if not torch.cuda.is_available():
+            _pose_as_gpu()
 
 
-def _install() -> None:
-    keep_counters_on_mesh()
-    library = torch.library.Library("aten", "IMPL")
-    _changes.callback(unregister, library)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that kernels are overridden
-        autocast.register(library)
-    kernels.register(library, "AutogradMeta")
-    _wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
-    _wrap(*GROUP_BY_DEVICE, _group_by_device)
-    _wrap(*TRUNCATED_NORMAL, _truncated_normal)
-    _wrap(nn.Module, "cuda", _module_cuda)
-    _wrap(nn.Module, "to", _module_to)
-    _wrap(nn.Module, "to_empty", _module_to_empty)
-    if not torch.cuda.is_available():
-        kernels.register(library, "AutogradCUDA")  # for propagators' tensors
-        fakes.use_fake_mode(StandInFakeMode, rewriting)
-        _wrap(*MODULE_APPLY, _convert_fake_module)
-        _wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
-        _wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
-        _wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
-        _wrap(torch.cuda, "current_device", lambda _: 0)
-        _wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
+@Patch.STAND_IN_KERNELS.once
+def _install_kernels() -> None:
+    patch = Patch.STAND_IN_KERNELS
+    autocast.register(patch)
+    kernels.register(patch, "AutogradMeta")
+    patch.wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
 
 
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` takes the original, and then its arguments."""
-    original = getattr(owner, name)
+@Patch.STAND_IN_MODULES.once
+def _wrap_modules() -> None:
+    wrap = Patch.STAND_IN_MODULES.wrap
+    wrap(*GROUP_BY_DEVICE, _group_by_device)
+    wrap(*TRUNCATED_NORMAL, _truncated_normal)
+    wrap(nn.Module, "cuda", _module_cuda)
+    wrap(nn.Module, "to", _module_to)
+    wrap(nn.Module, "to_empty", _module_to_empty)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
-    _changes.callback(setattr, owner, name, original)
+@Patch.NO_GPU.once
+def _pose_as_gpu() -> None:
+    kernels.register(Patch.NO_GPU, "AutogradCUDA")  # for propagators' tensors
+    fakes.use_fake_mode(StandInFakeMode, rewriting)
+    wrap = Patch.NO_GPU.wrap
+    wrap(*MODULE_APPLY, _convert_fake_module)
+    wrap(*CUDA_START, lambda start: None if devices.thread.intercepting else start())
+    wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
+    wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
+    wrap(torch.cuda, "current_device", lambda _: 0)
+    wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
 
 
 def _clear_autocast_cache(clear: Any) -> None:

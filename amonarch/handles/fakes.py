@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     NoDispatchHooks,
     fake_tensor,
@@ -26,8 +27,12 @@ class _ThreadsFakeMode(threading.local):
 _thread = _ThreadsFakeMode()
 _mode_type: Any = fake_tensor.FakeTensorMode
 _around_users_code: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-# Torch logs a traceback for each error of a fake kernel, which we raise to the user anyway.
-logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _thread.depth)
+
+
+@Patch.FAKE_LOG.once
+def _silence_log() -> None:
+    """Torch logs a traceback for each error of a fake kernel, which we raise to the user anyway."""
+    logging.getLogger(fake_tensor.__name__).addFilter(lambda record: not _thread.depth)
 
 
 def use_fake_mode(
@@ -47,6 +52,7 @@ def in_fake_mode() -> bool:
 def fake_mode(*, one_op: bool = False) -> Iterator[None]:
     """`one_op` says that no code of the user's will run, whose devices may need rewriting."""
     if type(_thread.mode) is not _mode_type and not _thread.depth:
+        _silence_log()
         _thread.mode = _mode_type(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         _thread.mode.cache_enabled = False  # plans are the cache
     _thread.depth += 1

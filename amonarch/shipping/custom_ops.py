@@ -12,7 +12,7 @@ import sys
 import traceback
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -28,6 +28,7 @@ from amonarch.shipping.op_names import (
     load_op,
     unpickle_op,
 )
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     CustomOpDef,
     OpOverload,
@@ -48,29 +49,32 @@ _redefined: set[str] = set()
 _registered_outside_import: set[str] = set()
 
 
-def _watch_registrations() -> None:
+def _noting_impl(
+    impl: Callable[..., object],
+    /,
+    self: torch.library.Library,
+    op_name: str | OpOverload,
+    fn: Kernel,
+    dispatch_key: str = "",
+    **how: object,
+) -> object:
     """The dispatcher does not give back a function that was registered with it."""
-    impl: Any = torch.library.Library.impl
-
-    @functools.wraps(impl)
-    def noting_impl(self: Any, op_name: Any, fn: Kernel, dispatch_key: str = "", **how: Any) -> Any:
-        result = impl(self, op_name, fn, dispatch_key, **how)
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        name = name if "::" in name else f"{self.ns}::{name}"
-        key = dispatch_key or self.dispatch_key or "CompositeImplicitAutograd"
-        if key in KERNEL_KEYS and not name.startswith("aten::") and not how.get("with_keyset"):
-            entries = _registered.setdefault(name, [])
-            if any(key == earlier for _, earlier, _ in entries):
-                _redefined.add(name)
-            if not _importing():
-                _registered_outside_import.add(name)
-            entries[:] = [*filter(_in_force, entries), (weakref.ref(self), key, fn)]
-        return result
-
-    torch.library.Library.impl = noting_impl  # type: ignore[method-assign]
+    result = impl(self, op_name, fn, dispatch_key, **how)
+    name = op_name if isinstance(op_name, str) else op_name.name()
+    name = name if "::" in name else f"{self.ns}::{name}"
+    key = dispatch_key or self.dispatch_key or "CompositeImplicitAutograd"
+    if key in KERNEL_KEYS and not name.startswith("aten::") and not how.get("with_keyset"):
+        entries = _registered.setdefault(name, [])
+        if any(key == earlier for _, earlier, _ in entries):
+            _redefined.add(name)
+        if not _importing():
+            _registered_outside_import.add(name)
+        entries[:] = [*filter(_in_force, entries), (weakref.ref(self), key, fn)]
+    return result
 
 
-_watch_registrations()
+# A script defines its ops before it has a mesh, so this cannot wait for one.
+Patch.LIBRARY_IMPL.wrap(torch.library.Library, "impl", _noting_impl)
 
 
 def _importing() -> bool:

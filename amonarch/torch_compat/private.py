@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -320,8 +321,14 @@ def cuda_autocast_ops() -> list[OpOverload]:
     ]
 
 
-def unregister(library: Any) -> None:
-    library._destroy()
+def register_kernel(op: OpOverload, key: str, kernel: Callable[..., object]) -> Callable[[], None]:
+    """Returns what takes the kernel away again. So does dropping that."""
+    library: Any = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl(op, kernel, key, with_keyset=True)
+    unregister: Callable[[], None] = library._destroy
+    return unregister
 
 
 def make_optimizer_state(optimizer: Any, group: dict[str, Any]) -> None:

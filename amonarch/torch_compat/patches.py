@@ -1,0 +1,295 @@
+"""Every change that amonarch makes to a whole process, and the one way to install a lasting one.
+
+A function that installs one is decorated with its row, and is called when the change is needed:
+
+    @Patch.THREAD_POOLS.once
+    def _follow_into_thread_pools() -> None:
+        Patch.THREAD_POOLS.wrap(ThreadPoolExecutor, "submit", _submit_with_mode)
+
+A change that its module also takes back, or makes only as a process starts, needs just the row.
+Tests compare the table with the source, with what an import does, and with `docs/patches.md`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from typing import ParamSpec
+
+from amonarch.torch_compat.private import OpOverload, register_kernel
+
+P = ParamSpec("P")
+
+AT_IMPORT = "On import"
+_FIRST_MESH = "With the first mesh"
+_STAND_INS = "With the first CUDA handle that has no GPU here"
+_WORKER = "As a worker starts"
+
+
+class Patch(enum.Enum):
+    """A row has the modules that make the change, and then when, what and why."""
+
+    LIBRARY_IMPL = (
+        "shipping.custom_ops",
+        AT_IMPORT,
+        "`torch.library.Library.impl` is wrapped",
+        "Workers need the kernels of an op that a script defines, and torch does not return them",
+    )
+    NNG_FORK = (
+        "transport.link",
+        AT_IMPORT,
+        "A forked child drops nng's sockets and its exit handler",
+        "The child has nng's state without its threads, so cleaning up would hang",
+    )
+    CELLS = (
+        "notebook.cells notebook.magic",
+        "On import, in IPython",
+        "Callbacks run around each cell, and may replace its Ctrl-C handler",
+        "To close the meshes of a cell that is run again, and to let an interrupt end a wait",
+    )
+    EXIT = (
+        "controller.shell launch.ray",
+        _FIRST_MESH,
+        "An exit handler",
+        "To close meshes, and to report the failures that nobody saw",
+    )
+    FORK = (
+        "torch_compat.patches",
+        _FIRST_MESH,
+        "Handlers run in a forked child",
+        "To keep the child off its parent's meshes, sockets and saves",
+    )
+    HOST_READS = (
+        "dispatch.host_reads",
+        _FIRST_MESH,
+        "Dispatcher kernels for a few ops that read a tensor's memory",
+        "Torch's own would crash on a handle",
+    )
+    FOREACH = (
+        "api.worlds",
+        _FIRST_MESH,
+        "`Tensor` joins torch's lists of types that have `foreach` kernels",
+        "So that optimizers and gradient clipping use those kernels",
+    )
+    PICKLED_OPS = (
+        "shipping.custom_ops",
+        AT_IMPORT,
+        "cloudpickle learns to carry `torch.ops` and custom ops",
+        "So that a remote function can use them",
+    )
+    CTRL_C = (
+        "controller.interrupts",
+        "While a batch is sent, and while `asyncio.run` has a mesh",
+        "The handler of Ctrl-C is wrapped",
+        "Half a batch would leave workers waiting, and a loop that never awaits must still stop",
+    )
+    FUNCTION_MODE = (
+        "dispatch.activation",
+        "While any task has a mesh active",
+        "A torch function mode",
+        "To send factories to that task's mesh",
+    )
+    THREAD_POOLS = (
+        "dispatch.activation",
+        "With the first activation",
+        "`ThreadPoolExecutor.submit` and `anyio.to_thread.run_sync` are wrapped",
+        "So that work sent to a thread has that mode too. A plain `Thread` must call `activate()`",
+    )
+    SETTERS = (
+        "torch_compat.settings",
+        "With the first op",
+        "The setters of torch's global settings are wrapped",
+        "Each command carries the settings, and reading them all costs more than an op",
+    )
+    FAKE_LOG = (
+        "handles.fakes",
+        "With the first op",
+        "A filter on the logger of torch's fake tensors",
+        "Torch would log each error that amonarch raises anyway",
+    )
+    RELOADS = (
+        "shipping.reloads",
+        "With the first remote function",
+        "A finder on `sys.meta_path`, which finds nothing",
+        "So that workers reload the modules that you reload",
+    )
+    LEFT_BEHIND = (
+        "movement.optimizers",
+        "With the first `distribute` of a parameter",
+        "A hook before every optimizer's step",
+        "To refuse a step on the local parameters that were replaced",
+    )
+    FUSED_COUNTERS = (
+        "dispatch.optimizers",
+        "With the first CUDA mesh",
+        "A hook before every optimizer's step",
+        "To keep a fused optimizer's step counters on the mesh",
+    )
+    RECORDED_STEPS = (
+        "recording.recorder",
+        "With the first `compile`",
+        "Hooks around every optimizer's step",
+        "So that a replay uses the hyperparameters of the moment",
+    )
+    SCHEDULERS = (
+        "recording.training",
+        "While a function is recorded",
+        "Each scheduler's `step` is wrapped",
+        "To refuse a learning rate that a replay would miss",
+    )
+    TRACING = (
+        "recording.state.tracing recording.state.stepping",
+        "While a function is recorded",
+        "A trace function on its thread, and a `sys.monitoring` tool",
+        "To see which Python state the function reads and writes",
+    )
+    RAY = (
+        "launch.ray_start",
+        "When `ray_mesh` connects to Ray",
+        "`RAY_USAGE_STATS_ENABLED` is 0, and a Ray that starts is kept on loopback",
+        "Whoever reaches Ray's ports can run code",
+    )
+    STAND_IN_KERNELS = (
+        "fake_cuda.support",
+        _STAND_INS,
+        "Kernels for CUDA autocast, dropout and attention; `clear_autocast_cache` is wrapped",
+        "Torch chooses these by the device that its C++ sees",
+    )
+    STAND_IN_MODULES = (
+        "fake_cuda.support",
+        _STAND_INS,
+        "`Module.cuda`, `.to`, `.to_empty`, `trunc_normal_` and grouping by device are wrapped",
+        "They would convert a parameter in place, read values, or pass over `foreach` kernels",
+    )
+    NO_GPU = (
+        "fake_cuda.support",
+        "With the first CUDA handle, if torch has no GPU",
+        "`torch.cuda` answers as if it had one, except in `is_available()`",
+        "So that autocast stays on, and `current_device()` and `synchronize()` work",
+    )
+    ENVIRONMENT = (
+        "host.joining worker.process worker.comms.wiring",
+        _WORKER,
+        "`RANK`, `LOCAL_RANK`, `WORLD_SIZE`, gloo's and NCCL's variables, and `sys.path` are set",
+        "So that your code finds its rank, its peers and its modules",
+    )
+    RESOURCES = (
+        "host.supervisor worker.process",
+        _WORKER,
+        "Torch's threads are limited, `malloc` keeps freed memory, and `gc.freeze()` has run",
+        "Workers share their cores and the supervisor's pages, and reuse memory in each step",
+    )
+    SIGNALS = (
+        "host.supervisor worker.pipes.children",
+        _WORKER,
+        "The supervisor's signal handlers are reset",
+        "A child must not answer signals for its parent",
+    )
+    LOGGING = (
+        "worker.output",
+        _WORKER,
+        "The root logger gets a handler, and the level `INFO`",
+        "To forward records to the controller, whose logging decides what is shown",
+    )
+    BREAKPOINTS = (
+        "worker.debug.runner",
+        _WORKER,
+        "`breakpoint()` and `pdb.set_trace` are replaced",
+        "To open the session on the controller",
+    )
+    WAITS = (
+        "worker.debug.preempt",
+        _WORKER,
+        "`time.sleep`, `Thread.join` and a `Condition`'s wait are wrapped",
+        "So that a remote function which waits can be paused or interrupted",
+    )
+    DEBUGGING = (
+        "worker.debug.channel worker.debug.preempt worker.debug.remote_pdb",
+        "While a worker is paused or interrupted",
+        "A trace function or `sys.monitoring` tool; the standard streams are wrapped",
+        "To stop a thread, and to connect its input and output to the console",
+    )
+    DEFAULT_GROUP = (
+        "worker.comms.hosted_groups",
+        "With a worker's first process group",
+        "`torch.distributed` gets a backend and a default group",
+        "So that its functions, DDP and DTensor accept the group",
+    )
+    SEALS = (
+        "worker.comms.hosted_groups worker.comms.seals",
+        "With a worker's first process group",
+        "The pickling of `all_gather_object` and its kin is wrapped",
+        "So that only what a peer has signed is unpickled",
+    )
+    SHIPPED_CODE = (
+        "shipping.objects shipping.op_names",
+        "When a worker receives code",
+        "A cell's source joins `linecache`, and the ops that a kernel calls are defined",
+        "For tracebacks, and so that `torch.ops` finds those ops",
+    )
+    SPAWNING = (
+        "worker.pipes.spawning",
+        "As a pipe's producer starts",
+        "`multiprocessing` pickles with cloudpickle, and names its semaphores after the producer",
+        "So that a `DataLoader` can carry a script's classes, and leaves nothing if it is killed",
+    )
+
+    def __init__(self, modules: str, when: str, what: str, why: str) -> None:
+        self.modules = [f"amonarch.{module}" for module in modules.split()]
+        self.when, self.what, self.why = when, what, why
+        #: What `undo` runs. `set` and `wrap` add to it, and so may an installer.
+        self.undoing = contextlib.ExitStack()
+        self._done: dict[object, None] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def installed(self) -> bool:
+        return bool(self._done)
+
+    def once(self, install: Callable[P, object]) -> Callable[P, None]:
+        """Runs `install` at the first call with the same arguments. A second thread waits."""
+
+        @functools.wraps(install)
+        def install_once(*args: P.args, **kwargs: P.kwargs) -> None:
+            call = (install, *args, *kwargs.items())
+            if call not in self._done:
+                with self._lock:
+                    if call not in self._done:
+                        install(*args, **kwargs)
+                        self._done[call] = None
+
+        return install_once
+
+    def undo(self) -> None:
+        with self._lock:
+            self._done.clear()
+            self.undoing.close()
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        self.undoing.callback(setattr, owner, name, inspect.getattr_static(owner, name))
+        setattr(owner, name, value)
+
+    def wrap(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
+        """`replacement` takes the original function, and then its arguments."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: object, **kwargs: object) -> object:
+            return replacement(original, *args, **kwargs)
+
+        self.set(owner, name, wrapper)
+
+    def override(self, op: OpOverload, key: str, kernel: Callable[..., object]) -> None:
+        """Registers a kernel of an aten op. It takes the dispatch keys, and then the arguments."""
+        self.undoing.callback(register_kernel(op, key, kernel))
+
+
+@Patch.FORK.once
+def after_fork(handler: Callable[[], object]) -> None:
+    """Call it when there first is something that a forked child must let go of."""
+    os.register_at_fork(after_in_child=handler)
