@@ -8,9 +8,9 @@ import threading
 
 import torch
 
+from amonarch.api.worlds import whole_mesh
 from amonarch.controller.controller import Controller
-from amonarch.fake_cuda.support import handle_type_for
-from amonarch.handles.mesh import World
+from amonarch.fake_cuda.support import CudaStandIns, supported
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import OpSpec
 from amonarch.protocol.geometry import Layout
@@ -27,8 +27,7 @@ class PretendGpu:
 
     def __init__(self, directory):
         self.controller = Controller(Layout.of({"gpu": 1}), self)
-        world = World(self.controller, "cuda", handle_type_for("cuda", imaginary=True))
-        self.mesh = world.mesh(self.controller.layout)
+        self.mesh = whole_mesh(self.controller, "cuda", CudaStandIns())
         self.ops, self.devices = [], set()
         self.replies = queue.SimpleQueue()
         device = Cpu()
@@ -72,7 +71,8 @@ class PretendGpu:
 def pretend_gpu(directory):
     gpu = PretendGpu(directory)
     try:
-        yield gpu
+        with supported():
+            yield gpu
     finally:
         gpu.controller.stopped("the test has ended")
         gpu.replies.put(None)
