@@ -54,6 +54,14 @@ def extract(
     return [walk.values[at] for at in walk.holes], Skeleton(walk)
 
 
+def extract_new(
+    tree: object, kinds: Kinds[Leaf], old: Container[int]
+) -> tuple[list[Leaf], Skeleton]:
+    """Like `extract`, but a copy shares the objects whose ids are in `old`, and no others."""
+    walk = _Walk(tree, kinds, (), objects=True, skipped=old)
+    return [walk.values[at] for at in walk.holes], Skeleton(walk)
+
+
 def replace(tree: T, kinds: Kinds[Leaf], function: Callable[[Leaf], object]) -> T:
     """A copy of the tree with `function` applied to each leaf, once."""
     leaves, skeleton = extract(tree, kinds)
