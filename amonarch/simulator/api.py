@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import numbers
 import os
@@ -13,15 +14,18 @@ import torch
 from amonarch.api.mesh import DeviceMesh
 from amonarch.debugger.trace import write_events
 from amonarch.protocol.geometry import Layout
+from amonarch.simulator.calibration.kernels import MeasuredOp
 from amonarch.simulator.calibration.measuring import measure
+from amonarch.simulator.model import stored
 from amonarch.simulator.model.graph import TaskGraph
 from amonarch.simulator.model.spec import PRESETS, HardwareSpec
+from amonarch.simulator.model.work import OpWork
 from amonarch.simulator.recording.controller import simulate
 from amonarch.simulator.reports import perfetto, table
-from amonarch.simulator.reports.outcome import Outcome, RankReport
+from amonarch.simulator.reports.outcome import MemoryHolder, Outcome, RankReport, StreamReport
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Hardware(HardwareSpec):
     __doc__ = HardwareSpec.__doc__
 
@@ -46,6 +50,11 @@ class Hardware(HardwareSpec):
             raise TypeError(f"workload must be a Simulator's workload() or None, not {workload!r}")
         return Hardware(**vars(measure(mesh, workload._graph if workload else None, rounds)))
 
+    @classmethod
+    def _measured_op(cls, plain: Hardware, samples: Mapping[OpWork, float]) -> MeasuredOp:
+        """Pickles call it by this name."""
+        return MeasuredOp(plain, samples)
+
 
 def _as_hardware(hardware: Hardware | str) -> Hardware:
     return hardware if isinstance(hardware, Hardware) else Hardware.preset(hardware)
@@ -60,6 +69,9 @@ class _Ranks(Sequence[RankReport]):
 
     def __repr__(self) -> str:
         return f"<reports of {len(self)} ranks>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)
 
     @overload
     def __getitem__(self, rank: int) -> RankReport: ...
@@ -106,6 +118,14 @@ class Report:
     def __repr__(self) -> str:
         return table.text(self._outcome)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Workload(self._outcome.timing.graph).report, (self.hardware,)
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        """From format 0, which had all its workings."""
+        workload, hardware = vars(state["_timing"])["workload"], state["hardware"]
+        vars(self).update(vars(workload.report(hardware)))
+
 
 def outcome_of(report: Report) -> Outcome:
     """For front ends, which draw more than a report's public figures."""
@@ -124,6 +144,12 @@ class Workload:
     def report(self, hardware: Hardware | str) -> Report:
         """Its time and memory on `hardware`."""
         return Report(self._graph, _as_hardware(hardware))
+
+    def __getstate__(self) -> dict[str, object]:
+        return stored.state_of(self._graph)
+
+    def __setstate__(self, state: Mapping[str, object]) -> None:
+        self._graph = stored.graph_from(state)
 
 
 class Simulator:
@@ -167,3 +193,13 @@ class Simulator:
     def workload(self) -> Workload:
         """All that was issued so far, to keep, or to time on many kinds of hardware."""
         return Workload(self._controller.graph())
+
+
+# Users keep these in pickles, which must name nothing but the package's public classes.
+_KEPT = (Hardware, MemoryHolder, OpWork, RankReport, Report, StreamReport, Workload)
+for _kind in _KEPT:
+    _kind.__module__ = "amonarch"
+copyreg.pickle(
+    MeasuredOp, lambda op: (Hardware._measured_op, (Hardware(**vars(op.plain)), op.samples))
+)
+stored.open_format_0(MeasuredOp=MeasuredOp, **{kind.__name__: kind for kind in _KEPT})

@@ -80,6 +80,9 @@ class HardwareSpec:
         # An op's `str` is its name, so torch.ops.aten.mm serves as a key too.
         object.__setattr__(self, "op_costs", {str(op): cost for op, cost in self.op_costs.items()})
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HardwareSpec) and vars(self) == vars(other)
+
     def _check_flops(self) -> None:
         if not isinstance(self.flops, Mapping):
             _check_positive("flops", self.flops)

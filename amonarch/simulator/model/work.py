@@ -1,7 +1,5 @@
 """What a task has to do, whatever the hardware."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 
