@@ -40,11 +40,11 @@ class CudaStandIns:
     decompose = staticmethod(kernels.decompose)
 
 
-def stand_ins_for(device: str, *, imaginary: bool = False) -> StandIns | None:
-    """`None` if torch can make a new world's handles as they are. `imaginary` GPUs it cannot."""
+def stand_ins_for(device: str) -> StandIns | None:
+    """`None` if torch can make a new world's handles as they are."""
     if device != "cuda":
         return None
-    if torch.cuda.is_available() and not (forced or imaginary):
+    if torch.cuda.is_available() and not forced:
         keep_counters_on_mesh()
         return None
     _acquire()  # for good: a handle may outlive its mesh
