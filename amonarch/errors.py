@@ -123,7 +123,7 @@ class RemoteException(AmonarchError):
     rank: int
     exception: BaseException
     _text: str
-    _post_mortem: Callable[[], Any] | None = None
+    _post_mortem: Callable[[], object] | None = None
 
     def __new__(cls, text: str, rank: int, exception: BaseException) -> RemoteException:
         original: Any = type(exception)
@@ -164,13 +164,17 @@ class RemoteException(AmonarchError):
     def __repr__(self) -> str:
         return f"RemoteException(rank={self.rank}, exception={self.exception!r})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         exception = self.exception
         try:
             pickle.loads(pickle.dumps(exception))
         except Exception:
             exception = RuntimeError(f"{type(exception).__name__}: {exception}")
         return RemoteException, (self._text, self.rank, exception)
+
+
+def offer_post_mortem(error: RemoteException, open_session: Callable[[], object]) -> None:
+    error._post_mortem = open_session
 
 
 @functools.lru_cache(maxsize=256)

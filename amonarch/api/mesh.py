@@ -174,7 +174,7 @@ def _contains(mesh: Mesh, other: Mesh) -> bool:
 
 def stop_workers(mesh: Mesh, *, drain: bool) -> Future[None]:
     """With `drain`, they first finish their work, and a failure that nobody has seen is raised."""
-    stopped = controller_of(mesh).network.stop(drain=drain)
+    stopped = controller_of(mesh).stop(drain=drain)
     world_of(mesh).closed()
     default = scope.default.mesh
     if default is not None and world_of(default) is world_of(mesh):

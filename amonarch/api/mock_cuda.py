@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from amonarch.api.mesh import DeviceMesh
 from amonarch.api.worlds import whole_mesh
 from amonarch.dispatch.activation import activated
-from amonarch.fake_cuda.mock import Discarding, NoNetwork
+from amonarch.fake_cuda.mock import Discarding
 from amonarch.fake_cuda.support import CudaStandIns, supported
 from amonarch.handles.fakes import in_fake_mode
-from amonarch.protocol.geometry import Layout
 
 
 @contextlib.contextmanager
@@ -28,5 +27,4 @@ def mock_cuda() -> Iterator[None]:
 @functools.cache
 def _mesh() -> DeviceMesh:
     """One for all blocks, so that their tensors mix."""
-    controller = Discarding(Layout.of({"mock": 1}), NoNetwork())
-    return whole_mesh(controller, "cuda", CudaStandIns())
+    return whole_mesh(Discarding(), "cuda", CudaStandIns())

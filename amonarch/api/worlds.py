@@ -8,7 +8,7 @@ from typing import Any, Self
 from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.api.stream import Stream
 from amonarch.api.tensor import Tensor
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.debugger.desk import Desk
 from amonarch.dispatch import host_reads
 from amonarch.fake_cuda.handle import StandInHandle
@@ -31,7 +31,7 @@ class AwaitableOpaque(OpaqueHandle):
 _allow_foreach = Patch.FOREACH.once(allow_foreach)
 
 
-def whole_mesh(controller: Controller, device: str, stand_ins: StandIns | None) -> DeviceMesh:
+def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> DeviceMesh:
     """All of the controller's workers, which have a `device` of this type."""
     Desk(controller)
     tensor = Tensor if stand_ins is None else StandInTensor

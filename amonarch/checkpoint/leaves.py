@@ -8,7 +8,7 @@ import torch
 
 from amonarch.checkpoint.manifest import MAX_DIMS
 from amonarch.checkpoint.steps import STREAM
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles.handle import Handle, meta_of, ref_of
 from amonarch.handles.mesh import Mesh, place_on
@@ -44,7 +44,7 @@ def check_storable(tensor: torch.Tensor, label: str) -> None:
         raise UsageError(f"{label} has more than {MAX_DIMS} dimensions; reshape it")
 
 
-def one_controller(meshes: Iterable[Mesh], what: str) -> Controller | None:
+def one_controller(meshes: Iterable[Mesh], what: str) -> Backend | None:
     controllers = {place_on(mesh, STREAM).controller for mesh in meshes}
     if len(controllers) > 1:
         raise WrongMesh(

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from amonarch.checkpoint.steps import STREAM
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, on_settled, settle
 from amonarch.debugger.stacks import ask_each, collect
 from amonarch.errors import MeshClosed
@@ -25,7 +25,7 @@ _LEFT = "the mesh is closed, since an exception left its block; start a new mesh
 class _Obligation:
     """`finished` settles when the save is done with the directory, and `outcome` says how."""
 
-    controller: Controller
+    controller: Backend
     directory: str
     nbytes: int
     finished: Future[None]
@@ -78,7 +78,7 @@ class _Obligation:
 
 
 def owe(
-    controller: Controller,
+    controller: Backend,
     directory: str,
     nbytes: int,
     finished: Future[None],

@@ -15,7 +15,7 @@ from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import Manifest, StoredTensor
 from amonarch.checkpoint.targets import Matched, match
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles import scope
@@ -58,8 +58,9 @@ def load(
         )
     path = resolve(directory)
     with pending.issuing, torch.no_grad():
-        unwritten = pending.simulated_save(path, _likely_controller(mesh, into))
-        manifest, commit = (unwritten, None) if unwritten else _latest(path)
+        backend = _likely_controller(mesh, into)
+        unwritten = backend.unwritten(os.path.join(path, manifests.NAME)) if backend else None
+        manifest, commit = (manifests.parse(unwritten, path), None) if unwritten else _latest(path)
         matched = Matched({}) if into is None else match(into, manifest, mesh is not None)
         places = _places(manifest, matched.targets, mesh or scope.active_mesh())
         reads = _plan(manifest, places)
@@ -77,7 +78,7 @@ def load(
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
 
 
-def _likely_controller(mesh: Mesh | None, into: Any) -> Controller | None:
+def _likely_controller(mesh: Mesh | None, into: Any) -> Backend | None:
     for target in trees.find(into, Handle, objects=False):
         return place_of(target).controller
     mesh = mesh or scope.active_mesh()

@@ -120,7 +120,7 @@ def read(directory: str) -> Manifest:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES} bytes")
-        return _parse(json.loads(text), directory)
+        return parse(text, directory)
     except CheckpointError:
         raise
     except (ValueError, TypeError, KeyError, RecursionError) as error:
@@ -130,7 +130,8 @@ def read(directory: str) -> Manifest:
         ) from None
 
 
-def _parse(document: Any, directory: str) -> Manifest:
+def parse(text: bytes, directory: str) -> Manifest:
+    document = json.loads(text)
     _require(type(document) is dict and document["format"] == FORMAT, "format")
     version = document["version"]
     _require(_is_count(version) and version >= 1, "version")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from amonarch.checkpoint.manifest import Manifest
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, on_settled
 from amonarch.handles.handle import Handle, place_of
 
@@ -24,10 +23,10 @@ class Pending(NamedTuple):
     tokens: Sequence[Handle]
     finished: Future[None]
     manifest: Manifest | None = None
-    outcome: Future[Any] | None = None
+    outcome: Future[None] | None = None
 
     @property
-    def controller(self) -> Controller:
+    def controller(self) -> Backend:
         return place_of(self.tokens[0]).controller
 
 
@@ -38,17 +37,8 @@ issuing = threading.RLock()
 # which must not wait for `issuing`, so each access is a single operation on the dict.
 _under_way: dict[object, Pending] = {}
 
-#: A simulated save writes nothing, so it is remembered for that simulator's loads.
-_simulated: weakref.WeakKeyDictionary[Controller, dict[str, Manifest]] = weakref.WeakKeyDictionary()
-
-
-def simulated_save(directory: str, controller: Controller | None) -> Manifest | None:
-    return None if controller is None else _simulated.get(controller, {}).get(directory)
-
 
 def add(pending: Pending) -> None:
-    if pending.manifest is not None and pending.controller.simulated:
-        _simulated.setdefault(pending.controller, {})[pending.directory] = pending.manifest
     key = object()
 
     def finished() -> None:
@@ -58,7 +48,7 @@ def add(pending: Pending) -> None:
     on_settled(pending.finished, finished)
 
 
-def since_last_save(directory: str, controller: Controller | None) -> list[Pending]:
+def since_last_save(directory: str, controller: Backend | None) -> list[Pending]:
     """That save, if it is under way, and the loads after it. The save waits for all before it."""
     found: list[Pending] = []
     for pending in _under_way.copy().values():

@@ -13,7 +13,7 @@ from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
-from amonarch.checkpoint.manifest import Manifest, StoredTensor
+from amonarch.checkpoint.manifest import NAME, Manifest, StoredTensor
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
 from amonarch.handles import scope
@@ -69,6 +69,7 @@ def save(
         )
         finished, outcome = steps.watch(committed, None), steps.watch([*written, *committed], None)
         pending.add(pending.Pending(path, committed, finished, manifest, outcome))
+        leader.controller.will_write(os.path.join(path, NAME), text)
         return owe(leader.controller, path, contents.nbytes(), finished, outcome)
 
 

@@ -9,21 +9,22 @@ import itertools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from amonarch.torch_compat.task_modes import parked
 
 T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
 
 BLOCKED_POLL = 0.25
 
 _log = logging.getLogger("amonarch")
-_PENDING: Any = object()
-_CANCELLED: Any = object()
+_PENDING, _CANCELLED = object(), object()
 
 
-class Future(Generic[T]):
+class Future(Generic[T_co]):
     """Work that is under way. Await it, or call `result()`, as often as you like.
 
     It does not declare itself one of asyncio's futures, so `wait_for` and `gather` wrap it in a
@@ -31,15 +32,17 @@ class Future(Generic[T]):
     """
 
     def __init__(
-        self, finish: Callable[[Any], T], while_blocked: Callable[[Future[Any]], None] | None = None
+        self,
+        finish: Callable[[Any], T_co],
+        while_blocked: Callable[[Future[object]], None] | None = None,
     ):
         # `finish` turns the outcome into a result or an error. It runs in the consumer's thread,
         # so a failure counts as seen only when somebody looks.
-        self._finish: Callable[[Any], T] | None = finish
+        self._finish: Callable[[Any], T_co] | None = finish
         self._while_blocked = while_blocked
         self._before_waiting: Callable[[], None] | None = None
-        self._outcome: Any = _PENDING
-        self._value: Any = None
+        self._outcome: object = _PENDING
+        self._value: T_co
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._finishing = threading.RLock()
@@ -49,7 +52,7 @@ class Future(Generic[T]):
         state = "cancelled" if self.cancelled() else "done" if self.done() else "pending"
         return f"<amonarch.Future {state}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a Future cannot be pickled or sent to a worker; await it first")
 
     def __format__(self, spec: str) -> str:
@@ -74,12 +77,11 @@ class Future(Generic[T]):
         """Drops the answer. The work goes on."""
         return self._settle(_CANCELLED)
 
-    def result(self, timeout: float | None = None) -> T:
+    def result(self, timeout: float | None = None) -> T_co:
         """Blocks this thread until the result is there."""
         error = self.exception(timeout)
         if error is None:
-            value: T = self._value
-            return value
+            return self._value
         try:
             raise error.with_traceback(None)
         finally:
@@ -101,7 +103,10 @@ class Future(Generic[T]):
         return self._error
 
     def add_done_callback(
-        self, callback: Callable[[Future[T]], object], *, context: contextvars.Context | None = None
+        self,
+        callback: Callable[[Future[T_co]], object],
+        *,
+        context: contextvars.Context | None = None,
     ) -> None:
         """Runs `callback(self)` on the caller's loop, or on a new thread if there is none."""
         schedule = _scheduler() or _on_new_thread
@@ -112,7 +117,7 @@ class Future(Generic[T]):
         with self._lock:
             return len(self._listeners.pop(_key(callback), ()))
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T_co]:
         if self._outcome is _PENDING:
             if self._before_waiting is not None:
                 self._before_waiting()
@@ -129,7 +134,7 @@ class Future(Generic[T]):
         finally:
             del self
 
-    def _settle(self, outcome: Any) -> bool:
+    def _settle(self, outcome: object) -> bool:
         with self._lock:
             if self._outcome is not _PENDING:
                 return False
@@ -166,6 +171,18 @@ class Future(Generic[T]):
             self.remove_done_callback(settled)
 
 
+class OnDemand(Future[T]):
+    """`demand` is called with it each time that somebody has begun to wait for it."""
+
+    def __init__(self, finish: Callable[[Any], T], demand: Callable[[Future[T]], None]) -> None:
+        super().__init__(finish)
+        self._demand = demand
+
+    def _listen(self, name: object, notify: Callable[[], object]) -> None:
+        super()._listen(name, notify)
+        self._demand(self)
+
+
 class _ByEquality:
     """A key for a callback that has no hash."""
 
@@ -187,32 +204,48 @@ def _key(callback: object) -> object:
     return callback
 
 
-def settle(future: Future[Any], outcome: Any) -> None:
-    future._settle(outcome)
+def settle(future: Future[object], outcome: object) -> bool:
+    """False if it had been settled or cancelled already."""
+    return future._settle(outcome)
 
 
-def on_settled(future: Future[Any], notify: Callable[[], None]) -> None:
+def before_waiting(future: Future[object], check: Callable[[], None]) -> None:
+    """`check` may raise to refuse each wait."""
+    future._before_waiting = check
+
+
+def report_blocked(future: Future[object]) -> None:
+    """This thread is blocked on something that needs `future`. It raises if that cannot end."""
+    if future._while_blocked is not None and not future.done():
+        future._while_blocked(future)
+
+
+def unread_outcome(future: Future[object]) -> tuple[object] | None:
+    """What it was settled with, unless `result()` has been worked out from that."""
+    return None if future._finish is None else (future._outcome,)
+
+
+def on_settled(future: Future[object], notify: Callable[[], object]) -> None:
     """Calls `notify` on whichever thread settles the future."""
     future._listen(notify, notify)
 
 
-def outlast(future: Future[Any]) -> None:
+def outlast(future: Future[object]) -> None:
     """Blocks until it has settled, without looking at how."""
     if not future.done():
         future._block(None)
 
 
-def is_awaited(future: Future[Any]) -> bool:
+def is_awaited(future: Future[object]) -> bool:
     return bool(future._listeners)
 
 
-def combine(parts: Sequence[Future[Any]], finish: Callable[[list[Any]], T]) -> Future[T]:
+def combine(parts: Sequence[Future[U]], finish: Callable[[list[U]], T]) -> Future[T]:
     """A future of `finish` applied to the results of all `parts`."""
 
-    def while_blocked(_: Future[Any]) -> None:
+    def while_blocked(_: Future[object]) -> None:
         for part in parts:
-            if part._while_blocked is not None and not part.done():
-                part._while_blocked(part)
+            report_blocked(part)
 
     whole: Future[T] = Future(lambda _: finish([part.result() for part in parts]), while_blocked)
 
@@ -259,7 +292,7 @@ def _guarded(callback: Callable[[], object]) -> None:
         _log.exception("a Future's callback raised")
 
 
-def _waiter() -> tuple[Any, Callable[[], Any]]:
+def _waiter() -> tuple[Awaitable[object], Callable[[], object]]:
     """An awaitable of the caller's loop, and a function that wakes it from any thread."""
     if (loop := _running_loop()) is not None:
         woken = loop.create_future()

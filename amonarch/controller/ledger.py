@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from amonarch.controller.future import Future
 from amonarch.controller.outbox import Lane, Run
 from amonarch.controller.sites import Site
 from amonarch.protocol.replies import Failure
@@ -59,7 +60,7 @@ class _Backlog:
 class Question:
     """Answers that `asker` waits for: from each rank of each part."""
 
-    def __init__(self, asker: Any, parts: Mapping[int, Sequence[int]]) -> None:
+    def __init__(self, asker: Future[object], parts: Mapping[int, Sequence[int]]) -> None:
         self.asker = asker
         self.parts = parts
         self.answers: dict[int, dict[int, Any]] = {ident: {} for ident in parts}
@@ -67,6 +68,12 @@ class Question:
         #: Set if there was no memory to bring an answer here.
         self.shortage: MemoryError | None = None
         self.missing = sum(map(len, parts.values()))
+
+    def take_asker(self) -> Future[object]:
+        """It will hold this as its outcome, and a cycle would keep the answers alive."""
+        asker = self.asker
+        del self.asker
+        return asker
 
     def waits_for(self, rank: int) -> bool:
         return any(
@@ -132,11 +139,11 @@ class Ledger:
                     return stream, span.sites[ident - span.first]
         return None, None
 
-    def askers(self) -> list[Any]:
+    def askers(self) -> list[Future[object]]:
         """Those who wait for work, rather than for a control message."""
         return [question.asker for ident, question in self._questions.items() if ident >= 0]
 
-    def holding_up(self, asker: Any) -> list[tuple[int, str | None]]:
+    def holding_up(self, asker: Future[object]) -> list[tuple[int, str | None]]:
         """The ranks and streams that owe `asker` an answer. No stream means a pipe."""
         return [
             (rank, self._find(rank, ident)[0])
@@ -166,7 +173,7 @@ class Ledger:
         self._questions.update(dict.fromkeys(question.parts, question))
         return []
 
-    def answered(self, rank: int, ident: int, value: Any) -> list[Question]:
+    def answered(self, rank: int, ident: int, value: object) -> list[Question]:
         """A failure waits for the other ranks too: one of them may know an earlier cause."""
         question = self._questions.get(ident)
         if question is None:

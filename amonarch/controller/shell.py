@@ -128,12 +128,11 @@ class Shell:
         try:
             peer = self._peers[rank] = self._new_peer(rank)
         except Exception as error:  # what is sent meanwhile goes to the old link, which is closed
-            self._soon(self.controller.worker_lost, rank, not_launched(error))
+            self._soon(self.controller.inbox.worker_lost, rank, not_launched(error))
         else:
             self._soon(self._launch, peer)
 
     def stop(self, *, drain: bool) -> Future[None]:
-        """Stops the workers. With `drain`, first lets them finish, and raises what went unseen."""
         self.controller.refuse_more(_CLOSED)
         if drain and self.started.done():
             self._soon(self._drain)
@@ -158,7 +157,7 @@ class Shell:
         self._loop, self._stopped = None, Future(_raise_if_error)
         settle(self._stopped, None)
 
-    def _soon(self, callback: Callable[..., None], *args: Any) -> None:
+    def _soon(self, callback: Callable[..., None], *args: object) -> None:
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has ended
                 # Not in the caller's context, whose activation the timer would then hold forever.
@@ -272,7 +271,7 @@ class Shell:
                 reply = Answer(reply.ident, _no_room(peer.rank, sum(map(len, attachments))))
             if isinstance(reply, Hello):
                 peer.greeted = True
-                self.controller.worker_started(peer.rank)
+                self.controller.inbox.worker_started(peer.rank)
                 if all(other.greeted for other in self._peers):
                     settle(self.started, None)
             elif isinstance(reply, Drained):
@@ -283,7 +282,7 @@ class Shell:
             else:
                 if isinstance(reply, Printed):
                     peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
-                self.controller.received(peer.rank, reply)
+                self.controller.inbox.received(peer.rank, reply)
                 if isinstance(reply, Progress):
                     self._retire_streams()
 
@@ -306,7 +305,7 @@ class Shell:
         why = f"{how} {self._launcher.epitaph(rank, peer.printed)}" if epitaph else how
         self._launcher.end(rank)
         if self.started.done():
-            self.controller.worker_lost(rank, why)
+            self.controller.inbox.worker_lost(rank, why)
             self._halt_if_drained()
         elif self._start_error is None:
             self._start_error = WorkerLost(f"rank {rank} could not start: it {why}", rank)
@@ -328,7 +327,7 @@ class Shell:
         if how := peer.pulse.check(peer.link.frames_received, vitals):
             self._lose(peer, how)
         elif peer.greeted and before < self._stall_after <= peer.pulse.silence:
-            self.controller.warn_of_silence(peer.rank, self._stall_after)
+            self.controller.inbox.worker_silent(peer.rank, self._stall_after)
 
     def _check_starts(self, starting: list[_Peer], interval: float) -> None:
         for peer in starting:

@@ -65,7 +65,7 @@ class Debugger:
                 by_rank[session.rank] = by_rank.get(session.rank, "") + output
             return by_rank
 
-        return combine([session._send(line) for session in sessions], finish)
+        return combine([session._send(line, str) for session in sessions], finish)
 
     def resume_all(self) -> Future[None]:
         return combine([session.resume() for session in self.sessions], lambda _: None)

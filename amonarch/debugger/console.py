@@ -138,7 +138,7 @@ class Console:
     def _send(
         self, sessions: list[DebugSession], line: str | WayOut | None, labelled: bool = False
     ) -> None:
-        sent = [(session, session._send(line)) for session in sessions]
+        sent = [(session, session._send(line, str)) for session in sessions]
         deadline = time.monotonic() + _LONGEST_WAIT
         for session, future in sent:
             while not future.done() and time.monotonic() < deadline:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.observer import Observer
 from amonarch.debugger import api
 from amonarch.debugger.console import POLL, Console
@@ -27,7 +27,7 @@ _SCREEN_PATIENCE = 1.0
 
 
 class Desk(Observer):
-    def __init__(self, controller: Controller) -> None:
+    def __init__(self, controller: Backend) -> None:
         self.sessions = Sessions(controller, self._attend)
         self._controller = controller
         self._server = Server(self.sessions)

@@ -140,7 +140,7 @@ class Server:
         finally:
             for session in table.paused():
                 if not session._claimed:
-                    session._send(WayOut.DETACH)
+                    session._send(WayOut.DETACH, str)
             self._attachment.release()
 
     def _stacks(self) -> str:

@@ -9,19 +9,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
-from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future, is_awaited, on_settled, settle
+from amonarch.controller.backend import Backend
+from amonarch.controller.future import Future, OnDemand, is_awaited, on_settled, settle
 from amonarch.errors import AmonarchError, MeshClosed, UsageError
 from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed, SessionId, WayOut
+
+T = TypeVar("T")
 
 _log = logging.getLogger("amonarch")
 
 MakeError = Callable[[], AmonarchError]
 
 
-def _outcome(outcome: Any) -> Any:
+def _outcome(outcome: T | MakeError) -> T:
     if callable(outcome):
         raise outcome()
     return outcome
@@ -52,7 +54,7 @@ class DebugSession:
         self._ended: Future[None] = Future(_outcome)
         self._error: MakeError | None = None
         #: Lines and their futures. The first is with the worker.
-        self._inputs: deque[tuple[str | WayOut | None, Future[Any]]] = deque()
+        self._inputs: deque[tuple[str | WayOut | None, Future[object]]] = deque()
         self._note(first)
 
     def __repr__(self) -> str:
@@ -71,7 +73,7 @@ class DebugSession:
             raise UsageError(
                 f"the session on rank {self.rank} is over; get the next with mesh.debugger.next()"
             )
-        return self._send(line)
+        return self._send(line, str)
 
     def resume(self) -> Future[None]:
         """Continues, up to the next breakpoint. Safe to repeat."""
@@ -107,7 +109,7 @@ class DebugSession:
         self.output, self._prompt = prompted.output, prompted.prompt
         self._prompted_at = time.monotonic()
 
-    def _send(self, line: str | WayOut | None, finish: Callable[[str], Any] = str) -> Future[Any]:
+    def _send(self, line: str | WayOut | None, finish: Callable[[str], T]) -> Future[T]:
         future = Future(lambda outcome: finish(_outcome(outcome)))
         with self._table.changed:
             if self.paused:
@@ -144,23 +146,10 @@ def check_line(line: str) -> None:
         raise ValueError("a pdb command is one line; send each line on its own")
 
 
-class _Next(Future[DebugSession]):
-    """Takes a session only while it is awaited, so that a timeout does not swallow the next."""
-
-    def __init__(self, table: Sessions, ranks: Sequence[int]) -> None:
-        super().__init__(_outcome)
-        self.ranks = ranks
-        self._table = table
-
-    def _listen(self, name: object, notify: Callable[[], object]) -> None:
-        super()._listen(name, notify)
-        self._table._offer(self)
-
-
 class Sessions:
     """`changed` guards it all. The controller's lock must not be taken while that is held."""
 
-    def __init__(self, controller: Controller, on_pause: Callable[[], None]) -> None:
+    def __init__(self, controller: Backend, on_pause: Callable[[], None]) -> None:
         self.controller = controller
         self.on_pause = on_pause
         self.changed = threading.Condition()
@@ -170,7 +159,7 @@ class Sessions:
         self.drivers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._paused: dict[tuple[int, SessionId], DebugSession] = {}
         self._ended_at: dict[tuple[int, str | None], float] = {}
-        self._waiters: list[_Next] = []
+        self._waiters: dict[Future[DebugSession], Sequence[int]] = {}
         self._skipped = False
         self._stopped: MakeError | None = None
 
@@ -202,12 +191,14 @@ class Sessions:
         self.on_pause()
 
     def next(self, ranks: Sequence[int]) -> Future[DebugSession]:
-        self._offer(waiter := _Next(self, ranks))
+        """It takes a session only while it is awaited, so that a timeout swallows none."""
+        waiter: Future[DebugSession] = OnDemand(_outcome, lambda it: self._offer(it, ranks))
+        self._offer(waiter, ranks)
         return waiter
 
     def detach(self) -> None:
         for session in self.paused():
-            session._send(WayOut.DETACH)
+            session._send(WayOut.DETACH, str)
 
     def received(self, rank: int, event: Prompted | Resumed) -> None:
         with self.changed:
@@ -222,9 +213,9 @@ class Sessions:
                 self._note_skipped(event)
             else:
                 self._paused[rank, event.session] = DebugSession(self, rank, event)
-                waiters, self._waiters = self._waiters, []
+                waiters, self._waiters = self._waiters, {}
                 for waiter in filter(is_awaited, waiters):
-                    self._offer(waiter)
+                    self._offer(waiter, waiters[waiter])
                 self.on_pause()
             self.changed.notify_all()
 
@@ -240,7 +231,7 @@ class Sessions:
             for session in self.paused():
                 self._remove(session, self._stopped)
             while self._waiters:
-                settle(self._waiters.pop(), self._stopped)
+                settle(self._waiters.popitem()[0], self._stopped)
 
     def _note_skipped(self, event: Prompted) -> None:
         if self.mode == "auto" and not self._skipped:
@@ -257,19 +248,20 @@ class Sessions:
         session._end(outcome)
         self.changed.notify_all()
 
-    def _offer(self, waiter: _Next) -> None:
+    def _offer(self, waiter: Future[DebugSession], ranks: Sequence[int]) -> None:
         with self.changed:
             if waiter.done():
                 return
             for session in self._paused.values():
-                if not session._claimed and session.rank in waiter.ranks:
-                    session._claimed = waiter._settle(session)
+                if not session._claimed and session.rank in ranks:
+                    session._claimed = settle(waiter, session)
                     return
             if self._stopped is not None:
                 settle(waiter, self._stopped)
             elif is_awaited(waiter):
-                others = [w for w in self._waiters if w is not waiter and is_awaited(w)]
-                self._waiters = [*others, waiter]
+                self._waiters.pop(waiter, None)
+                others = {w: its for w, its in self._waiters.items() if is_awaited(w)}
+                self._waiters = others | {waiter: ranks}
 
 
 def held_by(sessions: Sequence[DebugSession]) -> set[tuple[int, str | None]]:

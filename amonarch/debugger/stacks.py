@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, on_settled, settle
 from amonarch.controller.sites import describe
 from amonarch.errors import WorkerLost
@@ -33,14 +33,14 @@ class Stacks(str):
         return str(self)
 
 
-def stacks(controller: Controller, ranks: Sequence[int]) -> Future[Stacks]:
+def stacks(controller: Backend, ranks: Sequence[int]) -> Future[Stacks]:
     def finish(survey: Survey) -> Stacks:
         return Stacks(describe_all(controller, survey, ranks))
 
     return those_that_answer(ask_each(controller, AskActivity, ranks), finish)
 
 
-def interrupt(controller: Controller, ranks: Sequence[int]) -> Future[list[int]]:
+def interrupt(controller: Backend, ranks: Sequence[int]) -> Future[list[int]]:
     def finish(answers: dict[int, Any]) -> list[int]:
         return [rank for rank, interrupted in answers.items() if interrupted]
 
@@ -48,7 +48,7 @@ def interrupt(controller: Controller, ranks: Sequence[int]) -> Future[list[int]]
 
 
 def ask_each(
-    controller: Controller, message: Any, ranks: Sequence[int] | None = None
+    controller: Backend, message: Any, ranks: Sequence[int] | None = None
 ) -> dict[int, Future[Any]]:
     """One question a rank, so that a lost or silent one does not hide the others."""
     return {
@@ -101,7 +101,7 @@ def waits_on(survey: Survey, start: Iterable[Place], held: Collection[Place]) ->
     return False
 
 
-def name_ranks(controller: Controller, ranks: Sequence[int]) -> str:
+def name_ranks(controller: Backend, ranks: Sequence[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]} ({controller.coords_of(ranks[0])})"
     if len(ranks) > 2 and list(ranks) == list(range(ranks[0], ranks[-1] + 1)):
@@ -110,7 +110,7 @@ def name_ranks(controller: Controller, ranks: Sequence[int]) -> str:
     return f"ranks {', '.join(map(str, ranks[:_NAMED_RANKS]))}{more}"
 
 
-def describe_all(controller: Controller, survey: Survey, ranks: Sequence[int]) -> str:
+def describe_all(controller: Backend, survey: Survey, ranks: Sequence[int]) -> str:
     busy = [(rank, activity) for rank in ranks for activity in survey.get(rank, ())]
     parts = [describe_busy(controller, survey, busy)] if busy else []
     for state, those in (
@@ -122,9 +122,7 @@ def describe_all(controller: Controller, survey: Survey, ranks: Sequence[int]) -
     return "\n".join(parts)
 
 
-def describe_busy(
-    controller: Controller, survey: Survey, busy: Sequence[tuple[int, Activity]]
-) -> str:
+def describe_busy(controller: Backend, survey: Survey, busy: Sequence[tuple[int, Activity]]) -> str:
     """A paragraph for each set of ranks with the same stack in the same command."""
     groups: dict[tuple[Any, ...], list[tuple[int, Activity]]] = {}
     for rank, activity in sorted(busy, key=lambda pair: (pair[1].ident, pair[0])):

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend, TraceEvent
 from amonarch.controller.future import Future
 from amonarch.controller.outbox import Run
 from amonarch.controller.sites import Site, caller, origin_of
@@ -30,7 +30,7 @@ class Trace:
     """Leaving the block waits for its work. After an error, it writes what has run by then."""
 
     def __init__(
-        self, controller: Controller, ranks: Sequence[int], path: str | os.PathLike[str]
+        self, controller: Backend, ranks: Sequence[int], path: str | os.PathLike[str]
     ) -> None:
         self._controller = controller
         self._ranks = ranks
@@ -101,12 +101,9 @@ class Trace:
             self._ended = time.time_ns()
 
     def _write(self, recorded: dict[int, Any]) -> None:
-        if recorded and self._controller.simulated:  # whose answer gives the events of any ranks
-            write_events(self._path, recorded[self._ranks[0]](self._ranks))
-        else:
-            write_events(self._path, self._events(recorded))
+        write_events(self._path, self._controller.timeline(self._ranks, self._events(recorded)))
 
-    def _events(self, recorded: dict[int, Any]) -> Iterator[dict[str, Any]]:
+    def _events(self, recorded: dict[int, Any]) -> Iterator[TraceEvent]:
         source = functools.cache(source_of)
         yield name_event("process", 0, 0, "controller")
         yield name_event("thread", 0, 0, "program")
@@ -142,13 +139,13 @@ class Trace:
         return sites[ident - first] if ident - first < len(sites) else ()
 
     def _slice(
-        self, pid: int, tid: int, name: str, start: int, end: int, args: dict[str, Any]
-    ) -> dict[str, Any]:
+        self, pid: int, tid: int, name: str, start: int, end: int, args: dict[str, object]
+    ) -> dict[str, object]:
         times = {"ts": (start - self._began) / 1000, "dur": (end - start) / 1000}
         return {"ph": "X", "pid": pid, "tid": tid, "name": name, **times, "args": args}
 
 
-def write_events(path: str | os.PathLike[str], events: Iterable[dict[str, Any]]) -> None:
+def write_events(path: str | os.PathLike[str], events: Iterable[TraceEvent]) -> None:
     with open(path, "w") as file:
         file.write('{"displayTimeUnit": "ms", "traceEvents": [')
         for position, event in enumerate(events):
@@ -156,11 +153,11 @@ def write_events(path: str | os.PathLike[str], events: Iterable[dict[str, Any]])
         file.write("\n]}\n")
 
 
-def name_event(kind: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+def name_event(kind: str, pid: int, tid: int, name: str) -> dict[str, object]:
     return {"ph": "M", "pid": pid, "tid": tid, "name": f"{kind}_name", "args": {"name": name}}
 
 
-def source_of(where: Site | Origin) -> dict[str, Any]:
+def source_of(where: Site | Origin) -> dict[str, object]:
     if len(where) == 2:
         where = origin_of(where)
     if not where:

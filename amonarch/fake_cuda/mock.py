@@ -2,44 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn, TypeVar
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, settle
-from amonarch.controller.ledger import Question
+from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry, Lane
-from amonarch.controller.sites import caller, describe
+from amonarch.controller.sites import Site, caller, describe
 from amonarch.errors import NoValues, UsageError
-from amonarch.protocol.commands import Fetch
+from amonarch.protocol.commands import AnyCommand, Fetch
+from amonarch.protocol.geometry import Layout
+
+T = TypeVar("T")
 
 
-class Discarding(Controller):
-    def issue(self, lane: Lane, *_: Any) -> None:
-        lane.pending.clear()  # the deletes
+class Discarding(Backend):
+    simulated = False
 
-    def submit_asking(self, entries: Sequence[Entry], askers: Any, *, now: bool = False) -> None:
-        waits: dict[Future[Any], dict[int, Sequence[int]]] = {}
-        for position, future in askers.items():
-            command = entries[position].command
-            if not isinstance(command, Fetch) or command.senders:
-                _refuse()
-            waits.setdefault(future, {})[position] = ()
-        for entry in entries:
-            entry.lane.pending.clear()
-        for future, parts in waits.items():
-            settle(future, Question(future, parts))
+    def __init__(self) -> None:
+        super().__init__(Layout.of({"mock": 1}))
+        self._lanes: dict[tuple[Sequence[int], str], Lane] = {}
 
+    def lane(self, ranks: Sequence[int], stream: str) -> Lane:
+        lane = Lane(ranks, stream)
+        lane.pending = deque(maxlen=0)  # for the deletes
+        return self._lanes.setdefault((ranks, stream), lane)
 
-class NoNetwork:
-    def send(self, *_: Any) -> NoReturn:
-        _refuse()
-
-    def work_pending(self) -> None:
+    def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
         pass
 
-    def replace(self, rank: int) -> None:
-        raise AssertionError("there is no worker to lose")
+    def submit_asking(
+        self, entries: Sequence[Entry], askers: Mapping[int, Future[object]], *, now: bool = False
+    ) -> None:
+        answers: dict[Future[object], Answers] = {}
+        for position, future in askers.items():
+            if not isinstance(command := entries[position].command, Fetch) or command.senders:
+                _refuse()
+            answers.setdefault(future, []).append({})
+        for future, empty in answers.items():
+            settle(future, empty)
+
+    def future(
+        self, finish: Callable[[Answers], T], forecast: Callable[[], T] | None = None
+    ) -> Future[T]:
+        def conclude(outcome: Answers | UsageError) -> T:
+            if isinstance(outcome, UsageError):  # its block was abandoned
+                raise outcome
+            return finish(outcome)
+
+        return Future(conclude)
+
+    def ask(self, *_: object, **__: object) -> NoReturn:
+        _refuse()
 
     def stop(self, *, drain: bool) -> NoReturn:
         raise UsageError("the mesh of mock_cuda() has no workers to stop; leave its block instead")

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
-from amonarch.controller.future import Future, combine
+from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
-from amonarch.controller.sites import Site, caller, describe, origin_of
-from amonarch.errors import NoValues, UsageError
+from amonarch.controller.sites import Site, caller, origin_of
+from amonarch.errors import UsageError
 from amonarch.functions.calls import HANDLE_TYPES, definition_of, pickled, unbundled
 from amonarch.functions.packing import Cargo, Packer
 from amonarch.functions.pipe_propagation import PipePropagator
@@ -142,11 +142,10 @@ class PipeEnd:
             if (promise := self._propagator.next_promise()) is None:
                 raise _PipeEnded(f"the propagator of the pipe {self._name} has ended")
             return promise
-        if self._place.controller.simulated:
-            raise NoValues(
-                f"a simulated mesh runs no producer, so the messages of {self._name} are unknown:"
-                f"\n{describe(caller())}\nSay what they are with @remote_generator"
-            )
+        self._place.controller.check_runs(
+            f"the messages of {self._name} are unknown until its producer runs",
+            "Say what they are with @remote_generator",
+        )
         return None
 
     def _ask_next(self) -> Delivery[Any]:
@@ -168,7 +167,7 @@ class PipeEnd:
         """Claims the next message. `answer` hears from every rank once that has come."""
         place, pipe = self._place, ref_of(self._handle)
         steps = [Step(place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])]
-        if answer is not None:
+        if answer is not None and not answer.done():
             steps.append(Step(place.lane, Fetch((claim.id,), place.layout.ranks), [claim]))
         submit(place.controller, steps, answer)
         return claim
@@ -176,18 +175,14 @@ class PipeEnd:
     def _ask(self, promise: Promise | None) -> Delivery[Any]:
         # No closure may hold `self`, or a message that is left unread would keep the pipe open.
         place, name, claim = self._place, self._name, self._place.new_ref()
-        early = None
-        if promise is not None and promise.slots:
-            early = functools.partial(_handles, place, name, promise, claim)
-        if promise is not None and place.controller.simulated:
-            self._claim(claim)  # no producer runs, so the propagator's word stands for it
-            return Delivery(combine([], lambda _: _handles(place, name, promise, claim)), early)
+        forecast = promise and functools.partial(_handles, place, name, promise, claim)
+        early = forecast if promise and promise.slots else None
 
         def conclude(answers: Answers) -> Any:
             _check_more(place, name, answers[0])
             return unbundled(place, name, claim, answers[0]) if early is None else early()
 
-        self._claim(claim, future := place.controller.future(conclude))
+        self._claim(claim, future := place.controller.future(conclude, forecast))
         return Delivery(future, early)
 
 

@@ -12,9 +12,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from amonarch.controller.future import Future, combine, is_awaited, on_settled, settle
+from amonarch.controller.future import (
+    Future,
+    combine,
+    is_awaited,
+    on_settled,
+    report_blocked,
+    settle,
+)
 
 T = TypeVar("T")
 
@@ -95,7 +102,7 @@ class Turns(Generic[T]):
         """Settles `turn`, if its message is there."""
         with self._lock:
             at = self._seat_of(turn.ticket)
-            if at is not None and at < self._arrived and turn._settle(self._messages[at]):
+            if at is not None and at < self._arrived and settle(turn, self._messages[at]):
                 del self._seats[at]
                 self._pop(at)
 
@@ -155,10 +162,9 @@ class Turns(Generic[T]):
         if served := min(self._arrived, len(self._seats)):
             settle(self._seats[served - 1].woken, None)
 
-    def _while_blocked(self, _: Future[Any]) -> None:
+    def _while_blocked(self, _: Future[object]) -> None:
         for future, _early in self._messages[self._arrived : self._arrived + 1]:
-            if future._while_blocked is not None:
-                future._while_blocked(future)
+            report_blocked(future)
 
 
 class Turn(Future[T]):
@@ -203,7 +209,7 @@ class Turn(Future[T]):
             self._turns.leave(self.ticket)
         return super().exception()
 
-    def __await__(self) -> Generator[Any, None, T]:
+    def __await__(self) -> Generator[object, None, T]:
         self._was_awaited = True
         try:
             while not self.is_settled():

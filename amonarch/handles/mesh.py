@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.errors import UsageError
 from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.handles.place import Place
@@ -40,7 +40,7 @@ class World:
     """One controller's workers. It has one mesh for each layout, so equal meshes are identical."""
 
     def __init__(
-        self, controller: Controller, device: str, facades: Facades, stand_ins: StandIns | None
+        self, controller: Backend, device: str, facades: Facades, stand_ins: StandIns | None
     ) -> None:
         self.controller = controller
         self.device = torch.device(device)
@@ -145,7 +145,7 @@ def layout_of(mesh: Mesh) -> Layout:
     return mesh._layout
 
 
-def controller_of(mesh: Mesh) -> Controller:
+def controller_of(mesh: Mesh) -> Backend:
     return mesh._world.controller
 
 

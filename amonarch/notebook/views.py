@@ -8,7 +8,7 @@ from typing import Any
 
 from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
 from amonarch.api.tensor import Tensor
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, unread_outcome
 from amonarch.errors import AmonarchError
 from amonarch.handles.handle import meta_of, ref_of
 from amonarch.handles.mesh import controller_of, layout_of
@@ -43,7 +43,7 @@ def mesh_view(mesh: DeviceMesh) -> str:
     layout, controller = layout_of(mesh), controller_of(mesh)
 
     def box(rank: int) -> Html:
-        lost = [tag("span", " lost", style=ALARM)] if rank in controller.membership.lost else []
+        lost = [tag("span", " lost", style=ALARM)] if rank in controller.lost_ranks() else []
         where = tag("div", coords_text(layout.coords(rank)), style=MUTED)
         return tag("div", f"rank {rank}", *lost, where, style=BOX)
 
@@ -76,21 +76,20 @@ def tensor_view(tensor: Tensor) -> str:
     return card("Tensor", f"{meta.shape} {meta.dtype}", fields(facts | {"values": values}))
 
 
-def future_view(future: Future[Any]) -> str:
+def future_view(future: Future[object]) -> str:
     # Not `result()`, even when done: that may issue work, and counts a failure as seen.
     if future.cancelled():
         return card("Future", "cancelled")
     if not future.done():
         return card("Future", "pending when shown; await it for the result")
-    if future._finish is not None:
-        outcome = future._outcome
-        if isinstance(outcome, AmonarchError) or getattr(outcome, "failure", None):
+    if (unread := unread_outcome(future)) is not None:
+        if isinstance(unread[0], AmonarchError) or getattr(unread[0], "failure", None):
             return card("Future", tag("span", "failed; await it for the error", style=ALARM))
         return card("Future", "finished; await it for the outcome")
-    if (error := future._error) is not None:
+    if (error := future.exception()) is not None:
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         return card("Future", tag("span", "failed", style=ALARM), tag("div", summary))
-    return card("Future", "done", tag("pre", _brief.repr(future._value), style="margin:4px 0 0"))
+    return card("Future", "done", tag("pre", _brief.repr(future.result()), style="margin:4px 0 0"))
 
 
 def status_view(status: list[RankStatus]) -> str:

@@ -43,8 +43,9 @@ _ONE_RANK = Layout.of({"gpu": 1})
 
 
 def measure(mesh: DeviceMesh, graph: TaskGraph | None, rounds: int) -> HardwareSpec:
-    if not isinstance(mesh, DeviceMesh) or controller_of(mesh).simulated:
+    if not isinstance(mesh, DeviceMesh):
         raise UsageError(f"measure() needs a mesh of real workers, from local_mesh() say: {mesh!r}")
+    controller_of(mesh).check_runs("measure() times real workers", "Give it a local_mesh(), say")
     if type(rounds) is not int or rounds < 1:
         raise ValueError(f"rounds must be a positive integer, not {rounds!r}")
     refuse_read("measuring hardware")

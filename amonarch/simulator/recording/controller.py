@@ -1,27 +1,30 @@
-"""A controller whose commands go into a record, with no outbox, window or work for each rank."""
+"""A backend whose commands go into a record, with no outbox, window or work for each rank."""
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar, cast
 
 import anyio.lowlevel
 
 from amonarch.api.mesh import DeviceMesh
 from amonarch.api.worlds import whole_mesh
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend, Spectator, TraceEvent
 from amonarch.controller.future import Future, combine, settle
 from amonarch.controller.interrupts import Uninterrupted
-from amonarch.controller.ledger import Answers, Question
+from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.errors import AmonarchError, NoValues
 from amonarch.fake_cuda.support import stand_ins_for
-from amonarch.protocol import debugging
+from amonarch.functions.rehearsal import Audience
+from amonarch.handles.mesh import world_of
 from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
+from amonarch.protocol.debugging import AskActivity, StartTrace
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.replies import Answer
 from amonarch.simulator.model.graph import TaskGraph
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.spec import HardwareSpec
@@ -53,13 +56,19 @@ class _Answered(Future[T]):
         return (yield from super().__await__())
 
 
-class SimulatedController(Controller):
+def _answered(result: Callable[[], T]) -> Future[T]:
+    future = _Answered(lambda _: result())
+    settle(future, None)
+    return future
+
+
+class SimulatedController(Backend):
     simulated = True
 
     def __init__(
         self, layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None
     ) -> None:
-        super().__init__(layout, _NoWorkers(self))
+        super().__init__(layout)
         self.machine = Machine(Tables(), Record(), device)
         self.hardware = hardware
         self._placeholder = placeholder
@@ -70,7 +79,11 @@ class SimulatedController(Controller):
         self._lane_numbers: dict[Lane, int] = {}
         self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
         self._fetched: dict[int, Fetched] = {}
+        self._files: dict[str, bytes] = {}
+        self._traced_since = 0
+        self._lock = threading.RLock()
         self._draining = False
+        self.mesh = whole_mesh(self, device, stand_ins_for(device))
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         lane = Lane(ranks, stream)
@@ -84,7 +97,7 @@ class SimulatedController(Controller):
             self.drain()
 
     def submit_asking(
-        self, entries: Sequence[Entry], askers: dict[int, Future[Any]], *, now: bool = False
+        self, entries: Sequence[Entry], askers: Mapping[int, Future[object]], *, now: bool = False
     ) -> None:
         with self._lock, Uninterrupted():
             self.check_open()
@@ -96,7 +109,7 @@ class SimulatedController(Controller):
                 self._queue.append(command if type(command) is int else (lane, command, site))
             if askers or len(self._queue) >= _BATCH:
                 self.drain()
-            outcomes: dict[Future[Any], list[Fetched]] = {}
+            outcomes: dict[Future[object], list[Fetched]] = {}
             for position, future in askers.items():
                 fetched = self._fetched.get(id(entries[position].command))
                 outcomes.setdefault(future, []).append(fetched or self._stuck())
@@ -104,17 +117,25 @@ class SimulatedController(Controller):
         for future, outcome in outcomes.items():
             settle(future, outcome)
 
+    @contextlib.contextmanager
+    def room_for(self, lanes: Iterable[Lane]) -> Iterator[None]:
+        with self._lock, Uninterrupted():
+            yield
+
     def _stuck(self) -> AmonarchError:
         if self._ordering.held:
             return self._ordering.deadlock()
         return AmonarchError("a finalizer cannot wait for a simulated mesh; wait elsewhere")
 
-    def future(self, finish: Callable[[Answers], T]) -> Future[T]:
-        def conclude(outcome: AmonarchError | Question | list[Fetched]) -> T:
+    def future(
+        self, finish: Callable[[Answers], T], forecast: Callable[[], T] | None = None
+    ) -> Future[T]:
+        if forecast is not None:
+            return _answered(forecast)
+
+        def conclude(outcome: AmonarchError | list[Fetched]) -> T:
             if isinstance(outcome, AmonarchError):
                 raise outcome
-            if isinstance(outcome, Question):
-                return finish(list(outcome.answers.values()))
             answers: Answers = []
             for fetched in outcome:
                 if isinstance(fetched, AmonarchError):
@@ -183,49 +204,51 @@ class SimulatedController(Controller):
                 raise self._ordering.deadlock()
             return TaskGraph(self.layout, self.machine.tables, self.machine.record)
 
+    def ask(
+        self,
+        ranks: Sequence[int],
+        message: Callable[[int], Message],
+        finish: Callable[[Answers], T],
+        *,
+        while_closing: bool = False,
+    ) -> Future[T]:
+        """Nothing is running, paused or lost."""
+        question = message(0)
+        answers: Sequence[object] = [None] * len(ranks)
+        with self._lock:
+            self.check_open()
+            self.drain()
+            if isinstance(question, AskStatus):
+                answers = statuses(self.machine, ranks)
+            elif isinstance(question, AskActivity):
+                answers = [[] for _ in ranks]
+            elif isinstance(question, StartTrace):
+                self._traced_since = self.machine.record.task_count
+        return _answered(lambda: finish([dict(zip(ranks, answers, strict=True))]))
+
+    def spectator(self) -> Spectator:
+        return Audience(world_of(self.mesh))
+
+    def timeline(
+        self, ranks: Sequence[int], measured: Iterable[TraceEvent]
+    ) -> Iterable[TraceEvent]:
+        return perfetto.events(Outcome(self.graph(), self.hardware), ranks, self._traced_since)
+
+    def will_write(self, path: str, text: bytes) -> None:
+        self._files[path] = text
+
+    def unwritten(self, path: str) -> bytes | None:
+        return self._files.get(path)
+
+    def stop(self, *, drain: bool) -> Future[None]:
+        self.refuse_more(_CLOSED)
+        self.obligations.clear()
+        self.observer.stopped(_CLOSED)
+        return combine([], lambda _: None)
+
 
 def simulate(
     layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None = None
 ) -> tuple[SimulatedController, DeviceMesh]:
     controller = SimulatedController(layout, device, hardware, placeholder)
-    return controller, whole_mesh(controller, device, stand_ins_for(device))
-
-
-class _NoWorkers:
-    """Answers the messages that skip the streams. Nothing is running, paused or lost."""
-
-    def __init__(self, controller: SimulatedController) -> None:
-        self._controller = controller
-        self._traced_since = 0
-
-    def send(self, ranks: Sequence[int], message: Message) -> None:
-        controller = self._controller
-        if (ident := getattr(message, "ident", None)) is None:
-            return
-        controller.drain()
-        answers: Sequence[object] = [None] * len(ranks)
-        if isinstance(message, AskStatus):
-            answers = statuses(controller.machine, ranks)
-        elif isinstance(message, debugging.AskActivity):
-            answers = [[] for _ in ranks]
-        elif isinstance(message, debugging.StartTrace):
-            self._traced_since = controller.machine.record.task_count
-        elif isinstance(message, debugging.StopTrace):
-            answers = [self._trace] * len(ranks)
-        for rank, answer in zip(ranks, answers, strict=True):
-            controller.received(rank, Answer(ident, answer))
-
-    def _trace(self, ranks: Sequence[int]) -> Iterator[perfetto.Event]:
-        outcome = Outcome(self._controller.graph(), self._controller.hardware)
-        return perfetto.events(outcome, ranks, self._traced_since)
-
-    def work_pending(self) -> None:
-        pass
-
-    def replace(self, rank: int) -> None:
-        raise AssertionError("a simulated worker is never lost")
-
-    def stop(self, *, drain: bool) -> Future[None]:
-        self._controller.refuse_more(_CLOSED)
-        self._controller.stopped(_CLOSED)
-        return combine([], lambda _: None)
+    return controller, controller.mesh
