@@ -187,6 +187,7 @@ class Modes(NamedTuple):
     grad: bool
     autocast: tuple[tuple[str, torch.dtype], ...]
     settings: Settings
+    inference: bool = False
 
 
 class Rehearsal(NamedTuple):
@@ -207,7 +208,8 @@ class Call(NamedTuple):
 
     Slots that `arguments` does not use hold process groups that the function may reach.
     `writes` are positions among the slots, and `names` say which argument holds each slot.
-    Only the simulator reads `cost`.
+    `gradients` are the slots that came as a `.grad`. For the `gradless` ones, the controller will
+    ask for any `.grad` that the function makes. Only the simulator reads `cost`.
     """
 
     reads: Refs
@@ -219,6 +221,8 @@ class Call(NamedTuple):
     modes: Modes
     seed: Seed
     cost: float | Rehearsal | None = None
+    gradients: tuple[int, ...] = ()
+    gradless: tuple[int, ...] = ()
 
 
 class Unbundle(NamedTuple):
