@@ -31,7 +31,6 @@ from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
 from amonarch.functions.packing import Cargo, Packer, bare_skeleton
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
-from amonarch.functions.rehearsal import Audience
 from amonarch.handles import scope
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture, refuse_read
@@ -142,9 +141,7 @@ class Remote(Generic[P, T, Called]):
             run = operator.call if self.propagate == "mocked" else _without_first(run)
         device = call.place.mesh.device.type
         watched = self.propagate == "mocked" and self.cost is None
-        audience = (
-            Audience(call.place.world) if watched and call.place.controller.simulated else None
-        )
+        audience = call.place.controller.spectator() if watched else None
         if audience is not None:
             run = functools.partial(audience.run, run)
         heard: list[tuple[int, str, int]] = []

@@ -11,8 +11,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from amonarch.controller.controller import Controller
-from amonarch.controller.future import Future, settle
+from amonarch.controller.backend import Backend
+from amonarch.controller.future import Future, before_waiting, settle
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller
 from amonarch.errors import UsageError
@@ -50,7 +50,7 @@ class Capture:
     def __init__(self) -> None:
         self.site: Site = caller()
         self.owner: object = _task_or_thread()
-        self.controller: Controller | None = None
+        self.controller: Backend | None = None
         self.entries: list[Entry] = []
         self.askers: list[tuple[Entry, Future[Any]]] = []
         self.kept: dict[int, Ref] = {}
@@ -61,7 +61,7 @@ class Capture:
         self._claims: list[tuple[Storage, Capture | None]] = []
         self._read: list[Storage] = []
 
-    def admit(self, controller: Controller) -> None:
+    def admit(self, controller: Backend) -> None:
         if self.controller not in (None, controller):
             raise UsageError(
                 f"{self.name} cannot span two controllers, and this mesh belongs to another "
@@ -106,7 +106,7 @@ class Capture:
             self.entries.append(entry := Entry(step.lane, step.command, site, step.nbytes))
             if future is not None and type(step.command) is Fetch:
                 self.askers.append((entry, future))
-                future._before_waiting = functools.partial(_refuse_waiting, weakref.ref(self))
+                before_waiting(future, functools.partial(_refuse_waiting, weakref.ref(self)))
 
     def _adopt(self, ref: Ref, lane: Lane) -> None:
         """Its delete must follow the held-back commands, so it is held back too."""

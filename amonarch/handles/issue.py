@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, describe
@@ -108,9 +108,7 @@ def _needed_by_backward(storage: Storage) -> bool:
     return loan is not None and loan.phase is Phase.RETURNED and loan.saved and in_backward()
 
 
-def submit(
-    controller: Controller, steps: Sequence[Step], future: Future[Any] | None = None
-) -> None:
+def submit(controller: Backend, steps: Sequence[Step], future: Future[Any] | None = None) -> None:
     """Issues `steps` together, or adds them to the open block. `future` gets their answers."""
     controller.check_open()
     site, capture = caller(), open_capture()
@@ -139,7 +137,7 @@ def submit(
 
 
 def _send(
-    controller: Controller, steps: Sequence[Step], site: Site, future: Future[Any] | None
+    controller: Backend, steps: Sequence[Step], site: Site, future: Future[Any] | None
 ) -> None:
     controller.submit([Entry(s.lane, s.command, site, s.nbytes) for s in steps], future)
 
@@ -153,9 +151,7 @@ def forget_constant(ref: Ref) -> None:
         ref.storage.update(constant=None)
 
 
-def _bracketed(
-    controller: Controller, steps: Sequence[Step], capture: Capture | None
-) -> list[Step]:
+def _bracketed(controller: Backend, steps: Sequence[Step], capture: Capture | None) -> list[Step]:
     """With the commands that each use of a borrowed tensor needs before and after it."""
     expanded: list[Step] = []
     for step in steps:
@@ -180,7 +176,7 @@ def _lanes_of(steps: Sequence[Step], loans: list[Loan]) -> Iterator[Lane]:
 
 
 def _use(
-    controller: Controller,
+    controller: Backend,
     loan: Loan,
     capture: Capture | None,
     before: list[Step],
@@ -207,7 +203,7 @@ def _use(
     after.append(Step(loan.borrower, Used((loan.end.id,)), end))
 
 
-def _lend_again(controller: Controller, loan: Loan, before: list[Step], after: list[Step]) -> None:
+def _lend_again(controller: Backend, loan: Loan, before: list[Step], after: list[Step]) -> None:
     """Backward reads a tensor that was given back. Its owner must not write it meanwhile."""
     offer = Ref(controller.new_id(), loan.owner.pending.append, None)
     end = Ref(controller.new_id(), loan.borrower.pending.append, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.outbox import Lane
 from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
@@ -15,7 +15,7 @@ from amonarch.protocol.commands import LostView, Reclaim, Restore, Used
 from amonarch.protocol.replies import Failure
 
 
-def inventories(controller: Controller, losses: Sequence[Failure]) -> Iterator[Restore]:
+def inventories(controller: Backend, losses: Sequence[Failure]) -> Iterator[Restore]:
     """One for each lost worker."""
     held = _by_lane(controller.lanes())
     _refuse_held_back_borrows(held, {failure.rank for failure in losses})

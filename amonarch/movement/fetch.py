@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from amonarch.controller.controller import Controller
+from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import caller
@@ -191,8 +191,8 @@ def _fetch(
                     "an OpaqueRef cannot be fetched; return its `.value` from a remote function "
                     "that you call with call_on_shard_and_fetch()"
                 )
-    steps: dict[Controller, list[Step]] = {}
-    wanted: dict[Controller, list[tuple[list[int], Sequence[int]]]] = {}
+    steps: dict[Backend, list[Step]] = {}
+    wanted: dict[Backend, list[tuple[list[int], Sequence[int]]]] = {}
     for (place, layout), positions in groups.items():
         handles = [leaves[position] for position in positions]
         check_access(handles, leaf_names(positions, len(leaves)))

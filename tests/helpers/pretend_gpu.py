@@ -41,7 +41,7 @@ class PretendGpu:
     def _deliver(self):
         for reply in iter(self.replies.get, None):
             assert not isinstance(reply, Crashed), reply.traceback
-            self.controller.received(0, reply)
+            self.controller.inbox.received(0, reply)
 
     def _on_cpu(self, value):
         if isinstance(value, OpSpec):

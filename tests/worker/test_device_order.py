@@ -94,7 +94,7 @@ class InProcess:
     def _deliver(self):
         for rank, reply in iter(self.replies.get, None):
             assert not isinstance(reply, Crashed), reply.how
-            self.controller.received(rank, reply)
+            self.controller.inbox.received(rank, reply)
 
     def send(self, ranks, message):
         for rank in ranks:
