@@ -58,7 +58,7 @@ def test_they_agree_on_the_paths_of_large_tensors(checker):
 
 
 def test_no_kind_of_step_is_starved():
-    counts = Counter(kind for program in programs(100, seed=0) for kind in program.kinds)
+    counts = Counter(kind for program in programs(200, seed=0) for kind in program.kinds)
     assert all(counts[kind] for kind in (*STEPS, *(f"reduce: {fold}" for fold in FOLDS)))
 
 

@@ -2,9 +2,12 @@
 
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import hypothesis
 from hypothesis import stateful, strategies
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 from random_programs.writer import INNER_STEPS, Writer
 
@@ -75,7 +78,9 @@ def programs(count, seed):
         factory = hypothesis.seed(seeds.random())(
             lambda found=found: Machine(found, seeds.random())
         )
-        stateful.run_state_machine_as_test(factory, settings=settings)
+        # Hypothesis also draws the numbers in our source, so any edit would change the programs.
+        with mock.patch.object(providers, "_get_local_constants", Constants):
+            stateful.run_state_machine_as_test(factory, settings=settings)
         for source, program in found.items():
             if hash(source) not in seen:
                 seen.add(hash(source))
