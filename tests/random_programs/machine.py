@@ -79,7 +79,7 @@ def programs(count, seed):
             lambda found=found: Machine(found, seeds.random())
         )
         # Hypothesis also draws the numbers in our source, so any edit would change the programs.
-        with mock.patch.object(providers, "_get_local_constants", Constants):
+        with mock.patch.multiple(providers, _get_local_constants=Constants, CONSTANTS_CACHE={}):
             stateful.run_state_machine_as_test(factory, settings=settings)
         for source, program in found.items():
             if hash(source) not in seen:
