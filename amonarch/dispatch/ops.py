@@ -36,6 +36,7 @@ from amonarch.torch_compat.private import (
 PLANS = 8192
 
 _LIFT = torch.ops.aten.lift_fresh.default
+_ZEROS = torch.ops.aten._efficientzerotensor.default
 
 
 class _ThreadsObserver(threading.local):
@@ -119,7 +120,7 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
     arguments = Arguments(traits, args, kwargs)
     handles = arguments.handles
     if not handles:
-        place = _place_for_factory(traits, arguments, kwargs, home)
+        place = _place_for_factory(traits, arguments, args, kwargs, home)
         if place is None:
             return _run_locally(op, args, kwargs, arguments)
         if op is _LIFT:
@@ -224,11 +225,13 @@ def _select_or_slice(
 
 
 def _place_for_factory(
-    traits: Traits, arguments: Arguments, kwargs: dict[str, Any], home: Home | None
+    traits: Traits, arguments: Arguments, args: Any, kwargs: dict[str, Any], home: Home | None
 ) -> Place | None:
     if home is None or home.place is None or not traits.makes_tensors or _to_meta(kwargs):
         return None
     if arguments.foreign and traits.op is not _LIFT:
+        return None
+    if traits.op is _ZEROS and not args[0]:  # the tangent of a number, which torch reads at once
         return None
     if home is home.by_default:
         stays_local = called_from((*LOCAL_CODE, PACKING_CODE))
