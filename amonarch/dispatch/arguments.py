@@ -8,7 +8,7 @@ import torch
 
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
-from amonarch.handles.handle import Handle, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
 from amonarch.torch_compat.settings import current_settings
@@ -44,12 +44,12 @@ class Arguments:
                 # 1, 1.0 and True are one dict key and three dtypes.
                 key.append(kind)
                 (self.scalars if varies else key).append(value)
-            elif isinstance(value, Handle):
+            elif kind in HANDLE_TYPES:
                 self.handles.append(value)
                 key.append(ref_of(value).signature)
             elif kind in _PLAIN:
                 key.append(value)
-            elif isinstance(value, list | tuple):
+            elif isinstance(value, (list, tuple)):
                 if value and type(value[0]) is int and not varies:
                     key.append(tuple(value))
                 else:

@@ -13,7 +13,7 @@ from amonarch.dispatch.local_tensors import MOVES
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
 from amonarch.handles import scope
-from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.torch_compat.private import (
@@ -26,9 +26,11 @@ from amonarch.torch_compat.private import (
 
 Route = Callable[[Any, Any, Any], Any]
 
-_READS_METADATA = {
+# These make no tensor of their own, so they need no home.
+_DIRECT = {
     *("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "is_complex"),
     *("element_size", "storage_offset", "requires_grad_", "__len__", "__hash__", "detach"),
+    *("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
 }
 _REMEMBERED = 4096
 
@@ -66,23 +68,13 @@ def _backward(function: Any, args: Any, kwargs: Any) -> Any:
         return at_home(function, args, kwargs)
 
 
-def _index(function: Any, args: Any, kwargs: Any) -> Any:
-    kind = type(args[1])
-    if kind is not int and kind is not slice:
-        return at_home(function, args, kwargs)
-    # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
-    with NoSubclassHooks():
-        result = function(*args)
-    return with_short_chains(result) if overgrown else result
-
-
 class _Routes(dict[Any, Route | None]):
     """How each function is called. `None` means by shortcut, if there is one."""
 
     def __missing__(self, function: Any) -> Route | None:
         route: Route | None = at_home
         name = getattr(function, "__name__", "")
-        if isinstance(function, types.MethodWrapperType) or name in _READS_METADATA:
+        if isinstance(function, types.MethodWrapperType) or name in _DIRECT:
             route = directly
         elif may_have_shortcuts(function):
             route = None
@@ -96,7 +88,6 @@ routes = _Routes(
         torch.Tensor.backward: _backward,
         torch.autograd.backward: _backward,
         torch.autograd.grad: _backward,
-        torch.Tensor.__getitem__: _index,
     }
 )
 
@@ -119,7 +110,7 @@ class ActiveMeshMode(TorchFunctionMode):
         self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         for kind in kinds:
-            if issubclass(kind, Handle):
+            if kind in HANDLE_TYPES:
                 if count_function_modes():
                     break
                 # What `call_on_handles` does, without the cost of a second hook or a call.

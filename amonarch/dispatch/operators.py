@@ -18,7 +18,8 @@ from amonarch.dispatch.intercept import at_home, other_modes
 from amonarch.dispatch.shortcuts import try_shortcut
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.torch_compat.private import TensorBase
+from amonarch.handles.views import overgrown, with_short_chains
+from amonarch.torch_compat.private import NoFunctionHooks, TensorBase
 
 Operator = Callable[[Any, Any], Any]
 
@@ -34,12 +35,22 @@ _DIRECT = {
     for prefix, suffix in (("", ""), ("i", "_"))
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_get_item = TensorBase.__getitem__
 _BINARY_OP = dis.opmap["BINARY_OP"]
 _IN_PLACE_ARGUMENTS = range(13, 26)
 
 
 class WithOperators(Handle):
     """On `NotImplemented`, each calls its named function, which raises the real error."""
+
+    def __getitem__(self, index: Any) -> Any:
+        kind = type(index)
+        if (kind is not int and kind is not slice) or other_modes():
+            return _get_item(self, index)
+        # A plain view makes no tensor of its own, so it needs neither our hook nor a home.
+        with NoFunctionHooks():
+            view = _get_item(self, index)
+        return with_short_chains(view) if overgrown else view
 
 
 def _define(name: str, named: Operator, reflected: bool = False) -> None:

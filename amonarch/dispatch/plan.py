@@ -121,9 +121,7 @@ class Plan:
         elif self.only_writes_first:
             made, results, returned = (), (), handles[0]
         else:
-            made = [Ref(controller.new_id(), place.release, output[0]) for output in self.outputs]
-            results = [ref.id for ref in made]
-            returned = self._returned(self._wrap_all(made, handles, shift), handles)
+            made, results, returned = self._make_all(handles, shift)
         seed = draw_seed(generator) if self.random else None
         command = pack_op(self.definition.id, results, inputs, scalars, seed)
         if checked:
@@ -132,10 +130,11 @@ class Plan:
         else:
             controller.issue(place.lane, command, caller(skip))
         if self.bumps:
-            self._bump([handles[position] for position in self.writes])
+            self._bump(handles)
         return returned
 
-    def _bump(self, written: list[Handle]) -> None:
+    def _bump(self, handles: Sequence[Handle]) -> None:
+        written = [handles[position] for position in self.writes]
         bump_versions(written)
         if self.traits.name.startswith("_foreach") and not all(map(is_writable, written)):
             # As in torch, the refusal comes after the write.
@@ -144,11 +143,16 @@ class Plan:
                 "You can make a clone to get a normal tensor before doing inplace update."
             )
 
-    def _wrap_all(self, refs: Sequence[Ref], handles: Sequence[Handle], shift: int) -> list[Handle]:
-        return [
-            wrap(ref) if source is None else _view(ref, handles[source], offset + shift)
-            for ref, (_, source, offset) in zip(refs, self.outputs, strict=True)
-        ]
+    def _make_all(
+        self, handles: Sequence[Handle], shift: int
+    ) -> tuple[list[Ref], list[int], object]:
+        refs, made = [], []
+        for signature, source, offset in self.outputs:
+            refs.append(ref := Ref(self.place.controller.new_id(), self.place.release, signature))
+            made.append(
+                wrap(ref) if source is None else _view(ref, handles[source], offset + shift)
+            )
+        return refs, [ref.id for ref in refs], self._returned(made, handles)
 
     def _returned(self, made: list[Handle], handles: Sequence[Handle]) -> Any:
         if self.structure is None and made:

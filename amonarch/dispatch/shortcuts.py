@@ -17,7 +17,7 @@ from amonarch.dispatch.ops import PLANS, home_of, thread
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traits import traits_of
 from amonarch.handles.caches import remember
-from amonarch.handles.handle import Handle, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
 from amonarch.torch_compat.private import (
@@ -54,30 +54,24 @@ def may_have_shortcuts(function: Any) -> bool:
 
 def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
     """The call's result, or `None` if it must go the long way."""
-    key: tuple[object, ...]
     floats: list[float] = []
-    if (
-        len(args) == 2
-        and not kwargs
-        and type(args[0]) is type(args[1])
-        and isinstance(args[0], Handle)
-    ):
-        handles = args  # the commonest call, without the loop
-        key = function, current_settings(), ref_of(args[0]).signature, ref_of(args[1]).signature
+    if len(args) == 2 and not kwargs and type(args[0]) is type(args[1]) in HANDLE_TYPES:
+        handles, signature = args, ref_of(args[0]).signature  # the commonest call, with no loop
+        key = function, current_settings(), signature, ref_of(args[1]).signature
     else:
         parts, handles = [function, current_settings()], []
         if kwargs:
             parts += kwargs
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
-            if kind is float:
+            if kind in HANDLE_TYPES:
+                parts.append(signature := ref_of(value).signature)
+                handles.append(value)
+            elif kind is float:
                 parts.append(float)
                 floats.append(value)
             elif kind is int:
                 parts.append(value)
-            elif isinstance(value, Handle):
-                parts.append(ref_of(value).signature)
-                handles.append(value)
             elif kind in _PLAIN:
                 parts.append((value,))
             else:
@@ -92,18 +86,17 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
         or forward_ad_active()
     ):
         return None
-    place: Place = ref_of(handles[0]).signature.place
-    shortcut = place.shortcuts.get(key)
+    shortcut = signature.place.shortcuts.get(key)
     if shortcut is None:
-        return _learn(place, key, handles, floats, function, args, kwargs)
+        return _learn(signature.place, key, handles, floats, function, args, kwargs)
     if not shortcut:
         return None
 
     plan, scalars, float_positions = shortcut
     if floats:
-        scalars = list(scalars)
-        for position, value in zip(float_positions, floats, strict=True):
-            scalars[position] = value
+        scalars = scalars.copy()
+        for position in float_positions:
+            scalars[position] = floats.pop()
     if plan.only_result is not None:
         return plan.run(handles, scalars, 0, None, 4)
     if not is_writable(handles[0]):
@@ -143,7 +136,7 @@ def _learn(
             and sent.keys() == set(floats)
             and sum(type(value) is float for value in scalars) == len(floats)
         ):
-            shortcut = (plan, scalars, [sent[value] for value in floats])
+            shortcut = (plan, scalars, [sent[value] for value in reversed(floats)])
     remember(place.shortcuts, key, shortcut, PLANS)
     return result
 

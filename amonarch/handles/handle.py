@@ -16,6 +16,9 @@ from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.task_modes import local
 
+#: For the per-op path. Torch's metaclass makes `isinstance` five times as slow as a look in here.
+HANDLE_TYPES: set[type[Handle]] = set()
+
 
 class Handle(torch.Tensor):
     """The data of `Tensor`, without its methods. A `detach()` shares its original's `_ref`."""
@@ -26,6 +29,10 @@ class Handle(torch.Tensor):
     _chain = 0
     #: The id of its ref when it was last seen not to be an inference tensor.
     _writable = -1
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        HANDLE_TYPES.add(cls)
 
     @classmethod
     def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
