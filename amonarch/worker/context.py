@@ -7,7 +7,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,15 +15,29 @@ from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.shipping.objects import pickle_error, text_of
 from amonarch.worker.comms.groups import Group, Groups
-from amonarch.worker.comms.turnstile import Turnstile
+from amonarch.worker.comms.queues import BoundedQueue
+from amonarch.worker.comms.turnstile import Ticket, Turnstile
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
 from amonarch.worker.devices import Device
 from amonarch.worker.poison import Poison
+from amonarch.worker.threads import Job
 
 _SHORTAGES = ("can't allocate memory", "can't start new thread", "Too many open files")
+
+#: Tensors for another stream of this worker, and the event after which they can be read.
+Mail = tuple[list[torch.Tensor], torch.cuda.Event | None]
+
+
+class Hosted(Protocol):
+    """A group for users' functions."""
+
+    members: tuple[int, ...]
+    in_call: bool
+
+    def retire(self) -> None: ...
 
 
 @dataclass
@@ -43,8 +57,8 @@ class Shared:
     env: dict[int, Any] = field(default_factory=dict)
     poison: Poison = field(default_factory=Poison)
     turnstile: Turnstile = field(default_factory=Turnstile)
-    meetings: dict[Any, Any] = field(default_factory=dict)
-    mailboxes: dict[Any, Any] = field(default_factory=dict)
+    meetings: dict[object, Any] = field(default_factory=dict)
+    mailboxes: dict[tuple[str, str], BoundedQueue[Mail]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.board = Switchboard(self._reply_after_output)
@@ -57,7 +71,7 @@ class Shared:
 class Context:
     """One stream's view. `ident` is the running command; in a `replay`, `step` is within it."""
 
-    def __init__(self, shared: Shared, stream: str, when_done: Callable[[Any], None]) -> None:
+    def __init__(self, shared: Shared, stream: str, when_done: Callable[[Job], None]) -> None:
         self.shared = shared
         self.rank = shared.rank
         self.device = shared.device
@@ -74,11 +88,11 @@ class Context:
         self.running: str | None = None
         self.runner = Runner(stream)
         self.generator = functools.cache(torch.Generator)
-        self.hosted_groups: dict[tuple[int, ...], Any] = {}
-        self.channels: dict[Group, Any] = {}
+        self.hosted_groups: dict[tuple[int, ...], Hosted] = {}
+        self.channels: dict[Group, BoundedQueue[Job | None]] = {}
 
     @property
-    def ticket(self) -> tuple[str, int, int]:
+    def ticket(self) -> Ticket:
         """The running command's place in the turnstile's line."""
         if self.replay is None:
             return "command", self.ident, 0

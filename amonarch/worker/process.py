@@ -52,11 +52,12 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = OutputRelay(outputs, self._send_output, self._has_room_for_output)
         self._output_mark = self._unsent_output = 0
-        groups = Groups(rank, device, start.host, self._reply, start.lost_after)
+        groups = Groups(rank, device, start.host, self._reply_uninterrupted, start.lost_after)
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         if memory is not None and not device.asynchronous:
             shared.reply_borrowed = lambda reply: self._link.send_borrowed(*self._encode(reply))
+        self._board = shared.board
         runner.install(shared.board)
         preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(shared)
@@ -73,6 +74,10 @@ class Process:
     def _reply(self, reply: Reply | Event) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
         self._link.send(*self._encode(reply))
+
+    def _reply_uninterrupted(self, reply: Reply) -> None:
+        """On a function's thread, an interrupt could land halfway through the message."""
+        (self._board.post if runner.in_function() else self._reply)(reply)
 
     def _encode(self, reply: Reply | Event) -> tuple[bytes, list[memoryview]]:
         try:

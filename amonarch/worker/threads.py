@@ -2,13 +2,32 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 
 Job = Callable[[], None]
 #: Runs a job, and reports a fault in it.
 Guard = Callable[[Job], None]
+
+
+def start_vital(job: Job, name: str) -> threading.Thread:
+    """If `job` raises, the process exits, since whatever counts on it would wait for good."""
+
+    def run() -> None:
+        try:
+            job()
+        except BaseException:
+            try:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Spare:
@@ -20,8 +39,7 @@ class Spare:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, name="amonarch-spare", daemon=True)
-        self.thread.start()
+        self.thread = start_vital(self._serve, "amonarch-spare")
 
     def put(self, job: Job) -> None:
         self._jobs.put(job)
@@ -29,11 +47,14 @@ class Spare:
     def start(self, job: Job, name: str) -> threading.Thread | None:
         """Runs `job` on a new thread, if one can be had."""
         try:
-            thread = threading.Thread(target=self._guard, args=[job], name=name, daemon=True)
-            thread.start()
+            return start_vital(lambda: self._guard(job), name)
         except (RuntimeError, MemoryError):
             return None
-        return thread
+
+    def run_aside(self, job: Job) -> None:
+        """On a new thread, or else on this one."""
+        if self.start(job, "amonarch-aside") is None:
+            self.put(job)
 
     def _serve(self) -> None:
         while True:

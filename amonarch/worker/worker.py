@@ -9,13 +9,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from amonarch.protocol.commands import (
     AbortGroup,
-    AnyCommand,
     AskStatus,
     Batch,
     Exit,
@@ -57,7 +55,7 @@ class Worker:
         )
         self._spare = Spare(self._guard)
         self._unreported_streams = 0
-        self.inspector = Inspector(shared, self._streams, self._after_streams)
+        self.inspector = Inspector(shared, self._streams, self._after_streams, self._spare)
         self._unreported_commands = 0
         self._unreported_bytes = 0
 
@@ -102,8 +100,9 @@ class Worker:
         on_spare: list[tuple[int, str]] = []
         for name, first, nbytes, commands in batch.runs:
             stream = self._streams.get(name)
-            if stream is None and all(type(command) is int for command in commands):
-                self._spare.put(functools.partial(self._delete, commands))
+            refs = [command for command in commands if type(command) is int] if not stream else []
+            if stream is None and len(refs) == len(commands):
+                self._spare.put(functools.partial(self._delete, refs))
                 continue
             stream = stream or self._open_stream(name)
             if not stream.find_thread():
@@ -112,10 +111,10 @@ class Worker:
         if on_spare and len({serial for serial, _ in on_spare}) < len(set(on_spare)):
             self._shared.reply(Crashed(_NO_THREADS))  # a replay's parts wait for each other
 
-    def _delete(self, refs: list[AnyCommand]) -> None:
+    def _delete(self, refs: list[int]) -> None:
         """For a stream that has nothing else to do, and so needs no thread."""
         for ref in refs:
-            self._shared.env.pop(ref, None)  # type: ignore[arg-type]
+            self._shared.env.pop(ref, None)
 
     def _open_stream(self, name: str) -> StreamServer:
         self._unreported_streams += 1
@@ -132,15 +131,14 @@ class Worker:
         shared = self._shared
         if (stream := self._streams.pop(name, None)) is not None:
             self._retired[name] = stream
-            context = stream.context
-            for held in (*context.hosted_groups.values(), *context.channels.values()):
-                held.retire()
-            context.channels.clear()
+            for hosted in stream.context.hosted_groups.values():
+                hosted.retire()
+            while stream.context.channels:
+                stream.context.channels.popitem()[1].put(None, 0)
             stream.rest()
         for streams in [streams for streams in list(shared.mailboxes) if name in streams]:
             del shared.mailboxes[streams]
-        if backends := shared.groups.retire(name):
-            self._spare.start(backends.clear, "amonarch-release")  # which waits for gloo's threads
+        shared.groups.retire(name)
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands
@@ -161,8 +159,7 @@ class Worker:
                 event.wait(None if patience is None else start + patience - time.monotonic())
             then()
 
-        if self._spare.start(wait, "amonarch-waiter") is None:
-            self._spare.put(wait)
+        self._spare.run_aside(wait)
 
     def _guard(self, job: Job) -> None:
         try:
@@ -179,7 +176,7 @@ class Worker:
         self._shared.forward_output(final=True)
         self._shared.reply(Drained())
 
-    def _status(self) -> dict[str, Any]:
+    def _status(self) -> dict[str, object]:
         tensors = [v for v in list(self._shared.env.values()) if isinstance(v, torch.Tensor)]
         storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
         streams = list(self._streams.items())

@@ -59,6 +59,29 @@ async def test_every_collective_works(mesh):
     assert_same(second, expected)
 
 
+async def test_members_may_differ_where_torch_lets_them(pair):
+    def uneven(group):
+        rank, first, out = group.rank(), dist.get_global_rank(group, 0), {}
+        dist.all_gather_object(out.setdefault("objects", [None] * 2), "x" * 99 * rank, group)
+        dist.gather_object("y" * rank, out.setdefault("own", None if rank else [0, 0]), 0, group)
+        for name in ("broadcast", "all_reduce", "sent"):  # from a matrix into a flat buffer
+            out[name] = torch.zeros(6) if rank else torch.arange(6.0).view(2, 3)
+        dist.broadcast(out["broadcast"], first, group)
+        dist.all_reduce(out["all_reduce"], group=group)
+        (dist.recv if rank else dist.send)(out["sent"], 2 - 2 * rank, group)
+        parts = [torch.ones(1), torch.ones(2)]
+        dist.reduce_scatter(out.setdefault("part", torch.empty(rank + 1)), parts, group=group)
+        parts = [torch.ones(2), torch.ones(2)] if rank else [torch.ones(2)] * 2  # one tensor twice
+        dist.reduce_scatter(out.setdefault("half", torch.empty(2)), parts, group=group)
+        return out
+
+    first, second = await remote(uneven).call_on_all_and_fetch(pair.process_group("dp"))
+    assert (first["own"], second["objects"]) == (["", "y"], ["", "x" * 99])
+    assert_same([second[n] for n in ("broadcast", "all_reduce", "sent")], [torch.arange(6.0)] * 3)
+    assert [first["part"].tolist(), second["part"].tolist()] == [[2], [2, 2]]
+    assert second["half"].tolist() == [2, 2]
+
+
 async def test_the_group_of_all_ranks_is_the_default(mesh):
     def spmd(group):
         total = torch.tensor(dist.get_rank())

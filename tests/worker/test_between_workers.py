@@ -4,6 +4,8 @@ import contextlib
 import os
 import pickle
 import resource
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from support import Gate, call_on_all, eventually, pids_of
 import amonarch
 from amonarch import Stream, fetch_all, fetch_shard, remote
 from amonarch.protocol.replies import Failure
-from amonarch.worker.comms import seals, transfers, wiring
+from amonarch.worker import threads
+from amonarch.worker.comms import collectives, queues, seals, transfers, wiring
 
 
 def test_failures_cross_as_sealed_plain_data():
@@ -139,8 +142,73 @@ async def test_no_threads_fails_the_value_and_no_worker(pair):
         assert [await fetch_all(way(x)) for way in ways] == [[2, 2], [1, 1], [2, 2]]
 
 
+async def test_pipes_and_the_debugger_outlast_a_lack_of_threads(one):
+    def count(pipe):
+        yield from range(9)
+
+    with one.activate():
+        before = amonarch.create_pipe(count)
+        assert await before.recv() == 0
+        call_on_all(one, refuse_threads, True)
+        try:
+            before.close()
+            with (
+                pytest.raises(RuntimeError, match="new thread"),
+                amonarch.create_pipe(count) as new,
+            ):
+                await new.recv()
+            await one.debugger.release_frames()
+        finally:
+            call_on_all(one, refuse_threads, False)
+        assert await fetch_shard(torch.ones(())) == 1
+
+
+async def test_no_memory_for_a_pipes_message_fails_the_pipe_and_no_worker(one):
+    def large(pipe):
+        pipe.send(0)
+        pipe.recv()
+        pipe.send(torch.empty(36 << 20))
+
+    with one.activate(), amonarch.create_pipe(large) as pipe:
+        await pipe.recv()
+        with short_of_memory(pids_of(one)[0]):
+            pipe.send("now")
+            with pytest.raises(amonarch.RemoteException, match="MemoryError"):
+                await pipe.recv()
+
+
+async def test_no_memory_to_fold_spares_the_collectives_behind(pair):
+    def fail_once():
+        def fold(*_):
+            collectives._fold = real
+            raise MemoryError
+
+        real, collectives._fold = collectives._fold, fold
+
+    with pair.activate():
+        x = torch.ones(())
+    call_on_all(pair.slice(dp=1), fail_once)
+    failed, behind = x.reduce("dp", "max"), x.reduce("dp")
+    assert await fetch_all(behind) == [2, 2]
+    with pytest.raises(amonarch.RemoteException, match="MemoryError"):
+        await fetch_all(failed)
+
+
+def test_a_fault_that_cannot_be_reported_ends_the_process():
+    script = """
+import runpy, sys, time
+def report(job):
+    raise MemoryError
+runpy.run_path(sys.argv[1])["Spare"](report).start(print, "stream")
+time.sleep(60)
+"""
+    done = subprocess.run([sys.executable, "-c", script, threads.__file__], capture_output=True)
+    assert done.returncode == 1
+    assert b"MemoryError" in done.stderr
+
+
 def set_limit(nbytes):
-    before, transfers.UNRECEIVED_BYTES = transfers.UNRECEIVED_BYTES, nbytes
+    before, queues.UNRECEIVED_BYTES = queues.UNRECEIVED_BYTES, nbytes
     return before
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-
-from amonarch.torch_compat.private import pytree
 
 POINT_TO_POINT = ("send", "recv", "recv_anysource")
 _REDUCING = (
@@ -31,29 +29,43 @@ COLLECTIVES = (
 class Terms(NamedTuple):
     """`common` is the same for all members, and their `balance`s add up to zero.
 
-    `own` says what went into this member's balance, and `op` names the reduction, if there is one.
+    Their `shapes` agree too, but for 0: a flat buffer may stand for any shape of its size.
+    `doing` says it all in words, and `op` names the reduction, if there is one.
     """
 
+    doing: str
     common: str
+    shapes: int = 0
     balance: int = 0
-    own: str = ""
     op: str | None = None
 
-
-def digest(*parts: object, nbytes: int = 5) -> int:
-    """Small enough by default that millions of them add up in an int64."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=nbytes).digest(), "big")
+    def numbers(self) -> list[int]:
+        return [digest(self.common), self.shapes, self.balance]
 
 
-def tensors_in(tree: object) -> list[torch.Tensor]:
-    leaves = pytree.tree_leaves(tree)
-    return [t for t in leaves if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+def fit_together(members: Iterable[Sequence[int]]) -> bool:
+    """Given the `numbers` of each one's terms."""
+    common, shapes, balances = zip(*members, strict=True)
+    return len({*common}) == 1 and len({*shapes} - {0}) <= 1 and not sum(balances)
 
 
-def describe(tensors: Sequence[torch.Tensor]) -> str:
+def digest(*parts: object) -> int:
+    """Small enough that millions of them add up in an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=5).digest(), "big")
+
+
+def tensors_in(arguments: Sequence[object]) -> list[torch.Tensor]:
+    """Each is a tensor, a list of them, or a list of lists. Unlike in a tree, repeats count."""
+    for _ in range(2):
+        arguments = [x for a in arguments for x in (a if isinstance(a, list | tuple) else [a])]
+    return [t for t in arguments if isinstance(t, torch.Tensor) and t.layout is torch.strided]
+
+
+def describe(tensors: Sequence[torch.Tensor], flat: bool = False) -> str:
     """Dimensions of size 1 are left out, since they cannot put an element in another's place."""
     return ", ".join(
-        f"{str(t.dtype).removeprefix('torch.')}{[n for n in t.shape if n != 1] or [1]}"
+        str(t.dtype).removeprefix("torch.")
+        + str([n for n in ([t.numel()] if flat else t.shape) if n != 1] or [1])
         + ("" if t.is_cpu else f" on {t.device.type}")
         for t in tensors
     )
@@ -70,26 +82,26 @@ def terms_of(
     given = [*args, *(kwargs[name] for name in sorted(kwargs, key=lambda n: "input" in n))]
     if method in _ALL_TO_ALL:
         return _all_to_all_terms(method, given, len(members), index)
-    # Only the root has the other list, and gloo checks that against this tensor.
-    shared = {"gather": given[1:2], "scatter": given[:1]}.get(method, given)
-    common, op = method, None
-    if tensors := tensors_in(shared):
-        common += f" of {describe(tensors)}"
+    # Gloo checks the other argument against this one. Only the root has it, or its size is uneven.
+    shared = {"gather": given[1:2], "scatter": given[:1], "reduce_scatter": given[1:2]}
+    tensors, how, op = tensors_in(shared.get(method, given)), "", None
     if method in _REDUCING:
         ops = (getattr(option, "reduceOp", option) for option in given)
         kinds = (getattr(each, "op", each) for each in ops)
         op = next((kind.name for kind in kinds if type(kind) is dist.ReduceOp.RedOpType), "SUM")
-        common += f" by {op}"
+        how += f" by {op}"
     if method in _ROOTED:
         roots = (getattr(option, "rootRank", option) for option in given)
         root = next((root for root in roots if isinstance(root, int)), 0)
-        common += f" with root {members[root] if 0 <= root < len(members) else 'outside the group'}"
-    return Terms(common, op=op)
+        how += f" with root {members[root] if 0 <= root < len(members) else 'outside the group'}"
+    shaped, flat = describe(tensors), describe(tensors, flat=True)
+    doing = f"calls {method} of {shaped}{how}" if tensors else f"calls {method}{how}"
+    return Terms(doing, method + flat + how, 0 if shaped == flat else digest(shaped), op=op)
 
 
 def _all_to_all_terms(method: str, given: Sequence[object], size: int, index: int) -> Terms:
     if method == "alltoall":
-        received, sent = ([describe([t]) for t in tensors_in(side)] for side in given[:2])
+        received, sent = ([describe([t], True) for t in tensors_in([side])] for side in given[:2])
     else:
         splits = [*(each for each in given if isinstance(each, list | tuple)), (), ()]
         received, sent = (
@@ -98,9 +110,8 @@ def _all_to_all_terms(method: str, given: Sequence[object], size: int, index: in
         )
     balance = sum(digest(index, peer, part) for peer, part in enumerate(sent))
     balance -= sum(digest(peer, index, part) for peer, part in enumerate(received))
-    return Terms(
-        method, balance, f", sending {', '.join(sent)} and expecting {', '.join(received)}"
-    )
+    doing = f"calls {method}, sending {', '.join(sent)} and expecting {', '.join(received)}"
+    return Terms(doing, method, balance=balance)
 
 
 def _parts(tensor: torch.Tensor, splits: Sequence[int], size: int) -> Iterator[str]:

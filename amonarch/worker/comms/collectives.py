@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _WIDER = {
     torch.bfloat16: torch.float32,
     torch.complex32: torch.complex64,
 }
-_FOLDS: dict[str, Any] = {
+_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "prod": torch.mul,
@@ -88,19 +89,17 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
         group.hang_up()
 
 
+@dataclass
 class _Bucket:
     """Tensors that travel as one: `sizes` elements of each, in `dtype`."""
 
-    def __init__(
-        self, dtype: torch.dtype, device: str, on_device: bool, promised: list[Meta]
-    ) -> None:
-        self.promised = promised
-        self.dtype = dtype
-        self.device = device
-        self.on_device = on_device
-        self.positions: list[int] = []
-        self.sizes: list[int] = []
-        self.nbytes = 0
+    dtype: torch.dtype
+    device: str
+    on_device: bool
+    promised: list[Meta]
+    positions: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    nbytes: int = 0
 
 
 @functools.lru_cache(maxsize=256)
@@ -164,9 +163,8 @@ def _reduce_bucket(
     except (RuntimeError, MemoryError) as error:
         if not asks_first:
             raise
-        short, failure = True, context.fail(error)
-        for position in bucket.positions:
-            failures[position] = failures[position] or failure
+        short = True
+        _fail_all(bucket, failures, context.fail(error))
     if asks_first and group.gather(torch.tensor([int(short)])).any():
         _share_failures(group, bucket, failures)
         return [None] * len(sizes)
@@ -193,10 +191,19 @@ def _reduce_bucket(
         if on_device:
             group.vouch()
 
-    if command.reduction != "stack":
-        gathered = _fold(gathered, command.reduction, group.size)
+    try:
+        if command.reduction != "stack":
+            gathered = _fold(gathered, command.reduction, group.size)
+    except (RuntimeError, MemoryError) as error:  # the trip is over, so the group is as it was
+        _fail_all(bucket, failures, context.fail(error))
+        return [None] * len(sizes)
     ends = list(itertools.accumulate(sizes))
     return [gathered[..., end - size : end] for size, end in zip(sizes, ends, strict=True)]
+
+
+def _fail_all(bucket: _Bucket, failures: Failures, failure: Failure) -> None:
+    for position in bucket.positions:
+        failures[position] = failures[position] or failure
 
 
 def _share_failures(group: Group, bucket: _Bucket, failures: Failures) -> None:

@@ -13,13 +13,21 @@ import torch
 import torch.distributed as dist
 
 from amonarch.errors import UsageError
-from amonarch.torch_compat.private import all_gather_flat, pytree, source_rank, storage_key
-from amonarch.worker.comms.collective_terms import Terms, describe, digest, tensors_in, terms_of
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import all_gather_flat, source_rank, storage_key
+from amonarch.worker.comms.collective_terms import (
+    Terms,
+    describe,
+    digest,
+    fit_together,
+    tensors_in,
+    terms_of,
+)
 from amonarch.worker.comms.deadlocks import Need, Standstill, who_does_what
 from amonarch.worker.comms.groups import Background, Group
 from amonarch.worker.context import Context
 
-_RETURNED = Terms("returned")
+_RETURNED = Terms("has returned", "returned")
 _ACCUMULATING = ("SUM", "AVG", "PRODUCT")
 _FIRST_REPORT, _LONGEST_REPORT = 0.3, 10.0
 _OUR_THREADS = ("amonarch-", "stream ", "events of stream ")
@@ -112,11 +120,11 @@ class Conversation:
                 f"the members of a group disagree:{mismatch}\nAll must call the same collectives "
                 "in the same order, with the same sizes, dtypes, root and op"
             )
-        tensors = tensors_in((args, kwargs))
-        outputs = tensors_in(args[0]) if args else tensors
+        tensors = tensors_in([*args, *kwargs.values()])
+        outputs = tensors_in(args[:1]) if args else tensors
         copies = _Copies(tensors, widen=terms.op in _ACCUMULATING)
         if copies.made:
-            args, kwargs = pytree.tree_map(copies.of, (args, kwargs))
+            args, kwargs = trees.replace((args, kwargs), torch.Tensor, copies.of)
         vigil.written.update(map(storage_key, outputs))
         work: dist.Work | None = getattr(self.inner, method)(*args, **kwargs)
         kind = f"{self._name} launched"
@@ -125,7 +133,7 @@ class Conversation:
             return None
         if on_host := all(tensor.is_cpu for tensor in tensors):
             with self._guard():
-                group.finish(work, vigil.waiting(f"is in {terms.common}", need))
+                group.finish(work, vigil.waiting(f"is in {method}", need))
         if not copies.made:
             return work
         work.wait()
@@ -137,7 +145,7 @@ class Conversation:
         *peer, tag = rest
         what = describe(tensors) + (f" with tag {tag}" if tag else "")
         # As part of the tag, so that gloo never pairs unlike messages. It would abort the process.
-        key = digest(what) % _TAGS
+        key = digest(describe(tensors, flat=True), tag) % _TAGS
         copies = _Copies(tensors, widen=False)
         outputs = [] if method == "send" else tensors
         vigil.written.update(map(storage_key, outputs))
@@ -202,18 +210,16 @@ class Conversation:
         """What the members are about to do, unless that fits together."""
         group, vigil, kind = self._group, self._vigil, f"{self._name} announced"
         returned = terms is _RETURNED
-        doing = "has returned" if returned else f"calls {terms.common}{terms.own}"
-        ours = torch.tensor([digest(terms.common), terms.balance], device="cpu")
-        rows = ours.new_empty(2 * group.size)
+        ours = torch.tensor(terms.numbers(), device="cpu")
+        rows = ours.new_empty(group.size, len(ours))
         with self._guard():
-            work = all_gather_flat(group.backend(), rows, ours)
+            work = all_gather_flat(group.backend(), rows.view(-1), ours)
             need = Need((kind,), vigil.offer(kind), group.members)
             where = "" if returned else f" in the group of ranks {list(group.members)}"
-            group.finish(work, vigil.waiting(doing + where, need, may_raise=not returned))
-            numbers = rows.tolist()
-            if len(set(numbers[::2])) == 1 and not sum(numbers[1::2]):
+            group.finish(work, vigil.waiting(terms.doing + where, need, may_raise=not returned))
+            if fit_together(rows.tolist()):
                 return None
-            doings = map(bytes.decode, group.gather_bytes(doing.encode()))
+            doings = map(bytes.decode, group.gather_bytes(terms.doing.encode()))
             return who_does_what(zip(group.members, doings, strict=True))
 
 
@@ -228,8 +234,8 @@ class _Copies:
             elif not tensor.is_contiguous():
                 self.made[id(tensor)] = tensor.detach().contiguous()
 
-    def of(self, value: object) -> object:
-        return self.made.get(id(value), value)
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self.made.get(id(tensor), tensor)
 
     def write_back(self, outputs: Sequence[torch.Tensor]) -> None:
         for output in outputs:
@@ -272,21 +278,19 @@ class _Posting(dist.Work):
     ) -> None:
         super().__init__()
         self._work = work
-        self._steps: tuple[Callable[[datetime.timedelta], object], Callable[[], None]] | None
-        self._steps = (wait, conclude)
+        self._steps = [(wait, conclude)]
         self._waiting = threading.Lock()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         with self._waiting:
-            if self._steps is not None:
-                wait, conclude = self._steps
+            for wait, conclude in self._steps:
                 wait(timeout or datetime.timedelta())
-                self._steps = None
+                self._steps = []
                 conclude()
         return True
 
     def is_completed(self) -> bool:
-        return self._steps is None
+        return not self._steps
 
     def source_rank(self) -> int:
         return source_rank(self._work)

@@ -10,7 +10,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -91,7 +91,7 @@ class Group:
         self._backends: dict[bool, Any] = {}
         self._stores: list[RelayedStore] = []
         self._closed_when_probed = -1
-        self._vouched: Any = None
+        self._vouched: torch.cuda.Event | None = None
         self._vouching = threading.Lock()
 
     def vouch(self) -> None:
@@ -177,30 +177,27 @@ class Group:
 
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
-        backends, self._backends = self._backends, {}
-        for store in self._stores:
-            store.close()
-        host = backends.get(False)
-        if backends.get(True, host) is not host:
-            backends[True].abort()
-        for peer in self._peers() if host else ():
+        backends = self._detach()
+        for peer in self._peers() if False in backends else ():
             # Gloo has no abort, but it drops a connection on which a receive times out.
             with contextlib.suppress(RuntimeError):
-                _receive_nothing(host, peer).wait(datetime.timedelta(milliseconds=1))
-        if backends:
-            _retire(backends.values())
+                _receive_nothing(backends[False], peer).wait(datetime.timedelta(milliseconds=1))
+        _retire(backends, _RELEASE_AFTER)
 
-    def close(self) -> list[object]:
-        """For a group that no member is using. Dropping the result closes its connections."""
+    def close(self) -> None:
+        """For a group that no member is using."""
         self.is_closed = True
         if self.failure is not None:
             self.hang_up()
+        _retire(self._detach(), 0)
+
+    def _detach(self) -> dict[bool, Any]:
         backends, self._backends = self._backends, {}
         for store in self._stores:
             store.close()
         if backends.get(True) not in (None, backends.get(False)):
             backends[True].abort()
-        return [*backends.values()]
+        return backends
 
     def check(self) -> None:
         if self.failure is not None:
@@ -254,16 +251,15 @@ class Group:
             for peer in self._peers():
                 _receive_nothing(host, peer)
 
-    def _run(self, launch: Callable[[Any], Any], on_device: bool) -> None:
+    def _run(self, launch: Callable[[Any], dist.Work], on_device: bool) -> None:
         backend = self.backend(on_device)
-        on_host = isinstance(backend, dist.ProcessGroupGloo)
         work = launch(backend)
-        if on_host:
+        if isinstance(backend, dist.ProcessGroupGloo):
             self.finish(work)
         else:
             work.wait()  # orders the device's stream; the thread goes on
 
-    def _connect(self, on_device: bool) -> Any:
+    def _connect(self, on_device: bool) -> object:
         groups, polls = self._groups, itertools.count(1)
         name = repr((self.label, self.members, self.generation, on_device))
         store = RelayedStore(groups.board, name, self.members, self._aborted)
@@ -319,12 +315,15 @@ def _receive_nothing(backend: Any, peer: int) -> dist.Work:
     return work
 
 
-def _retire(backends: Iterable[object]) -> None:
-    batch = list(backends)
+def _retire(backends: dict[bool, Any], delay: float) -> None:
+    """Takes them out of the dict, so that the caller is not their last owner."""
+    if not backends:
+        return
+    batch = [backends.pop(key) for key in list(backends)]
     with contextlib.suppress(IndexError):
         while True:
             batch.append(_retired.pop())
-    release = threading.Timer(_RELEASE_AFTER, batch.clear)
+    release = threading.Timer(delay, batch.clear)
     release.name, release.daemon = "amonarch-release", True
     try:
         release.start()
@@ -413,14 +412,15 @@ class Groups:
                 if failure.rank in replacement.ranks:
                     self._losses[failure] = min(mended, replacement.epoch)
 
-    def retire(self, stream: str) -> list[object]:
-        """Closes a finished stream's groups, as every rank does now. Gives their backends."""
+    def retire(self, stream: str) -> None:
+        """Closes a finished stream's groups, as every rank does now."""
         with self._lock:
             closing = {key: group for key, group in self._groups.items() if stream in group.streams}
             for key in closing:
                 del self._groups[key]
             self._standstills.pop(stream, None)
-        return [backend for group in closing.values() for backend in group.close()]
+        for group in closing.values():
+            group.close()
 
     def discard(self, group: Group) -> None:
         """For a group that nobody will ask for again."""
@@ -439,8 +439,8 @@ class Groups:
 
     def report(self, standstill: Standstill) -> None:
         """To the first rank that lives, which so hears of every wait in a cycle."""
-        with self._lock:
-            lost = {failure.rank for failure, mended in self._losses.items() if mended == math.inf}
+        losses = self._losses.copy()  # with no lock, which an interrupt could leave held
+        lost = {failure.rank for failure, mended in losses.items() if mended == math.inf}
         arbiter = next(rank for rank in itertools.count() if rank not in lost)
         self.reply(Posted("standstill", (arbiter,), "", standstill.encode()))
 

@@ -12,8 +12,8 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,11 +23,12 @@ from amonarch.protocol.commands import GroupSpec
 from amonarch.protocol.replies import Failure, Posted
 from amonarch.shipping.objects import text_of
 from amonarch.torch_compat import private as torch_private
+from amonarch.torch_compat.patches import Patch
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.collective_terms import COLLECTIVES, POINT_TO_POINT
 from amonarch.worker.comms.conversations import Conversation, Vigil
 from amonarch.worker.comms.groups import Broken, Group
-from amonarch.worker.context import Context
+from amonarch.worker.context import Context, Hosted
 
 _BACKEND = "amonarch"
 #: The ident of a broken connection that has failed no value yet. Any real failure sorts before it.
@@ -57,7 +58,7 @@ class _Forwarding(dist.ProcessGroup):
         self._device = torch.device(device)
         torch_private.register_group(self, name, members, _BACKEND, device, _RefusingStore())
 
-    def forward(self, method: str, args: Any, kwargs: Any) -> Any:
+    def forward(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         for group in _thread.groups:
             if group.members == self.members:
                 return group.forward(method, args, kwargs)
@@ -76,11 +77,11 @@ class _Forwarding(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:  # type: ignore[override]
         return list({torch.device("cpu"): None, self._device: None})
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise UsageError("a process group cannot leave its worker; keep it in an OpaqueRef")
 
 
-def _forwarder(method: str) -> Callable[..., Any]:
+def _forwarder(method: str) -> Callable[..., object]:
     return lambda self, *args, **kwargs: self.forward(method, args, kwargs)
 
 
@@ -90,23 +91,17 @@ for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend"):
 
 
 class HostedGroup(_Forwarding):
-    def __init__(self, context: Context, spec: GroupSpec) -> None:
-        members = spec.layout.group(context.rank, spec.dims)
+    def __init__(self, context: Context, members: tuple[int, ...]) -> None:
         shared, device = context.shared, context.device.type
         with _registering:
-            if not dist.is_initialized():
-                dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
-                everyone = tuple(range(shared.size))
-                torch_private.set_default_group(
-                    _Forwarding("default", everyone, context.rank, device)
-                )
+            _set_default_group(shared.size, context.rank, device)
             _seal_object_collectives()
             super().__init__(f"{context.stream} {members}", members, context.rank, device)
         self._context = context
         self._groups = shared.groups
         self._topic = f"hosted {context.stream} {members}"
         self._era = self._call = self._since = 0
-        self._in_call = False
+        self.in_call = False
         self._group: Group | None = None
         self._inner: dist.ProcessGroup | None = None
         self._conversation: Conversation | None = None
@@ -115,7 +110,7 @@ class HostedGroup(_Forwarding):
         self._lock = threading.Lock()
         self._groups.board.subscribe(self._topic, self._hear)
 
-    def forward(self, method: str, args: Any, kwargs: Any) -> Any:
+    def forward(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         if (conversation := self._conversation) is None:
             raise UsageError(
                 "a process group works only in a function that was given it, or given an "
@@ -132,7 +127,7 @@ class HostedGroup(_Forwarding):
         if era != self._era or (self._group and self._group.failure):
             self._disconnect()
         with self._lock:
-            self._in_call = True
+            self.in_call = True
             self._era, self._call = era, self._call + 1 if era == self._era else 1
             if self._group is None:
                 self._since = self._call
@@ -171,7 +166,7 @@ class HostedGroup(_Forwarding):
 
     def end(self, failure: Failure | None) -> None:
         assert self._group is not None
-        self._conversation, self._in_call = None, False
+        self._conversation, self.in_call = None, False
         if failure := failure or self._group.failure:
             self._report(self._group, failure)
             self._disconnect()
@@ -228,25 +223,45 @@ class HostedGroup(_Forwarding):
                 self._group.hang_up()
 
 
-@functools.cache
+@Patch.DEFAULT_GROUP.once
+def _set_default_group(size: int, rank: int, device: str) -> None:
+    if not dist.is_initialized():
+        dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
+        torch_private.set_default_group(_Forwarding("default", tuple(range(size)), rank, device))
+
+
+@Patch.SEALS.once
 def _seal_object_collectives() -> None:
     """`all_gather_object` and its kin unpickle what they receive."""
 
     def is_ours(group: dist.ProcessGroup | None) -> bool:
         return isinstance(dist.group.WORLD if group is None else group, _Forwarding)
 
-    def pack(plain: Any, value: object, device: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-        payload, size = plain(value, device, group, *args, **kwargs)
-        if is_ours(group):
-            payload = seals.sealed(payload.cpu().numpy().tobytes()).to(device)
-            size.fill_(len(payload))
-        return payload, size
+    def pack(
+        plain: Callable[..., tuple[torch.Tensor, torch.Tensor]],
+        value: object,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+        *rest: object,
+        **options: object,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        payload, size = plain(value, device, group, *rest, **options)
+        if is_ours(group):  # a copy, since torch resizes it
+            payload = seals.sealed(payload.cpu().numpy().tobytes()).to(device, copy=True)
+        return payload, size.fill_(len(payload))
 
-    def unpack(plain: Any, payload: Any, size: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    def unpack(
+        plain: Callable[..., object],
+        payload: torch.Tensor,
+        size: int,
+        group: dist.ProcessGroup | None,
+        *rest: object,
+        **options: object,
+    ) -> object:
         if is_ours(group):
             payload = torch.frombuffer(bytearray(seals.unsealed(payload[:size])), dtype=torch.uint8)
             size = len(payload)
-        return plain(payload, size, group, *args, **kwargs)
+        return plain(payload, size, group, *rest, **options)
 
     torch_private.wrap_object_collectives(pack, unpack)
 
@@ -256,7 +271,7 @@ def written_by_collective(storage: int) -> bool:
     return storage in _thread.written
 
 
-def _refuse_new_group(*_: Any, **__: Any) -> Any:
+def _refuse_new_group(*_: object, **__: object) -> NoReturn:
     raise UsageError(
         "a remote function cannot make process groups, since a failure could not free their "
         "members; pass it mesh.process_group(dims), and use DeviceMesh.from_group for DTensor"
@@ -267,13 +282,12 @@ class _RefusingStore(dist.Store):
     set = get = add = wait = _refuse_new_group
 
 
-def hosted_group(context: Context, spec: GroupSpec) -> HostedGroup:
+def hosted_group(context: Context, spec: GroupSpec) -> Hosted:
     """One for each set of members on a stream, however it is spelled."""
     members = spec.layout.group(context.rank, spec.dims)
     if members not in context.hosted_groups:
-        context.hosted_groups[members] = HostedGroup(context, spec)
-    group: HostedGroup = context.hosted_groups[members]
-    return group
+        context.hosted_groups[members] = HostedGroup(context, members)
+    return context.hosted_groups[members]
 
 
 class Hosting:

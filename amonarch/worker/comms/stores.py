@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import queue
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch.distributed as dist
 
@@ -18,7 +20,10 @@ class Noticeboard:
 
     def __init__(self, post: Callable[[Posted], None]) -> None:
         self.post = post
-        self.changed = threading.Condition()
+        #: Each gets a `None` for every new entry. Not a `Condition`: functions wait here, and an
+        #: interrupt can leave its lock held.
+        self.waiters: set[queue.SimpleQueue[None]] = set()
+        self._lock = threading.Lock()
         self._entries: dict[str, dict[str, bytes]] = {}
         self._readers: dict[str, Callable[[str, bytes], None]] = {}
 
@@ -30,17 +35,18 @@ class Noticeboard:
 
     def subscribe(self, name: str, reader: Callable[[str, bytes], None]) -> None:
         """`reader` gets each key and value, earlier ones too. It must not wait for a stream."""
-        with self.changed:
+        with self._lock:
             self._readers[name] = reader
             earlier = self._entries.pop(name, {})
         for key, value in earlier.items():
             reader(key, value)
 
     def received(self, posted: Posted) -> None:
-        with self.changed:
+        with self._lock:
             if (reader := self._readers.get(posted.name)) is None:
                 self.entries(posted.name)[posted.key] = posted.value
-                self.changed.notify_all()
+                for waiter in list(self.waiters):
+                    waiter.put(None)
                 return
         reader(posted.key, posted.value)
 
@@ -58,7 +64,7 @@ class RelayedStore(dist.Store):
         self._aborted = aborted
         self._entries = board.entries(name)
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: bytes) -> None:
         self._board.post(Posted(self._name, self._members, key, bytes(value)))
 
     def get(self, key: str) -> bytes:
@@ -68,11 +74,16 @@ class RelayedStore(dist.Store):
     def check(self, keys: Sequence[str]) -> bool:
         return all(key in self._entries for key in keys)
 
-    def wait(self, keys: Sequence[str], timeout: Any = None) -> None:
-        with self._board.changed:
-            while not self._board.changed.wait_for(lambda: self.check(keys), _POLL):
+    def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
+        self._board.waiters.add(news := queue.SimpleQueue[None]())
+        try:
+            while not self.check(keys):
                 if self._aborted.is_set():
                     raise RuntimeError("the group was aborted")
+                with contextlib.suppress(queue.Empty):
+                    news.get(timeout=_POLL)
+        finally:
+            self._board.waiters.discard(news)
 
     def close(self) -> None:
         self._board.forget(self._name)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections import deque
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -18,11 +15,10 @@ from amonarch.shipping.objects import pickle_error
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.collectives import Failures, give_up, leave
 from amonarch.worker.comms.groups import Broken, Group
-from amonarch.worker.context import Context, format_error
+from amonarch.worker.comms.queues import BoundedQueue
+from amonarch.worker.context import Context, Mail, format_error
+from amonarch.worker.threads import Job, start_vital
 
-T = TypeVar("T")
-
-UNRECEIVED_BYTES = 256 << 20
 #: A larger parcel travels in pieces behind its header. So a sender with no memory for it can send
 #: the header alone, and such a receiver can take the pieces and drop them.
 PIECE_BYTES = 8 << 20
@@ -101,7 +97,10 @@ def _send_to_peers(
     for host, direct in links:
         try:
             host.check()
-            _channel(context, host).put(_Consignment(messages, blank))
+            channel = _channel(context, host)
+            channel.wait_for_room()
+            ship = functools.partial(_ship, context, host, messages, blank)
+            channel.put(ship, sum(map(len, messages)))
             if len(parcel.direct):
                 direct.broadcast(parcel.direct, on_device=True)
         except Exception as error:
@@ -201,9 +200,8 @@ def _link(context: Context, route: Route, sender: int, receiver: int) -> tuple[G
     """Two groups, since the channel's thread uses one and the stream's thread the other."""
     get, members = context.shared.groups.get, (sender, receiver)
     streams, epoch = (route.source_stream, route.target_stream), context.epoch
-    return get(f"host {streams}", members, epoch, streams), get(
-        f"{streams}", members, epoch, streams
-    )
+    host = get(f"host {streams}", members, epoch, streams)
+    return host, get(f"{streams}", members, epoch, streams)
 
 
 def _give_up(context: Context, link: tuple[Group, Group], error: Exception) -> Failure:
@@ -227,92 +225,37 @@ def _one_way(route: Route) -> bool:
     )
 
 
-class _LocalQueue(Generic[T]):
-    """A queue whose one sender is held back by `UNRECEIVED_BYTES`.
-
-    That cannot deadlock: what fills it was issued earlier, and so were the receives that empty it.
-    """
-
-    def __init__(self) -> None:
-        self._items: deque[tuple[T, int]] = deque()
-        self._nbytes = 0
-        self._changed = threading.Condition()
-
-    def wait_for_room(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._nbytes < UNRECEIVED_BYTES)
-
-    def put(self, item: T, nbytes: int) -> None:
-        with self._changed:
-            self._items.append((item, nbytes))
-            self._nbytes += nbytes
-            self._changed.notify_all()
-
-    def peek(self) -> T:
-        with self._changed:
-            self._changed.wait_for(lambda: self._items)
-            return self._items[0][0]
-
-    def drop(self) -> None:
-        with self._changed:
-            self._nbytes -= self._items.popleft()[1]
-            self._changed.notify_all()
-
-
-def _mailbox(context: Context, route: Route) -> _LocalQueue[tuple[list[torch.Tensor], object]]:
+def _mailbox(context: Context, route: Route) -> BoundedQueue[Mail]:
     key, mailboxes = (route.source_stream, route.target_stream), context.shared.mailboxes
-    mailbox: _LocalQueue[tuple[list[torch.Tensor], object]]
-    mailbox = mailboxes.get(key) or mailboxes.setdefault(key, _LocalQueue())
-    return mailbox
+    return mailboxes.get(key) or mailboxes.setdefault(key, BoundedQueue())
 
 
-def _channel(context: Context, group: Group) -> _SendingThread:
+def _channel(context: Context, group: Group) -> BoundedQueue[Job | None]:
+    """Its thread does the sending, so that a stream need not wait for a slow receiver."""
     if group not in context.channels:
         for ended in [old for old in context.channels if old.failure or old.is_closed]:
-            context.channels.pop(ended).retire()
-        context.channels[group] = _SendingThread(context, group)
-    channel: _SendingThread = context.channels[group]
-    return channel
+            context.channels.pop(ended).put(None, 0)
+        jobs = BoundedQueue[Job | None]()
+
+        def serve() -> None:
+            while (job := jobs.peek()) is not None:
+                job()
+                del job  # which holds tensors
+                jobs.drop()
+
+        start_vital(serve, "amonarch-channel")
+        context.channels[group] = jobs
+    return context.channels[group]
 
 
-class _Consignment(NamedTuple):
-    """`blank` is the failure of its `Send`, but for the error."""
-
-    messages: list[torch.Tensor]
-    blank: Failure
-
-
-class _SendingThread:
-    """Sends on a thread of its own, so that a stream need not wait for a slow receiver."""
-
-    def __init__(self, context: Context, group: Group) -> None:
-        self._context = context
-        self._group = group
-        self._unsent: _LocalQueue[_Consignment | None] = _LocalQueue()
-        threading.Thread(target=self._run, name="amonarch-channel", daemon=True).start()
-
-    def put(self, shipment: _Consignment) -> None:
-        self._unsent.wait_for_room()
-        self._unsent.put(shipment, sum(map(len, shipment.messages)))
-
-    def retire(self) -> None:
-        self._unsent.put(None, 0)
-
-    def _run(self) -> None:
-        while self._ship(self._unsent.peek()):
-            self._unsent.drop()
-
-    def _ship(self, shipment: _Consignment | None) -> bool:
-        if shipment is None:
-            return False
-        try:
-            for message in shipment.messages:
-                self._group.broadcast(message)
-        except Broken:
-            pass
-        except Exception as error:
-            # This stream has gone on, and has nothing to fail: the value is the receiver's.
-            text, exception = format_error(error), pickle_error(error)
-            failure = shipment.blank._replace(text=text, exception=exception)
-            leave(self._context, self._group, failure)
-        return True
+def _ship(context: Context, group: Group, messages: list[torch.Tensor], blank: Failure) -> None:
+    """`blank` is the failure of the `Send`, but for the error."""
+    try:
+        for message in messages:
+            group.broadcast(message)
+    except Broken:
+        pass
+    except Exception as error:
+        # This stream has gone on, and has nothing to fail: the value is the receiver's.
+        failure = blank._replace(text=format_error(error), exception=pickle_error(error))
+        leave(context, group, failure)

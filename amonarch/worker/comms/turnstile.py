@@ -9,28 +9,30 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 from amonarch.protocol.commands import Batch, Extend, Receive, Reduce, Replay, Send
+
+#: A command's ident, or a replay's serial and a step in it.
+Ticket = tuple[str, int, int]
 
 _LAUNCHING = (Reduce, Send, Receive)
 
 
-def _launches(command: Any, device: str) -> bool:
+def _launches(command: object, device: str) -> bool:
     """Host tensors go by gloo. In line, those of a slow stream would hold up all the others."""
     return isinstance(command, _LAUNCHING) and any(meta.device == device for meta in command.metas)
 
 
 class Turnstile:
     def __init__(self) -> None:
-        self._line: deque[Any] = deque()
+        self._line: deque[Ticket] = deque()
         self._moved = threading.Condition()
         self._recorded: dict[int, list[int]] = {}
 
     def admit(self, batch: Batch, rank: int, device: str) -> None:
         """Gives tickets to a batch's collectives, before any stream has seen it."""
-        tickets: list[Any] = []
-        replays: dict[int, list[Any]] = {}
+        tickets: list[list[Ticket]] = []
+        replays: dict[int, list[Ticket]] = {}
         for _, first, _, commands in batch.runs:
             ident = first
             for command in commands:
@@ -56,7 +58,7 @@ class Turnstile:
                 self._line += sorted(together)
 
     @contextlib.contextmanager
-    def turn(self, ticket: Any) -> Iterator[None]:
+    def turn(self, ticket: Ticket) -> Iterator[None]:
         """Waits for earlier tickets. One that was never admitted passes at once."""
         with self._moved:
             in_line = ticket in self._line

@@ -10,9 +10,18 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed, SessionId, WayOut
+from amonarch.protocol.debugging import (
+    DebugInput,
+    Event,
+    Kind,
+    Prompted,
+    Resumed,
+    SessionId,
+    WayOut,
+)
+from amonarch.protocol.replies import Reply
+from amonarch.worker.threads import start_vital
 
 _LONGEST_OUTPUT = 1 << 20
 _STANDARD = ("stdin", "stdout", "stderr")
@@ -21,13 +30,13 @@ _STANDARD = ("stdin", "stdout", "stderr")
 class Switchboard:
     """Connects a process's sessions to the controller."""
 
-    def __init__(self, send: Callable[[Any], None]) -> None:
+    def __init__(self, send: Callable[[Reply | Event], None]) -> None:
         self.routes: dict[SessionId, Callable[[DebugInput], None]] = {}
         self._serials = itertools.count()
-        self._outgoing: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[Reply | Event] = queue.SimpleQueue()
         # Not sent by the paused thread, where an interrupt could land halfway through a message.
         self.post = self._outgoing.put
-        threading.Thread(target=self._send, args=[send], name="amonarch-pdb", daemon=True).start()
+        start_vital(lambda: self._send(send), "amonarch-pdb")
 
     def new_id(self) -> SessionId:
         return os.getpid(), next(self._serials)
@@ -36,7 +45,7 @@ class Switchboard:
         if (route := self.routes.get(message.session)) is not None:
             route(message)
 
-    def _send(self, send: Callable[[Any], None]) -> None:
+    def _send(self, send: Callable[[Reply | Event], None]) -> None:
         while True:
             send(self._outgoing.get())
 
@@ -175,10 +184,10 @@ class _Diverted(threading.local):
 
 
 class _PerThread:
-    def __init__(self, usual: Any) -> None:
+    def __init__(self, usual: object) -> None:
         self._usual = usual
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(_diverted.channel or self._usual, name)
 
 

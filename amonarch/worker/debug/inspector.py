@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from amonarch.protocol import debugging
 from amonarch.protocol.replies import Answer
@@ -16,21 +14,27 @@ from amonarch.worker.debug.watchdog import Watchdog
 from amonarch.worker.handlers import execute
 from amonarch.worker.replay.running import Execute
 from amonarch.worker.stream import StreamServer
+from amonarch.worker.threads import Job, Spare
 
 _PAUSE_PATIENCE = 2.0
 
-AfterStreams = Callable[[Callable[[], None], float | None], None]
+AfterStreams = Callable[[Job, float | None], None]
 
 
 class Inspector:
     def __init__(
-        self, shared: Shared, streams: Mapping[str, StreamServer], after_streams: AfterStreams
+        self,
+        shared: Shared,
+        streams: Mapping[str, StreamServer],
+        after_streams: AfterStreams,
+        spare: Spare,
     ) -> None:
         #: What runs the commands that arrive now.
         self.execute: Execute = execute
         self._shared = shared
         self._streams = streams
         self._after_streams = after_streams
+        self._aside = spare.run_aside
         self._watchdog = Watchdog(shared.stall_after)
         self._timer = CommandTimer()
 
@@ -45,7 +49,7 @@ class Inspector:
         shared, streams = self._shared, self._streams
         runners = [stream.context.runner for stream in streams.values()]
 
-        def answer(value: Any) -> None:
+        def answer(value: object) -> None:
             assert not isinstance(message, debugging.DebugInput)
             shared.board.post(Answer(message.ident, value))  # behind the prompts that it speaks of
 
@@ -64,16 +68,16 @@ class Inspector:
                         runner.await_pause(deadline)
                     answer(None)
 
-                _in_background(await_pauses)
+                self._aside(await_pauses)
             case debugging.OpenPostMortem():
-                _in_background(lambda: answer(shared.remains.open(shared.board, message.failed)))
+                self._aside(lambda: answer(shared.remains.open(shared.board, message.failed)))
             case debugging.ReleaseFrames():
 
                 def release() -> None:  # runs users' finalizers
                     shared.remains.release()
                     answer(None)
 
-                _in_background(release)
+                self._aside(release)
             case debugging.AskActivity():
                 found = [self._watchdog.activity(*item) for item in streams.items()]
                 answer([activity for activity in found if activity is not None])
@@ -86,7 +90,3 @@ class Inspector:
                 self._after_streams(
                     lambda: answer((list(timer.slices), timer.left_out)), message.patience
                 )
-
-
-def _in_background(job: Callable[[], None]) -> None:
-    threading.Thread(target=job, name="amonarch-inspector", daemon=True).start()

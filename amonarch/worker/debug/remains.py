@@ -26,8 +26,8 @@ _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 class Frames(Protocol):
     """A failure's frames, which are freed with this object."""
 
-    def open(self, board: Switchboard) -> SessionId | None:
-        """Starts a session, and returns once it has prompted."""
+    def open(self, board: Switchboard) -> SessionId | str | None:
+        """Starts a session, and returns once it has prompted. A string says why it cannot."""
 
 
 class OwnFrames(NamedTuple):
@@ -47,7 +47,7 @@ class OwnFrames(NamedTuple):
             return None
         return cls(stream, error, trace)
 
-    def open(self, board: Switchboard) -> SessionId | None:
+    def open(self, board: Switchboard) -> SessionId | str | None:
         # On a thread of its own, so that the streams go on.
         debugger = RemotePdb(board, Kind.POST_MORTEM, self.stream)
 
@@ -58,7 +58,10 @@ class OwnFrames(NamedTuple):
             finally:
                 del _examining[debugger]
 
-        threading.Thread(target=examine, daemon=True).start()
+        try:
+            threading.Thread(target=examine, daemon=True).start()
+        except RuntimeError:
+            return "its worker can start no thread for the session; end some, and try again"
         debugger.channel.waiting.wait(PROMPT_PATIENCE)
         return debugger.channel.session
 
@@ -80,9 +83,7 @@ class Remains:
         self._callers: deque[FrameType] = deque()
 
     def keep(self, ident: int, step: int, stream: str, error: BaseException) -> None:
-        if isinstance(error, _OUT_OF_MEMORY):
-            self.release()  # a retry needs that memory
-        elif (frames := OwnFrames.of(stream, error)) is not None:
+        if (frames := OwnFrames.of(stream, error)) is not None:
             self.add(ident, step, frames)
             self._callers.extend(filter(_returns, outwards(frames.trace.tb_frame.f_back)))
 

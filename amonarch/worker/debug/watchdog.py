@@ -49,7 +49,7 @@ class Watchdog:
         waits_for: list[tuple[int, str | None]] = [
             (rank, name)
             for hosted in list(context.hosted_groups.values())
-            if hosted._in_call
+            if hosted.in_call
             for rank in hosted.members
         ]
         if route := _local(frame, {transfers.receive.__code__}, "route"):

@@ -14,9 +14,10 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+
+import torch
 
 from amonarch.protocol.commands import ClosePipe, Collect, OpenPipe, PipeClaim, PipeSend
 from amonarch.protocol.debugging import Prompted, Resumed, SessionId
@@ -24,7 +25,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
 from amonarch.shipping.objects import pickle_error
 from amonarch.worker import rng
-from amonarch.worker.context import Context
+from amonarch.worker.context import Context, format_error
 from amonarch.worker.debug.channel import Relay, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions.calls import Bundle, Function, keep_promise
@@ -40,9 +41,11 @@ from amonarch.worker.pipes.producer import (
     ToProducer,
 )
 from amonarch.worker.poison import Missing
+from amonarch.worker.threads import start_vital
 
 UNREAD_BYTES = 256 << 20
 _CLOSING_PATIENCE = 60.0
+_THREAD = "amonarch-pipe"
 
 _closing: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
@@ -75,24 +78,33 @@ class _Producer:
         self._unread_bytes = 0
         self._claimed = 0
         self._was_sent_to = False
-        self._closing = False
+        self._closed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._closer: threading.Thread | None = None
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._relay = Relay(context.shared.board, self.tell)
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, start: Produce) -> None:
+        self.tell(start)
         ours, theirs = Pipe()
         with theirs:
             # In a group of its own, so that closing the pipe ends its DataLoader's workers too.
-            self._process = subprocess.Popen(
+            self._process = process = subprocess.Popen(
                 [sys.executable, "-uPc", _BOOTSTRAP, str(theirs.fileno()), json.dumps(sys.path)],
                 pass_fds=[theirs.fileno()],
                 process_group=0,
             )
-        self.tell(start)
-        reader = _spawn(self._read, ours)
-        _spawn(self._write, ours, reader)
-        _spawn(self._reap, self._process, reader)
+        try:
+            # Started now, so that closing needs no thread that may not be had.
+            self._closer = start_vital(self._wind_down, _THREAD)
+            reader = start_vital(lambda: self._read(ours), _THREAD)
+            start_vital(lambda: self._write(ours, reader), _THREAD)
+            start_vital(lambda: self._reap(process, reader), _THREAD)
+        except Exception:
+            self._kill()
+            process.wait()
+            self._outgoing.put(None)
+            raise
 
     def tell(self, message: ToProducer) -> None:
         self._outgoing.put(pickle.dumps(message, protocol=5))
@@ -105,7 +117,10 @@ class _Producer:
         return claim
 
     def send(self, message: Parcel | Failure) -> None:
-        payload = pickle.dumps(message, protocol=5)
+        try:
+            payload = pickle.dumps(message, protocol=5)
+        except MemoryError as error:
+            payload = pickle.dumps(self._context.fail(error))
         with self._changed:
             self._changed.wait_for(lambda: self._ending or self._unread_bytes < UNREAD_BYTES)
             if self._ending is None:
@@ -130,12 +145,14 @@ class _Producer:
         """Lets the producer read what it was sent and answer what was claimed, and then ends it."""
         # Finalizers call this, so it leaves `_changed` alone: its holder may be sending. No claim
         # follows a close, and two closes can meet only when the producer has ended already.
-        if not self._closing:
-            self._closing = True
+        closer, self._closer = self._closer, None
+        if closer is not None:
             self.tell(LastCall(self._claimed))
-            _closing.add(_spawn(self._wind_down))
+            _closing.add(closer)
+            self._closed.put(None)
 
     def _wind_down(self) -> None:
+        self._closed.get()
         with self._changed:
             while self._ending is None and (self._was_sent_to or self._claims):
                 if not (self._changed.wait(_CLOSING_PATIENCE) or self._relay.paused):
@@ -164,24 +181,31 @@ class _Producer:
             claim.arrived.set_result(None)
 
     def _read(self, connection: Connection) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        try:
             while True:
-                message = pickle.loads(connection.recv_bytes())
-                if isinstance(message, ProducerEnded):
-                    if message.lingers:
-                        self._context.shared.remains.add(self._blank.ident, 0, _Lingering(self))
-                    self.end(message)
-                    continue
-                with self._changed:
-                    if isinstance(message, Taken):
-                        self._unread_bytes -= message.nbytes
-                    elif isinstance(message, Prompted | Resumed):
-                        self._relay.pass_on(message)
-                    else:
-                        self._messages.append(message)
-                        self._match()
-                    self._changed.notify_all()
+                self._hear(pickle.loads(connection.recv_bytes()))
+        except (EOFError, OSError):
+            pass
+        except Exception as error:  # no memory for a message, and later ones must not skip it
+            self.end(ProducerEnded(format_error(error), pickle_error(error)))
+            self._kill()
         self._relay.close()
+
+    def _hear(self, message: Parcel | ProducerEnded | Taken | Prompted | Resumed) -> None:
+        if isinstance(message, ProducerEnded):
+            if message.lingers:
+                self._context.shared.remains.add(self._blank.ident, 0, _Lingering(self))
+            self.end(message)
+            return
+        with self._changed:
+            if isinstance(message, Taken):
+                self._unread_bytes -= message.nbytes
+            elif isinstance(message, Prompted | Resumed):
+                self._relay.pass_on(message)
+            else:
+                self._messages.append(message)
+                self._match()
+            self._changed.notify_all()
 
     def _write(self, connection: Connection, reader: threading.Thread) -> None:
         with contextlib.suppress(OSError):
@@ -220,12 +244,6 @@ def finish_closing() -> None:
         thread.join()
 
 
-def _spawn(target: Callable[..., None], *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name="amonarch-pipe", daemon=True)
-    thread.start()
-    return thread
-
-
 class WorkersPipe:
     """The ref's value. The producer's own threads do not hold it, so deleting the ref ends it."""
 
@@ -234,7 +252,9 @@ class WorkersPipe:
         weakref.finalize(self, producer.close)
 
 
-def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Parcel | Failure:
+def _message(
+    context: Context, skeleton: bytes, tensors: Sequence[torch.Tensor]
+) -> Parcel | Failure:
     if failure := context.poison.first(tensors):
         return failure
     try:
@@ -246,7 +266,7 @@ def _message(context: Context, skeleton: bytes, tensors: Sequence[Any]) -> Parce
 
 
 def open_pipe(
-    context: Context, command: OpenPipe, function: Function, *tensors: Any
+    context: Context, command: OpenPipe, function: Function, *tensors: torch.Tensor
 ) -> Sequence[WorkersPipe]:
     producer, layout = _Producer(context, command), command.layout
     arguments = _message(context, command.arguments, tensors)
@@ -263,7 +283,9 @@ def open_pipe(
     return [WorkersPipe(producer)]
 
 
-def send(context: Context, command: PipeSend, pipe: WorkersPipe, *tensors: Any) -> tuple[()]:
+def send(
+    context: Context, command: PipeSend, pipe: WorkersPipe, *tensors: torch.Tensor
+) -> tuple[()]:
     if not isinstance(pipe, Missing):
         pipe.producer.send(_message(context, command.skeleton, tensors))
     return ()
@@ -273,7 +295,7 @@ def claim(context: Context, command: PipeClaim, pipe: WorkersPipe) -> Sequence[C
     return [pipe if isinstance(pipe, Missing) else pipe.producer.claim()]
 
 
-def collect(context: Context, command: Collect, claim: Claim) -> Sequence[Any]:
+def collect(context: Context, command: Collect, claim: Claim) -> Sequence[object]:
     failure, slots = context.poison.failure_of(claim), command.promise.slots
     if failure is None:
         claim.arrived.result()
