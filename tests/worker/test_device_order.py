@@ -10,9 +10,9 @@ from support import Gate, assert_same, eventually
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard
+from amonarch.api.worlds import whole_mesh
 from amonarch.checkpoint import shards
 from amonarch.controller.controller import Controller
-from amonarch.handles.mesh import World
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.geometry import Layout
@@ -73,7 +73,7 @@ class InProcess:
 
     def __init__(self):
         self.controller = Controller(Layout.of({"dp": 2}), self)
-        self.mesh = World(self.controller, "cpu").mesh(self.controller.layout)
+        self.mesh = whole_mesh(self.controller, "cpu", None)
         self.devices = [RecordingDevice(), RecordingDevice()]
         self.replies = queue.SimpleQueue()
         self.workers = [self._worker(rank) for rank in range(2)]
