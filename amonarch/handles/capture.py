@@ -8,8 +8,10 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, before_waiting, settle
@@ -18,8 +20,9 @@ from amonarch.controller.sites import Site, caller
 from amonarch.errors import UsageError
 from amonarch.handles import scope
 from amonarch.handles.handle import Handle, rebind, wrap
+from amonarch.handles.loans import Undo
 from amonarch.handles.place import Signature
-from amonarch.handles.refs import Loan, Ref, Storage
+from amonarch.handles.refs import Loan, OpenBlock, Ref, Storage
 from amonarch.protocol.commands import AnyCommand, Fetch
 
 
@@ -57,8 +60,8 @@ class Capture:
         self.written: dict[Storage | None, None] = {}
         self.made: dict[int, tuple[weakref.ref[Ref], Lane]] = {}
         self.loans: list[Loan] = []
-        self.undo: list[Callable[[], object]] = []
-        self._claims: list[tuple[Storage, Capture | None]] = []
+        self.undo: list[Undo] = []
+        self._claims: list[tuple[Storage, OpenBlock | None]] = []
         self._read: list[Storage] = []
 
     def admit(self, controller: Backend) -> None:
@@ -69,7 +72,7 @@ class Capture:
             )
         self.controller = controller
 
-    def drawing_from(self, generator: Any) -> None:
+    def drawing_from(self, generator: torch.Generator) -> None:
         """Called before each seed is drawn."""
 
     def rebinding(self, handle: Handle) -> None:
@@ -80,10 +83,8 @@ class Capture:
         """Called before a storage is dropped."""
         self.claim(storage)  # or another task could end its borrow, which the undo would revive
         self.undo.append(functools.partial(storage.update, dropped=None))
-        if (loan := storage.loan) is not None:
-            self.undo.append(functools.partial(vars(loan).update, saved=loan.saved))
 
-    def saw(self, handles: Sequence[Any]) -> None:
+    def saw(self, handles: Sequence[object]) -> None:
         """Called with the handles of each command."""
 
     def read_hint(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +15,9 @@ from amonarch.errors import RequiresGrad, UsageError, WrongMesh, WrongStream
 from amonarch.handles import scope
 from amonarch.handles.capture import Capture, Step, open_capture
 from amonarch.handles.handle import AnyHandle, place_of
+from amonarch.handles.loans import Phase
 from amonarch.handles.place import Place
-from amonarch.handles.refs import Loan, Phase, Ref, Storage
+from amonarch.handles.refs import Loan, OpenBlock, Ref, Storage
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
 from amonarch.torch_compat.private import (
     any_requires_grad,
@@ -72,14 +72,14 @@ def check_access(
             if handle._ref.id in reader.made and reader.is_anothers():
                 raise _in_open_block(name, reader, "made")
         if storage.loan is not None and autograd_may_save_unseen():
-            storage.loan.saved = True
+            storage.loan.save()
         if storage.loan is not None and tracks_grad(handles):
             if written:
                 raise RequiresGrad(
                     f"{name} is borrowed, and autograd cannot follow a write back to its owner; "
                     "write under torch.no_grad(), or make a new tensor"
                 )
-            storage.loan.saved = True
+            storage.loan.save()
 
 
 def check_storage(storage: Storage, name: str, written: bool) -> None:
@@ -96,7 +96,7 @@ def check_claim(storage: Storage, name: str, written: bool = True) -> None:
             raise _in_open_block(name, capture, "written" if capture is storage.capture else "read")
 
 
-def _in_open_block(name: str, capture: Capture, verb: str) -> UsageError:
+def _in_open_block(name: str, capture: OpenBlock, verb: str) -> UsageError:
     return UsageError(
         f"{name} is {verb} by {capture.name} that another task still has open, and none of that "
         f"has been sent; wait until it has ended. It begins at:\n{describe(capture.site)}"
@@ -190,16 +190,14 @@ def _use(
         _lend_again(controller, loan, before, after)
         after += outer
         return
-    if capture is not None:
-        if capture.recording and loan.capture is not capture:
-            return  # each replay is bracketed as a whole
-        capture.undo.append(functools.partial(vars(loan).update, phase=loan.phase))
-        capture.undo.append(loan.forget_use)
+    if capture is not None and capture.recording and loan.capture is not capture:
+        return  # each replay is bracketed as a whole
     end = (loan.end,)
     if loan.phase is Phase.LENT:
-        loan.phase = Phase.IN_USE
         before.append(Step(loan.borrower, FirstUse((loan.end.id,), (loan.lent,)), end))
-    loan.uses += 1
+    undo = loan.use()
+    if capture is not None:
+        capture.undo.append(undo)
     after.append(Step(loan.borrower, Used((loan.end.id,)), end))
 
 

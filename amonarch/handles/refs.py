@@ -2,31 +2,59 @@
 
 from __future__ import annotations
 
-import enum
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Generic, Protocol, TypeVar
 
-from amonarch.controller.outbox import Lane
+import torch
+
+from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import Borrowed, Dropped, MutatingBorrow
+from amonarch.handles.loans import LoanLife
+from amonarch.handles.loans import Phase as Phase
+from amonarch.protocol.metadata import Meta
+
+S = TypeVar("S")
 
 # Weak references remove themselves in C, so an op pays for one small object and no Python call.
 _registry: set[weakref.ref[Ref]] = set()
 _register, _unregister, _watch = _registry.add, _registry.discard, weakref.ref
 
 
-class Ref:
+class Described(Protocol):
+    """What a storage knows of a signature."""
+
+    meta: Meta | None
+
+
+class OpenBlock(Protocol):
+    """What a storage knows of a `Capture`."""
+
+    name: str
+    site: Site
+
+    @property
+    def entries(self) -> Sequence[Entry]: ...
+    @property
+    def made(self) -> Container[int]: ...
+    @property
+    def kept(self) -> Container[int]: ...
+    def is_anothers(self) -> bool: ...
+
+
+class Ref(Generic[S]):
     """Keeps one entry of the workers' tables alive.
 
     `storage` stays `None` until the value is aliased or restricted, which most never are.
-    `signature` is for the layer above. `offset` is a view's into its storage, and unset if 0.
+    `signature` is a handle's `Signature`, a definition's `Spec`, and `None` for anything else.
+    `offset` is a view's into its storage, and unset if 0.
     """
 
     __slots__ = ("__weakref__", "id", "offset", "release", "signature", "storage")
     offset: int
 
-    def __init__(self, id: int, release: Callable[[int], None], signature: Any) -> None:
+    def __init__(self, id: int, release: Callable[[int], None], signature: S) -> None:
         self.id = id
         self.release = release
         self.signature = signature
@@ -46,7 +74,7 @@ class Ref:
     def shared_storage(self) -> Storage:
         if self.storage is None:
             self.storage = Storage()
-            self.storage.first = self.signature
+            self.storage.first = self.signature if hasattr(self.signature, "meta") else None
             self.storage.admit(self)
         return self.storage
 
@@ -72,22 +100,22 @@ class Storage:
 
     def __init__(self) -> None:
         self.members: set[int] = set()
-        self.first: Any = None
+        self.first: Described | None = None
         self.guarded = False
         self.inference: bool | None = None
         self.dropped: tuple[str, Site] | None = None
         self.loans: tuple[Loan, ...] = ()
         self.loan: Loan | None = None
-        self.constant: Any = None
-        self.capture: Any = None
-        self.readers: tuple[Any, ...] = ()
+        self.constant: torch.Tensor | None = None
+        self.capture: OpenBlock | None = None
+        self.readers: tuple[OpenBlock, ...] = ()
         self.pending: Callable[[], None] | None = None
 
     def admit(self, ref: Ref) -> None:
         ref.storage = self
         self.members.add(ref.id)
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: object) -> None:
         for name, value in fields.items():
             setattr(self, name, value)
         restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
@@ -118,23 +146,17 @@ class Storage:
                 )
 
 
-class Phase(enum.Enum):
-    LENT = enum.auto()
-    IN_USE = enum.auto()
-    RETURNED = enum.auto()
-
-
-class Loan:
+class Loan(LoanLife[Ref]):
     """`owned`, lent from one lane to another. `offer` and `end` are its refs on the two streams.
 
-    `saved` says that autograd may need the lent tensor after the loan is returned.
+    `lent` is the ref that the borrower gets, and `capture` is the block in which it was made.
     `upstream` is the loan through which the owner has it, if it lends what it has borrowed.
     """
 
     def __init__(
         self, owned: Ref, owner: Lane, borrower: Lane, offer: Ref, end: Ref, lent: int, site: Site
     ) -> None:
-        self.owned: Ref | None = owned
+        super().__init__(owned)
         self.owner = owner
         self.borrower = borrower
         self.offer = offer
@@ -142,15 +164,8 @@ class Loan:
         self.lent = lent
         self.site = site
         self.mutable = False
-        self.phase = Phase.LENT
-        self.uses = 0
-        self.saved = False
         self.upstream = owned.shared_storage().loan
-        self.capture: Any = None
-
-    def forget_use(self) -> None:
-        """For a use that was never sent. Other tasks may have added theirs since."""
-        self.uses -= 1
+        self.capture: OpenBlock | None = None
 
     def still_out(self, name: str) -> Borrowed:
         return Borrowed(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from amonarch.handles.backward import mark_crossing
 from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, stand_for
 from amonarch.handles.issue import check_access, check_claim, forget_constant, submit, tracks_grad
+from amonarch.handles.loans import Phase
 from amonarch.handles.mesh import place_on
 from amonarch.handles.place import Place
-from amonarch.handles.refs import Loan, Phase, Ref, Storage
+from amonarch.handles.refs import Loan, Ref, Storage
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
 from amonarch.protocol.commands import Attach, Lend, Reclaim
@@ -24,10 +26,10 @@ from amonarch.protocol.commands import Attach, Lend, Reclaim
 class Borrow:
     """A loan of a tensor to a stream. It lasts until `drop()`, or the end of `with borrow:`."""
 
-    def __init__(self, loan: Loan, place: Place, lent: Storage) -> None:
+    def __init__(self, loan: Loan, place: Place, lent: Ref) -> None:
         self._loan = loan
         self._place = place
-        self._lent = lent
+        self._lent, self._lent_ref = lent.shared_storage(), weakref.ref(lent)
 
     def __repr__(self) -> str:
         state = "returned" if self._loan.phase is Phase.RETURNED else "out"
@@ -54,19 +56,22 @@ class Borrow:
                 "replay would end it again; drop it after the call"
             )
         check_claim(lent, "the borrowed tensor")
+        if loan.saved and loan.phase is Phase.LENT and (ref := self._lent_ref()) is not None:
+            # Backward may read what forward only saved, and nothing can be had after the return.
+            # Any command that reads the tensor will fetch it, and this one does no more.
+            submit(controller, [Step(loan.borrower, Reclaim((loan.end.id,), 0), [ref, loan.end])])
         reclaim = Reclaim((loan.offer.id,), loan.uses)
         steps = [Step(loan.owner, reclaim, [loan.offer, owned], [owned] * loan.mutable)]
         if not loan.saved:
             steps += [Step(loan.borrower, member) for member in list(lent.members)]
         submit(controller, steps)
-        storage = owned.shared_storage()
+        storage, undo = owned.shared_storage(), loan.give_back()
         if capture is not None:
             capture.undo += [
-                functools.partial(vars(loan).update, phase=loan.phase, owned=owned),
+                undo,
                 functools.partial(storage.lend, loan),
                 functools.partial(lent.update, dropped=lent.dropped),
             ]
-        loan.phase, loan.owned = Phase.RETURNED, None
         storage.take_back(loan)
         why = "its borrow has ended. Drop the borrow later, or clone() the tensor. It ended at:"
         lent.update(dropped=(why, caller()))
@@ -98,19 +103,18 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
     submit(controller, steps)
 
     loan = Loan(owned, owner.lane, borrower.lane, offer, end, ref.id, caller())
-    loan.mutable, loan.capture, loan.saved = mutable, open_capture(), tracks_grad([tensor])
+    loan.mutable = mutable
+    loan.save(tracks_grad([tensor]))
     storage = owned.shared_storage()
     forget_constant(owned)
-    if loan.capture is not None:
-        loan.capture.loans.append(loan)
-        loan.capture.undo += [
-            functools.partial(storage.take_back, loan),
-            functools.partial(vars(loan).update, phase=Phase.RETURNED, owned=None, saved=False),
-        ]
+    if (capture := open_capture()) is not None:
+        loan.capture = capture
+        capture.loans.append(loan)
+        capture.undo += [functools.partial(storage.take_back, loan), loan.cancel]
     storage.lend(loan)
     lent.update(loan=loan)
     handle = _Lent.apply(ref, tensor) if loan.saved else _alias_with(ref, tensor)
-    return handle, Borrow(loan, owner, lent)
+    return handle, Borrow(loan, owner, ref)
 
 
 def _alias_with(ref: Ref, tensor: Handle) -> Any:
@@ -146,4 +150,6 @@ def drop(handle: Handle) -> None:
     why = "it, or a view of it, was dropped. Drop it later, or keep a clone(). It was dropped at:"
     storage.update(dropped=(why, caller()), constant=None)
     if storage.loan is not None:
-        storage.loan.saved = False
+        undo = storage.loan.save(False)
+        if capture is not None:
+            capture.undo.append(undo)

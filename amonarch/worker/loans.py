@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from collections.abc import Sequence
+
+import torch
 
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
+from amonarch.protocol.lending import Lending, LoanCommand, meet
 from amonarch.worker.context import Context
 
+Tensors = Sequence[torch.Tensor]
 
-class LentTensor:
+
+class LentTensor(Lending[torch.Tensor, torch.cuda.Event | None]):
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.offered: tuple[Any, ...] | None = None
-        self.offer_event: Any = None
-        self.uses = 0
-        self.use_event: Any = None
+        super().__init__()
+        self._changed = threading.Condition()
+
+    def advance(self, context: Context, command: LoanCommand, offered: Tensors = ()) -> Tensors:
+        with self._changed:
+            self._changed.wait_for(lambda: self.allows(command))
+            released = self.run(command, context.device.record, context.device.wait, offered)
+            self._changed.notify_all()
+        return released
 
 
 def _meet(context: Context, loan: int) -> LentTensor:
-    """Whichever stream comes first makes the loan, and the second takes it off the table."""
-    key, ours = (loan, context.replay), LentTensor()
-    found: LentTensor = context.shared.meetings.setdefault(key, ours)
-    if found is not ours:
-        del context.shared.meetings[key]
+    found: LentTensor = meet(context.shared.meetings, (loan, context.replay), LentTensor())
     return found
 
 
-def lend(context: Context, command: Lend, *tensors: Any) -> tuple[LentTensor]:
+def lend(context: Context, command: Lend, *tensors: torch.Tensor) -> tuple[LentTensor]:
     loan = _meet(context, command.results[0])
-    with loan.changed:
-        loan.offered, loan.offer_event = tensors, context.device.record()
-        loan.changed.notify_all()
+    loan.advance(context, command, tensors)
     return (loan,)
 
 
@@ -39,27 +42,16 @@ def attach(context: Context, command: Attach) -> tuple[LentTensor]:
     return (_meet(context, command.loan),)
 
 
-def first_use(context: Context, command: FirstUse, loan: LentTensor) -> tuple[Any, ...]:
-    with loan.changed:
-        loan.changed.wait_for(lambda: loan.offered is not None)
-        tensors, loan.offered = loan.offered or (), ()
-    context.device.wait(loan.offer_event)
+def first_use(context: Context, command: FirstUse, loan: LentTensor) -> Tensors:
+    tensors = loan.advance(context, command)
     for tensor in tensors:
         context.device.share(tensor)
     return tensors
 
 
-def used(context: Context, command: Used, loan: LentTensor) -> tuple[()]:
-    with loan.changed:
-        loan.uses += 1
-        loan.use_event = context.device.record()
-        loan.changed.notify_all()
+def used(context: Context, command: Used | Reclaim, loan: LentTensor) -> tuple[()]:
+    loan.advance(context, command)
     return ()
 
 
-def reclaim(context: Context, command: Reclaim, loan: LentTensor) -> tuple[()]:
-    if command.uses:
-        with loan.changed:
-            loan.changed.wait_for(lambda: loan.uses >= command.uses)
-        context.device.wait(loan.use_event)
-    return ()
+reclaim = used

@@ -1,3 +1,4 @@
+import contextlib
 from unittest import mock
 
 import pytest
@@ -123,6 +124,29 @@ def test_borrows_leave_nothing_behind(mesh, live_tensors):
         amonarch.ready(lent + 1).result()
     del x
     assert live_tensors() == [0] * 4
+
+
+class ScalesItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(scale)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize("block", [contextlib.nullcontext, amonarch.coalescing])
+def test_backward_gets_a_lent_tensor_that_forward_only_saved(x, block):
+    with block():
+        lent, borrow = side.borrow(x.requires_grad_())
+        with borrow, side.activate(), x.mesh.activate():
+            leaf = torch.ones(4, requires_grad=True)
+            loss = ScalesItsGradient.apply(leaf, lent).sum()
+    with side.activate():
+        loss.backward()
+    assert_same(inspect(leaf.grad), torch.arange(4.0))
 
 
 def test_failures_cross_a_borrow_both_ways(x):

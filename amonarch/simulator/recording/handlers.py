@@ -10,12 +10,13 @@ import torch
 
 from amonarch.protocol import commands
 from amonarch.protocol.commands import GroupSpec, Output, reduced_meta
+from amonarch.protocol.lending import Lending, LoanCommand, meet
 from amonarch.protocol.metadata import Meta
 from amonarch.simulator.model import work
 from amonarch.simulator.model.work import FunctionWork, OpWork, Pattern
 from amonarch.simulator.recording import replays
 from amonarch.simulator.recording.counting import storage_bytes
-from amonarch.simulator.recording.machine import CountedOp, Issued, LoanTasks, Machine, Value
+from amonarch.simulator.recording.machine import CountedOp, Issued, Machine, Value
 
 _PATTERNS = {
     (False, False): Pattern.ALL_REDUCE,
@@ -168,45 +169,38 @@ def _receive(machine: Machine, issued: Issued[commands.Receive]) -> None:
     _make(machine, issued, metas, machine.task(issued, receiving, machine.sends[route].popleft()))
 
 
-def _meet(machine: Machine, offer: int) -> LoanTasks:
-    if offer in machine.loans:
-        return machine.loans.pop(offer)
-    return machine.loans.setdefault(offer, LoanTasks())
+def _advance(
+    machine: Machine, issued: Issued[LoanCommand], end: int, offered: Sequence[Value] = ()
+) -> Sequence[Value]:
+    def wait(task: int) -> None:
+        machine.task(issued, work.Waiting(type(issued.command).__name__), after=task)
+
+    loan: Lending[Value, int] = machine.get(end, Lending)
+    return loan.run(issued.command, lambda: _note(machine, issued), wait, offered)
 
 
 def _lend(machine: Machine, issued: Issued[commands.Lend]) -> None:
-    (ref,) = issued.command.results
-    loan = machine.env[ref] = _meet(machine, ref)
-    loan.offer = _note(machine, issued)
-    for value in (machine.get(ref, Value) for ref in issued.command.reads):
+    (end,), owned = issued.command.results, [machine.get(r, Value) for r in issued.command.reads]
+    machine.env[end] = meet(machine.loans, end, Lending())
+    for value in owned:
         value.storage.released = value.storage.released or {}
-        loan.offered.append(Value(value.meta, value.storage, issued.lane))
+    _advance(machine, issued, end, [Value(v.meta, v.storage, issued.lane) for v in owned])
 
 
 def _attach(machine: Machine, issued: Issued[commands.Attach]) -> None:
-    machine.env[issued.command.results[0]] = _meet(machine, issued.command.loan)
+    machine.env[issued.command.results[0]] = meet(machine.loans, issued.command.loan, Lending())
 
 
 def _first_use(machine: Machine, issued: Issued[commands.FirstUse]) -> None:
-    loan = machine.get(issued.command.reads[0], LoanTasks)
-    machine.task(issued, work.Waiting("FirstUse"), after=loan.offer)
-    for ref, value in zip(issued.command.results, loan.offered, strict=False):
+    offered = _advance(machine, issued, issued.command.reads[0])
+    for ref, value in zip(issued.command.results, offered, strict=True):
         value.lane = issued.lane
         machine.env[ref] = value
-    del loan.offered[: len(issued.command.results)]
 
 
-def _used(machine: Machine, issued: Issued[commands.Used]) -> None:
-    loan = machine.get(issued.command.reads[0], LoanTasks)
-    loan.uses += 1
-    loan.last_use = _note(machine, issued)
-
-
-def _reclaim(machine: Machine, issued: Issued[commands.Reclaim]) -> None:
-    loan = machine.get(issued.command.reads[0], LoanTasks)
-    if issued.command.uses:
-        machine.task(issued, work.Waiting("Reclaim"), after=loan.last_use)
-    machine.withdraw(loan)
+def _go_on(machine: Machine, issued: Issued[commands.Used | commands.Reclaim]) -> None:
+    for unused in _advance(machine, issued, issued.command.reads[0]):
+        machine.release(unused)
 
 
 HANDLERS: dict[type, Callable[..., None]] = {
@@ -223,8 +217,8 @@ HANDLERS: dict[type, Callable[..., None]] = {
     commands.Lend: _lend,
     commands.Attach: _attach,
     commands.FirstUse: _first_use,
-    commands.Used: _used,
-    commands.Reclaim: _reclaim,
+    commands.Used: _go_on,
+    commands.Reclaim: _go_on,
     commands.OpenPipe: _bookkeeping,
     commands.PipeSend: _bookkeeping,
     commands.PipeClaim: _bookkeeping,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from amonarch.protocol.commands import OpSpec, Replay, Route, fill_arguments
+from amonarch.protocol.lending import Lending
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.simulator.model.record import OpArguments, Record, Tables
@@ -49,14 +50,6 @@ class Value:
         storage.holders += 1
 
 
-@dataclass(eq=False)
-class LoanTasks:
-    offered: list[Value] = field(default_factory=list)
-    offer: int | None = None
-    last_use: int | None = None
-    uses: int = 0
-
-
 class CountedOp:
     """Its `work` is counted at its first call, since a spec does not describe the inputs."""
 
@@ -76,7 +69,7 @@ class Machine:
         self.device = device
         self.env: dict[int, object] = {}
         #: Loans of which one end exists so far, and the tasks of sends that await their receives.
-        self.loans: dict[int, LoanTasks] = {}
+        self.loans: dict[int, Lending[Value, int]] = {}
         self.sends: dict[Route, deque[int]] = {}
         #: For each replay under way, its parts that have come, and how many of them have run.
         self.replays: dict[int, dict[int, Issued[Replay]]] = {}
@@ -130,12 +123,9 @@ class Machine:
         value = self.env.pop(ref, None)
         if type(value) is Value:
             self.release(value)
-        elif type(value) is LoanTasks:
-            self.withdraw(value)
-
-    def withdraw(self, loan: LoanTasks) -> None:
-        while loan.offered:
-            self.release(loan.offered.pop())
+        elif type(value) is Lending:
+            for offered in value.withdraw():
+                self.release(offered)
 
     def release(self, value: Value) -> None:
         storage, record = value.storage, self.record

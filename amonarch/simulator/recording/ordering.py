@@ -10,8 +10,9 @@ from amonarch.controller.sites import describe
 from amonarch.errors import Deadlock
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Receive, Reclaim, Replay, Send, Used
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.lending import Lending
 from amonarch.simulator.recording import replays
-from amonarch.simulator.recording.machine import Issued, LoanTasks, Machine
+from amonarch.simulator.recording.machine import Issued, Machine
 
 Waiter = Issued[object]
 #: The commands that wait for another, and the kind of that other.
@@ -52,10 +53,8 @@ class Ordering:
     def _is_ready(self, issued: Waiter) -> bool:
         command, machine = issued.command, self._machine
         match command:
-            case FirstUse():
-                return machine.get(command.reads[0], LoanTasks).offer is not None
-            case Reclaim():
-                return machine.get(command.reads[0], LoanTasks).uses >= command.uses
+            case FirstUse() | Reclaim():
+                return machine.get(command.reads[0], Lending).allows(command)
             case Receive():
                 return bool(machine.sends.get(command.route))
             case Replay():

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from amonarch.protocol.commands import Call, Extend, Line, RecordingSpec, Replay, Upload
 from amonarch.protocol.op_commands import op_definition, unpack_op
+from amonarch.protocol.slots import deaths
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.work import Free
 from amonarch.simulator.recording.machine import Buffer, CountedOp, Issued, Machine, Value
@@ -90,19 +91,17 @@ class _Stencil:
             env.update(part.definitions)
         steps = list(_steps(outer.tables, parts))
         named = [_slots_of(machine, step.command) for step in steps]
-        last = {slot: at for at, slots in enumerate(named) for slot in slots}
         outside = {*parts[0].spec.outside, *(s for part in parts for s in part.spec.arguments)}
-        for slot in (outside & last.keys()) - env.keys():
+        for slot in outside.intersection(itertools.chain(*named)) - env.keys():
             env[slot] = value = outer.env[given(slot)]
             if isinstance(value, Value):
                 self._stand_ins[block := Buffer(value.storage.nbytes, None)] = slot
                 env[slot] = Value(value.meta, block, value.lane)
         kept = outside.union(*(part.spec.results for part in parts))
-        for at, step in enumerate(steps):
+        for step, dying in zip(steps, deaths(named, kept), strict=True):
             execute(machine, step)
-            for slot in named[at]:
-                if last[slot] == at and slot not in kept:
-                    machine.delete(slot)
+            for slot in dying:
+                machine.delete(slot)
 
     def stamp(self, machine: Machine, results: dict[int, int], given: Callable[[int], int]) -> None:
         first = machine.record.allocation_count

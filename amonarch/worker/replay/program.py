@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from amonarch.protocol.commands import Call, Line, Parameter, RecordingSpec
 from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.protocol.replies import Origin
+from amonarch.protocol.slots import deaths
 from amonarch.worker.ops import Op
 
 
@@ -77,7 +79,6 @@ class Program:
         self.generated: Any = None
         self.integer_steps: set[int] = set()
         self._positions = {slot: at for at, slot in enumerate(spec.arguments)}
-        self._deaths: list[list[int]] | None = None
 
     def extend(self, lines: Sequence[Line], rank: int, env: dict[int, Any]) -> None:
         outside = self.spec.outside
@@ -103,16 +104,7 @@ class Program:
             varies = any(map(is_parameter, (*scalars, seed)))
             self.steps.append(Instruction(number, command, origin, op, reads, results, varies))
 
-    @property
+    @functools.cached_property
     def deaths(self) -> list[list[int]]:
-        """For each step, the slots made inside that nothing needs after it."""
-        if self._deaths is None:
-            last: dict[int, int] = {}
-            for index, step in enumerate(self.steps):
-                last.update(dict.fromkeys((*step.reads, *step.results), index))
-            for slot in (*self.spec.results, *self.fixed, *self.captures, *self.arguments):
-                last.pop(slot, None)
-            self._deaths = [[] for _ in self.steps]
-            for slot, index in last.items():
-                self._deaths[index].append(slot)
-        return self._deaths
+        kept = {*self.spec.results, *self.fixed, *self.captures, *self.arguments}
+        return deaths([(*step.reads, *step.results) for step in self.steps], kept)
