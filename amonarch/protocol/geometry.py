@@ -9,6 +9,8 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from amonarch.protocol.strides import select
+
 Dims = str | Sequence[str]
 
 
@@ -75,7 +77,7 @@ class Layout(NamedTuple):
         for name in selection:
             self.axis(name)
         kept: dict[str, int] = {}
-        indices = [0]
+        chosen: list[range] = []
         for name, size in zip(self.names, self.sizes, strict=True):
             choice = selection.get(name, slice(None))
             if isinstance(choice, slice):
@@ -84,8 +86,8 @@ class Layout(NamedTuple):
             else:
                 coord = _checked_coord(name, choice, size)
                 coords = range(coord, coord + 1)
-            indices = [index * size + coord for index in indices for coord in coords]
-        return _layout(kept, kept.values(), [self.ranks[index] for index in indices])
+            chosen.append(coords)
+        return _layout(kept, kept.values(), select(self.ranks, self.sizes, chosen))
 
     def split(self, parts: Mapping[str, Sequence[str]], known: Mapping[str, int]) -> Layout:
         for name in parts:
@@ -163,10 +165,7 @@ def _layout(names: Iterable[str], sizes: Iterable[int], ranks: Sequence[int]) ->
             raise TypeError(f"a dimension's name must be a non-empty string, not {name!r}")
         if names.count(name) > 1:
             raise ValueError(f"the mesh would have two dimensions named {name!r}; rename one")
-    # One form for each set of ranks, so that equal meshes compare equal and most pickle small.
-    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
-    strided = range(ranks[0], ranks[0] + step * len(ranks), step)
-    return Layout(names, tuple(sizes), strided if list(strided) == list(ranks) else tuple(ranks))
+    return Layout(names, tuple(sizes), ranks)
 
 
 def _integer(what: str, value: object) -> int:

@@ -18,6 +18,7 @@ import torch
 from amonarch.protocol.commands import GroupSpec, Parameter, Route
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.strides import StridedRanks
 from amonarch.simulator.model import record, work
 from amonarch.simulator.model.graph import TaskGraph
 
@@ -41,6 +42,7 @@ _NAMED: dict[str, object] = {
     "Releases": record.Releases,
     "Route": Route,
     "Sending": work.Sending,
+    "StridedRanks": StridedRanks,
     "Tasks": record.Tasks,
     "Together": work.Together,
     "Waiting": work.Waiting,
