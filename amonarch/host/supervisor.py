@@ -16,11 +16,11 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
+from amonarch.host.children import Child
 from amonarch.protocol import supervision
 from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started
 from amonarch.transport.access import format_address
 from amonarch.transport.runtime_directory import tidy_after
-from amonarch.worker.pipes.children import Child
 
 _PARENT_CHECK = 0.25
 

@@ -21,14 +21,14 @@ from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
-from amonarch.worker.devices import Device
+from amonarch.worker.devices import Device, DeviceEvent
 from amonarch.worker.poison import Poison
 from amonarch.worker.threads import Job
 
 _SHORTAGES = ("can't allocate memory", "can't start new thread", "Too many open files")
 
 #: Tensors for another stream of this worker, and the event after which they can be read.
-Mail = tuple[list[torch.Tensor], torch.cuda.Event | None]
+Mail = tuple[list[torch.Tensor], DeviceEvent]
 
 
 class Hosted(Protocol):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-from typing import Any, Protocol
 
 import torch
 
@@ -14,71 +13,52 @@ from amonarch.protocol.metadata import Meta
 FOREVER = datetime.timedelta(days=24)
 
 
-class Device(Protocol):
+#: The CPU has none, since its work is done when a call returns.
+DeviceEvent = torch.cuda.Event | None
+
+
+class Device:
+    """As it is, the CPU."""
+
     #: The type of the tensors that `backend` moves.
-    type: str
+    type = "cpu"
     #: Whether work is only enqueued when a call returns.
-    asynchronous: bool
+    asynchronous = False
 
     def open_stream(self, name: str) -> None:
         """Puts this thread on the stream. One name is one stream, whichever thread asks."""
 
-    def record(self) -> Any:
+    def record(self) -> DeviceEvent:
         """An event that fires when the work enqueued so far is done."""
 
-    def wait(self, event: Any) -> None:
+    def wait(self, event: DeviceEvent) -> None:
         """Holds later work back until the event fires, without blocking the thread."""
+        if event is not None:
+            torch.cuda.current_stream().wait_event(event)
 
-    def finish(self, event: Any) -> None:
+    def finish(self, event: DeviceEvent) -> None:
         """Blocks the thread until the event fires."""
+        if event is not None:
+            event.synchronize()
 
-    def has_fired(self, event: Any) -> bool: ...
+    def has_fired(self, event: DeviceEvent) -> bool:
+        return event is None or event.query()
 
     def share(self, tensor: torch.Tensor) -> None:
         """Keeps the allocator from reusing a borrowed tensor while this stream works on it."""
-
-    def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor: ...
-
-    def download(self, tensor: torch.Tensor) -> Data:
-        """A snapshot, which is complete once a later event has fired."""
-
-    def backend(self, store: Any, rank: int, size: int) -> Any:
-        """A communicator for tensors on the device, or `None` if the host's serves."""
-
-
-class Cpu:
-    type = "cpu"
-    asynchronous = False
-
-    def open_stream(self, name: str) -> None:
-        pass
-
-    def record(self) -> None:
-        pass
-
-    def wait(self, event: None) -> None:
-        pass
-
-    def finish(self, event: None) -> None:
-        pass
-
-    def has_fired(self, event: None) -> bool:
-        return True
-
-    def share(self, tensor: torch.Tensor) -> None:
-        pass
 
     def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor:
         return host.to(meta.device)
 
     def download(self, tensor: torch.Tensor) -> Data:
+        """A snapshot, which is complete once a later event has fired."""
         return Data.snapshot(tensor)
 
-    def backend(self, store: Any, rank: int, size: int) -> None:
-        pass
+    def backend(self, store: torch.distributed.Store, rank: int, size: int) -> object:
+        """A communicator for tensors on the device, or `None` if the host's serves."""
 
 
-class Cuda:
+class Cuda(Device):
     type = "cuda"
     asynchronous = True
 
@@ -99,15 +79,6 @@ class Cuda:
         event.record()
         return event
 
-    def wait(self, event: torch.cuda.Event) -> None:
-        torch.cuda.current_stream().wait_event(event)
-
-    def finish(self, event: torch.cuda.Event) -> None:
-        event.synchronize()
-
-    def has_fired(self, event: torch.cuda.Event) -> bool:
-        return event.query()
-
     def share(self, tensor: torch.Tensor) -> None:
         if tensor.is_cuda:
             tensor.record_stream(torch.cuda.current_stream())
@@ -125,9 +96,9 @@ class Cuda:
         staged = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, pin_memory=True)
         return Data(staged.copy_(tensor.detach(), non_blocking=True), meta)
 
-    def backend(self, store: Any, rank: int, size: int) -> Any:
+    def backend(self, store: torch.distributed.Store, rank: int, size: int) -> object:
         torch.cuda.set_device(self._index)
-        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
+        nccl = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
         backend = nccl(store, rank, size, FOREVER)
         # Left to the first collective, connecting would be a wait that nothing can abort.
         backend.eager_connect_single_device(torch.device("cuda", self._index))

@@ -23,7 +23,7 @@ from amonarch.transport.link import Link, map_shared
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
-from amonarch.worker.devices import Cpu, Cuda
+from amonarch.worker.devices import Cuda, Device
 from amonarch.worker.output import OutputRelay
 from amonarch.worker.worker import Worker
 
@@ -43,7 +43,7 @@ class Process:
         torch.set_num_threads(start.threads)
         _keep_freed_memory()
         opaque.in_worker = True
-        device = Cpu() if start.gpu is None else Cuda(start.gpu)
+        device = Device() if start.gpu is None else Cuda(start.gpu)
         self._start = start
         self._frames_sent = frames_sent
         shared_memory = None if memory is None else map_shared(memory, rank)

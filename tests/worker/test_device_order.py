@@ -20,14 +20,14 @@ from amonarch.protocol.replies import Crashed
 from amonarch.torch_compat.private import gloo_backend, gloo_device
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
-from amonarch.worker.devices import FOREVER, Cpu
+from amonarch.worker.devices import FOREVER, Device
 from amonarch.worker.handlers import HANDLERS
 from amonarch.worker.worker import Worker
 
 side = Stream("side")
 
 
-class RecordingDevice(Cpu):
+class RecordingDevice(Device):
     """Computes on the CPU, and logs as `(stream, what, event)` what CUDA would be told."""
 
     asynchronous = True
@@ -53,6 +53,9 @@ class RecordingDevice(Cpu):
 
     def finish(self, event):
         self.events_fire.wait()
+
+    def has_fired(self, event):
+        return True
 
     def share(self, tensor):
         self._note("share")

@@ -23,7 +23,7 @@ from amonarch.worker.comms import seals
 from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
 from amonarch.worker.comms.stores import Noticeboard, RelayedStore
 from amonarch.worker.comms.wiring import Wiring
-from amonarch.worker.devices import Device
+from amonarch.worker.devices import Device, DeviceEvent
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ class Group:
         self._backends: dict[bool, Any] = {}
         self._stores: list[RelayedStore] = []
         self._closed_when_probed = -1
-        self._vouched: torch.cuda.Event | None = None
+        self._vouched: DeviceEvent = None
         self._vouching = threading.Lock()
 
     def vouch(self) -> None:
