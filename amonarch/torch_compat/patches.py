@@ -185,7 +185,7 @@ class Patch(enum.Enum):
         "Workers share their cores and the supervisor's pages, and reuse memory in each step",
     )
     SIGNALS = (
-        "host.supervisor worker.pipes.children",
+        "host.supervisor host.children",
         _WORKER,
         "The supervisor's signal handlers are reset",
         "A child must not answer signals for its parent",

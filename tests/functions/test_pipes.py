@@ -56,7 +56,8 @@ async def test_two_ways_and_a_send_never_queues_behind_a_recv(one):
 
 def test_freeing_a_workers_end_does_not_wait_for_the_producers_lock():
     producer = pipes._Producer(mock.Mock(), mock.Mock())
-    ends = [pipes.PipeEnd(producer)]
+    producer._closer = pipes.start_vital(producer._wind_down, "closer")
+    ends = [pipes.WorkersPipe(producer)]
     with producer._changed:
         freeing = threading.Thread(target=ends.clear)
         freeing.start()

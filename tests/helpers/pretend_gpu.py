@@ -18,7 +18,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Crashed
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
-from amonarch.worker.devices import Cpu
+from amonarch.worker.devices import Device
 from amonarch.worker.worker import Worker
 
 
@@ -30,7 +30,7 @@ class PretendGpu:
         self.mesh = whole_mesh(self.controller, "cuda", CudaStandIns())
         self.ops, self.devices = [], set()
         self.replies = queue.SimpleQueue()
-        device = Cpu()
+        device = Device()
         groups = Groups(0, device, "127.0.0.1", self._reply)
         self.worker = Worker(Shared(0, 1, device, groups, self._reply, lambda **_: None))
         threading.Thread(target=self._deliver, daemon=True).start()
