@@ -48,12 +48,12 @@ class Patch(enum.Enum):
     )
     CELLS = (
         "notebook.cells notebook.magic",
-        "On import, in IPython",
+        "With the first mesh or `%load_ext`, in IPython",
         "Callbacks run around each cell, and may replace its Ctrl-C handler",
         "To close the meshes of a cell that is run again, and to let an interrupt end a wait",
     )
     EXIT = (
-        "controller.shell launch.ray",
+        "controller.exits launch.ray",
         _FIRST_MESH,
         "An exit handler",
         "To close meshes, and to report the failures that nobody saw",
