@@ -61,14 +61,14 @@ class DeviceMesh(Mesh):
     @contextlib.contextmanager
     def activate(self) -> Iterator[Self]:
         """Inside, this task and its children make new tensors on this mesh."""
-        self._world.controller.check_open()
+        controller_of(self).check_open()
         with activation.activated(self):
             yield self
 
     @contextlib.contextmanager
     def vary_rng(self, *dims: str) -> Iterator[None]:
         """Inside, ranks that differ along `dims` draw different random numbers."""
-        variation = Variation(self._layout, self._layout.dims(dims))
+        variation = Variation(layout_of(self), layout_of(self).dims(dims))
         with scope.changed(variations=(*scope.current().variations, variation)):
             yield
 
@@ -77,45 +77,45 @@ class DeviceMesh(Mesh):
 
         It is on the active mesh if that is part of this one, and else on this one.
         """
-        names, active = self._layout.dims(dims), scope.active_mesh()
+        names, active = layout_of(self).dims(dims), scope.active_mesh()
         mesh = active if active is not None and _contains(self, active) else self
         place = place_on(mesh, scope.current().stream)
         ref = place.new_ref(Meta((), (), torch.int64, "cpu"))
-        command = Coordinate((ref.id,), self._layout, names)
+        command = Coordinate((ref.id,), layout_of(self), names)
         submit(place.controller, [Step(place.lane, command, results=[ref])])
         return wrap(ref)  # type: ignore[no-any-return]
 
     def process_group(self, dims: Dims = ()) -> ProcessGroup:
         """In a remote function, this is each rank's `torch.distributed` group along `dims`."""
-        return ProcessGroup(self, self._layout.dims(dims))
+        return ProcessGroup(self, layout_of(self).dims(dims))
 
     def status(self) -> Future[list[RankStatus]]:
         """What each rank holds and is doing. It answers while streams are busy."""
-        layout = self._layout
+        layout = layout_of(self)
 
         def finish(answers: Answers) -> list[RankStatus]:
             return MeshStatus(
                 RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks
             )
 
-        return self._world.controller.ask(layout.ranks, AskStatus, finish)
+        return controller_of(self).ask(layout.ranks, AskStatus, finish)
 
     @property
     def debugger(self) -> Debugger:
         """Talks to the ranks that are paused at a `breakpoint()`."""
-        return Debugger(desk_of(self).sessions, self._layout)
+        return Debugger(desk_of(self).sessions, layout_of(self))
 
     def stacks(self) -> Future[Stacks]:
         """The Python stack of every busy stream, as text, with equal ones merged."""
-        return stacks.stacks(self._world.controller, self._layout.ranks)
+        return stacks.stacks(controller_of(self), layout_of(self).ranks)
 
     def interrupt(self) -> Future[list[int]]:
         """Raises `KeyboardInterrupt` in the remote functions now running. Gives their ranks."""
-        return stacks.interrupt(self._world.controller, self._layout.ranks)
+        return stacks.interrupt(controller_of(self), layout_of(self).ranks)
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:
         """Use with `async with` or `with`. Writes a trace of the block that Perfetto opens."""
-        return Trace(self._world.controller, self._layout.ranks, path)
+        return Trace(controller_of(self), layout_of(self).ranks, path)
 
     def restart(self) -> Future[None]:
         """Replaces this mesh's lost workers. Work that is issued from now on waits for them.
@@ -124,8 +124,8 @@ class DeviceMesh(Mesh):
         """
         if (capture := open_capture()) is not None:
             raise UsageError(f"restart() cannot be part of {capture.name}; call it afterwards")
-        controller = self._world.controller
-        return controller.restart(self._layout.ranks, functools.partial(inventories, controller))
+        controller = controller_of(self)
+        return controller.restart(layout_of(self).ranks, functools.partial(inventories, controller))
 
     def close(self) -> Future[None]:
         """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""
@@ -144,7 +144,7 @@ class DeviceMesh(Mesh):
                 if raised is None:
                     self.close().result()
             finally:
-                self._world.controller.meet_obligations().result()
+                controller_of(self).meet_obligations().result()
         finally:
             stop_workers(self, drain=False).result()
 
@@ -157,7 +157,7 @@ class DeviceMesh(Mesh):
                 if raised is None:
                     await self.close()
             finally:  # also if the task is cancelled while it closes
-                if not (met := self._world.controller.meet_obligations()).done():
+                if not (met := controller_of(self).meet_obligations()).done():
                     with anyio.CancelScope(shield=True):  # a second Ctrl-C still gets through
                         await met
         finally:

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.api.stream import Stream
-from amonarch.functions.pipes import PipeEnd
+from amonarch.functions.pipes import PipeEnd, place_of_pipe
 from amonarch.functions.remote import Remote
 
 P = ParamSpec("P")
@@ -19,11 +19,11 @@ class Pipe(PipeEnd):
 
     @property
     def mesh(self) -> DeviceMesh:
-        return facade_of(self._place.mesh)
+        return facade_of(place_of_pipe(self).mesh)
 
     @property
     def stream(self) -> Stream:
-        return Stream(self._place.stream_name)
+        return Stream(place_of_pipe(self).stream_name)
 
 
 def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:

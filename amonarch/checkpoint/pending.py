@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from amonarch.checkpoint.manifest import Manifest
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, on_settled
 from amonarch.handles.handle import Handle, place_of
+from amonarch.torch_compat.patches import after_fork
 
 
 class Pending(NamedTuple):
@@ -39,13 +39,10 @@ _under_way: dict[object, Pending] = {}
 
 
 def add(pending: Pending) -> None:
+    after_fork(_under_way.clear)
     key = object()
-
-    def finished() -> None:
-        _under_way.pop(key, None)
-
     _under_way[key] = pending
-    on_settled(pending.finished, finished)
+    on_settled(pending.finished, lambda: _under_way.pop(key, None))
 
 
 def since_last_save(directory: str, controller: Backend | None) -> list[Pending]:
@@ -55,10 +52,3 @@ def since_last_save(directory: str, controller: Backend | None) -> list[Pending]
         if pending.directory == directory and controller in (None, pending.controller):
             found = [*found, pending] if pending.manifest is None else [pending]
     return found
-
-
-def _forget_after_fork() -> None:
-    _under_way.clear()
-
-
-os.register_at_fork(after_in_child=_forget_after_fork)

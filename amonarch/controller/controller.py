@@ -42,8 +42,6 @@ _FORKED = "this process was forked from the mesh's owner; use the mesh in the pa
 class Controller(Backend):
     """One lock guards the outbox, the ledger and the membership, here and in the inbox."""
 
-    simulated = False
-
     def __init__(self, layout: Layout, network: Network) -> None:
         super().__init__(layout)
         self.network = network
@@ -51,7 +49,6 @@ class Controller(Backend):
         self._membership = Membership()
         self._ledger = Ledger(len(layout.ranks), self._membership.lost)
         self.inbox = Inbox(self, network, self._ledger, self._membership)
-        self.received = self.inbox.received
         self._lock = self.inbox.lock
         self._control_idents = itertools.count(-2, -1)
         self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]

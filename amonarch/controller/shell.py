@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import contextlib
 import contextvars
 import functools
-import os
-import sys
 import threading
 import time
 import traceback
@@ -17,6 +14,7 @@ from typing import Any
 
 import anyio
 
+from amonarch.controller import exits
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled, settle
 from amonarch.controller.interrupts import reach_tasks_that_do_not_await
@@ -36,7 +34,6 @@ _LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
 _RETIRING_PERIOD = 0.02
 _EXIT_CODE_PATIENCE = 0.3
-_QUIET_EXIT = 1.0
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
 
 
@@ -91,11 +88,11 @@ class Shell:
     def start(self) -> None:
         if self._thread.ident is None:
             reach_tasks_that_do_not_await()
-            _live.add(self)
+            exits.watch(self.controller, self.disown)
             try:
                 self._thread.start()
             except RuntimeError:
-                _live.discard(self)  # or the exit would wait for it to stop
+                exits.forget(self.controller)  # or the exit would wait for it to stop
                 raise
 
     @property
@@ -141,12 +138,12 @@ class Shell:
             self._soon(self._halt)
 
         def finish(_: None) -> None:
-            _live.discard(self)
+            exits.forget(self.controller)
             if drain:
                 self.controller.raise_unseen()
 
         if not drain:
-            on_settled(self._stopped, lambda: _live.discard(self))
+            on_settled(self._stopped, lambda: exits.forget(self.controller))
         future = Future(finish)
         on_settled(self._stopped, lambda: settle(future, None))
         return future
@@ -173,7 +170,7 @@ class Shell:
             self.controller.stopped(why)
         finally:
             if not self.started.done():
-                _live.discard(self)
+                exits.forget(self.controller)
             settle(self.started, self._start_error or MeshClosed(why))
             settle(self._stopped, None)
 
@@ -387,51 +384,3 @@ def _no_room(rank: int, nbytes: int) -> MemoryError:
 def _raise_if_error(outcome: AmonarchError | None) -> None:
     if outcome is not None:
         raise outcome
-
-
-_live: set[Shell] = set()
-
-
-def close_at_exit() -> None:
-    """A script that never closes its mesh still finishes its work, and still hears of failures."""
-    failed = False
-    for shell in list(_live):
-        try:
-            if hasattr(sys, "ps1"):  # where `last_value` is only the last mistake that was typed
-                _close_at_a_prompt(shell)
-            elif hasattr(sys, "last_value"):
-                try:
-                    shell.controller.meet_obligations().result()
-                finally:
-                    shell.stop(drain=False).result()
-            else:
-                shell.stop(drain=True).result()
-        except AmonarchError:
-            traceback.print_exc()
-            failed = True
-    if failed:
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(1)  # an exit handler has no other way to set the status
-
-
-def _close_at_a_prompt(shell: Shell) -> None:
-    """The work may be a save or a call that hangs, and only the user knows which."""
-    closed = shell.stop(drain=True)
-    try:
-        with contextlib.suppress(TimeoutError):
-            closed.exception(_QUIET_EXIT)
-        if not closed.done():
-            print("amonarch: finishing the queued work. Ctrl-C abandons it.", file=sys.stderr)
-        closed.result()
-    except KeyboardInterrupt:
-        shell.stop(drain=False).result()
-
-
-def _disown_after_fork() -> None:
-    while _live:
-        _live.pop().disown()
-
-
-atexit.register(close_at_exit)
-os.register_at_fork(after_in_child=_disown_after_fork)

@@ -22,6 +22,7 @@ from amonarch.debugger.stacks import ask_each, collect, describe_all
 from amonarch.errors import AmonarchError
 from amonarch.protocol.commands import AskStatus
 from amonarch.protocol.debugging import AskActivity, Pause, WayOut
+from amonarch.torch_compat.patches import after_fork
 
 _log = logging.getLogger("amonarch")
 _serials = itertools.count()
@@ -34,9 +35,6 @@ def _close_after_fork() -> None:
     """A child that held a listener would make a dead controller's socket look alive."""
     for listener in _listeners:
         listener.close()
-
-
-os.register_at_fork(after_in_child=_close_after_fork)
 
 
 class _Client:
@@ -80,6 +78,7 @@ class Server:
             _log.warning("amonarch: `amonarch debug` will not find this program: %s", error)
             return
         self._listening = (listener, path)
+        after_fork(_close_after_fork)
         _listeners.add(listener)
         threading.Thread(
             target=self._accept, args=[listener], name="amonarch-server", daemon=True

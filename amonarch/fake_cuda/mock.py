@@ -19,8 +19,6 @@ T = TypeVar("T")
 
 
 class Discarding(Backend):
-    simulated = False
-
     def __init__(self) -> None:
         super().__init__(Layout.of({"mock": 1}))
         self._lanes: dict[tuple[Sequence[int], str], Lane] = {}

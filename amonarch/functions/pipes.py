@@ -186,6 +186,10 @@ class PipeEnd:
         return Delivery(future, early)
 
 
+def place_of_pipe(pipe: PipeEnd) -> Place:
+    return pipe._place
+
+
 class _PipeEnded(EOFError):
     pass
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from amonarch.api.mesh import DeviceMesh, desk_of
 from amonarch.api.worlds import whole_mesh
@@ -16,6 +16,8 @@ from amonarch.protocol.geometry import Layout
 
 #: Told of each mesh that was started with a bare `await`, so that no block will close it.
 observers: list[Callable[[DeviceMesh], None]] = []
+#: Called as any mesh is about to be started.
+preparations: list[Callable[[], object]] = []
 
 
 class Opening:
@@ -27,6 +29,8 @@ class Opening:
     def __init__(
         self, layout: Layout, launcher: Launcher, options: Options, address: str | None = None
     ) -> None:
+        for prepare in preparations:
+            prepare()
         self.address = address
         self._launcher = launcher
         timeouts = options.lost_after, options.stall_after, options.start_timeout
@@ -48,7 +52,7 @@ class Opening:
                 "`async with` or `with`"
             )
 
-    def __await__(self) -> Generator[Any, None, DeviceMesh]:
+    def __await__(self) -> Generator[object, None, DeviceMesh]:
         mesh = yield from self.__aenter__().__await__()
         for observer in observers:
             observer(mesh)
@@ -63,8 +67,8 @@ class Opening:
             raise
         return self._mesh
 
-    async def __aexit__(self, *raised: Any) -> None:
-        await self._mesh.__aexit__(*raised)
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._mesh.__aexit__(kind)
 
     def __enter__(self) -> DeviceMesh:
         self._shell.start()
@@ -75,5 +79,5 @@ class Opening:
             raise
         return self._mesh
 
-    def __exit__(self, *raised: Any) -> None:
-        self._mesh.__exit__(*raised)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._mesh.__exit__(kind)

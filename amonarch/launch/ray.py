@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from amonarch.controller.shell import close_at_exit
+from amonarch.controller.exits import close_at_exit
 from amonarch.launch.extras import IMPORTED_FROM, require
 from amonarch.launch.listening import layout_for
 from amonarch.launch.opening import Opening

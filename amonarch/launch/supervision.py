@@ -20,6 +20,7 @@ from amonarch.launch.options import Options
 from amonarch.protocol import supervision
 from amonarch.protocol.replies import how_it_ended
 from amonarch.protocol.supervision import End, Ended, Leave, Ping, Pong, Start, Started, Vitals
+from amonarch.torch_compat.patches import after_fork
 
 #: All that a peer can make reading or writing raise.
 CUT = (
@@ -208,6 +209,7 @@ _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 def keep_from_forks(connection: socket.socket) -> socket.socket:
     """A child that held it, such as a DataLoader's, would hide this process's death."""
+    after_fork(_let_go_after_fork)
     _private.add(connection)
     return connection
 
@@ -217,6 +219,3 @@ def _let_go_after_fork() -> None:
         with open(os.devnull) as nothing:
             for descriptor in {connection.fileno() for connection in _private} - {-1}:
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
-
-
-os.register_at_fork(after_in_child=_let_go_after_fork)

@@ -10,4 +10,4 @@ __all__ = ["Shard", "Shards", "load_ipython_extension", "show"]
 
 views.attach()
 opening.observers.append(cells.opened)
-cells.follow()
+opening.preparations.append(cells.follow)

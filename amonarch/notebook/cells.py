@@ -55,7 +55,7 @@ class Cells:
         self._autoreloaded: dict[str, float] = {}
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
-        self._before(None)  # the cell that imports amonarch has already begun
+        self._before(None)  # the cell that starts the first mesh has already begun
 
     def _before(self, info: Any) -> None:
         self._info = info
@@ -97,8 +97,8 @@ def _let_interrupts_end_waits() -> None:
         if asyncio.current_task(loop) is cell:
             raise KeyboardInterrupt
         # At once: were it queued, the cell might first wake up and block.
-        if cell is not None:
-            cell.cancel()
+        if not (cell and cell.cancel()) and callable(handler):  # a child task started the mesh
+            handler(number, frame)
         loop.call_soon_threadsafe(lambda: None)  # a signal does not wake an idle loop
 
     signal.signal(signal.SIGINT, interrupt)  # ipykernel restores the usual one after the cell

@@ -17,7 +17,7 @@ from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError, WrongMesh
 from amonarch.functions.calls import pickled
-from amonarch.functions.remote import remote
+from amonarch.functions.remote import prepare_call
 from amonarch.handles.handle import AnyHandle, place_of
 from amonarch.handles.issue import check_access
 from amonarch.handles.mesh import World, controller_of, layout_of, world_of
@@ -68,7 +68,7 @@ class RemoteCell:
         # Handles are arguments of their own, so that errors name them.
         handles = {name: value for name, value in inputs.items() if isinstance(value, AnyHandle)}
         with mesh.activate():
-            call, _ = remote(remote_cell)._invocation((_Job(self._code, inputs),), handles)
+            call = prepare_call(remote_cell, _Job(self._code, inputs), **handles)
         # Through the cell's own file, or errors would name a line of IPython's as the user's.
         issue = compile("call.by_value(layout)", self._code.co_filename, "eval")
         return eval(issue, {"call": call, "layout": layout})  # type: ignore[no-any-return]

@@ -10,7 +10,7 @@ import torch
 
 from amonarch.api.stream import Stream
 from amonarch.controller.future import Future, combine
-from amonarch.functions.remote import remote
+from amonarch.functions.remote import prepare_call
 from amonarch.handles.handle import Handle, place_of
 from amonarch.handles.selections import Selection, flatten
 from amonarch.notebook import heatmap
@@ -46,8 +46,7 @@ def show(
     place, title = place_of(handle), f"{tuple(handle.shape)} {handle.dtype}"
     # Looking at a tensor must not change the random numbers that the program goes on to draw.
     with Stream(place.stream_name).activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
-        call, _ = remote(measure)._invocation((handle,), {})
-        measured = call.by_value(layout)
+        measured = prepare_call(measure, handle).by_value(layout)
 
     def finish(results: list[Any]) -> Shards:
         ranks = zip(layout.ranks, results[0], strict=True)

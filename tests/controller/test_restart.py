@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 
+import psutil
 import pytest
 import resilient_training
 import torch
@@ -206,6 +207,8 @@ def test_what_a_stopped_worker_had_yet_to_say_is_ignored(trio, tmp_path):
         late = amonarch.fetch_shard(x)
         eventually(gate.reached)
         os.kill(pid, signal.SIGSTOP)
+        os_threads = psutil.Process(pid).threads()  # each of which stops in its own time
+        eventually(lambda: all(psutil.Process(t.id).status() == "stopped" for t in os_threads))
     assert isinstance(late.exception(), WorkerLost)
     restarted = trio.restart()
     if os.path.exists(f"/proc/{pid}"):

@@ -17,6 +17,7 @@ from jupyter_client import KernelManager
 from support import ROOT, eventually, per_rank
 
 import amonarch
+from amonarch.api.mesh import desk_of
 from amonarch.cli import main
 from amonarch.debugger import rendezvous
 
@@ -115,7 +116,7 @@ def paused(x):
 def address(mesh, monkeypatch):
     """The shared mesh, as a job without a terminal, and its name on the command line."""
     monkeypatch.setattr(sys, "stdin", None)
-    yield mesh._world.desk._server._listening[1].stem
+    yield desk_of(mesh)._server._listening[1].stem
     mesh.debugger.mode = "ignore"
     mesh.debugger.mode = "auto"
 

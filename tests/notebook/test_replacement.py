@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import amonarch
+from amonarch.api.worlds import whole_mesh
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import combine
-from amonarch.handles.mesh import World
 from amonarch.notebook.replacement import Meshes
 from amonarch.protocol.geometry import Layout
 
@@ -19,7 +19,7 @@ def survivors(cells):
     def start():
         layout = Layout.of({"gpu": 2})
         network = SimpleNamespace(stop=lambda drain: combine([], lambda _: None))
-        made.append(World(Controller(layout, network), "cpu").mesh(layout))
+        made.append(whole_mesh(Controller(layout, network), "cpu", None))
         meshes.started(made[-1])
         return made[-1]
 

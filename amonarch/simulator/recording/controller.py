@@ -63,8 +63,6 @@ def _answered(result: Callable[[], T]) -> Future[T]:
 
 
 class SimulatedController(Backend):
-    simulated = True
-
     def __init__(
         self, layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None
     ) -> None:
