@@ -135,6 +135,9 @@ class Invocation:
         self.writes = set(writes)
         self.cost: float | Rehearsal | None = None
         self.cargo: Cargo | None = None
+        #: Positions among the handles, as in `Call`.
+        self.gradients: tuple[int, ...] = ()
+        self.gradless: tuple[int, ...] = ()
         # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
         self.is_users = is_users
         self._random = random
@@ -250,6 +253,8 @@ class Invocation:
             if self._random
             else NO_SEED,
             cost=self.cost,
+            gradients=self.gradients,
+            gradless=self.gradless,
         )
         if self.is_users:
             bump_versions(tensors)
@@ -262,7 +267,8 @@ class Invocation:
     def _modes(self) -> Modes:
         enabled = [on for on in DEVICE_TYPES if self.is_users and torch.is_autocast_enabled(on)]
         autocast = tuple((on, torch.get_autocast_dtype(on)) for on in enabled)
-        return Modes(torch.is_grad_enabled(), autocast, self._settings)
+        inference = self.is_users and torch.is_inference_mode_enabled()
+        return Modes(torch.is_grad_enabled(), autocast, self._settings, inference)
 
     def _cut_gradient(self) -> str | None:
         """The name of an argument whose gradient a new tensor would cut."""

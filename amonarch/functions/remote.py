@@ -19,6 +19,7 @@ from typing import (
     ParamSpec,
     Protocol,
     Self,
+    TypeGuard,
     overload,
 )
 
@@ -28,6 +29,7 @@ from typing_extensions import TypeVar
 from amonarch.controller.future import Future, combine
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
+from amonarch.functions.gradients import claim_before_call, expect_gradients
 from amonarch.functions.packing import Cargo, Packer, bare_skeleton
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
@@ -153,6 +155,7 @@ class Remote(Generic[P, T, Called]):
         if audience is not None:
             call.cost = audience.rehearsal._replace(collectives=tuple(heard))
         call.writes |= writes
+        expect_gradients(call)
         return call.promised(promise)
 
     def call_on_shard_and_fetch(
@@ -201,6 +204,8 @@ class Remote(Generic[P, T, Called]):
             packers.append(packer := Packer(HANDLE_TYPES))
             arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packer)
             gradients = packer.gradients
+        if claim_before_call(handles):
+            return self._invocation(args, kwargs, on_all)
         names = self._names_of(handles, named, gradients)
         declared = [named.get(name) for name in self.mutates]
         mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
@@ -221,6 +226,8 @@ class Remote(Generic[P, T, Called]):
         check_access(handles, names, writes)
         call = Invocation(place, self.name, function, arguments, handles, names, writes)
         call.cost = self.cost
+        call.gradients = tuple(at for at, handle in enumerate(handles) if id(handle) in gradients)
+        expect_gradients(call)
         opaques = [handle for handle in handles if isinstance(handle, OpaqueHandle)]
         kept = {key: lead for handle in opaques for key, lead in handle.leads.items()}
         call.cargo = Cargo(self.fn, packers, kept, any(id(h) in written for h in opaques))
@@ -234,10 +241,11 @@ class Remote(Generic[P, T, Called]):
         labels: dict[int, str] = {}
         for name, value in named.items():
             label, written = f"argument {name!r} of {self.name}", name in self.mutates
-            for leaf in _leaves_of(value, objects=written):
+            leaves = _leaves_of(value, objects=written)
+            for leaf in leaves:
                 labels.setdefault(id(leaf), label)
-                if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle):
-                    _check_local(leaf, label, among_tensors, written)
+            if (written or among_tensors) and any(map(_is_local, leaves)):
+                _refuse_local(leaves if written else _loose_arrays(value), label)
             if isinstance(value, torch.nn.Module):
                 labels = dict.fromkeys(map(id, value.parameters()), label) | labels
         for grad, tensor in gradients.items():
@@ -282,8 +290,18 @@ def _leaves_of(value: object, objects: bool) -> list[Any]:
     return [] if type(value) in ATOMS else trees.find(value, _LEAVES, objects=objects)
 
 
-def _check_local(tensor: torch.Tensor, label: str, among_tensors: bool, written: bool) -> None:
-    if written or (among_tensors and tensor.dim()):
+def _is_local(leaf: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Handle)
+
+
+def _loose_arrays(value: object) -> list[torch.Tensor]:
+    """The tensors that do not go by value, as a scalar does, or one that is part of an object."""
+    tensors, skeleton = trees.extract(value, torch.Tensor, objects=False, apart=True)
+    return [tensors[number] for number in skeleton.apart if tensors[number].dim()]
+
+
+def _refuse_local(leaves: Iterable[object], label: str) -> None:
+    for tensor in filter(_is_local, leaves):
         check_plain(tensor)
         raise LocalTensor(f"{label} is a local tensor; upload it with distribute(tensor, mesh)")
 

@@ -48,7 +48,7 @@ def flatten(tree: object, wrapped: bool = False) -> tuple[list[Any], list[Layout
     found: list[Any]
     found, skeleton = trees.extract(tree, LEAVES, apart=True)
     trees.refuse_iterators(tree, skeleton)
-    parameters = _parameters_of_modules(tree, found)
+    parameters = _parameters_of_modules(tree, found, set(skeleton.apart))
     if not parameters and all(isinstance(leaf, AnyHandle) for leaf in found):
         return found, [place_of(leaf).layout for leaf in found], skeleton.fill
     parts = [flatten(leaf, wrapped) for leaf in found]
@@ -68,12 +68,16 @@ def flatten(tree: object, wrapped: bool = False) -> tuple[list[Any], list[Layout
     )
 
 
-def _parameters_of_modules(tree: object, leaves: list[Any]) -> list[tuple[int, bool]]:
+def _parameters_of_modules(
+    tree: object, leaves: Sequence[object], apart: set[int]
+) -> list[tuple[int, bool]]:
     """These stay parameters in a copy of their module."""
-    if not any(isinstance(leaf, nn.Parameter) for leaf in leaves):
-        return []
-    owned = {id(p) for module in trees.find(tree, nn.Module) for p in module.parameters()}
-    return [(at, leaf.requires_grad) for at, leaf in enumerate(leaves) if id(leaf) in owned]
+    held = [
+        (at, p) for at, p in enumerate(leaves) if at not in apart and isinstance(p, nn.Parameter)
+    ]
+    modules = trees.find(tree, nn.Module) if held else ()
+    owned = {id(p) for module in modules for p in module.parameters()}
+    return [(at, p.requires_grad) for at, p in held if id(p) in owned]
 
 
 def _only(values: Sequence[Any]) -> Any:

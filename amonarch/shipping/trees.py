@@ -81,10 +81,12 @@ class Skeleton:
 
     `constants` has the values that are neither leaves nor copied, keys included, with `None` in
     the other places. Two trees with equal `structure()` and `constants` differ in leaves alone.
+    `apart` has the numbers of the leaves that were taken apart, in order.
     """
 
     def __init__(self, walk: _Walk) -> None:
         self._holes = walk.holes
+        self.apart = walk.apart
         self._nodes = _in_building_order(walk.nodes) if walk.shares else walk.nodes
         self.constants = list(walk.values)
         for at in walk.holes:
@@ -160,6 +162,7 @@ class _Walk:
     ) -> None:
         self.values: list[Any] = []
         self.holes: list[int] = []
+        self.apart: list[int] = []
         self.nodes: list[_Node] = []
         self.shares = False
         values, numbers = self.values, dict[int, int]()
@@ -183,6 +186,8 @@ class _Walk:
                 siblings.append(at)
                 values.append(value)
                 if is_leaf:
+                    if is_apart:
+                        self.apart.append(len(self.holes))
                     self.holes.append(at)
                 elif is_numbered and (anatomy := _anatomy_of(kind)) is not None:  # type: ignore[arg-type]
                     if issubclass(kind, closed) or id(value) in skipped:

@@ -7,14 +7,15 @@ and on a worker that has been replaced.
 from __future__ import annotations
 
 import contextlib
-import functools
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
+
+from amonarch.torch_compat.patches import Patch
 
 DEFAULT_DTYPE = "default dtype"
 DETERMINISM = ("deterministic algorithms", "fill_uninitialized_memory")
@@ -190,25 +191,17 @@ def _read_all() -> Settings:
         return settings
 
 
-def _watched(setter: Callable[..., object]) -> Callable[..., object]:
-    @functools.wraps(setter)
-    def watched(*args: object, **kwargs: object) -> object:
-        with _lock:
-            _known[:] = None, None
-            return setter(*args, **kwargs)
-
-    return watched
+def _set(setter: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    with _lock:
+        _known[:] = None, None
+        return setter(*args, **kwargs)
 
 
-@functools.cache
+@Patch.SETTERS.once
 def _watch_setters() -> None:
     for setting in PROCESS_WIDE.values():
-        _watch(setting.owner, setting.setters)
+        for name in setting.setters:
+            if hasattr(setting.owner, name):
+                Patch.SETTERS.wrap(setting.owner, name, _set)
     # Attributes such as `cudnn.enabled` took their setters when torch was imported.
-    _watch(torch.backends.ContextProp, ["__set__"])
-
-
-def _watch(owner: object, names: Iterable[str]) -> None:
-    for name in names:
-        if hasattr(owner, name):
-            setattr(owner, name, _watched(getattr(owner, name)))
+    Patch.SETTERS.wrap(torch.backends.ContextProp, "__set__", _set)

@@ -1,7 +1,7 @@
 """Torch has one set of settings for a process, which a worker's streams must take turns with.
 
-A command claims the settings that it needs while it runs. Only one that is changed since the
-controller last asked for it is written, so what a user's function sets on a worker stays set.
+A command claims the settings that it needs while it runs. What a user's function sets stays set, as
+it would in one process, unless the controller has a value of its own for that setting.
 """
 
 from __future__ import annotations
@@ -26,23 +26,23 @@ from amonarch.torch_compat.settings import (
 
 T = TypeVar("T")
 
-#: How long a function may hold up other streams. It could be waiting for one of them.
-PATIENCE = 10.0
 _POLL = 0.0002
 
 _lock = threading.Lock()
-_asked = {name: setting.read() for name, setting in PROCESS_WIDE.items()}
+_defaults = {name: setting.read() for name, setting in PROCESS_WIDE.items()}
+_asked = dict(_defaults)
 #: Those that are known to need no change.
 _met: set[Settings] = set()
 _claims: list[_SettingsHold] = []
 
 
 class _SettingsHold:
-    """A kernel ends by itself. Users' code, which is `open_ended`, may not."""
+    """A kernel ends by itself. Users' code could be waiting for a stream that it holds up, so
+    after `patience` seconds, that stream's command fails."""
 
-    def __init__(self, settings: Settings, open_ended: bool) -> None:
+    def __init__(self, settings: Settings, patience: float | None = None) -> None:
         self.settings = settings
-        self.open_ended = open_ended
+        self.patience = patience
         self.dtype = settings.values.get(DEFAULT_DTYPE)
         self._in_the_way_since: float | None = None
 
@@ -65,8 +65,9 @@ class _SettingsHold:
                 _met.clear()
             while rivals := [(c, n) for c in _claims[:] for n in changes if n in c.settings.values]:
                 for rival, name in rivals:
-                    if rival.open_ended:
-                        rival._check_patience(name, wanted[name])
+                    if rival.patience is not None:
+                        if rival._time_in_the_way() >= rival.patience:
+                            raise _conflict(name, wanted[name])
                         return False
                 time.sleep(_POLL)
             for name in changes:
@@ -76,10 +77,9 @@ class _SettingsHold:
             _claims.append(self)
             return True
 
-    def _check_patience(self, name: str, wanted: object) -> None:
+    def _time_in_the_way(self) -> float:
         self._in_the_way_since = self._in_the_way_since or time.monotonic()
-        if time.monotonic() - self._in_the_way_since >= PATIENCE:
-            raise _conflict(name, wanted)
+        return time.monotonic() - self._in_the_way_since
 
 
 def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
@@ -88,7 +88,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
         kernel = _flushing_denormals()(kernel)
     if settings.values.keys() <= {FLUSH_DENORMAL}:
         return kernel
-    claim = _SettingsHold(settings, open_ended=False)
+    claim = _SettingsHold(settings)
 
     def run(*args: Any, **kwargs: Any) -> T:
         claim.take()
@@ -104,15 +104,25 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
 
 
 @contextlib.contextmanager
-def for_function(settings: Settings) -> Iterator[None]:
-    claim = _SettingsHold(settings, open_ended=True)
+def for_function(settings: Settings, patience: float = 60.0) -> Iterator[None]:
+    claim = _SettingsHold(settings, patience)
     claim.take()
     try:
         flushes = settings.values.get(FLUSH_DENORMAL)
         with _flushing_denormals() if flushes else contextlib.nullcontext():
             yield
     finally:
+        if _asked != _defaults:
+            _put_back(settings)
         _claims.remove(claim)
+
+
+def _put_back(settings: Settings) -> None:
+    """The controller's own values. They are still claimed, so no other stream has switched them."""
+    for name, setting in PROCESS_WIDE.items():
+        value = settings.values.get(name, _defaults[name])
+        if value != _defaults[name] and value != setting.read():
+            setting.write(value)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import importlib
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -173,8 +173,9 @@ def test_streams_take_turns(one):
 
 def test_a_function_keeps_its_settings_and_holds_up_only_what_needs_others(one, tmp_path):
     def precision(gate, patience):
-        with mock.patch("amonarch.worker.settings.PATIENCE", patience):
-            gate.wait()
+        (hold,) = importlib.import_module("amonarch.worker.settings")._claims
+        hold.patience = patience  # the shared mesh's `stall_after` is too long to wait for
+        gate.wait()
         return torch.get_float32_matmul_precision()
 
     x = distribute(torch.ones(2, 2), one)
@@ -194,7 +195,7 @@ def test_a_function_keeps_its_settings_and_holds_up_only_what_needs_others(one, 
     assert inspect(product.result()).sum() == 8
 
 
-def test_what_a_function_sets_stays_until_the_controller_changes_it(one):
+def test_what_a_function_sets_stays_unless_the_controller_has_its_own_value(one):
     def swap(value):
         from torch import backends
 
@@ -207,7 +208,7 @@ def test_what_a_function_sets_stays_until_the_controller_changes_it(one):
 
     assert [ask(True), ask(True)] == [False, True]
     with changed(functools.partial(setattr, backends.mkldnn, "deterministic"), True, False):
-        assert ask(True)
+        assert [ask(False), ask(False)] == [True, True]
     assert not ask(False)
 
 

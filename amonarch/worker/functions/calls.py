@@ -27,6 +27,7 @@ from amonarch.protocol.commands import (
 )
 from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.replies import Failure
 from amonarch.protocol.shipments import Shipment
 from amonarch.shipping.generators import AnyGenerator, jump
 from amonarch.shipping.objects import fill, lift, match, outline
@@ -39,6 +40,11 @@ from amonarch.worker.context import Context
 from amonarch.worker.functions import variables
 from amonarch.worker.functions.failed_results import failed_results
 from amonarch.worker.functions.forks import end_child
+from amonarch.worker.functions.gradients import (
+    ArgumentGradients,
+    FailedGradient,
+    FailedGradientUsed,
+)
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing
 
@@ -109,16 +115,20 @@ def call(context: Context, command: Call, function: Function, *slots: Any) -> Se
     poison, returns = context.poison, command.returns
     written = [slots[position] for position in command.writes]
     hosting = Hosting([slot for slot in slots if isinstance(slot, HostedGroup)])
-    failure = min(filter(None, (poison.first(slots), hosting.begin())), default=None)
+    failure = poison.first(slots)
+    if failure is not None and command.gradients:  # the function may never look at these
+        unused = {at for at in command.gradients if isinstance(slots[at], torch.Tensor)}
+        failure = poison.first(slot for at, slot in enumerate(slots) if at not in unused)
+    failure = min(filter(None, (failure, hosting.begin())), default=None)
     if failure is None:
         context.running = function.name
         try:
             with hosting.running():
                 return _call(context, command, function, slots, written)
         except _Raised as raised:
-            failure = hosting.cause_of(raised.error) or context.fail(raised.error)
+            failure = _failure_of(raised.error, hosting, context)
         except BaseException as error:
-            failure = hosting.cause_of(error) or context.fail(error)
+            failure = _failure_of(error, hosting, context)
         finally:
             context.shared.forward_output()
             hosting.end(failure)
@@ -130,6 +140,12 @@ def call(context: Context, command: Call, function: Function, *slots: Any) -> Se
             poison.mark(failed, failure)
     outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
     return failed_results(poison, outputs, slots, written, failure)
+
+
+def _failure_of(error: BaseException, hosting: Hosting, context: Context) -> Failure:
+    if isinstance(error, FailedGradientUsed):
+        return error.failure
+    return hosting.cause_of(error) or context.fail(error)
 
 
 def _call(
@@ -144,20 +160,23 @@ def _call(
     }
     for position in watches:
         context.poison.expose(given[position])
-    declared = {storage_key(given[position]) for position in command.writes if position in watches}
+    for position in command.gradients if context.poison.marks else ():
+        if (failure := context.poison.failure_of(slots[position])) is not None:
+            given[position] = FailedGradient.of(given[position], failure, context.device.type)
+    declared = {watches[position].storage for position in command.writes if position in watches}
     seed = rng.seed_for(context.rank, command.seed)
     seeded = rng.seeded_function(seed, context.device.type)
     try:
         with function.loaded(context.shared.stall_after) as target:
             generators = function.generators(context.rank, command.seed)
             args, kwargs = fill(command.arguments, [*given, *generators], function.copies)
-            gradients = [(given[at], given[at].grad) for at in command.writes if at in watches]
+            gradients = ArgumentGradients(command, given)
             with (
                 contextlib.nullcontext() if command.seed == NO_SEED else seeded,
-                _modes(command.modes),
+                _modes(command.modes, context.shared.stall_after),
             ):
                 result = _run(context, target, args, kwargs)
-        _write_back(gradients)
+        gradients.write_back(function.name, context.poison)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
         written += [slots[position] for position in stray]
@@ -177,7 +196,7 @@ def _call(
     if command.returns is Returns.VALUE:
         return [_by_value(context, result)]
     skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
-    found = [item.detach() if isinstance(item, torch.Tensor) else item for item in found]
+    found = [_detached(item) if isinstance(item, torch.Tensor) else item for item in found]
     del result  # so that the only other users of a storage are those that outlive the call
     if isinstance(command.returns, Promise):
         return keep_promise(function.name, command.returns, skeleton, found, slots) or [
@@ -208,12 +227,11 @@ def _run(context: Context, target: Callable[..., Any], args: Any, kwargs: Any) -
     return result
 
 
-def _write_back(gradients: list[tuple[torch.Tensor, torch.Tensor | None]]) -> None:
-    """The controller's `.grad` stays the same tensor, so that must get what has replaced it."""
-    for tensor, grad in gradients:
-        if grad is not None and (new := tensor.grad if tensor.is_leaf else grad) is not grad:
-            with torch.no_grad():
-                grad.zero_() if new is None else grad.copy_(new)
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    """Later ops may write to it, and they do not run in inference mode."""
+    if not tensor.is_inference():
+        return tensor.detach()
+    return Meta.of(tensor).view(tensor.untyped_storage(), int(tensor.storage_offset()))
 
 
 def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
@@ -259,9 +277,11 @@ def _bytes_of(tensor: torch.Tensor) -> bytes:
 
 
 @contextlib.contextmanager
-def _modes(modes: Modes) -> Iterator[None]:
+def _modes(modes: Modes, patience: float) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(settings.for_function(modes.settings))
+        stack.enter_context(settings.for_function(modes.settings, patience))
+        if modes.inference:
+            stack.enter_context(torch.inference_mode())
         stack.enter_context(torch.set_grad_enabled(modes.grad))
         for device, dtype in modes.autocast:
             stack.enter_context(torch.autocast(device, dtype))

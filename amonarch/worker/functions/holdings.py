@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 
+from amonarch.torch_compat.graphs import is_node, parts_of_node
 from amonarch.torch_compat.private import NoFunctionHooks
 
 # These lead to the whole process, and not to anything that the object owns.
@@ -19,7 +20,7 @@ _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def tensors_held_by(root: object) -> list[torch.Tensor]:
-    """At any depth, in attributes, containers, closures and the memory behind numpy arrays."""
+    """At any depth, in attributes, containers, closures, autograd graphs and numpy arrays."""
     with NoFunctionHooks():
         return list(_search(root))
 
@@ -33,9 +34,11 @@ def _search(root: Any) -> Iterator[torch.Tensor]:
         if issubclass(type(holder), torch.Tensor):
             if holder.layout is torch.strided and _has_own_memory(holder):
                 yield holder
-            parts.append(holder.grad if holder.is_leaf else None)
+            parts.append(holder.grad if holder.is_leaf else holder.grad_fn)
         elif issubclass(type(holder), numpy.ndarray):
             parts.append(holder.base)
+        elif is_node(holder):
+            parts += parts_of_node(holder)
         for part in parts:
             if type(part) not in _ATOMS and id(part) not in seen:
                 seen[id(part)] = part

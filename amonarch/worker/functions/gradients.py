@@ -1,0 +1,127 @@
+"""The `.grad` of a function's arguments: what it may change, and where a new one goes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch.utils.hooks import unserializable_hook
+
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import Call
+from amonarch.protocol.replies import Failure
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import make_wrapper, storage_key
+from amonarch.worker.poison import Poison
+
+#: The gradients that functions have made and the controller has yet to claim, by their tensors.
+_made: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, torch.Tensor]]
+_made = weakref.WeakKeyDictionary()
+
+
+class FailedGradientUsed(BaseException):
+    """Not an `Exception`, so that the function does not go on without the value."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class FailedGradient(torch.Tensor):
+    """Stands for a `.grad` that has failed, so that only a function that uses it fails too."""
+
+    original: torch.Tensor
+    failure: Failure
+
+    @classmethod
+    def of(cls, grad: torch.Tensor, failure: Failure, device: str) -> FailedGradient:
+        on = device if grad.is_meta else grad.device  # a meta one is one that found no memory
+        stand_in: FailedGradient = make_wrapper(cls, grad.shape, dtype=grad.dtype, device=on)
+        stand_in.original, stand_in.failure = grad, failure
+        return stand_in
+
+    @classmethod
+    def __torch_function__(
+        cls, func: object, types: object, args: Sequence[object] = (), kwargs: object = None
+    ) -> object:
+        if func is torch.ops.aten.add_.Tensor and isinstance(args[0], cls):
+            return args[0]  # autograd adds to it, and it stays failed
+        raise FailedGradientUsed(trees.find((args, kwargs), cls)[0].failure)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+class ArgumentGradients:
+    """Made once the tensors in `given` have their `requires_grad` and `.grad`."""
+
+    def __init__(self, command: Call, given: Sequence[object]) -> None:
+        self._command = command
+        self._written: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._expected = set(command.gradless)
+        writes = set(command.writes)
+        read_only = {id(given[at]) for at in command.gradients if at not in writes}
+        for at, tensor in enumerate(given):
+            if not isinstance(tensor, torch.Tensor) or isinstance(tensor, FailedGradient):
+                continue
+            grad, is_trained = tensor.grad, tensor.requires_grad
+            if at in writes and (is_trained or grad is not None):
+                self._written[at] = tensor, grad
+            if is_trained and grad is None and (made := _made_for(tensor)) is not None:
+                tensor.grad = _claim(tensor) if at in writes else made.clone()
+                self._expected.add(at)
+            elif is_trained and id(grad) in read_only and type(grad) is torch.Tensor:
+                hook = functools.partial(_spare, weakref.ref(tensor), storage_key(grad))
+                tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
+
+    def write_back(self, name: str, poison: Poison) -> None:
+        """The controller's `.grad` stays the same tensor, so that must get what has replaced it."""
+        for at, (tensor, old) in self._written.items():
+            new = tensor.grad if tensor.is_leaf else old
+            if new is old:
+                continue
+            if old is not None:
+                target = old.original if isinstance(old, FailedGradient) else old
+                with torch.no_grad():
+                    target.zero_() if new is None else target.copy_(new)
+                poison.heal(target)
+            elif at in self._expected and new is not None:
+                _made.setdefault(tensor.untyped_storage(), {})[_view(tensor)] = new.detach()
+            else:
+                raise UsageError(
+                    f"{name} made a .grad for {self._command.names[at]}, which had none, and the "
+                    "controller cannot learn of it inside compile() or coalescing(). Give it one "
+                    "of zeros before the call, or set it to None before the function returns"
+                )
+
+
+def _spare(leaf: weakref.ref[torch.Tensor], memory: int, _: torch.Tensor) -> None:
+    """Autograd is about to add to a read-only `.grad`, so the function gets a copy to keep."""
+    tensor = leaf()
+    if tensor is not None and tensor.grad is not None and storage_key(tensor.grad) == memory:
+        tensor.grad = tensor.grad.clone()
+
+
+def _view(tensor: torch.Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _made_for(tensor: torch.Tensor) -> torch.Tensor | None:
+    return _made.get(tensor.untyped_storage(), {}).get(_view(tensor))
+
+
+def _claim(tensor: torch.Tensor) -> torch.Tensor | None:
+    return _made.get(tensor.untyped_storage(), {}).pop(_view(tensor), None)
+
+
+# The controller calls these two by name.
+
+
+def which_were_made(*tensors: torch.Tensor) -> list[bool]:
+    return [_made_for(tensor) is not None for tensor in tensors]
+
+
+def hand_over(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Zeros where only other ranks have made one."""
+    pairs = ((tensor, _claim(tensor)) for tensor in tensors)
+    return [torch.zeros_like(tensor) if made is None else made.to_dense() for tensor, made in pairs]
