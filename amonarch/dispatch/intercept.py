@@ -12,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 from amonarch.dispatch.local_tensors import MOVES
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import scope
 from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.torch_compat.private import (
     NoSubclassHooks,
+    TensorBase,
     count_function_modes,
     function_mode_at,
     transforms_active,
@@ -68,6 +70,11 @@ def _backward(function: Any, args: Any, kwargs: Any) -> Any:
         return at_home(function, args, kwargs)
 
 
+def _grad(function: Any, args: Any, kwargs: Any) -> Any:
+    claim_gradient(args[0])
+    return directly(function, args, kwargs)
+
+
 class _Routes(dict[Any, Route | None]):
     """How each function is called. `None` means by shortcut, if there is one."""
 
@@ -88,6 +95,8 @@ routes = _Routes(
         torch.Tensor.backward: _backward,
         torch.autograd.backward: _backward,
         torch.autograd.grad: _backward,
+        vars(TensorBase)["grad"].__get__: _grad,
+        vars(TensorBase)["grad"].__set__: _grad,
     }
 )
 

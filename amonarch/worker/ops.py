@@ -129,7 +129,7 @@ class Op:
         value = rng.seed_for(self._context.rank, seed)
         if self.spec.source is not None:  # a user's code, which may run for long
             seeded = rng.seeded_function(value, self._context.device.type)
-            with settings.for_function(self._settings), seeded:
+            with settings.for_function(self._settings, self._context.shared.stall_after), seeded:
                 return op(*args, **kwargs)
         device = self.promised[0].meta.device if self.promised else inputs[0].device.type
         overload = rng.with_generator(op)
