@@ -16,11 +16,11 @@ from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles import addresses
-from amonarch.handles.handle import Handle, meta_of, place_of
+from amonarch.handles.handle import OWN_ATTRIBUTES, Handle, meta_of, place_of, ref_of
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
-from amonarch.torch_compat.private import NoFunctionHooks, TensorBase
+from amonarch.torch_compat.private import Args, Kwargs, NoFunctionHooks, OpOverload, TensorBase
 from amonarch.torch_compat.task_modes import local
 
 if TYPE_CHECKING:
@@ -33,11 +33,13 @@ class Tensor(WithOperators):
 
     __torch_function__ = classmethod(call_on_handles)  # type: ignore[assignment]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         raise TypeError("make a remote tensor inside mesh.activate(), or with distribute()")
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return dispatch(op, args, kwargs or {}, None)
 
     @property
@@ -48,7 +50,7 @@ class Tensor(WithOperators):
     def stream(self) -> Stream:
         return cast("Stream", place_of(self).stream)
 
-    def __await__(self) -> Generator[Any, None, Self]:
+    def __await__(self) -> Generator[object, None, Self]:
         return ready(self).__await__()
 
     def reduce(
@@ -70,7 +72,7 @@ class Tensor(WithOperators):
 
     def replicated(self, dims: Dims) -> Self:
         """The identity, whose backward sums the gradient across `dims`."""
-        return collectives.replicated(self, dims)  # type: ignore[no-any-return]
+        return collectives.replicated(self, dims)
 
     def to_mesh(self, mesh: DeviceMesh, stream: Stream | None = None) -> Self:
         """A copy on `mesh`. See `amonarch.to_mesh`."""
@@ -89,18 +91,18 @@ class Tensor(WithOperators):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._ref.signature.size  # type: ignore[no-any-return]
+        return ref_of(self).signature.size
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._ref.signature.meta.dtype  # type: ignore[no-any-return]
+        return ref_of(self).signature.meta.dtype
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._ref.signature.device  # type: ignore[no-any-return]
+        return ref_of(self).signature.device
 
     def dim(self) -> int:
-        return len(self._ref.signature.size)
+        return len(ref_of(self).signature.size)
 
     def __hash__(self) -> int:
         return id(self)
@@ -110,7 +112,7 @@ class Tensor(WithOperators):
     @property
     def data(self) -> torch.Tensor:
         with NoFunctionHooks():
-            return TensorBase.data.__get__(self)  # type: ignore[no-any-return]
+            return TensorBase.data.__get__(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -133,7 +135,7 @@ class Tensor(WithOperators):
     def untyped_storage(self) -> torch.UntypedStorage:
         return addresses.storage_of(self)
 
-    def item(self) -> Any:
+    def item(self) -> int | float | bool:
         if meta_of(self).numel != 1:
             raise RuntimeError(
                 f"a Tensor with {meta_of(self).numel} elements cannot be converted to Scalar"
@@ -156,12 +158,12 @@ class Tensor(WithOperators):
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return int(item(self))
 
-    def _scalar(self) -> Any:
+    def _scalar(self) -> int | float | bool:
         if meta_of(self).numel != 1:
             raise ValueError("only one element tensors can be converted to Python scalars")
         return item(self)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[Any]:
         return agreed_value(self, "tolist()").tolist()
 
     def numpy(self, *, force: bool = False) -> numpy.ndarray:
@@ -181,7 +183,7 @@ class Tensor(WithOperators):
         return format(item(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        meta, storage = meta_of(self), self._ref.storage
+        meta, storage = meta_of(self), ref_of(self).storage
         fields = [f"shape={meta.shape}", f"dtype={meta.dtype}", f"device={meta.device!r}"]
         fields += [f"mesh={self.mesh}", f"stream={self.stream.name!r}"]
         with local():
@@ -189,41 +191,38 @@ class Tensor(WithOperators):
         fields += ["dropped"] * bool(storage and storage.dropped)
         return f"amonarch.Tensor({', '.join(fields)})"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         if not self.is_leaf:
             raise RuntimeError("only leaf tensors can be deep-copied; use detach().clone()")
         with self.stream.activate():
-            twin: Any = self.detach().clone().requires_grad_(self.requires_grad)
+            twin = self.detach().clone().requires_grad_(self.requires_grad)
         memo[id(self)] = twin
-        extras = {name: value for name, value in vars(self).items() if name not in _OURS}
+        extras = {name: own for name, own in vars(self).items() if name not in OWN_ATTRIBUTES}
         vars(twin).update(copy.deepcopy(extras, memo))
         twin.grad = copy.deepcopy(self.grad, memo)
-        return twin  # type: ignore[no-any-return]
+        return twin
 
-    def __copy__(self) -> Self:
-        twin: Any = self.detach().requires_grad_(self.requires_grad)
+    def __copy__(self) -> torch.Tensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
         vars(twin).update(vars(self))
-        return twin  # type: ignore[no-any-return]
+        return twin
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UsageError(
             "a remote tensor holds no data, so it cannot be pickled or passed to torch.save(). "
             "Bring one rank's values here with fetch_shard() and save those, or have every worker "
             "write its own shard with amonarch.save()"
         )
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
         raise UsageError("a remote tensor has no memory here to share; use fetch_shard()")
 
     share_memory_ = __dlpack__
 
-    def apply_(self, *args: Any) -> NoReturn:
+    def apply_(self, *args: object) -> NoReturn:
         raise UsageError(
             "a Python function cannot visit a remote tensor's elements from here; "
             "call apply_() or map_() inside a remote function"
         )
 
     map_ = map2_ = apply_  # type: ignore[assignment]
-
-
-_OURS = ("_ref", "_offset", "_chain", "_writable")

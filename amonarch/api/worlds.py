@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import Any, Self
+from typing import Self
 
 from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.api.stream import Stream
@@ -15,6 +15,7 @@ from amonarch.fake_cuda.handle import StandInHandle
 from amonarch.handles.handle import OpaqueHandle
 from amonarch.handles.mesh import Facades, StandIns, World
 from amonarch.movement.fetch import ready
+from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import allow_foreach
 
@@ -24,7 +25,7 @@ class StandInTensor(StandInHandle, Tensor):  # type: ignore[misc]
 
 
 class AwaitableOpaque(OpaqueHandle):
-    def __await__(self) -> Generator[Any, None, Self]:
+    def __await__(self) -> Generator[object, None, Self]:
         return ready(self).__await__()
 
 
@@ -37,5 +38,6 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     tensor = Tensor if stand_ins is None else StandInTensor
     _allow_foreach(tensor)
     host_reads.install()
+    teach_cloudpickle()
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from amonarch.errors import UsageError
 from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
+from amonarch.torch_compat.private import Args, Kwargs
 from amonarch.torch_compat.settings import current_settings
 
 _NUMBERS = frozenset({int, float, bool, complex})
@@ -25,20 +27,20 @@ class Arguments:
 
     __slots__ = ("foreign", "generator", "handles", "key", "scalars")
 
-    def __init__(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs) -> None:
         self.handles: list[Handle] = []
-        self.scalars: list[Any] = []
+        self.scalars: list[object] = []
         self.generator: torch.Generator | None = None
         self.foreign = False
-        self.key: list[Any] = [traits, current_settings()]
+        self.key: list[object] = [traits, current_settings()]
         self._scan(args, traits.varies_at)
         if kwargs:
             self.key += kwargs
             self._scan(kwargs.values(), [name in traits.varies for name in kwargs])
 
-    def _scan(self, values: Any, varies_at: Any) -> None:
+    def _scan(self, values: Iterable[Any], varies_at: Iterable[bool]) -> None:
         key = self.key
-        for value, varies in zip(values, varies_at, strict=False):
+        for value, varies in zip(values, varies_at):  # noqa: B905  (a keyword doubles its cost)
             kind = type(value)
             if kind in _NUMBERS:
                 # 1, 1.0 and True are one dict key and three dtypes.
@@ -65,7 +67,7 @@ class Arguments:
 class Template:
     """The same arguments with `Input` and `Scalar` in place, in the order that `Arguments` has."""
 
-    def __init__(self, traits: Traits, args: Any, kwargs: dict[str, Any], device: str) -> None:
+    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, device: str) -> None:
         self.names: list[str] = []
         self.scalars = 0
         self._traits = traits
@@ -74,13 +76,13 @@ class Template:
         self.kwargs = {name: self._mark(name, value) for name, value in kwargs.items()}
         self.bound = dict(zip(traits.names, self.args, strict=False)) | self.kwargs
 
-    def positions(self, names: Any) -> tuple[int, ...]:
+    def positions(self, names: Container[str]) -> tuple[int, ...]:
         return tuple(position for position, name in enumerate(self.names) if name in names)
 
     def labels(self) -> list[str]:
         return [f"argument {name!r} of {self._traits.label}" for name in self.names]
 
-    def _mark(self, name: str, value: Any) -> Any:
+    def _mark(self, name: str, value: object) -> object:
         if isinstance(value, Handle):
             self.names.append(name)
             return Input(len(self.names) - 1)

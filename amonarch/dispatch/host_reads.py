@@ -7,8 +7,7 @@ inside another torch function, and a call that slipped by would read a null poin
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -18,19 +17,19 @@ from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import SUBCLASS_KEY, OpOverload, schema_of
+from amonarch.torch_compat.private import SUBCLASS_KEY, Function, OpOverload, schema_of
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
 
-#: Takes torch's own kernel, and then the op's arguments.
-StandIn = Callable[..., Any]
+T = TypeVar("T")
 
 
-def _replace(op: OpOverload, stand_in: StandIn) -> None:
-    original: Any = torch.library.get_kernel(op, SUBCLASS_KEY)
+def _replace(op: OpOverload, stand_in: Function) -> None:
+    """`stand_in` takes torch's own kernel, and then the op's arguments."""
+    original = torch.library.get_kernel(op, SUBCLASS_KEY)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         usual = functools.partial(original.call_boxed, keys)
         if trees.find((args, kwargs), Handle):
             return stand_in(usual, *args, **kwargs)
@@ -39,22 +38,24 @@ def _replace(op: OpOverload, stand_in: StandIn) -> None:
     Patch.HOST_READS.override(op, SUBCLASS_KEY, kernel)
 
 
-def _here(tensor: torch.Tensor, what: str) -> torch.Tensor:
+def _here(tensor: T, what: str) -> T | torch.Tensor:
     return agreed_value(tensor, what) if isinstance(tensor, Handle) else tensor
 
 
-def _reading(op: OpOverload, name: str) -> StandIn:
+def _reading(op: OpOverload, name: str) -> Function:
     """Fetches the one argument that the op reads."""
     at = [argument.name for argument in schema_of(op).arguments].index(name)
 
-    def stand_in(usual: Any, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(usual: Function, *args: object, **kwargs: object) -> object:
         value = _here(args[at], f"argument {name!r} of {op}")
         return usual(*args[:at], value, *args[at + 1 :], **kwargs)
 
     return stand_in
 
 
-def _pack(usual: Any, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+def _pack(
+    usual: Function, padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool
+) -> object:
     """Packs the rows' numbers here, and then picks those rows. `batch_sizes` stays local."""
     lengths = _here(lengths, "the lengths of pack_padded_sequence()")
     if not isinstance(padded, Handle):
@@ -67,8 +68,13 @@ def _pack(usual: Any, padded: torch.Tensor, lengths: torch.Tensor, batch_first: 
 
 
 def _pad(
-    usual: Any, data: Any, batch_sizes: Any, batch_first: bool, padding: Any, total_length: int
-) -> Any:
+    usual: Function,
+    data: torch.Tensor,
+    batch_sizes: torch.Tensor,
+    batch_first: bool,
+    padding: float,
+    total_length: int,
+) -> object:
     batch_sizes = _here(batch_sizes, "the batch sizes of a PackedSequence")
     with local():
         if not isinstance(data, Handle):
@@ -81,22 +87,24 @@ def _pad(
     return padded, upload(place_of(data), lengths, "cpu")
 
 
-def _ctc_loss(usual: Any, log_probs: Any, targets: Any, *rest: Any, **kwargs: Any) -> Any:
+def _ctc_loss(
+    usual: Function, log_probs: object, targets: object, *rest: object, **kwargs: object
+) -> object:
     """Torch takes the lengths from the host on any device, and copies them through a pointer."""
     lengths = rest[:2]
     if not isinstance(log_probs, Handle) or all(isinstance(given, Handle) for given in lengths):
         return usual(log_probs, targets, *rest, **kwargs)
     with local():
-        lengths = tuple(map(torch.as_tensor, lengths))
+        tensors = [torch.as_tensor(given) for given in lengths]
     place = place_of(log_probs)
-    sent = [part if isinstance(part, Handle) else upload(place, part, "cpu") for part in lengths]
+    sent = [part if isinstance(part, Handle) else upload(place, part, "cpu") for part in tensors]
     return aten.ctc_loss.Tensor(log_probs, targets, *sent, *rest[2:], **kwargs)
 
 
-def _through_copy(functional: Any) -> StandIn:
+def _through_copy(functional: OpOverload) -> Function:
     """For an `out=` form that compares storages, or that forgets to write a subclass."""
 
-    def stand_in(usual: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+    def stand_in(usual: Function, *args: object, out: torch.Tensor, **kwargs: object) -> object:
         tensors = [arg for arg in (*args, out) if isinstance(arg, torch.Tensor)]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return usual(*args, out=out, **kwargs)  # which says that out= has no gradient
@@ -110,7 +118,7 @@ def _through_copy(functional: Any) -> StandIn:
     return stand_in
 
 
-def _share_memory(usual: Any, tensor: torch.Tensor, source: torch.Tensor) -> Any:
+def _share_memory(usual: Function, tensor: torch.Tensor, source: torch.Tensor) -> object:
     """Torch asks this before `tensor.data = source`."""
     if not isinstance(tensor, Handle):
         raise LocalTensor(
@@ -122,8 +130,8 @@ def _share_memory(usual: Any, tensor: torch.Tensor, source: torch.Tensor) -> Any
     return usual(tensor, source)
 
 
-def _refusing(op: OpOverload) -> StandIn:
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+def _refusing(op: OpOverload) -> Function:
+    def stand_in(*args: object, **kwargs: object) -> object:
         raise UsageError(
             f"{op} works on a tensor's memory directly, and a remote tensor has none here; "
             "call it inside a remote function"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +27,10 @@ _NEEDS_DATA = (
 )
 
 
+#: A nest of lists, with `None` for each result.
+Structure = list["Structure"] | None
+
+
 class Same(NamedTuple):
     """The op returns this input itself."""
 
@@ -34,7 +38,7 @@ class Same(NamedTuple):
 
 
 class Constant(NamedTuple):
-    value: Any
+    value: object
 
 
 class Inferred(NamedTuple):
@@ -44,7 +48,7 @@ class Inferred(NamedTuple):
     """
 
     results: list[Output | Same | Constant]
-    structure: Any
+    structure: Structure
     reshaped: dict[int, tuple[Meta, int]]
 
 
@@ -53,7 +57,7 @@ def infer(
     template: Template,
     metas: Sequence[Meta],
     offsets: Sequence[int],
-    scalars: Sequence[Any],
+    scalars: Sequence[object],
 ) -> Inferred | None:
     """`None` if only the workers can tell."""
     if not traits.aliases and not traits.outs and not traits.name.startswith("_foreach"):
@@ -97,7 +101,7 @@ def _run_fake(
     template: Template,
     metas: Sequence[Meta],
     offsets: Sequence[int],
-    scalars: Sequence[Any],
+    scalars: Sequence[object],
 ) -> Inferred:
     # The worker checks that a view stays inside its storage, whose size we do not track.
     roomy = traits.absolute_offsets or traits.name == "_reshape_alias"

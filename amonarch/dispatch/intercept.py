@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +18,9 @@ from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.torch_compat.private import (
+    Args,
+    Function,
+    Kwargs,
     NoSubclassHooks,
     TensorBase,
     count_function_modes,
@@ -26,7 +29,8 @@ from amonarch.torch_compat.private import (
     under_transforms,
 )
 
-Route = Callable[[Any, Any, Any], Any]
+Route = Callable[[Function, Args, Kwargs], object]
+T = TypeVar("T")
 
 # These make no tensor of their own, so they need no home.
 _DIRECT = {
@@ -37,22 +41,23 @@ _DIRECT = {
 _REMEMBERED = 4096
 
 
-def _find(values: Iterable[Any], kind: type) -> Any:
+def _find(values: Iterable[object], kind: type[T]) -> T | None:
+    """The first one. Ops cannot afford the walker of trees."""
     for value in values:
         if isinstance(value, kind):
             return value
-        if isinstance(value, list | tuple) and (found := _find(value, kind)) is not None:
+        if isinstance(value, (list, tuple)) and (found := _find(value, kind)) is not None:
             return found
     return None
 
 
-def directly(function: Any, args: Any, kwargs: Any) -> Any:
+def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
     with NoSubclassHooks():
         result = function(*args, **kwargs)
     return with_short_chains(result) if overgrown else result
 
 
-def at_home(function: Any, args: Any, kwargs: Any) -> Any:
+def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Composite ops make tensors of their own, which must land beside the arguments."""
     handle = args[0] if args and isinstance(args[0], Handle) else _find(args, Handle)
     if handle is None:
@@ -64,21 +69,22 @@ def at_home(function: Any, args: Any, kwargs: Any) -> Any:
     return with_short_chains(result) if overgrown else result
 
 
-def _backward(function: Any, args: Any, kwargs: Any) -> Any:
+def _backward(function: Function, args: Args, kwargs: Kwargs) -> object:
     # Autograd's device threads would not have the task's scope.
     with torch.autograd.set_multithreading_enabled(False), scope.changed(backward=True):
         return at_home(function, args, kwargs)
 
 
-def _grad(function: Any, args: Any, kwargs: Any) -> Any:
-    claim_gradient(args[0])
+def _grad(function: Function, args: Args, kwargs: Kwargs) -> object:
+    if isinstance(args[0], Handle):
+        claim_gradient(args[0])
     return directly(function, args, kwargs)
 
 
-class _Routes(dict[Any, Route | None]):
+class _Routes(dict[Function, Route | None]):
     """How each function is called. `None` means by shortcut, if there is one."""
 
-    def __missing__(self, function: Any) -> Route | None:
+    def __missing__(self, function: Function) -> Route | None:
         route: Route | None = at_home
         name = getattr(function, "__name__", "")
         if isinstance(function, types.MethodWrapperType) or name in _DIRECT:
@@ -101,7 +107,13 @@ routes = _Routes(
 )
 
 
-def call_on_handles(cls: Any, function: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+def call_on_handles(
+    cls: type[Handle],
+    function: Function,
+    kinds: Iterable[type],
+    args: Args = (),
+    kwargs: Kwargs | None = None,
+) -> object:
     """`Tensor.__torch_function__`."""
     route = routes[function]
     if route is None:
@@ -116,8 +128,12 @@ class ActiveMeshMode(TorchFunctionMode):
     """Sends factories to the calling task's active mesh. One serves all tasks of a thread."""
 
     def __torch_function__(
-        self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Function,
+        kinds: Iterable[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         for kind in kinds:
             if kind in HANDLE_TYPES:
                 if count_function_modes():
@@ -159,7 +175,7 @@ _FROM_NUMBERS = {
 }
 
 
-def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
+def _is_factory(function: Function, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call has no tensor to follow. `torch.tensor([a, b])` only reads its tensors."""
     if function in _FROM_NUMBERS:
         return True
@@ -170,7 +186,7 @@ def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
     return _find((*args, *kwargs.values()), torch.Tensor) is None
 
 
-def _wrapped_handle(args: Any) -> Handle | None:
+def _wrapped_handle(args: Args) -> Handle | None:
     """Under `vmap` or `grad` a handle shows as a plain tensor, and their rules call factories."""
     tensor = _find(args, torch.Tensor)
     inner = None if tensor is None else under_transforms(tensor)

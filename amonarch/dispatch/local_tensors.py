@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from types import CodeType
-from typing import Any
+from types import CodeType, FrameType
 
 import torch
 
@@ -16,6 +15,7 @@ from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
+from amonarch.torch_compat.private import Args, Kwargs
 
 # Code in these files makes tensors for the controller's own use, whatever mesh is active.
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -31,7 +31,7 @@ PACKING_CODE = torch.nn.utils.rnn.__file__
 
 
 def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not since:
         if frame.f_code.co_filename.startswith(files):
             return True
@@ -39,14 +39,11 @@ def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> 
     return False
 
 
-def _packing() -> bool:
-    """Torch's helpers for packed sequences mix their own index tensors with the user's."""
-    return called_from(PACKING_CODE)
-
-
-def upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> tuple[Any, Any]:
+def upload_locals(
+    traits: Traits, args: Args, kwargs: Kwargs, neighbour: Handle
+) -> tuple[Args, Kwargs]:
     """Torch's rule for CPU tensors in a CUDA op: scalars and indices go by value."""
-    bound = dict(zip(traits.names, args, strict=False)) | kwargs
+    bound = dict(zip(traits.names, args, strict=False)) | dict(kwargs)
     for name, value in bound.items():
         for leaf in value if isinstance(value, list | tuple) else (value,):
             _check_by_value(traits, name, leaf)
@@ -61,7 +58,7 @@ def upload_locals(traits: Traits, args: Any, kwargs: Any, neighbour: Handle) -> 
     return trees.replace((args, kwargs), torch.Tensor, send)
 
 
-def _check_by_value(traits: Traits, name: str, value: Any) -> None:
+def _check_by_value(traits: Traits, name: str, value: object) -> None:
     label = f"argument {name!r} of {traits.label}"
     if isinstance(value, Handle):
         return
@@ -78,7 +75,9 @@ def _check_by_value(traits: Traits, name: str, value: Any) -> None:
             f"{label} is a local tensor, and a remote value cannot be written into it; upload it "
             "with distribute(), or bring the value here with fetch_shard()"
         )
-    if value.is_meta or (value.dim() and name not in traits.by_value and not _packing()):
+    needs_upload = value.dim() and name not in traits.by_value
+    # Torch's helpers for packed sequences mix their own index tensors with the user's.
+    if value.is_meta or (needs_upload and not called_from(PACKING_CODE)):
         raise LocalTensor(
             f"{label} is a local tensor of shape {tuple(value.shape)} among remote ones; upload "
             "it with distribute(tensor, mesh), or make it inside mesh.activate(). To compute "

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dis
 import numbers
 import sys
-from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,9 +19,7 @@ from amonarch.dispatch.shortcuts import try_shortcut
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
 from amonarch.handles.views import overgrown, with_short_chains
-from amonarch.torch_compat.private import NoFunctionHooks, TensorBase
-
-Operator = Callable[[Any, Any], Any]
+from amonarch.torch_compat.private import Function, NoFunctionHooks, TensorBase
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -43,7 +41,7 @@ _IN_PLACE_ARGUMENTS = range(13, 26)
 class WithOperators(Handle):
     """On `NotImplemented`, each calls its named function, which raises the real error."""
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         kind = type(index)
         if (kind is not int and kind is not slice) or other_modes():
             return _get_item(self, index)
@@ -53,14 +51,14 @@ class WithOperators(Handle):
         return with_short_chains(view) if overgrown else view
 
 
-def _define(name: str, named: Operator, reflected: bool = False) -> None:
+def _define(name: str, named: Function, reflected: bool = False) -> None:
     inherited = getattr(torch.Tensor, name, None)
     if inherited is None:
         return
 
     method = getattr(TensorBase, _DIRECT[name]) if name in _DIRECT else None
 
-    def operator(self: Any, other: Any) -> Any:
+    def operator(self: Handle, other: object) -> object:
         # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
         if method and (type(other) is type(self) or type(other) is float) and not other_modes():
             result = try_shortcut(method, (self, other), None)
@@ -76,7 +74,7 @@ def _define(name: str, named: Operator, reflected: bool = False) -> None:
     setattr(WithOperators, name, operator)
 
 
-def _refuse_in_place(frame: Any) -> None:
+def _refuse_in_place(frame: FrameType) -> None:
     """`local += handle` gets here once torch has swallowed its refusal."""
     opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     if opcode == _BINARY_OP and argument in _IN_PLACE_ARGUMENTS:
@@ -86,7 +84,7 @@ def _refuse_in_place(frame: Any) -> None:
         )
 
 
-def _swapped(function: Operator) -> Operator:
+def _swapped(function: Function) -> Function:
     return lambda self, other: function(other, self)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -20,16 +21,19 @@ from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place, Signature
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN
+from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
 from amonarch.torch_compat.private import (
+    Args,
     DispatchMode,
+    Function,
+    Kwargs,
     NoDispatchHooks,
     NoFunctionHooks,
     OpOverload,
     count_dispatch_modes,
     pop_dispatch_mode,
     push_dispatch_mode,
-    pytree,
     run_composite,
 )
 
@@ -41,11 +45,11 @@ _ZEROS = torch.ops.aten._efficientzerotensor.default
 
 class _ThreadsObserver(threading.local):
     #: If a list, it gets the plan, arguments and result of each op.
-    observed: list[Any] | None = None
+    observed: list[tuple[Plan, Arguments, object] | None] | None = None
 
 
 thread = _ThreadsObserver()
-_inferred: dict[Any, Inferred] = {}
+_inferred: dict[Hashable, Inferred] = {}
 
 
 class Home(DispatchMode):
@@ -59,10 +63,12 @@ class Home(DispatchMode):
         self.place = place
         self.by_default: Home = self if by_default else type(self)(place, by_default=True)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         return dispatch(op, args, kwargs or {}, self)
 
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         if count_dispatch_modes():
             return self._call_under_other_modes(function, args, kwargs)
         push_dispatch_mode(self)
@@ -71,7 +77,7 @@ class Home(DispatchMode):
         finally:
             pop_dispatch_mode(None)
 
-    def _call_under_other_modes(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _call_under_other_modes(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         """Users' modes stay on top, or they would not see the ops that we take."""
         above = _lift_other_modes()
         for mode in (self, *above):
@@ -85,8 +91,8 @@ class Home(DispatchMode):
                 push_dispatch_mode(mode)
 
 
-def _lift_other_modes() -> list[Any]:
-    lifted: list[Any] = []
+def _lift_other_modes() -> list[object]:
+    lifted: list[object] = []
     while count_dispatch_modes():
         mode = pop_dispatch_mode(None)
         if isinstance(mode, Home):
@@ -103,16 +109,16 @@ def home_of(place: Place) -> Home:
     if place.home is None:
         stand_ins = place.world.stand_ins
         place.home = Home(place) if stand_ins is None else stand_ins.home(place)
-    home: Home = place.home
-    return home
+    return place.home
 
 
-def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
+def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
     traits = traits_of(op)
     if traits.positional and isinstance(args[0], Handle):
         return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
-        return _decompose(op, args, kwargs, home)
+        whole = op, args, kwargs
+        return run_composite(*whole) if home is None else home.call(run_composite, whole, {})
     if id(op) in SPECIAL and isinstance(args[0], Handle):
         result = SPECIAL[id(op)](*args, **kwargs)
         if result is not NotImplemented:
@@ -145,13 +151,13 @@ def dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | Non
 
 
 def _plan_and_run(
-    place: Place, traits: Traits, args: Any, kwargs: Any, arguments: Arguments, shift: int
-) -> Any:
+    place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
+) -> object:
     handles, scalars = arguments.handles, arguments.scalars
     if thread.observed is not None:
         thread.observed.append(None)
     if _to_meta(kwargs):
-        shapes = pytree.tree_map_only(Handle, lambda h: meta_of(h).empty("meta"), (args, kwargs))
+        shapes = trees.replace((args, kwargs), Handle, lambda h: meta_of(h).empty("meta"))
         return traits.op(*shapes[0], **shapes[1])
     place.controller.check_open()
     template = Template(traits, args, kwargs, place.mesh.device.type)
@@ -185,20 +191,14 @@ def _plan_and_run(
     return plan.run(handles, scalars, shift, arguments.generator)
 
 
-def _to_meta(kwargs: dict[str, Any]) -> bool:
+def _to_meta(kwargs: Kwargs) -> bool:
     device = kwargs.get("device")
-    return device is not None and device.type == "meta" and device != STAND_IN
-
-
-def _decompose(op: OpOverload, args: Any, kwargs: dict[str, Any], home: Home | None) -> Any:
-    if home is None:
-        return run_composite(op, args, kwargs)
-    return home.call(run_composite, (op, args, kwargs), {})
+    return isinstance(device, torch.device) and device.type == "meta" and device != STAND_IN
 
 
 def _select_or_slice(
     traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
+) -> object:
     """The position is left out of the key, so that one plan serves a loop over rows."""
     signature = ref_of(tensor).signature
     meta = signature.meta
@@ -225,7 +225,7 @@ def _select_or_slice(
 
 
 def _place_for_factory(
-    traits: Traits, arguments: Arguments, args: Any, kwargs: dict[str, Any], home: Home | None
+    traits: Traits, arguments: Arguments, args: Args, kwargs: Kwargs, home: Home | None
 ) -> Place | None:
     if home is None or home.place is None or not traits.makes_tensors or _to_meta(kwargs):
         return None
@@ -240,7 +240,7 @@ def _place_for_factory(
     return None if stays_local else place_in_backward() or home.place
 
 
-def _run_locally(op: OpOverload, args: Any, kwargs: dict[str, Any], arguments: Arguments) -> Any:
+def _run_locally(op: OpOverload, args: Args, kwargs: Kwargs, arguments: Arguments) -> object:
     with NoFunctionHooks():
         if arguments.foreign and op is not _LIFT:  # a local subclass may have its own dispatch
             return op(*args, **kwargs)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 from amonarch.controller.sites import caller
 from amonarch.dispatch.arguments import Template
-from amonarch.dispatch.inference import Constant, Inferred, Same
+from amonarch.dispatch.inference import Constant, Inferred, Same, Structure
 from amonarch.dispatch.traits import Traits
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
@@ -84,11 +83,11 @@ class Plan:
     def run(
         self,
         handles: Sequence[Handle],
-        scalars: list[Any],
+        scalars: list[object],
         shift: int = 0,
         generator: torch.Generator | None = None,
         skip: int = 3,
-    ) -> Any:
+    ) -> object:
         """Issues the op. Every op's command is made here, whichever way its call came.
 
         `shift` is added to a view's offset. `skip` is for `caller`: so many frames are ours.
@@ -111,6 +110,7 @@ class Plan:
         controller = place.controller
         made: Sequence[Ref]
         results: Sequence[int]
+        returned: object
         if self.only_result is not None:
             ref = Ref(controller.new_id(), place.release, self.only_result)
             made, results, returned = (ref,), (ref.id,), wrap(ref)
@@ -154,7 +154,7 @@ class Plan:
             )
         return refs, [ref.id for ref in refs], self._returned(made, handles)
 
-    def _returned(self, made: list[Handle], handles: Sequence[Handle]) -> Any:
+    def _returned(self, made: list[Handle], handles: Sequence[Handle]) -> object:
         if self.structure is None and made:
             return made[0]
         new = iter(made)
@@ -169,7 +169,11 @@ class Plan:
         return _nest(self.structure, flat)
 
     def _submit(
-        self, command: OpCommand, handles: Sequence[Handle], scalars: list[Any], made: Sequence[Ref]
+        self,
+        command: OpCommand,
+        handles: Sequence[Handle],
+        scalars: list[object],
+        made: Sequence[Ref],
     ) -> None:
         assert self.definition is not None
         reads = [ref_of(handle) for handle in handles]
@@ -180,14 +184,15 @@ class Plan:
         for ref, value in zip([*writes, *made], known, strict=False):
             ref.shared_storage().update(constant=value)
 
-    def _constant_results(self, reads: list[Ref], scalars: list[Any]) -> list[torch.Tensor]:
+    def _constant_results(self, reads: list[Ref], scalars: list[object]) -> list[object]:
         """Optimizers count their steps in tensors, and read them. Counting along saves the trip."""
-        values: list[Any] = [ref.storage.constant if ref.storage else None for ref in reads]
+        values = [ref.storage.constant if ref.storage else None for ref in reads]
+        outputs = [out for out in self.spec.outputs if out is not None]
         if (
             not reads
             or any(value is None for value in values)
-            or any(out.meta.shape or out.meta.device != "cpu" for out, _, _ in self.outputs)  # type: ignore[union-attr]
-            or any(source is not None for _, source, _ in self.outputs)
+            or any(out.meta.shape or out.meta.device != "cpu" for out in outputs)
+            or any(out.storage is not None for out in outputs)
             or self.random
             or not self.traits.name
             or "empty" in self.traits.name
@@ -210,7 +215,7 @@ def _view(ref: Ref, base: Handle, offset: int) -> Handle:
     return wrap_view(ref, base, offset_of(base) + offset)
 
 
-def _nest(structure: Any, flat: Iterator[Any]) -> Any:
+def _nest(structure: Structure, flat: Iterator[object]) -> object:
     return next(flat) if structure is None else [_nest(part, flat) for part in structure]
 
 

@@ -8,7 +8,7 @@ other modes have nothing to do.
 from __future__ import annotations
 
 import types
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,11 @@ from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
 from amonarch.torch_compat.private import (
+    Args,
+    Function,
+    Kwargs,
     NoSubclassHooks,
+    OpOverloadPacket,
     any_autocast,
     any_requires_grad,
     bump_versions,
@@ -35,25 +39,28 @@ _PLAIN = frozenset({bool, str, type(None), torch.dtype})
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def _op_name(function: Any) -> str:
+def _op_name(function: Function) -> str:
     return str(function.__name__).removeprefix("__").removesuffix("__")
 
 
-def may_have_shortcuts(function: Any) -> bool:
+def may_have_shortcuts(function: Function) -> bool:
     if not isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
         return False
     packet = getattr(torch.ops.aten, _op_name(function), None)
-    if not hasattr(packet, "overloads"):
+    if not isinstance(packet, OpOverloadPacket):
         return False
-    overloads = (getattr(packet, name) for name in packet.overloads())  # type: ignore[union-attr]
+    overloads = (getattr(packet, name) for name in packet.overloads())
     return any(
         traits.makes_tensors and not traits.composite and (traits.writes or not any(traits.aliases))
         for traits in map(traits_of, overloads)
     )
 
 
-def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
+def try_shortcut(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> object:
     """The call's result, or `None` if it must go the long way."""
+    key: tuple[object, ...]
     floats: list[float] = []
     if len(args) == 2 and not kwargs and type(args[0]) is type(args[1]) in HANDLE_TYPES:
         handles, signature = args, ref_of(args[0]).signature  # the commonest call, with no loop
@@ -88,7 +95,7 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
         return None
     shortcut = signature.place.shortcuts.get(key)
     if shortcut is None:
-        return _learn(signature.place, key, handles, floats, function, args, kwargs)
+        return _learn(signature.place, key, handles, floats, function, args, kwargs or {})
     if not shortcut:
         return None
 
@@ -108,24 +115,24 @@ def try_shortcut(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _learn(
     place: Place,
-    key: Any,
+    key: Hashable,
     handles: Sequence[Handle],
     floats: list[float],
-    function: Any,
-    args: Any,
-    kwargs: Any,
-) -> Any:
-    observed: list[Any] = []
-    outer, thread.observed = thread.observed, observed
+    function: Function,
+    args: Args,
+    kwargs: Kwargs,
+) -> object:
+    outer, thread.observed = thread.observed, []
+    observed = thread.observed
     try:
         with NoSubclassHooks():
-            result = home_of(place).call(function, args, kwargs or {})
+            result = home_of(place).call(function, args, kwargs)
     finally:
         thread.observed = outer
     if observed == [None] or len(set(floats)) < len(floats):
         return result  # this call cannot tell, but a later one may
-    shortcut: Any = ()
-    if len(observed) == 1:
+    shortcut: tuple[Plan, list[object], list[int]] | tuple[()] = ()
+    if len(observed) == 1 and observed[0]:
         plan, arguments, returned = observed[0]
         scalars = arguments.scalars
         sent = {value: at for at, value in enumerate(scalars) if type(value) is float}
@@ -141,7 +148,7 @@ def _learn(
     return result
 
 
-def _is_plain(plan: Plan, function: Any) -> bool:
+def _is_plain(plan: Plan, function: Function) -> bool:
     if plan.traits.name != _op_name(function) or plan.random:
         return False
     if plan.only_result is not None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -22,7 +20,7 @@ from amonarch.protocol.commands import Restride, fill_arguments
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.custom_ops import source_of
 from amonarch.shipping.op_names import call_op
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.private import Function, NoFunctionHooks, OpOverload
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
@@ -33,13 +31,13 @@ def alias(handle: Handle) -> Handle:
     return wrap_view(ref_of(handle), handle, offset_of(handle))
 
 
-def item(handle: Handle) -> Any:
+def item(handle: Handle) -> int | float | bool:
     value = agreed_value(handle, "reading a tensor's value (item(), bool(), float())")
     with local():
         return value.item()
 
 
-def check_factorization(info: Handle, *args: Any, **kwargs: Any) -> Any:
+def check_factorization(info: Handle, *args: object, **kwargs: object) -> object:
     """Blocks as on a GPU, so that `try: cholesky(a)` works and no garbage gets out."""
     if open_capture() is not None:
         return NotImplemented  # an ordinary op, whose failure is reported at close
@@ -49,7 +47,7 @@ def check_factorization(info: Handle, *args: Any, **kwargs: Any) -> Any:
         return round_trip(place_of(info), traits, template, [info], [])
 
 
-def set_(handle: Handle, source: Any = None, *view: Any) -> Handle:
+def set_(handle: Handle, source: object = None, *view: object) -> Handle:
     if source is None:
         source = aten.new_empty.default(handle, [0])
     if view or not isinstance(source, Handle):
@@ -81,8 +79,8 @@ def restride(handle: Handle, meta: Meta, offset: int, name: str) -> None:
 
 
 def round_trip(
-    place: Place, traits: Traits, template: Template, handles: list[Handle], scalars: list[Any]
-) -> Any:
+    place: Place, traits: Traits, template: Template, handles: list[Handle], scalars: list[object]
+) -> object:
     """Asks the workers for the results' shapes, and blocks for the answer."""
     refuse_read(f"{traits.label}, whose result depends on the data,")
     labels = template.labels()
@@ -122,7 +120,7 @@ def round_trip(
     return results if len(results) > 1 else results[0]
 
 
-_HANDLERS: dict[Any, Callable[..., Any]] = {
+_HANDLERS: dict[OpOverload, Function] = {
     aten.detach.default: alias,
     aten.alias.default: alias,
     aten.lift_fresh.default: alias,

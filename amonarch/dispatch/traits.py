@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
 
-from amonarch.torch_compat.private import OpOverload, is_composite, schema_of
+from amonarch.torch_compat.private import Kwargs, OpOverload, is_composite, schema_of
 from amonarch.torch_compat.settings import (
     ATTENTION,
     DEFAULT_DTYPE,
@@ -123,21 +122,22 @@ class Traits:
         self.random = self.custom or (seeded and self.makes_tensors)
         self.keyed_further = self.absolute_offsets or self.custom
 
-        aliased = [argument for argument in schema.arguments if argument.alias_info]
-        self.writes = {argument.name for argument in aliased if argument.alias_info.is_write}
+        aliased = {arg.name: arg.alias_info for arg in schema.arguments if arg.alias_info}
+        self.writes = {name for name, info in aliased.items() if info.is_write}
+        alias_sets = {name: info.before_set for name, info in aliased.items()}
         if name == "_fused_adagrad_":  # it only reads these, so they may be local
             self.writes.discard("state_steps")
         self.outs = {argument.name for argument in schema.arguments if argument.is_out}
         self.overwrites = self.outs | ({"self"} if name in _OVERWRITERS else set())
         self._writes_statistics = name in _SECRET_WRITERS
         #: For each return, the argument that it is or is a view of.
-        self.aliases = [_aliased_by(result, aliased) for result in schema.returns]
+        self.aliases = [_aliased_by(result, alias_sets) for result in schema.returns]
         if name in _SECRET_VIEWS:
             self.aliases = [self.names[0]]
         #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
         self.settings = frozenset(self._settings_read(schema))
 
-    def _settings_read(self, schema: Any) -> Iterable[str]:
+    def _settings_read(self, schema: torch.FunctionSchema) -> Iterable[str]:
         """The fewer they are, the less often a stream has to wait for another."""
         name = self.name
         if self.custom:
@@ -158,24 +158,24 @@ class Traits:
         attends = "attention" in name or "transformer" in name
         return {*NAMES} - {DEFAULT_DTYPE, *(() if attends else ATTENTION)}
 
-    def written(self, bound: dict[str, Any]) -> set[str]:
+    def written(self, bound: Kwargs) -> set[str]:
         if self._writes_statistics and bound.get("training", True):
             return self.writes | set(_RUNNING_STATISTICS)
         return self.writes
 
-    def draws(self, bound: dict[str, Any]) -> bool:
+    def draws(self, bound: Kwargs) -> bool:
         """Attention without dropout must not advance the generator."""
         return self.custom or (
             self.random and ("dropout_p" not in self.names or bool(bound.get("dropout_p")))
         )
 
 
-def _aliased_by(result: Any, aliased: list[Any]) -> str | None:
+def _aliased_by(result: torch.Argument, alias_sets: Mapping[str, set[str]]) -> str | None:
     if result.alias_info is None:
         return None
     sets = result.alias_info.before_set
-    matching = (argument for argument in aliased if argument.alias_info.before_set & sets)
-    return str(next(matching, aliased[0]).name)  # a list of views has no set of its own
+    matching = [name for name, its_sets in alias_sets.items() if its_sets & sets]
+    return next(iter(matching or alias_sets))  # a list of views has no set of its own
 
 
 _traits: dict[int, Traits] = {}

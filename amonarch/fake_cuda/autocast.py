@@ -8,14 +8,17 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
+from typing import TypeGuard
 
 import torch
 
 from amonarch.fake_cuda.kernels import stands_in
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
+    Args,
+    Function,
+    Kwargs,
     NoFunctionHooks,
     OpOverload,
     cuda_autocast_ops,
@@ -47,7 +50,7 @@ _NORM_WITH_DTYPE = {"Scalar": "ScalarOpt_dtype", "ScalarOpt_dim": "ScalarOpt_dim
 class _ThreadsCasts(threading.local):
     def __init__(self) -> None:
         #: Each weight is cast once in a region. The entry keeps the weight, and so its id.
-        self.casts: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.casts: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 _thread = _ThreadsCasts()
@@ -57,18 +60,16 @@ def forget_casts() -> None:
     _thread.casts.clear()
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
+def _tensors(values: Args) -> list[torch.Tensor]:
     groups = (value if isinstance(value, list | tuple) else (value,) for value in values)
     return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
 
 
-def _is_eligible(value: Any) -> bool:
+def _is_eligible(value: object) -> TypeGuard[torch.Tensor]:
     return stands_in(value) and value.dtype.is_floating_point and value.dtype != torch.float64
 
 
-def _cast(dtype: torch.dtype, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_cast(dtype, item) for item in value]
+def _cast(dtype: torch.dtype, value: object) -> object:
     if not _is_eligible(value) or value.dtype == dtype:
         return value
     weight = value.dtype == torch.float32 and value.requires_grad and value.is_leaf
@@ -80,21 +81,26 @@ def _cast(dtype: torch.dtype, value: Any) -> Any:
     return _thread.casts[key][1]
 
 
-def _run_in(dtype: torch.dtype, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    return op(*_cast(dtype, args), **{name: _cast(dtype, value) for name, value in kwargs.items()})
+def _run_in(dtype: torch.dtype, op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    def cast(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return [_cast(dtype, item) for item in value]
+        return _cast(dtype, value)
+
+    return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 
 
-def _in_low_precision(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_low_precision(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     return _run_in(torch.get_autocast_dtype("cuda"), op, args, kwargs)
 
 
-def _in_widest_input(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _in_widest_input(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     low = torch.get_autocast_dtype("cuda")
     all_low = all(tensor.dtype == low for tensor in _tensors(args) if _is_eligible(tensor))
     return _run_in(low if all_low else torch.float32, op, args, kwargs)
 
 
-def _with_float_result(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _with_float_result(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     names = [argument.name for argument in schema_of(op).arguments]
     at = names.index("dtype")
     given = args[at] if at < len(args) else kwargs.get("dtype")
@@ -103,15 +109,16 @@ def _with_float_result(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any
     return op(*args, **kwargs)
 
 
-def _norm(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    dtype = torch.float32 if _is_eligible(args[0]) else args[0].dtype
+def _norm(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    tensor = _tensors(args)[0]
+    dtype = torch.float32 if _is_eligible(tensor) else tensor.dtype
     # The overloads that take a dtype have no defaults.
     omitted = [argument.default_value for argument in schema_of(op).arguments[len(args) :]]
     with_dtype = getattr(aten.norm, _NORM_WITH_DTYPE[schema_of(op).overload_name])
     return with_dtype(*args, *omitted, dtype=dtype)
 
 
-def policy_of(op: OpOverload) -> Callable[..., Any] | None:
+def policy_of(op: OpOverload) -> Function | None:
     name = op.overloadpacket.__name__
     # Torch 2.11 has overloads for named dimensions, which a Python kernel cannot pass on.
     if name in _LEFT_TO_TORCH or "name" in schema_of(op).overload_name.lower():
@@ -133,10 +140,10 @@ def register(patch: Patch) -> None:
             patch.override(op, "AutocastCUDA", _kernel(op, policy))
 
 
-def _kernel(op: OpOverload, policy: Callable[..., Any]) -> Callable[..., Any]:
-    original: Any = torch.library.get_kernel(op, "AutocastCUDA")
+def _kernel(op: OpOverload, policy: Function) -> Function:
+    original = torch.library.get_kernel(op, "AutocastCUDA")
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> object:
         if not any(map(stands_in, _tensors(args))):
             return original.call_boxed(keys, *args, **kwargs)
         with NoFunctionHooks(), no_cuda_autocast():

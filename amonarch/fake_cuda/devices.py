@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import TypeGuard
 
 import torch
 
 from amonarch.errors import UsageError
 from amonarch.protocol.metadata import STAND_IN
+from amonarch.torch_compat.private import Args, Function, Kwargs
 
 # Newer torches drop the data that these are given for any meta device, so they are told `cuda`.
 _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor})
@@ -22,19 +23,19 @@ class _ThreadsInterception(threading.local):
 thread = _ThreadsInterception()
 
 
-def names_gpu(device: Any) -> bool:
+def names_gpu(device: object) -> TypeGuard[torch.device | str | int]:
     """Whether a `device=` argument means a GPU. To torch, a bare index does."""
     if isinstance(device, torch.device):
         return device.type == "cuda" or device == STAND_IN
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
 
 
-def moves_to_gpu(args: Any, kwargs: dict[str, Any]) -> bool:
+def moves_to_gpu(args: Args, kwargs: Kwargs) -> bool:
     """For the arguments of `to()`, less the tensor or module itself."""
     return names_gpu(args[0] if args else kwargs.get("device"))
 
 
-def replaced(device: Any) -> Any:
+def replaced(device: object) -> object:
     if not names_gpu(device) or device == STAND_IN:
         return device
     if device if type(device) is int else torch.device(device).index:
@@ -44,15 +45,15 @@ def replaced(device: Any) -> Any:
     return STAND_IN
 
 
-def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def rewrite(function: Function, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]:
     """The same call, with the stand-in in place of a GPU."""
     if function is torch.Tensor.cuda:
-        kwargs = dict(zip(("device", "non_blocking"), args[1:], strict=False)) | kwargs
+        kwargs = dict(zip(("device", "non_blocking"), args[1:], strict=False)) | dict(kwargs)
         device = kwargs.get("device")
         if device is not None and not names_gpu(device):
             raise RuntimeError("Invalid device, must be cuda device")
         function, args = torch.Tensor.to, args[:1]
-        kwargs["device"] = STAND_IN if device is None else device
+        kwargs = {**kwargs, "device": STAND_IN if device is None else device}
     if function is torch.Tensor.to and len(args) > 1:
         args = (args[0], replaced(args[1]), *args[2:])
     if "device" in kwargs:
@@ -63,6 +64,6 @@ def rewrite(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any,
     return function, args, kwargs
 
 
-def _is_plain_data(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _is_plain_data(function: Function, args: Args, kwargs: Kwargs) -> bool:
     given = (*args[function is torch.Tensor.new_tensor :], *kwargs.values())
     return not any(isinstance(value, torch.Tensor) for value in given)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from amonarch.fake_cuda.devices import rewrite
+from amonarch.fake_cuda.devices import names_gpu, rewrite
 from amonarch.protocol.metadata import STAND_IN
 from amonarch.torch_compat.private import (
+    Args,
+    Function,
     FunctionHooks,
+    Kwargs,
+    OpOverload,
     count_function_modes,
     fake_tensor,
     pop_function_mode,
@@ -20,27 +23,31 @@ from amonarch.torch_compat.private import (
 )
 
 _ASKS_FOR_DEVICE = torch.ops.prim.device.default
+_ASKS_FOR_TYPE = {getattr(torch.Tensor, f"is_{kind}").__get__: kind for kind in ("cuda", "meta")}
 
 
 class StandInFakeMode(fake_tensor.FakeTensorMode):
     """Kernels see the true device. Autograd and composite ops, which run above, do not."""
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if kwargs and kwargs.get("device") == STAND_IN:
             kwargs = {**kwargs, "device": torch.device("cuda", 0)}
         result = super().dispatch(func, types, args, kwargs or {})
-        hidden = func is _ASKS_FOR_DEVICE and result.type == "cuda"  # type: ignore[attr-defined]
-        return STAND_IN if hidden else result
+        return STAND_IN if func is _ASKS_FOR_DEVICE and names_gpu(result) else result
 
 
 class _Rewriter(TorchFunctionMode):
     def __torch_function__(
-        self, function: Any, kinds: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function == torch.Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
-            return args[0].device.type == "cuda"
-        if function == torch.Tensor.is_meta.__get__:  # type: ignore[attr-defined]
-            return args[0].device.type == "meta"
+        self,
+        function: Function,
+        kinds: Iterable[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        if function in _ASKS_FOR_TYPE and isinstance(args[0], torch.Tensor):
+            return args[0].device.type == _ASKS_FOR_TYPE[function]
         function, args, kwargs = rewrite(function, args, kwargs or {})
         return function(*args, **kwargs)
 

@@ -15,11 +15,15 @@ from amonarch.handles import scope
 from amonarch.handles.handle import Handle, meta_of
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN, Meta
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import (
     STAND_IN_KEYS,
+    Args,
+    Function,
+    Kwargs,
     NoFunctionHooks,
+    OpOverload,
     only_lifts_cpu_tensors,
-    pytree,
     set_only_lift_cpu_tensors,
 )
 from amonarch.torch_compat.task_modes import local
@@ -28,7 +32,7 @@ _EMPTY = torch.ops.aten.empty_strided.default
 
 
 class StandInHome(Home):
-    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
         function, args, kwargs = devices.rewrite(function, args, kwargs)
         thread = devices.thread
         intercepting, only_lifted = thread.intercepting, only_lifts_cpu_tensors()
@@ -41,7 +45,9 @@ class StandInHome(Home):
             thread.intercepting = intercepting
             set_only_lift_cpu_tensors(only_lifted)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if id(op) in CHOICES and stands_in(args[0]):  # these arrive whole under inference mode
             return self.call(CHOICES[id(op)], args, kwargs)
@@ -53,7 +59,7 @@ class StandInHome(Home):
                 args = (self._on_host(op, args[0]), *args[1:])
         return dispatch(op, args, kwargs, self)
 
-    def _on_host(self, op: Any, local: torch.Tensor) -> Any:
+    def _on_host(self, op: OpOverload, local: torch.Tensor) -> object:
         """A handle in its place. An op that takes only its shape may be given a meta tensor."""
         assert self.place is not None
         if not traits_of(op).takes_only_shape:
@@ -66,7 +72,7 @@ class StandInHandle(Handle):
     """Methods and not routes of `intercept`, since those are not consulted during backward."""
 
     @classmethod
-    def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
+    def _device_arguments(cls, meta: Meta) -> tuple[object, ...]:
         if meta.device != "cuda":
             return super()._device_arguments(meta)
         return STAND_IN, False, False, None, False, False, STAND_IN_KEYS
@@ -86,15 +92,15 @@ class StandInHandle(Handle):
         result = super().type(dtype, *args, **kwargs)
         return result.replace(".meta.", ".cuda.") if dtype is None else result
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
+    def to(self, *args: object, **kwargs: object) -> torch.Tensor:
         return self._rewritten(torch.Tensor.to, args, kwargs)
 
-    def cuda(self, *args: Any, **kwargs: Any) -> Any:
+    def cuda(self, *args: object, **kwargs: object) -> torch.Tensor:
         return self._rewritten(torch.Tensor.cuda, args, kwargs)
 
     # Torch's own would take the device's type without its index, which is plain `meta`.
 
-    def new_tensor(self, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    def new_tensor(self, *args: object, device: object = None, **kwargs: object) -> torch.Tensor:
         kwargs["device"] = self.device if device is None else device
         return self._rewritten(torch.Tensor.new_tensor, args, kwargs)
 
@@ -105,18 +111,18 @@ class StandInHandle(Handle):
             return self.new_tensor(args[0], **kwargs)
         return self.new_empty(args[0] if len(args) == 1 else args or 0, **kwargs)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> torch.Tensor:
         return super().__getitem__(_lists_as_tensors(index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: Any) -> None:
         super().__setitem__(_lists_as_tensors(index), value)
 
-    def _rewritten(self, method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _rewritten(self, method: Function, args: Args, kwargs: Kwargs) -> Any:
         method, args, kwargs = devices.rewrite(method, (self, *args), kwargs)
         return method(*args, **kwargs)
 
 
-def _lists_as_tensors(index: Any) -> Any:
+def _lists_as_tensors(index: object) -> Any:
     """Torch would make them on the stand-in, where newer releases drop their data."""
     if type(index) is tuple:
         return tuple(_as_tensor(part) for part in index)
@@ -124,10 +130,8 @@ def _lists_as_tensors(index: Any) -> Any:
     return _as_tensor(index) if is_flat else index
 
 
-def _as_tensor(part: Any) -> Any:
-    if not isinstance(part, list | tuple | range):
-        return part
-    if any(isinstance(leaf, Handle) for leaf in pytree.tree_leaves(part)):
+def _as_tensor(part: object) -> object:
+    if not isinstance(part, list | tuple | range) or trees.find(part, Handle):
         return part
     with local():
         tensor = torch.tensor(part, device="cpu")

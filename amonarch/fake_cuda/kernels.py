@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,11 @@ from torch.nn.attention import SDPBackend
 
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
+    Args,
+    Function,
+    Kwargs,
     NoFunctionHooks,
+    OpOverload,
     attention_priorities,
     is_natively_meta,
     run_composite,
@@ -25,7 +28,7 @@ _WIDEST_HEAD = 256
 _ALIGNMENT = 8  # elements
 
 
-def stands_in(value: Any) -> bool:
+def stands_in(value: object) -> TypeGuard[torch.Tensor]:
     """Whether this is a tensor that says `cuda` to Python alone."""
     if not isinstance(value, torch.Tensor):
         return False
@@ -33,14 +36,19 @@ def stands_in(value: Any) -> bool:
         return value.device.type == "cuda" and is_natively_meta(value)
 
 
-def dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+def dropout(x: torch.Tensor, p: float, train: bool) -> object:
     if train and 0 < p < 1 and x.numel():
         return aten.native_dropout.default(x, p, train)[0]
     return run_composite(aten.dropout.default, (x, p, train), {})
 
 
 def truncated_normal(
-    tensor: torch.Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
+    tensor: torch.Tensor,
+    mean: float,
+    std: float,
+    a: float,
+    b: float,
+    generator: torch.Generator | None = None,
 ) -> torch.Tensor:
     """By the inverse distribution function. Torch's own draws until it reads that all is well."""
     low, high = (math.erf((bound - mean) / (std * math.sqrt(2))) for bound in (a, b))
@@ -109,7 +117,7 @@ class _AttentionCall(NamedTuple):
         )
 
 
-def _flash(call: _AttentionCall) -> Any:
+def _flash(call: _AttentionCall) -> object:
     q, k, v = call.inputs
     if not (backends.flash_sdp_enabled() and call.is_regular(grouped=True)):
         return None
@@ -126,7 +134,7 @@ def _flash(call: _AttentionCall) -> Any:
     return mixed[..., :width] if padding else mixed
 
 
-def _efficient(call: _AttentionCall) -> Any:
+def _efficient(call: _AttentionCall) -> object:
     q, _, v = call.inputs
     if not (backends.mem_efficient_sdp_enabled() and call.is_regular(grouped=False)):
         return None
@@ -138,7 +146,7 @@ def _efficient(call: _AttentionCall) -> Any:
     return _with_bias(aten._scaled_dot_product_efficient_attention.default, call)
 
 
-def _cudnn(call: _AttentionCall) -> Any:
+def _cudnn(call: _AttentionCall) -> object:
     q, _, v = call.inputs
     if not (backends.cudnn_sdp_enabled() and call.is_regular(grouped=True) and call.takes_mask()):
         return None
@@ -148,12 +156,12 @@ def _cudnn(call: _AttentionCall) -> Any:
     return _with_bias(aten._scaled_dot_product_cudnn_attention.default, call)
 
 
-def _with_bias(op: Any, call: _AttentionCall) -> Any:
+def _with_bias(op: OpOverload, call: _AttentionCall) -> object:
     options = (call.needs_statistics, call.dropout_p, call.is_causal)
     return op(*call.inputs, call.bias(), *options, scale=call.scale)[0]
 
 
-def _unfused(call: _AttentionCall) -> Any:
+def _unfused(call: _AttentionCall) -> object:
     if not backends.math_sdp_enabled():
         return None
     named = {"scale": call.scale, "enable_gqa": call.enable_gqa}
@@ -168,7 +176,7 @@ _KERNELS = {
 }
 
 
-def attention(*args: Any, **kwargs: Any) -> Any:
+def attention(*args: Any, **kwargs: Any) -> object:
     call = _AttentionCall(*args, **kwargs)
     for backend in attention_priorities():
         if backend in _KERNELS and (mixed := _KERNELS[backend](call)) is not None:
@@ -179,7 +187,7 @@ def attention(*args: Any, **kwargs: Any) -> Any:
     )
 
 
-_CHOOSERS: dict[Any, Callable[..., Any]] = {
+_CHOOSERS: dict[OpOverload, Function] = {
     aten.dropout.default: dropout,
     aten.scaled_dot_product_attention.default: attention,
 }
@@ -192,7 +200,7 @@ def register(patch: Patch, key: str) -> None:
         patch.override(op, key, lambda _, *args, _op=op, **kwargs: decompose(_op, args, kwargs))
 
 
-def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def decompose(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """Runs a composite op as the ops that its device would."""
     with NoFunctionHooks():
         if id(op) in CHOICES and stands_in(args[0]):

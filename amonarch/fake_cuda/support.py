@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -25,8 +24,11 @@ from amonarch.torch_compat.private import (
     GROUP_BY_DEVICE,
     MODULE_APPLY,
     TRUNCATED_NORMAL,
+    Function,
     module_tables,
 )
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 #: For tests: use the stand-in even where there is a GPU.
 forced = False
@@ -62,37 +64,30 @@ def supported() -> Iterator[None]:
         with _lock:
             _users -= torch.cuda.is_available()
             if not _users:
-                Patch.STAND_IN_KERNELS.undo()
-                Patch.STAND_IN_MODULES.undo()
+                Patch.STAND_INS.undo()
 
 
 def _acquire() -> None:
     global _users
     with _lock:
         _users += 1
-        keep_counters_on_mesh()
-        _install_kernels()
-        _wrap_modules()
-        if not torch.cuda.is_available():
-            _pose_as_gpu()
+        _install()
 
 
-@Patch.STAND_IN_KERNELS.once
-def _install_kernels() -> None:
-    patch = Patch.STAND_IN_KERNELS
+@Patch.STAND_INS.once
+def _install() -> None:
+    keep_counters_on_mesh()
+    patch = Patch.STAND_INS
     autocast.register(patch)
     kernels.register(patch, "AutogradMeta")
     patch.wrap(torch, "clear_autocast_cache", _clear_autocast_cache)
-
-
-@Patch.STAND_IN_MODULES.once
-def _wrap_modules() -> None:
-    wrap = Patch.STAND_IN_MODULES.wrap
-    wrap(*GROUP_BY_DEVICE, _group_by_device)
-    wrap(*TRUNCATED_NORMAL, _truncated_normal)
-    wrap(nn.Module, "cuda", _module_cuda)
-    wrap(nn.Module, "to", _module_to)
-    wrap(nn.Module, "to_empty", _module_to_empty)
+    patch.wrap(*GROUP_BY_DEVICE, _group_by_device)
+    patch.wrap(*TRUNCATED_NORMAL, _truncated_normal)
+    patch.wrap(nn.Module, "cuda", _module_cuda)
+    patch.wrap(nn.Module, "to", _module_to)
+    patch.wrap(nn.Module, "to_empty", _module_to_empty)
+    if not torch.cuda.is_available():
+        _pose_as_gpu()
 
 
 @Patch.NO_GPU.once
@@ -108,12 +103,16 @@ def _pose_as_gpu() -> None:
     wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
 
 
-def _clear_autocast_cache(clear: Any) -> None:
+def _clear_autocast_cache(clear: Function) -> None:
     autocast.forget_casts()
     clear()
 
 
-def _group_by_device(group: Any, *args: Any, **kwargs: Any) -> Any:
+def _group_by_device(
+    group: Callable[..., Mapping[tuple[torch.device, torch.dtype], object]],
+    *args: object,
+    **kwargs: object,
+) -> object:
     """Optimizers and gradient clipping choose their multi-tensor ops by these keys."""
     return {
         (torch.device("cuda", 0) if device == STAND_IN else device, dtype): members
@@ -121,19 +120,23 @@ def _group_by_device(group: Any, *args: Any, **kwargs: Any) -> Any:
     }
 
 
-def _truncated_normal(by_rejection: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    sample = kernels.truncated_normal if kernels.stands_in(tensor) else by_rejection
+def _truncated_normal(
+    by_rejection: Function, tensor: torch.Tensor, *args: object, **kwargs: object
+) -> object:
+    sample: Function = kernels.truncated_normal if kernels.stands_in(tensor) else by_rejection
     return sample(tensor, *args, **kwargs)
 
 
-def _convert_fake_module(apply: Any, module: nn.Module, fn: Any, recurse: bool = True) -> Any:
+def _convert_fake_module(
+    apply: Function, module: nn.Module, fn: Convert, recurse: bool = True
+) -> object:
     """Torch would swap fake parameters' contents, which their mode's weak references forbid."""
     if not fakes.in_fake_mode():
         return apply(module, fn, recurse)
     return _replace_tensors(module, fn, recurse)
 
 
-def _replace_tensors(module: nn.Module, fn: Any, recurse: bool) -> nn.Module:
+def _replace_tensors(module: nn.Module, fn: Convert, recurse: bool) -> nn.Module:
     converted: dict[torch.Tensor, torch.Tensor] = {}
     for part in module.modules() if recurse else [module]:
         for table in module_tables(part)[:2]:
@@ -146,18 +149,20 @@ def _replace_tensors(module: nn.Module, fn: Any, recurse: bool) -> nn.Module:
     return module
 
 
-def _module_cuda(cuda: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _module_cuda(cuda: Function, module: nn.Module, *args: object, **kwargs: object) -> object:
     _upload_if_local(module)
     return cuda(module, *args, **kwargs)
 
 
-def _module_to(to: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _module_to(to: Function, module: nn.Module, *args: object, **kwargs: object) -> object:
     if devices.moves_to_gpu(args, kwargs):
         _upload_if_local(module)
     return to(module, *args, **kwargs)
 
 
-def _module_to_empty(to_empty: Any, module: nn.Module, *, device: Any, recurse: bool = True) -> Any:
+def _module_to_empty(
+    to_empty: Function, module: nn.Module, *, device: object, recurse: bool = True
+) -> object:
     if devices.names_gpu(device) and _mesh_to_move_to(module) is not None:
         return _replace_tensors(module, lambda old: torch.empty_like(old, device=device), recurse)
     return to_empty(module, device=device, recurse=recurse)

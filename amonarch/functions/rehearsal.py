@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,14 +12,19 @@ from amonarch.handles.fakes import meta_of_fake
 from amonarch.handles.mesh import World
 from amonarch.protocol.commands import Rehearsal, flatten_returns
 from amonarch.protocol.metadata import Meta
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import (
+    Args,
     DispatchMode,
+    Kwargs,
     NoFunctionHooks,
+    OpOverload,
     is_composite,
-    pytree,
     run_composite,
     storage_key,
 )
+
+T = TypeVar("T")
 
 # Fake tensors ask for their device with one, and optimizers mark their steps with the other.
 _NO_WORK = ("prim", "profiler")
@@ -33,20 +39,24 @@ class Audience(DispatchMode):
         self._live: dict[int, int] = {}
         self._peak = 0
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = dict(kwargs or {})
         if is_composite(op):  # these arrive whole under inference mode
             with self:
-                return self._decompose(op, args, kwargs or {})
-        returned = op(*args, **kwargs or {})
+                return self._decompose(op, args, kwargs)
+        returned = op(*args, **kwargs)
         if op.namespace not in _NO_WORK:
             with NoFunctionHooks():
-                self._note(str(op), (args, kwargs or {}), flatten_returns(returned))
+                self._note(str(op), (args, kwargs), flatten_returns(returned))
         return returned
 
-    def _note(self, name: str, arguments: Any, results: list[Any]) -> None:
+    def _note(self, name: str, arguments: tuple[Args, Kwargs], results: list[Any]) -> None:
         metas = [self._meta(r) if isinstance(r, torch.Tensor) else None for r in results]
-        self._ops.append((name, *pytree.tree_map_only(torch.Tensor, self._meta, arguments), metas))
-        given = {storage_key(x) for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)}
+        tensors, skeleton = trees.extract(arguments, torch.Tensor)
+        self._ops.append((name, *skeleton.fill([*map(self._meta, tensors)]), metas))
+        given = set(map(storage_key, tensors))
         for result, meta in zip(results, metas, strict=True):
             if meta and meta.device == self._device and (key := storage_key(result)) not in given:
                 self._live[key] = result.untyped_storage().nbytes()
@@ -57,7 +67,7 @@ class Audience(DispatchMode):
         meta = meta_of_fake(tensor)
         return meta._replace(device=self._device) if meta.device == "meta" else meta
 
-    def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
         with self:
             result = function(*args, **kwargs)
         self.rehearsal = Rehearsal(tuple(self._ops), self._peak - sum(self._live.values()))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
-def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+def remember(cache: dict[K, V], key: K, value: V, limit: int) -> None:
     """Adds to a cache, whose older half goes when it is full."""
     if len(cache) >= limit:
         for old in list(cache)[: limit // 2]:

@@ -6,26 +6,22 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    NoDispatchHooks,
-    fake_tensor,
-)
+from amonarch.torch_compat.private import NoDispatchHooks, fake_tensor
 from amonarch.torch_compat.task_modes import undisturbed
 
 
 class _ThreadsFakeMode(threading.local):
-    mode: Any = None
+    mode: fake_tensor.FakeTensorMode
     depth = 0
 
 
 _thread = _ThreadsFakeMode()
-_mode_type: Any = fake_tensor.FakeTensorMode
+_mode_type = fake_tensor.FakeTensorMode
 _around_users_code: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
@@ -51,7 +47,7 @@ def in_fake_mode() -> bool:
 @contextlib.contextmanager
 def fake_mode(*, one_op: bool = False) -> Iterator[None]:
     """`one_op` says that no code of the user's will run, whose devices may need rewriting."""
-    if type(_thread.mode) is not _mode_type and not _thread.depth:
+    if type(getattr(_thread, "mode", None)) is not _mode_type and not _thread.depth:
         _silence_log()
         _thread.mode = _mode_type(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         _thread.mode.cache_enabled = False  # plans are the cache
@@ -77,7 +73,7 @@ def fake(meta: Meta, offset: int = 0, storage: torch.UntypedStorage | None = Non
         storage = fake_storage((offset + meta.extent) * meta.dtype.itemsize)
     with NoDispatchHooks():
         shape_only = meta.view(storage, offset)
-    return fake_tensor.FakeTensor(_thread.mode, shape_only, meta.torch_device)  # type: ignore[no-any-return]
+    return fake_tensor.FakeTensor(_thread.mode, shape_only, meta.torch_device)
 
 
 def meta_of_fake(tensor: torch.Tensor) -> Meta:

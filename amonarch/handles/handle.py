@@ -35,9 +35,12 @@ class Handle(torch.Tensor):
         HANDLE_TYPES.add(cls)
 
     @classmethod
-    def _device_arguments(cls, meta: Meta) -> tuple[Any, ...]:
+    def _device_arguments(cls, meta: Meta) -> tuple[object, ...]:
         """The arguments of `make_wrapper`, from the device on."""
         return (meta.torch_device,)
+
+
+OWN_ATTRIBUTES = ("_ref", "_offset", "_chain", "_writable")
 
 
 class OpaqueHandle(OpaqueRef[Any]):
@@ -65,8 +68,7 @@ AnyHandle = Handle | OpaqueHandle
 
 
 def place_of(handle: AnyHandle) -> Place:
-    place: Place = handle._ref.signature.place
-    return place
+    return handle._ref.signature.place
 
 
 # Not attributes, which users would see on their tensors; and in C, as every op calls them.
@@ -75,8 +77,7 @@ offset_of: Callable[[Handle], int] = operator.attrgetter("_offset")
 
 
 def meta_of(handle: Handle) -> Meta:
-    meta: Meta = handle._ref.signature.meta
-    return meta
+    return handle._ref.signature.meta
 
 
 def wrap(ref: Ref, offset: int = 0) -> Any:

@@ -7,17 +7,18 @@ view with a long chain is swapped for a twin that autograd has seen taken straig
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from amonarch.handles.handle import Handle, meta_of, wrap
 from amonarch.handles.refs import Ref
 from amonarch.torch_compat.private import (
+    Args,
     BelowAutograd,
     DispatchMode,
     InferenceGuard,
+    Kwargs,
     NoFunctionHooks,
+    OpOverload,
     base_of,
     copy_view_restrictions,
     forward_ad_active,
@@ -52,7 +53,6 @@ def is_writable(handle: Handle) -> bool:
 
 def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
     """A view is an inference tensor if its base is one, whatever the mode now."""
-    view: Handle
     storage = ref.storage
     if storage is None or (inference := storage.inference) is None:
         inference = _is_inference(base)
@@ -69,20 +69,20 @@ def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
     return view
 
 
-def with_short_chains(result: Any) -> Any:
+def with_short_chains(result: object) -> object:
     """What a torch function returned, with twins in place of its `overgrown` views."""
-
-    def shortened(item: Any) -> Any:
-        return _twin(item) if isinstance(item, Handle) and id(item) in overgrown else item
-
     try:
         if forward_ad_active() or transforms_active():
             return result  # they keep more about a view than a twin would have
-        if type(result) in (list, tuple):
-            return type(result)(map(shortened, result))
-        return shortened(result)
+        if isinstance(result, list | tuple) and type(result) in (list, tuple):
+            return type(result)(map(_shortened, result))
+        return _shortened(result)
     finally:
         overgrown.clear()
+
+
+def _shortened(item: object) -> object:
+    return _twin(item) if isinstance(item, Handle) and id(item) in overgrown else item
 
 
 def _twin(view: Handle) -> Handle:
@@ -101,7 +101,7 @@ def _twin(view: Handle) -> Handle:
         return twin
 
 
-def _from_base(base: Handle, view: Handle) -> Any:
+def _from_base(base: Handle, view: Handle) -> Handle:
     """After a write, autograd repeats these steps on a gradient that has an offset of its own."""
     source, meta = meta_of(base), meta_of(view)
     step, start = _flipped(base, source.conj, source.neg), base._offset
@@ -123,7 +123,7 @@ def _from_base(base: Handle, view: Handle) -> Any:
     return _flipped(step, meta.conj, meta.neg)
 
 
-def _flipped(tensor: Any, conj: bool, neg: bool) -> Any:
+def _flipped(tensor: Handle, conj: bool, neg: bool) -> Handle:
     tensor = aten._conj.default(tensor) if conj else tensor
     return aten._neg_view.default(tensor) if neg else tensor
 
@@ -136,7 +136,9 @@ class _Answering(DispatchMode):
         self._view = view
         self._twin = twin
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if self._twin is not None:
             return self._twin
         with InferenceGuard(False):

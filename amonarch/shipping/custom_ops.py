@@ -13,7 +13,6 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import cloudpickle
 import torch
@@ -21,7 +20,6 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.shipping.op_names import (
     KERNEL_KEYS,
-    Kernel,
     ShippedOp,
     find_op,
     import_op,
@@ -31,6 +29,7 @@ from amonarch.shipping.op_names import (
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     CustomOpDef,
+    Function,
     OpOverload,
     OpOverloadPacket,
     custom_op_kernels,
@@ -42,19 +41,19 @@ from amonarch.torch_compat.task_modes import local
 
 _WRAPPING_FILES = (torch.library.__file__, inspect.getfile(CustomOpDef))
 
-_registered: dict[str, list[tuple[weakref.ref[Any], str, Kernel]]] = {}
-_first_kernels: dict[str, dict[str, Kernel]] = {}
+_registered: dict[str, list[tuple[weakref.ref[torch.library.Library], str, Function]]] = {}
+_first_kernels: dict[str, dict[str, Function]] = {}
 _imported: dict[str, bytes] = {}
 _redefined: set[str] = set()
 _registered_outside_import: set[str] = set()
 
 
 def _noting_impl(
-    impl: Callable[..., object],
+    impl: Function,
     /,
     self: torch.library.Library,
     op_name: str | OpOverload,
-    fn: Kernel,
+    fn: Function,
     dispatch_key: str = "",
     **how: object,
 ) -> object:
@@ -82,7 +81,7 @@ def _importing() -> bool:
     return any(file.startswith("<frozen importlib") for file in files)
 
 
-def _in_force(entry: Any) -> bool:
+def _in_force(entry: tuple[Callable[[], object], str, Function]) -> bool:
     return getattr(entry[0](), "m", None) is not None
 
 
@@ -103,13 +102,13 @@ def source_of(op: OpOverload) -> bytes | None:
     return _imported[name]
 
 
-def _is_importable(op: OpOverload, kernels: dict[str, Kernel]) -> bool:
+def _is_importable(op: OpOverload, kernels: dict[str, Function]) -> bool:
     if op.name() in _redefined or op.name() in _registered_outside_import:
         return not kernels
     return all(map(_module_of, kernels.values()))
 
 
-def _kernels_of(op: OpOverload) -> dict[str, Kernel]:
+def _kernels_of(op: OpOverload) -> dict[str, Function]:
     """The op's kernels that are Python functions."""
     kernels = {key: fn for _, key, fn in filter(_in_force, _registered.get(op.name(), ()))}
     for device, kernel in custom_op_kernels(op.name()).items():
@@ -117,19 +116,19 @@ def _kernels_of(op: OpOverload) -> dict[str, Kernel]:
     return {key: _unwrapped(kernel) for key, kernel in kernels.items() if key in KERNEL_KEYS}
 
 
-def _unwrapped(kernel: Any) -> Kernel:
+def _unwrapped(kernel: Function) -> Function:
     """The user's function, without the closure that hides it from torch's compiler."""
     inner = getattr(kernel, "__wrapped__", None)
     if (
         not isinstance(inner, types.FunctionType)
         or inner.__code__.co_filename not in _WRAPPING_FILES
     ):
-        return kernel  # type: ignore[no-any-return]
+        return kernel
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
-    return (cells.get("fn") or cells["func"]).cell_contents  # type: ignore[no-any-return]
+    return (cells.get("fn") or cells["func"]).cell_contents
 
 
-def _module_of(kernel: Kernel) -> str | None:
+def _module_of(kernel: Function) -> str | None:
     """The module whose import makes `kernel`."""
     name = getattr(kernel, "__module__", None) or "__main__"
     if name == "__main__" or "<locals>" in getattr(kernel, "__qualname__", "<locals>"):
@@ -140,7 +139,7 @@ def _module_of(kernel: Kernel) -> str | None:
     )
 
 
-def _by_import(op: OpOverload, kernels: dict[str, Kernel], shipped: bytes | None) -> bytes:
+def _by_import(op: OpOverload, kernels: dict[str, Function], shipped: bytes | None) -> bytes:
     files = set(re.findall(r"registered at (.+?\.py):\d+", registrations_of(op)))
     modules = [_module_of(kernel) for kernel in kernels.values()] or [
         name
@@ -155,14 +154,14 @@ def _by_import(op: OpOverload, kernels: dict[str, Kernel], shipped: bytes | None
 
 
 class _CallWhenUnpickled:
-    def __init__(self, function: Any, *args: Any) -> None:
+    def __init__(self, function: Function, *args: object) -> None:
         self._parts = function, args
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._parts
 
 
-def _by_value(op: OpOverload, kernels: dict[str, Kernel]) -> bytes:
+def _by_value(op: OpOverload, kernels: dict[str, Function]) -> bytes:
     file = io.BytesIO()
     # A worker may have imported a module before it was edited and reloaded.
     stale = kernels.values() if op.name() in _redefined else ()
@@ -204,7 +203,7 @@ class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
                     shipped.helpers.append((str(helper), schema, self.shipped(helper)))
         return self._shipped[op.name()]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, CustomOpDef):
             value = overload_of(value)
         elif isinstance(value, OpOverloadPacket) and value.overloads() == ["default"]:
@@ -216,14 +215,19 @@ class _KernelPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return load_op, (str(value), source_of(value))
 
 
-def _reduce_for_function(definition: Any) -> tuple[Any, ...]:
+def _reduce_for_function(definition: CustomOpDef) -> tuple[object, ...]:
     op = overload_of(definition)
     return load_op, (str(op), source_of(op))
 
 
-# Remote functions may use ops too. Without these, cloudpickle fails on any that does.
-cloudpickle.Pickler.dispatch_table[CustomOpDef] = _reduce_for_function
-cloudpickle.Pickler.dispatch_table[type(torch.ops)] = lambda _: (getattr, (torch, "ops"))
+@Patch.PICKLED_OPS.once
+def teach_cloudpickle() -> None:
+    """Remote functions may use ops too. Without this, cloudpickle fails on any that does."""
+    cloudpickle.Pickler.dispatch_table[CustomOpDef] = _reduce_for_function
+    cloudpickle.Pickler.dispatch_table[type(torch.ops)] = lambda _: (getattr, (torch, "ops"))
+
+
+teach_cloudpickle()
 
 
 def _ops_named_in(code: types.CodeType | None) -> Iterator[OpOverload]:

@@ -7,15 +7,14 @@ import importlib
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from amonarch.errors import RequiresGrad, UsageError
-from amonarch.torch_compat.private import OpOverload, any_requires_grad, pytree
-
-Kernel = Callable[..., Any]
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import Args, Function, Kwargs, OpOverload, any_requires_grad
 
 _extending = threading.Lock()
 
@@ -30,8 +29,7 @@ KERNEL_KEYS = ("CPU", "CUDA", *_ANY_DEVICE)
 def find_op(name: str) -> OpOverload:
     """The op whose `str` is `name`."""
     namespace, packet, overload = name.split(".")
-    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    return op
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 
 def load_op(name: str, source: bytes | None) -> Any:
@@ -39,7 +37,13 @@ def load_op(name: str, source: bytes | None) -> Any:
     return find_op(name) if source is None else pickle.loads(source)
 
 
-def call_op(name: str, source: bytes | None, args: Any, kwargs: dict[str, Any], outs: Any) -> Any:
+def call_op(
+    name: str,
+    source: bytes | None,
+    args: Args,
+    kwargs: Kwargs,
+    outs: Mapping[str, tuple[torch.dtype, str]],
+) -> object:
     """Runs, as a function, an op whose results the controller cannot predict.
 
     `outs` gives the dtype and device of its `out=` arguments, which are made here.
@@ -54,10 +58,10 @@ def import_op(
     modules: Sequence[str],
     libraries: Sequence[str],
     shipped: bytes | None,
-) -> Any:
+) -> object:
     """Gets an op as the controller did, by loading the code that defines it, or else by value."""
     extend_path(path)
-    steps: list[tuple[Any, str]] = [(importlib.import_module, module) for module in modules]
+    steps: list[tuple[Function, str]] = [(importlib.import_module, module) for module in modules]
     steps += [(torch.ops.load_library, library) for library in libraries]
     cause = None
     for load, what in steps:
@@ -77,7 +81,7 @@ def import_op(
     return pickle.loads(shipped)
 
 
-def unpickle_op(path: Sequence[str], shipped: bytes) -> Any:
+def unpickle_op(path: Sequence[str], shipped: bytes) -> object:
     extend_path(path)
     return pickle.loads(shipped)
 
@@ -101,13 +105,13 @@ class ShippedOp:
     `helpers` are the ops that the kernels look up in `torch.ops`, as name, schema and op.
     """
 
-    def __init__(self, name: str, kernels: dict[str, Kernel]) -> None:
+    def __init__(self, name: str, kernels: dict[str, Function]) -> None:
         self.name = name
         self.kernels = kernels
-        self.helpers: list[tuple[str, str, Kernel]] = []
+        self.helpers: list[tuple[str, str, Function]] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = pytree.tree_leaves((args, kwargs))
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        leaves = trees.find((args, kwargs), (torch.Tensor, torch.device), objects=False)
         devices = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
         on_gpu = any(isinstance(on, torch.device) and on.type == "cuda" for on in devices)
         keys = ("CUDA" if on_gpu else "CPU", *_ANY_DEVICE)
@@ -125,14 +129,14 @@ class ShippedOp:
             return kernel(*args, **kwargs)
 
 
-_published: dict[str, Kernel] = {}
+_published: dict[str, Function] = {}
 _libraries: list[torch.library.Library] = []  # an op lives as long as its library
 
 
-def _publish(name: str, schema: str, op: Kernel) -> None:
+def _publish(name: str, schema: str, op: Function) -> None:
     if not _is_defined(name):
         namespace, _, signature = schema.partition("::")
-        library: Any = torch.library.Library(namespace, "FRAGMENT")
+        library = torch.library.Library(namespace, "FRAGMENT")
         _libraries.append(library)
         library.define(signature)
         library.impl(

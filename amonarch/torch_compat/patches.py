@@ -21,13 +21,12 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec
 
-from amonarch.torch_compat.private import OpOverload, register_kernel
+from amonarch.torch_compat.private import Function, OpOverload, register_kernel
 
 P = ParamSpec("P")
 
 AT_IMPORT = "On import"
 _FIRST_MESH = "With the first mesh"
-_STAND_INS = "With the first CUDA handle that has no GPU here"
 _WORKER = "As a worker starts"
 
 
@@ -154,17 +153,12 @@ class Patch(enum.Enum):
         "`RAY_USAGE_STATS_ENABLED` is 0, and a Ray that starts is kept on loopback",
         "Whoever reaches Ray's ports can run code",
     )
-    STAND_IN_KERNELS = (
+    STAND_INS = (
         "fake_cuda.support",
-        _STAND_INS,
-        "Kernels for CUDA autocast, dropout and attention; `clear_autocast_cache` is wrapped",
-        "Torch chooses these by the device that its C++ sees",
-    )
-    STAND_IN_MODULES = (
-        "fake_cuda.support",
-        _STAND_INS,
-        "`Module.cuda`, `.to`, `.to_empty`, `trunc_normal_` and grouping by device are wrapped",
-        "They would convert a parameter in place, read values, or pass over `foreach` kernels",
+        "With the first CUDA handle that has no GPU here",
+        "Kernels for CUDA autocast, dropout and attention. `Module.cuda`, `.to`, `.to_empty`, "
+        "`trunc_normal_`, `clear_autocast_cache` and optimizers' grouping by device are wrapped",
+        "Torch's own go by the device that C++ sees, convert parameters in place, or read values",
     )
     NO_GPU = (
         "fake_cuda.support",
@@ -274,7 +268,7 @@ class Patch(enum.Enum):
         self.undoing.callback(setattr, owner, name, inspect.getattr_static(owner, name))
         setattr(owner, name, value)
 
-    def wrap(self, owner: object, name: str, replacement: Callable[..., object]) -> None:
+    def wrap(self, owner: object, name: str, replacement: Function) -> None:
         """`replacement` takes the original function, and then its arguments."""
         original = getattr(owner, name)
 
@@ -284,7 +278,7 @@ class Patch(enum.Enum):
 
         self.set(owner, name, wrapper)
 
-    def override(self, op: OpOverload, key: str, kernel: Callable[..., object]) -> None:
+    def override(self, op: OpOverload, key: str, kernel: Function) -> None:
         """Registers a kernel of an aten op. It takes the dispatch keys, and then the arguments."""
         self.undoing.callback(register_kernel(op, key, kernel))
 

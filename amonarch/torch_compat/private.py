@@ -5,19 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import _C
 from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses import fake_tensor as fake_tensor
 from torch.autograd import forward_ad
+from torch.library import CustomOpDef as CustomOpDef
 from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _native: Any = _C
+
+#: A call as torch's hooks hand it over.
+Function = Callable[..., object]
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
 
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 TensorBase: Any = _native.TensorBase
@@ -34,7 +43,7 @@ NoDispatchHooks = _native._DisableTorchDispatch
 BelowAutograd = _native._AutoDispatchBelowAutograd
 InferenceGuard = _native._InferenceMode
 
-no_dispatch_modes: Any = _disable_current_modes
+no_dispatch_modes = _disable_current_modes
 
 count_function_modes = _native._len_torch_function_stack
 function_mode_at = _native._get_function_stack_at
@@ -61,12 +70,12 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-def usual_dispatch_keys() -> Any:
+def usual_dispatch_keys() -> AbstractContextManager[object]:
     """A context that undoes what autocast, inference mode and a running op did to dispatch."""
     return _native._ForceDispatchKeyGuard(_USUAL_INCLUDED, _USUAL_EXCLUDED)
 
 
-def schema_of(op: OpOverload) -> Any:
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
@@ -74,12 +83,12 @@ def takes_keyword(op: OpOverload, name: str) -> bool:
     return any(argument.kwarg_only and argument.name == name for argument in op._schema.arguments)
 
 
-def kernel_of(op: OpOverload) -> Any:
+def kernel_of(op: OpOverload) -> Function:
     """The op without its Python wrapper, which costs a microsecond."""
     return op._op
 
 
-def binding_spaces() -> tuple[Any, ...]:
+def binding_spaces() -> tuple[object, ...]:
     """Where torch's C++ bindings of aten ops live."""
     return TensorBase, _native._VariableFunctions, _native._nn
 
@@ -94,7 +103,7 @@ def is_composite(op: OpOverload) -> bool:
     )
 
 
-def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
+def run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
@@ -137,7 +146,7 @@ def copy_view_restrictions(source: torch.Tensor, target: torch.Tensor) -> None:
     _native._autograd._set_creation_meta(target, _native._autograd._get_creation_meta(source))
 
 
-def no_view_tracking() -> Any:
+def no_view_tracking() -> AbstractContextManager[object]:
     """A context in which autograd records a view's gradient, but not that it is a view."""
     keys = _native.DispatchKeySet(_native.DispatchKey.ADInplaceOrView)
     return _native._ExcludeDispatchKeyGuard(keys)
@@ -148,24 +157,22 @@ def forward_ad_active() -> bool:
 
 
 def gloo_backend(
-    store: torch.distributed.Store, rank: int, size: int, timeout: Any, device: object
+    store: torch.distributed.Store, rank: int, size: int, timeout: timedelta, device: object
 ) -> torch.distributed.ProcessGroupGloo:
     gloo: Any = torch.distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [device]
     options._timeout = timeout
     options._threads = 1  # failing to start a second one would abort the process
-    backend: torch.distributed.ProcessGroupGloo = gloo(store, rank, size, options)
-    return backend
+    return gloo(store, rank, size, options)
 
 
 def gloo_device(host: str) -> object:
     """It listens on a port of `host`, and has a thread."""
-    gloo: Any = torch.distributed.ProcessGroupGloo
-    return gloo.create_device(hostname=host)
+    return torch.distributed.ProcessGroupGloo.create_device(hostname=host)
 
 
-def wrap_object_collectives(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+def wrap_object_collectives(pack: Function, unpack: Function) -> None:
     """They are given torch's own function first, and then its arguments.
 
     Those are `(object, device, group)` and `(bytes, size, group)`.
@@ -179,7 +186,9 @@ def source_rank(receive: torch.distributed.Work) -> int:
     return receive._source_rank()
 
 
-def all_gather_flat(backend: Any, output: torch.Tensor, source: torch.Tensor) -> Any:
+def all_gather_flat(
+    backend: Any, output: torch.Tensor, source: torch.Tensor
+) -> torch.distributed.Work:
     return backend._allgather_base(output, source)
 
 
@@ -197,7 +206,7 @@ def submodule_table(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def register_group(
-    group: Any, name: str, members: Any, backend: str, device: str, store: Any
+    group: object, name: str, members: Sequence[int], backend: str, device: str, store: object
 ) -> None:
     """Makes `torch.distributed`'s functions, DDP and DTensor accept a group made by hand."""
     c10d: Any = torch.distributed.distributed_c10d
@@ -212,11 +221,13 @@ def register_group(
     c10d._register_process_group(name, group)
 
 
-def set_default_group(group: Any) -> None:
+def set_default_group(group: torch.distributed.ProcessGroup) -> None:
     torch.distributed.distributed_c10d._update_default_pg(group)
 
 
-def group_over(rank: int, size: int, host: Any, device: Any) -> Any:
+def group_over(
+    rank: int, size: int, host: object, device: object
+) -> torch.distributed.ProcessGroup:
     """A `ProcessGroup` of a gloo backend, and of an NCCL one if `device` is another."""
     group: Any = torch.distributed.ProcessGroup(torch.distributed.HashStore(), rank, size)
     group._set_default_backend(group.BackendType.GLOO)
@@ -228,12 +239,12 @@ def group_over(rank: int, size: int, host: Any, device: Any) -> Any:
 
 def autograd_may_save_unseen() -> bool:
     """In a custom function's forward or a checkpoint, which keep tensors that need no gradient."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if saved_tensors_hooks() is not None:
         return True
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def compile_graph(function: Any, examples: Any) -> Any:
+def compile_graph(function: Function, examples: Sequence[torch.Tensor]) -> Function:
     """`torch.compile`'s default backend. Shapes are fixed, so its bytecode guards are left out."""
     from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -243,20 +254,16 @@ def compile_graph(function: Any, examples: Any) -> Any:
         return inductor(graph, list(examples))
 
 
-CustomOpDef: Any = torch.library.CustomOpDef
-OpOverloadPacket: Any = torch._ops.OpOverloadPacket
-
 #: A dispatch key that comes before autograd, and that plain tensors outside any mode never reach.
 SUBCLASS_KEY = "PythonTLSSnapshot"
 
 
-def overload_of(definition: Any) -> OpOverload:
+def overload_of(definition: CustomOpDef) -> OpOverload:
     """The op behind a `torch.library.custom_op`."""
-    op: OpOverload = definition._opoverload
-    return op
+    return definition._opoverload
 
 
-def custom_op_kernels(qualified_name: str) -> dict[str | None, Any]:
+def custom_op_kernels(qualified_name: str) -> dict[str | None, Function]:
     """A `torch.library.custom_op`'s functions by device type. Empty for any other op."""
     definition = torch._library.custom_ops.OPDEFS.get(qualified_name)
     if definition is None:
@@ -308,7 +315,7 @@ _CUDA_AUTOCAST = _native.DispatchKeySet(_native.DispatchKey.AutocastCUDA)
 STAND_IN_KEYS = _CUDA_AUTOCAST | _native.DispatchKeySet(_native.DispatchKey.CUDA)
 
 
-def no_cuda_autocast() -> Any:
+def no_cuda_autocast() -> AbstractContextManager[object]:
     return _native._ExcludeDispatchKeyGuard(_CUDA_AUTOCAST)
 
 
@@ -321,17 +328,16 @@ def cuda_autocast_ops() -> list[OpOverload]:
     ]
 
 
-def register_kernel(op: OpOverload, key: str, kernel: Callable[..., object]) -> Callable[[], None]:
+def register_kernel(op: OpOverload, key: str, kernel: Function) -> Callable[[], None]:
     """Returns what takes the kernel away again. So does dropping that."""
-    library: Any = torch.library.Library("aten", "IMPL")
+    library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is overridden
         library.impl(op, kernel, key, with_keyset=True)
-    unregister: Callable[[], None] = library._destroy
-    return unregister
+    return library._destroy
 
 
-def make_optimizer_state(optimizer: Any, group: dict[str, Any]) -> None:
+def make_optimizer_state(optimizer: torch.optim.Optimizer, group: Kwargs) -> None:
     """What torch's optimizers do at the start of their first step."""
     if hasattr(optimizer, "_init_group"):
         lists = len(inspect.signature(optimizer._init_group).parameters) - 1
