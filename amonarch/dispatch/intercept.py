@@ -81,6 +81,17 @@ def _grad(function: Function, args: Args, kwargs: Kwargs) -> object:
     return directly(function, args, kwargs)
 
 
+def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
+    """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
+    kind = type(args[1])
+    if kind is not int and kind is not slice:
+        return at_home(function, args, kwargs)
+    # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
+    with NoSubclassHooks():
+        result = function(*args)
+    return with_short_chains(result) if overgrown else result
+
+
 class _Routes(dict[Function, Route | None]):
     """How each function is called. `None` means by shortcut, if there is one."""
 
@@ -103,6 +114,7 @@ routes = _Routes(
         torch.autograd.grad: _backward,
         vars(TensorBase)["grad"].__get__: _grad,
         vars(TensorBase)["grad"].__set__: _grad,
+        torch.Tensor.__getitem__: _index,
     }
 )
 

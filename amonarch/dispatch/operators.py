@@ -10,7 +10,6 @@ import dis
 import numbers
 import sys
 from types import FrameType
-from typing import Any
 
 import torch
 
@@ -18,8 +17,7 @@ from amonarch.dispatch.intercept import at_home, other_modes
 from amonarch.dispatch.shortcuts import try_shortcut
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.handles.views import overgrown, with_short_chains
-from amonarch.torch_compat.private import Function, NoFunctionHooks, TensorBase
+from amonarch.torch_compat.private import Function, TensorBase
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -33,22 +31,12 @@ _DIRECT = {
     for prefix, suffix in (("", ""), ("i", "_"))
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_get_item = TensorBase.__getitem__
 _BINARY_OP = dis.opmap["BINARY_OP"]
 _IN_PLACE_ARGUMENTS = range(13, 26)
 
 
 class WithOperators(Handle):
     """On `NotImplemented`, each calls its named function, which raises the real error."""
-
-    def __getitem__(self, index: object) -> Any:
-        kind = type(index)
-        if (kind is not int and kind is not slice) or other_modes():
-            return _get_item(self, index)
-        # A plain view makes no tensor of its own, so it needs neither our hook nor a home.
-        with NoFunctionHooks():
-            view = _get_item(self, index)
-        return with_short_chains(view) if overgrown else view
 
 
 def _define(name: str, named: Function, reflected: bool = False) -> None:

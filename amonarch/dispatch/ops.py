@@ -16,7 +16,7 @@ from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.handles.backward import place_in_backward
 from amonarch.handles.caches import remember
-from amonarch.handles.handle import Handle, meta_of, offset_of, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, meta_of, offset_of, ref_of
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place, Signature
 from amonarch.movement.upload import upload
@@ -114,7 +114,7 @@ def home_of(place: Place) -> Home:
 
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
     traits = traits_of(op)
-    if traits.positional and isinstance(args[0], Handle):
+    if traits.positional and type(args[0]) in HANDLE_TYPES:
         return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
         whole = op, args, kwargs
