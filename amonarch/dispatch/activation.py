@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
 
-from amonarch.dispatch.intercept import ActiveMeshMode
+from amonarch.dispatch.intercept import MESH_MODE
 from amonarch.handles import scope
 from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.handles.scope import Activation
@@ -27,7 +27,6 @@ from amonarch.torch_compat.private import (
     push_function_mode,
 )
 
-_MODE = ActiveMeshMode()
 _live: weakref.WeakSet[Activation] = weakref.WeakSet()
 
 
@@ -73,14 +72,14 @@ def _needed() -> bool:
 
 def _set_mode(present: bool) -> None:
     stack = [function_mode_at(index) for index in range(count_function_modes())]
-    if stack.count(_MODE) == present:
+    if stack.count(MESH_MODE) == present:
         return
     for _ in stack:
         pop_function_mode()
-    others = [mode for mode in stack if mode is not _MODE]
+    others = [mode for mode in stack if mode is not MESH_MODE]
     if present:
         # Torch insists that `with torch.device(...)` is the very bottom.
-        others.insert(int(bool(others) and isinstance(others[0], DeviceContext)), _MODE)
+        others.insert(int(bool(others) and isinstance(others[0], DeviceContext)), MESH_MODE)
     for mode in others:
         push_function_mode(mode)
 

@@ -24,7 +24,6 @@ from amonarch.torch_compat.private import (
     NoSubclassHooks,
     TensorBase,
     count_function_modes,
-    function_mode_at,
     transforms_active,
     under_transforms,
 )
@@ -173,6 +172,9 @@ class ActiveMeshMode(TorchFunctionMode):
         )
 
 
+MESH_MODE = ActiveMeshMode()
+
+
 def _no_local_gpu() -> bool:
     """Whether a local tensor that asks for a GPU has only the active mesh's to go to."""
     mesh = scope.mesh_for_factories()
@@ -203,9 +205,3 @@ def _wrapped_handle(args: Args) -> Handle | None:
     tensor = _find(args, torch.Tensor)
     inner = None if tensor is None else under_transforms(tensor)
     return inner if isinstance(inner, Handle) and inner is not tensor else None
-
-
-def other_modes() -> bool:
-    """Whether a function mode that is not ours wants to see calls."""
-    count = count_function_modes()
-    return bool(count and (count > 1 or type(function_mode_at(0)) is not ActiveMeshMode))

@@ -13,11 +13,16 @@ from types import FrameType
 
 import torch
 
-from amonarch.dispatch.intercept import at_home, other_modes
+from amonarch.dispatch.intercept import MESH_MODE, at_home
 from amonarch.dispatch.shortcuts import try_shortcut
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.torch_compat.private import Function, TensorBase
+from amonarch.torch_compat.private import (
+    Function,
+    TensorBase,
+    count_function_modes,
+    function_mode_at,
+)
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -48,9 +53,11 @@ def _define(name: str, named: Function, reflected: bool = False) -> None:
 
     def operator(self: Handle, other: object) -> object:
         # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
-        if method and (type(other) is type(self) or type(other) is float) and not other_modes():
-            result = try_shortcut(method, (self, other), None)
-            return at_home(method, (self, other), {}) if result is None else result
+        if method and (type(other) is type(self) or type(other) is float):
+            modes = count_function_modes()  # another's mode would want to see the call
+            if not modes or (modes == 1 and function_mode_at(0) is MESH_MODE):
+                result = try_shortcut(method, (self, other), None)
+                return at_home(method, (self, other), {}) if result is None else result
         if reflected and isinstance(other, torch.Tensor):
             _refuse_in_place(sys._getframe(1))
         result = inherited(self, other)
