@@ -26,7 +26,9 @@ class Pipe(PipeEnd):
         return Stream(place_of_pipe(self).stream_name)
 
 
-def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> Pipe:
+def create_pipe(
+    fn: Callable[..., object] | str, *args: object, max_messages: int = 50, **kwargs: object
+) -> Pipe:
     """Runs `fn(pipe, *args, **kwargs)` in a process beside each worker of the active mesh.
 
     It sends with `pipe.send` or `yield`, at most `max_messages` ahead of the reader, and receives
@@ -37,15 +39,15 @@ def create_pipe(fn: Any, *args: Any, max_messages: int = 50, **kwargs: Any) -> P
 
 
 def remote_generator(
-    producer: Any, max_messages: int = 50
-) -> Callable[[Callable[Concatenate[Any, P], Any]], Callable[P, Pipe]]:
+    producer: Callable[..., object] | str, max_messages: int = 50
+) -> Callable[[Callable[Concatenate[Any, P], object]], Callable[P, Pipe]]:
     """Decorates a generator of shape-only messages into a factory of `producer`'s pipes."""
 
-    def decorate(propagator: Callable[..., Any]) -> Callable[..., Pipe]:
+    def decorate(propagator: Callable[..., object]) -> Callable[..., Pipe]:
         fn = Remote(producer.fn if isinstance(producer, Remote) else producer, propagator, (), None)
 
         @functools.wraps(propagator)
-        def factory(*args: Any, **kwargs: Any) -> Pipe:
+        def factory(*args: object, **kwargs: object) -> Pipe:
             return Pipe(fn, args, kwargs, max_messages)
 
         return factory

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable
 from typing import Any, TypeVar, overload
 
 import torch
@@ -42,7 +43,7 @@ def load(
     directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: Into
 ) -> Future[Into]: ...
 def load(
-    directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: Any = None
+    directory: str | os.PathLike[str], mesh: DeviceMesh | None = None, *, into: object = None
 ) -> Future[Any]:
     """A future of the saved tree, with its remote tensors on `mesh`, or else the active mesh.
 
@@ -78,7 +79,7 @@ def load(
         return steps.watch(awaited, tree) if awaited else combine([], lambda _: tree)
 
 
-def _likely_controller(mesh: Mesh | None, into: Any) -> Backend | None:
+def _likely_controller(mesh: Mesh | None, into: object) -> Backend | None:
     for target in trees.find(into, Handle, objects=False):
         return place_of(target).controller
     mesh = mesh or scope.active_mesh()
@@ -178,7 +179,7 @@ class _TensorRestorer:
         self._targets = targets
         self._places = places
         self._staged = staged
-        self.done: dict[Any, torch.Tensor] = {}
+        self.done: dict[Hashable, torch.Tensor] = {}
 
     def tensor(self, number: int, path: values.Path) -> torch.Tensor:
         target = self._targets.get(path)

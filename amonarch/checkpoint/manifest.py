@@ -49,7 +49,7 @@ class Manifest:
     replicated: list[str]
     meshes: list[dict[str, int]]
     tensors: list[StoredTensor]
-    tree: Any
+    tree: object
 
     def paths(self) -> dict[values.Path, int]:
         return values.tensor_paths(self.tree)
@@ -87,15 +87,15 @@ class Manifest:
         return text
 
 
-def _checksum(document: dict[str, Any]) -> str:
+def _checksum(document: dict[str, object]) -> str:
     """Of the values rather than the text, so that reformatting a manifest does not damage it."""
     fields = [document[name] for name in ("folder", "replicated", "meshes", "tensors", "tree")]
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _entry_to_json(entry: StoredTensor) -> dict[str, Any]:
-    node: dict[str, Any] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
+def _entry_to_json(entry: StoredTensor) -> dict[str, object]:
+    node: dict[str, object] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
     if entry.mesh is None:
         return node | {"data": base64.b64encode(entry.data).decode()}
     return node | {"mesh": entry.mesh} | ({"host": True} if entry.host else {})
@@ -169,7 +169,7 @@ def _parse_entry(node: Any, meshes: int) -> StoredTensor:
     return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True)
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 

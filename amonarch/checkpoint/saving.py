@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from amonarch.torch_compat.task_modes import local
 
 
 def save(
-    tree: Any, directory: str | os.PathLike[str], *, replicated: str | Iterable[str] = ()
+    tree: object, directory: str | os.PathLike[str], *, replicated: str | Iterable[str] = ()
 ) -> Future[None]:
     """Saves the tree's values as they are at this point of the program, while later work goes on.
 
@@ -84,10 +84,10 @@ class _MeshShare(NamedTuple):
 class _Contents:
     """A checked tree, as a manifest and each mesh's tensors by number."""
 
-    def __init__(self, replicated: list[str], tree: Any) -> None:
+    def __init__(self, replicated: list[str], tree: object) -> None:
         self.meshes: dict[Mesh, dict[int, Handle]] = {}
         self.manifest = Manifest(f"shards-{uuid.uuid4().hex}", replicated, [], [], None)
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._labels: list[str] = []
         self.manifest.tree = values.encode(tree, self._number)
         known = [*dict.fromkeys(name for mesh in self.meshes for name in mesh.names)]

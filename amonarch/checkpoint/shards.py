@@ -9,7 +9,6 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
@@ -62,7 +61,7 @@ def write(
     # Not by the library, which wants every tensor contiguous at once, does not sync, and
     # reports a full disk without its errno.
     metadata = {"name": name} | {f"sha256.{number}": digests[number].hex() for number in tensors}
-    header: dict[str, Any] = {"__metadata__": metadata}
+    header: dict[str, object] = {"__metadata__": metadata}
     # The widest elements come first, so that every tensor is aligned.
     ordered, end = sorted(tensors.items(), key=lambda pair: -pair[1].itemsize), 0
     for number, tensor in ordered:

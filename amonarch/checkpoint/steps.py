@@ -7,7 +7,7 @@ made it, and is skipped if that failed. So the order holds through `close()`, aw
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -56,7 +56,9 @@ def first_of(mesh: Mesh) -> Place:
     return place_on(background(mesh).mesh.slice(rank=0), STREAM)
 
 
-def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: Any) -> list[Any]:
+def run(
+    place: Place, step: Callable[..., list[torch.Tensor]], results: Sequence[Meta], *args: object
+) -> list[Handle]:
     """Calls `step`, which returns a list of tensors, on every rank of `place`."""
     name = f"checkpoint {step.__name__.strip('_')}"
     arguments, handles = pickled(name, (args, {}))
@@ -66,7 +68,7 @@ def run(place: Place, step: Callable[..., Any], results: Sequence[Meta], *args: 
         place, name, function, arguments, handles, names, is_users=False, random=False
     )
     skeleton, _ = lift([_PromisedTensor() for _ in results], (_PromisedTensor,))
-    made: list[Any] = call.promised(Promise(skeleton, tuple(map(Output, results))))
+    made: list[Handle] = call.promised(Promise(skeleton, tuple(map(Output, results))))
     return made
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -31,12 +31,12 @@ class Matched(NamedTuple):
             _at(loaded, path).append(group)
 
 
-def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
+def match(into: object, manifest: Manifest, may_add: bool) -> Matched:
     """With `may_add`, an empty dict or an optimizer's state stands for all that was saved in it."""
     saved = manifest.paths()
     targets: dict[Path, torch.Tensor] = {}
     growing: set[Path] = set()
-    optimizers: dict[Path, Mapping[Any, Any]] = {}
+    optimizers: dict[Path, Mapping[str, Any]] = {}
     for path, value in _walk(into):
         if isinstance(value, torch.Tensor):
             targets[path] = value
@@ -74,7 +74,7 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
                 "an optimizer that has yet to make it. Pass a mesh too, to have such tensors made "
                 "there, and give the result to load_state_dict()"
             )
-    first_paths: dict[Any, Path] = {}
+    first_paths: dict[Hashable, Path] = {}
     for path, target in targets.items():
         label = show(path, "into")
         if path not in saved:
@@ -92,7 +92,7 @@ def match(into: Any, manifest: Manifest, may_add: bool) -> Matched:
     return Matched(targets, surplus, added)
 
 
-def _walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _walk(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every value by the keys that lead to it, which is how a manifest names its tensors."""
     check_depth(path, "into")
     yield path, value
@@ -114,7 +114,7 @@ def _is_under(path: Path, roots: set[Path]) -> bool:
     return any(path[:length] in roots for length in range(len(path)))
 
 
-def _parameters_of(value: Any) -> list[Any] | None:
+def _parameters_of(value: object) -> list[object] | None:
     """Each group's parameters, if `value` is an optimizer's state dict."""
     match value:
         case {"state": dict(states), "param_groups": list(groups)}:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import base64
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from amonarch.errors import UsageError
 
-Path = tuple[Any, ...]
+Path = tuple[Hashable, ...]
 
 MAX_DEPTH = 64
 # Python refuses to parse much longer integers.
@@ -44,7 +44,7 @@ def check_depth(path: Path, root: str = "tree") -> None:
         )
 
 
-def encode(value: Any, number: Callable[[torch.Tensor, Path], int], path: Path = ()) -> Any:
+def encode(value: Any, number: Callable[[torch.Tensor, Path], int], path: Path = ()) -> object:
     """Types must match exactly: a subclass would come back as something else than it was."""
     check_depth(path)
     kind = type(value)
@@ -66,7 +66,7 @@ def encode(value: Any, number: Callable[[torch.Tensor, Path], int], path: Path =
             [_encode_key(key, (*path, key)), encode(item, number, (*path, key))]
             for key, item in value.items()
         ]
-        node = {_MAPPING_TAGS[kind]: pairs}
+        node: dict[str, object] = {_MAPPING_TAGS[kind]: pairs}
         # `load_state_dict` reads the versions of a module's layers from this attribute.
         if kind is OrderedDict and (versions := vars(value).get("_metadata")) is not None:
             node["metadata"] = encode(versions, _no_tensor, (*path, "_metadata"))
@@ -79,7 +79,7 @@ def encode(value: Any, number: Callable[[torch.Tensor, Path], int], path: Path =
     raise UsageError(f"{show(path)} is a {kind.__name__} that a checkpoint cannot hold; {remedy}")
 
 
-def _encode_key(key: Any, path: Path) -> Any:
+def _encode_key(key: Hashable, path: Path) -> object:
     node = encode(key, _no_tensor, path)
     if decode(node, _misplaced) != key:
         raise UsageError(f"{show(path)} has NaN in its key, so a load could not find it; rename it")
@@ -93,7 +93,7 @@ def _no_tensor(tensor: torch.Tensor, path: Path) -> int:
     )
 
 
-def decode(node: Any, tensor: Callable[[int, Path], Any], path: Path = ()) -> Any:
+def decode(node: Any, tensor: Callable[[int, Path], object], path: Path = ()) -> Any:
     """Raises `ValueError` or `TypeError` for what `encode` could not have made."""
     if len(path) > MAX_DEPTH:
         raise ValueError("the tree is nested too deeply")
@@ -126,7 +126,7 @@ def decode(node: Any, tensor: Callable[[int, Path], Any], path: Path = ()) -> An
     raise ValueError(f"{show(path)} is of an unknown kind, {list(node)!r:.80}")
 
 
-def tensor_paths(tree: Any) -> dict[Path, int]:
+def tensor_paths(tree: object) -> dict[Path, int]:
     """The number of the tensor at each place in an encoded tree that has one."""
     found: dict[Path, int] = {}
     hashes, words = Counter[int](), 0
@@ -143,13 +143,13 @@ def tensor_paths(tree: Any) -> dict[Path, int]:
     return found
 
 
-def _words_in(key: Any) -> int:
+def _words_in(key: Hashable) -> int:
     if type(key) is tuple:
         return 1 + sum(map(_words_in, key))
     return 1 + key.bit_length() // 64 if type(key) is int else 1
 
 
-def _count_hash(key: Any, hashes: Counter[int]) -> None:
+def _count_hash(key: Hashable, hashes: Counter[int]) -> None:
     hashes[code := hash(key)] += 1
     if hashes[code] > _MAX_EQUAL_HASHES:
         raise ValueError(f"the tree has more than {_MAX_EQUAL_HASHES} keys with one hash")

@@ -86,8 +86,8 @@ class Backend(Protocol):
 
     def submit(self, entries: Sequence[Entry], future: Future[object] | None = None) -> None:
         """Issues all of `entries` in one batch. `future` gets the answers to their fetches."""
-        fetches = (at for at, entry in enumerate(entries) if type(entry.command) is Fetch)
-        self.submit_asking(entries, {} if future is None else dict.fromkeys(fetches, future))
+        askers = future and {at: future for at, e in enumerate(entries) if type(e.command) is Fetch}
+        self.submit_asking(entries, askers or {})
 
     @abstractmethod
     def submit_asking(

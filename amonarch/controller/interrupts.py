@@ -5,11 +5,14 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it, at ten times the cost
 import _thread
 import asyncio
+import functools
 import signal
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+
+_Handler = Callable[[int, FrameType | None], object]
 
 # How long a task has to reach an `await`, and so be cancelled as asyncio would have it.
 _GRACE = 0.25
@@ -22,7 +25,7 @@ class Uninterrupted:
 
     def __enter__(self) -> None:
         self._held: tuple[int, FrameType | None] | None = None
-        self._handler: Any = None
+        self._handler: _Handler | None = None
         if threading.current_thread() is threading.main_thread():
             handler = _signal.getsignal(_signal.SIGINT)
             if callable(handler):
@@ -41,16 +44,19 @@ class Uninterrupted:
 
 def reach_tasks_that_do_not_await() -> None:
     """`asyncio.run` only cancels its task on Ctrl-C, and a training loop may never await."""
-    handler: Any = signal.getsignal(signal.SIGINT)
-    name = getattr(getattr(handler, "func", None), "__qualname__", "")
-    if name == "Runner._on_sigint" and threading.current_thread() is threading.main_thread():
+    handler = signal.getsignal(signal.SIGINT)
+    if (
+        isinstance(handler, functools.partial)
+        and getattr(handler.func, "__qualname__", "") == "Runner._on_sigint"
+        and threading.current_thread() is threading.main_thread()
+    ):
         signal.signal(signal.SIGINT, _Insistent(handler, handler.keywords["main_task"]))
 
 
 class _Insistent:
     """Cancels as the runner's handler does if the loop gets a turn in time, and else raises."""
 
-    def __init__(self, handler: Any, main_task: asyncio.Task[Any]) -> None:
+    def __init__(self, handler: _Handler, main_task: asyncio.Task[object]) -> None:
         self._handler = handler
         self._loop = main_task.get_loop()
         self._pending: asyncio.Handle | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from amonarch.controller.outbox import Run
 from amonarch.errors import AmonarchError, UsageError
@@ -28,7 +28,7 @@ class Observer:
     def blocked(self, behind: Callable[[], list[tuple[int, str | None]]]) -> None:
         """This thread is waiting, with no timeout, for these ranks and streams. It may raise."""
 
-    def post_mortem(self, failure: Failure) -> Any:
+    def post_mortem(self, failure: Failure) -> object:
         raise UsageError("this process has no debugger; use the one that started the mesh")
 
     def lost(self, rank: int, error: Callable[[], AmonarchError]) -> None:

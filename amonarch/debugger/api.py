@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from amonarch.controller.future import Future, combine
 from amonarch.debugger.sessions import DebugSession, Sessions, check_line
 from amonarch.debugger.stacks import ask_each, those_that_answer
 from amonarch.errors import UsageError
-from amonarch.protocol.debugging import OpenPostMortem, Pause, ReleaseFrames
+from amonarch.protocol.debugging import OpenPostMortem, Pause, ReleaseFrames, SessionId
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Failure
 
@@ -53,7 +51,7 @@ class Debugger:
         self._table.driven()
         return self._table.next(self._layout.ranks)
 
-    def cast(self, line: str, /, **coords: Any) -> Future[dict[int, str]]:
+    def cast(self, line: str, /, **coords: int | slice) -> Future[dict[int, str]]:
         """Runs a pdb command on every matching paused rank, and gives each one's output."""
         check_line(line)
         self._table.driven()
@@ -70,7 +68,7 @@ class Debugger:
     def resume_all(self) -> Future[None]:
         return combine([session.resume() for session in self.sessions], lambda _: None)
 
-    def pause(self, /, **coords: Any) -> Future[list[DebugSession]]:
+    def pause(self, /, **coords: int | slice) -> Future[list[DebugSession]]:
         """Breaks into the remote functions now running, and gives the sessions paused by then.
 
         One that is in a long call to C pauses later, when that returns.
@@ -85,7 +83,7 @@ class Debugger:
         """Frees the frames that are kept for `post_mortem()`, and the tensors that they hold."""
         return self._table.controller.ask(self._layout.ranks, ReleaseFrames, lambda _: None)
 
-    def _matching(self, coords: dict[str, Any]) -> list[DebugSession]:
+    def _matching(self, coords: dict[str, int | slice]) -> list[DebugSession]:
         ranks = self._layout.slice(coords).ranks
         return [session for session in self._table.paused() if session.rank in ranks]
 
@@ -93,7 +91,7 @@ class Debugger:
 def post_mortem(table: Sessions, failure: Failure) -> Future[DebugSession]:
     rank = failure.rank
 
-    def finish(answers: list[dict[int, Any]]) -> DebugSession:
+    def finish(answers: list[dict[int, SessionId | str]]) -> DebugSession:
         found = answers[0][rank]
         if isinstance(found, str):
             raise UsageError(f"no post-mortem for this failure on rank {rank}: {found}")

@@ -7,7 +7,7 @@ import re
 import textwrap
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from amonarch.controller.future import Future
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
@@ -177,7 +177,7 @@ class Console:
         return name_ranks(self._table.controller, sorted({session.rank for session in sessions}))
 
 
-def _index(text: str) -> Any:
+def _index(text: str) -> int | slice:
     if ":" not in text:
         return int(text)
     return slice(*(int(end) if end else None for end in text.split(":")))

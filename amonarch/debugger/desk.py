@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 from amonarch.controller.backend import Backend
+from amonarch.controller.future import Future
 from amonarch.controller.observer import Observer
 from amonarch.debugger import api
 from amonarch.debugger.console import POLL, Console
@@ -51,7 +51,7 @@ class Desk(Observer):
     def blocked(self, behind: Callable[[], list[Place]]) -> None:
         self._deadlocks.check(behind)
 
-    def post_mortem(self, failure: Failure) -> Any:
+    def post_mortem(self, failure: Failure) -> Future[DebugSession]:
         return api.post_mortem(self.sessions, failure)
 
     def lost(self, rank: int, error: MakeError) -> None:

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from amonarch.controller.future import Future
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
@@ -101,7 +100,7 @@ class Deadlocks:
     def __init__(self, table: Sessions, attended: Callable[[DebugSession], bool]) -> None:
         self._table = table
         self._attended = attended
-        self._asked: dict[int, Future[Any]] = {}
+        self._asked: dict[int, Future[list[Activity]]] = {}
         self._asked_at = 0.0
 
     def check(self, behind: Callable[[], list[Place]]) -> None:

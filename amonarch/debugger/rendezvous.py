@@ -26,7 +26,7 @@ class Wire:
             if struct.unpack("iII", credentials)[1] != os.geteuid():
                 raise PermissionError("the other end of the socket belongs to another user")
 
-    def send(self, **message: Any) -> None:
+    def send(self, **message: object) -> None:
         self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, timeout: float | None = None) -> dict[str, Any] | None:

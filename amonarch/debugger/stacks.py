@@ -13,6 +13,7 @@ from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, on_settled, settle
 from amonarch.controller.sites import describe
 from amonarch.errors import WorkerLost
+from amonarch.protocol.commands import Message
 from amonarch.protocol.debugging import Activity, AskActivity, Interrupt
 
 #: A rank and one of its streams. No stream means a pipe, or in `waits_for`, any.
@@ -21,6 +22,7 @@ Place = tuple[int, str | None]
 Survey = dict[int, list[Activity]]
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _NAMED_RANKS = 8
 _SILENT_PATIENCE = 5.0
@@ -41,14 +43,14 @@ def stacks(controller: Backend, ranks: Sequence[int]) -> Future[Stacks]:
 
 
 def interrupt(controller: Backend, ranks: Sequence[int]) -> Future[list[int]]:
-    def finish(answers: dict[int, Any]) -> list[int]:
+    def finish(answers: dict[int, bool]) -> list[int]:
         return [rank for rank, interrupted in answers.items() if interrupted]
 
     return those_that_answer(ask_each(controller, Interrupt, ranks), finish)
 
 
 def ask_each(
-    controller: Backend, message: Any, ranks: Sequence[int] | None = None
+    controller: Backend, message: Callable[[int], Message], ranks: Sequence[int] | None = None
 ) -> dict[int, Future[Any]]:
     """One question a rank, so that a lost or silent one does not hide the others."""
     return {
@@ -58,7 +60,7 @@ def ask_each(
 
 
 def those_that_answer(
-    asked: Mapping[int, Future[Any]], finish: Callable[[dict[int, Any]], T]
+    asked: Mapping[int, Future[U]], finish: Callable[[dict[int, U]], T]
 ) -> Future[T]:
     """Leaves out ranks that are lost, or that stay silent for a while."""
     whole: Future[T] = Future(lambda _: finish(collect(asked, 0)))
@@ -70,12 +72,12 @@ def those_that_answer(
     return whole
 
 
-def only_answer(answers: list[dict[int, Any]]) -> Any:
+def only_answer(answers: list[dict[int, U]]) -> U:
     (answer,) = answers[0].values()
     return answer
 
 
-def collect(asked: Mapping[int, Future[Any]], patience: float) -> dict[int, Any]:
+def collect(asked: Mapping[int, Future[U]], patience: float) -> dict[int, U]:
     deadline, answers = time.monotonic() + patience, {}
     for rank, future in asked.items():
         with contextlib.suppress(TimeoutError, WorkerLost):
@@ -124,7 +126,7 @@ def describe_all(controller: Backend, survey: Survey, ranks: Sequence[int]) -> s
 
 def describe_busy(controller: Backend, survey: Survey, busy: Sequence[tuple[int, Activity]]) -> str:
     """A paragraph for each set of ranks with the same stack in the same command."""
-    groups: dict[tuple[Any, ...], list[tuple[int, Activity]]] = {}
+    groups: dict[tuple[str, int, str, tuple[int, ...]], list[tuple[int, Activity]]] = {}
     for rank, activity in sorted(busy, key=lambda pair: (pair[1].ident, pair[0])):
         key = (activity.stream, activity.ident, activity.stack, _absent(survey, rank, activity))
         groups.setdefault(key, []).append((rank, activity))

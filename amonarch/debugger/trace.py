@@ -10,7 +10,6 @@ import linecache
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from amonarch.controller.backend import Backend, TraceEvent
 from amonarch.controller.future import Future
@@ -19,8 +18,11 @@ from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.debugger.stacks import only_answer
 from amonarch.errors import AmonarchError, UsageError
 from amonarch.protocol.commands import Fetch
-from amonarch.protocol.debugging import StartTrace, StopTrace
+from amonarch.protocol.debugging import Slice, StartTrace, StopTrace
 from amonarch.protocol.replies import Origin
+
+#: A rank's answer: its slices, and how many commands it left out.
+_Recorded = tuple[list[Slice], int]
 
 _MOST_SITES = 2_000_000
 _PATIENCE_AFTER_ERROR = 0.5
@@ -90,7 +92,7 @@ class Trace:
         if ident in self._fetches:
             self._waits.append((self._fetches.pop(ident), time.time_ns(), ident))
 
-    def _stop(self, raised: object) -> dict[int, Future[Any]]:
+    def _stop(self, raised: object) -> dict[int, Future[_Recorded]]:
         stop = functools.partial(StopTrace, patience=_PATIENCE_AFTER_ERROR if raised else None)
         try:
             return {rank: self._controller.ask([rank], stop, only_answer) for rank in self._ranks}
@@ -100,10 +102,10 @@ class Trace:
             self._controller.tracer = None
             self._ended = time.time_ns()
 
-    def _write(self, recorded: dict[int, Any]) -> None:
+    def _write(self, recorded: dict[int, _Recorded]) -> None:
         write_events(self._path, self._controller.timeline(self._ranks, self._events(recorded)))
 
-    def _events(self, recorded: dict[int, Any]) -> Iterator[TraceEvent]:
+    def _events(self, recorded: dict[int, _Recorded]) -> Iterator[TraceEvent]:
         source = functools.cache(source_of)
         yield name_event("process", 0, 0, "controller")
         yield name_event("thread", 0, 0, "program")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from amonarch.handles.fakes import fake, fake_mode
 from amonarch.handles.handle import Handle, meta_of
 from amonarch.handles.place import Place
 from amonarch.protocol.commands import Promise
+from amonarch.protocol.metadata import Meta
 from amonarch.shipping.objects import fill
 
 _KEPT_SENDS = 4096
@@ -26,7 +26,7 @@ class _ShapePipe:
     def __init__(self, place: Place) -> None:
         self.sizes = place.mesh.sizes
         self.ranks = dict.fromkeys(self.sizes, 0)
-        self.sent: deque[tuple[bytes, list[Any]]] = deque()
+        self.sent: deque[tuple[bytes, list[Meta]]] = deque()
         self.overflowed = False
 
     def note(self, skeleton: bytes, handles: Sequence[Handle]) -> None:
@@ -34,7 +34,7 @@ class _ShapePipe:
         if not self.overflowed:
             self.sent.append((skeleton, [meta_of(handle).dense() for handle in handles]))
 
-    def recv(self) -> Any:
+    def recv(self) -> object:
         if not self.sent:
             raise UsageError(
                 "the pipe's propagator reads a message that has not been sent, or one more than "
@@ -46,7 +46,7 @@ class _ShapePipe:
 
 class PipePropagator:
     def __init__(
-        self, place: Place, propagator: Any, arguments: bytes, handles: Sequence[Handle]
+        self, place: Place, propagator: object, arguments: bytes, handles: Sequence[Handle]
     ) -> None:
         pipe = _ShapePipe(place)
         self.note_sent = pipe.note

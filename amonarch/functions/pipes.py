@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, Self
 
 from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
@@ -21,7 +21,7 @@ from amonarch.handles.capture import Step, open_capture, refuse_read
 from amonarch.handles.handle import Handle, OpaqueHandle, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
 from amonarch.handles.place import Place
-from amonarch.handles.refs import Ref
+from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.rng import draw_seed
 from amonarch.movement.fetch import disagreement
 from amonarch.protocol.commands import (
@@ -40,7 +40,11 @@ class PipeEnd:
     """The controller's end of a pipe."""
 
     def __init__(
-        self, fn: Remote[Any, Any], args: Any, kwargs: dict[str, Any], max_messages: int
+        self,
+        fn: Remote[Any, Any],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        max_messages: int,
     ) -> None:
         if type(max_messages) is not int or max_messages < 1:
             raise ValueError(f"max_messages must be a positive integer, not {max_messages!r}")
@@ -55,12 +59,11 @@ class PipeEnd:
         self._place = place = active_place(name)
         self._handle = OpaqueHandle(place.new_ref())
         self._closed = False
-        self._turns: Turns[Any] = Turns()
+        self._turns: Turns[object] = Turns()
         self._propagator: PipePropagator | None = None
         cargo = Cargo(fn.fn, packers, {})
         reads = [definition_of(place, name, function, cargo), *self._checked(handles)[1:]]
-        if callable(fn.propagate) or fn.propagate == "mocked":
-            propagator: Any = fn.fn if fn.propagate == "mocked" else fn.propagate
+        if callable(propagator := fn.fn if fn.propagate == "mocked" else fn.propagate):
             self._propagator = PipePropagator(place, propagator, arguments, handles)
         command = OpenPipe(
             reads=tuple(ref.id for ref in reads),
@@ -77,10 +80,10 @@ class PipeEnd:
     def __repr__(self) -> str:
         return f"<Pipe {self._name} on {self._place.mesh}{', closed' * self._closed}>"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise UsageError("a pipe cannot be sent to a worker; pass what recv() gives")
 
-    def send(self, tree: Any) -> None:
+    def send(self, tree: object) -> None:
         """Gives each producer a copy of `tree`, with its own rank's values for the handles."""
         skeleton, handles = pickled(f"the message for {self._name}", tree)
         reads = self._checked(handles)
@@ -148,7 +151,7 @@ class PipeEnd:
         )
         return None
 
-    def _ask_next(self) -> Delivery[Any]:
+    def _ask_next(self) -> Delivery[object]:
         self._check_readable()
         return self._ask(self._next_promise())
 
@@ -163,7 +166,7 @@ class PipeEnd:
         check_access([self._handle, *handles], names)
         return [ref_of(handle) for handle in (self._handle, *handles)]
 
-    def _claim(self, claim: Ref, answer: Future[Any] | None = None) -> Ref:
+    def _claim(self, claim: Ref, answer: Future[object] | None = None) -> Ref:
         """Claims the next message. `answer` hears from every rank once that has come."""
         place, pipe = self._place, ref_of(self._handle)
         steps = [Step(place.lane, PipeClaim((pipe.id,), (claim.id,)), [pipe], results=[claim])]
@@ -172,13 +175,13 @@ class PipeEnd:
         submit(place.controller, steps, answer)
         return claim
 
-    def _ask(self, promise: Promise | None) -> Delivery[Any]:
+    def _ask(self, promise: Promise | None) -> Delivery[object]:
         # No closure may hold `self`, or a message that is left unread would keep the pipe open.
         place, name, claim = self._place, self._name, self._place.new_ref()
         forecast = promise and functools.partial(_handles, place, name, promise, claim)
         early = forecast if promise and promise.slots else None
 
-        def conclude(answers: Answers) -> Any:
+        def conclude(answers: Answers) -> object:
             _check_more(place, name, answers[0])
             return unbundled(place, name, claim, answers[0]) if early is None else early()
 
@@ -194,7 +197,7 @@ class _PipeEnded(EOFError):
     pass
 
 
-def _check_more(place: Place, name: str, answers: dict[int, Any]) -> None:
+def _check_more(place: Place, name: str, answers: Mapping[int, Sequence[object]]) -> None:
     ranks = place.layout.ranks
     states = ["ended" if answers[rank][0] is None else "more data" for rank in ranks]
     for rank, state in zip(ranks, states, strict=True):
@@ -204,7 +207,7 @@ def _check_more(place: Place, name: str, answers: dict[int, Any]) -> None:
         raise _PipeEnded(f"the pipe {name} has ended")
 
 
-def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> Any:
+def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> object:
     """The stream waits for the message only when one of its tensors is first used."""
     refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
     command = Collect((claim.id,), tuple(ref.id for ref in refs), name, promise)
@@ -215,7 +218,9 @@ def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> Any:
     return fill(promise.skeleton, [wrap(ref) for ref in refs])
 
 
-def _collect(place: Place, claim: Ref, command: Collect, watchers: list[Any], site: Site) -> None:
+def _collect(
+    place: Place, claim: Ref, command: Collect, watchers: list[weakref.ref[Storage]], site: Site
+) -> None:
     with place.controller.room_for([place.lane]):
         storages = [watcher() for watcher in watchers]
         entries = [Entry(place.lane, command, site)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self, cast
+from typing import NamedTuple, NoReturn, Protocol, Self, cast
 
 import torch
 
@@ -29,10 +30,12 @@ class Facades(NamedTuple):
 class StandIns(Protocol):
     """What takes the place of torch's C++ for a world whose GPUs this process cannot see."""
 
-    def home(self, place: Place) -> Any:
+    def home(self, place: Place) -> object:
         """The dispatch mode that calls on its handles run under."""
 
-    def decompose(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def decompose(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         """Runs a composite op as the ops that a GPU would."""
 
 
@@ -82,13 +85,13 @@ class Mesh:
         parts = [str(self._layout), "" if ranks == everyone else f"ranks={shown}"]
         return f"DeviceMesh({', '.join(filter(None, parts))})"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise UsageError(
             "a mesh cannot be sent to a worker or pickled; pass what the function needs of it, "
             "such as mesh.rank(...), mesh.sizes or mesh.process_group(...)"
         )
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     @property
@@ -108,7 +111,10 @@ class Mesh:
         return self._layout.size(self._layout.dims(dims))
 
     def slice(
-        self, selection: Mapping[str, int | Any] | None = None, /, **coords: int | Any
+        self,
+        selection: Mapping[str, int | builtins.slice] | None = None,
+        /,
+        **coords: int | builtins.slice,
     ) -> Self:
         """A part of this mesh. An integer removes its dimension, and a `slice` keeps it."""
         return self._with(self._layout.slice({**(selection or {}), **coords}))
@@ -124,7 +130,7 @@ class Mesh:
             if isinstance(value, str):
                 raise TypeError(f"to split {name!r}, give a tuple of names; or use rename()")
         names = {name: value for name, value in given.items() if isinstance(value, Sequence)}
-        sizes: dict[str, Any] = {name: given[name] for name in given.keys() - names.keys()}
+        sizes = {name: value for name, value in given.items() if not isinstance(value, Sequence)}
         return self._with(self._layout.split(names, sizes))
 
     def flatten(self, name: str) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -51,8 +52,8 @@ class Place:
         self.lane = self.controller.lane(self.layout.ranks, stream)
         self.release = self.lane.pending.append
         self.home: Any = None
-        self.plans: dict[Any, Any] = {}
-        self.shortcuts: dict[Any, Any] = {}
+        self.plans: dict[Hashable, Any] = {}
+        self.shortcuts: dict[Hashable, Any] = {}
         self.groups: dict[Spec, Any] = {}
         self.functions: dict[Shipment, Ref] = {}
         self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]

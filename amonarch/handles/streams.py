@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Self, cast
+from typing import Self, cast
 
 _by_name: weakref.WeakValueDictionary[str, NamedStream] = weakref.WeakValueDictionary()
 
@@ -20,7 +20,7 @@ class NamedStream:
         stream.name = name
         return cast(Self, _by_name.setdefault(name, stream))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
         return type(self), (self.name,)
 
     # Two threads that make one name at once may each get an object.

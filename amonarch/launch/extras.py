@@ -8,14 +8,14 @@ import importlib.metadata
 import json
 import shlex
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from urllib.parse import unquote, urlparse
 
 #: The folder from which this package was imported.
 IMPORTED_FROM = Path(__file__).parents[2]
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -142,9 +142,9 @@ class Listening(Supervised):
             rank, refusal = greeting.rank, _mismatch(greeting.versions)
             if refusal is None:
                 await line.send(Ask(self._interface))
-                join = await line.receive()
-                if not isinstance(join, Join):
+                if not isinstance(answer := await line.receive(), Join):
                     return
+                join = answer
                 await self._hear_from_holder(rank)
                 refusal = self._objection(rank, join)
         if refusal is not None:
@@ -256,9 +256,9 @@ def _mismatch(theirs: Mapping[str, str]) -> str | None:
 def _checked_ports(ports: Iterable[int] | None, size: int) -> deque[int]:
     if ports is None:
         return deque([0])
-    listed = list(ports) if isinstance(ports, Iterable) else [None]
+    listed = list(ports) if isinstance(ports, Iterable) else [0]
     if not all(type(port) is int and 0 < port < 65536 for port in listed):
         raise ValueError(f"`ports` is a range of ports, such as range(29601, 29700), not {ports!r}")
     if len(set(listed)) < size:
         raise ValueError(f"{size} workers need {size} ports, and `ports` has {len(set(listed))}")
-    return deque(listed)  # type: ignore[arg-type]
+    return deque(listed)

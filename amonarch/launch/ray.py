@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -79,7 +79,7 @@ def ray_mesh(
     return Opening(layout, launcher, options, launcher.address)
 
 
-def _connected_ray(cpus: int) -> Any:
+def _connected_ray(cpus: int) -> ModuleType:
     ray = require("ray", "ray")
     if not ray.is_initialized():
         from amonarch.launch import ray_start  # which other meshes need not wait for
@@ -97,15 +97,15 @@ class _Ray:
     longest_pause = 0.5
 
     def __init__(
-        self, ray: Any, size: int, bundle: dict[str, float], gpus: int | None, strategy: str
+        self, ray: ModuleType, size: int, bundle: dict[str, float], gpus: int | None, strategy: str
     ) -> None:
         self._ray = ray
         self._size = size
         self._bundle = bundle
         self._gpus = gpus
         self._strategy = strategy
-        self._group: Any = None
-        self._tasks: dict[int, Any] = {}
+        self._group: object = None
+        self._tasks: dict[int, object] = {}
         self._asked_at = 0.0
 
     def place(self, commands: Mapping[int, list[str]], key: str) -> None:
@@ -137,12 +137,12 @@ class _Ray:
         if self._group is not None and self._ray.is_initialized():
             self._ray.util.remove_placement_group(self._group)
 
-    def _still_connected(self) -> Any:
+    def _still_connected(self) -> ModuleType:
         if not self._ray.is_initialized():  # any call would now start a cluster
             raise RuntimeError("ray.shutdown() was called; start a new mesh")
         return self._ray
 
-    def _failure(self, task: Any) -> FailedStart:
+    def _failure(self, task: object) -> FailedStart:
         try:
             code, output = self._ray.get(task)
         except self._ray.exceptions.RayError as error:

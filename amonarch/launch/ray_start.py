@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import logging
 import os
-from typing import Any
+from types import ModuleType
 from unittest import mock
 
 _log = logging.getLogger("amonarch")
 
 
-def connect(ray: Any, cpus: int) -> None:
+def connect(ray: ModuleType, cpus: int) -> None:
     """To the cluster that Ray finds, or else to a new one with at least `cpus`."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:

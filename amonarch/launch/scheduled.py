@@ -9,13 +9,15 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import anyio
 
 from amonarch.launch.listening import Listening
 from amonarch.launch.options import Options
 from amonarch.protocol.supervision import LAST_WORDS
+
+T = TypeVar("T")
 
 _log = logging.getLogger("amonarch")
 _TICK = 0.05
@@ -152,25 +154,29 @@ class _EngineThread:
     """Not a pool's, since a mesh may close at exit, when pools take no more work."""
 
     def __init__(self) -> None:
-        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="amonarch-engine", daemon=True).start()
 
-    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    async def call(self, function: Callable[..., T], *args: object) -> T:
         """It runs even if the caller is cancelled, so `release` follows a slow `place`."""
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()
-        self._calls.put((outcome, function, args))
+
+        def job() -> None:
+            try:
+                outcome.set_result(function(*args))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._calls.put(job)
         return await asyncio.wrap_future(outcome)
 
     def stop(self) -> None:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        for outcome, function, args in iter(self._calls.get, None):
-            try:
-                outcome.set_result(function(*args))
-            except Exception as error:
-                outcome.set_exception(error)
+        while job := self._calls.get():
+            job()
 
 
 def check_count(name: str, count: int | None, least: int) -> None:

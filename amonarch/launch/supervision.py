@@ -8,7 +8,7 @@ import itertools
 import os
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import anyio
@@ -28,6 +28,7 @@ CUT = (
     *(anyio.EndOfStream, anyio.IncompleteRead, anyio.DelimiterNotFound),
 )
 _LEAVING_PATIENCE = 5.0
+_Listener = Callable[[Started | Ended | Vitals], None]
 
 
 class SupervisorLine:
@@ -54,15 +55,15 @@ class SupervisorLine:
     async def send(self, *orders: supervision.Order) -> None:
         await self._stream.send(b"".join(map(supervision.to_line, orders)))
 
-    async def receive(self) -> Any:
+    async def receive(self) -> object:
         line = await self._reader.receive_until(b"\n", supervision.LONGEST_LINE)
         return supervision.from_line(line, supervision.Report)
 
-    async def attend(self, heard: Callable[[Any], None], until_silent: bool = False) -> None:
+    async def attend(self, heard: _Listener, until_silent: bool = False) -> None:
         """Until the line is cut."""
         async with anyio.create_task_group() as tasks:
 
-            async def until_cut(job: Callable[..., Any], *args: Any) -> None:
+            async def until_cut(job: Callable[..., Awaitable[None]], *args: object) -> None:
                 with contextlib.suppress(*CUT):
                     await job(*args)
                 tasks.cancel_scope.cancel()
@@ -79,7 +80,7 @@ class SupervisorLine:
             while True:
                 await self._stream.receive()
 
-    async def _read(self, heard: Callable[[Any], None]) -> None:
+    async def _read(self, heard: _Listener) -> None:
         while True:
             report = await self.receive()
             if isinstance(report, Pong):

@@ -9,17 +9,20 @@ import signal
 import sys
 import threading
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from amonarch.api.mesh import DeviceMesh
 from amonarch.controller import output
 from amonarch.notebook.replacement import Meshes
 from amonarch.shipping import reloads
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
-def running_shell() -> Any:
+
+def running_shell() -> InteractiveShell | None:
     ipython = sys.modules.get("IPython")
-    return ipython and ipython.get_ipython()
+    return ipython.get_ipython() if ipython else None
 
 
 def follow() -> Cells | None:
@@ -33,7 +36,7 @@ def opened(mesh: DeviceMesh) -> None:
         cells.meshes.started(mesh)
 
 
-def variables_of(shell: Any) -> dict[str, Any]:
+def variables_of(shell: InteractiveShell) -> dict[str, object]:
     """The user's own, without IPython's `Out`, `_` and the like."""
     hidden, absent = shell.user_ns_hidden, object()
     return {
@@ -48,22 +51,22 @@ def _is_history(name: str) -> bool:
 
 
 class Cells:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self.meshes = Meshes()
         self._shell = shell
-        self._info: Any = None
+        self._info: ExecutionInfo | None = None
         self._autoreloaded: dict[str, float] = {}
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
         self._before(None)  # the cell that starts the first mesh has already begun
 
-    def _before(self, info: Any) -> None:
+    def _before(self, info: ExecutionInfo | None) -> None:
         self._info = info
         output.context = contextvars.copy_context()
         _let_interrupts_end_waits()
         self._follow_autoreload()
 
-    def _after(self, result: Any) -> None:
+    def _after(self, result: ExecutionResult | None) -> None:
         info = result.info if result else self._info  # an interrupted cell may have no result
         cell = {getattr(info, name, None) for name in ("raw_cell", "cell_id")}
         self.meshes.cell_ended(set(filter(None, cell)), variables_of(self._shell))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from amonarch.api.mesh import DeviceMesh, get_active_mesh
 from amonarch.handles.mesh import layout_of
 from amonarch.notebook import cells
 from amonarch.notebook.remote_cells import RemoteCell
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 _COORDINATE = re.compile(r"([^=]+)=(?:(-?\d+)|(-?\d+)?:(-?\d+)?)")
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: InteractiveShell) -> None:
     """Called by `%load_ext amonarch`."""
 
     @functools.wraps(_remote)
@@ -26,7 +28,7 @@ def load_ipython_extension(shell: Any) -> None:
     shell.register_magic_function(remote, "cell", "remote")
 
 
-def _remote(shell: Any, line: str, source: str) -> None:
+def _remote(shell: InteractiveShell, line: str, source: str) -> None:
     """Runs the cell on workers: `%%remote [mesh] [dp=0] [tp=0:2]`.
 
     The cell can read the notebook's variables; of a remote tensor, each rank gets its own shard.
@@ -35,11 +37,11 @@ def _remote(shell: Any, line: str, source: str) -> None:
     variables = cells.variables_of(shell)
     words = re.sub(r"\s*([=:])\s*(?=-?\d|:)", r"\1", line).replace(",", " ").split()
     named = words.pop(0) if words and words[0].isidentifier() else None
-    if named is not None and not isinstance(variables.get(named), DeviceMesh):
-        raise _usage(f"{named!r} is not a variable that holds a mesh")
     selection = dict(map(_coordinate, words))
     cell = RemoteCell(source, variables)
-    mesh = variables[named] if named else cell.mesh_of_inputs() or get_active_mesh() or _only_mesh()
+    mesh = variables.get(named) if named else cell.mesh_of_inputs() or _default_mesh()
+    if not isinstance(mesh, DeviceMesh):
+        raise _usage(f"{named!r} is not a variable that holds a mesh")
     try:
         layout = layout_of(mesh).slice(selection)
     except (ValueError, IndexError) as error:
@@ -55,7 +57,9 @@ def _coordinate(word: str) -> tuple[str, int | slice]:
     return found[1], slice(start, stop) if at is None else at
 
 
-def _only_mesh() -> DeviceMesh:
+def _default_mesh() -> DeviceMesh:
+    if (active := get_active_mesh()) is not None:
+        return active
     followed = cells.follow()
     meshes = followed.meshes.open() if followed else []
     if len(meshes) != 1:
@@ -65,5 +69,7 @@ def _only_mesh() -> DeviceMesh:
 
 def _usage(problem: str) -> Exception:
     """IPython's own error, which it prints without a traceback."""
+    from IPython.core.error import UsageError
+
     usage = "%%remote [mesh] [dim=index] [dim=start:stop] ..."
-    return sys.modules["IPython.core.error"].UsageError(f"{problem}. Usage: {usage}")  # type: ignore[no-any-return]
+    return UsageError(f"{problem}. Usage: {usage}")

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
 
 from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.controller.future import Future
@@ -29,7 +28,7 @@ _numbers = itertools.count(1)
 class RemoteCell:
     """`variables` are the notebook's; those that the cell reads before assigning go with it."""
 
-    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+    def __init__(self, source: str, variables: dict[str, object]) -> None:
         filename = f"<remote cell {next(_numbers)}>"
         source = f"# %%remote\n{source}"  # so that lines have the numbers that the user sees
         linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
@@ -50,7 +49,7 @@ class RemoteCell:
         )
         return next((mesh for mesh in meshes if not controller_of(mesh).closed), None)
 
-    def run(self, mesh: DeviceMesh, layout: Layout) -> Future[Any]:
+    def run(self, mesh: DeviceMesh, layout: Layout) -> Future[list[set[str]]]:
         """On the ranks of `layout`, a part of `mesh`."""
         assigned = _assigned.setdefault(world_of(mesh), {})
         everywhere = set.intersection(*(assigned.setdefault(r, set()) for r in layout.ranks))
@@ -71,7 +70,7 @@ class RemoteCell:
             call = prepare_call(remote_cell, _Job(self._code, inputs), **handles)
         # Through the cell's own file, or errors would name a line of IPython's as the user's.
         issue = compile("call.by_value(layout)", self._code.co_filename, "eval")
-        return eval(issue, {"call": call, "layout": layout})  # type: ignore[no-any-return]
+        return eval(issue, {"call": call, "layout": layout})
 
     def ran(self, mesh: DeviceMesh, layout: Layout, kept: list[set[str]]) -> None:
         _assigned[world_of(mesh)].update(zip(layout.ranks, kept, strict=True))
@@ -82,7 +81,7 @@ _assigned: weakref.WeakKeyDictionary[World, dict[int, set[str]]] = weakref.WeakK
 _function_reads: weakref.WeakKeyDictionary[World, set[str]] = weakref.WeakKeyDictionary()
 
 
-def _check_sendable(name: str, value: Any, mesh: DeviceMesh, layout: Layout) -> set[DeviceMesh]:
+def _check_sendable(name: str, value: object, mesh: DeviceMesh, layout: Layout) -> set[DeviceMesh]:
     """The meshes of the handles in it."""
     found = pickled(f"the variable {name!r}", value)[1]
     handles = [handle for handle in found if isinstance(handle, AnyHandle)]
@@ -117,7 +116,7 @@ def _names(code: CodeType) -> tuple[set[str], set[str], set[str]]:
     return before, after, in_functions
 
 
-def _accesses(code: CodeType) -> Iterator[tuple[str, Any]]:
+def _accesses(code: CodeType) -> Iterator[tuple[str, str]]:
     for instruction in dis.get_instructions(code):
         if isinstance(instruction.argval, CodeType):
             yield from (pair for pair in _accesses(instruction.argval) if "LOAD" in pair[0])
@@ -128,13 +127,13 @@ def _accesses(code: CodeType) -> Iterator[tuple[str, Any]]:
 @dataclass
 class _Job:
     code: CodeType
-    inputs: dict[str, Any]
+    inputs: dict[str, object]
 
 
-_namespace: dict[str, Any] = {"__name__": "__main__"}
+_namespace: dict[str, object] = {"__name__": "__main__"}
 
 
-def remote_cell(job: _Job, /, **_: Any) -> set[str]:
+def remote_cell(job: _Job, /, **_: object) -> set[str]:
     """Runs on a worker. Gives the names that it then has."""
     lent = {name: value for name, value in job.inputs.items() if name not in _namespace}
     _namespace.update(lent)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
-from amonarch.api.mesh import DeviceMesh, stop_workers
+from amonarch.api.mesh import DeviceMesh, facade_of, stop_workers
 from amonarch.dispatch.activation import set_default_mesh
 from amonarch.handles import scope
 from amonarch.handles.mesh import controller_of, world_of
@@ -46,12 +46,12 @@ class Meshes:
     def open(self) -> list[DeviceMesh]:
         return [started.mesh for started in _still_open(self._old + self._new)]
 
-    def cell_ended(self, cell: set[str], variables: dict[str, Any]) -> None:
+    def cell_ended(self, cell: set[str], variables: dict[str, object]) -> None:
         new, self._new = _still_open(self._new), []
         meshes = {name: value for name, value in variables.items() if _is_mesh(value)}
         default = scope.default.mesh
         if default and not any(world_of(mesh) is world_of(default) for mesh in meshes.values()):
-            meshes[_DEFAULT] = default
+            meshes[_DEFAULT] = facade_of(default)
         for started in new:
             started.cell = cell
             started.homes = {
@@ -65,7 +65,7 @@ class Meshes:
         self._old = _still_open(self._old) + new
 
 
-def _is_mesh(value: Any) -> bool:
+def _is_mesh(value: object) -> TypeGuard[DeviceMesh]:
     return issubclass(type(value), DeviceMesh)  # `isinstance` would wake lazy proxies
 
 
@@ -73,14 +73,14 @@ def _still_open(meshes: list[_CellsMesh]) -> list[_CellsMesh]:
     return [started for started in meshes if controller_of(started.mesh).closed is None]
 
 
-def _is_kept(old: _CellsMesh, variables: dict[str, Any], same_cell: bool) -> bool:
+def _is_kept(old: _CellsMesh, variables: dict[str, object], same_cell: bool) -> bool:
     # When the same cell runs again, objects that later cells built on its mesh are merely stale.
     wanted = {id(mesh) for mesh in (old.mesh, *old.homes.values())}
     held = (item for value in variables.values() for item in _contents(value, not same_cell))
     return any(id(item) in wanted for item in held)
 
 
-def _contents(value: Any, attributes: bool) -> Iterator[Any]:
+def _contents(value: Any, attributes: bool) -> Iterator[object]:
     yield value
     kind = type(value)
     if issubclass(kind, list | tuple | set | dict):

@@ -48,8 +48,8 @@ def show(
     with Stream(place.stream_name).activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
         measured = prepare_call(measure, handle).by_value(layout)
 
-    def finish(results: list[Any]) -> Shards:
-        ranks = zip(layout.ranks, results[0], strict=True)
+    def finish(_: object) -> Shards:
+        ranks = zip(layout.ranks, measured.result(), strict=True)
         shards = Shards(title, [Shard(r, place.layout.coords(r), **m) for r, m in ranks])
         shards._display()
         return shards
@@ -84,7 +84,7 @@ class Shards(Sequence[Shard]):
 
     def _ipython_display_(self) -> None:
         # As the value of the cell that has just displayed it, it would appear twice.
-        if running_shell().execution_count != self._shown_in_cell:
+        if (shell := running_shell()) is None or shell.execution_count != self._shown_in_cell:
             self._display()
 
     def _summary(self) -> str:

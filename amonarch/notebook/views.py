@@ -27,7 +27,7 @@ _brief.maxother = _brief.maxstring = 300
 
 def attach() -> None:
     """Done from here, so that the engine's classes need know nothing of HTML."""
-    views: dict[Any, Any] = {
+    views: dict[Any, object] = {
         DeviceMesh: mesh_view,
         Tensor: tensor_view,
         Future: future_view,
