@@ -8,7 +8,7 @@ import os
 import select
 import socket
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from amonarch.debugger import rendezvous
 from amonarch.debugger.rendezvous import Wire
@@ -23,7 +23,7 @@ class _Found(NamedTuple):
     wire: Wire
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     for name, summary in (
         ("debug", "attach a pdb prompt to a program's paused ranks"),
         ("status", "show what each rank holds and is doing"),

@@ -8,10 +8,9 @@ import functools
 import io
 import sys
 from pathlib import Path
-from typing import Any
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "train a small GPT on real text, data-parallel on worker processes"
     parser = commands.add_parser("demo", help=summary, description=f"T{summary[1:]}.")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")

@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Any
 
 import psutil
 import torch
@@ -38,7 +37,7 @@ _COLLECTIVE_REMEDY = {
 }
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "report versions and devices, and try a collective on two workers"
     parser = commands.add_parser("doctor", help=summary, description=summary.capitalize() + ".")
     parser.add_argument(

@@ -6,7 +6,6 @@ import argparse
 import ctypes
 import os
 import sys
-from typing import Any
 
 from amonarch.host.joining import NotServing, serve
 from amonarch.transport.access import KEY_VARIABLE, parse_address
@@ -21,7 +20,7 @@ _RANK_VARIABLES = (
 )
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "serve one rank of a listen_mesh"
     parser = commands.add_parser(
         "worker", help=summary, description=f"Serve one rank. The key is read from {KEY_VARIABLE}."

@@ -8,16 +8,18 @@ import socket
 import ssl
 import sys
 import time
-from typing import Any
+from typing import TypeVar
 
 import psutil
 import torch
 
 from amonarch.errors import AmonarchError
 from amonarch.host.supervisor import ControllerLine, Supervisor
-from amonarch.protocol.supervision import Admit, Join, Leave, Versions
+from amonarch.protocol.supervision import Admit, Ask, Join, Leave, Versions
 from amonarch.protocol.versions import versions
 from amonarch.transport.access import fail_when_unreachable, format_address, tls_context
+
+T = TypeVar("T")
 
 _RETRY = 0.2
 _CONNECT_PATIENCE = 5.0
@@ -44,27 +46,29 @@ def serve(
     line = _connect(controller, tls_context(key, server=False), deadline)
     try:
         line.send(Versions(rank, versions()))
-        asked = _answer(line, rank)
+        asked = _answer(line, rank, Ask)
         address = _own_address(line.connection, interface or asked.interface)
         cores = sorted(os.sched_getaffinity(0))
         line.send(Join(socket.gethostname(), os.getpid(), address, local_rank, gpus, cores))
-        _settle_in(line, _answer(line, rank))
+        _settle_in(line, _answer(line, rank, Admit))
         print(f"amonarch: rank {rank} has joined {where}", file=sys.stderr, flush=True)
-        _unless_refused(Supervisor(line).run(), rank)
+        _check_welcome(Supervisor(line).run(), rank)
     except OSError as error:
         raise NotServing(f"rank {rank} lost its controller at {where}: {error}") from None
 
 
-def _answer(line: ControllerLine, rank: int) -> Any:
-    if isinstance(order := _unless_refused(line.receive(), rank), Leave):
+def _answer(line: ControllerLine, rank: int, expected: type[T]) -> T:
+    if isinstance(order := line.receive(), Leave):
+        _check_welcome(order, rank)
         raise NotServing(f"the mesh closed while rank {rank} was joining")
+    if not isinstance(order, expected):
+        raise ConnectionError(f"the controller's line is garbled: {order} came out of turn")
     return order
 
 
-def _unless_refused(order: Any, rank: int) -> Any:
-    if isinstance(order, Leave) and order.refusal:
-        raise NotServing(f"rank {rank} was refused: {order.refusal}")
-    return order
+def _check_welcome(leave: Leave, rank: int) -> None:
+    if leave.refusal:
+        raise NotServing(f"rank {rank} was refused: {leave.refusal}")
 
 
 def _connect(

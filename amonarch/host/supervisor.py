@@ -39,7 +39,7 @@ class ControllerLine:
     def has_order(self) -> bool:
         return b"\n" in self._unread
 
-    def receive(self) -> Any:
+    def receive(self) -> supervision.Order | supervision.Report:
         while not self.has_order:
             if not (data := self.connection.recv(1 << 16)):
                 raise ConnectionResetError("the connection was closed")
@@ -103,7 +103,7 @@ class Supervisor:
             if self._controller is not None:
                 tidy_after(self._controller)
 
-    def _obey(self, order: Start | End | Ping) -> None:
+    def _obey(self, order: object) -> None:
         match order:
             case Start():
                 if order.secret:  # by the way that the line took, which may be a tunnel or a NAT

@@ -13,7 +13,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import pynng
 from pynng import ffi, lib
@@ -43,8 +42,8 @@ _HEADER = struct.Struct("<QQI")
 _IMPOSSIBLE_BYTES = 1 << 48
 
 #: Gives an attachment and the view to write it through. With no view, its data is thrown away.
-Allocator = Callable[[int], tuple[Any, memoryview | None]]
-Received = tuple[bytes | bytearray, list[Any]]
+Allocator = Callable[[int], tuple[object, memoryview | None]]
+Received = tuple[bytes | bytearray, list[object]]
 
 
 class LinkError(Exception):
@@ -94,7 +93,7 @@ class Link:
         self._free_slots = _SLOTS
         self._receipts_owed = 0
         self._peer: int | None = None
-        self._tls: Any = None
+        self._tls: pynng.TLSConfig | None = None
         self._opened = False
         self._closed = False
         self._lock = threading.Lock()
@@ -395,14 +394,14 @@ class Link:
             self._shared, self._room, self._arriving = None, None, (b"", [])
         self._socket.close()
 
-    def _latch(self, pipe: Any) -> None:
+    def _latch(self, pipe: pynng.Pipe) -> None:
         # Left alone, a second peer would take over when the first goes.
         if self._peer is None:
             self._peer = pipe.id
         else:
             pipe.close()
 
-    def _removed(self, pipe: Any) -> None:
+    def _removed(self, pipe: pynng.Pipe) -> None:
         if pipe.id == self._peer and not self._closed:
             self._on_down()
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NoReturn
 
 import torch
 
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import DispatchMode, OpOverload, binding_spaces, kernel_of
 
 
@@ -17,40 +18,40 @@ class _Reached(Exception):
 class _Probe(DispatchMode):
     """Stops a call at the dispatcher, and notes what arrived there."""
 
-    arrived: Any = None
+    arrived: object = None
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.arrived = self.arrived or (op, args, kwargs or {})
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> NoReturn:
+        tensors, rest = trees.extract([*args, kwargs or {}], torch.Tensor, objects=False)
+        constants = [(type(constant), constant) for constant in rest.constants]
+        # Ids first, so that `==` never gets to compare two tensors, which keep those ids taken.
+        arrived = op, [*map(id, tensors)], rest.structure(), constants, tensors
+        self.arrived = self.arrived or arrived
         raise _Reached
 
 
-def fastest(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
+def fastest(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Callable[..., object]:
     """A function that is seen to dispatch these arguments exactly as `op` does."""
-    kernel: Callable[..., Any] = kernel_of(op)
-    if op.namespace != "aten":
+    kernel: Callable[..., object] = kernel_of(op)
+    if op.namespace != "aten" or not (expected := _dispatched(kernel, args, kwargs)):
         return kernel
-    expected = _dispatched(kernel, args, kwargs)
-    for space in binding_spaces():
-        binding = getattr(space, op.overloadpacket.__name__, None)
-        if binding and expected and _identical(_dispatched(binding, args, kwargs), expected):
-            return binding  # type: ignore[no-any-return]
-    return kernel
+    bindings = (getattr(space, op.overloadpacket.__name__, None) for space in binding_spaces())
+    return next((f for f in bindings if f and _dispatched(f, args, kwargs) == expected), kernel)
 
 
-def _dispatched(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _dispatched(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     with _Probe() as probe:
         try:
             function(*args, **kwargs)
         except Exception:
             return probe.arrived
     return None
-
-
-def _identical(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_identical, a, b))
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_identical(a[key], b[key]) for key in a)
-    return a is b if isinstance(a, torch.Tensor) else bool(a == b)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+from typing import Any
 
 import torch
 
@@ -98,7 +99,7 @@ class Cuda(Device):
 
     def backend(self, store: torch.distributed.Store, rank: int, size: int) -> object:
         torch.cuda.set_device(self._index)
-        nccl = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
+        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
         backend = nccl(store, rank, size, FOREVER)
         # Left to the first collective, connecting would be a wait that nothing can abort.
         backend.eager_connect_single_device(torch.device("cuda", self._index))

@@ -6,7 +6,7 @@ which eager calls and replays both use.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ _CHECKED_CALLS = 2
 # After one of these, autograd copies a view's whole history into each view of it, unless detached.
 _CHAINED_VIEWS = ("aten._conj.", "aten._neg_view.", "aten.view_as_real.", "aten.view_as_complex.")
 
-Namer = Callable[[Any], str]
+Namer = Callable[[object], str]
 
 
 class Op:
@@ -44,16 +44,17 @@ class Op:
     def __init__(self, context: Context, spec: OpSpec) -> None:
         self.spec = spec
         self.promised = [output for output in spec.outputs if output is not None]
-        self.run: Callable[[dict[int, Any], OpCommand], None] = self._run_checked
+        self.run: Callable[[dict[int, torch.Tensor], OpCommand], None] = self._run_checked
         self.calls = 0
         self._context = context
         self._op: OpOverload | None = None
-        self._kernel: Callable[..., Any] | None = None
-        self._returns: Any = None
+        self._kernel: Callable[..., object] | None = None
+        #: What the op returns, as a format such as `[{}, [{}, {}]]`.
+        self._returns = ""
         self._needs_checks = spec.random
         self._kwargs, self._settings = spec.kwargs, spec.settings
 
-    def run_guarded(self, env: dict[int, Any], command: OpCommand) -> None:
+    def run_guarded(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
         """The path for when some value on this worker has failed."""
         spec, poison = self.spec, self._context.poison
         inputs = [env[ref] for ref in unpack_op(command, spec).inputs]
@@ -75,7 +76,7 @@ class Op:
                 return
         self.fail(env, command, failure)
 
-    def fail(self, env: dict[int, Any], command: OpCommand, failure: Failure) -> None:
+    def fail(self, env: dict[int, torch.Tensor], command: OpCommand, failure: Failure) -> None:
         _, results, inputs, _, _ = unpack_op(command, self.spec)
         poison = self._context.poison
         for position in self.spec.writes:
@@ -83,7 +84,7 @@ class Op:
         for ref, output in zip(results, self.promised, strict=True):
             env[ref] = poison.filler(output.meta, failure)
 
-    def _run_checked(self, env: dict[int, Any], command: OpCommand) -> None:
+    def _run_checked(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
         _, results, inputs, scalars, seed = unpack_op(command, self.spec)
         made = self.call([env[ref] for ref in inputs], scalars, seed)
         env.update(zip(results, made, strict=True))
@@ -91,7 +92,7 @@ class Op:
             self.run = self._generate()
 
     def call(
-        self, inputs: Sequence[Any], scalars: Sequence[Any], seed: Seed | None
+        self, inputs: Sequence[torch.Tensor], scalars: Sequence[object], seed: Seed | None
     ) -> list[torch.Tensor]:
         spec = self.spec
         if self._op is None:
@@ -104,11 +105,11 @@ class Op:
         results = self._conform(flatten_returns(returned), inputs)
         self.calls += 1
         if self.calls == _CHECKED_CALLS and not self._needs_checks:
-            self._returns = structure_of(returned)
+            self._returns = repr(structure_of(returned)).replace("None", "{}")
             self._kernel = self._prepared(bindings.fastest(self._op, args, kwargs))
         return results
 
-    def _prepared(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def _prepared(self, kernel: Callable[..., Any]) -> Callable[..., object]:
         if self.spec.name.startswith(_CHAINED_VIEWS):
             return lambda tensor: kernel(tensor).detach()
         return settings.under(self._settings, kernel)
@@ -124,8 +125,13 @@ class Op:
         return op
 
     def _call_seeded(
-        self, op: OpOverload, args: Any, kwargs: Any, inputs: Sequence[Any], seed: Seed
-    ) -> Any:
+        self,
+        op: OpOverload,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        inputs: Sequence[torch.Tensor],
+        seed: Seed,
+    ) -> object:
         value = rng.seed_for(self._context.rank, seed)
         if self.spec.source is not None:  # a user's code, which may run for long
             seeded = rng.seeded_function(value, self._context.device.type)
@@ -141,7 +147,9 @@ class Op:
         args, kwargs = rng.pass_generator(overload, args, kwargs, generator)
         return settings.under(self._settings, overload)(*args, **kwargs)
 
-    def _conform(self, returned: list[Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def _conform(
+        self, returned: list[torch.Tensor | None], inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         """Where a kernel and its fake disagree, the controller's word holds."""
         spec, results = self.spec, []
         taken = {storage_key(tensor) for tensor in inputs}
@@ -160,7 +168,7 @@ class Op:
         return results
 
     def _conform_one(
-        self, tensor: torch.Tensor, output: Output, inputs: Sequence[Any], taken: set[int]
+        self, tensor: torch.Tensor, output: Output, inputs: Sequence[torch.Tensor], taken: set[int]
     ) -> torch.Tensor:
         meta, found = output.meta, Meta.of(tensor)
         if (found.shape, found.dtype) != (meta.shape, meta.dtype):
@@ -192,7 +200,7 @@ class Op:
             arguments = f"[{', '.join(inputs)}], [{', '.join(scalars)}], {seed}"
             return f"[{', '.join(results)}] = {name(self.call)}({arguments})"
 
-        def text(value: Any) -> str:
+        def text(value: object) -> str:
             if isinstance(value, Input):
                 return inputs[value.position]
             if isinstance(value, Scalar):
@@ -205,8 +213,8 @@ class Op:
         line = f"{name(self._kernel)}({', '.join(listed)})"
         if results:
             names = iter(results)
-            targets = iter(["_" if output is None else next(names) for output in spec.outputs])
-            line = f"{_targets(self._returns, targets)} = {line}"
+            targets = ["_" if output is None else next(names) for output in spec.outputs]
+            line = f"{self._returns.format(*targets)} = {line}"
             if None in spec.outputs:
                 line += "; del _"
         if spec.scalars and torch.Tag.pointwise not in self._op.tags:  # type: ignore[union-attr]
@@ -216,11 +224,11 @@ class Op:
                     line += f"; {result} = {name(relayout)}({result}, {name(output.meta)})"
         return line
 
-    def _generate(self) -> Callable[[dict[int, Any], OpCommand], None]:
+    def _generate(self) -> Callable[[dict[int, torch.Tensor], OpCommand], None]:
         spec = self.spec
         constants: dict[str, Any] = {}
 
-        def name(value: Any) -> str:
+        def name(value: object) -> str:
             constants[key := f"c{len(constants)}"] = value
             return key
 
@@ -253,9 +261,3 @@ def copy_as(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in meta.stride)
     copy[once].copy_(tensor[once])
     return copy
-
-
-def _targets(structure: Any, names: Any) -> str:
-    if structure is None:
-        return str(next(names))
-    return f"[{', '.join(_targets(item, names) for item in structure)}]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeVar, overload
 
 import torch
 
@@ -13,6 +13,8 @@ from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.worker.functions.holdings import tensors_held_by
+
+T = TypeVar("T")
 
 
 class Missing:
@@ -25,10 +27,10 @@ class _FailureMark:
     With a `base`, the storage only stands for a view of that one, which a function failed to make.
     """
 
-    def __init__(self, failure: Failure, watcher: weakref.ref[Any]) -> None:
+    def __init__(self, failure: Failure, watcher: weakref.ref[object]) -> None:
         self.failure = failure
         self.watcher = watcher
-        self.base: weakref.ref[Any] | None = None
+        self.base: weakref.ref[object] | None = None
         self.good_spans: list[tuple[int, int]] = []
         self.good_views: set[tuple[int, Meta]] = set()
 
@@ -82,12 +84,12 @@ class Poison:
         if id(storage) not in self._exposed:
             self._exposed[id(storage)] = storage
 
-    def kept_by(self, value: Any) -> list[torch.Tensor]:
+    def kept_by(self, value: object) -> list[torch.Tensor]:
         """The tensors in an `OpaqueRef` whose memory is also a handle's."""
         held = tensors_held_by(value) if isinstance(value, OpaqueRef) and self._exposed else ()
         return [tensor for tensor in held if id(carrier_of(tensor)) in self._exposed]
 
-    def failure_of(self, value: Any) -> Failure | None:
+    def failure_of(self, value: object) -> Failure | None:
         mark = self.marks.get(id(carrier_of(value))) if self.marks else None
         if mark is None:
             suspect = isinstance(value, OpaqueRef) and any(
@@ -98,13 +100,13 @@ class Poison:
             return None
         return mark.failure
 
-    def first(self, values: Iterable[Any]) -> Failure | None:
+    def first(self, values: Iterable[object]) -> Failure | None:
         """The earliest cause among `values`."""
         if not self.marks:
             return None
         return min(filter(None, map(self.failure_of, values)), default=None)
 
-    def mark(self, value: Any, failure: Failure) -> Any:
+    def mark(self, value: T, failure: Failure) -> T:
         """Notes that a write to `value`, or the making of it, has failed."""
         carrier = carrier_of(value)
         key, marks = id(carrier), self.marks
@@ -118,14 +120,14 @@ class Poison:
         marks[key] = _FailureMark(min(failure, earlier or failure), watcher)
         return value
 
-    def failed_view(self, meta: Meta, base: torch.Tensor, failure: Failure) -> Any:
+    def failed_view(self, meta: Meta, base: torch.Tensor, failure: Failure) -> torch.Tensor:
         """A filler for a view of `base`, which stays good until a write misses it."""
         filler, storage = self.filler(meta, failure), carrier_of(base)
         outer = self.marks.get(id(storage))
         self.marks[id(carrier_of(filler))].base = (outer and outer.base) or weakref.ref(storage)
         return filler
 
-    def is_failed_view(self, value: Any) -> bool:
+    def is_failed_view(self, value: object) -> bool:
         mark = self.marks.get(id(carrier_of(value)))
         return mark is not None and mark.base is not None
 
@@ -140,7 +142,11 @@ class Poison:
             if (0, storage.nbytes()) in mark.good_spans:
                 del self.marks[id(storage)]
 
-    def filler(self, meta: Meta | None, failure: Failure) -> Any:
+    @overload
+    def filler(self, meta: Meta, failure: Failure) -> torch.Tensor: ...
+    @overload
+    def filler(self, meta: None, failure: Failure) -> Missing: ...
+    def filler(self, meta: Meta | None, failure: Failure) -> torch.Tensor | Missing:
         """A failed result. A tensor gets real memory, so that it can be overwritten later."""
         if meta is None:
             return self.mark(Missing(), failure)
@@ -149,7 +155,7 @@ class Poison:
         return self.mark(meta.empty("meta"), failure)
 
 
-def carrier_of(value: Any) -> Any:
+def carrier_of(value: T | torch.Tensor) -> T | torch.UntypedStorage:
     # Torch keeps one Python object for a storage as long as the storage lives.
     return value.untyped_storage() if isinstance(value, torch.Tensor) else value
 

@@ -6,8 +6,7 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -15,6 +14,7 @@ from amonarch.protocol.commands import Seed
 from amonarch.shipping.generators import reseed
 from amonarch.torch_compat.private import DispatchMode, OpOverload, schema_of
 
+_CPU = torch.device("cpu")
 # Some kernels, and all users' functions, draw from torch's global generators.
 _one_kernel = threading.RLock()
 _one_function = threading.Lock()
@@ -45,8 +45,8 @@ def with_generator(op: OpOverload) -> OpOverload | None:
 
 
 def pass_generator(
-    op: OpOverload, args: Any, kwargs: dict[str, Any], generator: Any
-) -> tuple[Any, dict[str, Any]]:
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object], generator: torch.Generator
+) -> tuple[Sequence[object], Mapping[str, object]]:
     position = [arg.name for arg in schema_of(op).arguments].index("generator")
     if position < len(args):
         return (*args[:position], generator, *args[position + 1 :]), kwargs
@@ -95,7 +95,13 @@ class _OwnGenerators(DispatchMode):
         super().__init__()
         self._generator = functools.cache(lambda on: reseed(torch.Generator(on), seed))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         given = [*args, *kwargs.values()]
         if torch.Tag.nondeterministic_seeded not in op.tags or any(
@@ -103,7 +109,8 @@ class _OwnGenerators(DispatchMode):
         ):
             return op(*args, **kwargs)
         devices = (arg.device for arg in given if isinstance(arg, torch.Tensor))
-        device = (kwargs.get("device") or next(devices, torch.device("cpu"))).type
+        named = kwargs.get("device")
+        device = (named if isinstance(named, torch.device) else next(devices, _CPU)).type
         overload = with_generator(op)
         if overload is not None and device != "meta":
             args, kwargs = pass_generator(overload, args, kwargs, self._generator(device))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ class StreamServer:
         self._shared = shared
         self._completed = completed
         self._completed_ident = 0
-        self._command: Any = None
+        self._command: AnyCommand | None = None
         self._runs_given = self._runs_finished = 0
         self._work = JobQueue(f"stream {name}", self._enter, spare)
         self._events = JobQueue(f"events of stream {name}", lambda: None, spare)
@@ -87,7 +86,7 @@ class StreamServer:
         runner.bind(context.runner)
 
     def _run(
-        self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[Any]
+        self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]
     ) -> None:
         context, env = self.context, self._shared.env
         context.epoch, context.ident = epoch, first

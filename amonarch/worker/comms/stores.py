@@ -64,8 +64,9 @@ class RelayedStore(dist.Store):
         self._aborted = aborted
         self._entries = board.entries(name)
 
-    def set(self, key: str, value: bytes) -> None:
-        self._board.post(Posted(self._name, self._members, key, bytes(value)))
+    def set(self, key: str, value: str | bytes) -> None:
+        raw = value.encode() if isinstance(value, str) else bytes(value)
+        self._board.post(Posted(self._name, self._members, key, raw))
 
     def get(self, key: str) -> bytes:
         self.wait([key])

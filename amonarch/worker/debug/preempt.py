@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+
+from amonarch.torch_compat.patches import Patch
 
 _NAP = 0.05
 _CONDITION_WAIT = threading.Condition.wait.__code__
@@ -52,7 +53,7 @@ def _traced(_: int, frame: FrameType, event: int, argument: int) -> int:
 
 
 def _monitor() -> None:
-    monitoring: Any = vars(sys)["monitoring"]
+    monitoring = vars(sys)["monitoring"]
     tool, events = 4, monitoring.events  # an id that Python assigns to no kind of tool
 
     def stepped(*_: object) -> None:
@@ -69,6 +70,7 @@ def _monitor() -> None:
     monitoring.set_events(tool, events.LINE | events.JUMP)
 
 
+@Patch.WAITS.once
 def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
     """Only the main thread can be woken from a wait in C, so a function's are taken in naps.
 
@@ -77,15 +79,14 @@ def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
     """
     real_lock = vars(threading)["_allocate_lock"]
 
-    def allocate_lock() -> Any:
+    def allocate_lock() -> object:
         # `Condition.wait` parks on a new lock. Napping in the wait itself could miss a notify.
         waiting = sys._getframe(1).f_code is _CONDITION_WAIT and in_function()
         return _NappingLock(real_lock()) if waiting else real_lock()
 
-    join = threading.Thread.join
-
-    @functools.wraps(join)
-    def napping_join(self: threading.Thread, timeout: float | None = None) -> None:
+    def napping_join(
+        join: Callable[..., None], self: threading.Thread, timeout: float | None = None
+    ) -> None:
         # Not `join(_NAP)`: an interrupt in there makes Python 3.11 take the thread for ended.
         deadline, nap = time.monotonic() + (math.inf if timeout is None else timeout), 1e-4
         while in_function() and self.is_alive() and self is not threading.current_thread():
@@ -94,20 +95,20 @@ def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
             time.sleep(nap := min(2 * nap, _NAP / 10))
         join(self, timeout)
 
-    threading.Thread.join = napping_join  # type: ignore[method-assign,assignment]
-    time.sleep = _NappingSleep(time.sleep, in_function)
-    vars(threading)["_allocate_lock"] = allocate_lock
+    Patch.WAITS.wrap(threading.Thread, "join", napping_join)
+    Patch.WAITS.set(time, "sleep", _NappingSleep(time.sleep, in_function))
+    Patch.WAITS.set(threading, "_allocate_lock", allocate_lock)
 
 
 class _NappingSleep:
     """Like the builtin, and unlike a function, it does not become a method in a class's body."""
 
-    def __init__(self, sleep: Callable[[Any], None], in_function: Callable[[], bool]) -> None:
+    def __init__(self, sleep: Callable[[float], None], in_function: Callable[[], bool]) -> None:
         functools.update_wrapper(self, sleep)
         self._sleep = sleep
         self._in_function = in_function
 
-    def __call__(self, seconds: Any, /) -> None:
+    def __call__(self, seconds: float, /) -> None:
         if not (isinstance(seconds, int | float) and seconds > _NAP and self._in_function()):
             return self._sleep(seconds)
         deadline = time.monotonic() + seconds
@@ -119,7 +120,7 @@ class _NappingSleep:
 
 
 class _NappingLock:
-    def __init__(self, lock: Any) -> None:
+    def __init__(self, lock: threading.Lock) -> None:
         self._lock = lock
         self.release = lock.release
 

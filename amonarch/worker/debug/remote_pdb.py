@@ -10,6 +10,7 @@ import pdb
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -55,7 +56,7 @@ class RemotePdb(pdb.Pdb):
         self.channel.end()
         # Only the cycle collector frees a Pdb, and the user's values must not wait for that.
         self.forget()
-        self.displaying: dict[FrameType, dict[str, Any]] = {}
+        self.displaying: dict[FrameType, dict[str, object]] = {}
         self.botframe = self.stopframe = self.returnframe = self.entry = None
         self.enterframe = self.cmdframe = None
         self.frame_trace_lines_opcodes: dict[FrameType, tuple[bool, bool]] = {}
@@ -71,7 +72,7 @@ class RemotePdb(pdb.Pdb):
         finally:
             self.finish()
 
-    def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def trace_dispatch(self, frame: FrameType, event: str, arg: object) -> Callable[..., Any]:
         if self._breaking_in and (frames := called_by(self.entry, frame)):
             self._breaking_in = False
             self.interaction(next((f for f in frames if not is_library(f)), frames[0]), None)
@@ -91,14 +92,16 @@ class RemotePdb(pdb.Pdb):
         except KeyError:  # breakpoints belong to the process, and another stream cleared this one
             return False
 
-    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> Any:
+    def get_stack(
+        self, f: FrameType | None, t: TracebackType | None
+    ) -> tuple[list[tuple[FrameType, int]], int]:
         stack, index = super().get_stack(f, t)
         frames = [frame for frame, _ in stack]
         start = frames.index(self.entry) if self.entry in frames else 0
         shown = [at for at in range(start, len(stack)) if not is_ours(frames[at])]
         return [stack[at] for at in shown], max(0, sum(at <= index for at in shown) - 1)
 
-    def interaction(self, frame: FrameType | None, trace: Any) -> None:
+    def interaction(self, frame: FrameType | None, trace: TracebackType | None) -> None:
         self.interacting = True
         try:
             with self.channel.as_standard_streams():

@@ -9,15 +9,18 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import TypeVar
 
 from amonarch.protocol.debugging import Kind, WayOut
+from amonarch.torch_compat.patches import Patch, after_fork
 from amonarch.worker.debug import preempt
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import nearest_of_ours
 from amonarch.worker.debug.remote_pdb import RemotePdb
+
+T = TypeVar("T")
 
 
 class _BoundRunner(threading.local):
@@ -43,7 +46,9 @@ class Runner:
         #: The threads that paused during the running function, which may be waiting for them.
         self.paused_threads: tuple[str, ...] = ()
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(
+        self, function: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> T:
         if self._target is None:
             self._target = preempt.Target()
             _runners.add(self)
@@ -125,16 +130,17 @@ def bind(runner: Runner) -> None:
     _thread.runner = runner
 
 
+@Patch.BREAKPOINTS.once
 def install(board: Switchboard) -> None:
     """Sends this process's `breakpoint()` and `pdb.set_trace()` to the controller."""
     global _board
     _board = board
-    pdb.set_trace = _set_trace
+    Patch.BREAKPOINTS.set(pdb, "set_trace", _set_trace)
     if sys.version_info >= (3, 14):
-        pdb.set_trace_async = _set_trace_async
+        Patch.BREAKPOINTS.set(pdb, "set_trace_async", _set_trace_async)
     if os.environ.get("PYTHONBREAKPOINT") != "0":
-        sys.breakpointhook = _set_trace
-    os.register_at_fork(after_in_child=_disconnect)
+        Patch.BREAKPOINTS.set(sys, "breakpointhook", _set_trace)
+    after_fork(_disconnect)
 
 
 def _disconnect() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from amonarch.protocol.commands import Call, Reduce, Replay
+from amonarch.protocol.commands import AnyCommand, Call, Reduce, Replay
 from amonarch.protocol.debugging import Slice
 from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context
@@ -20,7 +20,7 @@ class CommandTimer:
         self.slices: list[Slice] = []
         self.left_out = 0
 
-    def execute(self, context: Context, env: dict[int, Any], command: Any) -> None:
+    def execute(self, context: Context, env: dict[int, object], command: AnyCommand) -> None:
         name, origin = _name(env, command), context.origin
         start = time.time_ns()
         if type(command) is Replay:
@@ -34,7 +34,7 @@ class CommandTimer:
             self.left_out += 1
 
 
-def _name(env: dict[int, Any], command: Any) -> str:
+def _name(env: dict[int, Any], command: AnyCommand) -> str:
     if type(command) is tuple:
         return str(env[op_definition(command)].spec.name)
     if type(command) is Call:

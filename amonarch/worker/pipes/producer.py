@@ -10,7 +10,7 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ import torch
 
 from amonarch.protocol.commands import FunctionSpec
 from amonarch.protocol.data import Data
-from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed
-from amonarch.protocol.replies import Failure
+from amonarch.protocol.debugging import DebugInput, Event, Kind
+from amonarch.protocol.replies import Failure, Reply
 from amonarch.shipping import opaque
 from amonarch.shipping.generators import reseed
 from amonarch.shipping.objects import fill, lift, pickle_error
@@ -110,7 +110,7 @@ class ProducerPipe:
         self._sent = 0
         self._wanted: int | None = None
 
-    def send(self, value: Any) -> None:
+    def send(self, value: object) -> None:
         """Waits while the reader is `max_messages` behind."""
         if self._wanted is None:
             self._room.acquire()
@@ -138,7 +138,7 @@ class ProducerPipe:
             while True:
                 yield self.recv()
 
-    def _post(self, message: Parcel | ProducerEnded | Taken | Prompted | Resumed) -> None:
+    def _post(self, message: Parcel | ProducerEnded | Taken | Reply | Event) -> None:
         payload = pickle.dumps(message, protocol=5)
         with self._sending:
             self._connection.send_bytes(payload)
@@ -166,7 +166,12 @@ class ProducerPipe:
             os.killpg(0, signal.SIGKILL)  # the worker is gone; so go, with any children
 
 
-def _produce(function: Any, pipe: ProducerPipe, args: Any, kwargs: Any) -> None:
+def _produce(
+    function: Callable[..., object],
+    pipe: ProducerPipe,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> None:
     result = function(pipe, *args, **kwargs)
     if inspect.isgenerator(result):
         for value in result:

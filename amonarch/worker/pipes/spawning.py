@@ -18,6 +18,8 @@ from typing import IO, Any
 
 import cloudpickle
 
+from amonarch.torch_compat.patches import Patch
+
 
 class _ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], protocol: int | None) -> None:
@@ -26,7 +28,7 @@ class _ProcessPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.dispatch_table = ChainMap(sharing, cloudpickle.Pickler.dispatch_table)
         super().__init__(file, protocol)
 
-    def reducer_override(self, obj: object) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, BaseProcess):
             return _new_process, (type(obj),), obj.__getstate__()
         return super().reducer_override(obj)
@@ -47,9 +49,10 @@ def _new_process(kind: type[BaseProcess]) -> BaseProcess:
     return kind.__new__(kind)
 
 
+@Patch.SPAWNING.once
 def _replace_pickler() -> None:
-    reduction.dump = _dump  # type: ignore[assignment]
-    reduction.ForkingPickler.dumps = staticmethod(_dumps)  # type: ignore[method-assign,assignment]
+    Patch.SPAWNING.set(reduction, "dump", _dump)
+    Patch.SPAWNING.set(reduction.ForkingPickler, "dumps", staticmethod(_dumps))
 
 
 def install() -> None:
