@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.optim import Optimizer
@@ -11,32 +10,61 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.movement.twins import twins_of
+from amonarch.movement.fetch import inspect
+from amonarch.movement.twins import Twin, twins_of
+from amonarch.torch_compat.patches import Patch
 
 
-@functools.cache
+@Patch.LEFT_BEHIND.once
 def watch_for_left_behind() -> None:
-    register_optimizer_step_pre_hook(_refuse_left_behind)
+    Patch.LEFT_BEHIND.undoing.callback(register_optimizer_step_pre_hook(_before_step).remove)
 
 
-def _refuse_left_behind(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+def _before_step(
+    optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]] | None:
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        _refuse(optimizer, _misses_gradients)
+    elif _refuse(optimizer, _is_replaced):
+
+        def checked() -> object:
+            """Only now does it show where the gradients go."""
+            loss = closure()
+            _refuse(optimizer, _misses_gradients)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], checked, *args[2:]), kwargs
+        return args, kwargs | {"closure": checked}
+    return None
+
+
+def _refuse(optimizer: Optimizer, is_left_behind: Callable[[torch.Tensor, Twin], bool]) -> bool:
+    """Raises, or says whether any parameter has a twin at all."""
+    has_twins = False
     for number, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
-            if not isinstance(parameter, Handle) and _is_left_behind(parameter, has_closure):
-                raise LocalTensor(
-                    f"parameter {position} of this optimizer's group {number}, of shape "
-                    f"{tuple(parameter.shape)}, is the local one that distribute() has replaced, "
-                    "so a step would not train it; make the optimizer after distribute()"
-                )
+            for twin in () if isinstance(parameter, Handle) else twins_of(parameter):
+                has_twins = True
+                if is_left_behind(parameter, twin):
+                    raise LocalTensor(
+                        f"parameter {position} of this optimizer's group {number}, of shape "
+                        f"{tuple(parameter.shape)}, is the local one that distribute() has "
+                        "replaced, so a step would not train it; make the optimizer after "
+                        "distribute()"
+                    )
+    return has_twins
 
 
-def _is_left_behind(parameter: torch.Tensor, has_closure: bool) -> bool:
-    for twin in twins_of(parameter):
-        handle, idle = twin.handle, parameter.grad is None
-        if twin.replaces and (handle is not None or idle):
-            return True
-        # A tensor that was only copied may be trained here too, unless the copy gets the gradients.
-        if handle is not None and handle.grad is not None and idle and not has_closure:
-            return True
-    return False
+def _is_replaced(parameter: torch.Tensor, twin: Twin) -> bool:
+    return twin.replaces and (twin.handle is not None or parameter.grad is None)
+
+
+def _misses_gradients(parameter: torch.Tensor, twin: Twin) -> bool:
+    """A tensor that was only copied may be trained here too, unless the copy gets the gradients."""
+    if (handle := twin.handle) is None or twin.replaces or handle.grad is None:
+        return _is_replaced(parameter, twin)
+    if parameter.grad is None:
+        return True
+    return not parameter.grad.any() and bool(inspect(handle.grad).any())

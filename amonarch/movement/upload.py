@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import types
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,15 +17,16 @@ from torch.utils.data import DataLoader, Dataset
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, place_of, ref_of, wrap
+from amonarch.handles.handle import Handle, offset_of, place_of, wrap
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
 from amonarch.movement.optimizers import watch_for_left_behind
-from amonarch.movement.twins import Twin, carry_hooks, note_twin, twins_of
+from amonarch.movement.regions import Region, overlapping
+from amonarch.movement.twins import Twin, carry_hooks, note_twin, twins_in_memory_of, twins_of
 from amonarch.protocol.commands import Upload
 from amonarch.protocol.data import Data
-from amonarch.protocol.metadata import Meta, check_plain
+from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import module_tables, storage_key
 from amonarch.torch_compat.task_modes import local
@@ -33,6 +36,7 @@ T = TypeVar("T")
 # Modules are moved in place. The rest stay with the controller, along with the tensors in them.
 _NOT_COPIED = (nn.Module, Optimizer, DataLoader, Dataset)
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
+_ITS_OWN = "its own memory: `module.weight = nn.Parameter(module.weight.clone())`"
 
 
 def upload(
@@ -103,9 +107,9 @@ def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
     return moved
 
 
-def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Where these modules, and the modules in them, keep tensors or containers of tensors."""
-    unvisited, visited = deque(modules), set()
+def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, object], str]]:
+    """Where these modules, and the modules in them, keep tensors or objects that have some."""
+    unvisited, visited = deque(modules), set[int]()
     contents: dict[int, list[torch.Tensor | nn.Module]] = {}
     while unvisited:
         module = unvisited.popleft()
@@ -119,11 +123,29 @@ def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, Any], str]
                     yield table, name
                 elif name not in _TORCHS_ATTRIBUTES and not isinstance(value, nn.Module):
                     if id(value) not in contents:
-                        kinds = (torch.Tensor, nn.Module)
-                        contents[id(value)] = trees.find(value, kinds, objects=False)
+                        contents[id(value)] = _contents_of(value, visited)
                     unvisited += [m for m in contents[id(value)] if isinstance(m, nn.Module)]
                     if any(isinstance(leaf, torch.Tensor) for leaf in contents[id(value)]):
                         yield table, name
+
+
+def _contents_of(value: object, owners: set[int]) -> list[torch.Tensor | nn.Module]:
+    """An object that leads back to the model, as a trainer does, is no part of the model."""
+    kinds = (torch.Tensor, nn.Module)
+    found = trees.find(value, kinds, closed=_NOT_COPIED)
+    return found if owners.isdisjoint(map(id, found)) else trees.find(value, kinds, objects=False)
+
+
+class _Tie(NamedTuple):
+    """What an earlier call made of a tensor itself, or of its memory.
+
+    `missed` has the values for `handle`, if the local memory has been written since.
+    """
+
+    twin: Twin
+    handle: Handle
+    is_itself: bool
+    missed: torch.Tensor | None
 
 
 class _Mover:
@@ -133,22 +155,29 @@ class _Mover:
         self._place = place
         self._split = split
         self._sizes = {name: place.layout.size([name]) for name in split}
-        self._uploaded: dict[object, Handle] = {}
+        self._uploaded: dict[tuple[int, Region], Handle] = {}
+        # The rest are by the id of a local tensor.
+        self._ties: dict[int, _Tie] = {}
+        #: The region to upload, for a tensor that shares memory with other views.
+        self._spans: dict[int, Region] = {}
+        #: Its attributes and its gradient.
+        self._extras: dict[int, tuple[list[torch.Tensor], trees.Skeleton]] = {}
 
-    def move(self, tensors: list[torch.Tensor], in_modules: list[torch.Tensor]) -> list[Any]:
+    def move(self, tensors: list[torch.Tensor], in_modules: list[torch.Tensor]) -> list[Handle]:
         """A handle for each tensor. Those `in_modules` are replaced, and the others only copied."""
         replaced = set(map(id, in_modules))
-        everything, extras = self._check_all(tensors, replaced)
-        ties = {id(t): tie for t in in_modules if (tie := self._earlier_twin(t)) is not None}
-        handles = {id(t): ties[id(t)][0] if id(t) in ties else self._new(t) for t in everything}
+        everything = self._check_all(tensors, replaced)
+        for twin, handle, _, missed in {tie.twin: tie for tie in self._ties.values()}.values():
+            if missed is not None:
+                handle.detach().copy_(self._upload(missed))
+                twin.note_equal(missed, handle)
+        handles = {id(tensor): self._handle_for(tensor) for tensor in everything}
         for tensor in everything:
             handle, replaces = handles[id(tensor)], id(tensor) in replaced
             if handle is tensor:
                 continue
-            if id(tensor) in ties and ties[id(tensor)][1]:
-                handle.detach().copy_(self._new(tensor).detach())
-            if id(tensor) in extras:
-                leaves, skeleton = extras[id(tensor)]
+            if id(tensor) in self._extras:
+                leaves, skeleton = self._extras[id(tensor)]
                 attributes, grad = skeleton.fill([handles[id(leaf)] for leaf in leaves])
                 vars(handle).update(attributes | vars(handle))
                 if grad is not None:
@@ -156,33 +185,43 @@ class _Mover:
             if not (replaces or tensor.requires_grad or isinstance(tensor, nn.Parameter)):
                 continue
             carry_hooks(tensor, handle, replaces)
-            if tensor.is_leaf:
-                if id(tensor) not in ties or ties[id(tensor)][1]:
-                    note_twin(tensor, Twin(tensor, handle, self._split, replaces))
+            tie = self._ties.get(id(tensor))
+            if tensor.is_leaf and not (tie and tie.is_itself and tie.twin.replaces):
+                note_twin(tensor, handle, self._split, replaces)
                 watch_for_left_behind()
         return [handles[id(tensor)] for tensor in tensors]
 
-    def _check_all(
-        self, tensors: list[torch.Tensor], replaced: set[int]
-    ) -> tuple[list[torch.Tensor], dict[int, tuple[list[torch.Tensor], trees.Skeleton]]]:
-        """These and the tensors that hang on them; and the attributes and gradient of each."""
-        everything, seen, extras = list(tensors), set(map(id, tensors)), {}
+    def _check_all(self, tensors: list[torch.Tensor], replaced: set[int]) -> list[torch.Tensor]:
+        """These and the tensors that hang on them."""
+        everything, seen, untied = list(tensors), set(map(id, tensors)), []
         for tensor in everything:
             self._check(tensor)
             if isinstance(tensor, Handle):
                 continue
-            # A twin has had the gradient already, and may have added to it.
-            is_new = not any(t.replaces and t.handle is not None for t in twins_of(tensor))
-            grad = tensor.grad if id(tensor) in replaced and tensor.is_leaf and is_new else None
-            if grad is None and not vars(tensor):
-                continue
+            grad = tensor.grad if tensor.is_leaf else None
+            if id(tensor) in replaced or isinstance(tensor, nn.Parameter):
+                if (tie := self._earlier_tie(tensor, id(tensor) in replaced)) is None:
+                    untied.append(tensor)
+                else:
+                    self._ties[id(tensor)] = tie
+                    # A twin has had the gradient already, and may have added to it.
+                    grad = None if tie.is_itself else grad
             self._check_attributes(tensor)
-            leaves, _ = extras[id(tensor)] = trees.extract(
-                (vars(tensor), grad), torch.Tensor, closed=_NOT_COPIED, objects=False
-            )
-            everything += [leaf for leaf in leaves if id(leaf) not in seen]
-            seen.update(map(id, leaves))
-        return everything, extras
+            if grad is not None or vars(tensor):
+                leaves, _ = self._extras[id(tensor)] = trees.extract(
+                    (vars(tensor), grad), torch.Tensor, closed=_NOT_COPIED, objects=False
+                )
+                everything += [leaf for leaf in leaves if id(leaf) not in seen]
+                seen.update(map(id, leaves))
+        for span, views in overlapping(untied) if untied else ():
+            if self._split or not all(span.holds(Region.of(view)) for view in views):
+                raise UsageError(
+                    f"tensors of shapes {[tuple(view.shape) for view in views]} share memory, "
+                    "which they cannot if they are split or differ in dtype. Distribute them with "
+                    f"no split, or give each {_ITS_OWN}"
+                )
+            self._spans |= dict.fromkeys(map(id, views), span)
+        return everything
 
     def _check(self, tensor: torch.Tensor) -> None:
         if isinstance(tensor, Handle):
@@ -215,7 +254,16 @@ class _Mover:
             shape[dim] //= self._sizes[name]
 
     def _check_attributes(self, tensor: torch.Tensor) -> None:
-        for name in vars(tensor):
+        names = list(vars(tensor))
+        if kind := _parameter_subclass(tensor):
+            names += dir(kind)
+            for hook in ("__torch_function__", "__torch_dispatch__"):
+                if getattr(kind, hook) is not getattr(nn.Parameter, hook):
+                    raise UsageError(
+                        f"a {kind.__name__} has a {hook} of its own, and so has a remote tensor. "
+                        "Use a plain nn.Parameter, or keep the module behind an OpaqueRef"
+                    )
+        for name in names:
             ours = name == "_ref" or hasattr(self._place.world.facades.tensor, name)
             if ours and not hasattr(torch.Tensor, name):
                 raise UsageError(
@@ -223,38 +271,86 @@ class _Mover:
                     "remote tensors use that name themselves; rename the attribute"
                 )
 
-    def _earlier_twin(self, tensor: torch.Tensor) -> tuple[Handle, bool] | None:
-        """What replaced it in another module, and whether that has missed a write."""
-        for twin in twins_of(tensor):
-            if not twin.replaces or (handle := twin.handle) is None:
+    def _earlier_tie(self, tensor: torch.Tensor, replaced: bool) -> _Tie | None:
+        """Modules stay tied to each other, and to parameters that were passed outside them."""
+        own, region = twins_of(tensor), Region.of(tensor)
+        refusal = None
+        for twin in (*own, *twins_in_memory_of(tensor)):
+            handle, is_itself = twin.handle, twin in own
+            if handle is None or not (twin.replaces or (replaced and twin.is_parameter)):
                 continue
-            place, is_parameter = place_of(handle), isinstance(tensor, nn.Parameter)
-            if not is_parameter and (place is not self._place or twin.split != self._split):
-                continue  # each device gets its own buffer, as it does from `Module.to()`
+            place, in_modules = place_of(handle), replaced and twin.replaces
             tied = f"a tensor of shape {tuple(tensor.shape)} is tied to one that is on {place.mesh}"
             if place.mesh is not self._place.mesh or twin.split != self._split:
-                raise WrongMesh(
-                    f"{tied}{f' with split={twin.split}' if twin.split else ''} already, and one "
-                    "parameter cannot be in two places. Distribute both modules alike, or give "
-                    "this one its own: `module.weight = nn.Parameter(module.weight.clone())`"
+                # Each device gets its own buffer, as it does from `Module.to()`.
+                if in_modules and (twin.is_parameter or isinstance(tensor, nn.Parameter)):
+                    refusal = WrongMesh(
+                        f"{tied}{f' with split={twin.split}' if twin.split else ''} already, and "
+                        "one parameter cannot be in two places. Distribute both modules alike, or "
+                        f"give this one {_ITS_OWN}"
+                    )
+                continue
+            if place is not self._place and not (in_modules and twin.is_parameter):
+                continue  # and so does each stream
+            is_view = place is self._place and not twin.split and twin.region.holds(region)
+            if not (is_itself or twin.region == region or is_view):
+                refusal = UsageError(
+                    f"{tied} already, and is no view of that one. Distribute both in one call, or "
+                    f"give this one {_ITS_OWN}"
                 )
-            written_here, written_there = twin.written(tensor, handle)
+                continue
+            values = tensor if is_itself else twin.region.read(tensor.untyped_storage())
+            written_here, written_there = twin.written(values, handle)
             if written_here and written_there:
                 raise UsageError(
                     f"{tied} already, and both have been written since, so neither has the right "
                     "values; distribute both modules before you change either"
                 )
-            return handle, written_here
+            return _Tie(twin, handle, is_itself, values if written_here else None)
+        if refusal is not None:
+            raise refusal
         return None
 
-    def _new(self, tensor: torch.Tensor) -> Any:
+    def _handle_for(self, tensor: torch.Tensor) -> Handle:
         if isinstance(tensor, Handle):
             return tensor
-        view = (storage_key(tensor), tensor.storage_offset(), Meta.of(tensor))
-        if view not in self._uploaded:
-            device = self._place.mesh.device.type
-            self._uploaded[view] = upload(self._place, tensor, device, self._split)
-        handle = wrap(ref_of(self._uploaded[view]))
+        tie, region = self._ties.get(id(tensor)), Region.of(tensor)
+        if tie is not None and tie.is_itself:
+            return tie.handle
+        span = self._spans.get(id(tensor), region)
+        key = storage_key(tensor), span
+        if tie is not None:
+            handle = _view_of(tie.handle, tie.twin.region, region)
+        elif key in self._uploaded:
+            handle = _view_of(self._uploaded[key], span, region)
+        else:
+            source = tensor if span is region else span.read(tensor.untyped_storage())
+            whole = self._uploaded[key] = self._upload(source)
+            handle = whole if span is region else _view_of(whole, span, region)
         if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(handle, tensor.requires_grad)
+            handle = cast(Handle, nn.Parameter(handle, tensor.requires_grad))
+            if kind := _parameter_subclass(tensor):
+                handle.__class__ = _joined(type(handle), kind)
         return handle.requires_grad_() if tensor.requires_grad else handle
+
+    def _upload(self, tensor: torch.Tensor) -> Handle:
+        return upload(self._place, tensor, self._place.mesh.device.type, self._split)
+
+
+def _view_of(copy: Handle, whole: Region, part: Region) -> Handle:
+    """`copy` has the values of `whole`."""
+    if part == whole:
+        return copy.detach()
+    offset = offset_of(copy) + (part.start - whole.start) // part.meta.dtype.itemsize
+    return copy.detach().as_strided(part.meta.shape, part.meta.stride, offset).detach()
+
+
+def _parameter_subclass(tensor: torch.Tensor) -> type[nn.Parameter] | None:
+    kind = type(tensor)
+    return kind if issubclass(kind, nn.Parameter) and kind is not nn.Parameter else None
+
+
+@functools.cache
+def _joined(handle_type: type[Handle], kind: type[nn.Parameter]) -> type[Handle]:
+    """A class of handles that have the methods of `kind`, and are instances of it."""
+    return types.new_class(kind.__name__, (handle_type, kind))

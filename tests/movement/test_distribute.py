@@ -140,6 +140,115 @@ def test_a_tie_that_cannot_hold_is_refused(mesh, pair):
     assert distribute(second, mesh).table.mesh is mesh
 
 
+VIEWS = {
+    "transposed": lambda w: nn.Parameter(w.t()),
+    "same memory": lambda w: nn.Parameter(w.data),
+    "rows": lambda w: nn.Parameter(w.data[1:]),
+    "column": lambda w: nn.Parameter(w.data[:, 1]),
+}
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("name", VIEWS)
+def test_parameters_that_share_memory_go_on_sharing_it(pair, name, calls):
+    def run(move):
+        torch.manual_seed(0)
+        first, second = nn.Linear(2, 3), nn.Module()
+        second.weight = VIEWS[name](first.weight)
+        move([first, second] if calls == 1 else first)
+        second.weight.data.mul_(2)
+        move(second)
+        optimizer = torch.optim.SGD([first.weight, second.weight], lr=0.1)
+        for _ in range(2):
+            (first.weight.sum() + second.weight.square().sum()).backward()
+            optimizer.step()
+        return first.weight, second.weight, first.weight.grad, second.weight.grad
+
+    assert_close(inspect(run(lambda tree: distribute(tree, pair))), run(lambda tree: tree))
+
+
+def test_shared_memory_that_cannot_stay_shared_is_refused(mesh, pair):
+    def parameters(*views):
+        return [nn.ParameterList([view]) for view in views]
+
+    whole = torch.zeros(4, 4)
+    first, second, third = parameters(whole[:2], whole[1:3], whole[:2].t())
+    with pytest.raises(amonarch.UsageError, match="share memory"):
+        distribute([first, second], pair, {"dp": 0})
+    distribute(first, pair)
+    with pytest.raises(amonarch.UsageError, match="in one call"):
+        distribute(second, pair)
+    with pytest.raises(amonarch.WrongMesh, match="tied"):
+        distribute(third, mesh)
+    left, right, far = parameters(*torch.zeros(2, 6).chunk(3, 1))  # these only interleave
+    distribute([left, right], pair, {"dp": 0})
+    assert distribute(far, mesh)[0].mesh is mesh and left[0].shape == (1, 2)
+
+
+def test_a_parameter_outside_its_module_is_tied_to_it_and_to_no_other_copy(mesh, pair):
+    for order in (list, reversed):
+        layer = nn.Linear(2, 2)
+        trees = [layer, {"w": layer.weight}]
+        moved = [distribute(tree, pair) for tree in order(trees)]
+        assert next(tree for tree in moved if tree is not layer)["w"] is layer.weight
+        assert distribute(trees[1], mesh)["w"].mesh is mesh
+    weight = nn.Parameter(torch.ones(2))
+    first, second = distribute(weight, pair), distribute(weight, pair)
+    nn.init.zeros_(first)
+    assert second.tolist() == [1, 1]
+
+
+class Scaled(nn.Parameter):
+    def scaled(self):
+        return self * 3
+
+
+def test_a_bare_parameter_keeps_its_gradient_and_its_class(pair):
+    weight = Scaled(torch.arange(4.0))
+    weight.square().sum().backward()
+    moved = distribute(weight, pair, {"dp": 0})
+    assert is_remote(moved) and isinstance(moved, Scaled)
+    moved.scaled().sum().backward()
+    torch.optim.SGD([moved], lr=1).step()
+    assert [t.tolist() for t in inspect([moved, moved.grad], dp=1)] == [[-5, -6], [7, 9]]
+    hooked = type("Hooked", (nn.Parameter,), {"__torch_function__": classmethod(_plainly)})
+    with pytest.raises(amonarch.UsageError, match="__torch_function__"):
+        distribute(hooked(torch.ones(1)), pair)
+
+
+def _plainly(cls, function, kinds, args=(), kwargs=None):
+    return nn.Parameter.__torch_function__(function, kinds, args, kwargs or {})
+
+
+class Holder:
+    def __init__(self, *held):
+        self.held = held
+
+
+def test_a_modules_objects_are_moved_unless_they_own_the_module(pair):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    model[0].rope = model[1].rope = Holder(torch.ones(2))
+    model[1].trainer = trainer = Holder(model, torch.ones(2), teacher := nn.Linear(1, 1))
+    model.config = config = Holder(1)
+    distribute(model, pair)
+    assert model[0].rope is model[1].rope and is_remote(*model[0].rope.held)
+    assert model[1].trainer is trainer and model.config is config and not is_remote(teacher.weight)
+
+
+@pytest.mark.parametrize("kind", [nn.ParameterDict, dict])
+def test_hooks_that_close_over_parameters_see_what_those_became(pair, kind):
+    def run(move):
+        a, b, seen = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(())), []
+        a.register_hook(lambda grad: grad + torch.stack([a, a * b]).detach().sum(0))
+        a.register_post_accumulate_grad_hook(lambda _: seen.append(a.grad * 1))
+        moved = move(kind({"a": a, "b": b}))
+        nn.init.constant_(moved["a"], 5), nn.init.constant_(moved["b"], 2)
+        moved["a"].sum().backward()
+        return moved["a"].grad, seen
+
+    assert_close(inspect(run(lambda tree: distribute(tree, pair))), run(lambda tree: tree))
+
+
 @pytest.mark.parametrize("flaw", ["grad", "attribute", "name"])
 def test_a_refusal_changes_nothing(pair, flaw):
     model = nn.Linear(2, 2)
@@ -176,6 +285,25 @@ def test_a_copied_tensor_is_left_behind_only_if_its_copy_gets_the_gradients(pair
     weight.square().backward()
     optimizer.step()
     assert (weight.item(), moved.item()) == (-1, 1)
+
+
+def test_neither_a_closure_nor_a_zeroed_gradient_hides_a_copy_left_behind(pair):
+    weight = nn.Parameter(torch.ones(()))
+    optimizer, moved = torch.optim.LBFGS([weight]), distribute(weight, pair)
+
+    def closure(tensor=moved):
+        optimizer.zero_grad(set_to_none=False)
+        (loss := tensor.square()).backward()
+        return loss
+
+    with pytest.raises(amonarch.LocalTensor):
+        optimizer.step(closure)
+    weight.grad = torch.zeros(())
+    with pytest.raises(amonarch.LocalTensor):
+        torch.optim.SGD([weight]).step()
+    moved.grad = None
+    optimizer.step(closure=lambda: closure(weight))
+    assert abs(weight.item()) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:TypedStorage")

@@ -71,3 +71,13 @@ def test_a_gradient_crosses_meshes_and_counts_a_replicated_loss_once(mesh, pair)
 def test_a_borrow_under_a_transform_is_refused(pair):
     with pytest.raises(amonarch.UsageError, match="cannot follow a borrow"):
         func.grad(amonarch.Stream("side").borrow)(distribute(torch.ones(()), pair))
+
+
+def test_a_dual_handle_meets_python_numbers(one):
+    def tangent(x):
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, x * 3)
+            return torch.autograd.forward_ad.unpack_dual(2 / (dual * 2 + 1.0) - 1).tangent
+
+    x = torch.arange(3.0)
+    torch.testing.assert_close(amonarch.inspect(tangent(amonarch.distribute(x, one))), tangent(x))
