@@ -45,11 +45,19 @@ class Patch(enum.Enum):
         "A forked child drops nng's sockets and its exit handler",
         "The child has nng's state without its threads, so cleaning up would hang",
     )
+    OLD_PICKLES = (
+        "simulator.model.stored",
+        AT_IMPORT,
+        "`sys.modules` gets a few names under `amonarch.simulator` that have no file",
+        "So that `pickle.load` can read a workload or a report that an earlier release wrote",
+    )
     CELLS = (
-        "notebook.cells notebook.magic",
+        "notebook.cells notebook.remote_cells",
         "With the first mesh or `%load_ext`, in IPython",
-        "Callbacks run around each cell, and may replace its Ctrl-C handler",
-        "To close the meshes of a cell that is run again, and to let an interrupt end a wait",
+        "Callbacks run around each cell, and may replace its Ctrl-C handler. The source of a "
+        "`%%remote` cell joins `linecache`",
+        "To close the meshes of a cell that runs again, to let an interrupt end a wait, and for "
+        "tracebacks",
     )
     EXIT = (
         "controller.exits launch.ray",
@@ -77,7 +85,7 @@ class Patch(enum.Enum):
     )
     PICKLED_OPS = (
         "shipping.custom_ops",
-        AT_IMPORT,
+        "With the first mesh, and in each worker",
         "cloudpickle learns to carry `torch.ops` and custom ops",
         "So that a remote function can use them",
     )
@@ -88,8 +96,8 @@ class Patch(enum.Enum):
         "Half a batch would leave workers waiting, and a loop that never awaits must still stop",
     )
     FUNCTION_MODE = (
-        "dispatch.activation",
-        "While any task has a mesh active",
+        "dispatch.activation fake_cuda.fakes",
+        "While any task has a mesh active, or a propagator uses CUDA without a GPU",
         "A torch function mode",
         "To send factories to that task's mesh",
     )
@@ -215,7 +223,7 @@ class Patch(enum.Enum):
         "So that its functions, DDP and DTensor accept the group",
     )
     SEALS = (
-        "worker.comms.hosted_groups worker.comms.seals",
+        "worker.comms.hosted_groups",
         "With a worker's first process group",
         "The pickling of `all_gather_object` and its kin is wrapped",
         "So that only what a peer has signed is unpickled",
