@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -25,12 +25,14 @@ from amonarch.torch_compat.private import (
     running_backward_id,
 )
 
+T = TypeVar("T")
+
 
 def in_backward() -> bool:
     return bool(running_backward_id() != -1)
 
 
-def tracks_grad(handles: Sequence[Any]) -> bool:
+def tracks_grad(handles: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and bool(any_requires_grad(*handles))
 
 
@@ -108,7 +110,7 @@ def _needed_by_backward(storage: Storage) -> bool:
     return loan is not None and loan.phase is Phase.RETURNED and loan.saved and in_backward()
 
 
-def submit(controller: Backend, steps: Sequence[Step], future: Future[Any] | None = None) -> None:
+def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None = None) -> None:
     """Issues `steps` together, or adds them to the open block. `future` gets their answers."""
     controller.check_open()
     site, capture = caller(), open_capture()
@@ -136,9 +138,7 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[Any] | Non
         _send(controller, steps, site, future)
 
 
-def _send(
-    controller: Backend, steps: Sequence[Step], site: Site, future: Future[Any] | None
-) -> None:
+def _send(controller: Backend, steps: Sequence[Step], site: Site, future: Future[T] | None) -> None:
     controller.submit([Entry(s.lane, s.command, site, s.nbytes) for s in steps], future)
 
 

@@ -25,7 +25,8 @@ _register, _unregister, _watch = _registry.add, _registry.discard, weakref.ref
 class Described(Protocol):
     """What a storage knows of a signature."""
 
-    meta: Meta | None
+    @property
+    def meta(self) -> Meta: ...
 
 
 class OpenBlock(Protocol):

@@ -16,7 +16,7 @@ from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, stand_for
 from amonarch.handles.issue import check_access, check_claim, forget_constant, submit, tracks_grad
 from amonarch.handles.loans import Phase
 from amonarch.handles.mesh import place_on
-from amonarch.handles.place import Place
+from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Loan, Ref, Storage
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
@@ -26,7 +26,7 @@ from amonarch.protocol.commands import Attach, Lend, Reclaim
 class Borrow:
     """A loan of a tensor to a stream. It lasts until `drop()`, or the end of `with borrow:`."""
 
-    def __init__(self, loan: Loan, place: Place, lent: Ref) -> None:
+    def __init__(self, loan: Loan, place: Place, lent: Ref[Signature]) -> None:
         self._loan = loan
         self._place = place
         self._lent, self._lent_ref = lent.shared_storage(), weakref.ref(lent)
@@ -58,7 +58,7 @@ class Borrow:
         check_claim(lent, "the borrowed tensor")
         if loan.saved and loan.phase is Phase.LENT and (ref := self._lent_ref()) is not None:
             # Backward may read what forward only saved, and nothing can be had after the return.
-            # Any command that reads the tensor will fetch it, and this one does no more.
+            # Every command that reads the tensor gets it first, and this one does no more.
             submit(controller, [Step(loan.borrower, Reclaim((loan.end.id,), 0), [ref, loan.end])])
         reclaim = Reclaim((loan.offer.id,), loan.uses)
         steps = [Step(loan.owner, reclaim, [loan.offer, owned], [owned] * loan.mutable)]
@@ -117,22 +117,23 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
     return handle, Borrow(loan, owner, ref)
 
 
-def _alias_with(ref: Ref, tensor: Handle) -> Any:
+def _alias_with(ref: Ref[Signature], tensor: Handle) -> Handle:
     # Through `detach()`, so that autograd sees one version counter for both.
-    lent: Any = tensor.detach()
+    lent = tensor.detach()
+    assert isinstance(lent, Handle)
     stand_for(lent, ref)
     return lent
 
 
 class _Lent(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ref: Ref, tensor: Handle) -> Any:
+    def forward(ctx: Any, ref: Ref[Signature], tensor: Handle) -> Handle:
         ctx.owner = place_of(tensor)
         mark_crossing(ctx, ref.signature.place)
         return _alias_with(ref, tensor)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: Handle) -> tuple[object, ...]:
         return None, *move(grads, ctx.owner.layout, ctx.owner, ctx.owner.layout)
 
 

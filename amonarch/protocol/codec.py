@@ -6,7 +6,7 @@ import contextlib
 import io
 import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NoReturn
 
 from amonarch.protocol.data import INLINE_BYTES, Data, Unreceived, memory_of
@@ -92,7 +92,7 @@ class _Raising:
     def __init__(self, error: Exception) -> None:
         self._error = error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _raise, (self._error,)
 
 
@@ -100,7 +100,7 @@ def _raise(error: Exception) -> NoReturn:
     raise error
 
 
-def _checksum(body: bytes | bytearray, attachments: Sequence[Any]) -> int:
+def _checksum(body: bytes | bytearray, attachments: Sequence[Sized]) -> int:
     """Of attachments, only the lengths: nothing parses their data, and there may be much of it."""
     start = zlib.crc32(repr([*map(len, attachments)]).encode()) if attachments else 0
     return zlib.crc32(body, start)

@@ -73,8 +73,8 @@ class OpSpec(NamedTuple):
     """
 
     name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     inputs: int
     scalars: int
     outputs: tuple[Output | None, ...]
@@ -159,7 +159,7 @@ class Fetch(NamedTuple):
     """The one command that is answered: by every rank, and by `senders` with the values."""
 
     reads: Refs
-    senders: Any
+    senders: Sequence[int]
     results: Refs = ()
 
 
@@ -198,7 +198,7 @@ class Rehearsal(NamedTuple):
     `(its group's position among the call's handles, pattern, bytes)`.
     """
 
-    ops: tuple[tuple[str, Any, dict[str, Any], list[Meta | None]], ...]
+    ops: tuple[tuple[str, Sequence[object], dict[str, object], list[Meta | None]], ...]
     scratch_bytes: int
     collectives: tuple[tuple[int, str, int], ...] = ()
 
@@ -375,7 +375,7 @@ class Line(NamedTuple):
 
     step: int
     ranks: Sequence[int]
-    command: Any
+    command: AnyCommand
     origin: Origin
 
 
@@ -396,7 +396,7 @@ class Replay(NamedTuple):
     recording: int
     arguments: Refs
     results: Refs
-    parameters: tuple[Any, ...]
+    parameters: tuple[object, ...]
     serial: int
 
 
@@ -494,7 +494,7 @@ class Exit(NamedTuple):
     """Finish what is queued, then say `Drained`."""
 
 
-def fill_arguments(value: Any, inputs: Sequence[Any], scalars: Sequence[Any]) -> Any:
+def fill_arguments(value: object, inputs: Sequence[object], scalars: Sequence[object]) -> Any:
     """Part of an `OpSpec`'s arguments, with values in place of each `Input` and `Scalar`."""
     if isinstance(value, Input):
         return inputs[value.position]
@@ -507,14 +507,14 @@ def fill_arguments(value: Any, inputs: Sequence[Any], scalars: Sequence[Any]) ->
     return value
 
 
-def flatten_returns(returned: Any) -> list[Any]:
+def flatten_returns(returned: object) -> list[Any]:
     """What an op returned, in the order of `OpSpec.outputs`."""
     if not isinstance(returned, tuple | list):
         return [returned]
     return [leaf for item in returned for leaf in flatten_returns(item)]
 
 
-def structure_of(returned: Any) -> Any:
+def structure_of(returned: object) -> list[object] | None:
     """The nest of lists that `flatten_returns` takes apart, with `None` for each leaf."""
     return [structure_of(item) for item in returned] if isinstance(returned, list | tuple) else None
 

@@ -6,7 +6,6 @@ import ctypes
 import mmap
 import pickle
 import sys
-from typing import Any
 
 import torch
 
@@ -65,7 +64,7 @@ class Data:
             return cls(tensor, meta)
         return cls.snapshot(tensor)
 
-    def __reduce__(self, longest_inline: int = INLINE_BYTES) -> tuple[Any, ...]:
+    def __reduce__(self, longest_inline: int = INLINE_BYTES) -> tuple[object, ...]:
         meta, nbytes = self.meta, self.meta.nbytes
         payload: bytes | pickle.PickleBuffer
         if nbytes > longest_inline:
@@ -76,7 +75,10 @@ class Data:
 
 
 def _rebuild(
-    payload: Any, shape: Any, stride: Any, dtype: torch.dtype
+    payload: bytes | memoryview | torch.Tensor | Unreceived,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
 ) -> torch.Tensor | Unreceived:
     if isinstance(payload, Unreceived):
         return payload

@@ -16,7 +16,7 @@ class OpParts(NamedTuple):
     definition: int
     results: Sequence[int]
     inputs: Sequence[int]
-    scalars: Sequence[Any]
+    scalars: Sequence[object]
     seed: Seed | None
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 from types import UnionType
-from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import NamedTuple, get_args, get_origin, get_type_hints
 
 LONGEST_LINE = 1 << 22
 #: How much of the end of a dead process's output goes into the error.
@@ -133,9 +133,10 @@ def from_line(line: bytes, expected: UnionType = Report | Order) -> Report | Ord
     raise ValueError(f"{line[:80]!r} is not a message of amonarch's")
 
 
-def _is_a(value: Any, kind: Any) -> bool:
+def _is_a(value: object, kind: type) -> bool:
     if get_origin(kind) in (list, dict):  # JSON's keys are always strings
+        if not isinstance(value, list | dict) or type(value) is not get_origin(kind):
+            return False
         items = value.values() if isinstance(value, dict) else value
-        outer, inner = get_origin(kind), get_args(kind)[-1]
-        return isinstance(value, outer) and all(isinstance(item, inner) for item in items)
+        return all(isinstance(item, get_args(kind)[-1]) for item in items)
     return isinstance(value, int | float if kind is float else kind)

@@ -137,16 +137,20 @@ class ScalesItsGradient(torch.autograd.Function):
         return grad * ctx.saved_tensors[0], None
 
 
-@pytest.mark.parametrize("block", [contextlib.nullcontext, amonarch.coalescing])
-def test_backward_gets_a_lent_tensor_that_forward_only_saved(x, block):
-    with block():
-        lent, borrow = side.borrow(x.requires_grad_())
-        with borrow, side.activate(), x.mesh.activate():
-            leaf = torch.ones(4, requires_grad=True)
-            loss = ScalesItsGradient.apply(leaf, lent).sum()
-    with side.activate():
-        loss.backward()
-    assert_same(inspect(leaf.grad), torch.arange(4.0))
+@pytest.mark.parametrize("how", ["eager", "coalesced", "compiled"])
+def test_backward_gets_a_lent_tensor_that_forward_only_saved(x, how):
+    def gradient(scale):
+        with amonarch.coalescing() if how == "coalesced" else contextlib.nullcontext():
+            lent, borrow = side.borrow(scale.detach().requires_grad_())
+            with borrow, side.activate(), x.mesh.activate():
+                leaf = torch.ones(4, requires_grad=True)
+                loss = ScalesItsGradient.apply(leaf, lent).sum()
+        with side.activate():
+            return torch.autograd.grad(loss, leaf)[0]
+
+    run = amonarch.compile(gradient) if how == "compiled" else gradient
+    for step in range(5):
+        assert_same(inspect(run(x + step)), torch.arange(4.0) + step)
 
 
 def test_failures_cross_a_borrow_both_ways(x):

@@ -9,6 +9,7 @@ import torch
 
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.protocol.metadata import Meta
+from amonarch.shipping import trees
 from amonarch.shipping.op_names import find_op
 from amonarch.simulator.model.record import OpArguments
 from amonarch.simulator.model.work import Free, OpWork
@@ -108,10 +109,10 @@ def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -
     if formula is None:
         return 0
     with undisturbed():
-        returned = _shape_only(results[0] if len(results) == 1 else results)
-        named = {name: _shape_only(value) for name, value in given[1].items()}
+        returned = results[0] if len(results) == 1 else results
+        args, named, out = trees.replace((*given, returned), Meta, lambda meta: meta.empty("meta"))
         try:
-            return int(formula(*map(_shape_only, given[0]), **named, out_val=returned))
+            return int(formula(*args, **named, out_val=out))
         except Exception as error:
             warnings.warn(
                 f"the FLOP formula of {traits.label} failed ({error!r}), so the simulator charges "
@@ -119,9 +120,3 @@ def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -
                 stacklevel=1,
             )
             return 0
-
-
-def _shape_only(value: object) -> object:
-    if isinstance(value, Meta):
-        return value.empty("meta")
-    return [_shape_only(item) for item in value] if isinstance(value, list | tuple) else value

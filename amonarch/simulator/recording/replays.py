@@ -34,8 +34,8 @@ def extend(machine: Machine, issued: Issued[Extend]) -> None:
     part.lines += issued.command.lines
     for line in issued.command.lines:
         command = line.command
-        if type(command) in (tuple, Call):
-            slot = op_definition(command) if type(command) is tuple else command.reads[0]
+        if isinstance(command, Call) or type(command) is tuple:
+            slot = command.reads[0] if isinstance(command, Call) else op_definition(command)
             part.definitions[slot] = machine.env[part.spec.outside[slot]]
 
 

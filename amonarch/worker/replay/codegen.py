@@ -4,23 +4,42 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from amonarch.protocol.commands import Reclaim
 from amonarch.protocol.op_commands import unpack_op
 from amonarch.torch_compat.private import BelowAutograd, usual_dispatch_keys
 from amonarch.worker.context import Context
 from amonarch.worker.replay.fusion import FusedRun, fused_runs
-from amonarch.worker.replay.program import Instruction, Namespace, Program, bind, is_parameter
+from amonarch.worker.replay.program import Instruction, Program, bind, is_parameter
 
-RunStep = Callable[[Instruction, dict[int, Any]], None]
+RunStep = Callable[[Instruction, dict[int, object]], None]
 
 
 class _Tainted(Exception):
     """A command that does not raise has made or written a value that failed."""
 
-    def __init__(self, values: dict[int, Any]) -> None:
+    def __init__(self, values: dict[int, object]) -> None:
         self.values = values
+
+
+class _Globals:
+    """Names for the constants of a generated function."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, object] = {}
+        self._names: dict[int, str] = {}
+
+    def name(self, value: object) -> str:
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._values[name] = value
+        return name
+
+    def define_replay(self, lines: Sequence[str]) -> Callable[..., dict[int, object]]:
+        scope, self._values, self._names = self._values, {}, {}
+        exec(compile("\n    ".join(lines), __file__, "exec"), scope)
+        function = scope.pop("replay")
+        assert callable(function)
+        return function
 
 
 class _Locals:
@@ -49,7 +68,7 @@ class Generated:
         self._context = context
         self._inputs = [*program.captures, *program.arguments]
         self._runs = fused_runs(program)
-        self._namespace = Namespace()
+        self._globals = _Globals()
         variables = _Locals(self._inputs)
         head = f"def replay({', '.join(['parameters', 'run_step', *variables.names.values()])}):"
         lines = list(self._lines(variables))
@@ -57,11 +76,13 @@ class Generated:
         results = (
             f"{s}: {variables.names[s]}" for s in program.spec.results if s in variables.names
         )
-        self._function = self._namespace.define([head, *body, f"return {{{', '.join(results)}}}"])
+        self._function = self._globals.define_replay(
+            [head, *body, f"return {{{', '.join(results)}}}"]
+        )
 
     def run(
-        self, inputs: dict[int, Any], parameters: Sequence[Any], run_step: RunStep
-    ) -> tuple[int, dict[int, Any]]:
+        self, inputs: dict[int, object], parameters: Sequence[object], run_step: RunStep
+    ) -> tuple[int, dict[int, object]]:
         """The step at which the interpreter must go on, and the values that are live there."""
         try:
             given = [inputs[slot] for slot in self._inputs]
@@ -70,9 +91,11 @@ class Generated:
         except BaseException as error:
             return self._hand_over(error, parameters)
 
-    def _hand_over(self, error: BaseException, parameters: Sequence[Any]) -> tuple[int, Any]:
-        trace: Any = error.__traceback__
-        trace = trace.tb_next
+    def _hand_over(
+        self, error: BaseException, parameters: Sequence[object]
+    ) -> tuple[int, dict[int, object]]:
+        trace = error.__traceback__ and error.__traceback__.tb_next
+        assert trace is not None
         line = trace.tb_lineno - 2
         variables = _Locals(self._inputs)
         index = self._first_steps[line]
@@ -106,7 +129,7 @@ class Generated:
             index = end
 
     def _line(self, step: Instruction, variables: _Locals) -> str:
-        name = self._namespace.name
+        name = self._globals.name
         reads = [variables.names.get(slot) or name(self._fixed[slot]) for slot in step.reads]
         results = variables.assign(step.results)
         if step.op is None:
@@ -122,9 +145,9 @@ class Generated:
     def _fused(self, run: FusedRun, variables: _Locals) -> str:
         reads = [variables.names[slot] for slot in run.reads]
         results = variables.assign(run.results)
-        return f"[{', '.join(results)}] = {self._namespace.name(run)}({', '.join(reads)})"
+        return f"[{', '.join(results)}] = {self._globals.name(run)}({', '.join(reads)})"
 
-    def _command(self, run_step: RunStep, step: Instruction, *reads: Any) -> list[Any]:
+    def _command(self, run_step: RunStep, step: Instruction, *reads: object) -> list[object]:
         values = dict(zip(step.reads, reads, strict=True))
         with usual_dispatch_keys():
             run_step(step, values)

@@ -18,6 +18,8 @@ from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.replay.program import Instruction, Program
 from amonarch.worker.settings import under
 
+Kernel = Callable[..., Sequence[torch.Tensor]]
+
 _SHORTEST_RUN = 2
 _LONGEST_RUN = 1000
 _UNFUSED = ("aten.as_strided", "aten.view.dtype", "aten.empty", "aten.new_empty")
@@ -93,7 +95,7 @@ class FusedRun:
             else:
                 self._bases |= {slot: output.meta for slot, output in wanted}
         self._backend = _BACKENDS[str(program.spec.backend)]
-        self._compiled: Callable[..., Sequence[torch.Tensor]] | None = None
+        self._compiled: Kernel | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         return self._call(*inputs)
@@ -114,7 +116,7 @@ class FusedRun:
             step.op.run(values, step.command)
         return [values[slot] for slot in self.results]
 
-    def _compile(self, inputs: Sequence[torch.Tensor]) -> Callable[..., Sequence[torch.Tensor]]:
+    def _compile(self, inputs: Sequence[torch.Tensor]) -> Kernel:
         try:
             return self._backend(self._plain, inputs)
         except Exception as error:
@@ -141,7 +143,7 @@ class FusedRun:
         return [values[slot] for slot in self._bases]
 
 
-def _cuda_graph(plain: Any, examples: Sequence[torch.Tensor]) -> Any:
+def _cuda_graph(plain: Kernel, examples: Sequence[torch.Tensor]) -> Kernel:
     """A graph reads and writes fixed memory, so inputs are copied in and results out."""
     if not all(tensor.is_cuda for tensor in examples):
         return plain  # a value on the host would be frozen into the graph
@@ -163,4 +165,7 @@ def _cuda_graph(plain: Any, examples: Sequence[torch.Tensor]) -> Any:
     return replay
 
 
-_BACKENDS: dict[str, Any] = {"inductor": compile_graph, "cudagraphs": _cuda_graph}
+_BACKENDS: dict[str, Callable[[Kernel, Sequence[torch.Tensor]], Kernel]] = {
+    "inductor": compile_graph,
+    "cudagraphs": _cuda_graph,
+}

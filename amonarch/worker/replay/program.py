@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from amonarch.protocol.commands import Call, Line, Parameter, RecordingSpec
-from amonarch.protocol.op_commands import op_definition, unpack_op
+from amonarch.protocol.commands import Call, Command, Line, Parameter, RecordingSpec, Replay
+from amonarch.protocol.op_commands import OpCommand, op_definition, unpack_op
 from amonarch.protocol.replies import Origin
 from amonarch.protocol.slots import deaths
 from amonarch.worker.ops import Op
@@ -17,52 +17,33 @@ class Instruction(NamedTuple):
     """`op` is set if the command is an op. It `varies` if it takes a replay's parameters."""
 
     number: int
-    command: Any
+    command: Command | OpCommand
     origin: Origin
     op: Op | None
     reads: Sequence[int]
     results: Sequence[int]
     varies: bool
 
-    def bound(self, parameters: Sequence[Any]) -> Any:
+    def bound(self, parameters: Sequence[object]) -> Command | OpCommand:
         """The command, with this replay's seeds and scalars."""
         command = self.command
         if not self.varies:
             return command
-        if isinstance(command, Call):
-            return command._replace(seed=bind(command.seed, parameters))
-        return tuple([bind(value, parameters) for value in command])
+        fields = [bind(value, parameters) for value in command]
+        return Call._make(fields) if isinstance(command, Call) else tuple(fields)
 
 
-def bind(value: Any, parameters: Sequence[Any]) -> Any:
+def bind(value: object, parameters: Sequence[object]) -> object:
     if isinstance(value, Parameter):
         return parameters[value.position]
-    return (parameters[value[0].position], value[1]) if is_parameter(value) else value
+    if type(value) is tuple and value and isinstance(value[0], Parameter):
+        return parameters[value[0].position], value[1]
+    return value
 
 
-def is_parameter(value: Any) -> bool:
+def is_parameter(value: object) -> bool:
     """A scalar, or a seed with its variations."""
     return isinstance(value[0] if type(value) is tuple else value, Parameter)
-
-
-class Namespace:
-    """The globals of a generated function."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
-
-    def name(self, value: Any) -> str:
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
-        self._values[name] = value
-        return name
-
-    def define(self, lines: Sequence[str]) -> Any:
-        """The function whose `def` is the first line."""
-        scope = dict(self._values)
-        exec(compile("\n    ".join(lines), __file__, "exec"), scope)
-        self._values, self._names = {}, {}
-        return scope.pop(lines[0].removeprefix("def ").partition("(")[0])
 
 
 class Program:
@@ -71,7 +52,7 @@ class Program:
     def __init__(self, spec: RecordingSpec) -> None:
         self.spec = spec
         self.steps: list[Instruction] = []
-        self.fixed: dict[int, Any] = {}
+        self.fixed: dict[int, object] = {}
         self.captures: dict[int, int] = {}
         self.arguments: dict[int, int] = {}
         self.replays = self.era = 0
@@ -94,6 +75,7 @@ class Program:
                 assert op is not None
                 _, results, reads, scalars, seed = unpack_op(command, op.spec)
             else:
+                assert isinstance(command, Command) and not isinstance(command, Replay)
                 results, reads = command.results, command.reads
                 scalars, seed = (), command.seed if isinstance(command, Call) else None
             for slot in reads:

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from amonarch.protocol.commands import Replay
+from amonarch.protocol.commands import Command, Replay
+from amonarch.protocol.op_commands import OpCommand
 from amonarch.protocol.replies import Failure
 from amonarch.worker.comms.collectives import give_up
 from amonarch.worker.context import Context
 from amonarch.worker.poison import carrier_of
-from amonarch.worker.replay.codegen import Generated
+from amonarch.worker.replay.codegen import Generated, RunStep
 from amonarch.worker.replay.program import Instruction, Program
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
 _INTERPRETED_REPLAYS = 2
 
-Execute = Callable[[Context, dict[int, Any], Any], None]
+Execute = Callable[[Context, dict[int, object], Command | OpCommand], None]
 
 
-def replay(context: Context, env: dict[int, Any], command: Replay, execute: Execute) -> None:
-    program: Program = env[command.recording]
+def replay(context: Context, env: dict[int, object], command: Replay, execute: Execute) -> None:
+    program = env[command.recording]
+    assert isinstance(program, Program)
     spec, poison, parameters = program.spec, context.poison, command.parameters
     values = {slot: env[ref] for slot, ref in program.captures.items()}
     for slot, position in program.arguments.items():
@@ -31,7 +32,7 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
     inputs = list(values.values())
     written = [values[slot] for slot in spec.writes if slot in values] if spec.writes else []
 
-    def run_step(step: Instruction, values: dict[int, Any]) -> None:
+    def run_step(step: Instruction, values: dict[int, object]) -> None:
         context.step, context.origin = step.number, step.origin
         execute(context, values, step.bound(parameters))
 
@@ -74,8 +75,8 @@ def replay(context: Context, env: dict[int, Any], command: Replay, execute: Exec
 def _interpret(
     program: Program,
     start: int,
-    values: dict[int, Any],
-    run_step: Callable[[Instruction, dict[int, Any]], None],
+    values: dict[int, object],
+    run_step: RunStep,
 ) -> None:
     steps, deaths = program.steps, program.deaths
     values.update(program.fixed)
@@ -92,8 +93,9 @@ def _interpret(
             values.pop(slot, None)
 
 
-def _is_exact(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.dtype is torch.bool)
+def _is_exact(value: object) -> bool:
+    assert isinstance(value, torch.Tensor)
+    return not (value.is_floating_point() or value.dtype is torch.bool)
 
 
 class _Meeting:
