@@ -1,5 +1,5 @@
 import contextlib
-from unittest import mock
+import importlib
 
 import pytest
 import torch
@@ -167,8 +167,9 @@ def test_failures_cross_a_borrow_both_ways(x):
 async def test_no_stream_changes_the_default_dtype_under_anothers_function(one, tmp_path):
     def in_bfloat16(gate):
         torch.set_default_dtype(torch.bfloat16)
-        with mock.patch("amonarch.worker.settings.PATIENCE", 0):
-            gate.wait()
+        (hold,) = importlib.import_module("amonarch.worker.settings")._claims
+        hold.patience = 0  # the shared mesh's `stall_after` is too long to wait for
+        gate.wait()
         return torch.ones(1).dtype
 
     whole = distribute(torch.arange(3), one)
