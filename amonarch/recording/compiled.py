@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
@@ -14,8 +14,8 @@ from amonarch.handles.capture import open_capture
 from amonarch.recording.guards import names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.recorder import Recorder, note_optimizers, watch_optimizers
-from amonarch.recording.recording import Recording
-from amonarch.recording.signature import TreeTemplate, key_of_call
+from amonarch.recording.recording import GradStates, Recording
+from amonarch.recording.signature import CallArguments
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.tracing import enter
 from amonarch.recording.state.variables import alike
@@ -54,7 +54,7 @@ class Compiled(Generic[P, T]):
         self._options = (verify, warmup, backend)
         self._eager_calls = warmup
         self._needs_warmup: Callable[[], bool] = lambda: False
-        self._recordings: dict[Any, list[Recording]] = {}
+        self._recordings: dict[Hashable, list[Recording]] = {}
         self._count = 0
         self._varying = {"lr"}
         self._in_a_row = 0
@@ -65,12 +65,12 @@ class Compiled(Generic[P, T]):
         return f"<compiled function {self._name}, {self._count} recordings>"
 
     @overload
-    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
     def __get__(
-        self: Compiled[Concatenate[Any, Q], T], instance: object, owner: Any = None
+        self: Compiled[Concatenate[Any, Q], T], instance: object, owner: type | None = None
     ) -> Compiled[Q, T]: ...
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         """Each instance has recordings of its own, which go with it."""
         if instance is None:
             return self
@@ -80,7 +80,7 @@ class Compiled(Generic[P, T]):
             own = vars(instance)[self._attribute] = Compiled(bound, *self._options)
         return own
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Compiled, (self._fn, *self._options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -88,8 +88,7 @@ class Compiled(Generic[P, T]):
         if isinstance(capture, Recorder):
             capture.footprint.found(self._fn, self._name)
             return enter(self._fn, args, kwargs)
-        arguments = TreeTemplate((args, kwargs))
-        key = key_of_call(self._name, arguments)
+        arguments = CallArguments(self._name, args, kwargs)
         if self._needs_warmup():
             self._eager_calls = self._options[1]
         if self._eager_calls:
@@ -97,23 +96,21 @@ class Compiled(Generic[P, T]):
             self._eager_calls -= 1
             self._needs_warmup = note_optimizers()
             return result
-        recording, grads = self._recording_for(key, arguments)
+        recording, grads = self._recording_for(arguments)
         if recording.rewound or grads is None:
-            return self._run_eagerly(key, recording, args, kwargs)
-        return recording.replay(arguments.handles, grads)  # type: ignore[no-any-return]
+            before = recording.guards.restless_values()
+            result = self._fn(*args, **kwargs)
+            if not recording.guards.unguarded and alike(before, recording.guards.restless_values()):
+                self._forget(arguments.key, recording)  # it has settled, so a new one may last
+            return result
+        return recording.replay(arguments.handles, grads)  # type: ignore[return-value]
 
-    def _run_eagerly(self, key: Any, recording: Recording, args: Any, kwargs: Any) -> T:
-        before = recording.guards.restless_values()
-        result = self._fn(*args, **kwargs)
-        if not recording.guards.unguarded and alike(before, recording.guards.restless_values()):
-            self._forget(key, recording)  # the state has settled, so a new one may last
-        return result
-
-    def _recording_for(self, key: Any, arguments: TreeTemplate) -> tuple[Recording, Any]:
+    def _recording_for(self, arguments: CallArguments) -> tuple[Recording, GradStates | None]:
         """A recording that fits, and the state of the gradients as the call found them.
 
         That is `None` if the recording only shows that the body has to run.
         """
+        key = arguments.key
         candidates = self._recordings.get(key, [])
         unconfirmed = spent = None
         for recording in candidates:
@@ -126,18 +123,19 @@ class Compiled(Generic[P, T]):
                 if self._count > 1:
                     candidates.remove(recording)
                     self._recordings[key] = [recording, *self._recordings.pop(key)]
+                recording.skip_body()
                 return recording, grads
             else:
                 unconfirmed = unconfirmed or recording
         if unconfirmed is not None:
-            return self._confirm(key, unconfirmed, arguments)
+            return self._confirm(unconfirmed, arguments)
         if spent is not None and spent.persists:
             self._note_no_reuse(f"runs eagerly, because it {spent.obstacle}. {_MOVE_IT}", 4)
             return spent, None
         if len(candidates) == 1 and self._awaits_first_reuse(first := candidates[0]):
             changed = first.surprises(arguments.handles)
             if changed or (spent is not None and not first.guards.restless):
-                return self._verify_despite(changed, key, first, arguments)
+                return self._verify_despite(changed, first, arguments)
         if candidates and self._varying:
             self._varying.update(candidates[0].guards.changed_settings())
         return self._keep(key, self._record(arguments), spent)
@@ -148,8 +146,8 @@ class Compiled(Generic[P, T]):
         )
 
     def _verify_despite(
-        self, changed: list[Guard], key: Any, first: Recording, arguments: TreeTemplate
-    ) -> tuple[Recording, Any]:
+        self, changed: list[Guard], first: Recording, arguments: CallArguments
+    ) -> tuple[Recording, GradStates]:
         """State that changes before a recording has been reused even once is likely a mistake."""
         first.check(arguments.handles)
         second = self._record(arguments)
@@ -160,14 +158,12 @@ class Compiled(Generic[P, T]):
         elif not second.rewound and not second.uses_other_grads(first):
             cause = f"{names_of(changed)} changed" if changed else f"It {first.obstacle}"
             raise self._diverges(where, cause)
-        return self._keep(key, second, first if first.obstacle else None)
+        return self._keep(arguments.key, second, first if first.obstacle else None)
 
-    def _confirm(
-        self, key: Any, first: Recording, arguments: TreeTemplate
-    ) -> tuple[Recording, Any]:
+    def _confirm(self, first: Recording, arguments: CallArguments) -> tuple[Recording, GradStates]:
         """Records once more: to verify, or since the body may branch on which gradients exist."""
         first.check(arguments.handles)
-        grads = first.grads_now()
+        key, grads = arguments.key, first.grads_now()
         second = self._record(arguments)
         if second.obstacle or second.rewound:
             self._forget(key, first)
@@ -192,7 +188,7 @@ class Compiled(Generic[P, T]):
             "pass it as an argument. To let a variable make new recordings, use verify=False"
         )
 
-    def _record(self, arguments: TreeTemplate, stand_ins: Sequence[float] = ()) -> Recording:
+    def _record(self, arguments: CallArguments, stand_ins: Sequence[float] = ()) -> Recording:
         recorder = Recorder(
             self._name, arguments.handles, self._varying, HyperparameterTrace(stand_ins)
         )
@@ -205,8 +201,8 @@ class Compiled(Generic[P, T]):
             recorder.close()
 
     def _keep(
-        self, key: Any, recording: Recording, spent: Recording | None = None
-    ) -> tuple[Recording, Any]:
+        self, key: Hashable, recording: Recording, spent: Recording | None = None
+    ) -> tuple[Recording, GradStates]:
         """`spent` is an earlier one with an obstacle, which this takes the place of."""
         verify, _, backend = self._options
         if backend == "cudagraphs" and recording.device not in (None, "cuda"):
@@ -237,7 +233,7 @@ class Compiled(Generic[P, T]):
         self._note_no_reuse(f"keeps being recorded anew{cause}. {_STEADY_IT}", 5)
         return recording, recording.first_grads
 
-    def _forget(self, key: Any, recording: Recording) -> None:
+    def _forget(self, key: Hashable, recording: Recording) -> None:
         if recording in self._recordings.get(key, ()):
             self._recordings[key].remove(recording)
             self._count -= 1
@@ -260,8 +256,12 @@ def compile(
     *, verify: bool = True, warmup: int = 0, backend: str | None = None
 ) -> Callable[[Callable[P, T]], Compiled[P, T]]: ...
 def compile(
-    fn: Any = None, *, verify: bool = True, warmup: int = 0, backend: str | None = None
-) -> Any:
+    fn: Callable[P, T] | None = None,
+    *,
+    verify: bool = True,
+    warmup: int = 0,
+    backend: str | None = None,
+) -> object:
     """Records `fn` once for each signature, and then replays it with one message.
 
     The first `warmup` calls run eagerly. With `verify`, the first reuse of a recording records

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 
-from amonarch.handles.handle import AnyHandle, rebindings
+from amonarch.handles.handle import Handle, OpaqueHandle, rebindings
 from amonarch.handles.refs import Ref
 from amonarch.recording.signature import value_key
 from amonarch.recording.state.checks import Check, Guard, checks_for
+from amonarch.recording.state.tallies import Tally, tallies
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks
 
-_MODEL_PARTS = (AnyHandle, torch.nn.Module, torch.optim.Optimizer, torch.Generator)
+_MODEL_PARTS = (Handle, OpaqueHandle, torch.nn.Module, torch.optim.Optimizer, torch.Generator)
 ARGUMENT = "argument "
 
 
@@ -22,18 +23,13 @@ def is_about_the_model(guard: Guard) -> bool:
     """Whether its change is a usual step, such as `eval()`, and no sign of a mistake."""
     getter, holder = guard.variable[:2]
     values = (guard.value, guard.now(), None if getter in (dict.get, dict.__contains__) else holder)
-    return guard.name.startswith(ARGUMENT) or guard.name.endswith(".training") or _has_parts(values)
-
-
-def _has_parts(value: Any, depth: int = 4) -> bool:
-    if isinstance(value, list | tuple | dict) and depth:
-        items = value.values() if isinstance(value, dict) else value
-        return any(_has_parts(item, depth - 1) for item in items)
-    return isinstance(value, _MODEL_PARTS)
+    if guard.name.startswith(ARGUMENT) or guard.name.endswith(".training"):
+        return True
+    return bool(trees.find(values, _MODEL_PARTS, objects=False))
 
 
 class Guards:
-    """`restless` are the variables that the body changed, and `unguarded` is what no guard can see.
+    """`restless` are the variables that the body changed, and `unguarded` is what it does unseen.
 
     With either, the body has to run again for each call.
     """
@@ -43,11 +39,12 @@ class Guards:
         self.unguarded: str | None = None
         self._guards: list[Guard] = []
         self._checks: list[Check] = []
-        self._settings: list[tuple[dict[str, Any], str, Any]] = []
+        self._settings: list[tuple[Mapping[str, object], str, Hashable]] = []
         self._captured: list[Ref] = []
         self._clock = rebindings.clock
+        self._tally_clock = -1
 
-    def setting(self, group: dict[str, Any], name: str) -> None:
+    def setting(self, group: Mapping[str, object], name: str) -> None:
         self._settings.append((group, name, value_key(group[name])))
 
     def tensors(self, captured: Iterable[Ref]) -> None:
@@ -66,15 +63,18 @@ class Guards:
         """Why there can be no second replay, to follow the function's name."""
         if self.restless:
             return f"changes {names_of(self.restless)}, which it also reads"
-        return self.unguarded and f"reads {self.unguarded}"
+        return self.unguarded
 
-    def restless_values(self) -> list[Any]:
+    def restless_values(self) -> list[object]:
         with NoFunctionHooks():
             return [guard.now() for guard in self.restless]
 
     @property
     def deletes(self) -> bool:
         return any(guard.may_be_deleted for guard in self._guards)
+
+    def unread_tallies(self) -> list[Tally]:
+        return tallies.unread_among(guard.variable for guard in self._guards)
 
     def changed(self) -> list[Guard]:
         with NoFunctionHooks():
@@ -94,9 +94,15 @@ class Guards:
         """Leaves out the restless variables."""
         try:
             with NoFunctionHooks():
-                return all(map(operator.call, self._checks))
+                if not all(map(operator.call, self._checks)):
+                    return False
         except Exception:
             return False
+        if self._tally_clock != (clock := tallies.clock):  # another body may count in one by now
+            if self.unread_tallies():
+                return False
+            self._tally_clock = clock
+        return True
 
 
 def names_of(guards: Iterable[Guard]) -> str:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
 
 Formula = Callable[[], float]
 
@@ -66,20 +65,20 @@ class Traced(float):
         return self != 0
 
 
-def current(value: Any) -> Any:
+def current(value: object) -> object:
     """What a value that a body returned or assigned is for the present settings."""
     return value.formula() if type(value) is Traced else value
 
 
-def _parts(value: Any) -> tuple[float, Formula]:
+def _parts(value: float) -> tuple[float, Formula]:
     return (value.exact, value.formula) if isinstance(value, Traced) else (value, lambda: value)
 
 
-def _arithmetic(function: Callable[[Any, Any], float], swapped: bool) -> Any:
+def _arithmetic(function: Callable[[float, float], float], swapped: bool) -> Callable[..., object]:
     def apply(ours: float, theirs: float) -> float:
         return function(theirs, ours) if swapped else function(ours, theirs)
 
-    def method(self: Traced, other: Any) -> Any:
+    def method(self: Traced, other: object) -> object:
         if not isinstance(other, int | float):
             return NotImplemented
         ours, (exact, theirs) = self.formula, _parts(other)
@@ -91,8 +90,8 @@ def _arithmetic(function: Callable[[Any, Any], float], swapped: bool) -> Any:
     return method
 
 
-def _comparison(function: Callable[[Any, Any], bool]) -> Any:
-    def method(self: Traced, other: Any) -> Any:
+def _comparison(function: Callable[[float, float], bool]) -> Callable[..., object]:
+    def method(self: Traced, other: object) -> object:
         if not isinstance(other, int | float):
             return NotImplemented
         ours, (exact, theirs) = self.formula, _parts(other)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -23,12 +23,12 @@ from amonarch.handles.refs import Phase, Ref, Storage
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.seeds import SeedTracer
-from amonarch.recording.signature import arguments_by_name, attributes_of
+from amonarch.recording.signature import arguments_by_name, attributes_of, offset_in
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
 from amonarch.recording.state.reads import Reads
 from amonarch.recording.state.tracing import BodyTracer
-from amonarch.recording.state.variables import ABSENT
+from amonarch.recording.state.variables import ABSENT, keys_of, size_of
 from amonarch.recording.training import OptimizerTracer, refusing_schedulers
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
@@ -57,7 +57,7 @@ class Recorder(Capture):
         self.seeds = SeedTracer()
         self.optimizers = OptimizerTracer(self.guards, varying, trace)
         self.seen: dict[int, Handle] = {}
-        self.entry_grads: dict[int, Any] = {}
+        self.entry_grads: dict[int, torch.Tensor | None] = {}
         self._frozen: list[Handle] = []
         self._versions: dict[int, int] = {}
         stand_ins = {id(handle): self._formal(handle) for handle in arguments}
@@ -71,12 +71,12 @@ class Recorder(Capture):
         self.admit(controller)
         ref = Ref(controller.new_id(), _never_sent, ref_of(handle).signature)
         ref_of(handle).shared_storage().admit(ref)
-        formal = wrap(ref, getattr(handle, "_offset", 0))
+        formal: AnyHandle = wrap(ref, offset_in(handle))
         vars(formal).update(attributes := attributes_of(handle))
         self.footprint.found(tuple(attributes.values()), f"{ARGUMENT}tensor")
-        if isinstance(handle, OpaqueHandle):
-            formal.groups = handle.groups
-        return formal  # type: ignore[no-any-return]
+        if isinstance(handle, OpaqueHandle) and isinstance(formal, OpaqueHandle):
+            formal.groups, formal.leads = handle.groups, handle.leads
+        return formal
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -92,12 +92,14 @@ class Recorder(Capture):
             torch.clear_autocast_cache()
             self.optimizers.restore()
 
-    def run(self, fn: Callable[..., T], name: str, args: Any, kwargs: dict[str, object]) -> T:
+    def run(
+        self, fn: Callable[..., T], name: str, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> T:
         """Runs the body, and notes what it reads."""
         given = arguments_by_name(fn, args, kwargs)
         self.footprint.found(fn, name)
         for parameter, argument in given.items():
-            for leaf in argument.leaves:
+            for leaf in argument.constants:
                 self.footprint.found(leaf, ARGUMENT + parameter)
         returned = BodyTracer(Reads(self.footprint)).run(fn, args, kwargs)
         self.footprint.consume([returned])
@@ -145,15 +147,15 @@ class Recorder(Capture):
         """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
         It has left tensors for its next run, which would be dropped, or has computed with the
-        stand-in for a setting. `grads` are those that it has set.
+        stand-in for a setting, or with a tally that is behind. `grads` are those that it has set.
         """
-        restless = self.guards.restless
-        holders = [guard for guard in restless if self._has_own_tensors(guard.now())]
-        leaves_tensors = holders or (restless and self._has_own_tensors(grads))
-        if not leaves_tensors and not self.optimizers.trace.has_escaped:
-            return False
+        restless, read = self.guards.restless, self.guards.unread_tallies()
+        behind = [tally for tally in read if tally.owed != 0]
+        holders = [guard for guard in restless if self.has_own_tensors(_kept_in(guard))]
+        leaves_tensors = holders or (restless and self.has_own_tensors(grads))
+        needed = bool(leaves_tensors or behind or self.optimizers.trace.has_escaped)
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
-        if possible or holders:
+        if (needed and possible) or holders or behind:
             self.footprint.undo()
             with NoFunctionHooks():
                 for key, handle in self.seen.items():
@@ -164,11 +166,19 @@ class Recorder(Capture):
                 f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
                 "replay would renew; return the tensor, or copy_() it into one made outside"
             )
-        return possible
+        for tally in read:
+            if tally in behind and not (tally.catch_up() and possible):
+                raise UsageError(
+                    f"{self.name} reads `{tally.name}`, to which a compiled function has added "
+                    "only when it was recorded, and not in its replays. Add to it outside that "
+                    "function, or keep it in a tensor on the mesh"
+                )
+            tally.is_read = True
+        return needed and possible
 
-    def _has_own_tensors(self, tree: object) -> bool:
+    def has_own_tensors(self, tree: object) -> bool:
         formals = set(self.formal_refs)
-        handles: list[Any] = trees.find([tree], (Handle, OpaqueHandle))
+        handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle))
         return any(not self.is_outside(handle) or ref_of(handle) in formals for handle in handles)
 
     def _check_finished(self) -> None:
@@ -199,7 +209,7 @@ class Recorder(Capture):
     def is_outside(self, handle: AnyHandle) -> bool:
         return ref_of(handle).id not in self.made
 
-    def saw(self, handles: Sequence[Any]) -> None:
+    def saw(self, handles: Sequence[object]) -> None:
         for handle in handles:
             if (
                 id(handle) not in self.seen
@@ -215,14 +225,15 @@ class Recorder(Capture):
             for tensor in tensors:
                 self.entry_grads.setdefault(id(tensor), tensor.grad if tensor.is_leaf else None)
 
-    def was_written(self, handle: Any) -> bool:
+    def was_written(self, handle: AnyHandle) -> bool:
         """As autograd sees it, so through a view too."""
-        return id(handle) in self.seen and _version_of(handle) != self._versions[id(handle)]
+        key = id(handle)
+        return key in self.seen and _version_of(self.seen[key]) != self._versions[key]
 
     def read_hint(self) -> str:
         return ", or make the optimizer with fused=True" * self.optimizers.stepping
 
-    def drawing_from(self, generator: Any) -> None:
+    def drawing_from(self, generator: torch.Generator) -> None:
         self.seeds.drawing_from(generator)
 
     def rebinding(self, handle: Handle) -> None:
@@ -238,6 +249,12 @@ class Recorder(Capture):
                 f"{self.name} drops a tensor from outside, which its next replay would need; "
                 "drop it after the call"
             )
+
+
+def _kept_in(guard: Guard) -> object:
+    """With all of a container of which the body has only asked the size or the keys."""
+    getter, holder = guard.variable[:2]
+    return holder if getter in (len, size_of, keys_of) else guard.now()
 
 
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -262,14 +279,14 @@ def _recorder() -> Recorder | None:
     return capture if isinstance(capture, Recorder) else None
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: object) -> None:
     _optimizers.add(optimizer)
     if (recorder := _recorder()) is not None:
         recorder.follow(optimizer)
         recorder.optimizers.before_step(optimizer)
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: object) -> None:
     if (recorder := _recorder()) is not None:
         recorder.optimizers.after_step(optimizer)
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
+
+import torch
 
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
@@ -11,30 +14,43 @@ from amonarch.handles.capture import Step
 from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.issue import check_storage, submit
 from amonarch.handles.place import Signature
-from amonarch.handles.refs import Ref
+from amonarch.handles.refs import Ref, Storage
 from amonarch.protocol.commands import Define, Extend, RecordingSpec, Replay, Upload
 from amonarch.recording.guards import is_about_the_model
-from amonarch.recording.hyperparameters import current
 from amonarch.recording.recorder import Recorder
 from amonarch.recording.results import Results
 from amonarch.recording.script import Script
+from amonarch.recording.signature import offset_in
 from amonarch.recording.state.checks import Guard
-from amonarch.recording.state.variables import assign
 from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
 
 CHUNK_COMMANDS = 8192
+_id_of = operator.attrgetter("id")
+
+#: Whether each gradient is missing, is one that a recording uses (its id), or is another (0).
+GradStates = tuple[int | None, ...]
 
 
-class _Part:
-    """What one stream does in a replay. `arguments` and `results` are positions."""
+class _Part(NamedTuple):
+    """What one stream does in a replay. The last three are positions."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
-        self.definition: Ref | None = None
-        self.captures: list[Ref] = []
-        self.written: list[Ref] = []
-        self.arguments: list[int] = []
-        self.results: list[int] = []
+    lane: Lane
+    definition: Ref
+    captures: list[Ref]
+    written: list[Ref]
+    arguments: list[int]
+    written_arguments: list[int]
+    results: list[int]
+
+    def step(
+        self, arguments: list[Ref], made: list[Ref], parameters: tuple[float, ...], serial: int
+    ) -> Step:
+        lane, definition, captures, written, given, writes, results = self
+        reads, new = [*map(arguments.__getitem__, given)], [*map(made.__getitem__, results)]
+        ids = (*map(_id_of, reads),), (*map(_id_of, new),)
+        command = Replay(definition.id, *ids, parameters, serial)
+        written = [*map(arguments.__getitem__, writes), *written]
+        return Step(lane, command, [definition, *reads, *captures], written, new)
 
 
 class Recording:
@@ -43,11 +59,14 @@ class Recording:
     For each, it has the gradients that the body then sets.
     """
 
-    def __init__(self, recorder: Recorder, returned: Any, arguments: Sequence[AnyHandle]) -> None:
+    def __init__(
+        self, recorder: Recorder, returned: object, arguments: Sequence[AnyHandle]
+    ) -> None:
         self.script = script = Script(recorder)
-        self.results = Results(recorder, script, returned)
+        guards, assignments, self._tallied = recorder.footprint.finish()
+        self.results = Results(recorder, script, returned, assignments)
         self.guards = recorder.guards
-        self.verified: dict[Any, list[tuple[Handle, Any]]] = {}
+        self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
         self._name = recorder.name
         self._controller = recorder.controller
         self._parts: list[_Part] = []
@@ -60,7 +79,7 @@ class Recording:
         self._storages = {id(ref.shared_storage()) for ref in self._captures}
         self._aliases = self._aliases_of(arguments)
         absolute = script.uses_absolute_offsets() or any(self._aliases)
-        self._offsets = _offsets_of(arguments) if absolute else None
+        self._offsets = [*map(offset_in, arguments)] if absolute else None
 
         self._captured = {ref.id for ref in self._captures}
         formals = set(map(id, recorder.formals))
@@ -69,11 +88,8 @@ class Recording:
         self._bumped_arguments = [
             at for at, h in enumerate(recorder.formals) if recorder.was_written(h)
         ]
-        guards, self._assignments = recorder.footprint.finish()
         self.guards.variables([*guards, *recorder.guard_on_frozen()], recorder.footprint.unguarded)
         self.guards.tensors([*self._captures, *self._returned_captures, *(ref_of(h) for h in seen)])
-        #: Why it can serve no call but the one that recorded it, if so.
-        self.obstacle = self.guards.obstacle
         #: Whether the recording before it had an obstacle too, so that it is no cache being filled.
         self.persists = False
         with NoFunctionHooks():
@@ -84,6 +100,12 @@ class Recording:
         self.first_grads = self._grads(found)
         #: Whether its call was undone, to be run eagerly.
         self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set])
+        if not self.rewound:
+            recorder.footprint.count(tally for tally, _ in self._tallied)
+        if (kind := self.results.uncopied) and not self.guards.obstacle:
+            self.guards.unguarded = f"returns or assigns a new local {kind.__name__}"
+        #: Why it can serve no call but the one that recorded it, if so.
+        self.obstacle = self.guards.obstacle
         self.trace = recorder.optimizers.trace
         self._inputs = self.trace.inputs
         self._settings = self._read_settings()
@@ -93,20 +115,20 @@ class Recording:
         self._formal_signatures = [ref.signature for ref in recorder.formal_refs]
         self._floats = [formula() for formula in script.formulas]
 
-    def _aliases_of(self, arguments: Sequence[AnyHandle]) -> list[Any]:
-        storages = [ref_of(handle).storage for handle in arguments]
-        return [storage if id(storage) in self._storages else None for storage in storages]
+    def _aliases_of(self, arguments: Sequence[AnyHandle]) -> list[Storage | None]:
+        return [
+            r.storage if id(r.storage) in self._storages else None for r in map(ref_of, arguments)
+        ]
 
     def _read_settings(self) -> list[float]:
         return [read() for read in self._inputs]
 
-    def _grads(self, grads: list[Any]) -> tuple[Any, ...]:
-        """Whether each gradient is missing, is one that the recording uses, or is another."""
+    def _grads(self, grads: Sequence[torch.Tensor | None]) -> GradStates:
         return tuple(
             None
             if grad is None
-            else id(ref)
-            if (ref := getattr(grad, "_ref", None)) and ref.id in self._captured
+            else id(ref_of(grad))
+            if isinstance(grad, Handle) and ref_of(grad).id in self._captured
             else 0
             for grad in grads
         )
@@ -117,17 +139,22 @@ class Recording:
     def _takes(self, arguments: Sequence[AnyHandle]) -> bool:
         return (
             self._aliases == self._aliases_of(arguments)
-            and (self._offsets is None or self._offsets == _offsets_of(arguments))
+            and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
             and self.guards.tensors_and_settings_hold()
-            and all(branch() for branch in self.trace.branches)
+            and all(map(operator.call, self.trace.branches))
+            and not (self._tallied and any(tally.is_read for tally, _ in self._tallied))
         )
+
+    def skip_body(self) -> None:
+        for tally, step in self._tallied:
+            tally.skipped(step)
 
     def surprises(self, arguments: Sequence[AnyHandle]) -> list[Guard]:
         """The variables that have changed, unless the model or the arguments have too."""
         changed = self.guards.changed() if self._takes(arguments) else []
         return [] if any(map(is_about_the_model, changed)) else changed
 
-    def grads_now(self) -> tuple[Any, ...]:
+    def grads_now(self) -> GradStates:
         if not self._leaves:
             return ()
         with NoFunctionHooks():
@@ -156,8 +183,9 @@ class Recording:
         streams = list(dict.fromkeys(lane.stream for lane in lanes))
         definitions = [r for r in script.outside.values() if r.id not in self._captured]
         for index, stream in enumerate(streams):
-            part = self._part(controller.lane(ranks, stream))
-            ref = part.definition = Ref(controller.new_id(), part.lane.pending.append, None)
+            lane = controller.lane(ranks, stream)
+            ref = Ref(controller.new_id(), lane.pending.append, None)
+            part = self._part(lane, ref)
             written = [s for s, r in script.outside.items() if r.id in self._written]
             written += [script.formal_slots[at] for at in self._written_arguments]
             spec = RecordingSpec(
@@ -171,25 +199,25 @@ class Recording:
                 ranks=tuple(ranks) if on_several_meshes else None,
                 backend=backend,
             )
-            controller.define(ref, Entry(part.lane, Define((ref.id,), spec), caller()), definitions)
+            controller.define(ref, Entry(lane, Define((ref.id,), spec), caller()), definitions)
             lines = script.lines(stream)
             for start in range(0, len(lines), CHUNK_COMMANDS):
                 chunk = lines[start : start + CHUNK_COMMANDS]
                 data = sum(x.command.meta.nbytes for x in chunk if isinstance(x.command, Upload))
                 extend = Extend((ref.id,), chunk)
-                controller.define(ref, Entry(part.lane, extend, caller(), data + 64 * len(chunk)))
+                controller.define(ref, Entry(lane, extend, caller(), data + 64 * len(chunk)))
             self._parts.append(part)
 
-    def _part(self, lane: Lane) -> _Part:
-        def is_here(signature: Any) -> bool:
-            return bool(signature.place.stream_name == lane.stream)
+    def _part(self, lane: Lane, definition: Ref) -> _Part:
+        def is_here(signature: Signature) -> bool:
+            return signature.place.stream_name == lane.stream
 
-        part = _Part(lane)
-        part.captures = [ref for ref in self._captures if is_here(ref.signature)]
-        part.written = [ref for ref in part.captures if ref.id in self._written]
-        part.arguments = [at for at, s in enumerate(self._formal_signatures) if is_here(s)]
-        part.results = [at for at, (_, s) in enumerate(self.results.made) if is_here(s)]
-        return part
+        captures = [ref for ref in self._captures if is_here(ref.signature)]
+        written = [ref for ref in captures if ref.id in self._written]
+        given = [at for at, s in enumerate(self._formal_signatures) if is_here(s)]
+        changed = [at for at in given if at in self._written_arguments]
+        results = [at for at, (_, s) in enumerate(self.results.made) if is_here(s)]
+        return _Part(lane, definition, captures, written, given, changed, results)
 
     def check(self, arguments: Sequence[AnyHandle]) -> None:
         for position, handle in enumerate(arguments):
@@ -203,39 +231,22 @@ class Recording:
                     ref.storage, f"a tensor captured by {self._name}", ref.id in self._written
                 )
 
-    def replay(self, arguments: Sequence[AnyHandle], grads: Any) -> Any:
+    def replay(self, arguments: Sequence[AnyHandle], grads: GradStates) -> object:
         self.check(arguments)
         if self._inputs and (settings := self._read_settings()) != self._settings:
             self._settings, self._floats = settings, [formula() for formula in self.script.formulas]
-        seeds = [value for draws in self.script.draws for value in draws.take()]
-        parameters = (*seeds, *self._floats)
+        parameters: list[float] = []
+        for draws in self.script.draws:
+            parameters += draws.take()
+        parameters += self._floats
         made = [signature.place.new_ref(signature.meta) for _, signature in self.results.made]
-        steps, serial = [], self._controller.new_id() if self._controller else 0
-        for part in self._parts:
-            assert part.definition is not None
-            given = [ref_of(arguments[at]) for at in part.arguments]
-            writes = [
-                ref_of(arguments[at]) for at in part.arguments if at in self._written_arguments
-            ]
-            results = [made[at] for at in part.results]
-            given_ids, result_ids = tuple([r.id for r in given]), tuple([r.id for r in results])
-            command = Replay(part.definition.id, given_ids, result_ids, parameters, serial)
-            reads = [part.definition, *given, *part.captures]
-            steps.append(Step(part.lane, command, reads, writes + part.written, results))
-        if self._controller is not None:
-            submit(self._controller, steps)
-        self._leave_as_recorded(arguments, self.verified.get(grads, self.grads_set))
-        return self.results.wrap(made, arguments)
-
-    def _leave_as_recorded(self, arguments: Sequence[AnyHandle], grads: list[Any]) -> None:
-        bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
-        for variable, value in self._assignments:
-            assign(variable, current(value))
-        if grads:
+        if (controller := self._controller) is not None:
+            refs, serial = [*map(ref_of, arguments)], controller.new_id()
+            submit(controller, [p.step(refs, made, (*parameters,), serial) for p in self._parts])
+        if self._bumped or self._bumped_arguments:
+            bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
+        if grads_set := self.verified.get(grads, self.grads_set):
             with NoFunctionHooks():
-                for leaf, grad in grads:
+                for leaf, grad in grads_set:
                     leaf.grad = grad
-
-
-def _offsets_of(arguments: Sequence[AnyHandle]) -> list[int]:
-    return [getattr(handle, "_offset", 0) for handle in arguments]
+        return self.results.deliver(made, arguments)

@@ -1,8 +1,8 @@
-"""How each call's results are made, with the aliasing that the recorded ones had."""
+"""What each call returns and assigns, with the aliasing that the recorded values had."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,19 @@ from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.hyperparameters import Traced, current
 from amonarch.recording.recorder import Recorder
 from amonarch.recording.script import Script
-from amonarch.recording.signature import TreeTemplate, value_key
+from amonarch.recording.signature import offset_in, skeleton_key, value_key
+from amonarch.recording.state.variables import (
+    ATOMS,
+    BUFFERS,
+    CONTAINERS,
+    Variable,
+    assign,
+    hides_state,
+)
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import any_requires_grad
+
+_LEAVES = (Handle, OpaqueHandle, Traced)
 
 
 class _Result(NamedTuple):
@@ -32,6 +43,7 @@ class _Result(NamedTuple):
     signature: Signature | None = None
     offset: int = 0
     groups: tuple[OpaqueHandle, ...] = ()
+    leads: Mapping[int, object] = {}
 
 
 class _Known:
@@ -49,12 +61,27 @@ class _Known:
 
 
 class Results:
-    """`made` has the slot and signature of each new ref. `captures` are handles from outside."""
+    """`made` has the slot and signature of each new ref. `captures` are handles from outside.
 
-    def __init__(self, recorder: Recorder, script: Script, returned: Any) -> None:
-        self._template = template = TreeTemplate(returned)
-        handles, template.handles = template.handles, []
-        _check(recorder.name, template, handles)
+    Each call gets its own copy of the objects that the body made. `uncopied` has none.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        script: Script,
+        returned: object,
+        assignments: Sequence[tuple[Variable, object]],
+    ) -> None:
+        old = recorder.footprint.lasting()
+        leaves: list[AnyHandle | Traced]
+        leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
+        containers = [value for value in self._returned.constants if isinstance(value, CONTAINERS)]
+        if recorder.has_own_tensors(containers):  # then only a copy can have this call's
+            old = {key: value for key, value in old.items() if not isinstance(value, CONTAINERS)}
+            leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
+        handles = [leaf for leaf in leaves if not isinstance(leaf, Traced)]
+        _check(recorder.name, self._returned, handles)
         self.captures: list[AnyHandle] = []
         self._results: list[_Result] = []
         known = _Known()
@@ -64,9 +91,19 @@ class Results:
         for position, handle in enumerate(handles):
             self._results.append(self._describe(recorder, script, handle, known, outside))
             known.add(handle, ("results", position))
-        self._traced = [(at, v) for at, v in enumerate(template.leaves) if type(v) is Traced]
-        self.made: list[tuple[int, Any]]
-        self.made = [(r.slot, r.signature) for r in self._results if r.slot is not None]
+        self.made = [
+            (r.slot, r.signature) for r in self._results if r.slot is not None and r.signature
+        ]
+
+        self._variables = [variable for variable, _ in assignments]
+        both = [returned, *(value for _, value in assignments)]
+        leaves, self._skeleton = trees.extract_new(both, _LEAVES, old)
+        #: The leaves that are no results. A handle that is only assigned stays as it is.
+        results = set(map(id, handles))
+        self._others = [(at, leaf) for at, leaf in enumerate(leaves) if id(leaf) not in results]
+        self._is_handle = isinstance(returned, AnyHandle)
+        new = (v for v in self._skeleton.constants if type(v) not in ATOMS and id(v) not in old)
+        self.uncopied = next((type(value) for value in new if _has_hidden_data(value)), None)
 
     def _describe(
         self,
@@ -86,43 +123,53 @@ class Results:
         viewed, other = known.by_storage.get(id(ref.storage), (None, outside.get(id(ref.storage))))
         if viewed is None and other is not None:
             viewed = self._capture(other)
-        offset = getattr(handle, "_offset", 0) - getattr(other, "_offset", 0)
-        groups = getattr(handle, "_groups", ())
-        return _Result(viewed, False, script.slot(ref.id), ref.signature, offset, groups)
+        offset = offset_in(handle) - (0 if other is None else offset_in(other))
+        result = _Result(viewed, False, script.slot(ref.id), ref.signature, offset)
+        if isinstance(handle, OpaqueHandle):
+            return result._replace(groups=handle.groups, leads=handle.leads)
+        return result
 
     def _capture(self, handle: AnyHandle) -> tuple[str, int]:
         self.captures.append(handle)
         return "captures", len(self.captures) - 1
 
-    def key(self) -> Any:
-        return self._current().key(value_key), self._results, [ref_of(h) for h in self.captures]
+    def key(self) -> Hashable:
+        """Of what it returns."""
+        settings = [
+            value_key(current(leaf)) for _, leaf in self._others if isinstance(leaf, Traced)
+        ]
+        results = [result[:-1] for result in self._results]
+        return skeleton_key(self._returned), *settings, *results, *map(ref_of, self.captures)
 
-    def _current(self) -> TreeTemplate:
-        for position, setting in self._traced:
-            self._template.leaves[position] = current(setting)
-        return self._template
-
-    def wrap(self, refs: Sequence[Ref], arguments: Sequence[AnyHandle]) -> Any:
-        """The call's result. `refs` follow `made`."""
+    def deliver(self, refs: Sequence[Ref], arguments: Sequence[AnyHandle]) -> object:
+        """Repeats the assignments, and gives the call's result. `refs` follow `made`."""
         handles: list[Any] = []
-        kinds: dict[str, Any] = {"arguments": arguments, "captures": self.captures}
-        kinds["results"] = handles
+        kinds = {"arguments": arguments, "captures": self.captures, "results": handles}
         new = iter(refs)
         for result in self._results:
             base = kinds[result.base[0]][result.base[1]] if result.base else None
             if result.slot is None:
-                handles.append(base if result.identical else _alias(base))
+                handles.append(
+                    base.detach() if isinstance(base, Handle) and not result.identical else base
+                )
             elif base is None:
                 handles.append(wrap(next(new), result.offset))
-                if result.groups:
-                    handles[-1].groups = result.groups
+                if result.groups or result.leads:
+                    handles[-1].groups, handles[-1].leads = result.groups, result.leads
             else:
                 handles.append(_view(next(new), base, result.offset))
-        return self._current().filled(handles)
+        for at, leaf in self._others:
+            handles.insert(at, current(leaf))
+        if not self._variables:
+            return handles[0] if self._is_handle else self._returned.fill(handles)
+        returned, *values = self._skeleton.fill(handles)
+        for variable, value in zip(self._variables, values, strict=True):
+            assign(variable, value)
+        return returned
 
 
-def _alias(base: Any) -> Any:
-    return base.detach() if isinstance(base, Handle) else base
+def _has_hidden_data(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, *BUFFERS)) or hides_state(value)
 
 
 def _view(ref: Ref, base: Handle, offset: int) -> Handle:
@@ -134,14 +181,14 @@ def _view(ref: Ref, base: Handle, offset: int) -> Handle:
     return view  # type: ignore[no-any-return]
 
 
-def _check(name: str, template: TreeTemplate, handles: list[AnyHandle]) -> None:
+def _check(name: str, skeleton: trees.Skeleton, handles: list[AnyHandle]) -> None:
     check_access(handles, [f"a result of {name}"] * len(handles))
     if any_requires_grad(*handles):
         raise RequiresGrad(
             f"a result of {name} requires grad, and autograd cannot see into a replay. Call "
             "backward() inside and return a detach(), or call it under torch.no_grad()"
         )
-    for leaf in template.leaves:
+    for leaf in skeleton.constants:
         if isinstance(leaf, Future | torch.Tensor):
             raise UsageError(
                 f"{name} returns a local {type(leaf).__name__}, which no replay would renew; "

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import inspect
-import itertools
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy
 import torch
 
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.handles import scope
-from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, ref_of
-from amonarch.shipping.objects import fill, lift
-from amonarch.torch_compat.private import (
-    any_autocast,
-    any_requires_grad,
-    pytree,
-    saved_tensors_hooks,
-)
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, ref_of
+from amonarch.shipping import trees
+from amonarch.shipping.objects import lift
+from amonarch.torch_compat.private import any_autocast, any_requires_grad, saved_tensors_hooks
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import autocast_state
 
 _PLAIN = frozenset({int, bool, str, bytes, type(None), torch.dtype, torch.device})
-_BY_VALUE = (types.SimpleNamespace, numpy.ndarray, set, slice)
 _KEYED_ELEMENTS = 64
+_PLAIN_VALUES = 256
 _HANDLES = (Handle, OpaqueHandle)
+_STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 
 
 class Identity:
@@ -36,7 +32,7 @@ class Identity:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -46,108 +42,56 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
-class TreeTemplate:
-    """A pytree with its handles taken out, which may be inside dataclasses too."""
+class _ByValue(abc.ABC):  # noqa: B024
+    """The classes that count by value, although a tree leaves them closed if they hold no leaf."""
 
-    def __init__(self, tree: Any) -> None:
-        self.handles: list[AnyHandle] = []
-        self.leaves: list[Any] = []
-        self._spec = _flatten(tree, self.leaves)
-        #: For each leaf that has handles: its position, their number, and its pickle.
-        self._holes: list[tuple[int, int, bytes | None]] = []
-        for position, leaf in enumerate(self.leaves):
-            skeleton, found = None, [leaf] if isinstance(leaf, _HANDLES) else []
-            if not found and _is_record(leaf):
-                skeleton, found = _lifted(leaf)
-            if found:
-                self.handles += found
-                self._holes.append((position, len(found), skeleton))
-                self.leaves[position] = _Hole(skeleton)
-
-    def key(self, key_of: Callable[[Any], Any]) -> Any:
-        return self._spec, *map(key_of, self.leaves)
-
-    def is_like(self, other: TreeTemplate) -> bool:
-        pairs = zip(self.leaves, other.leaves, strict=True)
-        return self._spec == other._spec and all(
-            a is b or (isinstance(a, _Hole) and a == b) for a, b in pairs
-        )
-
-    def filled(self, handles: list[Any]) -> Any:
-        leaves, start = list(self.leaves), 0
-        for position, count, skeleton in self._holes:
-            found = handles[start : start + count]
-            leaves[position] = found[0] if skeleton is None else fill(skeleton, found)
-            start += count
-        return _unflatten(self._spec, iter(leaves))
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        by_value = issubclass(kind, types.SimpleNamespace | numpy.ndarray | slice)
+        return (by_value or dataclasses.is_dataclass(kind)) and not issubclass(kind, _STATEFUL)
 
 
-def _flatten(tree: Any, leaves: list[Any]) -> Any:
-    """Torch's own takes a third of a replay's time, so it is left the unusual containers."""
-    kind = type(tree)
-    if kind is tuple or kind is list:
-        return kind, *[_flatten(item, leaves) for item in tree]
-    if kind is dict:
-        return kind, *[(key, _flatten(item, leaves)) for key, item in tree.items()]
-    if kind in _PLAIN or isinstance(tree, _HANDLES):
-        leaves.append(tree)
-        return None
-    found, spec = pytree.tree_flatten(tree)
-    leaves += found
-    return spec
+def split(tree: object) -> tuple[list[AnyHandle], trees.Skeleton]:
+    """The handles that are arguments. Those in modules and other objects count as captures."""
+    return trees.extract(tree, _HANDLES, closed=_STATEFUL, objects=False, apart=True)
 
 
-def _unflatten(spec: Any, leaves: Iterator[Any]) -> Any:
-    if spec is None:
-        return next(leaves)
-    if type(spec) is not tuple:
-        return pytree.tree_unflatten(list(itertools.islice(leaves, spec.num_leaves)), spec)
-    if spec[0] is dict:
-        return {key: _unflatten(item, leaves) for key, item in spec[1:]}
-    return spec[0]([_unflatten(item, leaves) for item in spec[1:]])
+def skeleton_key(skeleton: trees.Skeleton, depth: int = 4) -> Hashable:
+    return skeleton.structure(), *[value_key(value, depth) for value in skeleton.constants]
 
 
-class _Hole(NamedTuple):
-    skeleton: bytes | None
-
-
-def _is_record(value: Any) -> bool:
-    if type(value) in _PLAIN or isinstance(value, torch.nn.Module | type | types.ModuleType):
-        return False
-    return dataclasses.is_dataclass(value) or isinstance(value, _BY_VALUE)
-
-
-def _lifted(value: Any) -> tuple[bytes | None, list[Any]]:
-    try:
-        return lift(value, _HANDLES)
-    except Exception:
-        return None, []
-
-
-def value_key(value: Any, depth: int = 4) -> Any:
+def value_key(value: object, depth: int = 4) -> Hashable:
     """Equal for arguments that the function could not tell apart."""
-    kind = type(value)
-    if kind in _PLAIN or kind is _Hole:
+    kind: type = type(value)
+    if kind in _PLAIN:
         return kind, value
     if isinstance(value, float | complex | numpy.generic):
         return kind, repr(value)  # NaN equals NaN, and 0.0 is not -0.0
-    if isinstance(value, torch.Tensor) and not isinstance(value, Handle):
-        if value.numel() > _KEYED_ELEMENTS:
-            return Identity(value)
-        return value.dtype, value.shape, repr(value.tolist())
-    if isinstance(value, list | tuple):
-        return kind, *(value_key(item, depth - 1) for item in value if depth)
-    if isinstance(value, dict):
-        return kind, *((key, value_key(item, depth - 1)) for key, item in value.items() if depth)
-    if isinstance(value, (torch.nn.Module, torch.optim.Optimizer, *_HANDLES)):
+    if isinstance(value, (*_STATEFUL, *_HANDLES)) or not depth:
         return Identity(value)  # guards watch these
-    if _is_record(value) and not _holds_state(value) and (skeleton := _lifted(value)[0]):
-        return kind, skeleton
-    if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
+    if isinstance(value, torch.Tensor):
+        is_small = value.numel() <= _KEYED_ELEMENTS
+        return (value.dtype, value.shape, repr(value.tolist())) if is_small else Identity(value)
+    if isinstance(value, list | tuple | dict) and kind is not torch.Size:
+        handles, skeleton = split(value)
+        return skeleton_key(skeleton, depth - 1), *map(Identity, handles)
+    if isinstance(value, _ByValue) and (pickled := _pickled(value)):
+        return kind, pickled
+    if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):
         # Guards watch the one that was recorded, so an equal one must have its attributes too.
         attributes = None if callable(value) else getattr(value, "__dict__", None)
         return kind, value, value_key(attributes, depth)
     return Identity(value)
+
+
+def _pickled(record: object) -> bytes | None:
+    if any(isinstance(field, _STATEFUL) for field in getattr(record, "__dict__", {}).values()):
+        return None
+    try:
+        pickled, handles = lift(record, _HANDLES)
+    except Exception:
+        return None
+    return None if handles else pickled
 
 
 class Argument:
@@ -155,69 +99,130 @@ class Argument:
 
     def __init__(self, value: object) -> None:
         self._value = value
-        self._before = TreeTemplate(value)
-        self._keys = _mutable_keys(self._before)
-        self.leaves = self._before.leaves
+        self.constants, self._before = self._state()
+
+    def _state(self) -> tuple[Sequence[object], Hashable]:
+        handles, skeleton = split(self._value)
+        held = [*skeleton.constants, *handles]
+        data = [value_key(value) for value in held if isinstance(value, (torch.Tensor, _ByValue))]
+        return skeleton.constants, (skeleton.structure(), *map(Identity, held), *data)
 
     def has_changed(self) -> bool:
-        after = TreeTemplate(self._value)
-        return not self._before.is_like(after) or self._keys != _mutable_keys(after)
+        return self._state()[1] != self._before
 
 
-def _mutable_keys(template: TreeTemplate) -> list[Any]:
-    mutable = (v for v in template.leaves if isinstance(v, torch.Tensor) or _is_record(v))
-    return [*map(value_key, mutable), *map(id, template.handles)]
-
-
-def arguments_by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Argument]:
+def arguments_by_name(
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Argument]:
     try:
         named = inspect.signature(fn).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):
-        named = {f"args[{at}]": value for at, value in enumerate(args)} | kwargs
+        named = {f"args[{at}]": value for at, value in enumerate(args)} | dict(kwargs)
     return {name: Argument(value) for name, value in named.items()}
-
-
-def _holds_state(record: Any) -> bool:
-    fields = getattr(record, "__dict__", {}).values()
-    return any(isinstance(field, torch.nn.Module | torch.optim.Optimizer) for field in fields)
 
 
 def attributes_of(handle: AnyHandle) -> dict[str, object]:
     """Those that the user has set."""
-    return {name: value for name, value in vars(handle).items() if not name.startswith("_")}
+    ours = ("groups", "leads") if isinstance(handle, OpaqueHandle) else ()
+    return {k: v for k, v in vars(handle).items() if not k.startswith("_") and k not in ours}
 
 
-_NO_ATTRIBUTES = value_key({})
+class CallArguments:
+    """One call's arguments. Calls with equal `key` differ only in which tensors `handles` are."""
 
+    __slots__ = ("handles", "key", "tree")
 
-def key_of_call(name: str, arguments: TreeTemplate) -> Any:
-    handles, active = arguments.handles, scope.current()
-    if any_requires_grad(*handles):
-        raise RequiresGrad(
-            f"an argument of {name} requires grad, and autograd cannot see into a replay. Pass "
-            "a detach(), or let the function capture the tensor and call backward() inside"
-        )
-    for leaf in arguments.leaves:
-        if isinstance(leaf, torch.Tensor) and leaf.dim():
-            raise LocalTensor(
-                f"an argument of {name} is a local tensor of shape {tuple(leaf.shape)}; "
-                "upload it with distribute(tensor, mesh)"
+    def __init__(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        self.tree = args, kwargs
+        if (plain := _plain_key(args, kwargs)) is not None:
+            self.handles, key = plain
+        else:
+            self.handles, skeleton = split(self.tree)
+            self._refuse_local_tensors(name, skeleton)
+            key = [skeleton_key(skeleton)]
+        if any_requires_grad(*self.handles):
+            raise RequiresGrad(
+                f"an argument of {name} requires grad, and autograd cannot see into a replay. Pass "
+                "a detach(), or let the function capture the tensor and call backward() inside"
             )
-    tensors: list[Any] = []
-    first_on_storage: dict[int, int] = {}
-    first_of_handle: dict[int, int] = {}
+        active = scope.current()
+        self.key: Hashable = (
+            *key,
+            *_keys_of(self.handles),
+            scope.active_mesh(),
+            active.stream,
+            active.variations,
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            any_autocast() and tuple(autocast_state()),
+            current_settings(),
+            saved_tensors_hooks(),
+        )
+
+    def filled(self, stand_ins: Sequence[AnyHandle]) -> tuple[Sequence[object], dict[str, object]]:
+        """The arguments, with others in place of `handles`."""
+        in_place_of = dict(zip(map(id, self.handles), stand_ins, strict=True))
+        handles, skeleton = split(self.tree)
+        args, kwargs = skeleton.fill([in_place_of[id(handle)] for handle in handles])
+        return args, kwargs
+
+    def _refuse_local_tensors(self, name: str, skeleton: trees.Skeleton) -> None:
+        """A record may have them beside its handles, as a batch has its lengths."""
+        if any(isinstance(value, torch.Tensor) and value.dim() for value in skeleton.constants):
+            for tensor in trees.find(
+                self.tree, torch.Tensor, closed=(*_STATEFUL, _ByValue), objects=False
+            ):
+                if not isinstance(tensor, Handle) and tensor.dim():
+                    raise LocalTensor(
+                        f"an argument of {name} is a local tensor of shape {tuple(tensor.shape)}; "
+                        "upload it with distribute(tensor, mesh)"
+                    )
+
+
+def _plain_key(
+    args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[AnyHandle], list[Hashable]] | None:
+    """For the usual small call, whose time `split` would double."""
+    handles: list[AnyHandle] = []
+    key: list[Hashable] = [len(args), *kwargs]
+    values = [*args, *kwargs.values()]
+    for value in values:
+        if isinstance(value, _HANDLES):
+            handles.append(value)
+            key.append(None)
+        elif type(value) in _PLAIN or type(value) is float:
+            key.append(value_key(value))
+        elif len(values) > _PLAIN_VALUES:  # which ends a cycle too
+            return None
+        elif type(value) is tuple or type(value) is list:
+            key.append((type(value), len(value)))
+            values += value
+        elif type(value) is dict and {*map(type, value)} <= {str}:
+            key.append((dict, *value))
+            values += value.values()
+        else:
+            return None
+    return handles, key
+
+
+def _keys_of(handles: Sequence[AnyHandle]) -> list[Hashable]:
+    keys: list[Hashable] = []
+    firsts: dict[int, int] = {}  # for each storage, and for each handle
     for position, handle in enumerate(handles):
         ref = ref_of(handle)
-        first = first_on_storage.setdefault(id(ref.storage or ref), position)
-        apart = getattr(handle, "_offset", 0) - getattr(handles[first], "_offset", 0)
-        groups = getattr(handle, "_groups", None)
-        same = first_of_handle.setdefault(id(handle), position)
-        attributes = value_key(attributes_of(handle)) if len(vars(handle)) > 1 else _NO_ATTRIBUTES
-        tensors.append((ref.signature, first, apart, same, groups, attributes))
-    autocast = any_autocast() and tuple(autocast_state())
-    return (
-        *(arguments.key(value_key), *tensors),
-        *(scope.active_mesh(), active.stream, active.variations),
-        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        *(autocast, current_settings(), saved_tensors_hooks()),
-    )
+        keys.append(ref.signature)
+        if (first := firsts.setdefault(id(ref.storage or ref), position)) != position:
+            apart = offset_in(handle) - offset_in(handles[first])
+            keys.append((first, apart, firsts.setdefault(id(handle), position)))
+        else:
+            firsts[id(handle)] = position
+        if len(vars(handle)) > 1:
+            if attributes := attributes_of(handle):
+                keys.append(value_key(attributes))
+            if isinstance(handle, OpaqueHandle):
+                keys.append((handle.groups, *handle.leads))
+    return keys
+
+
+def offset_in(handle: AnyHandle) -> int:
+    return offset_of(handle) if isinstance(handle, Handle) else 0

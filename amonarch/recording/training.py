@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,9 +32,9 @@ class OptimizerTracer:
         self.trace = trace
         self._guards = guards
         self._varying = varying
-        self._settings: dict[Optimizer, Any] = {}
-        self._originals: dict[Optimizer, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
-        self._states: dict[Optimizer, dict[Any, dict[str, Any]]] = {}
+        self._settings: dict[Optimizer, object] = {}
+        self._originals: dict[Optimizer, list[tuple[dict[str, object], dict[str, object]]]] = {}
+        self._states: dict[Optimizer, dict[torch.Tensor, dict[str, object]]] = {}
 
     @property
     def stepping(self) -> bool:
@@ -95,26 +95,28 @@ class OptimizerTracer:
         if name in self._varying and _is_number(value):
             group[name] = self.trace.stand_in(lambda: float(group[name]))
         elif name in self._varying and isinstance(value, tuple) and all(map(_is_number, value)):
-            reads: list[Any] = [lambda at=at: float(group[name][at]) for at in range(len(value))]
+            reads = [
+                functools.partial(lambda at: float(group[name][at]), at) for at in range(len(value))
+            ]
             group[name] = tuple(map(self.trace.stand_in, reads))
         else:
             self._guards.setting(group, name)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return not isinstance(value, Handle) and value.numel() == 1
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _settings_of(optimizer: Optimizer) -> Any:
+def _settings_of(optimizer: Optimizer) -> list[dict[str, Hashable]]:
     return [
         {name: value_key(value) for name, value in group.items() if name not in _NOT_SETTINGS}
         for group in optimizer.param_groups
     ]
 
 
-def _keys_of(state: dict[Any, dict[str, Any]]) -> Any:
+def _keys_of(state: Mapping[torch.Tensor, Mapping[str, object]]) -> object:
     return {
         id(p): {k: value_key(v) for k, v in values.items()} for p, values in state.items() if values
     }

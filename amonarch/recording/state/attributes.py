@@ -6,7 +6,7 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -19,6 +19,7 @@ from amonarch.recording.state.variables import (
     ABSENT,
     ATOMS,
     IMMUTABLE_TYPE,
+    Use,
     in_class,
     in_slot,
     is_local_tensor,
@@ -33,14 +34,14 @@ class Attributes:
     def __init__(self, footprint: Footprint) -> None:
         self.footprint = footprint
         self._operand_types: set[type] = set()
-        self._looked_up: dict[tuple[int, str], tuple[type, Any]] = {}
+        self._looked_up: dict[tuple[int, str], tuple[type, object]] = {}
 
-    def _name_of(self, holder: Any) -> str | None:
+    def _name_of(self, holder: object) -> str | None:
         if issubclass(type(holder), type | types.ModuleType):
             self.footprint.found(holder, _instance_name(holder))
         return self.footprint.name_of(holder)
 
-    def in_classes(self, classes: Sequence[type], name: str) -> Any:
+    def in_classes(self, classes: Sequence[type], name: str) -> object:
         for kind in classes:
             if kind.__flags__ & IMMUTABLE_TYPE:
                 value = in_class(kind, name)
@@ -50,7 +51,7 @@ class Attributes:
                 return value
         return ABSENT
 
-    def in_type(self, holder: Any, name: str) -> Any:
+    def in_type(self, holder: object, name: str) -> object:
         kind = type(holder)
         if not kind.__flags__ & IMMUTABLE_TYPE and (owner := self.footprint.name_of(holder)):
             self.footprint.read((type, holder), f"type({owner})")
@@ -58,7 +59,7 @@ class Attributes:
             self._looked_up[id(kind), name] = kind, self.in_classes(kind.__mro__, name)
         return self._looked_up[id(kind), name][1]
 
-    def special_methods(self, operand: Any) -> None:
+    def special_methods(self, operand: object) -> None:
         """An operator or a built-in function finds these with no instruction of its own."""
         kind = type(operand)
         if kind not in self._operand_types:
@@ -68,15 +69,16 @@ class Attributes:
                     if name.startswith("__") and callable(value):
                         self.in_type(operand, name)
 
-    def inherited(self, after: type, holder: Any, name: str) -> None:
-        is_class = isinstance(holder, type) and issubclass(holder, after)
-        classes = (holder if is_class else type(holder)).__mro__
+    def inherited(self, after: type, holder: object, name: str) -> None:
+        classes = (
+            holder if isinstance(holder, type) and issubclass(holder, after) else type(holder)
+        ).__mro__
         self.in_classes(classes[classes.index(after) + 1 :], name)
 
-    def table_of(self, holder: Any, owner: str) -> dict[str, Any] | None:
+    def table_of(self, holder: object, owner: str) -> dict[str, object] | None:
         kind = type(holder)
         if issubclass(kind, threading.local):  # each thread has its own
-            getter: Any = threading.local.__getattribute__
+            getter: Callable[..., object] = threading.local.__getattribute__
         elif not kind.__dictoffset__:
             return None
         elif isinstance(kind.__getattribute__, types.FunctionType):
@@ -90,18 +92,18 @@ class Attributes:
         table = self.footprint.read(variable, f"vars({owner})")
         return table if isinstance(table, dict) else None
 
-    def get(self, holder: Any, name: str, counts: bool = False) -> None:
+    def get(self, holder: Any, name: str, use: Use = Use.READ) -> None:
         kind, footprint = type(holder), self.footprint
         if kind is super:
             return self.inherited(holder.__thisclass__, holder.__self__, name)
         if kind in weakref.ProxyTypes:
-            return self.get(self._behind(holder), name, counts)
+            return self.get(self._behind(holder), name, use)
         if kind in ATOMS or (is_ours(kind) and not issubclass(kind, torch.Tensor)):
             return None
         owner = self._name_of(holder)
         if issubclass(kind, type):
-            if counts and name in vars(holder):
-                footprint.read((in_class, holder, name), f"{owner}.{name}", counts)
+            if use is not Use.READ and name in vars(holder):
+                footprint.read((in_class, holder, name), f"{owner}.{name}", use)
             elif self.in_classes(holder.__mro__, name) is ABSENT:
                 self.in_type(holder, name)
             if name == "__dict__":
@@ -115,16 +117,16 @@ class Attributes:
         if name == "__dict__":
             self.table_of(holder, owner)
         elif isinstance(inherited, _C_FIELDS) or _is_c_property(inherited):
-            self._field(holder, inherited, f"{owner}.{name}", counts)
+            self._field(holder, inherited, f"{owner}.{name}", use)
         elif (
             _may_be_hidden(inherited, holder)
             and (table := self.table_of(holder, owner)) is not None
         ):
             variable = (dict.get, table, name, ABSENT)
-            footprint.read(variable, f"{owner}.{name}", counts and name in table)
+            footprint.read(variable, f"{owner}.{name}", use if name in table else Use.READ)
         return None
 
-    def _by_alias(self, holder: Any, method: str, name: str) -> bool:
+    def _by_alias(self, holder: object, method: str, name: str) -> bool:
         """For a dict whose class says `__getattr__ = dict.get`, or the like."""
         alias = self.in_type(holder, method) if isinstance(holder, dict) else None
         if is_alias := isinstance(alias, C_METHODS) and alias.__name__ != method:
@@ -133,22 +135,22 @@ class Attributes:
             )
         return is_alias
 
-    def _field(self, holder: Any, field: Any, name: str, counts: bool) -> None:
+    def _field(self, holder: object, field: Any, name: str, use: Use) -> None:
         is_array = isinstance(holder, torch.Tensor | numpy.ndarray)
         if not is_array or (is_local_tensor(holder) and field.__name__ in _METADATA):
-            self.footprint.read((in_slot, holder, field), name, counts)
+            self.footprint.read((in_slot, holder, field), name, use)
         elif isinstance(holder, numpy.ndarray) and field.__name__ in _METADATA:
             self.footprint.read((getattr, holder, "shape", ABSENT), name)
         else:
             self.footprint.consume([holder])
 
-    def _behind(self, proxy: Any) -> Any:
+    def _behind(self, proxy: Any) -> object:
         target = proxy.__repr__.__self__ if hasattr(proxy, "__repr__") else None
         if (name := self.footprint.name_of(proxy)) is not None:
             self.footprint.found(target, name)
         return target
 
-    def set(self, holder: Any, name: str, directly: bool = False) -> None:
+    def set(self, holder: object, name: str, directly: bool = False) -> None:
         kind, owner = type(holder), self._name_of(holder)
         if owner is None or (is_ours(kind) and not issubclass(kind, torch.Tensor)):
             return
@@ -167,16 +169,16 @@ class Attributes:
             self.footprint.write((dict.get, table, name, ABSENT), f"{owner}.{name}")
 
 
-def _may_be_hidden(inherited: Any, holder: Any) -> bool:
+def _may_be_hidden(inherited: object, holder: object) -> bool:
     """Whether an attribute of the instance would be found in place of its class's."""
     if isinstance(holder, torch.Tensor):
         return inherited is ABSENT
     return not hasattr(type(inherited), "__set__")
 
 
-def _is_c_property(value: Any) -> bool:
+def _is_c_property(value: object) -> bool:
     return type(value) is property and isinstance(value.fget, operator.attrgetter)
 
 
-def _instance_name(value: Any) -> str:
+def _instance_name(value: object) -> str:
     return str(getattr(value, "__name__", type(value).__name__))

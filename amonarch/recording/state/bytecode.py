@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
+from amonarch.recording.state.variables import Use
+
 
 class Act(enum.Enum):
     """What an instruction does. The comments list its operands."""
@@ -40,12 +42,13 @@ class Act(enum.Enum):
 
 
 class Access(NamedTuple):
-    """`slots` hold the operands. `counts` says that the value is fetched only for `+=` or `-=`."""
+    """`slots` hold the operands. If the result goes only to one call, `sink` holds its function."""
 
     act: Act
     slots: range
     name: str = ""
-    counts: bool = False
+    use: Use = Use.READ
+    sink: range = range(0)
     keywords: tuple[str, ...] = ()
 
 
@@ -82,6 +85,7 @@ _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD")
 _PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_FORMATS = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE")
 
 
 def _variables_of(code: CodeType) -> list[str]:
@@ -115,11 +119,10 @@ class Listing:
     def _access(self, at: int) -> Access | None:
         instruction = self._instructions[at]
         name, arg = instruction.opname, instruction.arg or 0
-        top = self._own + len(self._code.co_freevars) + self._depths[at]
-        if name == _CALL:
-            return Access(Act.CALL, range(top - arg - 2, top), keywords=self._keywords(at))
-        if name == "CALL_KW":
-            return Access(Act.CALL, range(top - arg - 3, top - 1), keywords=self._keywords(at))
+        top = self._top(at)
+        if slots := self._call_slots(at):
+            sink = self._sink(at + (name == "PRECALL"))
+            return Access(Act.CALL, slots, sink=sink, keywords=self._keywords(at))
         if name == "CALL_FUNCTION_EX":
             return Access(Act.CALL_UNPACKED, range(top + _effect(instruction) - 1, top))
         if name == "RETURN_VALUE" and self._code.co_name == "<lambda>":
@@ -140,7 +143,27 @@ class Listing:
             slots = range(top + _effect(instruction) - 1, top)
         elif name == "STORE_SUBSCR":
             slots = range(top - 3, top)  # the value too, which a tensor or an array reads
-        return Access(act, slots, str(instruction.argval), self._only_counts(at))
+        if not act.name.startswith("GET_"):
+            return Access(act, slots, str(instruction.argval))
+        user = self._user_of(at)
+        counts = user is not None and self._operator(user) in ("+=", "-=")
+        use = Use.TALLIED if counts else Use.READ
+        return Access(act, slots, str(instruction.argval), use, self._sink(at))
+
+    def _top(self, at: int) -> int:
+        return self._own + len(self._code.co_freevars) + self._depths[at]
+
+    def _operator(self, at: int) -> str:
+        instruction = self._instructions[at]
+        return instruction.argrepr if instruction.opname == "BINARY_OP" else ""
+
+    def _call_slots(self, at: int) -> range:
+        """Two for the function, and then the arguments. Empty for other instructions."""
+        instruction = self._instructions[at]
+        if instruction.opname not in (_CALL, "CALL_KW"):
+            return range(0)
+        end = self._top(at) - (instruction.opname == "CALL_KW")
+        return range(end - (instruction.arg or 0) - 2, end)
 
     def _keywords(self, call: int) -> tuple[str, ...]:
         at = call - 1
@@ -151,20 +174,31 @@ class Listing:
             return tuple(self._code.co_consts[before.arg or 0])
         return ()
 
-    def _only_counts(self, at: int) -> bool:
-        """Whether the next instruction to touch this one's result is `+=` or `-=`."""
+    def _user_of(self, at: int) -> int | None:
+        """The next instruction to touch this one's result, if it is sure to be the only one."""
         depth = self._depths.get(at + 1, 0)
         for later in range(at + 1, len(self._instructions) - 1):
             instruction = self._instructions[later]
-            if instruction.opname == "EXTENDED_ARG":
-                continue
-            if self._depths.get(later) == depth and not instruction.opname.startswith(_PUSHES):
-                return False
-            if instruction.opname in ("COPY", "SWAP") or instruction.opcode in _JUMPS:
-                return False
-            if self._depths.get(later + 1, 0) <= depth:
-                return instruction.opname == "BINARY_OP" and instruction.argrepr in ("+=", "-=")
-        return False
+            if later not in self._depths or instruction.opcode in _JUMPS:
+                break
+            if instruction.opname in ("COPY", "SWAP"):
+                break
+            if not instruction.opname.startswith((*_PUSHES, "EXTENDED_ARG", "KW_NAMES")) and (
+                self._depths[later] == depth or self._depths.get(later + 1, 0) <= depth
+            ):
+                return later
+        return None
+
+    def _sink(self, at: int) -> range:
+        """Follows a result through arithmetic and formatting, to the arguments of a call."""
+        while (user := self._user_of(at)) is not None:
+            if call := self._call_slots(user):
+                return call[:2] if self._top(at + 1) - 1 in call[2:] else range(0)
+            is_format = self._instructions[user].opname.startswith(_FORMATS)
+            if not is_format and self._operator(user) not in ("+", "-", "*", "/", "//", "%"):
+                break
+            at = user
+        return range(0)
 
 
 def _effect(instruction: dis.Instruction, jump: bool = False) -> int:

@@ -33,7 +33,7 @@ _NOT_OPENED = (types.ModuleType, logging.Logger, torch.Tensor)
 _READS_ANY = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals", "eval", "exec"})
 
 
-def read_as_copied(attributes: Attributes, values: Sequence[Any], deep: bool = True) -> None:
+def read_as_copied(attributes: Attributes, values: Sequence[object], deep: bool = True) -> None:
     """Reads all that pickling would. A function brings the variables that its code names."""
     footprint, pending = attributes.footprint, list(values)
     seen: dict[int, object] = {}
@@ -55,7 +55,7 @@ def read_as_copied(attributes: Attributes, values: Sequence[Any], deep: bool = T
             pending += [v for v in found if type(v) not in ATOMS and id(v) not in seen]
 
 
-def _parts_of(attributes: Attributes, value: Any) -> Iterator[Any]:
+def _parts_of(attributes: Attributes, value: Any) -> Iterator[object]:
     footprint, kind = attributes.footprint, type(value)
     if kind is types.FunctionType:
         yield from _named_by(footprint, value)
@@ -84,7 +84,7 @@ def _parts_of(attributes: Attributes, value: Any) -> Iterator[Any]:
         yield function
 
 
-def _named_by(footprint: Footprint, function: types.FunctionType) -> Iterator[Any]:
+def _named_by(footprint: Footprint, function: types.FunctionType) -> Iterator[object]:
     code, table = function.__code__, function.__globals__
     yield from (function.__defaults__, function.__kwdefaults__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -100,8 +100,8 @@ def _named_by(footprint: Footprint, function: types.FunctionType) -> Iterator[An
 
 
 def _variables_in(
-    footprint: Footprint, table: dict[str, Any], names: Set[str], prefix: str
-) -> list[Any]:
+    footprint: Footprint, table: dict[str, object], names: Set[str], prefix: str
+) -> list[object]:
     if not _READS_ANY.isdisjoint(names):
         names = {name for name in table if not name.startswith("__")}
     wanted = names & table.keys()

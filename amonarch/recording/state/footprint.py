@@ -6,25 +6,25 @@ and follow from what it read, so they need no guards.
 
 from __future__ import annotations
 
-import array
-import enum
 import functools
 import gc
 import re
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy
-
 from amonarch.recording.state.checks import Guard
+from amonarch.recording.state.tallies import Tally, tallies
 from amonarch.recording.state.tracing import Follow, policy_of
 from amonarch.recording.state.variables import (
     ABSENT,
     ATOMS,
+    BUFFERS,
     CONTAINERS,
     PLAIN_CONTAINERS,
+    Use,
     Variable,
+    alike,
     assign,
     contents_of,
     data_of,
@@ -43,36 +43,38 @@ _WRAPPERS: tuple[type, ...] = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
-_BUFFERS = (numpy.ndarray, bytearray, array.array, memoryview)
 _ATTRIBUTE_TABLE = re.compile(r"vars\((.+)\)|(.+)\._(?:modules|parameters|buffers)")
 _LONGEST_NAME = 160
 
 
-class Use(enum.Enum):
+class Touch(NamedTuple):
     """What the body did first with a variable, unless it has read the first value since."""
 
-    READ = enum.auto()
-    WRITTEN = enum.auto()
-    #: Added to, as a count or a log is, which tells the body nothing.
-    TALLIED = enum.auto()
-
-
-class Touch(NamedTuple):
     use: Use
     first: Guard
+
+
+class Findings(NamedTuple):
+    """A replay must check `guards` and repeat `assignments`. It leaves out `tallied`."""
+
+    guards: list[Guard]
+    assignments: list[tuple[Variable, object]]
+    tallied: list[tuple[Tally, int | None]]
 
 
 class Footprint:
     """`met` hears of each object from outside, before the body uses it."""
 
-    def __init__(self, met: Callable[[Any], None]) -> None:
+    def __init__(self, met: Callable[[object], None]) -> None:
         self.unguarded: str | None = None
         #: The ids of the cells that the body's own frames have made.
         self.new_cells: set[int] = set()
         self._met = met
-        self._outside: dict[int, tuple[Any, str]] = {}
-        self._touches: dict[tuple[Any, ...], Touch] = {}
-        self._written: dict[tuple[Any, ...], Variable] = {}
+        self._outside: dict[int, tuple[object, str]] = {}
+        self._touches: dict[Hashable, Touch] = {}
+        self._written: dict[Hashable, Variable] = {}
+        self._counting: set[Hashable] = set()
+        self._appended: set[Hashable] = set()
         self._unguarded_tables: set[int] = set()
         self._consumed: set[int] = set()
 
@@ -82,9 +84,9 @@ class Footprint:
         return known and known[1]
 
     def missed(self, what: str) -> None:
-        self.unguarded = self.unguarded or what
+        self.unguarded = self.unguarded or f"reads {what}"
 
-    def leave_to_others(self, table: dict[str, Any]) -> None:
+    def leave_to_others(self, table: Mapping[str, object]) -> None:
         self._unguarded_tables.add(id(table))
 
     def found(self, value: Any, name: str) -> None:
@@ -121,13 +123,16 @@ class Footprint:
                 self.read((getattr, function, part, ABSENT), f"{name}.{part}")
             self.read_contents(function.__kwdefaults__)
 
-    def read(self, variable: Variable, name: str, counts: bool = False) -> Any:
-        """The variable's value. `counts` says that it is fetched only to be added to."""
+    def read(self, variable: Variable, name: str, use: Use = Use.READ) -> object:
+        """The variable's value."""
         key, value = _key_of(variable), value_of(variable)
+        if use is Use.SHOWN and type(value) in ATOMS and value is not ABSENT:
+            return value
         touch = self._touches.get(key)
         if touch is None and id(variable[1]) in self._unguarded_tables:
             self.found(value, name)
-        elif counts and (type(value) in (int, float) or value is ABSENT):
+        elif use is Use.TALLIED and (type(value) in (int, float) or value is ABSENT):
+            self._counting.add(key)
             self._touches.setdefault(key, Touch(Use.TALLIED, Guard(variable, value, name)))
         elif touch is None or touch.use is Use.TALLIED:
             first = touch.first if touch else Guard(variable, value, name)
@@ -138,7 +143,7 @@ class Footprint:
                 self.found(first.value, name)
         return value
 
-    def _found_items(self, container: Any, items: tuple[Any, ...], name: str) -> None:
+    def _found_items(self, container: object, items: tuple[object, ...], name: str) -> None:
         keys = list(dict.keys(container)) if isinstance(container, dict) else []
         has_values = len(items) == 2 * len(keys)
         for at, item in enumerate(items):
@@ -150,19 +155,27 @@ class Footprint:
         if id(variable[1]) not in self._unguarded_tables:
             key = _key_of(variable)
             first = Guard(variable, value_of(variable), name)
-            self._touches.setdefault(key, Touch(Use.WRITTEN, first))
+            touch = self._touches.setdefault(key, Touch(Use.WRITTEN, first))
+            if touch.use is Use.TALLIED and key not in self._counting:  # the count is thrown away
+                self._touches[key] = touch._replace(use=Use.WRITTEN)
+            self._counting.discard(key)
             self._written[key] = variable
             if isinstance(variable[1], CONTAINERS):
-                self.add_to(variable[1], name)
+                self._snapshot(variable[1], name)
 
-    def add_to(self, container: Any, name: str) -> None:
-        """Called before a container changes. What it held counts only if the body then looks."""
+    def add_to(self, container: object, name: str) -> None:
+        """Called before a container grows."""
+        self._appended.add(_key_of((contents_of, container)))
+        self._snapshot(container, name)
+
+    def _snapshot(self, container: object, name: str) -> None:
+        """What it held counts only if the body then looks."""
         variable = (contents_of, container)
         if _key_of(variable) not in self._touches:
             first = Guard(variable, contents_of(container), self.name_of(container) or name)
             self._touches[_key_of(variable)] = Touch(Use.TALLIED, first)
 
-    def read_contents(self, container: Any, getter: Callable[[Any], Any] = contents_of) -> None:
+    def read_contents(self, container: object, getter: Callable[..., object] = contents_of) -> None:
         """Or only its keys or its size, unless the body has changed it."""
         if (name := self.name_of(container)) is not None:
             if self._has_snapshot(container):
@@ -171,22 +184,28 @@ class Footprint:
                 getter = len
             self.read((getter, container), name)
 
-    def read_part(self, variable: Variable, name: str, counts: bool = False) -> Any:
+    def read_part(self, variable: Variable, name: str, use: Use) -> None:
         """Reads an item whose position or presence a change of its container may have decided."""
-        if not counts and self._has_snapshot(variable[1]):
+        if use is not Use.TALLIED and self._has_snapshot(variable[1]):
             self.read_contents(variable[1])
-        return self.read(variable, name, counts)
+        self.read(variable, name, use)
 
-    def read_presence(self, table: dict[Any, Any], key: object, name: str) -> None:
+    def read_presence(self, table: Mapping[object, object], key: object, name: str) -> None:
         entry = (dict.get, table, key, ABSENT)
-        if _key_of(entry) in self._touches:  # then the body may have put it there itself
+        # The body may have put it there itself, or be about to.
+        if _key_of(entry) in self._touches or value_of(entry) is ABSENT:
             self.read(entry, name)
         else:
             self.read((dict.__contains__, table, key), name)
 
-    def consume(self, values: Iterable[Any]) -> None:
+    def made(self, variable: Variable, name: str) -> None:
+        """The body has found it absent, and has already given it a value."""
+        self._touches.setdefault(_key_of(variable), Touch(Use.READ, Guard(variable, ABSENT, name)))
+        self._written[_key_of(variable)] = variable
+
+    def consume(self, values: Iterable[object]) -> None:
         """Code that is not followed gets these, and may look at all that is in them."""
-        pending = list(values)
+        pending: list[Any] = list(values)
         seen: set[int] = set()
         while pending:
             value = pending.pop()
@@ -202,7 +221,7 @@ class Footprint:
             elif name is None:
                 if hasattr(kind, "__next__") and kind.__module__ in ("builtins", "itertools"):
                     pending += [] if kind is types.GeneratorType else gc.get_referents(value)
-            elif issubclass(kind, _BUFFERS) or is_local_tensor(value):
+            elif issubclass(kind, BUFFERS) or is_local_tensor(value):
                 self.read((data_of, value), name)
             elif issubclass(kind, functools.partial):
                 pending += (value.func, value.args, value.keywords)
@@ -212,31 +231,48 @@ class Footprint:
             elif hides_state(value):
                 self.missed(f"`{name}`, a {kind.__name__} whose state is hidden in C code")
 
-    def finish(self) -> tuple[list[Guard], list[tuple[Variable, Any]]]:
-        """The guards, and the assignments that a replay must repeat."""
-        guards, assignments = [], []
-        with NoFunctionHooks():
-            finals = {key: value_of(variable) for key, variable in self._written.items()}
+    def finish(self) -> Findings:
+        found = Findings([], [], [])
+        changed = {*self._written, *self._appended}
         targets = {id(variable[1]) for variable in self._written.values()}
         for key, (use, first) in self._touches.items():
-            final = finals.get(key)
+            with NoFunctionHooks():
+                final = value_of(first.variable) if key in changed else first.value
             deleted = final is ABSENT and first.value is not ABSENT and _is_a_name(first)
             if use is Use.WRITTEN or deleted:
-                assignments.append((first.variable, final))
-            if use is Use.TALLIED and key in finals and type(final) not in (int, float):
+                found.assignments.append((first.variable, final))
+            if use is Use.TALLIED and key in self._written and type(final) not in (int, float):
                 use = Use.READ
+            elif use is Use.TALLIED and not alike(first.value, final):
+                tally = tallies.of(first.variable, first.name)
+                if tally.is_read:
+                    use = Use.READ
+                else:
+                    found.tallied.append((tally, _step(first.value, final)))
             if use is Use.READ:
-                guards.append(
-                    first._replace(exact=id(first.value) in targets, may_be_deleted=deleted)
-                )
-        return guards, assignments
+                exact = id(first.value) in targets
+                found.guards.append(first._replace(exact=exact, may_be_deleted=deleted))
+        return found
+
+    def count(self, tallied: Iterable[Tally]) -> None:
+        """Tells each of this run, which has not been undone."""
+        for tally in tallied:
+            if tally.owed:
+                touch = self._touches.get(_key_of(tally.variable))
+                tally.ran(touch and touch.first.value, value_of(tally.variable))
+
+    def lasting(self) -> dict[int, object]:
+        """By id, the mutable objects that the next run would find again, and not make anew."""
+        kept = (value_of(v) for k, v in self._written.items() if self._touches[k].use is Use.READ)
+        values = (*(value for value, _ in self._outside.values()), *kept)
+        return {id(value): value for value in values if not isinstance(value, tuple)}
 
     def can_undo(self, guard: Guard) -> bool:
         holder = guard.variable[1]
         is_refilled = type(holder) in PLAIN_CONTAINERS and self._has_snapshot(holder)
         return is_refilled or _key_of(guard.variable) in self._written
 
-    def _has_snapshot(self, container: Any) -> bool:
+    def _has_snapshot(self, container: object) -> bool:
         """Whether all that it held is noted, as it is before any change."""
         return _key_of((contents_of, container)) in self._touches
 
@@ -250,7 +286,7 @@ class Footprint:
                 _refill(holder, first.value)
 
 
-def _refill(container: Any, contents: tuple[Any, ...]) -> None:
+def _refill(container: Any, contents: tuple[object, ...]) -> None:
     now = contents_of(container)
     if len(now) == len(contents) and all(a is b for a, b in zip(now, contents, strict=True)):
         return
@@ -265,14 +301,20 @@ def _refill(container: Any, contents: tuple[Any, ...]) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
 
+def _step(before: object, after: object) -> int | None:
+    """Only whole numbers can be added up later, with the result that each step would give."""
+    before = 0 if before is ABSENT else before
+    return after - before if type(before) is int and type(after) is int else None
+
+
 def _is_a_name(guard: Guard) -> bool:
     """A global or a captured variable, as against an item or an attribute."""
     return guard.name.isidentifier()
 
 
-def _key_of(variable: Variable) -> tuple[Any, ...]:
+def _key_of(variable: Variable) -> Hashable:
     getter, holder, *rest = variable
-    if getter in (dict.get, dict.__contains__):
+    if getter in (dict.get, dict.__contains__, set.__contains__):
         return getter, id(holder), rest[0]
     return getter, id(holder), *(part if type(part) in ATOMS else id(part) for part in rest)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import types
 from collections.abc import Sequence
-from typing import Any
 
 from amonarch.recording.state.footprint import Footprint, item_name
 from amonarch.recording.state.variables import (
     ABSENT,
+    ATOMS,
     CONTAINERS,
+    Use,
     contents_of,
     in_list,
     keys_of,
@@ -18,21 +19,21 @@ from amonarch.recording.state.variables import (
 )
 
 
-def measure(footprint: Footprint, value: Any) -> None:
+def measure(footprint: Footprint, value: object) -> None:
     if isinstance(value, CONTAINERS):
         footprint.read_contents(value, size_of)
     elif footprint.name_of(value) and not isinstance(value, tuple):
         footprint.consume([value])
 
 
-def iterate(footprint: Footprint, value: Any) -> None:
+def iterate(footprint: Footprint, value: object) -> None:
     if isinstance(value, CONTAINERS):
         footprint.read_contents(value, keys_of if isinstance(value, dict) else contents_of)
     else:
         measure(footprint, value)
 
 
-def get_item(footprint: Footprint, container: Any, key: Any, counts: bool = False) -> None:
+def get_item(footprint: Footprint, container: object, key: object, use: Use = Use.READ) -> None:
     name = footprint.name_of(container)
     if type(container) is types.MappingProxyType:
         get_item(footprint, gc.get_referents(container)[0], key)
@@ -41,14 +42,16 @@ def get_item(footprint: Footprint, container: Any, key: Any, counts: bool = Fals
     elif name is None or isinstance(container, tuple):
         footprint.consume([key])
     elif isinstance(container, dict) and _is_hashable(key):
-        footprint.read((dict.get, container, key, ABSENT), item_name(name, key), counts)
+        footprint.read((dict.get, container, key, ABSENT), item_name(name, key), use)
     elif isinstance(container, list) and type(key) is int:
-        footprint.read_part((in_list, container, key), item_name(name, key), counts)
+        footprint.read_part((in_list, container, key), item_name(name, key), use)
     else:
         footprint.consume([container, key])
 
 
-def set_item(footprint: Footprint, container: Any, key: Any, value: Sequence[Any] = ()) -> None:
+def set_item(
+    footprint: Footprint, container: object, key: object, value: Sequence[object] = ()
+) -> None:
     name = footprint.name_of(container)
     if not isinstance(container, CONTAINERS):
         footprint.consume([container, key, *value])
@@ -62,7 +65,17 @@ def set_item(footprint: Footprint, container: Any, key: Any, value: Sequence[Any
         footprint.consume([container, key, *value])
 
 
-def contains(footprint: Footprint, container: Any, key: Any) -> None:
+def add(footprint: Footprint, container: object, values: Sequence[object]) -> None:
+    if (name := footprint.name_of(container)) is None:
+        return
+    is_known = len(values) == 1 and (type(values[0]) in ATOMS or footprint.name_of(values[0]))
+    if isinstance(container, set) and is_known and _is_hashable(values[0]):
+        footprint.write((set.__contains__, container, values[0]), name)  # which counts nothing
+    else:
+        footprint.add_to(container, name)
+
+
+def contains(footprint: Footprint, container: object, key: object) -> None:
     name = footprint.name_of(container)
     if not isinstance(container, dict | set) or not _is_hashable(key):
         footprint.consume([container, key])
@@ -72,7 +85,7 @@ def contains(footprint: Footprint, container: Any, key: Any) -> None:
         footprint.read_contents(container)
 
 
-def _is_hashable(key: Any) -> bool:
+def _is_hashable(key: object) -> bool:
     try:
         hash(key)
     except TypeError:

@@ -11,6 +11,7 @@ import datetime
 import functools
 import operator
 import os
+import re
 import sys
 import time
 import types
@@ -21,19 +22,22 @@ from typing import Any
 import torch
 
 from amonarch.functions.remote import Remote
+from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.recording.hyperparameters import Traced
 from amonarch.recording.state import items
 from amonarch.recording.state.attributes import C_METHODS, Attributes
 from amonarch.recording.state.bytecode import Access, Act
 from amonarch.recording.state.copies import read_as_copied
 from amonarch.recording.state.footprint import Footprint
-from amonarch.recording.state.tracing import is_followed
+from amonarch.recording.state.tracing import is_followed, is_output
 from amonarch.recording.state.variables import (
     ABSENT,
+    ATOMS,
     CONTAINERS,
     IMMUTABLE_TYPE,
+    Use,
+    in_cache,
     in_cell,
-    is_cached,
 )
 from amonarch.shipping import trees
 
@@ -57,6 +61,9 @@ _OUTSIDE_WORLD = {
     if isinstance(f, types.BuiltinFunctionType) and f not in (os.fspath, os.getpid, time.sleep)
 }
 _CLOCKS = {"now", "utcnow", "today"}
+# Torch's other globals are settings and modes, which are part of a call's key.
+_THREAD_COUNTS = (torch.get_num_threads, torch.get_num_interop_threads)
+_ASKS = re.compile(r"(get|is)_?[A-Za-z]|current_")
 
 
 class Reads:
@@ -91,10 +98,12 @@ class Reads:
         match access.act:
             case Act.GET_GLOBAL:
                 variable = (dict.get, frame.f_globals, name, ABSENT)
-                if footprint.read(variable, name, access.counts) is ABSENT:
+                if footprint.read(variable, name, access.use) is ABSENT:
                     footprint.read((dict.get, frame.f_builtins, name, ABSENT), name)
             case Act.GET_ATTRIBUTE:
-                self._attributes.get(operands[0], name, access.counts)
+                self._attributes.get(operands[0], name, access.use)
+            case Act.CALL if access.use is Use.SHOWN and _is_clock(operands[0]):
+                pass
             case Act.CALL:
                 split = len(operands) - len(access.keywords)
                 keywords = dict(zip(access.keywords, operands[split:], strict=True))
@@ -114,13 +123,13 @@ class Reads:
                 is_own = isinstance(operands[0], CONTAINERS) and not footprint.name_of(operands[0])
                 footprint.consume(operands[is_own:])
             case Act.GET_ITEM:
-                items.get_item(footprint, operands[0], operands[1], access.counts)
+                items.get_item(footprint, operands[0], operands[1], access.use)
             case Act.SET_ITEM:
                 items.set_item(footprint, operands[-2], operands[-1], operands[:-2])
             case Act.CONTAINS:
                 items.contains(footprint, operands[1], operands[0])
             case Act.GET_CELL if id(operands[0]) not in self._footprint.new_cells:
-                footprint.read((in_cell, operands[0]), name, access.counts)
+                footprint.read((in_cell, operands[0]), name, access.use)
             case Act.SET_CELL if id(operands[0]) not in self._footprint.new_cells:
                 footprint.write((in_cell, operands[0]), name)
             case Act.NEW_CELL:
@@ -138,18 +147,22 @@ class Reads:
                 footprint.read((dict.get, sys.modules, name, ABSENT), name)
 
     def _call(
-        self, frame: types.FrameType, function: Any, args: list[Any], kwargs: dict[str, Any]
+        self, frame: types.FrameType, function: Any, args: list[object], kwargs: dict[str, object]
     ) -> None:
         kind, footprint = type(function), self._footprint
         if kind is types.MethodType:
             self._call(frame, function.__func__, [function.__self__, *args], kwargs)
         elif kind is types.FunctionType:
+            if function.__name__ == "update" and is_output(function):  # a progress bar counts
+                self._attributes.get(args[0], "n", Use.TALLIED)
+                self._attributes.set(args[0], "n")
             if is_followed(function):
                 return
-            if _package_of(function.__globals__) == "amonarch" and not _is_torchs(frame):
-                read_as_copied(
-                    self._attributes, [*args, *kwargs.values()]
-                )  # such as `distribute`, which opens objects
+            if _top_of(function.__globals__.get("__name__")) == "amonarch" and not _is_torchs(
+                frame
+            ):
+                # Such as `distribute`, which opens objects.
+                read_as_copied(self._attributes, [*args, *kwargs.values()])
             else:
                 footprint.consume([*args, *kwargs.values()])
         elif issubclass(kind, functools.partial):
@@ -159,6 +172,9 @@ class Reads:
                 self._attributes.in_type(args[0], "__class__")
         elif kind is Remote:
             read_as_copied(self._attributes, [function, *args, *kwargs.values()])
+        elif kind is _CACHED and function.cache_info().maxsize == 0:
+            self._attributes.get(function, "__wrapped__")
+            self._call(frame, function.__wrapped__, args, kwargs)
         elif kind is _CACHED:
             self._cached(function, args, kwargs)
         elif issubclass(kind, weakref.ref) and kind.__call__ is weakref.ref.__call__:
@@ -173,7 +189,7 @@ class Reads:
         else:
             self._function(frame, function, args, kwargs)
 
-    def _runs_python(self, function: Any) -> bool:
+    def _runs_python(self, function: object) -> bool:
         """For a class, or an object with `__call__`."""
         attributes = self._attributes
         if isinstance(function, type) and is_followed(
@@ -182,16 +198,19 @@ class Reads:
             return True
         return is_followed(attributes.in_type(function, "__call__"))
 
-    def _cached(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def _cached(self, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> None:
         """Asks first, so that the body's own call finds the result in the cache."""
         if (name := self._footprint.name_of(function)) is not None:
+            misses = function.cache_info().misses
             result = function(*args, **kwargs)
-            self._footprint.found(result, f"{name}()")
-            if not self._footprint.read((is_cached, function, result), f"the cache of {name}"):
+            variable, is_new = (in_cache, function, result), function.cache_info().misses > misses
+            if is_new and trees.find([result], (Handle, OpaqueHandle)):
+                self._footprint.made(variable, f"{name}()")
+            elif self._footprint.read(variable, f"{name}()") is ABSENT:
                 self.missed(f"`{name}()`")
 
     def _function(
-        self, frame: types.FrameType, function: Any, args: list[Any], kwargs: dict[str, Any]
+        self, frame: types.FrameType, function: Any, args: list[object], kwargs: dict[str, object]
     ) -> None:
         footprint = self._footprint
         if _hides_a_float(function) and not _is_torchs(frame):
@@ -211,17 +230,25 @@ class Reads:
             footprint.found(frame.f_globals, "globals()")
         elif id(function) in _OUTSIDE_WORLD:
             self.missed(f"`{footprint.name_of(function) or function.__name__}()`")
+        elif _may_read_a_global(function) and not kwargs and {*map(type, args)} <= ATOMS:
+            name = f"{footprint.name_of(function) or function.__name__}()"
+            if _ASKS.match(function.__name__):
+                footprint.read((operator.call, function, *args), name)
+            elif not args and _top_of(function.__module__) not in sys.stdlib_module_names:
+                self.missed(f"`{name}`")  # which may do more than answer, so a guard cannot ask
         else:
             self._unfollowed([function, *args, *kwargs.values()])
 
-    def _unfollowed(self, values: list[Any]) -> None:
+    def _unfollowed(self, values: list[object]) -> None:
         """A call of C code, which may call any function among its arguments on the others."""
         if any(map(_opens_objects, values)):
             read_as_copied(self._attributes, values)
         else:
             self._footprint.consume(values)
 
-    def _method(self, holder: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _method(
+        self, holder: object, name: str, args: list[Any], kwargs: dict[str, object]
+    ) -> None:
         footprint, owner = self._footprint, self._footprint.name_of(holder)
         if name == "__getattribute__" and args:
             self._attributes.get(holder, args[0])
@@ -235,8 +262,7 @@ class Reads:
         elif isinstance(holder, dict) and name in ("__setitem__", "__delitem__") and args:
             items.set_item(footprint, holder, args[0])
         elif isinstance(holder, CONTAINERS) and name in _ADDING:
-            if owner is not None:
-                footprint.add_to(holder, owner)
+            items.add(footprint, holder, args)
             if name == "extend":
                 footprint.consume(args)
         elif isinstance(holder, CONTAINERS) and owner is None and name in ("pop", "insert"):
@@ -257,28 +283,42 @@ class Reads:
 
 
 def _is_torchs(frame: types.FrameType) -> bool:
-    return _package_of(frame.f_globals) == "torch"
+    return _top_of(frame.f_globals.get("__name__")) == "torch"
 
 
-def _package_of(names: dict[str, Any]) -> str:
-    return str(names.get("__name__")).partition(".")[0]
+def _top_of(module: object) -> str:
+    return str(module).partition(".")[0]
 
 
-def _opens_objects(function: Any) -> bool:
+def _is_clock(function: object) -> bool:
+    if type(function) is not types.BuiltinFunctionType:
+        return False
+    return function.__module__ == "time" or function.__name__ in _CLOCKS
+
+
+def _may_read_a_global(function: object) -> bool:
+    """One that an extension module keeps in C."""
+    if type(function) is not types.BuiltinFunctionType:
+        return False
+    is_known = _top_of(function.__module__) in ("None", "builtins", "math", "torch")
+    return function in _THREAD_COUNTS or not is_known
+
+
+def _opens_objects(function: object) -> bool:
     """Whether it is C code that reads the attributes of its arguments."""
-    if type(function) in _C_FUNCTIONS:
+    if type(function) is types.BuiltinFunctionType:
         return id(function) in _GETTERS or function is vars or function.__name__ in _COPYING
     return type(function) in (operator.attrgetter, operator.methodcaller)
 
 
-def _hides_a_float(function: Any) -> bool:
+def _hides_a_float(function: object) -> bool:
     """Whether it may round a traced setting, so that not even a second recording shows its use."""
     module = getattr(function, "__module__", None)
     is_listed = function in (int, round, torch.tensor, torch.as_tensor, torch.asarray)
     return is_listed or module in ("math", "numpy")
 
 
-def _is_bound(function: Any) -> bool:
+def _is_bound(function: types.BuiltinFunctionType) -> bool:
     """The `__self__` of a plain C function is its module, or pybind's record of it."""
     holder = function.__self__
     is_record = type(holder).__module__.startswith("pybind11")

@@ -6,16 +6,17 @@ import enum
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType, FunctionType
-from typing import Any, Protocol, TypeVar
+from types import FrameType, FunctionType, MethodType
+from typing import Protocol, TypeVar
 
 from amonarch.recording.state.bytecode import Access, cell_slots, listing_of
 from amonarch.recording.state.interpreter import SUPPORTED, Slots
 from amonarch.recording.state.stepping import HAS_MONITORING, Step, stepper
+from amonarch.recording.state.variables import Use
 from amonarch.shipping.user_code import is_users
 
 T = TypeVar("T")
-TraceFunction = Callable[..., Any]
+TraceFunction = Callable[..., "TraceFunction | None"]
 
 
 class Follow(enum.Enum):
@@ -38,7 +39,7 @@ _MODULES = dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY) | {
         ("pynng cffi anyio trio", Follow.FROM_BODY),
         ("amonarch re torch._dynamo torch._compile torch._ops", Follow.NEVER),
         ("importlib _frozen_importlib linecache typing traceback", Follow.NOR_CALLEES),
-        ("logging warnings _py_warnings torch.autograd.profiler", Follow.NOR_CALLEES),
+        ("warnings _py_warnings torch.autograd.profiler", Follow.NOR_CALLEES),
         ("torch._subclasses torch._library.simple_registry torch.utils._stats", Follow.NOR_CALLEES),
     ]
     for module in modules.split()
@@ -48,6 +49,18 @@ _BOOKKEEPING = (
     *(".__del__", "Dictionary.__init__.<locals>.remove", "WeakSet.__init__.<locals>._remove"),
     *("finalize.__call__", "_slotnames", "RemovableHandle.__init__"),
 )
+# Nothing in these is followed either. The rest of `logging` is, as a body may ask for a level.
+_OUTPUTS = {
+    *(
+        ("logging", kind + name)
+        for kind in ("", "Logger.", "LoggerAdapter.")
+        for name in ("debug", "info", "warning", "error", "exception", "critical", "log")
+    ),
+    *(
+        ("tqdm.std", f"tqdm.{name}")
+        for name in ("update", "refresh", "write", "set_description", "set_postfix")
+    ),
+}
 
 
 @functools.cache
@@ -69,7 +82,16 @@ def is_ours(kind: type) -> bool:
     return policy_of(kind.__module__) is Follow.NEVER
 
 
-def is_followed(function: Any) -> bool:
+def is_output(function: object) -> bool:
+    """Whether it only shows its arguments to the user."""
+    if type(function) is MethodType:
+        function = function.__func__
+    if type(function) is not FunctionType:
+        return function is print
+    return (function.__globals__.get("__name__"), function.__code__.co_qualname) in _OUTPUTS
+
+
+def is_followed(function: object) -> bool:
     if type(function) is not FunctionType:
         return False
     return policy_of(function.__globals__.get("__name__")) is not Follow.NEVER
@@ -82,7 +104,7 @@ class Witness(Protocol):
     def made_cells(self, ids: Iterable[int]) -> None:
         """Also for a frame that is not followed, since one of its closures may be."""
 
-    def accessing(self, frame: FrameType, access: Access, operands: list[Any]) -> None:
+    def accessing(self, frame: FrameType, access: Access, operands: list[object]) -> None:
         """Called before the instruction runs."""
 
     def missed(self, what: str) -> None:
@@ -125,7 +147,9 @@ class BodyTracer:
             stepper.stop(self._followed.pop())
         self._running = False
 
-    def _pass_on(self, to: TraceFunction, frame: FrameType, event: str, arg: object) -> Any:
+    def _pass_on(
+        self, to: TraceFunction, frame: FrameType, event: str, arg: object
+    ) -> TraceFunction | None:
         result = to(frame, event, arg)
         # Coverage installs itself again when it is called, and pdb leaves at `continue`.
         if self._running and sys.gettrace() != self._called:
@@ -133,12 +157,12 @@ class BodyTracer:
             sys.settrace(self._called)
         return result
 
-    def _called(self, frame: FrameType, event: str, arg: object) -> Any:
+    def _called(self, frame: FrameType, event: str, arg: object) -> TraceFunction | None:
         theirs = self._outer and self._pass_on(self._outer, frame, event, arg)
         if self._muted_by is not None:
             return theirs
-        code = frame.f_code
-        policy = policy_of(frame.f_globals.get("__name__"))
+        code, module = frame.f_code, frame.f_globals.get("__name__")
+        policy = Follow.NOR_CALLEES if (module, code.co_qualname) in _OUTPUTS else policy_of(module)
         if policy is Follow.NEVER and code is not enter.__code__:
             return theirs
         if code.co_name in ("set_trace", "settrace"):  # a debugger wants the frames for itself
@@ -169,6 +193,8 @@ class BodyTracer:
         def step(frame: FrameType) -> None:
             if (access := access_at(frame.f_lasti)) is not None:
                 try:
+                    if access.sink and is_output(slots.objects(access.sink)[0]):
+                        access = access._replace(use=Use.SHOWN)
                     witness.accessing(frame, access, slots.objects(access.slots))
                 except Exception as error:  # which must not surface in the user's code
                     witness.missed(f"state in {frame.f_code.co_qualname} ({error!r})")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
+import enum
 import gc
 import itertools
 import operator
@@ -18,7 +20,7 @@ from amonarch.torch_compat.task_modes import local
 
 Variable = tuple[Any, ...]
 
-ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
+ABSENT: object = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 #: The types whose values are the same for a body if they are equal.
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type(ABSENT), types.CodeType}
@@ -26,6 +28,7 @@ ATOMS = frozenset(
 )
 CONTAINERS = (dict, list, set, collections.deque)
 PLAIN_CONTAINERS = (*CONTAINERS, collections.OrderedDict, collections.defaultdict)
+BUFFERS = (numpy.ndarray, bytearray, array.array, memoryview)
 IMMUTABLE_TYPE = 1 << 8  # in `__flags__`
 # The C types of these packages either have rules of their own, or hold no data.
 _HARMLESS = (
@@ -41,73 +44,84 @@ _HARMLESS = (
 _SEQUENCES = (list, tuple, collections.deque)
 
 
+class Use(enum.Enum):
+    """What a body does with a variable."""
+
+    READ = enum.auto()
+    WRITTEN = enum.auto()
+    #: Added to, as a count or a log is, which tells the body nothing.
+    TALLIED = enum.auto()
+    #: Fetched only to be printed or logged.
+    SHOWN = enum.auto()
+
+
 def value_of(variable: Variable) -> Any:
     return variable[0](*variable[1:])
 
 
-def in_cell(cell: types.CellType) -> Any:
+def in_cell(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return ABSENT
 
 
-def in_slot(holder: object, slot: Any) -> Any:
+def in_slot(holder: object, slot: types.MemberDescriptorType) -> object:
     try:
         return slot.__get__(holder)
     except AttributeError:
         return ABSENT
 
 
-def in_list(items: list[Any], index: int) -> Any:
+def in_list(items: list[object], index: int) -> object:
     return list.__getitem__(items, index) if -len(items) <= index < len(items) else ABSENT
 
 
-def in_class(kind: type, name: str) -> Any:
+def in_class(kind: type, name: str) -> object:
     return vars(kind).get(name, ABSENT)
 
 
-def is_cached(function: object, result: object) -> bool:
-    """Whether a `functools.lru_cache` still holds a result. A call would make it anew."""
+def in_cache(function: object, result: object) -> object:
+    """The result, if a `functools.lru_cache` still holds it. A call would make it anew."""
     held = gc.get_referents(function)
     values = (value for table in held if type(table) is dict for value in table.values())
-    return any(value is result for value in itertools.chain(held, values))
+    return result if any(value is result for value in itertools.chain(held, values)) else ABSENT
 
 
-def size_of(container: Any) -> int:
+def size_of(container: object) -> int:
     return int(_base_of(container).__len__(container))
 
 
-def keys_of(container: Any) -> tuple[Any, ...]:
+def keys_of(container: object) -> tuple[object, ...]:
     return tuple(_base_of(container).__iter__(container))
 
 
-def contents_of(container: Any) -> tuple[Any, ...]:
+def contents_of(container: object) -> tuple[object, ...]:
     if not isinstance(container, dict):
         return keys_of(container)
     base = _base_of(container)
     return (*base.__iter__(container), *base.values(container))
 
 
-def _base_of(container: Any) -> Any:
+def _base_of(container: object) -> Any:
     """A subclass's own methods are followed like any other code."""
     if type(container) in PLAIN_CONTAINERS:
         return type(container)
     return next(b for b in (collections.OrderedDict, *CONTAINERS) if isinstance(container, b))
 
 
-def data_of(array: Any) -> tuple[Any, ...]:
+def data_of(values: object) -> tuple[object, ...]:
     """Not torch's version counter, which misses a write through `.data` or numpy."""
-    if isinstance(array, numpy.ndarray):
-        data = tuple(array.flat) if array.dtype == object else array.tobytes()
-        return array.dtype.str, array.shape, data
-    if not isinstance(array, torch.Tensor):
-        return (bytes(array),)
+    if isinstance(values, numpy.ndarray):
+        data = tuple(values.flat) if values.dtype == object else values.tobytes()
+        return values.dtype.str, values.shape, data
+    if not isinstance(values, torch.Tensor):
+        return (bytes(values),) if isinstance(values, BUFFERS) else ()
     with local():
-        about = (array.dtype, array.shape, array.device, array.requires_grad)
-        if array.is_meta:
+        about = (values.dtype, values.shape, values.device, values.requires_grad)
+        if values.is_meta:
             return about
-        flat = array.detach().to_dense().resolve_conj().resolve_neg().cpu().reshape(-1)
+        flat = values.detach().to_dense().resolve_conj().resolve_neg().cpu().reshape(-1)
         flat = flat.clone(memory_format=torch.contiguous_format)
         return *about, flat.view(torch.uint8).numpy().tobytes()
 
@@ -132,7 +146,7 @@ def _is_native(kind: type) -> bool:
     return bool(kind.__flags__ & IMMUTABLE_TYPE) or is_bound or type(own) is types.BuiltinMethodType
 
 
-def assign(variable: Variable, value: Any) -> None:
+def assign(variable: Variable, value: object) -> None:
     getter, holder, *rest = variable
     with contextlib.suppress(KeyError, AttributeError, IndexError):  # it is gone already
         if getter is in_cell:
@@ -141,13 +155,17 @@ def assign(variable: Variable, value: Any) -> None:
             _set_attribute(holder, rest[0], value)
         elif getter is in_slot:
             rest[0].__delete__(holder) if value is ABSENT else rest[0].__set__(holder, value)
+        elif getter is in_cache:  # which cannot forget one result
+            holder.cache_clear()
+        elif getter is set.__contains__:
+            (set.add if value else set.discard)(holder, rest[0])
         elif value is ABSENT:
             _base_of(holder).__delitem__(holder, rest[0])
         else:
             _base_of(holder).__setitem__(holder, rest[0], value)
 
 
-def _set_attribute(holder: object, name: str, value: Any) -> None:
+def _set_attribute(holder: object, name: str, value: object) -> None:
     delattr(holder, name) if value is ABSENT else setattr(holder, name, value)
 
 

@@ -1,0 +1,266 @@
+"""What becomes of the Python state that a compiled body changes."""
+
+import collections
+import dataclasses
+import functools
+import io
+import itertools
+import logging
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+
+import amonarch
+from amonarch import compile, distribute, inspect, remote
+
+log = logging.getLogger("compiled")
+
+
+@pytest.fixture
+def x(one):
+    return distribute(torch.ones(1), one)
+
+
+def counted(fn, **options):
+    def body(*args):
+        runs.append(None)
+        return fn(*args)
+
+    runs = []
+    return compile(body, **({"verify": False} | options)), runs
+
+
+def value(tensor):
+    return inspect(tensor).item()
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_count_that_is_read_later_has_caught_up(x, verify):
+    state = SimpleNamespace(step=0, anneal=False)
+
+    @compile(verify=verify)
+    def step(x):
+        state.step += 2
+        return x * state.step if state.anneal else x + 0
+
+    results = []
+    for state.anneal in [False] * 5 + [True] * 2 + [False] * 3 + [True]:
+        results.append(value(step(x)))
+    assert results == [1] * 5 + [12, 14] + [1] * 3 + [22] and state.step == 22
+
+
+def test_another_body_reads_the_whole_count(x):
+    counts = collections.Counter()
+
+    @compile
+    def tick():
+        counts["ticks"] += 1
+
+    read = compile(lambda x: x * sum(counts.values()), verify=False)
+    for total in (4, 8, 12):
+        for _ in range(4):
+            tick()
+        assert value(read(x)) == total
+
+
+def counts_from_zero(state):
+    state.n += 1
+
+
+def counts_in_floats(state):
+    state.n += 0.1
+
+
+def logs(state):
+    state.log.append(1)
+
+
+@pytest.mark.parametrize("add", [counts_from_zero, counts_in_floats, logs])
+def test_a_count_or_a_log_that_cannot_catch_up_is_refused_by_name(x, add):
+    state = SimpleNamespace(n=0, log=[])
+    tick = compile(lambda: add(state), verify=False)
+    read = compile(lambda x: x * state.n * len(state.log), verify=False)
+    read(x)
+    tick()
+    state.n = 0  # so the recording of `read` fits again
+    state.log.clear()
+    tick()
+    for _ in range(2):
+        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(n|log)`.*outside"):
+            read(x)
+
+
+def test_a_log_that_a_body_reads_is_kept_up(x):
+    seen = []
+    note = compile(lambda: seen.append(1), verify=False)
+    read = compile(lambda x: x * len(seen), verify=False)
+    assert [(note(), value(read(x)))[1] for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+def test_a_replay_adds_to_a_set_and_resets_a_count(x):
+    dirty, state = set(), SimpleNamespace(n=0)
+
+    def body():
+        dirty.add("a")
+        state.n += 1
+        state.n = 0
+
+    step, runs = counted(body)
+    for state.n in range(4):
+        dirty.clear()
+        step()
+        assert dirty == {"a"} and state.n == 0
+    assert len(runs) == 1
+
+
+def test_each_replay_makes_its_own_objects_and_shares_the_old(x):
+    class Box:
+        pass
+
+    state, old = Box(), []
+
+    def body(x):
+        box = state.box = Box()
+        box.items, box.old, box.y = [], old, x + 1
+        state.items, state.old = box.items, old
+        return box
+
+    step, runs = counted(body, verify=True)
+    for n in range(5):
+        box = step(x * n)
+        assert box is state.box and box.items is state.items and box.old is state.old is old
+        assert box.items == [] and value(box.y) == n + 1
+        box.items.append(n)
+    assert len(runs) == 2
+
+
+def test_a_returned_container_from_outside_has_this_calls_tensors(x):
+    metrics = {}
+
+    def body(x):
+        metrics["y"] = x + 1
+        return metrics
+
+    step = compile(body)
+    assert [value(step(x * n)["y"]) for n in range(4)] == [1, 2, 3, 4]
+
+
+def test_a_new_local_tensor_array_or_iterator_is_made_by_each_call():
+    state = SimpleNamespace()
+    for make, use in [
+        (lambda: torch.zeros(()), lambda made: made.add_(1).item()),
+        (lambda: numpy.zeros(1), lambda made: numpy.add(made, 1, out=made).item()),
+        (lambda: itertools.count(1), next),
+    ]:
+        step = compile(lambda make=make: setattr(state, "made", make()))
+        assert [(step(), use(state.made))[1] for _ in range(5)] == [1] * 5
+
+
+def test_a_cache_of_tensors_is_filled_and_then_replayed(x):
+    table, rows = {}, []
+
+    def in_a_dict(x):
+        if x.shape not in table:
+            table[x.shape] = x * 2
+        return table[x.shape]
+
+    def in_a_list(x):
+        if not rows:
+            rows.append(x * 2)
+        return rows[0]
+
+    by_size = functools.lru_cache(lambda size: x.new_full(size, 2))
+    for mask in (in_a_dict, in_a_list, lambda x: by_size(x.shape)):
+        step, runs = counted(lambda x, mask=mask: x * mask(x), verify=True)
+        assert [value(step(x * n)) for n in range(1, 8)] == list(range(2, 16, 2))
+        assert len(runs) == 3
+
+
+def test_a_cache_that_is_turned_off_runs_its_function_once(x):
+    numbers = itertools.count()
+    draw = functools.lru_cache(maxsize=0)(lambda: next(numbers))
+    step = compile(lambda x: x * draw(), verify=False)
+    assert [value(step(x)) for _ in range(4)] == [0, 1, 2, 3]
+
+
+def test_what_is_only_shown_does_not_stop_replays(x):
+    bar = pytest.importorskip("tqdm").tqdm(file=io.StringIO())
+    state, start = SimpleNamespace(n=0, epoch=0), time.time()
+
+    def body(x):
+        state.n += 1
+        log.debug("step %d after %f s", state.n, time.time() - start)
+        print(f"{state.epoch:3}: {state.n}", end="")
+        bar.update()
+        return x + 1
+
+    step, runs = counted(body, verify=True)
+    for state.epoch in range(6):
+        assert value(step(x)) == 2
+    assert len(runs) == 2
+    assert value(compile(lambda x: x * bar.n * state.n)(x)) == 36
+
+
+def test_what_is_shown_and_used_is_guarded(x):
+    n = 0
+    bodies = (
+        lambda y: print(y.mul_(n).shape),
+        lambda y: (print(kept := n), y.mul_(kept)),
+        lambda y: print(y.mul_(n or 1).shape, n),
+    )
+    for body in bodies:
+        step = compile(body, verify=False)
+        for n in (1, 2, 3):
+            step(y := x + 0)
+            assert value(y) == n
+
+
+def test_a_log_level_and_globals_in_c_are_guarded(x):
+    for read, write, values in [
+        (lambda: log.isEnabledFor(10), log.setLevel, (0, 10)),
+        (lambda: logging.getLogger("compiled").getEffectiveLevel(), log.setLevel, (0, 10)),
+        (torch.get_num_threads, torch.set_num_threads, (n := torch.get_num_threads(), n + 1)),
+        (sys.getrecursionlimit, sys.setrecursionlimit, (n := sys.getrecursionlimit(), n + 1)),
+    ]:
+        step, runs = counted(lambda x, read=read: x * read())
+        try:
+            for setting in values * 2:
+                write(setting)
+                assert [value(step(x)) for _ in range(4)] == [read()] * 4
+        finally:
+            write(values[0])
+        assert len(runs) <= 6  # of 16 calls; a logger fills a cache after each change
+
+
+def test_arguments_may_hold_a_model_local_tensors_and_any_mapping(one, x):
+    @dataclasses.dataclass
+    class Batch:
+        inputs: collections.UserDict
+        lengths: torch.Tensor
+        model: torch.nn.Module
+
+    def body(batch):
+        with torch.no_grad():
+            return batch.model(batch.inputs["x"]) * batch.lengths[1].item()
+
+    model = distribute(torch.nn.PReLU(), one)
+    step, runs = counted(body)
+    for n, length in enumerate((1, 1, 2, 1)):
+        batch = Batch(collections.UserDict(x=x * n), torch.tensor([0, length]), model)
+        assert value(step(batch)) == n * length
+    assert len(runs) == 2
+    with pytest.raises(amonarch.LocalTensor):
+        step([torch.ones(2)])
+
+
+def test_an_opaque_result_keeps_its_process_group(pair):
+    group = pair.process_group("dp")
+    keep = remote(lambda g: amonarch.OpaqueRef(g), propagate=lambda g: amonarch.OpaqueRef(None))
+    step = compile(lambda: keep(group))
+    with pair.activate():
+        (held,) = keep(group).groups
+        assert [step().groups for _ in range(4)] == [(held,)] * 4
