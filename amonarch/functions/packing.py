@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -111,7 +110,7 @@ class Cargo:
         recorded = (capture := open_capture()) is not None and capture.recording
         met = [code for packer in packers for code in packer.code]
         if isinstance(called, str):
-            met.append(called := _imported(called))
+            met.append(called)
         generators = [generator for packer in packers for generator in packer.generators]
         if not (met or kept or generators):
             return
@@ -121,7 +120,7 @@ class Cargo:
         self.seed_source = next(torchs, None) if recorded else None
         self.shipment = Shipment(
             b"",
-            bindings=tuple(reach.bindings.values()),
+            bindings=reach.bindings(),
             generators=tuple(_handed_over(generator, recorded) for generator in generators),
             recorded=recorded and bool(generators),
         )
@@ -135,12 +134,3 @@ def _handed_over(generator: AnyGenerator, recorded: bool) -> bytes:
     if not recorded:
         jump(generator)
     return state
-
-
-def _imported(path: str) -> object:
-    """What a dotted path names, as far as that is known without an import."""
-    first, *rest = path.replace(":", ".").split(".")
-    found = sys.modules.get(first)
-    for name in rest:
-        found = (vars(found) if isinstance(found, type) else attributes_of(found)).get(name)
-    return found

@@ -6,28 +6,54 @@ from typing import NamedTuple
 
 
 class Holder(NamedTuple):
-    """What has variables: a module, or what `path` leads to in it, by attributes and dicts' keys.
+    """Where paths start: at a module, or at the value that came with the version `parcel`.
 
     A `copied` one has gone by value, so a worker has only the copies that its objects kept: the
-    globals of the module's functions, or with a `path`, the class that has that name and token.
+    globals of the module's functions, or the class that has this `token`.
     """
 
     module: str
-    path: tuple[str, ...] = ()
+    parcel: int = 0
     copied: bool = False
+    token: str = ""
 
 
-#: In place of a pickle: the variable was deleted, or its value cannot travel.
+#: In place of a pickle: the entry was deleted, or it goes back to what the worker had in it.
 DELETED, WORKERS_OWN = b"", b"."
+
+#: A holder, and the pickled keys that lead from it to an object, whatever has been bound since.
+Address = tuple[Holder, bytes]
 
 
 class Binding(NamedTuple):
-    """A variable's pickled value. A change gives a new `version`, and aliases have the same one."""
+    """The value that the controller gave to a variable, or to an entry or attribute inside one.
+
+    Each change has a higher `number`. Aliases have the same `version` of the value. `shared` are
+    the objects in it that the worker has from its own imports.
+    """
 
     holder: Holder
-    name: str
+    path: bytes
+    variable: str
+    number: int
     version: int
     payload: bytes
+    shared: tuple[Address, ...] = ()
+
+
+class Reading(NamedTuple):
+    """The variables that a call could read, each with the number of the latest change in it."""
+
+    holder: Holder
+    variables: frozenset[tuple[str, int]]
+
+
+class Prelude(NamedTuple):
+    """When the controller imported this module, the modules that it `uses` had these changes."""
+
+    holder: Holder
+    uses: frozenset[str]
+    bindings: tuple[Binding, ...]
 
 
 class Shipment(NamedTuple):
@@ -39,6 +65,6 @@ class Shipment(NamedTuple):
 
     function: bytes
     reloads: tuple[tuple[str, int], ...] = ()
-    bindings: tuple[Binding, ...] = ()
+    bindings: tuple[Prelude | Reading | Binding, ...] = ()
     generators: tuple[bytes, ...] = ()
     recorded: bool = False

@@ -220,6 +220,9 @@ class _Filler(pickle.Unpickler):
         self.slots = slots
         self.copies = copies
 
+    def persistent_load(self, number: int) -> object:
+        return (self.slots or ())[number]
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, "slot"):
             return self.slots.__getitem__ if self.slots is not None else slot

@@ -1,192 +1,215 @@
-"""The values of users' variables, pickled, and numbered anew whenever they change."""
+"""The state of a value, one level deep: its entries or items, or a fingerprint of its memory."""
 
 from __future__ import annotations
 
+import array
+import contextlib
+import ctypes
 import dataclasses
 import enum
-import io
+import functools
+import gc
 import itertools
-import pickle
 import sys
 import types
-import weakref
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
 import torch
+from xxhash import xxh3_128_digest
 
-from amonarch.shipping.generators import AnyGenerator, jump, reduce_shared
-from amonarch.shipping.objects import Lifter, fill, is_plumbing, reduce_with_globals
+from amonarch.shipping.generators import AnyGenerator, reduce_shared
+from amonarch.shipping.objects import attributes_of, lift
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.shipping.user_code import is_users
+from amonarch.shipping.user_code import is_library
 from amonarch.torch_compat.task_modes import local
 
+ABSENT = object()
 CODE_TYPES = (types.FunctionType, types.ModuleType, type)
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), torch.dtype, torch.device})
+SEQUENCES = (list, tuple, deque, set, frozenset)
+BUFFERS = (numpy.ndarray, torch.Tensor, bytearray, array.array, AnyGenerator)
 
-_PLAIN_PACKAGES = frozenset(
-    {"__main__", "argparse", "array", "builtins", "collections", "datetime", "decimal"}
-    | {"fractions", "functools", "numpy", "pathlib", "random", "re", "types", "uuid"}
+# Their objects are parts of the running process.
+_MACHINERY = frozenset(
+    {"amonarch", "asyncio", "concurrent", "logging", "multiprocessing", "queue", "threading"}
+    | {"socket", "subprocess", "trio", "typing", "weakref", "_io", "_thread", "_weakrefset"}
 )
-_PLAIN_IN_TORCH = ("torch.nn.", "torch.storage", "torch.distributions.")
-# A model's weights would be compared at every call, and a mapped file would be read whole.
-_NEVER_PLAIN = (OpaqueRef, torch.nn.Parameter, numpy.memmap, Iterator)
-_DESCRIPTORS = (property, classmethod, staticmethod, types.GetSetDescriptorType)
-
-_versions = itertools.count(1)
-new_version = _versions.__next__
-
-
-class _NotPlain(Exception):
-    pass
+# Where decorators and descriptors keep their function.
+_INNER = ("__wrapped__", "__func__", "__self__")
+_MEMBERS: dict[type, tuple[str, ...]] = {
+    types.FunctionType: ("__defaults__", "__kwdefaults__", "__closure__"),
+    types.CellType: ("cell_contents",),
+}
 
 
+@functools.lru_cache(maxsize=1024)
 def may_be_plain(kind: type) -> bool:
-    if kind is object or issubclass(kind, _NEVER_PLAIN + _DESCRIPTORS):
-        return False
-    module = str(kind.__module__)
-    if module == "torch" or module.startswith(_PLAIN_IN_TORCH):
-        return True
+    """Whether a copy of such an object could serve in another process."""
+    if issubclass(kind, torch.Tensor):
+        return kind in (torch.Tensor, torch.nn.Parameter)
     # A finalizer would run for each copy too, and might remove what the original owns.
-    return not hasattr(kind, "__del__") and (
-        module.partition(".")[0] in _PLAIN_PACKAGES
-        or is_users(module)
-        or dataclasses.is_dataclass(kind)
-        or issubclass(kind, (*CODE_TYPES, enum.Enum, dict, list, tuple))
-    )
-
-
-class _PlainLifter(Lifter):
-    def __init__(self) -> None:
-        super().__init__(())
-        self.code: list[object] = []
-        self.generators: list[AnyGenerator] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        if is_plumbing(obj):
-            return NotImplemented
-        if isinstance(obj, CODE_TYPES):
-            self.code.append(obj)
-            reduced = super().reducer_override(obj)
-            by_value = reduced is not NotImplemented
-            if by_value and isinstance(obj, types.FunctionType) and _has_importable_globals(obj):
-                return reduce_with_globals(obj)
-            return reduced
-        if isinstance(obj, AnyGenerator) and not reduce_shared(obj):
-            self.generators.append(obj)
-        elif not may_be_plain(type(obj)) and not self._is_part_of_code(obj):
-            raise _NotPlain
-        return super().reducer_override(obj)
-
-    def _is_part_of_code(self, obj: object) -> bool:
-        """Annotations and the like, which a function or class that goes by value brings along."""
-        kind = type(obj)
-        parts = kind.__module__ in ("typing", "dataclasses", "abc", "amonarch.functions.remote")
-        return bool(self.code) and (parts or issubclass(kind, _DESCRIPTORS))
-
-
-def _has_importable_globals(function: types.FunctionType) -> bool:
-    name = function.__globals__.get("__name__", "__main__")
-    module = sys.modules.get(name)
-    return name != "__main__" and getattr(module, "__dict__", None) is function.__globals__
-
-
-class _Outliner(pickle.Pickler):
-    """Writes the data in a value, with only the identity of its functions and classes."""
-
-    def persistent_id(self, obj: object) -> int | None:
-        return id(obj) if issubclass(type(obj), CODE_TYPES) else None
-
-
-def _outline_of(value: object) -> bytes | None:
-    file = io.BytesIO()
-    try:
-        with local():
-            _Outliner(file, 5).dump(value)
-    except Exception:
-        return None
-    return file.getvalue()
-
-
-class Snapshot:
-    """A plain value as it was pickled. `code` has the functions, classes and modules in it."""
-
-    def __init__(self, value: object, lifter: _PlainLifter, payload: bytes) -> None:
-        self.value = value
-        self.version = new_version()
-        self.payload = self.unchanged = payload
-        self.code = lifter.code
-        self.is_constant = _is_constant(value)
-        self._outline = None if all(map(_goes_by_name, self.code)) else _outline_of(value)
-
-    def has_same_data(self, value: object) -> bool:
-        """A quick yes for a value with the script's classes in it, which are slow to pickle."""
-        return value is self.value and bool(self._outline) and self._outline == _outline_of(value)
-
-    def advance(self, generators: list[AnyGenerator]) -> None:
-        """The workers go on from the state that was pickled, so the controller must leave it."""
-        for generator in generators:
-            jump(generator)
-        self.unchanged = _pickled(self.value)[1]
-
-
-_by_identity: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
-
-
-def snapshot_of(value: object, last: Snapshot | None, advancing: bool) -> Snapshot | None:
-    """`last` if the variable has not changed since, and `None` if its value is not plain."""
-    if not may_be_plain(type(value)):
-        return None
-    try:
-        lifter, payload = _pickled(value)
-    except Exception:
-        return None
-    if last is not None and last.is_constant and last.payload == payload:
-        last.value = value
-        return last
-    known = _by_identity.get(id(value))
-    if known is not None and known.unchanged == payload:
-        return known
-    snapshot = Snapshot(value, lifter, payload)
-    if not snapshot.is_constant:
-        try:
-            with local():
-                fill(payload, ())
-        except Exception:  # many objects pickle, and then fail to load
-            return None
-        _by_identity[id(value)] = snapshot
-    if lifter.generators and advancing:
-        snapshot.advance(lifter.generators)
-    return snapshot
-
-
-def _pickled(value: object) -> tuple[_PlainLifter, bytes]:
-    lifter = _PlainLifter()
-    with local():
-        return lifter, lifter.lift(value)[0]
-
-
-def _is_constant(value: object) -> bool:
-    """Whether its pickle can never change."""
-    if isinstance(value, tuple | frozenset):
-        return all(type(part) in ATOMS or _is_constant(part) for part in value)
-    if isinstance(value, types.FunctionType | type):
-        return is_named(value)
-    if type(value) is numpy.ndarray:
-        return value.base is None and not (value.flags.writeable or value.dtype.hasobject)
-    return type(value) in ATOMS or isinstance(value, types.ModuleType | enum.Enum)
-
-
-def _goes_by_name(code: object) -> bool:
-    return isinstance(code, types.ModuleType) or is_named(code)
-
-
-def is_named(code: Any) -> bool:
-    """Whether a function or a class goes by name: its module has it, and is not the script."""
-    if code.__module__ == "__main__":
+    if issubclass(kind, OpaqueRef | numpy.memmap | Iterator) or hasattr(kind, "__del__"):
         return False
-    found = sys.modules.get(code.__module__)
-    for name in code.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is code
+    return str(kind.__module__).partition(".")[0] not in _MACHINERY
+
+
+def is_namespace(value: object) -> bool:
+    """Whether it is the globals of a module, which are read by name alone."""
+    return type(value) is dict and "__builtins__" in value
+
+
+def entries_of(value: Any) -> dict[object, object]:
+    """The items of a dict, or the attributes of anything else, without running its code."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        if is_namespace(value):
+            return {}
+        entries = dict(
+            OrderedDict.items(value) if issubclass(kind, OrderedDict) else dict.items(value)
+        )
+        if kind not in (dict, OrderedDict) and kind.__dictoffset__:
+            entries[...] = attributes_of(value)
+        return entries
+    if kind is types.MappingProxyType:
+        return {...: gc.get_referents(value)[0]}
+    if issubclass(kind, type | types.ModuleType):
+        is_enum = issubclass(kind, enum.EnumType)
+        return {
+            name: entry
+            for name, entry in list(vars(value).items())
+            if not (is_enum or str(name).startswith("__")) or hasattr(type(entry), "__get__")
+        }
+    members, shows_all = _anatomy(kind)
+    if members is None:
+        return {}
+    entries = {**attributes_of(value)}
+    for name, member in members.items():
+        with contextlib.suppress(AttributeError, ValueError):
+            entries[name] = member.__get__(value)
+    if kind is types.FunctionType and is_library(value.__globals__.get("__name__")):
+        # A library's wrapper leads to the user's function, but its other state is its own.
+        inner = "__wrapped__" in entries
+        return {k: v for k, v in entries.items() if (k != "__closure__") is inner}
+    return {k: v for k, v in entries.items() if shows_all or str(k)[:1] != "_" or k in _INNER}
+
+
+@functools.lru_cache(maxsize=1024)
+def _anatomy(kind: type) -> tuple[Mapping[str, types.MemberDescriptorType] | None, bool]:
+    """A class's slots, or `None` if it is never opened; and whether private attributes count."""
+    if kind in _MEMBERS:
+        return {name: vars(kind)[name] for name in _MEMBERS[kind]}, True
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__} - {"typing"}
+    if kind.__module__ == "amonarch.functions.remote":
+        return {}, False
+    if packages & _MACHINERY or kind.__module__ == "typing":
+        return None, False
+    members = {
+        name: member
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and name not in ("__dict__", "__doc__")
+    }
+    records = issubclass(kind, torch.nn.Module | types.SimpleNamespace)
+    return members, records or dataclasses.is_dataclass(kind) or not is_library(kind.__module__)
+
+
+def read_entry(holder: object, key: object) -> object:
+    if isinstance(holder, dict) and key is not ...:
+        return dict.get(holder, key, ABSENT)
+    if isinstance(holder, list | tuple | deque):
+        return holder[key] if isinstance(key, int) and key < len(holder) else ABSENT
+    return entries_of(holder).get(key, ABSENT)
+
+
+def write_entry(holder: object, key: object, value: object) -> None:
+    """Past any `__setattr__` or `__setitem__`, whose effects on the controller come as entries."""
+    base: type = object
+    verbs = "__setattr__", "__delattr__"
+    if isinstance(holder, type):
+        base = type
+    elif isinstance(holder, dict | list | deque):
+        base = next(b for b in (OrderedDict, dict, list, deque) if isinstance(holder, b))
+        verbs = "__setitem__", "__delitem__"
+    elif key not in (_anatomy(type(holder))[0] or ()):
+        return write_entry(attributes_of(holder), key, value)
+    if value is not ABSENT:
+        getattr(base, verbs[0])(holder, key, value)
+    elif read_entry(holder, key) is not ABSENT:
+        getattr(base, verbs[1])(holder, key)
+
+
+def _version_of(table: object) -> int:
+    return ctypes.c_uint64.from_address(id(table) + object.__basicsize__ + 8).value
+
+
+def _dicts_have_versions() -> bool:
+    """Until Python 3.13, each write to a dict changes a number in it."""
+    probe = {0: 0}
+    before, probe[0] = _version_of(probe), 1
+    return _version_of(probe) != before
+
+
+_LARGE_DICT = 1000 if _dicts_have_versions() else sys.maxsize
+
+
+class Seal:
+    """Tells whether any of these objects points to other objects than it did.
+
+    They may be many or large, so all of the loops are in C.
+    """
+
+    def __init__(self, objects: list[Any]) -> None:
+        for each in list(objects):
+            if issubclass(type(each), type):
+                objects += gc.get_referents(vars(each))
+            elif type(each).__dictoffset__:
+                objects.append(attributes_of(each))
+        self._large: list[object] = []
+        self._small: list[Any] = []
+        for each in itertools.filterfalse(is_namespace, objects):
+            is_large = type(each) is dict and len(each) > _LARGE_DICT
+            (self._large if is_large else self._small).append(each)
+        self._dicts = [each for each in self._small if issubclass(type(each), dict)]
+        self._sized = [each for each in self._small if type(each) in (dict, *SEQUENCES)]
+        self._state, self._held = self._read()
+
+    def _read(self) -> tuple[object, object]:
+        keys = itertools.chain.from_iterable(map(dict.keys, self._dicts))
+        held = (*gc.get_referents(*self._small), *keys)
+        # Ten times as fast as `map(id, held)`.
+        ids = ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
+        return (ids, [*map(len, self._sized)], [*map(_version_of, self._large)]), held
+
+    def is_intact(self) -> bool:
+        return self._read()[0] == self._state
+
+
+def fingerprint(value: object) -> object:
+    """Of one of the `BUFFERS`. Nothing short of reading it shows a write through another view."""
+    if not may_be_plain(type(value)) or reduce_shared(value):
+        return type(value)
+    if isinstance(value, bytearray | array.array):
+        return xxh3_128_digest(value)
+    if isinstance(value, numpy.ndarray) and not value.dtype.hasobject:
+        if value.base is None and not value.flags.writeable:
+            return value.shape
+        flat = numpy.asarray(value).ravel("K")
+        return value.shape, value.dtype, xxh3_128_digest(flat.view(numpy.uint8).data)
+    with local():
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
+            dense = value.detach().cpu().contiguous()
+            # Not through numpy, which would forbid resizing the tensor from then on.
+            memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+            return (
+                value.shape,
+                value.dtype,
+                value.requires_grad,
+                xxh3_128_digest(memoryview(memory)),
+            )
+        try:
+            return xxh3_128_digest(lift(value, ())[0])
+        except Exception:
+            return None

@@ -1,48 +1,38 @@
-"""The variables in the user's modules that a function could read, with their current values.
+"""The variables in the user's modules that a function could read, and the changes to them.
 
 A function of an importable module goes to the workers by name, and would there see the module as
-its import left it. So each call follows the names in its code, and brings those variables along.
+its import left it. So each call follows the names in its code, and brings those changes along.
 """
 
 from __future__ import annotations
 
 import enum
+import functools
+import logging
 import sys
-import threading
 import types
 import weakref
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
-from amonarch.protocol.shipments import DELETED, WORKERS_OWN, Binding, Holder
+from amonarch.protocol.shipments import Address, Binding, Holder, Prelude, Reading
+from amonarch.shipping import imports
+from amonarch.shipping.baselines import Baseline, Survey, imported, latest
 from amonarch.shipping.objects import attributes_of, token_of
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.shipping.plain_values import (
-    ATOMS,
-    CODE_TYPES,
-    Snapshot,
-    is_named,
-    new_version,
-    snapshot_of,
-)
+from amonarch.shipping.plain_values import ABSENT, ATOMS, CODE_TYPES, entries_of
 from amonarch.shipping.user_code import (
     absolute,
-    describes_process,
+    is_library,
+    is_named,
     is_users,
     mentions_of,
     nested_code,
 )
 
-_ABSENT = object()
 # With these, code can read a variable that it does not name.
 _ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "getmembers"})
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
-_DEFAULTS = ("__defaults__", "__kwdefaults__")
-# Where decorators and descriptors keep their function.
-_INNER = ("__wrapped__", "__func__", "__self__", "func", "fn", "fget", "fset")
 
 
 class Body(NamedTuple):
@@ -55,24 +45,11 @@ class Body(NamedTuple):
 #: Code that an object on the workers may run, by its id. Classes are weak references.
 Leads = Mapping[int, object]
 
-
-class _Variable(NamedTuple):
-    snapshot: Snapshot | None
-    binding: Binding
-
-
-_variables: dict[Holder, dict[str, _Variable]] = {}
+# What goes by value has an empty baseline, so all of its variables count as changed.
+_copies: dict[Holder, Baseline] = {}
 _kept_classes: weakref.WeakSet[type] = weakref.WeakSet()
-_lock = threading.RLock()
 
-
-class _Open:
-    """A holder whose attributes the code may read. `unread` are those that it has not named."""
-
-    def __init__(self, holder: Holder, variables: Mapping[str, Any]) -> None:
-        self.holder = holder
-        self.variables = variables
-        self.unread = {*variables, *_variables.get(holder, ())}
+imports.watch()
 
 
 class Reach:
@@ -82,26 +59,43 @@ class Reach:
     """
 
     def __init__(self, met: Iterable[object], kept: Leads, may_keep: bool, advancing: bool) -> None:
-        self.bindings: dict[tuple[Holder, str], Binding] = {}
+        self._bindings: dict[Address, Binding] = {}
         self._advancing = advancing
         self._names: set[str] = set()
-        self._open: list[_Open] = []
+        self._open: list[Baseline] = []
+        self._bound: dict[Holder, set[str]] = {}
+        self._read: set[tuple[Holder, str]] = set()
         self._seen: dict[int, object] = {}
+        self._surveyed: set[int] = set()
         self._code: dict[int, object] = {}
-        self._pending: deque[tuple[object, Holder | None]] = deque((code, None) for code in met)
-        self._by_value = {id(code) for code, _ in self._pending}
+        self._pending = list(met)
+        self._by_value = set(map(id, self._pending))
         # What goes by value is up to date, so its variables matter only to copies that stay.
         self._copying = False
         self._copied: list[Body | type] = []
-        with _lock:
+        with imports.lock:
             self._follow_all()
             self.may_keep = may_keep or "OpaqueRef" in self._names or id(OpaqueRef) in self._seen
             fresh, self._copying = self._copied, True
-            self._pending += [(lead, None) for lead in kept.values()]
+            self._pending += kept.values()
             if self.may_keep or any(isinstance(c, type) and c in _kept_classes for c in fresh):
                 for code in fresh:
                     self._copy(code)
             self._follow_all()
+
+    def bindings(self) -> tuple[Prelude | Reading | Binding, ...]:
+        read = self._bound
+        for holder, name in self._read:
+            read.setdefault(holder, set()).add(name)
+        readings = [
+            Reading(
+                holder, frozenset((name, latest.get(holder, {}).get(name, 0)) for name in names)
+            )
+            for holder, names in sorted(read.items())
+            if names
+        ]
+        modules = [holder.module for holder in read if not (holder.copied or holder.parcel)]
+        return *imports.preludes(modules), *readings, *self._bindings.values()
 
     def leads(self, called: object) -> Leads:
         """The code that an object from this call may run. The `called` function has ended."""
@@ -117,21 +111,18 @@ class Reach:
     def _follow_all(self) -> None:
         while self._pending:
             while self._pending:
-                value, place = self._pending.pop()
-                key = -id(value) if place and not issubclass(type(value), CODE_TYPES) else id(value)
-                if type(value) not in ATOMS and key not in self._seen:
-                    self._seen[key] = value
-                    self._follow(value, place)
+                if id(value := self._pending.pop()) not in self._seen:
+                    self._seen[id(value)] = value
+                    self._follow(value)
             any_name = not self._names.isdisjoint(_ANY_ATTRIBUTE)
-            for held in self._open:
-                named = held.unread if any_name and not held.holder.path else self._names
-                for name in held.unread & named:
-                    held.unread.discard(name)
-                    self._bind(held.holder, held.variables, name)
+            for node in self._open:
+                names = {*vars(node.value), *node.entries, *node.changes}
+                self._bind(node, vars(node.value), names if any_name else names & self._names)
 
-    def _follow(self, value: Any, place: Holder | None) -> None:
-        """`place` is how a worker finds the value, if it is one that cannot travel."""
+    def _follow(self, value: Any) -> None:
         kind = type(value)
+        if id(value) not in self._surveyed and (node := imported.get(id(value))):
+            self._take(node.survey())
         if kind is types.FunctionType:
             self._follow_function(value)
         elif issubclass(kind, type):
@@ -139,42 +130,28 @@ class Reach:
         elif issubclass(kind, types.ModuleType):
             if is_users(name := attributes_of(value).get("__name__", "")):
                 self._code[id(value)] = value
-                self._open.append(_Open(Holder(name), vars(value)))
+                self._open.append(imports.baseline_of(name))
         elif kind is types.CodeType:
             self._note(value, {})
         elif kind is Body:
             self._follow_body(value, copied=True)
-            if is_users(value.globals.get("__name__")):
-                self._bind_globals(value, copied=False)
+            self._bind_globals(value)
         elif kind is weakref.ref:
-            self._pending.append((value(), None))
-        elif not issubclass(kind, torch.Tensor):
-            self._follow_object(value, place)
+            self._pending.append(value())
+        elif kind is str:  # the dotted path of a function
+            self._names.update(value.replace(":", ".").split("."))
+            self._follow_import(value.partition(":")[0])
+        elif callable(value) or hasattr(kind, "__get__"):
+            self._pending += filter(callable, entries_of(value).values())
 
     def _follow_function(self, function: types.FunctionType) -> None:
-        module = function.__globals__.get("__name__")
-        users = is_users(module)
-        in_library = not users and _is_library(module)
-        if in_library and not (function.__closure__ or function.__dict__):
-            return
-        body, named = Body(function.__code__, function.__globals__), is_named(function)
-        if not in_library:
-            self._follow_body(body, copied=not named)
-        if users:
+        if not is_library(function.__globals__.get("__name__")):
+            body, named = Body(function.__code__, function.__globals__), is_named(function)
+            is_copy = not named and (id(function) in self._by_value or id(function) not in imported)
+            self._follow_body(body, copied=is_copy)
             # Even if it has no name: a decorator's wrapper may be all that has one.
             if named or id(function) not in self._by_value:
-                self._bind_globals(body, copied=False)
-            if named and (function.__defaults__ or function.__kwdefaults__):
-                holder = Holder(function.__module__, tuple(function.__qualname__.split(".")))
-                for name in _DEFAULTS:
-                    if defaults := getattr(function, name):
-                        self._bind(holder, {name: defaults}, name)
-        inner = [function.__dict__.get("__wrapped__")]
-        if id(function) in self._by_value and not named:
-            return  # its closure has been pickled, and so met
-        if users or not named or inner[0] is not None:
-            inner += map(_contents_of, function.__closure__ or ())
-        self._pending += [(value, None) for value in inner if callable(value) or users]
+                self._bind_globals(body)
 
     def _follow_body(self, body: Body, copied: bool) -> None:
         self._code[id(body.code)] = body
@@ -185,149 +162,76 @@ class Reach:
     def _note(self, code: types.CodeType, variables: Mapping[str, object]) -> None:
         mentions = mentions_of(code)
         self._names |= mentions.names
-        for imported in mentions.imports:
-            name = absolute(imported, variables)
-            while name:
-                self._pending.append((sys.modules.get(name), None))
-                name = name.rpartition(".")[0]
+        for name in mentions.imports:
+            self._follow_import(absolute(name, variables))
+
+    def _follow_import(self, name: str) -> None:
+        while name:
+            self._pending.append(sys.modules.get(name))
+            name = name.rpartition(".")[0]
 
     def _follow_class(self, kind: type) -> None:
-        if _is_library(kind.__module__):
+        if is_library(kind.__module__):
             return
         self._code[id(kind)] = kind
-        self._pending += [(base, None) for base in kind.__bases__]
-        if is_named(kind):
-            self._bind_attributes(kind, Holder(kind.__module__, (*kind.__qualname__.split("."),)))
-        else:
-            self._pending += [(value, None) for value in vars(kind).values()]
-            self._copy(kind)
-
-    def _follow_object(self, value: Any, place: Holder | None) -> None:
-        kind = type(value)
-        self._pending.append((kind, None))
-        parts: Iterable[object] = ()
-        variables: Mapping[str, Any] | None = None
-        if issubclass(kind, dict):
-            variables, parts = value, list(dict.values(value))
-        elif issubclass(kind, list | tuple | set | frozenset | deque):
-            parts = list(value)
-        elif _has_users_attributes(kind):
-            variables = attributes_of(value)
-            parts = list(variables.values())
-        elif callable(value) or hasattr(kind, "__get__"):
-            own = attributes_of(value)
-            parts = [getattr(value, n, None) for n in _INNER if n in own or hasattr(kind, n)]
-        if variables is not None and place is not None and not place.copied:
-            self._open.append(_Open(place, variables))
-        self._pending.extend((part, None) for part in parts if type(part) not in ATOMS)
+        self._pending += kind.__bases__
+        if id(kind) not in imported:
+            self._pending += [each for each in vars(kind).values() if type(each) is not str]
+            if not is_named(kind):
+                self._copy(kind)
 
     def _copy(self, code: Body | type) -> None:
         if not self._copying:
             self._copied.append(code)
-        elif isinstance(code, Body):
-            self._bind_globals(code, copied=True)
+            return
+        names: Iterable[Any]
+        if isinstance(code, Body):
+            holder = Holder(code.globals.get("__name__", ""), copied=True)
+            variables, names = code.globals, mentions_of(code.code).globals
+            if attributes_of(sys.modules.get(holder.module)) is not variables:
+                return  # that name is another module's
         else:
-            self._bind_attributes(
-                code, Holder(code.__module__, (code.__name__, token_of(code)), True)
+            holder = Holder(code.__module__, copied=True, token=token_of(code))
+            names = variables = {} if issubclass(code, enum.Enum) else dict(vars(code))
+        node = _copies.get(holder) or _copies.setdefault(holder, Baseline(None, holder))
+        self._bind(node, variables, {*names, *node.changes} if holder.token else names)
+
+    def _bind_globals(self, body: Body) -> None:
+        module = body.globals.get("__name__", "")
+        if is_users(module) and attributes_of(sys.modules[module]) is body.globals:
+            names = mentions_of(body.code).globals
+            every = not _ANY_GLOBAL.isdisjoint(names)
+            self._bind(
+                imports.baseline_of(module), body.globals, [*body.globals] if every else names
             )
 
-    def _bind_globals(self, body: Body, copied: bool) -> None:
-        holder = Holder(body.globals.get("__name__", ""), (), copied)
-        if attributes_of(sys.modules.get(holder.module)) is not body.globals:
-            return  # that name is another module's
-        names: Iterable[str] = mentions_of(body.code).globals
-        if not (copied or _ANY_GLOBAL.isdisjoint(names)):
-            names = list(body.globals)
-        for name in names:
-            self._bind(holder, body.globals, name)
+    def _bind(self, node: Baseline, variables: Mapping[str, object], names: Iterable[Any]) -> None:
+        bound = self._bound.setdefault(node.holder, set())
+        for name in sorted(set(names) - bound, key=str):
+            bound.add(name)
+            kind = type(value := variables.get(name, ABSENT))
+            is_code = issubclass(kind, CODE_TYPES)
+            if is_code or (node.holder.copied and hasattr(kind, "__get__")):
+                self._pending.append(value)
+                if node.holder.copied:
+                    continue  # a copy keeps its code
+            is_old = node.entries.get(name, ABSENT) is value and name not in node.changes
+            is_simple = is_code or kind in ATOMS or value is ABSENT
+            if not ((is_old and is_simple) or str(name).startswith("__")):
+                self._take(node.survey(name, value))
 
-    def _bind_attributes(self, kind: type, holder: Holder) -> None:
-        """All of them, since a base class in a library may read any."""
-        variables = vars(kind)
-        if issubclass(kind, enum.Enum):
-            self._pending += [(value, None) for value in variables.values() if callable(value)]
-            return
-        for name in (*variables, *_variables.get(holder, ())):
-            self._bind(holder, variables, name)
-
-    def _bind(self, holder: Holder, variables: Mapping[str, Any], name: str) -> None:
-        value = variables.get(name, _ABSENT)
-        last = _variables.get(holder, _NONE).get(name)
-        if (value is _ABSENT and last is None) or (holder, name) in self.bindings:
-            return
-        snapshot = last.snapshot if last else None
-        if snapshot is None or not (
-            (snapshot.is_constant and snapshot.value is value)
-            # The variables of a copied function or class have bindings of their own.
-            or (holder.copied and snapshot.has_same_data(value))
-        ):
-            stays = _stays(holder, name, value)
-            snapshot = None if stays else snapshot_of(value, snapshot, self._advancing)
-        if snapshot is not None:
-            self._pending += [(code, None) for code in snapshot.code]
-        elif value is not _ABSENT and not (_is_special(name) and not callable(value)):
-            self._pending.append((value, holder._replace(path=(*holder.path, name))))
-        if snapshot is not None or last is not None:
-            if snapshot is None or last is None or last.snapshot is not snapshot:
-                last = _changed(holder, name, value, snapshot, last)
-            self.bindings[holder, name] = last.binding
+    def _take(self, survey: Survey) -> None:
+        self._bindings |= survey.bindings
+        self._pending += survey.code
+        self._surveyed |= survey.covered
+        self._read |= survey.variables
+        for what in filter(None, survey.refused):
+            _warn_once(what)
+        if self._advancing:
+            survey.advance_generators()
 
 
-_NONE: Mapping[str, _Variable] = {}
-
-
-def _changed(
-    holder: Holder, name: str, value: object, snapshot: Snapshot | None, last: _Variable | None
-) -> _Variable:
-    if snapshot is None:
-        payload = DELETED if value is _ABSENT else WORKERS_OWN
-        if last is not None and last.snapshot is None and last.binding.payload == payload:
-            return last
-        binding = Binding(holder, name, new_version(), payload)
-    elif _is_each_workers_own(holder, name, value):
-        binding = Binding(holder, name, new_version(), WORKERS_OWN)
-    else:
-        binding = Binding(holder, name, snapshot.version, snapshot.payload)
-    variable = _variables.setdefault(holder, {})[name] = _Variable(snapshot, binding)
-    return variable
-
-
-def _is_each_workers_own(holder: Holder, name: str, value: object) -> bool:
-    scalar = type(value) in ATOMS and not (holder.path or holder.copied)
-    return scalar and describes_process(holder.module, name, value)
-
-
-def _stays(holder: Holder, name: str, value: Any) -> bool:
-    """Whether a worker has this value already, or it is no variable of the user's."""
-    if value is _ABSENT or _is_special(name):
-        return True
-    if issubclass(type(value), types.FunctionType | type):
-        home = (holder.module, ".".join((*holder.path, name)))
-        return holder.copied or (
-            (value.__module__, value.__qualname__) == home and holder.module != "__main__"
-        )
-    # What a decorator made of the module's function. It may have state, such as a cache.
-    return callable(value) and "__wrapped__" in attributes_of(value)
-
-
-def _is_library(module: object) -> bool:
-    return module in sys.modules and module != "__main__" and not is_users(module)
-
-
-def _is_special(name: object) -> bool:
-    return not isinstance(name, str) or (name.startswith("__") and name not in _DEFAULTS)
-
-
-def _has_users_attributes(kind: type) -> bool:
-    return (
-        issubclass(kind, torch.nn.Module | types.SimpleNamespace)
-        or kind.__module__ in ("__main__", "argparse")
-        or is_users(kind.__module__)
-    )
-
-
-def _contents_of(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
+@functools.cache
+def _warn_once(what: str) -> None:
+    message = "the controller's new value of %s cannot be sent, so each worker keeps its own"
+    logging.getLogger("amonarch").warning(message, what)

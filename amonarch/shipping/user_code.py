@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import dis
 import functools
-import linecache
 import os
 import sys
 import sysconfig
 import types
 import weakref
 from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -24,11 +23,16 @@ def is_users(module: object) -> bool:
     if type(module) is not str or module == "__main__":
         return False
     spec = getattr(sys.modules.get(module), "__spec__", None)
-    if spec is None:
-        return False
-    return _is_users_file(
-        module, spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    )
+    return spec is not None and is_users_spec(module, spec)
+
+
+def is_users_spec(module: str, spec: ModuleSpec) -> bool:
+    path = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    return _is_users_file(module, path)
+
+
+def is_library(module: object) -> bool:
+    return module in sys.modules and module != "__main__" and not is_users(module)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,75 +90,6 @@ def _strings_in(constants: tuple[object, ...] | frozenset[object]) -> Iterator[s
             yield from _strings_in(constant)
 
 
-# What a line asks in order to learn which process it runs in, and what it may do with the answer.
-_ABOUT_PROCESS = frozenset({"getpid", "gethostname", "is_available", "device_count"})
-_RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE"})
-_HARMLESS = _ABOUT_PROCESS | {"get", "getenv", "int", "str", "bool", "device", "min", "max"}
-
-
-def describes_process(module: str, name: str, value: object) -> bool:
-    """Whether a variable is like `RANK = int(os.environ.get("RANK", 0))`, and is still that."""
-    line = _lines_about_process(module).get(name)
-    try:
-        return line is not None and bool(eval(line, dict(vars(sys.modules[module]))) == value)
-    except Exception:
-        return False
-
-
-def _lines_about_process(module: str) -> Mapping[str, types.CodeType]:
-    if not is_users(module):
-        return {}
-    variables = vars(sys.modules[module])
-    return _parse(module, "".join(linecache.getlines(variables.get("__file__") or "")))
-
-
-@functools.lru_cache(maxsize=256)
-def _parse(module: str, source: str) -> Mapping[str, types.CodeType]:
-    lines: dict[str, types.CodeType] = {}
-    try:
-        statements = ast.parse(source).body
-    except (SyntaxError, ValueError):  # it is being edited
-        return lines
-    for statement in statements:
-        match statement:
-            case ast.ImportFrom(origin, aliases, level):
-                _note_import(module, "." * level + (origin or ""), aliases, lines)
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                if value is not None and _asks_about_process(value, lines):
-                    lines[name] = compile(ast.Expression(value), module, "eval")
-    return lines
-
-
-_importing: set[str] = set()
-
-
-def _note_import(
-    module: str, origin: str, aliases: list[ast.alias], lines: dict[str, types.CodeType]
-) -> None:
-    origin = absolute(origin, vars(sys.modules[module]))
-    if origin in _importing:
-        return
-    _importing.add(origin)
-    try:
-        theirs = _lines_about_process(origin)
-    finally:
-        _importing.discard(origin)
-    for alias in aliases:
-        if alias.name in theirs:
-            source = f"__import__('sys').modules[{origin!r}].{alias.name}"
-            lines[alias.asname or alias.name] = compile(source, module, "eval")
-
-
-def _asks_about_process(value: ast.expr, known: Mapping[str, object]) -> bool:
-    nodes = list(ast.walk(value))
-    calls = {ast.unparse(n.func).rpartition(".")[2] for n in nodes if isinstance(n, ast.Call)}
-    return calls <= _HARMLESS and (
-        not calls.isdisjoint(_ABOUT_PROCESS)
-        or any(isinstance(node, ast.Name) and node.id in known for node in nodes)
-        or any(isinstance(node, ast.Constant) and node.value in _RANK_VARIABLES for node in nodes)
-    )
-
-
 def absolute(module: str, importer: Mapping[str, object]) -> str:
     """The full name of a module, as the one with these globals imports it."""
     name = module.lstrip(".")
@@ -162,3 +97,13 @@ def absolute(module: str, importer: Mapping[str, object]) -> str:
         package = str(importer.get("__package__")).rsplit(".", level - 1)[0]
         return f"{package}.{name}" if name else package
     return name
+
+
+def is_named(code: types.FunctionType | type) -> bool:
+    """Whether a function or a class goes by name: its module has it, and is not the script."""
+    if code.__module__ == "__main__":
+        return False
+    found: object = sys.modules.get(code.__module__)
+    for name in code.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is code

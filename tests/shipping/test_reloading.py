@@ -51,3 +51,14 @@ def test_a_reload_that_fails_on_a_worker_is_a_warning(one, write, caplog):
     importlib.reload(fragile)
     assert run(one, fragile.answer) == [1]
     assert "could not reload fragile, so its old code will run" in caplog.text
+
+
+def test_changes_outlive_a_reload_as_they_do_here(one, write):
+    write("reread", "OPTIONS, SCALE = {'a': [1]}, 1\ndef read(): return OPTIONS, SCALE, EXTRA\n")
+    write("holder", "from reread import OPTIONS\ndef read(): return OPTIONS\n")
+    reread, holder = map(importlib.import_module, ["reread", "holder"])
+    assert run(one, holder.read) == [{"a": [1]}]
+    reread.SCALE, reread.EXTRA = 2, [2]
+    importlib.reload(reread)
+    holder.OPTIONS["b"] = 3
+    assert run(one, holder.read) == [holder.read()] and run(one, reread.read) == [reread.read()]

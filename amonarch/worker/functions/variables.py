@@ -1,36 +1,54 @@
-"""Keeps the user's modules on a worker in step with the controller's."""
+"""Repeats on a worker the changes that the controller has made in the user's modules."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import logging
+import math
 import sys
 import threading
+import time
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from amonarch.errors import UsageError
-from amonarch.protocol.shipments import DELETED, WORKERS_OWN, Binding, Holder
-from amonarch.shipping.objects import class_with, fill, same
+from amonarch.protocol.shipments import DELETED, WORKERS_OWN, Binding, Holder, Prelude, Reading
+from amonarch.shipping.objects import class_with, fill
+from amonarch.shipping.plain_values import ABSENT, read_entry, write_entry
 
 _log = logging.getLogger("amonarch")
-_ABSENT = object()
+
+
+class _Root:
+    """A module or a parcel's value, with the bindings that have been applied inside it, by path."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+        self.applied: dict[bytes, _Applied] = {}
+        self.originals: dict[tuple[int, object], object] = {}
+
+    def find(self, path: Sequence[object]) -> object:
+        found = self.value
+        for key in path:
+            found = self.originals.get((id(found), key), read_entry(found, key))
+        return found
 
 
 class _Applied(NamedTuple):
-    """What the controller last made of a variable, and what the worker had in it at first."""
+    binding: Binding
+    target: object = ABSENT
+    key: object = None
+    parcel: _Root | None = None
 
-    version: int
-    value: object
-    original: object
 
-
-_applied: dict[Holder, dict[str, _Applied]] = {}
+_modules: dict[Holder, _Root] = {}
+_parcels: weakref.WeakValueDictionary[int, _Root] = weakref.WeakValueDictionary()
 _reloaded: dict[str, int] = {}
-_running: dict[int, Sequence[Binding]] = {}
+_running: dict[int, Sequence[Reading]] = {}
 _changed = threading.Condition()
 
 #: The functions that came by value, and that an `OpaqueRef` may have kept.
@@ -52,31 +70,27 @@ def _reload(name: str, number: int) -> None:
     except Exception as error:
         _log.warning("could not reload %s, so its old code will run: %r", name, error)
     _reloaded[name] = max(number, _reloaded.get(name, 0))
-    for holder in [h for h in _applied if h.module == name and not h.copied]:
-        del _applied[holder]
+    _modules.pop(Holder(name), None)
 
 
 @contextlib.contextmanager
-def in_force(bindings: Sequence[Binding], patience: float) -> Iterator[None]:
+def in_force(changes: Sequence[Prelude | Reading | Binding], patience: float) -> Iterator[None]:
     """Gives variables these values, and keeps other streams from changing them meanwhile.
 
-    A variable that the controller has not changed is left alone, with what functions put in it.
+    Each is applied once, so what functions put there stays until the controller's next change.
     """
-    if not bindings:
+    if not changes:
         yield
         return
     thread = threading.get_ident()
+    bindings = [change for change in changes if isinstance(change, Binding)]
+    readings = [change for change in changes if isinstance(change, Reading)]
     with _changed:
-        # Not for ever: the other function may be waiting for this one, through another rank.
-        if not _changed.wait_for(lambda: _contested(bindings) is None, min(patience, 1e9)):
-            raise _conflict(bindings, patience)
-        made: dict[int, object] | None = None
-        for binding in bindings:
-            applied = _applied.get(binding.holder, {}).get(binding.name)
-            if applied is None or applied.version != binding.version:
-                made = _values_by_version() if made is None else made
-                _apply(binding, applied, made)
-        _running[thread] = bindings
+        for change in changes:
+            if isinstance(change, Prelude) and change.holder.module not in sys.modules:
+                _import(change, patience)
+        _apply_all(_due(lambda: _with_undone(bindings, _later_than(readings)), patience))
+        _running[thread] = readings
     try:
         yield
     finally:
@@ -85,116 +99,128 @@ def in_force(bindings: Sequence[Binding], patience: float) -> Iterator[None]:
             _changed.notify_all()
 
 
-def _contested(bindings: Sequence[Binding]) -> Binding | None:
-    held = {b[:2]: b.version for others in _running.values() for b in others}
-    return next((b for b in bindings if held.get(b[:2], b.version) != b.version), None)
+def _later_than(readings: Sequence[Reading]) -> Iterator[_Applied]:
+    """The changes that came after a call was made, as by another stream, or since a recording."""
+    for holder, variables in readings:
+        root = _parcels.get(holder.parcel) if holder.parcel else _modules.get(holder)
+        if root is not None and root.applied:
+            numbers = dict(variables)
+            for applied in root.applied.values():
+                if applied.binding.number > numbers.get(applied.binding.variable, math.inf):
+                    yield applied
 
 
-def _conflict(bindings: Sequence[Binding], patience: float) -> UsageError:
-    binding = _contested(bindings)
-    assert binding is not None
-    return UsageError(
-        f"this call needs another value of "
-        f"{'.'.join((binding.holder.module, *binding.holder.path, binding.name))} than a function "
-        f"on another stream, which is still running after {patience:g} s (stall_after). Pass the "
-        "value as an argument, or await that function before you change it"
-    )
+def _with_undone(bindings: Sequence[Binding], others: Iterable[_Applied]) -> Iterable[Binding]:
+    wanted = {binding[:2]: binding for binding in bindings}
+    for binding, *_ in others:
+        if binding[:2] not in wanted:
+            wanted[binding[:2]] = binding._replace(number=0, version=0, payload=WORKERS_OWN)
+    return wanted.values()
 
 
-def _values_by_version() -> dict[int, object]:
-    return {
-        applied.version: applied.value
-        for holder, variables in _applied.items()
-        for applied in variables.values()
-        if not holder.copied
-    }
+def _import(prelude: Prelude, patience: float) -> None:
+    """With the modules that it uses as they were when the controller imported it."""
+
+    def affected() -> Iterator[_Applied]:
+        for holder, root in _modules.items():
+            if holder.module in prelude.uses and not holder.copied:
+                yield from (each for each in root.applied.values() if each.target is not ABSENT)
+
+    due = _due(lambda: _with_undone(prelude.bindings, affected()), patience)
+    now = [(each, read_entry(each.target, each.key)) for each in affected()]
+    try:
+        _apply_all(due)
+        _root_of(prelude.holder)
+    finally:
+        for applied, value in now:
+            write_entry(applied.target, applied.key, value)
+            _root_of(applied.binding.holder).applied[applied.binding.path] = applied
 
 
-def _apply(binding: Binding, applied: _Applied | None, made: dict[int, object]) -> None:
-    holder, name, version, payload = binding
-    if holder.copied:
+def _due(wanted: Callable[[], Iterable[Binding]], patience: float) -> list[Binding]:
+    """Those that are not in force, once no running function could read their variables."""
+    # Not for ever: the other function may be waiting for this one, through another rank.
+    deadline = time.monotonic() + min(patience, 1e9)
+    while True:
+        due = list(itertools.filterfalse(_is_applied, wanted()))
+        readings = itertools.chain.from_iterable(_running.values() if due else ())
+        held = {(holder, name) for holder, variables in readings for name, _ in variables}
+        contested = next((b for b in due if (b.holder, b.variable) in held), None)
+        if contested is None:
+            return due
+        if not _changed.wait(deadline - time.monotonic()):
+            raise UsageError(
+                f"this call needs another value of {_name_of(contested)} than a function on "
+                f"another stream, which is still running after {patience:g} s (stall_after). Pass "
+                "the value as an argument, or await that function before you change it"
+            )
+
+
+def _name_of(binding: Binding) -> str:
+    return f"{binding.holder.module}.{binding.variable or '*'}"
+
+
+def _is_applied(binding: Binding) -> bool:
+    last = _root_of(binding.holder).applied.get(binding.path)
+    return last is not None and last.binding.number == binding.number
+
+
+def _apply_all(bindings: Sequence[Binding]) -> None:
+    for binding in bindings:
+        root = _root_of(binding.holder)
+        try:
+            root.applied[binding.path] = _apply(root, binding)
+        except Exception as error:
+            raise UsageError(
+                f"the controller has changed {_name_of(binding)}, and a worker cannot take the new "
+                f"value ({error!r}). Make that value inside a remote function"
+            ) from error
+
+
+def _root_of(holder: Holder) -> _Root:
+    if holder.parcel:
+        return _parcels.get(holder.parcel) or _Root(ABSENT)
+    if holder not in _modules:
+        try:
+            module = None if holder.copied else importlib.import_module(holder.module)
+        except Exception:  # the function will say so, if it does need that module
+            return _Root(ABSENT)
+        _modules[holder] = _Root(module)
+    return _modules[holder]
+
+
+def _apply(root: _Root, binding: Binding) -> _Applied:
+    *path, key = fill(binding.path, ())
+    if binding.holder.copied:
         # A copy came with the value of its own time, so only a change concerns it.
-        if applied is not None and payload != WORKERS_OWN:
-            value = _ABSENT if payload == DELETED else fill(payload, (), copies)
-            for copy in _copies_of(holder, name):
-                _write(copy, name, value)
-        _applied.setdefault(holder, {})[name] = _Applied(version, None, None)
-        return
-    if (target := _resolve(holder)) is _ABSENT:
-        return
-    current = _read(target, name)
-    original = current if applied is None else applied.original
-    if payload == WORKERS_OWN:
-        value = original if applied is not None and current is applied.value else current
-    elif payload == DELETED:
-        value = _ABSENT
-    elif version in made:
-        value = made[version]
+        if binding.path in root.applied and binding.payload != WORKERS_OWN:
+            value = _load(binding)
+            for copy in _copies_of(binding.holder, key):
+                write_entry(copy, key, value)
+        return _Applied(binding)
+    if (target := root.find(path)) is ABSENT:
+        return _Applied(binding)
+    if binding.payload == WORKERS_OWN:
+        parcel, value = None, root.find((*path, key))
     else:
-        value = fill(payload, ())
-        # An equal object stays, since others may hold it, or compare with it by identity.
-        made[version] = value = current if applied is None and _equal(current, value) else value
-    if value is not current:
-        _write(target, name, value)
-        for inner in [h for h in _applied if _is_within(h, holder, name)]:
-            del _applied[inner]
-    _applied.setdefault(holder, {})[name] = _Applied(version, value, original)
+        parcel = _parcels.get(binding.version) or _Root(_load(binding))
+        _parcels[binding.version], value = parcel, parcel.value
+    root.originals.setdefault((id(target), key), read_entry(target, key))
+    write_entry(target, key, value)
+    return _Applied(binding, target, key, parcel)
 
 
-def _is_within(inner: Holder, outer: Holder, name: str) -> bool:
-    return inner._replace(path=inner.path[: len(outer.path) + 1]) == outer._replace(
-        path=(*outer.path, name)
-    )
+def _load(binding: Binding) -> object:
+    shared = [_root_of(holder).find(fill(path, ())) for holder, path in binding.shared]
+    if any(each is ABSENT for each in shared):
+        raise LookupError("it holds an object that the worker's import did not make")
+    return ABSENT if binding.payload == DELETED else fill(binding.payload, shared, copies)
 
 
-def _equal(a: object, b: object) -> bool:
-    try:
-        return same(a, b)
-    except Exception:
-        return False
-
-
-def _resolve(holder: Holder) -> object:
-    try:
-        target: object = importlib.import_module(holder.module)
-    except Exception:  # the function will say so, if it does need that module
-        return _ABSENT
-    for name in holder.path:
-        if isinstance(target := _read(target, name), staticmethod):
-            target = target.__func__
-    return target if isinstance(target, dict) or hasattr(target, "__dict__") else _ABSENT
-
-
-def _copies_of(holder: Holder, name: str) -> Iterator[object]:
-    if holder.path:
-        yield from filter(None, [class_with(holder.path[-1])])
+def _copies_of(holder: Holder, name: object) -> Iterator[object]:
+    if holder.token:
+        yield from filter(None, [class_with(holder.token)])
         return
     for function in list(copies):
         if function.__globals__.get("__name__") == holder.module and name in function.__globals__:
             yield function.__globals__
-
-
-def _is_slot(target: object, name: str) -> bool:
-    return isinstance(target, types.FunctionType) and name.startswith("__")
-
-
-def _read(target: object, name: str) -> object:
-    if _is_slot(target, name):
-        return getattr(target, name)
-    variables = target if isinstance(target, dict) else getattr(target, "__dict__", {})
-    return variables.get(name, _ABSENT)
-
-
-def _write(target: object, name: str, value: object) -> None:
-    if isinstance(target, type) or _is_slot(target, name):
-        base: Any = type if isinstance(target, type) else object
-        if value is not _ABSENT:
-            base.__setattr__(target, name, value)
-        elif name in vars(target):
-            base.__delattr__(target, name)
-        return
-    variables = target if isinstance(target, dict) else vars(target)
-    if value is _ABSENT:
-        variables.pop(name, None)
-    else:
-        variables[name] = value
