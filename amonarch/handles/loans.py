@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-#: Takes an act back. A block that is rolled back calls these, from its last act to its first.
+#: Takes an event back. A block that is rolled back calls these, from its last to its first.
 Undo = Callable[[], object]
 
 
@@ -17,17 +17,17 @@ class Phase(enum.Enum):
     RETURNED = enum.auto()
 
 
-class Act(enum.Enum):
+class LoanEvent(enum.Enum):
     USE = enum.auto()
     RETURN = enum.auto()
 
 
 NEXT = {
-    (Phase.LENT, Act.USE): Phase.IN_USE,
-    (Phase.LENT, Act.RETURN): Phase.RETURNED,
-    (Phase.IN_USE, Act.USE): Phase.IN_USE,
-    (Phase.IN_USE, Act.RETURN): Phase.RETURNED,
-    (Phase.RETURNED, Act.RETURN): Phase.RETURNED,  # a later use needs a loan of its own
+    (Phase.LENT, LoanEvent.USE): Phase.IN_USE,
+    (Phase.LENT, LoanEvent.RETURN): Phase.RETURNED,
+    (Phase.IN_USE, LoanEvent.USE): Phase.IN_USE,
+    (Phase.IN_USE, LoanEvent.RETURN): Phase.RETURNED,
+    (Phase.RETURNED, LoanEvent.RETURN): Phase.RETURNED,  # a later use needs a loan of its own
 }
 
 
@@ -44,10 +44,10 @@ class LoanLife(Generic[T]):
         self.saved = False
 
     def use(self) -> Undo:
-        return self._move(Act.USE, uses=1)
+        return self._move(LoanEvent.USE, uses=1)
 
     def give_back(self) -> Undo:
-        return self._move(Act.RETURN)
+        return self._move(LoanEvent.RETURN)
 
     def save(self, saved: bool = True) -> Undo:
         before, self.saved = self.saved, saved
@@ -58,11 +58,11 @@ class LoanLife(Generic[T]):
         self.give_back()
         self.save(False)
 
-    def _move(self, act: Act, uses: int = 0) -> Undo:
+    def _move(self, event: LoanEvent, uses: int = 0) -> Undo:
         phase, owned = self.phase, self.owned
-        if (phase, act) not in NEXT:
-            raise AssertionError(f"a loan is {phase.name}, where {act.name} cannot happen")
-        self.phase = NEXT[phase, act]
+        if (phase, event) not in NEXT:
+            raise AssertionError(f"a loan is {phase.name}, where {event.name} cannot happen")
+        self.phase = NEXT[phase, event]
         self.owned = None if self.phase is Phase.RETURNED else owned
         self.uses += uses
 
