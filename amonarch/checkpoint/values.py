@@ -143,10 +143,13 @@ def tensor_paths(tree: object) -> dict[Path, int]:
     return found
 
 
-def _words_in(key: Hashable) -> int:
-    if type(key) is tuple:
-        return 1 + sum(map(_words_in, key))
-    return 1 + key.bit_length() // 64 if type(key) is int else 1
+def _words_in(path: Path) -> int:
+    # With no call for each key, of which a hostile manifest has millions.
+    parts: list[Hashable] = [path]
+    for part in parts:
+        if type(part) is tuple:
+            parts += part
+    return len(parts) + sum([part.bit_length() // 64 for part in parts if type(part) is int])
 
 
 def _count_hash(key: Hashable, hashes: Counter[int]) -> None:
