@@ -12,11 +12,12 @@ from amonarch.controller.backend import Backend
 from amonarch.debugger.desk import Desk
 from amonarch.dispatch import host_reads
 from amonarch.fake_cuda.handle import StandInHandle
+from amonarch.handles import scope
 from amonarch.handles.handle import OpaqueHandle
 from amonarch.handles.mesh import Facades, StandIns, World
 from amonarch.movement.fetch import ready
 from amonarch.shipping.custom_ops import teach_cloudpickle
-from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.patches import Patch, after_fork
 from amonarch.torch_compat.private import allow_foreach
 
 
@@ -37,6 +38,7 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     Desk(controller)
     tensor = Tensor if stand_ins is None else StandInTensor
     _allow_foreach(tensor)
+    after_fork(scope.forget_after_fork)
     host_reads.install()
     teach_cloudpickle()
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)

@@ -12,7 +12,6 @@ from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, describe
 from amonarch.errors import Borrowed, Dropped, MutatingBorrow
 from amonarch.handles.loans import LoanLife
-from amonarch.handles.loans import Phase as Phase
 from amonarch.protocol.metadata import Meta
 
 S = TypeVar("S")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -66,9 +65,6 @@ def mesh_for_factories() -> Mesh | None:
     return activation.mesh or activation.mock
 
 
-def _forget_after_fork() -> None:
+def forget_after_fork() -> None:
     _scope.set(Scope())
     default.mesh = None
-
-
-os.register_at_fork(after_in_child=_forget_after_fork)

@@ -19,7 +19,8 @@ from amonarch.controller.sites import describe
 from amonarch.errors import UsageError
 from amonarch.handles.capture import Capture, capturing, open_capture
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, wrap
-from amonarch.handles.refs import Phase, Ref, Storage
+from amonarch.handles.loans import Phase
+from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.seeds import SeedTracer

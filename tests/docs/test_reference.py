@@ -21,7 +21,7 @@ def words_in_code(text):
 
 
 def members_of(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("amonarch.")]
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("amonarch")]
     names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
     if issubclass(kind, torch.Tensor):
         names -= set(dir(torch.Tensor))
