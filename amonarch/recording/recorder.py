@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -32,6 +31,7 @@ from amonarch.recording.state.tracing import BodyTracer
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
 from amonarch.recording.training import OptimizerTracer, refusing_schedulers
 from amonarch.shipping import trees
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
 
 T = TypeVar("T")
@@ -302,7 +302,7 @@ def note_optimizers() -> Callable[[], bool]:
     return lambda: any((live := ref()) is not None and size(live) < then for ref, then in sizes)
 
 
-@functools.cache
+@Patch.RECORDED_STEPS.once
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -18,6 +18,7 @@ from amonarch.movement.upload import upload
 from amonarch.recording.guards import Guards
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.signature import value_key
+from amonarch.torch_compat.patches import Patch
 
 _NOT_SETTINGS = ("params", "param_names")
 _SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the next replay"
@@ -135,31 +136,28 @@ def _upload_counters(optimizer: Optimizer) -> None:
 @contextlib.contextmanager
 def refusing_schedulers(is_recording: Callable[[], bool]) -> Iterator[None]:
     """Schedulers have no hook, and one may go many steps without changing a thing."""
-
-    def guarded(step: Any) -> Any:
-        @functools.wraps(step)
-        def refuse_or_step(*args: Any, **kwargs: Any) -> Any:
-            if is_recording():
-                raise UsageError(
-                    "a scheduler was stepped inside a compiled function, where a replay would "
-                    f"not step it again. {_SET_OUTSIDE}"
-                )
-            return step(*args, **kwargs)
-
-        refuse_or_step.guards_recordings = True  # type: ignore[attr-defined]
-        return refuse_or_step
-
-    steps = {kind: vars(kind).get("step") for kind in _family(LRScheduler)}
-    patched = {
-        k: step for k, step in steps.items() if step and not hasattr(step, "guards_recordings")
-    }
-    for kind, step in patched.items():
-        kind.step = guarded(step)
+    outermost = not Patch.SCHEDULERS.installed
     try:
+        _guard_schedulers(is_recording)
         yield
     finally:
-        for kind, step in patched.items():
-            kind.step = step
+        if outermost:
+            Patch.SCHEDULERS.undo()
+
+
+@Patch.SCHEDULERS.once
+def _guard_schedulers(is_recording: Callable[[], bool]) -> None:
+    def refuse_or_step(step: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if is_recording():
+            raise UsageError(
+                "a scheduler was stepped inside a compiled function, where a replay would "
+                f"not step it again. {_SET_OUTSIDE}"
+            )
+        return step(*args, **kwargs)
+
+    for kind in set(_family(LRScheduler)):
+        if "step" in vars(kind):
+            Patch.SCHEDULERS.wrap(kind, "step", refuse_or_step)
 
 
 def _family(kind: Any) -> Iterator[Any]:

@@ -227,9 +227,6 @@ def teach_cloudpickle() -> None:
     cloudpickle.Pickler.dispatch_table[type(torch.ops)] = lambda _: (getattr, (torch, "ops"))
 
 
-teach_cloudpickle()
-
-
 def _ops_named_in(code: types.CodeType | None) -> Iterator[OpOverload]:
     """The Python ops that `code` could reach as `torch.ops.namespace.name`."""
     if code is None:

@@ -19,6 +19,7 @@ from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import Answer, Crashed, Hello, Printed, Reply
 from amonarch.protocol.supervision import Start
 from amonarch.shipping import opaque
+from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.transport.link import Link, map_shared
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
@@ -43,6 +44,7 @@ class Process:
         torch.set_num_threads(start.threads)
         _keep_freed_memory()
         opaque.in_worker = True
+        teach_cloudpickle()
         device = Device() if start.gpu is None else Cuda(start.gpu)
         self._start = start
         self._frames_sent = frames_sent

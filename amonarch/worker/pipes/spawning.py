@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import cloudpickle
 
+from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.torch_compat.patches import Patch
 
 
@@ -51,6 +52,7 @@ def _new_process(kind: type[BaseProcess]) -> BaseProcess:
 
 @Patch.SPAWNING.once
 def _replace_pickler() -> None:
+    teach_cloudpickle()
     Patch.SPAWNING.set(reduction, "dump", _dump)
     Patch.SPAWNING.set(reduction.ForkingPickler, "dumps", staticmethod(_dumps))
 
