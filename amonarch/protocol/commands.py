@@ -209,7 +209,8 @@ class Call(NamedTuple):
     Slots that `arguments` does not use hold process groups that the function may reach.
     `writes` are positions among the slots, and `names` say which argument holds each slot.
     `gradients` are the slots that came as a `.grad`. For the `gradless` ones, the controller will
-    ask for any `.grad` that the function makes. Only the simulator reads `cost`.
+    ask for any `.grad` that the function makes. A `withheld` slot has the owner of a `.grad` that
+    another stream has. Only the simulator reads `cost`.
     """
 
     reads: Refs
@@ -223,6 +224,7 @@ class Call(NamedTuple):
     cost: float | Rehearsal | None = None
     gradients: tuple[int, ...] = ()
     gradless: tuple[int, ...] = ()
+    withheld: tuple[int, ...] = ()
 
 
 class Unbundle(NamedTuple):
