@@ -41,6 +41,5 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     after_fork(scope.forget_after_fork)
     host_reads.install()
     teach_cloudpickle()
-    after_fork(scope.forget_after_fork)
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))
