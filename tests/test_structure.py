@@ -65,9 +65,12 @@ def is_on_self(node):
 
 
 def private_names_used_in(tree):
+    """Also those that a subclass inherits, and those that `getattr` is given."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and not is_on_self(node):
+        if isinstance(node, ast.Attribute):
             yield node.attr, node.lineno
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("attr", "attrgetter")):
+            yield from ((arg.value, node.lineno) for arg in node.args if type(arg) is ast.Constant)
         elif isinstance(node, ast.ImportFrom):
             yield from ((alias.name, node.lineno) for alias in node.names)
 
