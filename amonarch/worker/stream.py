@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable
 
 import torch
@@ -30,12 +29,8 @@ class StreamServer:
         self._completed_ident = 0
         self._command: AnyCommand | None = None
         self._runs_given = self._runs_finished = 0
-        self._work = JobQueue(f"stream {name}", self._enter, spare)
+        self.work = JobQueue(f"stream {name}", self._enter, spare)
         self._events = JobQueue(f"events of stream {name}", lambda: None, spare)
-
-    @property
-    def thread(self) -> threading.Thread:
-        return self._work.thread
 
     @property
     def first_uncompleted_ident(self) -> int:
@@ -58,7 +53,7 @@ class StreamServer:
         if idle and len(commands) == 1 and self._is_small_fetch(commands[0]):
             run()  # on the caller's thread: waking this stream's would take longer
         else:
-            self._work.put(run)
+            self.work.put(run)
 
     def _is_small_fetch(self, command: AnyCommand) -> bool:
         if type(command) is not Fetch or len(command.reads) > 1 or self._shared.device.asynchronous:
@@ -68,16 +63,12 @@ class StreamServer:
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Calls back when all that is queued now has finished."""
-        self._work.put(lambda: self._when_done(callback))
-
-    def find_thread(self) -> bool:
-        """False if it has to share the spare."""
-        return self._work.find_thread()
+        self.work.put(lambda: self._when_done(callback))
 
     def rest(self) -> None:
         """Lets its threads end, until it is given more."""
-        self._work.put(self._events.rest)
-        self._work.rest()
+        self.work.put(self._events.rest)
+        self.work.rest()
 
     def _enter(self) -> None:
         context = self.context

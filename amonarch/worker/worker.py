@@ -105,7 +105,7 @@ class Worker:
                 self._spare.put(functools.partial(self._delete, refs))
                 continue
             stream = stream or self._open_stream(name)
-            if not stream.find_thread():
+            if not stream.work.find_thread():
                 on_spare += {(c.serial, name) for c in commands if type(c) is Replay}
             stream.enqueue(execute, batch.epoch, first, nbytes, commands)
         if on_spare and len({serial for serial, _ in on_spare}) < len(set(on_spare)):

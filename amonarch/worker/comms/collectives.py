@@ -12,7 +12,7 @@ import torch
 
 from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.replies import Failure
+from amonarch.protocol.replies import Failure, GroupBroken
 from amonarch.torch_compat.private import storage_key
 from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.context import Context
@@ -84,7 +84,9 @@ def give_up(context: Context, group: Group, error: Exception) -> Failure:
 
 
 def leave(context: Context, group: Group, failure: Failure) -> None:
-    context.shared.reply(group.broken_by(failure))  # first, so that peers know why we hang up
+    group.abort(failure)
+    # First, so that peers know why we hang up.
+    context.shared.reply(GroupBroken(group.label, group.members, group.generation, failure))
     if not context.device.asynchronous:
         group.hang_up()
 

@@ -107,7 +107,7 @@ class Conversation:
         self._guard = guard
         self._name = str(digest(group.members))
         self._rank = group.members[group.index]
-        self._unfinished: dict[_Posting, None] = {}
+        self._unfinished: dict[_Followed, None] = {}
         self._received: collections.Counter[int] = collections.Counter()
 
     def collective(
@@ -138,7 +138,7 @@ class Conversation:
             return work
         work.wait()
         copies.write_back(outputs)
-        return _Finished(outputs) if on_host else work
+        return _Followed(work, outputs) if on_host else work
 
     def point_to_point(self, method: str, tensors: list[torch.Tensor], *rest: int) -> dist.Work:
         group, vigil, name, rank = self._group, self._vigil, self._name, self._rank
@@ -160,7 +160,9 @@ class Conversation:
         if not all(tensor.is_cpu for tensor in tensors):
             if not (copies.made and outputs):
                 return work
-            return _Posting(work, work.wait, lambda: copies.write_back(outputs))
+            return _Followed(
+                work, outputs, lambda timeout: (work.wait(timeout), copies.write_back(outputs))
+            )
 
         sent, wanted = f"{name} {key} to", f"{name} {key} from"
         if not peer:
@@ -184,15 +186,13 @@ class Conversation:
             waiting = Background(lambda: work.wait(timeout))
             with self._guard():
                 group.finish(waiting, None if timeout else vigil.waiting(doing, need))
-
-        def conclude() -> None:
             self._received[key] += method != "send"
             if not peer:
                 vigil.offer(f"{wanted} {group.members[source_rank(work)]}")
                 vigil.offers[f"{wanted} any"] -= 1
             copies.write_back(outputs)
 
-        posting = _Posting(work, wait, conclude)
+        posting = _Followed(work, outputs, wait)
         self._unfinished[posting] = None
         return posting
 
@@ -245,52 +245,37 @@ class _Copies:
                 output.data.copy_(copy)
 
 
-class _Finished(dist.Work):
-    """In place of work that ran on copies, whose future would give those."""
+class _Followed(dist.Work):
+    """Stands for `work`, which may run on copies. Without `wait`, it has finished."""
 
-    def __init__(self, outputs: list[torch.Tensor]) -> None:
+    def __init__(
+        self,
+        work: dist.Work,
+        outputs: list[torch.Tensor],
+        wait: Callable[[datetime.timedelta], object] | None = None,
+    ) -> None:
         super().__init__()
-        self._outputs = outputs
+        self._work, self._outputs, self._wait = work, outputs, wait
+        self._waiting = threading.Lock()
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        with self._waiting:
+            if self._wait is not None:
+                self._wait(timeout or datetime.timedelta())
+                self._wait = None
         return True
 
     def is_completed(self) -> bool:
-        return True
+        return self._wait is None
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self.wait()
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
         future.set_result(self._outputs)
         return future
-
-
-class _Posting(dist.Work):
-    """A send or a receive, which `conclude` follows once."""
-
-    def __init__(
-        self,
-        work: dist.Work,
-        wait: Callable[[datetime.timedelta], object],
-        conclude: Callable[[], None],
-    ) -> None:
-        super().__init__()
-        self._work = work
-        self._steps = [(wait, conclude)]
-        self._waiting = threading.Lock()
-
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        with self._waiting:
-            for wait, conclude in self._steps:
-                wait(timeout or datetime.timedelta())
-                self._steps = []
-                conclude()
-        return True
-
-    def is_completed(self) -> bool:
-        return not self._steps
 
     def source_rank(self) -> int:
         return source_rank(self._work)

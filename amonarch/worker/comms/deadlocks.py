@@ -39,10 +39,9 @@ class Standstill(NamedTuple):
 
     @classmethod
     def decode(cls, payload: bytes) -> Standstill:
-        stream, call, rank, doing, (kinds, count, peers, pooled), *rest = json.loads(payload)
-        return cls(
-            stream, call, rank, doing, Need(tuple(kinds), count, tuple(peers), pooled), *rest
-        )
+        raw = cls(*json.loads(payload))
+        kinds, amount, peers, pooled = raw.need
+        return raw._replace(need=Need(tuple(kinds), amount, tuple(peers), pooled))
 
 
 def deadlocked(waiting: Sequence[Standstill]) -> list[Standstill]:

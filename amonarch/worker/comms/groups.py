@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from amonarch.protocol.commands import AbortGroup, Replaced
-from amonarch.protocol.replies import Crashed, Failure, GroupBroken, Posted, Reply
+from amonarch.protocol.replies import Crashed, Failure, Posted, Reply
 from amonarch.torch_compat.private import all_gather_flat
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
@@ -123,10 +123,6 @@ class Group:
     def abort(self, failure: Failure) -> None:
         self.failure = min(self.failure or failure, failure)
         self._aborted.set()
-
-    def broken_by(self, failure: Failure) -> GroupBroken:
-        self.abort(failure)
-        return GroupBroken(self.label, self.members, self.generation, failure)
 
     def backend(self, on_device: bool = False) -> Any:
         self.check()
@@ -446,7 +442,7 @@ class Groups:
 
     def verdict(self, stream: str, call: str) -> str | None:
         """Who waits for what, if this rank's wait in the call can never end."""
-        judged, _, text = self.board.entries("deadlock").get(stream, b"").decode().partition("|")
+        judged, _, text = self.board.entries["deadlock"].get(stream, b"").decode().partition("|")
         return text if judged == call else None
 
     def _arbitrate(self, _: str, payload: bytes) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import queue
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
@@ -24,27 +25,21 @@ class Noticeboard:
         #: interrupt can leave its lock held.
         self.waiters: set[queue.SimpleQueue[None]] = set()
         self._lock = threading.Lock()
-        self._entries: dict[str, dict[str, bytes]] = {}
+        self.entries: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
         self._readers: dict[str, Callable[[str, bytes], None]] = {}
-
-    def entries(self, name: str) -> dict[str, bytes]:
-        return self._entries.setdefault(name, {})
-
-    def forget(self, name: str) -> None:
-        self._entries.pop(name, None)
 
     def subscribe(self, name: str, reader: Callable[[str, bytes], None]) -> None:
         """`reader` gets each key and value, earlier ones too. It must not wait for a stream."""
         with self._lock:
             self._readers[name] = reader
-            earlier = self._entries.pop(name, {})
+            earlier = self.entries.pop(name, {})
         for key, value in earlier.items():
             reader(key, value)
 
     def received(self, posted: Posted) -> None:
         with self._lock:
             if (reader := self._readers.get(posted.name)) is None:
-                self.entries(posted.name)[posted.key] = posted.value
+                self.entries[posted.name][posted.key] = posted.value
                 for waiter in list(self.waiters):
                     waiter.put(None)
                 return
@@ -62,7 +57,7 @@ class RelayedStore(dist.Store):
         self._name = name
         self._members = members
         self._aborted = aborted
-        self._entries = board.entries(name)
+        self._entries = board.entries[name]
 
     def set(self, key: str, value: str | bytes) -> None:
         raw = value.encode() if isinstance(value, str) else bytes(value)
@@ -87,7 +82,7 @@ class RelayedStore(dist.Store):
             self._board.waiters.discard(news)
 
     def close(self) -> None:
-        self._board.forget(self._name)
+        self._board.entries.pop(self._name, None)
 
     def clone(self) -> RelayedStore:
         return self

@@ -44,7 +44,7 @@ class Watchdog:
         context, sighting = stream.context, self._sight(name, stream)
         if sighting is None:
             return None
-        frame = sys._current_frames().get(stream.thread.ident or 0)
+        frame = sys._current_frames().get(stream.work.thread.ident or 0)
         group: Group | None = _local(frame, _GROUP_METHODS, "self")
         waits_for: list[tuple[int, str | None]] = [
             (rank, name)
