@@ -62,6 +62,8 @@ class Backend(Protocol):
     #: gives a future that settles, without an error, when it is done or given up.
     obligations: set[Callable[[float], Future[None]]]
     stall_after: float
+    #: How often a worker has had no memory to receive something, such as a function's definition.
+    shortages: int = 0
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.new_id = layout, itertools.count().__next__

@@ -18,6 +18,7 @@ from amonarch.controller.output import OutputWriter
 from amonarch.controller.sites import describe
 from amonarch.errors import AmonarchError, RemoteException, offer_post_mortem
 from amonarch.protocol.commands import AbortGroup, PeerLost
+from amonarch.protocol.data import Unreceived
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.replies import (
     Answer,
@@ -88,6 +89,7 @@ class Inbox:
                     self._ledger.progressed(rank, reply.first_uncompleted_ident)
                     self.changed.notify_all()
                 elif isinstance(reply, Failed):
+                    self._backend.shortages += Unreceived.WORDS in reply.failure.text
                     self._note(reply.failure)
                 else:
                     abort = AbortGroup(reply, self._membership.next_epoch())

@@ -291,14 +291,15 @@ def _kind(meta: Meta | None) -> str:
 def definition_of(place: Place, name: str, function: bytes, cargo: Cargo | None = None) -> Ref:
     rest = cargo.shipment[2:] if cargo else ()
     shipment = Shipment(function, reloads.so_far(), *rest)
-    if (ref := place.functions.get(shipment)) is None:
+    key = shipment, place.controller.shortages  # since a worker may have missed the definition
+    if (ref := place.functions.get(key)) is None:
         reloads.watch()
         if sum(len(old.signature.payload) for old in place.functions.values()) > _DEFINED_BYTES:
             place.functions.clear()
         path = tuple(entry for entry in sys.path if isinstance(entry, str))
         payload = pickle.dumps(shipment, 5)
         ref = place.define(FunctionSpec(name, payload, path), len(payload))
-        remember(place.functions, shipment, ref, _DEFINED_FUNCTIONS)
+        remember(place.functions, key, ref, _DEFINED_FUNCTIONS)
     return ref
 
 

@@ -55,7 +55,7 @@ class Place:
         self.plans: dict[Hashable, Any] = {}
         self.shortcuts: dict[Hashable, Any] = {}
         self.groups: dict[Spec, Any] = {}
-        self.functions: dict[Shipment, Ref] = {}
+        self.functions: dict[tuple[Shipment, int], Ref] = {}
         self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
         self._signatures = weakref.WeakValueDictionary()
 

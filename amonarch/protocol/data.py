@@ -21,6 +21,8 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 class Unreceived:
     """Stands for data that arrived where there was no memory for it."""
 
+    WORDS = "there was no memory to receive"
+
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
 
@@ -28,9 +30,7 @@ class Unreceived:
         return self._nbytes
 
     def error(self) -> MemoryError:
-        return MemoryError(
-            f"there was no memory to receive {self._nbytes:,} bytes; free some, or send less"
-        )
+        return MemoryError(f"{self.WORDS} {self._nbytes:,} bytes; free some, or send less")
 
 
 class Data:

@@ -111,6 +111,16 @@ async def test_no_memory_fails_that_value_alone_on_every_member(pair, short):
         assert await fetch_shard((pieces.to_mesh(second) == torch.arange(len(pieces))).all())
 
 
+async def test_a_closure_that_found_no_memory_is_sent_again(one):
+    data = bytes(144 << 20)
+    measure = remote(lambda: len(data)).call_on_all_and_fetch
+    with one.activate():
+        failing = pytest.raises(amonarch.RemoteException, match="no memory to receive")
+        with short_of_memory(pids_of(one)[0]), failing:
+            await measure()
+        assert await measure() == [len(data)]
+
+
 def refuse_threads(refuse):
     def start(thread):
         raise RuntimeError("can't start new thread")
