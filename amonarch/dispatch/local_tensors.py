@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from types import CodeType, FrameType
 
@@ -17,16 +16,6 @@ from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import Args, Kwargs
 
-# Code in these files makes tensors for the controller's own use, whatever mesh is active.
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-LOCAL_CODE = tuple(
-    _TORCH + path.replace("/", os.sep)
-    for path in (
-        *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
-        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
-        *("nn/parameter.py", "quasirandom.py"),
-    )
-)
 PACKING_CODE = torch.nn.utils.rnn.__file__
 
 

@@ -10,7 +10,7 @@ import torch
 
 from amonarch.dispatch.arguments import Arguments, Template
 from amonarch.dispatch.inference import Inferred, infer
-from amonarch.dispatch.local_tensors import LOCAL_CODE, PACKING_CODE, called_from, upload_locals
+from amonarch.dispatch.local_tensors import PACKING_CODE, called_from, upload_locals
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
 from amonarch.dispatch.traits import Traits, traits_of
@@ -24,6 +24,7 @@ from amonarch.protocol.metadata import STAND_IN
 from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
 from amonarch.torch_compat.private import (
+    LOCAL_CODE,
     Args,
     DispatchMode,
     Function,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import io
 import pickle
 import re
@@ -33,13 +32,13 @@ from amonarch.torch_compat.private import (
     OpOverload,
     OpOverloadPacket,
     custom_op_kernels,
+    is_registering,
     overload_of,
     registrations_of,
     schema_of,
+    users_kernel,
 )
 from amonarch.torch_compat.task_modes import local
-
-_WRAPPING_FILES = (torch.library.__file__, inspect.getfile(CustomOpDef))
 
 _registered: dict[str, list[tuple[weakref.ref[torch.library.Library], str, Function]]] = {}
 _first_kernels: dict[str, dict[str, Function]] = {}
@@ -82,7 +81,7 @@ def _importing() -> bool:
 
 
 def _in_force(entry: tuple[Callable[[], object], str, Function]) -> bool:
-    return getattr(entry[0](), "m", None) is not None
+    return is_registering(entry[0]())
 
 
 def source_of(op: OpOverload) -> bytes | None:
@@ -113,19 +112,7 @@ def _kernels_of(op: OpOverload) -> dict[str, Function]:
     kernels = {key: fn for _, key, fn in filter(_in_force, _registered.get(op.name(), ()))}
     for device, kernel in custom_op_kernels(op.name()).items():
         kernels[device.upper() if device else "CompositeExplicitAutograd"] = kernel
-    return {key: _unwrapped(kernel) for key, kernel in kernels.items() if key in KERNEL_KEYS}
-
-
-def _unwrapped(kernel: Function) -> Function:
-    """The user's function, without the closure that hides it from torch's compiler."""
-    inner = getattr(kernel, "__wrapped__", None)
-    if (
-        not isinstance(inner, types.FunctionType)
-        or inner.__code__.co_filename not in _WRAPPING_FILES
-    ):
-        return kernel
-    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
-    return (cells.get("fn") or cells["func"]).cell_contents
+    return {key: users_kernel(kernel) for key, kernel in kernels.items() if key in KERNEL_KEYS}
 
 
 def _module_of(kernel: Function) -> str | None:

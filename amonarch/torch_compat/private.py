@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -56,6 +58,17 @@ pop_dispatch_mode = _native._pop_torch_dispatch_stack
 running_backward_id = _native._current_graph_task_id
 running_autograd_node = _native._current_autograd_node
 transforms_active = _native._are_functorch_transforms_active
+
+NATIVE_FILE: str = _native.__file__
+#: Code in these files makes tensors for the controller's own use, whatever mesh is active.
+LOCAL_CODE = tuple(
+    os.path.join(os.path.dirname(torch.__file__), *path.split("/"))
+    for path in (
+        *("utils/data/", "testing/_comparison.py", "serialization.py", "storage.py"),
+        *("_utils.py", "_tensor_str.py", "random.py", "multiprocessing/"),
+        *("nn/parameter.py", "quasirandom.py"),
+    )
+)
 
 _COMPOSITE = _native.DispatchKey.CompositeImplicitAutograd
 _USUAL_INCLUDED = _native._dispatch_tls_local_include_set()
@@ -201,10 +214,6 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def submodule_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
 def register_group(
     group: object, name: str, members: Sequence[int], backend: str, device: str, store: object
 ) -> None:
@@ -272,6 +281,21 @@ def custom_op_kernels(qualified_name: str) -> dict[str | None, Function]:
         device: definition._init_fn if device in definition._disabled_kernel else kernel
         for device, kernel in definition._backend_fns.items()
     }
+
+
+def users_kernel(kernel: Function) -> Function:
+    """The user's function, without the closure that hides it from torch's compiler."""
+    inner = getattr(kernel, "__wrapped__", None)
+    files = (torch.library.__file__, inspect.getfile(CustomOpDef))
+    if not isinstance(inner, types.FunctionType) or inner.__code__.co_filename not in files:
+        return kernel
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
+    return (cells.get("fn") or cells["func"]).cell_contents
+
+
+def is_registering(library: object) -> bool:
+    """Whether it is a `Library` whose kernels are still in force."""
+    return getattr(library, "m", None) is not None
 
 
 def has_fake_kernel(op: OpOverload) -> bool:
