@@ -39,6 +39,12 @@ class Patch(enum.Enum):
         "`torch.library.Library.impl` is wrapped",
         "Workers need the kernels of an op that a script defines, and torch does not return them",
     )
+    IMPORTS = (
+        "shipping.imports",
+        AT_IMPORT,
+        "A finder on `sys.meta_path` notes your modules' variables as each import ends",
+        "So that workers are sent only what you change afterwards",
+    )
     NNG_FORK = (
         "transport.link",
         AT_IMPORT,

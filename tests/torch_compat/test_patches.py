@@ -13,7 +13,7 @@ from support import ROOT, run_script
 from amonarch.torch_compat.patches import AT_IMPORT, Patch
 
 SOURCES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
     for path in (ROOT / "amonarch").rglob("*.py")
 }
 CHANGING_CALLS = re.compile(
@@ -24,16 +24,17 @@ CHANGING_CALLS = re.compile(
 )
 
 
-def changes_the_process(tree):
+def changes_the_process(source):
     """Whether it makes one of those calls, or assigns to a part of something imported."""
+    nodes = list(ast.walk(ast.parse(source)))
     imported = {
         (alias.asname or alias.name).partition(".")[0]
-        for node in ast.walk(tree)
+        for node in nodes
         if isinstance(node, ast.Import | ast.ImportFrom)
         and not ast.unparse(node).startswith("from amonarch")
         for alias in node.names
     }
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Call) and CHANGING_CALLS.fullmatch(ast.unparse(node.func)):
             return True
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "setattr":
@@ -45,42 +46,37 @@ def changes_the_process(tree):
     return False
 
 
-def rows_named_in(tree):
-    names = (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {Patch[name[6:]] for name in names if re.fullmatch(r"Patch\.\w+", name)}
+NAMING = {
+    module: {Patch[name] for name in re.findall(r"\bPatch\.([A-Z_]+)", source)}
+    for module, source in SOURCES.items()
+    if module != Patch.__module__
+}
 
 
-CHANGING = {module for module, tree in SOURCES.items() if changes_the_process(tree)}
-NAMING = {module: rows_named_in(tree) for module, tree in SOURCES.items()}
+@pytest.fixture(scope="module")
+def changing():
+    return {module for module, source in SOURCES.items() if changes_the_process(source)}
 
 
-def test_every_module_that_changes_the_process_is_in_the_table():
+def test_every_module_that_changes_the_process_is_in_the_table(changing):
     listed = {module for patch in Patch for module in patch.modules}
-    on_behalf_of_others = {"amonarch.torch_compat.private", "amonarch.torch_compat.patches"}
-    assert CHANGING - listed - on_behalf_of_others == set()
+    assert changing - listed == {"amonarch.torch_compat.private"}  # on behalf of its callers
     assert [(m, row) for m, rows in NAMING.items() for row in rows if m not in row.modules] == []
 
 
-def test_every_row_has_an_installer_in_each_of_its_modules():
+def test_every_row_has_an_installer_in_each_of_its_modules(changing):
     idle = [
         (patch.name, module)
         for patch in Patch
         for module in patch.modules
-        if patch not in NAMING[module] and module not in CHANGING
+        if module not in changing and patch not in NAMING[module]
     ]
     assert idle == []
 
 
 def test_no_installer_hides_behind_a_cache():
-    hidden = [
-        f"{module}.{node.name}"
-        for module, tree in SOURCES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef)
-        and "functools.cache" in map(ast.unparse, node.decorator_list)
-        and ast.unparse(node.returns) == "None"
-    ]
-    assert hidden == []
+    cached_action = re.compile(r"@functools\.cache\s+def \w+\(\) -> None")
+    assert [module for module, source in SOURCES.items() if cached_action.search(source)] == []
 
 
 def test_the_manual_lists_the_table():
@@ -161,6 +157,7 @@ def test_an_import_installs_only_what_the_table_says(tmp_path):
     imported, used = json.loads(result.stdout)
     expected = {
         Patch.LIBRARY_IMPL: "torch.library.Library.impl",
+        Patch.IMPORTS: "sys.meta_path",
         Patch.NNG_FORK: "register_at_fork amonarch.transport.link",
         Patch.OLD_PICKLES: "modules",
     }
