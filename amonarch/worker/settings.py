@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from amonarch.errors import UsageError
+from amonarch.torch_compat.private import NATIVE_FILE
 from amonarch.torch_compat.settings import (
     DEFAULT_DTYPE,
     FLUSH_DENORMAL,
@@ -135,7 +136,7 @@ def _flushing_denormals() -> Iterator[None]:
         _set_flush_denormal(before)
 
 
-_runtime = ctypes.CDLL(torch._C.__file__)  # with the libraries that it links to
+_runtime = ctypes.CDLL(NATIVE_FILE)  # with the libraries that it links to
 
 
 def _set_flush_denormal(on: bool) -> None:
