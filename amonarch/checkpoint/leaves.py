@@ -7,11 +7,10 @@ from collections.abc import Hashable, Iterable
 import torch
 
 from amonarch.checkpoint.manifest import MAX_DIMS
-from amonarch.checkpoint.steps import STREAM
 from amonarch.controller.backend import Backend
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles.handle import Handle, meta_of, ref_of
-from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.torch_compat.private import storage_key
 from amonarch.torch_compat.task_modes import local
@@ -45,7 +44,7 @@ def check_storable(tensor: torch.Tensor, label: str) -> None:
 
 
 def one_controller(meshes: Iterable[Mesh], what: str) -> Backend | None:
-    controllers = {place_on(mesh, STREAM).controller for mesh in meshes}
+    controllers = set(map(controller_of, meshes))
     if len(controllers) > 1:
         raise WrongMesh(
             f"{what} was given tensors of meshes that were started separately, whose workers "

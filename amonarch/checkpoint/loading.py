@@ -21,7 +21,7 @@ from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of
-from amonarch.handles.mesh import Mesh, place_on
+from amonarch.handles.mesh import Mesh, controller_of, place_on
 from amonarch.handles.place import Place
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import Meta
@@ -83,7 +83,7 @@ def _likely_controller(mesh: Mesh | None, into: object) -> Backend | None:
     for target in trees.find(into, Handle, objects=False):
         return place_of(target).controller
     mesh = mesh or scope.active_mesh()
-    return None if mesh is None else place_on(mesh, steps.STREAM).controller
+    return None if mesh is None else controller_of(mesh)
 
 
 def _latest(directory: str) -> tuple[Manifest, Handle | None]:

@@ -77,7 +77,8 @@ class Controller(Backend):
             lane.pending.append((command, site))
             outbox.room -= 1
             if outbox.room <= 0:
-                self._flush(steady=True)
+                with Uninterrupted():
+                    self._send_batches(steady=True)
 
     def define(self, ref: Numbered, entry: Entry, needs: object = None) -> None:
         with self._lock:
@@ -166,10 +167,6 @@ class Controller(Backend):
         finally:
             self._lock.release()
 
-    def _flush(self, *, steady: bool) -> None:
-        with Uninterrupted():
-            self._send_batches(steady=steady)
-
     def _send_batches(self, *, steady: bool) -> None:
         if self._flushing:  # a user's finalizer issued work in the middle of a flush
             self.network.work_pending()
@@ -251,7 +248,8 @@ class Controller(Backend):
         with self._lock:
             if self.closed is not None:
                 return
-            self._flush(steady=False)
+            with Uninterrupted():
+                self._send_batches(steady=False)
             self.closed = why
         self.observer.closing()
 

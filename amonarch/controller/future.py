@@ -109,7 +109,7 @@ class Future(Generic[T_co]):
         context: contextvars.Context | None = None,
     ) -> None:
         """Runs `callback(self)` on the caller's loop, or on a new thread if there is none."""
-        schedule = _scheduler() or _on_new_thread
+        schedule = loop_scheduler() or _on_new_thread
         run = (contextvars.copy_context() if context is None else context).run
         self._listen(callback, lambda: schedule(lambda: run(callback, self)))
 
@@ -269,8 +269,8 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
-def _scheduler() -> Callable[[Callable[[], object]], object] | None:
-    """How another thread runs a function on the caller's loop."""
+def loop_scheduler() -> Callable[[Callable[[], object]], object] | None:
+    """How another thread runs a function on the caller's loop, if it has one."""
     if (loop := _running_loop()) is not None:
         return loop.call_soon_threadsafe
     if (trio := sys.modules.get("trio")) is not None:
@@ -297,7 +297,7 @@ def _waiter() -> tuple[Awaitable[object], Callable[[], object]]:
     if (loop := _running_loop()) is not None:
         woken = loop.create_future()
         return woken, lambda: loop.call_soon_threadsafe(_wake, woken)
-    schedule = _scheduler()
+    schedule = loop_scheduler()
     if schedule is None:
         raise RuntimeError("a Future can be awaited under asyncio or trio; else call result()")
     event = sys.modules["trio"].Event()

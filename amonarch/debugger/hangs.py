@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import sys
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, loop_scheduler
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
 from amonarch.debugger.stacks import Place, Survey, ask_each, collect, describe_busy, waits_on
 from amonarch.errors import MeshClosed, WouldDeadlock
@@ -123,7 +122,7 @@ class Deadlocks:
             paused, drivers = table.paused(), list(table.drivers)
         if not paused or any(thread is not this and _may_act(thread) for thread in drivers):
             return []
-        if not (this in drivers or _runs_a_loop() or _is_alone(this)):
+        if not (this in drivers or loop_scheduler() or _is_alone(this)):
             return []
         since = time.monotonic() - _GRACE
         return [s for s in paused if not (s._inputs or self._attended(s) or s._prompted_at > since)]
@@ -147,11 +146,3 @@ def _may_act(thread: threading.Thread) -> bool:
 
 def _is_alone(this: threading.Thread) -> bool:
     return all(other is this or "amonarch-" in other.name for other in threading.enumerate())
-
-
-def _runs_a_loop() -> bool:
-    with contextlib.suppress(RuntimeError):
-        return bool(asyncio.get_running_loop())
-    with contextlib.suppress(KeyError, RuntimeError):
-        return bool(sys.modules["trio"].lowlevel.current_trio_token())
-    return False

@@ -321,7 +321,8 @@ class _Canceller:
 @contextlib.contextmanager
 def _exported(key: str) -> Iterator[str]:
     """A path for sbatch's --export-file. In memory, so that no file or other child has the key."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _unless_installed()]))
+    fallback = "" if IMPORTED_FROM.name.endswith("-packages") else str(IMPORTED_FROM)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), fallback]))
     # Those of a job that this process is in would describe the new one wrongly.
     own = re.compile(r"SLURM_(?!CONF$|CONF_SERVER$)|SRUN_|SUBMITIT_")
     variables = {name: value for name, value in os.environ.items() if not own.match(name)}
@@ -330,10 +331,6 @@ def _exported(key: str) -> Iterator[str]:
         file.writelines(os.fsencode(f"{name}={value}\0") for name, value in variables.items())
         file.flush()
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
-
-
-def _unless_installed() -> str:
-    return "" if IMPORTED_FROM.name.endswith("-packages") else str(IMPORTED_FROM)
 
 
 def _supervising_task() -> Callable[[list[list[str]]], None]:
