@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import sys
+import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +48,8 @@ from amonarch.torch_compat.private import bump_versions
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import DEVICE_TYPES
 
+T = TypeVar("T")
+
 _DEFINED_FUNCTIONS = 256
 _DEFINED_BYTES = 16 << 20
 _BY_VALUE = (
@@ -56,7 +60,7 @@ _BY_VALUE = (
 HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
 
-def pickled(what: str, obj: Any, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
+def pickled(what: str, obj: object, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
     """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
     try:
         return (lifter or Lifter(HANDLE_TYPES)).lift(obj)
@@ -69,12 +73,12 @@ def pickled(what: str, obj: Any, lifter: Lifter | None = None) -> tuple[bytes, l
         ) from error
 
 
-def _culprit(obj: Any) -> str:
+def _culprit(obj: object) -> str:
     """The object that the pickler failed on, with the names under which it was held."""
-    seen: list[Any] = []
+    seen: list[object] = []
 
     class CulpritFinder(Lifter):
-        def reducer_override(self, value: Any) -> Any:
+        def reducer_override(self, value: object) -> object:
             seen.append(value)
             return super().reducer_override(value)
 
@@ -88,14 +92,12 @@ def _culprit(obj: Any) -> str:
     return f"a {type(seen[-1]).__name__} in it" if seen else "it"
 
 
-def _names_in(holder: Any) -> dict[str, Any]:
+def _names_in(holder: object) -> dict[str, object]:
     names = dict(getattr(holder, "__globals__", None) or getattr(holder, "__dict__", {}))
-    if cells := getattr(holder, "__closure__", None):
-        for name, cell in zip(holder.__code__.co_freevars, cells, strict=True):
-            try:
+    if isinstance(holder, types.FunctionType):
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
                 names[name] = cell.cell_contents
-            except ValueError:
-                continue
     return names
 
 
@@ -138,6 +140,7 @@ class Invocation:
         #: Positions among the handles, as in `Call`.
         self.gradients: tuple[int, ...] = ()
         self.gradless: tuple[int, ...] = ()
+        self.withheld: tuple[int, ...] = ()
         # Autograd and autocast have no part in our own calls, such as an op's or a checkpoint's.
         self.is_users = is_users
         self._random = random
@@ -165,7 +168,8 @@ class Invocation:
         """With a view's offset counted from its input's, which a replay may change."""
         if output is None or output.storage is None or output.storage >= len(self.handles):
             return output
-        base: Any = self.handles[output.storage]
+        base = self.handles[output.storage]
+        assert isinstance(base, Handle)
         start = offset_of(base) * base.dtype.itemsize // output.meta.dtype.itemsize
         return output._replace(offset=output.offset - start)
 
@@ -176,14 +180,14 @@ class Invocation:
         """The plain results of the ranks in `layout`, which alone run the function."""
         refuse_read(f"fetching the result of {self.name}")
 
-        def finish(_: Ref, answers: dict[int, Any]) -> list[Any]:
-            results = (answers[rank][0] for rank in layout.ranks)
+        def finish(answers: Answers) -> list[object]:
+            results = (answers[0][rank][0] for rank in layout.ranks)
             return [
                 fill(skeleton, [pickle.loads(v) if isinstance(v, bytes) else v for v in values])
                 for skeleton, values in results
             ]
 
-        return self._ask(Returns.VALUE, layout, layout.ranks, finish, keep=False)
+        return self._ask(Returns.VALUE, layout, layout.ranks, finish)
 
     def learned(
         self, told: Callable[[bytes, list[Meta | None]], None] | None = None
@@ -197,10 +201,11 @@ class Invocation:
             if told is not None:
                 told(skeleton, metas)
 
-        def finish(bundle: Ref, answers: dict[int, Any]) -> Any:
-            return unbundled(place, name, bundle, answers, agreed, legacy)
+        def finish(answers: Answers) -> object:
+            return unbundled(place, name, bundle, answers[0], agreed, legacy)
 
-        return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish)
+        bundle = place.new_ref()
+        return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish, bundle)
 
     def _legacy(self) -> _Legacy:
         groups = tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
@@ -211,17 +216,12 @@ class Invocation:
         returns: Promise | Returns,
         layout: Layout,
         senders: Sequence[int],
-        finish: Callable[[Any, dict[int, Any]], Any],
-        keep: bool = True,
-    ) -> Future[Any]:
-        place = self.place
-        bundle = Ref(place.controller.new_id(), place.release, None)
-        kept = bundle if keep and senders else None
-
-        def conclude(answers: Answers) -> Any:
-            return finish(kept, answers[0])
-
-        future = place.controller.future(conclude)
+        finish: Callable[[Answers], T],
+        bundle: Ref | None = None,
+    ) -> Future[T]:
+        """The workers keep the result for as long as somebody keeps `bundle`."""
+        place, bundle = self.place, bundle or self.place.new_ref()
+        future = place.controller.future(finish)
         call = self._step(returns, [bundle], layout)
         fetch = Step(call.lane, Fetch((bundle.id,), senders), [bundle])
         submit(place.controller, [call, fetch], future)
@@ -255,6 +255,7 @@ class Invocation:
             cost=self.cost,
             gradients=self.gradients,
             gradless=self.gradless,
+            withheld=self.withheld,
         )
         if self.is_users:
             bump_versions(tensors)
@@ -310,7 +311,7 @@ def unbundled(
     answers: dict[int, Any],
     agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
     legacy: _Legacy = _NO_LEGACY,
-) -> Any:
+) -> object:
     """The result that every rank has described, with handles in it."""
     first, *others = place.layout.ranks
     skeleton, metas = answers[first][0]
@@ -336,7 +337,7 @@ def unbundled(
     return fill(skeleton, _holding(legacy, [wrap(ref) for ref in refs]))
 
 
-def _holding(legacy: _Legacy, handles: list[Any]) -> list[Any]:
+def _holding(legacy: _Legacy, handles: list[AnyHandle]) -> list[AnyHandle]:
     for handle in handles:
         if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
             handle.groups = tuple(dict.fromkeys((*handle.groups, *legacy.groups)))

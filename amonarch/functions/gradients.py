@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -23,6 +23,19 @@ from amonarch.torch_compat.task_modes import undisturbed
 
 #: For each tensor that may have one, all such tensors of the same call, to ask about at once.
 _unclaimed = WeakIdKeyDictionary()
+
+
+def out_of_reach(handles: Sequence[object], owners: Mapping[int, int]) -> dict[int, Handle]:
+    """The owner of each `.grad` that another stream has, by that gradient's position."""
+    tensors = {id(handle): handle for handle in handles if isinstance(handle, Handle)}
+    found = {}
+    for at, grad in enumerate(handles):
+        if isinstance(grad, Handle) and (owner := tensors.get(owners.get(id(grad), 0))) is not None:
+            storage = ref_of(grad).storage
+            is_lent = storage is not None and any(loan.mutable for loan in storage.loans)
+            if is_lent or place_of(grad) is not place_of(owner):
+                found[at] = owner
+    return found
 
 
 def expect_gradients(call: Invocation) -> None:
@@ -66,19 +79,30 @@ def claim_gradient(handle: Handle) -> None:
     if place.controller.closed or (storage is not None and storage.dropped):
         del _unclaimed[handle]
         return
-    # Past any open block, since the call was made outside it.
-    with scope.changed(capture=None, stream=place.stream_name), undisturbed(), torch.no_grad():
-        answers = _own_call("which_were_made", asked).by_value(place.layout)
-        # If there is no answer, the tensors have failed or are simulated, and have no gradient.
-        rows = [] if answers.exception() else answers.result()
-        made = [other for other, *flags in zip(asked, *rows, strict=True) if any(flags)]
+    with scope.changed(stream=place.stream_name), undisturbed(), torch.no_grad():
+        with scope.changed(capture=None):  # the call was made outside any block
+            fetched = _from_workers(asked)
         for other in asked:
             _unclaimed.pop(other, None)
-        if made:
-            outputs = tuple(Output(meta_of(other).dense()) for other in made)
-            grads = _own_call("hand_over", made).promised(Promise(pickled("", made)[0], outputs))
-            for other, grad in zip(made, grads, strict=True):
-                other.grad = grad if other.grad is None else other.grad.add_(grad)
+        for other, grad in fetched:
+            other.grad = grad if other.grad is None else other.grad.add_(grad)
+
+
+def claim_all_gradients() -> None:
+    """For code that reads and replaces `.grad` unseen, as a replay does."""
+    for handle in list(_unclaimed) if _unclaimed else ():
+        if _is_readable(handle):
+            claim_gradient(handle)
+
+
+def _from_workers(asked: Sequence[Handle]) -> list[tuple[Handle, Handle]]:
+    answers = _own_call("which_were_made", asked).by_value(place_of(asked[0]).layout)
+    # If there is no answer, the tensors have failed or are simulated, and have no gradient.
+    rows = [] if answers.exception() else answers.result()
+    if not (made := [handle for handle, *flags in zip(asked, *rows, strict=True) if any(flags)]):
+        return []
+    promise = Promise(pickled("", made)[0], tuple(Output(meta_of(h).dense()) for h in made))
+    return list(zip(made, _own_call("hand_over", made).promised(promise), strict=True))
 
 
 def _is_readable(handle: Handle) -> bool:

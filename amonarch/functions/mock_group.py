@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.torch_compat.private import bump_versions, pytree
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import bump_versions
 
 #: Hears of each collective: its pattern, and its bytes.
 Listener = Callable[[str, int], None]
@@ -23,7 +23,7 @@ _PATTERN_OF = {method: pattern for pattern, methods in _PATTERNS.items() for met
 
 
 class _Done:
-    def wait(self, *_: Any) -> bool:
+    def wait(self, *_: object) -> bool:
         return True
 
 
@@ -46,10 +46,10 @@ class MockGroup:
                 "own, with remote(..., propagate=callable)"
             )
 
-        def collective(outputs: Any, inputs: Any = None, *_: Any) -> _Done:
-            written = _tensors(outputs)
+        def collective(outputs: object, inputs: object = None, *_: object) -> _Done:
+            written, read = trees.find(outputs, torch.Tensor), trees.find(inputs, torch.Tensor)
             bump_versions(written)
-            nbytes = max(sum(t.nbytes for t in side) for side in (written, _tensors(inputs)))
+            nbytes = max(sum(t.nbytes for t in side) for side in (written, read))
             self._listener(_PATTERN_OF[method], nbytes)
             return _Done()
 
@@ -58,7 +58,3 @@ class MockGroup:
 
 class _Unsupported(UsageError, AttributeError):
     """`hasattr` must still work."""
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]

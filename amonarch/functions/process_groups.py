@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NoReturn
 
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles.handle import OpaqueHandle
@@ -30,10 +30,10 @@ class ProcessGroup(_OnWorkers):
     def __repr__(self) -> str:
         return f"ProcessGroup({self.dims} of {self.mesh})"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise UsageError("a process group can be passed to a remote function, and nowhere else")
 
-    def __deepcopy__(self, memo: Any) -> ProcessGroup:
+    def __deepcopy__(self, memo: object) -> ProcessGroup:
         return self
 
     def size(self) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -23,9 +22,9 @@ _NEEDS_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependen
 
 def propagate(
     name: str,
-    run: Callable[..., Any],
+    run: Callable[..., object],
     arguments: bytes,
-    handles: Sequence[Any],
+    handles: Sequence[object],
     device: str,
     collectives: list[tuple[int, str, int]] | None = None,
     generators: Sequence[bytes] = (),
@@ -61,7 +60,9 @@ def propagate(
         return promise_of(result, storages, len(handles), device), writes
 
 
-def promise_of(result: Any, storages: dict[int, int] | None, inputs: int, device: str) -> Promise:
+def promise_of(
+    result: object, storages: dict[int, int] | None, inputs: int, device: str
+) -> Promise:
     """`storages` gives the position of an input for each storage that the inputs have.
 
     With `None`, the results are copies, and alias nothing.
@@ -85,18 +86,16 @@ def promise_of(result: Any, storages: dict[int, int] | None, inputs: int, device
     return Promise(skeleton, tuple(slots))
 
 
-def _storage_of(item: Any) -> int | None:
-    return (
-        storage_key(item)
-        if isinstance(item, torch.Tensor) and not isinstance(item, Handle)
-        else None
-    )
+def _storage_of(item: object) -> int | None:
+    if isinstance(item, Handle) or not isinstance(item, torch.Tensor):
+        return None
+    return storage_key(item)
 
 
-def _stand_ins(handles: Sequence[Any], collectives: list[tuple[int, str, int]]) -> list[Any]:
+def _stand_ins(handles: Sequence[object], collectives: list[tuple[int, str, int]]) -> list[object]:
     """Fakes that alias as the handles do."""
     storages: dict[int, torch.UntypedStorage] = {}
-    given: list[Any] = []
+    given: list[object] = []
 
     def listener(position: int) -> Listener:
         return lambda pattern, nbytes: collectives.append((position, pattern, nbytes))

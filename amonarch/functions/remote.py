@@ -10,7 +10,7 @@ import numbers
 import operator
 import pickle
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -29,14 +29,14 @@ from typing_extensions import TypeVar
 from amonarch.controller.future import Future, combine
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
-from amonarch.functions.gradients import claim_before_call, expect_gradients
+from amonarch.functions.gradients import claim_before_call, expect_gradients, out_of_reach
 from amonarch.functions.packing import Cargo, Packer, bare_skeleton
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
 from amonarch.handles import scope
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture, refuse_read
-from amonarch.handles.handle import Handle, OpaqueHandle, ref_of
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, ref_of
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
@@ -52,8 +52,8 @@ T = TypeVar("T")
 Plain = TypeVar("Plain", bound=complex | float | int | str | bytes | None)
 Called = TypeVar("Called", default=Any)
 
-Propagate = Callable[..., Any] | str | None
-_Promises = Callable[..., Any] | Literal["cached", "mocked"]
+Propagate = Callable[..., object] | str | None
+_Promises = Callable[..., object] | Literal["cached", "mocked"]
 
 _MODES = ("cached", "inspect", "mocked")
 _CACHED_SIGNATURES = 1024
@@ -90,7 +90,7 @@ class Remote(Generic[P, T, Called]):
         self.propagate = propagate
         self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         self.cost = cost
-        self._promises: dict[Any, Promise] = {}
+        self._promises: dict[object, Promise] = {}
         self._signature = _signature_of(fn, resolve=bool(self.mutates))
         if self._signature is not None and not _takes_any_keyword(self._signature):
             for name in set(self.mutates) - self._signature.parameters.keys():
@@ -102,25 +102,25 @@ class Remote(Generic[P, T, Called]):
     def __repr__(self) -> str:
         return f"<remote function {self.name}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # On a worker, one remote function calls another as the plain function that it is.
         return _plain, (self.fn,)
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     @overload
-    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    def __get__(self, instance: None, owner: object = None) -> Self: ...
     @overload
     def __get__(
-        self: Remote[Concatenate[Any, Q], T, Called], instance: object, owner: Any = None
+        self: Remote[Concatenate[Any, Q], T, Called], instance: object, owner: object = None
     ) -> Callable[Q, Called]: ...
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: Any, owner: object = None) -> object:
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Called:
         if opaque.in_worker:
-            return _plain(self.fn)(*args, **kwargs)
+            return _plain(self.fn)(*args, **kwargs)  # type: ignore[return-value]
         if inspect.isgeneratorfunction(self.fn):
             raise TypeError(
                 f"{self.name} yields, so it is for create_pipe() rather than for a call"
@@ -154,12 +154,12 @@ class Remote(Generic[P, T, Called]):
         )
         if audience is not None:
             call.cost = audience.rehearsal._replace(collectives=tuple(heard))
-        call.writes |= writes
+        call.writes |= writes.difference(call.withheld)
         expect_gradients(call)
         return call.promised(promise)
 
     def call_on_shard_and_fetch(
-        self, *args: Any, shard: Mapping[str, int] | None = None, **kwargs: Any
+        self, *args: object, shard: Mapping[str, int] | None = None, **kwargs: object
     ) -> Future[T]:
         """Runs on one rank only, and gives its plain result. Omitted coordinates are 0."""
         call, _ = self._invocation(args, kwargs, on_all=False)
@@ -190,7 +190,9 @@ class Remote(Generic[P, T, Called]):
         result = future.result()
         return result if promise and promise.slots else future
 
-    def _invocation(self, args: Any, kwargs: Any, on_all: bool = True) -> tuple[Invocation, bool]:
+    def _invocation(
+        self, args: tuple[object, ...], kwargs: dict[str, object], on_all: bool = True
+    ) -> tuple[Invocation, bool]:
         """Pickled anew for each call, so that the function sees its globals as they are now."""
         named = self._bind(args, kwargs)
         packers = [Packer(HANDLE_TYPES)]
@@ -199,7 +201,8 @@ class Remote(Generic[P, T, Called]):
             function, args = pickle.dumps(operator.call), (self.fn, *args)
             del packers[0]
         if not kwargs and (arguments := bare_skeleton(args)):
-            handles, gradients = list(args), {}
+            handles: list[Any] = list(args)
+            gradients = {}
         else:
             packers.append(packer := Packer(HANDLE_TYPES))
             arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packer)
@@ -211,6 +214,10 @@ class Remote(Generic[P, T, Called]):
         mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
         written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
         writes = [at for at, handle in enumerate(handles) if id(handle) in written]
+        away = out_of_reach(handles, gradients) if gradients else {}
+        withheld = tuple(at for at in away if at not in writes)
+        for at in withheld:  # the function may never look at it
+            handles[at] = away[at]
         place = self._place_of(handles, names)
         groups = [handle for handle in handles if isinstance(handle, ProcessGroup)]
         if groups and not on_all:
@@ -227,6 +234,7 @@ class Remote(Generic[P, T, Called]):
         call = Invocation(place, self.name, function, arguments, handles, names, writes)
         call.cost = self.cost
         call.gradients = tuple(at for at, handle in enumerate(handles) if id(handle) in gradients)
+        call.withheld = withheld
         expect_gradients(call)
         opaques = [handle for handle in handles if isinstance(handle, OpaqueHandle)]
         kept = {key: lead for handle in opaques for key, lead in handle.leads.items()}
@@ -234,7 +242,7 @@ class Remote(Generic[P, T, Called]):
         return call, captures
 
     def _names_of(
-        self, handles: list[Any], named: dict[str, Any], gradients: dict[int, int]
+        self, handles: Sequence[object], named: dict[str, object], gradients: dict[int, int]
     ) -> list[str]:
         """What errors call each handle. Refuses a local tensor where a remote one was meant."""
         among_tensors = any(isinstance(handle, Handle) for handle in handles)
@@ -252,21 +260,23 @@ class Remote(Generic[P, T, Called]):
             labels.setdefault(grad, f"the .grad of {labels.get(tensor, 'a tensor')}")
         return [labels.get(id(handle), f"a handle passed to {self.name}") for handle in handles]
 
-    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
         if self._signature is None:
             return {str(position): value for position, value in enumerate(args)} | kwargs
         try:
-            return kwargs | self._signature.bind(*args, **kwargs).arguments  # type: ignore[no-any-return]
+            return kwargs | self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             hint = ". To choose a rank, call_on_shard_and_fetch takes shard={'dp': 1}"
             is_stray = "unexpected keyword" in str(error)
             raise TypeError(f"{self.name}(): {error}{hint * is_stray}") from None
 
-    def _place_of(self, handles: list[Any], names: list[str]) -> Place:
-        placed = [at for at, handle in enumerate(handles) if not isinstance(handle, ProcessGroup)]
+    def _place_of(self, handles: Sequence[AnyHandle | ProcessGroup], names: list[str]) -> Place:
+        placed = {at: handle for at, handle in enumerate(handles) if isinstance(handle, AnyHandle)}
         if placed:
-            return common_place([handles[at] for at in placed], [names[at] for at in placed])
-        return active_place(self.name, handles[0].mesh if handles else None)
+            return common_place(list(placed.values()), [names[at] for at in placed])
+        return active_place(
+            self.name, next((h.mesh for h in handles if isinstance(h, ProcessGroup)), None)
+        )
 
 
 def prepare_call(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Invocation:
@@ -284,7 +294,7 @@ def active_place(name: str, fallback: Mesh | None = None) -> Place:
     return place_on(mesh, scope.current().stream)
 
 
-def _leaves_of(value: object, objects: bool) -> list[Any]:
+def _leaves_of(value: object, objects: bool) -> Sequence[object]:
     if isinstance(value, _LEAVES):
         return [value]
     return [] if type(value) in ATOMS else trees.find(value, _LEAVES, objects=objects)
@@ -306,15 +316,15 @@ def _refuse_local(leaves: Iterable[object], label: str) -> None:
         raise LocalTensor(f"{label} is a local tensor; upload it with distribute(tensor, mesh)")
 
 
-def _plain(fn: Any) -> Any:
+def _plain(fn: Callable[..., T] | str) -> Callable[..., T]:
     return pkgutil.resolve_name(fn) if isinstance(fn, str) else fn
 
 
-def _without_first(run: Callable[..., Any]) -> Callable[..., Any]:
+def _without_first(run: Callable[..., T]) -> Callable[..., T]:
     return lambda _, /, *args, **kwargs: run(*args, **kwargs)
 
 
-def _signature_of(fn: Any, resolve: bool) -> inspect.Signature | None:
+def _signature_of(fn: Callable[..., object] | str, resolve: bool) -> inspect.Signature | None:
     if resolve or not isinstance(fn, str):
         with contextlib.suppress(ValueError, TypeError, ImportError, AttributeError):
             return inspect.signature(_plain(fn), follow_wrapped=resolve)
@@ -396,12 +406,12 @@ def remote(
     *, propagate: str, mutates: Iterable[str] = (), cost: float | None = None
 ) -> Callable[[Callable[P, T]], Remote[P, T]]: ...
 def remote(
-    fn: Any = None,
+    fn: Callable[..., object] | str | None = None,
     *,
     propagate: Propagate = None,
     mutates: Iterable[str] = (),
     cost: float | None = None,
-) -> Any:
+) -> object:
     """Makes a function, or the dotted path of one, run on the workers. Also a decorator.
 
     `propagate` says how the controller learns the result: `None` for a `Future` of it; a callable

@@ -22,7 +22,7 @@ def storage_of(handle: Handle) -> torch.UntypedStorage:
     storage, meta = handle._ref.shared_storage(), meta_of(handle)
     while storage.loan is not None and storage.loan.owned is not None:
         storage = storage.loan.owned.shared_storage()
-    whole = meta if storage.first is None else storage.first.meta
+    whole = (storage.first and storage.first.meta) or meta
     nbytes = max(
         whole.extent * whole.dtype.itemsize, (handle._offset + meta.extent) * meta.dtype.itemsize
     )

@@ -11,13 +11,14 @@ from torch import nn
 from typing_extensions import TypeVar
 
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of
+from amonarch.handles.place import Place
 from amonarch.protocol.geometry import Layout
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import under_transforms
 
 Tree = TypeVar("Tree", covariant=True, default=Any)
 
-Rebuild = Callable[[Sequence[Any]], Any]
+Rebuild = Callable[[Sequence[object]], Any]
 
 
 class Selection(Generic[Tree]):
@@ -54,7 +55,7 @@ def flatten(tree: object, wrapped: bool = False) -> tuple[list[Any], list[Layout
     parts = [flatten(leaf, wrapped) for leaf in found]
     builders = [(len(leaves), rebuild) for leaves, _, rebuild in parts]
 
-    def rebuild_parts(values: Sequence[Any]) -> Any:
+    def rebuild_parts(values: Sequence[object]) -> object:
         rest = iter(values)
         built = [build(list(itertools.islice(rest, count))) for count, build in builders]
         for position, requires_grad in parameters:
@@ -80,7 +81,18 @@ def _parameters_of_modules(
     return [(at, p.requires_grad) for at, p in held if id(p) in owned]
 
 
-def _only(values: Sequence[Any]) -> Any:
+def by_place(
+    handles: Sequence[AnyHandle], layouts: Sequence[Layout | None]
+) -> dict[tuple[Place, Layout], list[int]]:
+    """The positions of the handles that one command can take. Those with no layout are local."""
+    groups: dict[tuple[Place, Layout], list[int]] = {}
+    for position, (handle, layout) in enumerate(zip(handles, layouts, strict=True)):
+        if layout is not None:
+            groups.setdefault((place_of(handle), layout), []).append(position)
+    return groups
+
+
+def _only(values: Sequence[object]) -> object:
     return values[0]
 
 

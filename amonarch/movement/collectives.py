@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,7 +25,11 @@ from amonarch.torch_compat.private import bump_versions
 T = TypeVar("T")
 
 REDUCTIONS = ("sum", "avg", "prod", "min", "max", "band", "bor", "bxor", "stack")
-_LOCAL_FOLDS: dict[str, Any] = {"prod": torch.prod, "min": torch.amin, "max": torch.amax}
+_LOCAL_FOLDS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
+    "prod": torch.prod,
+    "min": torch.amin,
+    "max": torch.amax,
+}
 
 
 class _Form(NamedTuple):
@@ -40,7 +44,7 @@ def reduce(
     dims: Dims,
     reduction: str = "sum",
     scatter: bool = False,
-    out: Any = None,
+    out: object = None,
     *,
     grad: str = "adjoint",
 ) -> T:
@@ -79,7 +83,7 @@ def reduce(
     for positions, form, handles, outs in work:
         for position, result in zip(positions, _reduce(form, handles, outs), strict=True):
             results[position] = result
-    return rebuild(results) if out is None else out  # type: ignore[no-any-return]
+    return rebuild(results) if out is None else out  # type: ignore[return-value]
 
 
 def reduce_(
@@ -99,11 +103,11 @@ def _views(handles: Sequence[Handle]) -> Tensors:
     return [handle.view_as(handle) for handle in handles]
 
 
-def check_tensors(leaves: Sequence[Any], what: str) -> None:
+def check_tensors(leaves: Sequence[object], what: str) -> None:
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, OpaqueHandle):
             raise UsageError(f"{what} takes tensors; an OpaqueRef stays where it was made")
-        if not isinstance(handle_in(leaf), Handle):
+        if not (isinstance(leaf, torch.Tensor) and isinstance(handle_in(leaf), Handle)):
             (name,) = leaf_names([position], len(leaves))
             raise LocalTensor(f"{name} given to {what} is local; upload it with distribute()")
 
@@ -118,7 +122,7 @@ def _pair_up(tree: object, out: object) -> tuple[list[Any], list[Any]]:
 
 
 def _check(
-    place: Place, form: _Form, handles: list[Any], outs: list[Any] | None, names: list[str]
+    place: Place, form: _Form, handles: Tensors, outs: Tensors | None, names: list[str]
 ) -> None:
     if (form.scatter or form.reduction == "stack") and len(form.dims) != 1:
         raise ValueError(
@@ -167,7 +171,7 @@ def _check_out(meta: Meta, promised: Meta, name: str) -> None:
         )
 
 
-def _reduce(form: _Form, tensors: list[Any], outs: list[Any] | None = None) -> Tensors:
+def _reduce(form: _Form, tensors: Tensors, outs: Tensors | None = None) -> Tensors:
     if not is_followed([*tensors, *(outs or ())]):
         return _issue(form, tensors, outs)
     size = place_of(handle_in(tensors[0])).layout.size(form.dims)
@@ -181,10 +185,11 @@ def _reduce(form: _Form, tensors: list[Any], outs: list[Any] | None = None) -> T
     return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
 
 
-def _issue(form: _Form, handles: Sequence[Handle], outs: list[Handle] | None = None) -> Tensors:
+def _issue(form: _Form, tensors: Tensors, into: Tensors | None = None) -> Tensors:
+    handles, outs = [*map(handle_in, tensors)], [*map(handle_in, into or ())]
     place = place_of(handles[0])
     metas, size = tuple(map(meta_of, handles)), place.layout.size(form.dims)
-    writes = [ref_of(out) for out in outs or ()]
+    writes = [ref_of(out) for out in outs]
     reads = [*(ref_of(handle) for handle in handles), *writes]
     promised = () if outs else (reduced_meta(m, size, form.reduction, form.scatter) for m in metas)
     refs = [place.new_ref(meta) for meta in promised]
@@ -196,7 +201,7 @@ def _issue(form: _Form, handles: Sequence[Handle], outs: list[Handle] | None = N
     return outs or [wrap(ref) for ref in refs]
 
 
-def _fold_locally(form: _Form, size: int, tensors: list[Any]) -> Tensors:
+def _fold_locally(form: _Form, size: int, tensors: Tensors) -> Tensors:
     """The gradients of prod, min and max depend on every rank's value, so each gathers them all."""
     followed = [is_followed([tensor]) for tensor in tensors]
     stacks: Tensors = list(itertools.compress(tensors, followed))

@@ -9,15 +9,16 @@ import torch
 
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine
+from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import caller
 from amonarch.errors import RanksDisagree, UsageError
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, refuse_read
-from amonarch.handles.handle import Handle, OpaqueHandle, place_of, ref_of
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of
 from amonarch.handles.issue import check_access, submit
 from amonarch.handles.place import Place
-from amonarch.handles.selections import Rebuild, Selection, flatten, leaf_names
+from amonarch.handles.selections import Rebuild, Selection, by_place, flatten, leaf_names
 from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
 from amonarch.torch_compat.task_modes import local
@@ -36,7 +37,7 @@ def fetch_shard(
 def fetch_shard(tree: Selection[T], shard: Coords = None, **coords: int) -> Future[T]: ...
 @overload
 def fetch_shard(tree: T, shard: Coords = None, **coords: int) -> Future[T]: ...
-def fetch_shard(tree: Any, shard: Coords = None, **coords: int) -> Future[Any]:
+def fetch_shard(tree: object, shard: Coords = None, **coords: int) -> Future[Any]:
     """One rank's values, as they are at this point of the program. Omitted coordinates are 0."""
     if isinstance(tree, Handle) and shard is None and _is_unrestricted(tree):
         return _fetch_one(tree, coords)
@@ -61,7 +62,7 @@ def _is_unrestricted(handle: Handle) -> bool:
     return scope.current().capture is None and not (storage and storage.guarded)
 
 
-def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[Any]:
+def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[torch.Tensor]:
     """The commonest fetch, where the controller's own time is a good part of the round trip."""
     place = place_of(handle)
     sender = place.layout.rank_at(coords) if coords else place.layout.ranks[0]
@@ -77,7 +78,7 @@ def fetch_all(tree: torch.Tensor | Selection[torch.Tensor]) -> Future[list[torch
 def fetch_all(tree: Selection[T]) -> Future[list[T]]: ...
 @overload
 def fetch_all(tree: T) -> Future[list[T]]: ...
-def fetch_all(tree: Any) -> Future[list[Any]]:
+def fetch_all(tree: object) -> Future[list[Any]]:
     """Every rank's values, in rank order."""
     leaves, layouts, rebuild = flatten(tree)
     meshes = [layout for layout in dict.fromkeys(layouts) if layout]
@@ -105,7 +106,7 @@ def inspect(
 def inspect(tree: Selection[T], shard: Coords = None, **coords: int) -> T: ...
 @overload
 def inspect(tree: T, shard: Coords = None, **coords: int) -> T: ...
-def inspect(tree: Any, shard: Coords = None, **coords: int) -> Any:
+def inspect(tree: object, shard: Coords = None, **coords: int) -> object:
     """`fetch_shard(...).result()`. Blocks."""
     return fetch_shard(tree, shard, **coords).result()
 
@@ -168,32 +169,28 @@ def _nobody(layout: Layout) -> Sequence[int]:
     return ()
 
 
-def _each(rebuild: Rebuild) -> Callable[[list[list[Any]]], list[Any]]:
+def _each(rebuild: Rebuild) -> Callable[[list[list[object]]], list[object]]:
     return lambda rows: [rebuild(row) for row in rows]
 
 
 def _fetch(
     what: str,
-    leaves: list[Any],
+    leaves: Sequence[AnyHandle],
     layouts: list[Layout | None],
     senders_in: Callable[[Layout], Sequence[int]],
     count: int,
-    finish: Callable[[list[list[Any]]], T],
+    finish: Callable[[list[list[object]]], T],
 ) -> Future[T]:
     """`finish` gets `count` copies of `leaves`, each with one sender's values for the handles."""
     refuse_read(what)
-    groups: dict[tuple[Place, Layout], list[int]] = {}
-    for position, layout in enumerate(layouts):
-        if layout is not None:
-            groups.setdefault((place_of(leaves[position]), layout), []).append(position)
-            if count and isinstance(leaves[position], OpaqueHandle):
-                raise UsageError(
-                    "an OpaqueRef cannot be fetched; return its `.value` from a remote function "
-                    "that you call with call_on_shard_and_fetch()"
-                )
+    if count and any(isinstance(leaf, OpaqueHandle) for leaf in leaves):
+        raise UsageError(
+            "an OpaqueRef cannot be fetched; return its `.value` from a remote function "
+            "that you call with call_on_shard_and_fetch()"
+        )
     steps: dict[Backend, list[Step]] = {}
     wanted: dict[Backend, list[tuple[list[int], Sequence[int]]]] = {}
-    for (place, layout), positions in groups.items():
+    for (place, layout), positions in by_place(leaves, layouts).items():
         handles = [leaves[position] for position in positions]
         check_access(handles, leaf_names(positions, len(leaves)))
         refs, senders = [ref_of(handle) for handle in handles], senders_in(layout)
@@ -201,11 +198,15 @@ def _fetch(
         steps.setdefault(place.controller, []).append(Step(place.lane_on(layout), command, refs))
         wanted.setdefault(place.controller, []).append((positions, senders))
     # The rows must not hold the handles, or a pending fetch would keep its tensors alive.
-    plain = [None if layout else leaf for leaf, layout in zip(leaves, layouts, strict=True)]
+    plain: list[object] = [
+        None if layout else leaf for leaf, layout in zip(leaves, layouts, strict=True)
+    ]
     rows = [list(plain) for _ in range(count)]
 
-    def filling(parts: list[tuple[list[int], Sequence[int]]], last: bool) -> Callable[[Any], Any]:
-        def fill(answers: list[dict[int, Any]]) -> Any:
+    def filling(
+        parts: list[tuple[list[int], Sequence[int]]], last: bool
+    ) -> Callable[[Answers], Any]:
+        def fill(answers: Answers) -> Any:
             for (positions, senders), answer in zip(parts, answers, strict=True):
                 for row, sender in zip(rows, senders, strict=True):
                     for position, value in zip(positions, answer[sender], strict=True):

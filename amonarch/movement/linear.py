@@ -30,9 +30,9 @@ class LinearMap:
     adjoint: Callable[[Tensors], Tensors]
     target: Place | None = None
 
-    def __call__(self, tensors: Sequence[Any]) -> Tensors:
+    def __call__(self, tensors: Tensors) -> Tensors:
         if not is_followed(tensors):
-            return self.issue(tensors)
+            return self.issue([*map(handle_in, tensors)])
         if len(tensors) > 1 and forward_ad_active():  # torch wants a tangent for all or for none
             return [self([tensor])[0] for tensor in tensors]
         function = _Transformable if transforms_active() else _Differentiable
@@ -40,7 +40,7 @@ class LinearMap:
         return results
 
 
-def handle_in(tensor: Any) -> Any:
+def handle_in(tensor: torch.Tensor) -> Any:
     """Under `torch.func`, a handle shows as a plain tensor that wraps it."""
     return tensor if isinstance(tensor, Handle) else under_transforms(tensor)
 
@@ -71,19 +71,19 @@ def _set_up(ctx: Any, linear: LinearMap, tensors: Tensors, results: Tensors) -> 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, linear: LinearMap, *handles: Handle) -> Any:
+    def forward(ctx: Any, linear: LinearMap, *handles: Handle) -> Tensors:
         results = tuple(linear.issue(handles))
         _set_up(ctx, linear, handles, results)
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         given = [grad for grad in grads if grad is not None]
         results = iter(ctx.linear.adjoint(given) if given else ())
         return None, *(None if grad is None else next(results) for grad in grads)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> Tensors:
         return tuple(ctx.linear(tangents[1:]))
 
 
@@ -91,7 +91,7 @@ class _Transformable(_Differentiable):
     """The form that `torch.func` needs. Torch inspects its signature at every call."""
 
     @staticmethod
-    def forward(linear: LinearMap, *handles: Handle) -> Any:  # type: ignore[override]
+    def forward(linear: LinearMap, *handles: Handle) -> Tensors:  # type: ignore[override]
         return tuple(linear.issue(handles))
 
     @staticmethod
@@ -99,7 +99,9 @@ class _Transformable(_Differentiable):
         _set_up(ctx, inputs[0], inputs[1:], output)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, linear: LinearMap, *tensors: torch.Tensor) -> Any:
+    def vmap(
+        info: object, in_dims: Sequence[int | None], linear: LinearMap, *tensors: torch.Tensor
+    ) -> tuple[Tensors, tuple[int | None, ...]]:
         dims = in_dims[1:]
         pairs = zip(tensors, dims, strict=True)
         results = linear([t if dim is None else t.movedim(dim, -1) for t, dim in pairs])

@@ -12,7 +12,7 @@ from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
 from amonarch.handles.mesh import Mesh, layout_of, place_on, world_of
 from amonarch.handles.place import Place
-from amonarch.handles.selections import Selection, Tree, flatten, leaf_names
+from amonarch.handles.selections import Selection, Tree, by_place, flatten, leaf_names
 from amonarch.handles.streams import NamedStream
 from amonarch.movement.collectives import check_tensors, reduce
 from amonarch.movement.fetch import ready
@@ -34,7 +34,7 @@ class MeshSlice(Selection[Tree]):
     ) -> MeshSlice[Tree]:
         return slice_mesh(self, shard, **coords)
 
-    def __await__(self) -> Generator[Any, None, MeshSlice[Tree]]:
+    def __await__(self) -> Generator[object, None, MeshSlice[Tree]]:
         return ready(self).__await__()
 
 
@@ -47,7 +47,7 @@ def slice_mesh(
     tree: T, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
 ) -> MeshSlice[T]: ...
 def slice_mesh(
-    tree: Any, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
+    tree: object, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
 ) -> MeshSlice:
     """Narrows a tree's tensors to a slice of their mesh. Nothing moves until `to_mesh`."""
     selection = MeshSlice(tree, {**(shard or {}), **coords})
@@ -59,7 +59,7 @@ def slice_mesh(
 def to_mesh(tree: Selection[T], mesh: Mesh, stream: NamedStream | None = None) -> T: ...
 @overload
 def to_mesh(tree: T, mesh: Mesh, stream: NamedStream | None = None) -> T: ...
-def to_mesh(tree: Any, mesh: Mesh, stream: NamedStream | None = None) -> Any:
+def to_mesh(tree: object, mesh: Mesh, stream: NamedStream | None = None) -> object:
     """Copies a tree's tensors to `mesh`, matching dimensions by name.
 
     They are broadcast along the dimensions that only `mesh` has, and arrive on `stream`, or else
@@ -71,10 +71,7 @@ def to_mesh(tree: Any, mesh: Mesh, stream: NamedStream | None = None) -> Any:
         raise TypeError(f"to_mesh() takes a Stream, not {stream!r}; write Stream({stream!r})")
     leaves, layouts, rebuild = flatten(tree, wrapped=True)
     check_tensors(leaves, "to_mesh()")
-    groups: dict[tuple[Place, Layout], list[int]] = {}
-    for position, layout in enumerate(layouts):
-        if layout is not None:
-            groups.setdefault((place_of(handle_in(leaves[position])), layout), []).append(position)
+    groups = by_place([handle_in(leaf) for leaf in leaves], layouts)
     for (place, layout), positions in groups.items():
         handles = [handle_in(leaves[at]) for at in positions]
         names = leaf_names(positions, len(leaves))

@@ -87,7 +87,7 @@ def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
         )
     mover = _Mover(place_on(mesh, scope.current().stream), dict(split or {}))
     if isinstance(obj, torch.Tensor):  # as a batch often is, at every step
-        return mover.move([obj], [])[0]  # type: ignore[no-any-return]
+        return mover.move([obj], [])[0]  # type: ignore[return-value]
     modules = trees.find(obj, nn.Module, closed=_NOT_COPIED)
     entries = list(_entries_of(modules))
     held = [table[name] for table, name in entries]
@@ -131,7 +131,7 @@ def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, object], s
 
 def _contents_of(value: object, owners: set[int]) -> list[torch.Tensor | nn.Module]:
     """An object that leads back to the model, as a trainer does, is no part of the model."""
-    kinds = (torch.Tensor, nn.Module)
+    kinds: trees.Kinds[torch.Tensor | nn.Module] = (torch.Tensor, nn.Module)
     found = trees.find(value, kinds, closed=_NOT_COPIED)
     return found if owners.isdisjoint(map(id, found)) else trees.find(value, kinds, objects=False)
 
@@ -274,7 +274,7 @@ class _Mover:
     def _earlier_tie(self, tensor: torch.Tensor, replaced: bool) -> _Tie | None:
         """Modules stay tied to each other, and to parameters that were passed outside them."""
         own, region = twins_of(tensor), Region.of(tensor)
-        refusal = None
+        refusal: UsageError | None = None
         for twin in (*own, *twins_in_memory_of(tensor)):
             handle, is_itself = twin.handle, twin in own
             if handle is None or not (twin.replaces or (replaced and twin.is_parameter)):
@@ -331,7 +331,9 @@ class _Mover:
             handle = cast(Handle, nn.Parameter(handle, tensor.requires_grad))
             if kind := _parameter_subclass(tensor):
                 handle.__class__ = _joined(type(handle), kind)
-        return handle.requires_grad_() if tensor.requires_grad else handle
+        elif tensor.requires_grad:
+            handle.requires_grad_()
+        return handle
 
     def _upload(self, tensor: torch.Tensor) -> Handle:
         return upload(self._place, tensor, self._place.mesh.device.type, self._split)
@@ -339,10 +341,12 @@ class _Mover:
 
 def _view_of(copy: Handle, whole: Region, part: Region) -> Handle:
     """`copy` has the values of `whole`."""
-    if part == whole:
-        return copy.detach()
-    offset = offset_of(copy) + (part.start - whole.start) // part.meta.dtype.itemsize
-    return copy.detach().as_strided(part.meta.shape, part.meta.stride, offset).detach()
+    view = copy.detach()
+    if part != whole:
+        offset = offset_of(copy) + (part.start - whole.start) // part.meta.dtype.itemsize
+        view = view.as_strided(part.meta.shape, part.meta.stride, offset).detach()
+    assert isinstance(view, Handle)
+    return view
 
 
 def _parameter_subclass(tensor: torch.Tensor) -> type[nn.Parameter] | None:

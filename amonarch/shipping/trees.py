@@ -141,7 +141,7 @@ class _Node(NamedTuple):
 
     at: int
     anatomy: _Anatomy
-    names: tuple[Any, ...]
+    names: tuple[object, ...]
     children: list[int]
 
 
@@ -246,16 +246,16 @@ class _Native(NamedTuple):
     `write` fills what `empty` made. For an immutable type, it takes the class and makes the value.
     """
 
-    read: Callable[[Any], list[Any]]
-    write: Callable[[Any, list[Any]], Any]
-    empty: Callable[[Any], Any] | None = None
+    read: Callable[[Any], list[object]]
+    write: Callable[[Any, list[Any]], object]
+    empty: Callable[[Any], object] | None = None
 
 
-def _read_mapping(base: Any, mapping: Any) -> list[Any]:
+def _read_mapping(base: Any, mapping: object) -> list[object]:
     return [part for item in base.items(mapping) for part in item]
 
 
-def _write_mapping(base: Any, mapping: Any, items: list[Any]) -> None:
+def _write_mapping(base: Any, mapping: object, items: list[object]) -> None:
     for at in range(0, len(items), 2):
         base.__setitem__(mapping, items[at], items[at + 1])
 
@@ -265,7 +265,7 @@ def _write_defaultdict(mapping: Any, items: list[Any]) -> None:
     _write_mapping(dict, mapping, items[1:])
 
 
-def _as_dict(items: list[Any]) -> dict[Any, Any]:
+def _as_dict(items: list[T]) -> dict[T, T]:
     return dict(zip(items[::2], items[1::2], strict=True))
 
 
@@ -345,13 +345,15 @@ class _Anatomy:
             if isinstance(member, types.MemberDescriptorType)
         ]
 
-    def open(self, value: object) -> tuple[tuple[Any, ...], list[Any]]:
+    def open(self, value: object) -> tuple[tuple[object, ...], list[object]]:
         children = self.native.read(value)
         if not (self._has_dict or self._slots):
             return (), children
         attributes = object.__getattribute__(value, "__dict__") if self._has_dict else {}
         # Some dicts are their own `__dict__`, so that their keys are attributes.
-        found: dict[Any, Any] = {_OWN_DICT: value} if attributes is value else dict(attributes)
+        found: dict[object, object] = (
+            {_OWN_DICT: value} if attributes is value else dict(attributes)
+        )
         for slot in self._slots:
             try:
                 found[slot] = slot.__get__(value)
@@ -359,7 +361,7 @@ class _Anatomy:
                 continue
         return tuple(found), [*children, *found.values()]
 
-    def build(self, value: Any, names: tuple[Any, ...], children: list[Any]) -> Any:
+    def build(self, value: object, names: tuple[object, ...], children: list[object]) -> object:
         count = len(children) - len(names)
         if self.native.empty is None:
             value = self.native.write(self.kind, children[:count])

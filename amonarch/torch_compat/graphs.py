@@ -10,7 +10,8 @@ from torch.autograd.graph import Node
 
 
 def is_node(value: object) -> bool:
-    return _saved_names(type(value)) is not None
+    kind: type = type(value)
+    return _saved_names(kind) is not None
 
 
 def parts_of_node(node: Node) -> Iterator[object]:

@@ -30,7 +30,7 @@ _DENORMAL: float = struct.unpack("<d", b"\1\0\0\0\0\0\0\0")[0]
 class Setting(NamedTuple):
     """`setters` are the functions of `owner` through which torch's own API changes it."""
 
-    read: Callable[[], Any]
+    read: Callable[[], object]
     write: Callable[[Any], object]
     setters: tuple[str, ...]
     owner: object = _native
@@ -140,7 +140,7 @@ ATTENTION = tuple(_ATTENTION)
 class Settings:
     """Some of the settings, by name. Made by `settings_of`, so equal ones are identical."""
 
-    def __init__(self, row: tuple[Any, ...]) -> None:
+    def __init__(self, row: tuple[object, ...]) -> None:
         self._row = row
         self.values = {n: value for n, value in zip(NAMES, row, strict=True) if value is not None}
 
@@ -157,10 +157,10 @@ class Settings:
         return settings_of(tuple(map(values.get, NAMES))) if agree else None
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Settings] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[object, ...], Settings] = weakref.WeakValueDictionary()
 
 
-def settings_of(row: tuple[Any, ...]) -> Settings:
+def settings_of(row: tuple[object, ...]) -> Settings:
     """`row` has a value for each of `NAMES`, with `None` for those that do not matter."""
     return _interned.get(row) or _interned.setdefault(row, Settings(row))
 

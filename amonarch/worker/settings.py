@@ -11,7 +11,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -91,7 +91,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
         return kernel
     claim = _SettingsHold(settings)
 
-    def run(*args: Any, **kwargs: Any) -> T:
+    def run(*args: object, **kwargs: object) -> T:
         claim.take()
         try:
             result = kernel(*args, **kwargs)

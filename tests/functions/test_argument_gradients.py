@@ -111,6 +111,33 @@ def test_a_failed_gradient_fails_only_the_functions_that_use_it(one):
     assert_same(inspect(state(model[0])), state(local[0][0]))
 
 
+def test_a_gradient_that_is_lent_holds_up_only_the_functions_that_use_it(one):
+    local, (model, x) = models(one)
+    backward(*local), backward(model, x)
+    _, borrow = amonarch.Stream("side").borrow(model[0].weight.grad, mutable=True)
+    with borrow, torch.no_grad():
+        for propagate in (None, "mocked"):
+            y = remote(lambda m, x: m(x), propagate=propagate)(model, x)
+            assert_same(inspect(y if propagate else y.result()), local[0](local[1]))
+        error = remote(state).call_on_shard_and_fetch(model).exception()
+        assert isinstance(error, amonarch.Borrowed) and ".grad of argument 'model'" in str(error)
+        with pytest.raises(amonarch.Borrowed):
+            remote(descend, mutates=["model"])(model, x)
+
+
+def test_a_compiled_step_counts_a_functions_gradient_once(one):
+    def program(model, x, call, step):
+        with torch.no_grad():
+            call(model, x)
+        for _ in range(4):
+            step(model, x)
+        return state(model)
+
+    local, handles = models(one)
+    actual = program(*handles, remote(backward, mutates=["model"]), amonarch.compile(backward))
+    assert_same(inspect(actual), program(*local, backward, backward))
+
+
 class Scale(torch.autograd.Function):
     @staticmethod
     def forward(ctx, a, t):

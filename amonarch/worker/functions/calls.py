@@ -7,8 +7,9 @@ import functools
 import os
 import pickle
 import pkgutil
+import types
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableSet, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from typing import Any
 
 import torch
@@ -42,8 +43,8 @@ from amonarch.worker.functions.failed_results import failed_results
 from amonarch.worker.functions.forks import end_child
 from amonarch.worker.functions.gradients import (
     ArgumentGradients,
-    FailedGradient,
     FailedGradientUsed,
+    stand_ins,
 )
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing
@@ -66,13 +67,13 @@ class Function:
         return shipment
 
     @functools.cached_property
-    def copies(self) -> MutableSet[Any] | None:
+    def copies(self) -> MutableSet[types.FunctionType] | None:
         """Where to note the code that comes by value, if later calls may update its variables."""
         kept = any(binding.holder.copied for binding in self.shipment.bindings)
         return variables.copies if kept else None
 
     @contextlib.contextmanager
-    def loaded(self, patience: float) -> Iterator[Any]:
+    def loaded(self, patience: float) -> Iterator[Callable[..., object]]:
         """The function, with the user's modules as they were on the controller."""
         shipment = self.shipment
         if self._is_new:
@@ -87,7 +88,7 @@ class Function:
             self._is_new = False
             yield function
 
-    def load(self) -> Any:
+    def load(self) -> Callable[..., object]:
         """For a process that runs nothing else."""
         with self.loaded(0) as function:
             return function
@@ -106,12 +107,12 @@ class Function:
 class Bundle:
     """A function's result, before the controller knows it. Fetching it gives `answer`."""
 
-    def __init__(self, answer: Any, items: Sequence[Any] = ()) -> None:
+    def __init__(self, answer: Any, items: Sequence[object] = ()) -> None:
         self.answer = answer
         self.items = items
 
 
-def call(context: Context, command: Call, function: Function, *slots: Any) -> Sequence[Any]:
+def call(context: Context, command: Call, function: Function, *slots: object) -> Sequence[object]:
     poison, returns = context.poison, command.returns
     written = [slots[position] for position in command.writes]
     hosting = Hosting([slot for slot in slots if isinstance(slot, HostedGroup)])
@@ -149,20 +150,19 @@ def _failure_of(error: BaseException, hosting: Hosting, context: Context) -> Fai
 
 
 def _call(
-    context: Context, command: Call, function: Function, slots: Sequence[Any], written: list[Any]
-) -> Sequence[Any]:
+    context: Context,
+    command: Call,
+    function: Function,
+    slots: Sequence[object],
+    written: list[object],
+) -> Sequence[object]:
     # Detached, so that `requires_grad_()` and `t_()` stay inside the function.
-    given = [slot.detach() if isinstance(slot, torch.Tensor) else slot for slot in slots]
-    watches = {
-        position: _Watch(tensor, compare=position not in command.writes)
-        for position, tensor in enumerate(given)
-        if isinstance(tensor, torch.Tensor)
-    }
-    for position in watches:
-        context.poison.expose(given[position])
-    for position in command.gradients if context.poison.marks else ():
-        if (failure := context.poison.failure_of(slots[position])) is not None:
-            given[position] = FailedGradient.of(given[position], failure, context.device.type)
+    tensors = {at: slot.detach() for at, slot in enumerate(slots) if isinstance(slot, torch.Tensor)}
+    watches = {at: _Watch(t, compare=at not in command.writes) for at, t in tensors.items()}
+    for tensor in tensors.values():
+        context.poison.expose(tensor)
+    tensors.update(stand_ins(command, tensors, context.poison, context.device.type))
+    given = [tensors.get(at, slot) for at, slot in enumerate(slots)]
     declared = {watches[position].storage for position in command.writes if position in watches}
     seed = rng.seed_for(context.rank, command.seed)
     seeded = rng.seeded_function(seed, context.device.type)
@@ -214,7 +214,12 @@ class _Raised(Exception):
         self.error = error
 
 
-def _run(context: Context, target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _run(
+    context: Context,
+    target: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> object:
     worker = os.getpid()
     try:
         result = context.runner.run(target, args, kwargs)
@@ -234,16 +239,16 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     return Meta.of(tensor).view(tensor.untyped_storage(), int(tensor.storage_offset()))
 
 
-def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[Any]:
+def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[object]:
     if isinstance(bundle, Missing) and (failure := context.poison.failure_of(bundle)):
         return [context.poison.filler(meta, failure) for meta in command.metas]
     order = command.orders.get(context.rank, range(len(command.metas)))
-    results: list[Any] = []
+    results: list[object] = []
     taken: set[int] = set()
     for position, meta in zip(order, command.metas, strict=True):
         item = bundle.items[position]
         try:
-            if meta is not None:
+            if meta is not None and isinstance(item, torch.Tensor):
                 item = copy_as(item, meta) if position in taken else relayout(item, meta)
         except Exception as error:
             item = context.poison.filler(meta, context.fail(error))
@@ -289,9 +294,9 @@ def _modes(modes: Modes, patience: float) -> Iterator[None]:
         yield
 
 
-def _by_value(context: Context, result: Any) -> Bundle:
+def _by_value(context: Context, result: object) -> Bundle:
     skeleton, tensors = lift(result, (torch.Tensor,))
-    values: list[Any] = []
+    values: list[object] = []
     for tensor in tensors:
         try:
             values.append(context.device.download(tensor))
@@ -309,8 +314,8 @@ def _own(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
 
 
 def keep_promise(
-    name: str, promise: Promise, skeleton: bytes, found: list[Any], slots: Sequence[Any]
-) -> list[Any]:
+    name: str, promise: Promise, skeleton: bytes, found: list[object], slots: Sequence[object]
+) -> list[object]:
     order = match(promise.skeleton, skeleton, len(promise.slots))
     if order is None:
         raise _broken(name, repr(outline(skeleton)), repr(outline(promise.skeleton)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -16,14 +15,14 @@ from amonarch.worker.poison import Poison, carrier_of
 def failed_results(
     poison: Poison,
     outputs: Sequence[Output | None],
-    inputs: Sequence[Any],
-    written: Sequence[Any],
+    inputs: Sequence[object],
+    written: Sequence[object],
     failure: Failure,
-) -> list[Any]:
+) -> list[object]:
     """`written` are the inputs that have failed with it."""
     shared: dict[int, torch.Tensor] = {}
 
-    def result(output: Output | None) -> Any:
+    def result(output: Output | None) -> object:
         if output is None or output.storage is None:
             return poison.filler(output.meta if output else None, failure)
         meta, storage, offset = output.meta, output.storage, output.offset
@@ -32,11 +31,12 @@ def failed_results(
                 nbytes = max(_end(other) for other in outputs if other and other.storage == storage)
                 whole = Meta.contiguous((nbytes,), torch.uint8, meta.device)
                 shared[storage] = poison.filler(whole, failure)
-            return poison.mark(meta.view(carrier_of(shared[storage]), offset), failure)
+            return poison.mark(meta.view(shared[storage].untyped_storage(), offset), failure)
         base = inputs[storage]
-        memory = carrier_of(base)
+        assert isinstance(base, torch.Tensor)
+        memory = base.untyped_storage()
         offset += base.storage_offset() * base.dtype.itemsize // meta.dtype.itemsize
-        aliases = [value for value in inputs if carrier_of(value) is memory]
+        aliases = [t for t in inputs if isinstance(t, torch.Tensor) and carrier_of(t) is memory]
         if any(carrier_of(value) is memory for value in written):
             fits = _end(Output(meta, storage, offset)) <= memory.nbytes()
             if offset >= 0 and fits:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Self
 
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from amonarch.errors import UsageError
+from amonarch.errors import Borrowed, UsageError
 from amonarch.protocol.commands import Call
 from amonarch.protocol.replies import Failure
 from amonarch.shipping import trees
@@ -29,16 +30,16 @@ class FailedGradientUsed(BaseException):
 
 
 class FailedGradient(torch.Tensor):
-    """Stands for a `.grad` that has failed, so that only a function that uses it fails too."""
+    """Stands for a `.grad` that cannot be had, so that only a function that uses it fails."""
 
     original: torch.Tensor
-    failure: Failure
+    error: Callable[[], BaseException]
 
     @classmethod
-    def of(cls, grad: torch.Tensor, failure: Failure, device: str) -> FailedGradient:
+    def of(cls, grad: torch.Tensor, error: Callable[[], BaseException], device: str) -> Self:
         on = device if grad.is_meta else grad.device  # a meta one is one that found no memory
-        stand_in: FailedGradient = make_wrapper(cls, grad.shape, dtype=grad.dtype, device=on)
-        stand_in.original, stand_in.failure = grad, failure
+        stand_in: Self = make_wrapper(cls, grad.shape, dtype=grad.dtype, device=on)
+        stand_in.original, stand_in.error = grad, error
         return stand_in
 
     @classmethod
@@ -47,9 +48,22 @@ class FailedGradient(torch.Tensor):
     ) -> object:
         if func is torch.ops.aten.add_.Tensor and isinstance(args[0], cls):
             return args[0]  # autograd adds to it, and it stays failed
-        raise FailedGradientUsed(trees.find((args, kwargs), cls)[0].failure)
+        raise trees.find((args, kwargs), cls)[0].error()
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def stand_ins(
+    command: Call, tensors: Mapping[int, torch.Tensor], poison: Poison, device: str
+) -> Iterator[tuple[int, FailedGradient]]:
+    """For those of a call's tensors, by position, that are gradients which it cannot have."""
+    for at in command.gradients if poison.marks else ():
+        if (failure := poison.failure_of(tensors[at])) is not None:
+            used = functools.partial(FailedGradientUsed, failure)
+            yield at, FailedGradient.of(tensors[at], used, device)
+    for at in command.withheld:
+        message = f"{command.names[at]} is with another stream; call this once it is back"
+        yield at, FailedGradient.of(tensors[at], functools.partial(Borrowed, message), device)
 
 
 class ArgumentGradients:
