@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
+from amonarch.functions.gradients import claim_all_gradients
 from amonarch.handles.capture import open_capture
 from amonarch.recording.guards import names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
@@ -88,6 +89,7 @@ class Compiled(Generic[P, T]):
         if isinstance(capture, Recorder):
             capture.footprint.found(self._fn, self._name)
             return enter(self._fn, args, kwargs)
+        claim_all_gradients()
         arguments = CallArguments(self._name, args, kwargs)
         if self._needs_warmup():
             self._eager_calls = self._options[1]

@@ -381,7 +381,7 @@ def test_arguments_may_be_any_tree(one):
     config["root"] = config
     assert run(one, lambda c: c["root"]["batch"].inputs.tolist(), config) == [1, 1]
     with pytest.raises(amonarch.LocalTensor, match="'batch'"):
-        remote(lambda t, batch: None)(x, Batch(torch.ones(2)))
+        remote(lambda t, batch: None)(x, [Batch(x), torch.ones(2)])
     with pytest.raises(amonarch.LocalTensor, match="'model'"):
         remote(lambda t, model: None, mutates=["model"])(x, torch.nn.Linear(1, 1))
 
