@@ -12,7 +12,7 @@ import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 
 import pynng
 from pynng import ffi, lib
@@ -42,8 +42,8 @@ _HEADER = struct.Struct("<QQI")
 _IMPOSSIBLE_BYTES = 1 << 48
 
 #: Gives an attachment and the view to write it through. With no view, its data is thrown away.
-Allocator = Callable[[int], tuple[object, memoryview | None]]
-Received = tuple[bytes | bytearray, list[object]]
+Allocator = Callable[[int], tuple[Sized, memoryview | None]]
+Received = tuple[bytes | bytearray, list[Sized]]
 
 
 class LinkError(Exception):

@@ -76,7 +76,9 @@ class Op:
                 return
         self.fail(env, command, failure)
 
-    def fail(self, env: dict[int, torch.Tensor], command: OpCommand, failure: Failure) -> None:
+    def fail(
+        self, env: dict[int, torch.Tensor] | dict[int, object], command: OpCommand, failure: Failure
+    ) -> None:
         _, results, inputs, _, _ = unpack_op(command, self.spec)
         poison = self._context.poison
         for position in self.spec.writes:

@@ -108,7 +108,7 @@ class Poison:
 
     def mark(self, value: T, failure: Failure) -> T:
         """Notes that a write to `value`, or the making of it, has failed."""
-        carrier = carrier_of(value)
+        carrier: object = carrier_of(value)
         key, marks = id(carrier), self.marks
         if (mark := marks.get(key)) is not None and mark.base is not None:
             mark.failure = min(failure, mark.failure)
@@ -116,7 +116,7 @@ class Poison:
                 self.mark(base, mark.failure)
             return value
         earlier = self.failure_of(value)
-        watcher = weakref.ref(carrier, lambda _: marks.pop(key, None))
+        watcher: weakref.ref[object] = weakref.ref(carrier, lambda _: marks.pop(key, None))
         marks[key] = _FailureMark(min(failure, earlier or failure), watcher)
         return value
 

@@ -85,7 +85,7 @@ class StreamServer:
         commands.reverse()
         while commands:
             command = commands.pop()
-            if type(command) is int:
+            if isinstance(command, int):
                 env.pop(command, None)
             else:
                 self._command = command

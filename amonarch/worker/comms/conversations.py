@@ -160,9 +160,12 @@ class Conversation:
         if not all(tensor.is_cpu for tensor in tensors):
             if not (copies.made and outputs):
                 return work
-            return _Followed(
-                work, outputs, lambda timeout: (work.wait(timeout), copies.write_back(outputs))
-            )
+
+            def wait_on_device(timeout: datetime.timedelta) -> None:
+                work.wait(timeout)
+                copies.write_back(outputs)
+
+            return _Followed(work, outputs, wait_on_device)
 
         sent, wanted = f"{name} {key} to", f"{name} {key} from"
         if not peer:
