@@ -105,7 +105,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
 
 
 @contextlib.contextmanager
-def for_function(settings: Settings, patience: float = 60.0) -> Iterator[None]:
+def for_function(settings: Settings, patience: float) -> Iterator[None]:
     claim = _SettingsHold(settings, patience)
     claim.take()
     try:
