@@ -148,13 +148,14 @@ class Recorder(Capture):
         """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
         It has left tensors for its next run, which would be dropped, or has computed with the
-        stand-in for a setting, or with a tally that is behind. `grads` are those that it has set.
+        stand-in for a setting or a seed, or with a tally that is behind. It has set `grads`.
         """
         restless, read = self.guards.restless, self.guards.unread_tallies()
         behind = [tally for tally in read if tally.owed != 0]
         holders = [guard for guard in restless if self.has_own_tensors(_kept_in(guard))]
         leaves_tensors = holders or (restless and self.has_own_tensors(grads))
-        needed = bool(leaves_tensors or behind or self.optimizers.trace.has_escaped)
+        misled = behind or self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
+        needed = bool(leaves_tensors or misled)
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
         if (needed and possible) or holders or behind:
             self.footprint.undo()
@@ -177,9 +178,9 @@ class Recorder(Capture):
             tally.is_read = True
         return needed and possible
 
-    def has_own_tensors(self, tree: object) -> bool:
+    def has_own_tensors(self, tree: object, objects: bool = True) -> bool:
         formals = set(self.formal_refs)
-        handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle))
+        handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle), objects=objects)
         return any(not self.is_outside(handle) or ref_of(handle) in formals for handle in handles)
 
     def _check_finished(self) -> None:
@@ -304,5 +305,5 @@ def note_optimizers() -> Callable[[], bool]:
 
 @Patch.RECORDED_STEPS.once
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    Patch.RECORDED_STEPS.undoing.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    Patch.RECORDED_STEPS.undoing.callback(register_optimizer_step_post_hook(_after_step).remove)

@@ -16,14 +16,12 @@ from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.hyperparameters import Traced, current
 from amonarch.recording.recorder import Recorder
 from amonarch.recording.script import Script
-from amonarch.recording.signature import offset_in, skeleton_key, value_key
+from amonarch.recording.signature import ByValue, offset_in, skeleton_key, value_key
 from amonarch.recording.state.variables import (
     ATOMS,
-    BUFFERS,
     CONTAINERS,
     Variable,
     assign,
-    hides_state,
 )
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import any_requires_grad
@@ -76,9 +74,9 @@ class Results:
         old = recorder.footprint.lasting()
         leaves: list[AnyHandle | Traced]
         leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
-        containers = [value for value in self._returned.constants if isinstance(value, CONTAINERS)]
-        if recorder.has_own_tensors(containers):  # then only a copy can have this call's
-            old = {key: value for key, value in old.items() if not isinstance(value, CONTAINERS)}
+        if recorder.has_own_tensors(self._returned.constants, objects=False):
+            # Only a copy of the container can have each call's own.
+            old = {key: v for key, v in old.items() if not isinstance(v, (*CONTAINERS, ByValue))}
             leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
         handles = [leaf for leaf in leaves if not isinstance(leaf, Traced)]
         _check(recorder.name, self._returned, handles)
@@ -103,7 +101,7 @@ class Results:
         self._others = [(at, leaf) for at, leaf in enumerate(leaves) if id(leaf) not in results]
         self._is_handle = isinstance(returned, AnyHandle)
         new = (v for v in self._skeleton.constants if type(v) not in ATOMS and id(v) not in old)
-        self.uncopied = next((type(value) for value in new if _has_hidden_data(value)), None)
+        self.uncopied = next(map(type, filter(recorder.footprint.hides_data, new)), None)
 
     def _describe(
         self,
@@ -168,17 +166,14 @@ class Results:
         return returned
 
 
-def _has_hidden_data(value: object) -> bool:
-    return isinstance(value, (torch.Tensor, *BUFFERS)) or hides_state(value)
-
-
 def _view(ref: Ref, base: Handle, offset: int) -> Handle:
     storage: Storage = ref_of(base).shared_storage()
     storage.admit(ref)
     forget_constant(ref)
-    view: Any = base.detach()  # so that autograd sees one version counter for both
+    view = base.detach()  # so that autograd sees one version counter for both
+    assert isinstance(view, Handle)
     rebind(view, wrap(ref, offset_of(base) + offset), noted=False)
-    return view  # type: ignore[no-any-return]
+    return view
 
 
 def _check(name: str, skeleton: trees.Skeleton, handles: list[AnyHandle]) -> None:

@@ -16,6 +16,7 @@ from amonarch.controller.sites import Site, describe, origin_of
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.protocol.commands import (
+    AnyCommand,
     Attach,
     Call,
     Fetch,
@@ -23,9 +24,11 @@ from amonarch.protocol.commands import (
     OpSpec,
     Parameter,
     Restride,
+    Seed,
     Upload,
 )
 from amonarch.protocol.op_commands import OpCommand, OpParts, op_definition, pack_op, unpack_op
+from amonarch.protocol.replies import Origin
 from amonarch.recording.hyperparameters import Formula
 from amonarch.recording.recorder import Recorder
 from amonarch.shipping.objects import same
@@ -60,16 +63,16 @@ class Script:
     def _parts_of(self, command: OpCommand) -> OpParts:
         return unpack_op(command, self._kept[op_definition(command)].signature)
 
-    def _seed_of(self, command: Any) -> Any:
+    def _seed_of(self, command: AnyCommand) -> Seed | None:
         if type(command) is tuple:
             return self._parts_of(command).seed
         return command.seed if isinstance(command, Call) else None
 
-    def _general_seed(self, seed: Any) -> Any:
+    def _general_seed(self, seed: Seed) -> object:
         position = self._seed_positions.get(seed[0])
         return seed if position is None else (Parameter(position), seed[1])
 
-    def _general_scalar(self, value: Any) -> Any:
+    def _general_scalar(self, value: object) -> object:
         if type(value) is not float or value not in self._traced:
             return value
         if value not in self._formula_positions:
@@ -77,7 +80,7 @@ class Script:
             self.formulas.append(self._traced[value])
         return Parameter(self._formula_positions[value])
 
-    def _general(self, command: Any) -> Any:
+    def _general(self, command: Any) -> AnyCommand:
         if type(command) is tuple:
             definition, made, inputs, scalars, seed = self._parts_of(command)
             return pack_op(
@@ -102,9 +105,9 @@ class Script:
         )
 
     def lines(self, stream: str) -> list[Line]:
-        origins: dict[tuple[int, int], Any] = {}
+        origins: dict[tuple[int, int], Origin] = {}
 
-        def origin(site: Site) -> Any:
+        def origin(site: Site) -> Origin:
             key = (id(site[0]), site[1])
             return origins.get(key) or origins.setdefault(key, origin_of(site))
 
@@ -135,11 +138,12 @@ _ABSOLUTE = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
 
 
 def _name_of(entry: Entry, outside: Mapping[int, Ref]) -> str:
-    command: Any = entry.command
-    if type(command) is not tuple and not isinstance(command, Call):
-        return type(command).__name__
-    slot = command.reads[0] if isinstance(command, Call) else op_definition(command)
-    return str(outside[slot].signature.name)
+    command = entry.command
+    if isinstance(command, Call):
+        return str(outside[command.reads[0]].signature.name)
+    if type(command) is tuple:
+        return str(outside[op_definition(command)].signature.name)
+    return type(command).__name__
 
 
 def _equal(a: Entry, b: Entry, ours: Mapping[int, Ref], theirs: Mapping[int, Ref]) -> bool:

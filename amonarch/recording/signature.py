@@ -42,7 +42,7 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
-class _ByValue(abc.ABC):  # noqa: B024
+class ByValue(abc.ABC):  # noqa: B024
     """The classes that count by value, although a tree leaves them closed if they hold no leaf."""
 
     @classmethod
@@ -75,7 +75,7 @@ def value_key(value: object, depth: int = 4) -> Hashable:
     if isinstance(value, list | tuple | dict) and kind is not torch.Size:
         handles, skeleton = split(value)
         return skeleton_key(skeleton, depth - 1), *map(Identity, handles)
-    if isinstance(value, _ByValue) and (pickled := _pickled(value)):
+    if isinstance(value, ByValue) and (pickled := _pickled(value)):
         return kind, pickled
     if kind.__eq__ is not object.__eq__ and isinstance(value, Hashable):
         # Guards watch the one that was recorded, so an equal one must have its attributes too.
@@ -104,7 +104,7 @@ class Argument:
     def _state(self) -> tuple[Sequence[object], Hashable]:
         handles, skeleton = split(self._value)
         held = [*skeleton.constants, *handles]
-        data = [value_key(value) for value in held if isinstance(value, (torch.Tensor, _ByValue))]
+        data = [value_key(value) for value in held if isinstance(value, (torch.Tensor, ByValue))]
         return skeleton.constants, (skeleton.structure(), *map(Identity, held), *data)
 
     def has_changed(self) -> bool:
@@ -170,7 +170,7 @@ class CallArguments:
         """A record may have them beside its handles, as a batch has its lengths."""
         if any(isinstance(value, torch.Tensor) and value.dim() for value in skeleton.constants):
             for tensor in trees.find(
-                self.tree, torch.Tensor, closed=(*_STATEFUL, _ByValue), objects=False
+                self.tree, torch.Tensor, closed=(*_STATEFUL, ByValue), objects=False
             ):
                 if not isinstance(tensor, Handle) and tensor.dim():
                     raise LocalTensor(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -133,20 +134,14 @@ def _upload_counters(optimizer: Optimizer) -> None:
                     values[name] = upload(place_of(parameter), value, value.device.type)
 
 
+_recordings: list[object] = []  # of all threads
+_lock = threading.Lock()
+
+
 @contextlib.contextmanager
 def refusing_schedulers(is_recording: Callable[[], bool]) -> Iterator[None]:
     """Schedulers have no hook, and one may go many steps without changing a thing."""
-    outermost = not Patch.SCHEDULERS.installed
-    try:
-        _guard_schedulers(is_recording)
-        yield
-    finally:
-        if outermost:
-            Patch.SCHEDULERS.undo()
 
-
-@Patch.SCHEDULERS.once
-def _guard_schedulers(is_recording: Callable[[], bool]) -> None:
     def refuse_or_step(step: Callable[..., object], *args: object, **kwargs: object) -> object:
         if is_recording():
             raise UsageError(
@@ -155,12 +150,17 @@ def _guard_schedulers(is_recording: Callable[[], bool]) -> None:
             )
         return step(*args, **kwargs)
 
-    for kind in set(_family(LRScheduler)):
-        if "step" in vars(kind):
-            Patch.SCHEDULERS.wrap(kind, "step", refuse_or_step)
-
-
-def _family(kind: Any) -> Iterator[Any]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _family(subclass)
+    with _lock:
+        kinds: list[type] = [] if _recordings else [LRScheduler]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            if "step" in vars(kind):
+                Patch.SCHEDULERS.wrap(kind, "step", refuse_or_step)
+        _recordings.append(is_recording)
+    try:
+        yield
+    finally:
+        with _lock:
+            _recordings.pop()
+            if not _recordings:
+                Patch.SCHEDULERS.undo()

@@ -79,18 +79,22 @@ def logs(state):
     state.log.append(1)
 
 
-@pytest.mark.parametrize("add", [counts_from_zero, counts_in_floats, logs])
+def keeps_the_last(state):
+    state.last.append(1)  # which leaves it as it was, the first time
+
+
+@pytest.mark.parametrize("add", [counts_from_zero, counts_in_floats, logs, keeps_the_last])
 def test_a_count_or_a_log_that_cannot_catch_up_is_refused_by_name(x, add):
-    state = SimpleNamespace(n=0, log=[])
+    state = SimpleNamespace(n=0, log=[], last=collections.deque([1], maxlen=1))
     tick = compile(lambda: add(state), verify=False)
-    read = compile(lambda x: x * state.n * len(state.log), verify=False)
+    read = compile(lambda x: x * state.n * len(state.log) * sum(state.last), verify=False)
     read(x)
     tick()
     state.n = 0  # so the recording of `read` fits again
     state.log.clear()
     tick()
     for _ in range(2):
-        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(n|log)`.*outside"):
+        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(n|log|last)`.*outside"):
             read(x)
 
 
@@ -139,22 +143,36 @@ def test_each_replay_makes_its_own_objects_and_shares_the_old(x):
 
 
 def test_a_returned_container_from_outside_has_this_calls_tensors(x):
-    metrics = {}
+    metrics, state = {}, SimpleNamespace()
 
     def body(x):
-        metrics["y"] = x + 1
-        return metrics
+        metrics["y"], state.y = x + 1, x + 2
+        return metrics, state
 
     step = compile(body)
-    assert [value(step(x * n)["y"]) for n in range(4)] == [1, 2, 3, 4]
+    for n in range(4):
+        table, space = step(x * n)
+        assert (value(table["y"]), value(space.y)) == (n + 1, n + 2)
 
 
-def test_a_new_local_tensor_array_or_iterator_is_made_by_each_call():
+def test_a_body_gets_the_real_seed(x):
+    step = compile(lambda x: x * torch.initial_seed())
+    for seed in (1, 1, 1, 2):
+        torch.manual_seed(seed)
+        assert value(step(x)) == seed
+
+
+def test_what_cannot_be_copied_is_made_by_each_call():
+    def counter():
+        calls = []
+        return lambda: calls.append(1) or len(calls)
+
     state = SimpleNamespace()
     for make, use in [
         (lambda: torch.zeros(()), lambda made: made.add_(1).item()),
         (lambda: numpy.zeros(1), lambda made: numpy.add(made, 1, out=made).item()),
         (lambda: itertools.count(1), next),
+        (counter, lambda made: made()),
     ]:
         step = compile(lambda make=make: setattr(state, "made", make()))
         assert [(step(), use(state.made))[1] for _ in range(5)] == [1] * 5

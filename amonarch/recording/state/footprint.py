@@ -10,8 +10,10 @@ import functools
 import gc
 import re
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence
 from typing import Any, NamedTuple
+
+import torch
 
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.tallies import Tally, tallies
@@ -67,6 +69,8 @@ class Footprint:
 
     def __init__(self, met: Callable[[object], None]) -> None:
         self.unguarded: str | None = None
+        #: Whether it asked a generator for its seed, which is a stand-in while it is recorded.
+        self.saw_a_seed = False
         #: The ids of the cells that the body's own frames have made.
         self.new_cells: set[int] = set()
         self._met = met
@@ -243,7 +247,7 @@ class Footprint:
                 found.assignments.append((first.variable, final))
             if use is Use.TALLIED and key in self._written and type(final) not in (int, float):
                 use = Use.READ
-            elif use is Use.TALLIED and not alike(first.value, final):
+            elif use is Use.TALLIED and (key in self._appended or not alike(first.value, final)):
                 tally = tallies.of(first.variable, first.name)
                 if tally.is_read:
                     use = Use.READ
@@ -267,6 +271,12 @@ class Footprint:
         values = (*(value for value, _ in self._outside.values()), *kept)
         return {id(value): value for value in values if not isinstance(value, tuple)}
 
+    def hides_data(self, value: object) -> bool:
+        """Whether an object that the body made has state that a tree's copy would share."""
+        if type(value) is types.FunctionType:
+            return not self.new_cells.isdisjoint(map(id, value.__closure__ or ()))
+        return isinstance(value, (torch.Tensor, *BUFFERS)) or hides_state(value)
+
     def can_undo(self, guard: Guard) -> bool:
         holder = guard.variable[1]
         is_refilled = type(holder) in PLAIN_CONTAINERS and self._has_snapshot(holder)
@@ -286,7 +296,10 @@ class Footprint:
                 _refill(holder, first.value)
 
 
-def _refill(container: Any, contents: tuple[object, ...]) -> None:
+def _refill(
+    container: dict[object, object] | set[object] | MutableSequence[object],
+    contents: tuple[object, ...],
+) -> None:
     now = contents_of(container)
     if len(now) == len(contents) and all(a is b for a, b in zip(now, contents, strict=True)):
         return

@@ -234,7 +234,7 @@ class Reads:
             name = f"{footprint.name_of(function) or function.__name__}()"
             if _ASKS.match(function.__name__):
                 footprint.read((operator.call, function, *args), name)
-            elif not args and _top_of(function.__module__) not in sys.stdlib_module_names:
+            elif _top_of(function.__module__) not in sys.stdlib_module_names:
                 self.missed(f"`{name}`")  # which may do more than answer, so a guard cannot ask
         else:
             self._unfollowed([function, *args, *kwargs.values()])
@@ -276,6 +276,8 @@ class Reads:
             )
         elif name in _CLOCKS and isinstance(holder, type) and issubclass(holder, datetime.date):
             self.missed(f"`{holder.__name__}.{name}()`")
+        elif name == "initial_seed" and isinstance(holder, torch.Generator):
+            footprint.saw_a_seed = True
         elif name == "seed" and all(arg is None for arg in args):
             self.missed("a seed from the operating system")
         elif name not in _OUTPUT:
@@ -300,7 +302,7 @@ def _may_read_a_global(function: object) -> bool:
     """One that an extension module keeps in C."""
     if type(function) is not types.BuiltinFunctionType:
         return False
-    is_known = _top_of(function.__module__) in ("None", "builtins", "math", "torch")
+    is_known = _top_of(function.__module__) in ("None", "builtins", "math", "numpy", "torch")
     return function in _THREAD_COUNTS or not is_known
 
 

@@ -117,7 +117,10 @@ def enter(fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, obj
 
 
 class BodyTracer:
-    """Takes the thread's trace function, and passes every event on to the one that it found."""
+    """Takes the thread's trace function, and passes every event on to the one that it found.
+
+    This is `Patch.TRACING`.
+    """
 
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
