@@ -26,6 +26,7 @@ from amonarch.protocol.commands import (
     Restride,
     Seed,
     Upload,
+    Variation,
 )
 from amonarch.protocol.op_commands import OpCommand, OpParts, op_definition, pack_op, unpack_op
 from amonarch.protocol.replies import Origin
@@ -68,7 +69,7 @@ class Script:
             return self._parts_of(command).seed
         return command.seed if isinstance(command, Call) else None
 
-    def _general_seed(self, seed: Seed) -> object:
+    def _general_seed(self, seed: Seed) -> tuple[Any, tuple[Variation, ...]]:
         position = self._seed_positions.get(seed[0])
         return seed if position is None else (Parameter(position), seed[1])
 

@@ -65,7 +65,8 @@ def checks_for(guards: Sequence[Guard]) -> list[Check]:
     # Each kind of check costs as much as a few dozen guards.
     if len(guards) <= 64 and all(g.variable[0] is not contents_of for g in guards):
         calls = [
-            g._replace(variable=(operator.call, functools.partial(*g.variable))) for g in guards
+            g._replace(variable=(operator.call, functools.partial(g.variable[0], *g.variable[1:])))
+            for g in guards
         ]
         return [_by_values(calls)] if calls else []
     watched: dict[int, list[Guard]] = {}

@@ -107,5 +107,8 @@ def _variables_in(
     wanted = names & table.keys()
     values = [footprint.read((dict.get, table, name, ABSENT), prefix + name) for name in wanted]
     if is_users(table.get("__name__")):  # the workers import it, and have their own of the rest
-        return [value for value in values if callable(value) or may_be_plain(type(value))]
+        kinds: list[type] = list(map(type, values))
+        return [
+            v for v, kind in zip(values, kinds, strict=True) if callable(v) or may_be_plain(kind)
+        ]
     return values
