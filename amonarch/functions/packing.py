@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ from amonarch.shipping.objects import (
     with_gradient,
 )
 from amonarch.shipping.plain_values import CODE_TYPES
-from amonarch.shipping.reach import Leads, Reach
+from amonarch.shipping.reach import Leads, Reach, is_self_contained
 from amonarch.torch_compat.private import NoFunctionHooks
 from amonarch.torch_compat.task_modes import local
 
@@ -44,10 +43,10 @@ class Packer(Lifter):
         self.gradients: dict[int, int] = {}
         self._for_call = for_call
 
-    def reducer_override(self, obj: Any) -> Any:
-        if is_plumbing(obj):
-            return NotImplemented
+    def reducer_override(self, obj: object) -> object:
         if isinstance(obj, _CODE):
+            if is_plumbing(obj):
+                return NotImplemented
             self.code.append(obj)
         elif isinstance(obj, torch.Tensor) and self._for_call:
             return self._reduce_tensor(obj)
@@ -59,7 +58,7 @@ class Packer(Lifter):
             self.code.append(obj)  # a decorator's object, which may go by name
         return super().reducer_override(obj)
 
-    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+    def _reduce_tensor(self, tensor: torch.Tensor) -> object:
         with NoFunctionHooks():
             requires_grad = tensor.requires_grad
             grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
@@ -112,7 +111,7 @@ class Cargo:
         if isinstance(called, str):
             met.append(called)
         generators = [generator for packer in packers for generator in packer.generators]
-        if not (met or kept or generators):
+        if not (kept or may_keep or generators) and all(map(is_self_contained, met)):
             return
         reach = Reach(met, kept, may_keep, advancing=not recorded)
         self.leads = reach.leads(called) if reach.may_keep else kept

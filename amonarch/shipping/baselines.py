@@ -52,8 +52,14 @@ _parcels: weakref.WeakValueDictionary[int, _NewValue] = weakref.WeakValueDiction
 class Baseline:
     """One object as the workers got it, at the end of `path`. `parts` has those in its entries."""
 
+    __slots__ = (
+        *("value", "holder", "path", "entries", "items", "memory", "parts", "changes", "surveys"),
+        *("kind", "is_drawn_from", "__weakref__"),
+    )
+
     def __init__(self, value: object, holder: Holder, path: tuple[object, ...] = ()) -> None:
         self.value, self.holder, self.path = value, holder, path
+        self.kind = type(value)
         self.entries: dict[object, object] = {}
         self.items: Sequence[object] | None = None
         self.memory: object = ABSENT
@@ -69,6 +75,8 @@ class Baseline:
             node = pending.popleft()
             for key, value in node._read(but if node is self else ()):
                 if type(value) in ATOMS or issubclass(type(value), types.ModuleType):
+                    continue
+                if type(value) is tuple and ATOMS.issuperset(map(type, value)):
                     continue
                 if (part := imported.get(id(value)) or known.get(id(value))) is None:
                     part = Baseline(value, node.holder, (*node.path, key))
@@ -111,7 +119,8 @@ class Baseline:
         return _REPLACED in self.changes
 
     def _differs(self) -> bool:
-        kind = type(self.value)
+        if (kind := type(self.value)) is not self.kind:
+            return True
         if self.memory is not ABSENT:
             return fingerprint(self.value) != self.memory
         if self.items is not None and not _are_same(self.items, _items_of(self.value) or ()):
@@ -139,7 +148,7 @@ class Baseline:
         return survey
 
 
-def _is_librarys(code: Any) -> bool:
+def _is_librarys(code: types.FunctionType | type) -> bool:
     return is_library(code.__module__) and (isinstance(code, type) or is_named(code))
 
 
@@ -153,6 +162,8 @@ def _are_same(ours: Sequence[object], theirs: Sequence[object]) -> bool:
 
 
 def _is_same(old: object, new: object) -> bool:
+    if type(old) is type(new) is float:
+        return repr(old) == repr(new)  # for NaN and -0.0
     return old is new or (type(old) is type(new) and type(old) in ATOMS and old == new)
 
 
@@ -176,7 +187,7 @@ class _ParcelLifter(Lifter):
             return None
         return None if node.is_replaced() else self.shared.setdefault(node, len(self.shared))
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         if is_plumbing(obj):
             return NotImplemented
         if not isinstance(obj, CODE_TYPES):
@@ -281,11 +292,12 @@ class Survey:
                     node.memory = fingerprint(node.value)
 
     def _visit(self, node: Baseline) -> None:
-        kind = type(node.value)
-        if issubclass(kind, CODE_TYPES):
+        if issubclass(node.kind, CODE_TYPES):
             self.code.append(node.value)
-        classes = node.value.__mro__ if issubclass(kind, type) else (kind,)
+        classes = getattr(node.value, "__mro__", ()) if issubclass(node.kind, type) else [node.kind]
         self._pending += filter(None, map(imported.get, map(id, classes)))
+        now: dict[object, object]
+        inside: Iterable[object]
         if node.items is not None:
             now = dict(enumerate(node.items)) if node.parts else {}
             keys, inside = list(node.parts), node.items

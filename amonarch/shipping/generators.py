@@ -78,7 +78,7 @@ def _own_generator(position: int) -> AnyGenerator:
     return _processes_own()[position]
 
 
-def reduce_shared(generator: object) -> tuple[Any, ...] | None:
+def reduce_shared(generator: object) -> tuple[object, ...] | None:
     """For a generator that each process has for itself, as behind `from random import randint`."""
     if type(generator) is random.SystemRandom:
         return random.SystemRandom, ()
@@ -86,7 +86,7 @@ def reduce_shared(generator: object) -> tuple[Any, ...] | None:
     return next(((_own_generator, (at,)) for at, own in owns if generator is own), None)
 
 
-def reduce_torchs(generator: torch.Generator) -> tuple[Any, ...]:
+def reduce_torchs(generator: torch.Generator) -> tuple[object, ...]:
     """Torch's own pickle has an address in it, so equal states would not give equal bytes."""
     with NoFunctionHooks(), NoDispatchHooks():
         state = generator.get_state().numpy().tobytes()

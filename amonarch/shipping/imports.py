@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dis
 import itertools
@@ -10,16 +11,19 @@ import re
 import sys
 import threading
 import types
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from amonarch.protocol.shipments import Address, Binding, Holder, Prelude
 from amonarch.shipping import opaque
 from amonarch.shipping.baselines import Baseline, Survey, imported, latest
-from amonarch.shipping.plain_values import ABSENT, BUFFERS, CODE_TYPES, SEQUENCES
+from amonarch.shipping.plain_values import ABSENT, BUFFERS, SEQUENCES
 from amonarch.shipping.user_code import is_library, is_users, is_users_spec
+
+Variables = Mapping[str, object]
 
 #: Held while baselines are read or changed.
 lock = threading.RLock()
@@ -55,7 +59,7 @@ def preludes(modules: Sequence[str]) -> Iterator[Prelude]:
             yield Prelude(Holder(name), frozenset(uses), tuple(bindings.values()))
 
 
-def _note(name: str, before: Mapping[str, object] = {}) -> None:
+def _note(name: str, before: Variables) -> None:
     """`before` has the variables that the module had before it ran, as in a reload."""
     # An import must not fail for our sake. A call that needs the module will try again.
     with lock, contextlib.suppress(Exception):
@@ -141,7 +145,7 @@ class _NotingSpec(ModuleSpec):
         super().__setattr__(name, value)
         if name == "_initializing":
             object.__setattr__(self, "__class__", ModuleSpec)
-            _note(self.name)
+            _note(self.name, {})
             _use(self.name, _new_import())
 
 
@@ -162,65 +166,71 @@ def _adopt(names: Sequence[str]) -> None:
     """For modules whose import we missed. What the code that has run since wrote to is changed."""
     for name in names:
         _baselines[name] = Baseline(sys.modules[name], Holder(name)).note(imported)
-    for origin, code, variables, end in _code_so_far(names):
-        others = [_baselines[name] for name in names if name != origin]
-        if others:
+    for code, variables, end in _code_so_far(names):
+        if others := set(names) - {variables.get("__name__")}:
             _doubt_writes(code, variables, end, others, set())
     for name in names:
         _imports.setdefault(name, _Import(-1, set(names), {}))
 
 
-def _code_so_far(modules: Sequence[str]) -> Iterator[tuple[str, types.CodeType, Any, int]]:
+def _code_so_far(modules: Sequence[str]) -> Iterator[tuple[types.CodeType, Variables, int]]:
     """That of the running frames, of these modules, and of a notebook's earlier cells."""
     frame: types.FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
-        if not is_library(name := frame.f_globals.get("__name__", "")):
-            yield name, frame.f_code, {**frame.f_globals, **frame.f_locals}, frame.f_lasti
+        if not is_library(frame.f_globals.get("__name__")):
+            yield frame.f_code, {**frame.f_globals, **frame.f_locals}, frame.f_lasti
     files = [(name, vars(sys.modules[name]).get("__file__") or "") for name in modules]
     cells = [file for file, entry in linecache.cache.items() if entry[1:2] == (None,)]
-    for name, file in [*files, *(("__main__", cell) for cell in cells if cell != "<string>")]:
+    for name, file in [*files, *(("__main__", cell) for cell in cells)]:
         with contextlib.suppress(SyntaxError, ValueError):
-            code = compile("".join(linecache.getlines(file)), file, "exec", 0x2000)  # with `await`
-            yield name, code, vars(sys.modules[name]), sys.maxsize
+            source = "".join(linecache.getlines(file))
+            code = compile(source, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            yield code, vars(sys.modules[name]), sys.maxsize
 
 
 def _doubt_writes(
-    code: types.CodeType, variables: Any, end: int, modules: list[Baseline], seen: set[object]
+    code: types.CodeType, variables: Variables, end: int, modules: set[str], seen: set[Baseline]
 ) -> None:
     """Follows what each statement loads, and takes from the baselines what it may have written."""
-    holders = {id(node.value): node for node in modules}
-    names = {node.holder.module for node in modules}
-    loaded: list[object] = []
+    by_id = ChainMap({id(_baselines[name].value): _baselines[name] for name in modules}, imported)
     by_any_name = not {"setattr", "vars", "__dict__", "globals"}.isdisjoint(code.co_names)
+    loaded: list[Baseline | None] = []
+    prints = False
     for step in itertools.takewhile(lambda s: s.offset < end, dis.get_instructions(code)):
         verb, _, noun = step.opname.partition("_")
+        last = loaded[-1] if loaded else None
         if verb == "IMPORT" and noun in ("NAME", "FROM") and end < sys.maxsize:
             _use(step.argval, _new_import())
         elif verb == "LOAD" and noun in ("NAME", "GLOBAL", "FAST", "DEREF", "FAST_BORROW"):
-            loaded.append(variables.get(step.argval))
-        elif verb == "LOAD" and noun in ("ATTR", "METHOD") and loaded:
-            owner = holders.get(id(loaded[-1])) or imported.get(id(loaded[-1]))
-            if owner and isinstance(owner.value, CODE_TYPES) and step.argval in owner.entries:
-                loaded[-1] = owner.entries[step.argval]
+            loaded.append(by_id.get(id(variables.get(step.argval))))
+            prints |= step.argval == "print"
+        elif verb == "LOAD" and noun in ("ATTR", "METHOD") and last and step.argval in last.entries:
+            entry = last.entries[step.argval]
+            if _is_data(entry) or type(last.value) is types.ModuleType:  # or else it is a method
+                loaded[-1] = last.parts.get(step.argval) or by_id.get(id(entry))
         elif verb in ("STORE", "DELETE", "POP", "RETURN"):
             if noun == "GLOBAL":
-                loaded.append(sys.modules.get(variables.get("__name__")))
-            writes = noun in ("ATTR", "SUBSCR", "SLICE", "GLOBAL", "TOP")
-            # An assignment's target is loaded last.
-            for value in loaded if noun == "TOP" else loaded[-1:] if noun != "SUBSCR" else loaded:
-                node = holders.get(id(value)) or imported.get(id(value))
-                if not (writes and node and node.holder.module in names):
+                last = _baselines.get(str(variables.get("__name__")))
+            # An assignment's target is loaded last. A call that is made for effects ends in a pop.
+            writes = noun in ("SUBSCR", "SLICE") or (noun == "TOP" and not prints)
+            for node in [last] if noun in ("ATTR", "GLOBAL") else loaded if writes else ():
+                if node is None or node.holder.module not in modules:
                     continue
-                if noun in ("ATTR", "GLOBAL"):
+                if not writes and step.argval in node.entries:
                     node.entries[step.argval] = object()
-                elif by_any_name or not isinstance(value, CODE_TYPES):
+                elif type(node.value) is types.FunctionType:
+                    continue
+                elif by_any_name or type(node.value) is not types.ModuleType:
                     _doubt(node)
-            for value in loaded:
-                if type(value) is types.FunctionType and value not in seen:
-                    seen.add(value)
-                    if not is_library(value.__module__):
-                        _doubt_writes(value.__code__, value.__globals__, sys.maxsize, modules, seen)
-            loaded = []
+            for node in {*filter(None, loaded)} - seen:
+                if type(called := node.value) is types.FunctionType:
+                    seen.add(node)
+                    _doubt_writes(called.__code__, called.__globals__, sys.maxsize, modules, seen)
+            loaded, prints = [], False
+
+
+def _is_data(value: object) -> bool:
+    return not (callable(value) or hasattr(type(value), "__get__"))
 
 
 def _doubt(whole: Baseline) -> None:
@@ -228,8 +238,8 @@ def _doubt(whole: Baseline) -> None:
     pending = [whole]
     for node in pending:
         if node.holder == whole.holder and not node.changes:
-            data = [key for key, value in node.entries.items() if not callable(value)]
+            data = [key for key, value in node.entries.items() if _is_data(value)]
             node.entries |= dict.fromkeys(data, object())
             if data or issubclass(type(node.value), (dict, *SEQUENCES, *BUFFERS)):
                 node.replace()
-            pending += [part for part in node.parts.values() if not callable(part.value)]
+            pending += [part for part in node.parts.values() if _is_data(part.value)]

@@ -41,11 +41,11 @@ class _Lifted:
     def __init__(self, number: int) -> None:
         self.number = number
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return slot, (self.number,)
 
 
-def _parameter(value: Any, requires_grad: bool) -> Any:
+def _parameter(value: object, requires_grad: bool) -> object:
     """A module's parameters stay parameters."""
     return torch.nn.Parameter(value, requires_grad) if isinstance(value, torch.Tensor) else value
 
@@ -100,9 +100,12 @@ class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
         self._lifted.append(obj)
         return _Lifted(len(self._lifted) - 1)
 
-    def reducer_override(self, obj: Any) -> Any:
-        if is_plumbing(obj):
-            return NotImplemented
+    def reducer_override(self, obj: object) -> object:
+        if type(obj) is types.FunctionType:
+            return NotImplemented if is_plumbing(obj) else super().reducer_override(obj)
+        if type(obj) is types.CodeType:
+            # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
+            return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
         if isinstance(obj, self.kinds):
             if id(obj) in self.parameters and isinstance(obj, torch.Tensor):
                 return _parameter, (self.take(obj), obj.requires_grad)
@@ -118,9 +121,6 @@ class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
             # Cloudpickle knows modules by their exact type, which `torch.backends.cudnn` lacks.
             if type(obj) is not types.ModuleType and sys.modules.get(obj.__name__) is obj:
                 return importlib.import_module, (obj.__name__,)
-        elif type(obj) is types.CodeType:
-            # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
-            return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
         elif isinstance(obj, AnyGenerator) and (reduced := reduce_shared(obj)):
             return reduced
         elif type(obj) is torch.Generator:
@@ -138,7 +138,7 @@ def class_with(token: str) -> type | None:
     return kind
 
 
-def reduce_with_globals(function: types.FunctionType) -> tuple[Any, ...]:
+def reduce_with_globals(function: types.FunctionType) -> tuple[object, ...]:
     """A function by value, whose globals are those of its module where it is unpickled."""
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     names = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__name__", "__qualname__")
@@ -152,7 +152,9 @@ def _empty_function(code: types.CodeType, module: str) -> types.FunctionType:
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill_function(function: types.FunctionType, state: tuple[list[Any], dict[str, Any]]) -> None:
+def _fill_function(
+    function: types.FunctionType, state: tuple[list[object], dict[str, object]]
+) -> None:
     for cell, value in zip(function.__closure__ or (), state[0], strict=True):
         cell.cell_contents = value
     for name, value in state[1].items():
@@ -212,9 +214,12 @@ def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
     return code
 
 
+Copies = MutableSet[types.FunctionType]
+
+
 class _Filler(pickle.Unpickler):
     def __init__(
-        self, skeleton: bytes, slots: Sequence[Any] | None, copies: MutableSet[Any] | None = None
+        self, skeleton: bytes, slots: Sequence[object] | None, copies: Copies | None = None
     ) -> None:
         super().__init__(io.BytesIO(skeleton))
         self.slots = slots
@@ -223,14 +228,14 @@ class _Filler(pickle.Unpickler):
     def persistent_load(self, number: int) -> object:
         return (self.slots or ())[number]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, "slot"):
             return self.slots.__getitem__ if self.slots is not None else slot
         found, copies = super().find_class(module, name), self.copies
         if not (module.startswith("cloudpickle") and name.endswith("_setstate")):
             return found
 
-        def finish(copy: Any, state: Any) -> None:
+        def finish(copy: types.FunctionType | type, state: object) -> None:
             # A class that went by value comes back as itself, and must not get its copy's methods.
             if copy not in _own_classes:
                 found(copy, state)
@@ -245,12 +250,12 @@ def lift(obj: object, kinds: tuple[type, ...]) -> tuple[bytes, list[Any]]:
     return Lifter(kinds).lift(obj)
 
 
-def fill(skeleton: bytes, slots: Sequence[Any], copies: MutableSet[Any] | None = None) -> Any:
+def fill(skeleton: bytes, slots: Sequence[object], copies: Copies | None = None) -> Any:
     """`copies` gets the functions that came by value."""
     return _Filler(skeleton, slots, copies).load()
 
 
-def outline(skeleton: bytes) -> Any:
+def outline(skeleton: bytes) -> object:
     """The object with a `Slot` in place of each lifted one."""
     return _Filler(skeleton, None).load()
 
@@ -269,7 +274,7 @@ def match(ours: bytes, theirs: bytes, count: int) -> list[int] | None:
     return None
 
 
-def same(a: Any, b: Any, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> bool:
+def same(a: object, b: object, slots: Callable[[Slot, Slot], bool] = Slot.__eq__) -> bool:
     """Deep equality in which NaN equals NaN. Equal objects need not pickle to equal bytes."""
     seen: dict[tuple[int, int], object] = {}
 
@@ -315,7 +320,7 @@ def _same_elements(a: numpy.ndarray[Any, Any], b: numpy.ndarray[Any, Any]) -> bo
     return True
 
 
-def _contents(value: Any) -> Any:
+def _contents(value: object) -> object:
     """What pickle would write of it."""
     reduced = value.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -349,14 +354,14 @@ def pickle_error(error: BaseException) -> bytes:
 class _Bare:
     """Unpickles as an error that was made without its constructor."""
 
-    def __init__(self, error: BaseException, args: tuple[Any, ...], state: dict[str, Any]) -> None:
+    def __init__(self, error: BaseException, args: object, state: dict[str, object]) -> None:
         self._parts = (type(error), args, state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _bare_error, self._parts
 
 
-def _bare_error(kind: type[BaseException], args: Any, state: dict[str, Any]) -> BaseException:
+def _bare_error(kind: type[BaseException], args: object, state: dict[str, object]) -> BaseException:
     error = kind.__new__(kind)
     _ARGS.__set__(error, args)
     vars(error).update(state)

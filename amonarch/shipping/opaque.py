@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from amonarch.errors import UsageError
 
@@ -37,7 +37,7 @@ class OpaqueRef(Generic[T]):
         global wants_collection
         wants_collection = True
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise UsageError(
             "this OpaqueRef cannot leave its process. Return it from a remote function to get "
             "a handle, and pass that handle as an argument; to fetch the object, return `.value`"
@@ -47,7 +47,7 @@ class OpaqueRef(Generic[T]):
         mesh: Any
         stream: Any
 
-        def __await__(self) -> Generator[Any, None, OpaqueRef[T]]: ...
+        def __await__(self) -> Generator[object, None, OpaqueRef[T]]: ...
 
 
 def _check_in_worker() -> None:

@@ -13,7 +13,7 @@ import itertools
 import sys
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -45,7 +45,6 @@ _MEMBERS: dict[type, tuple[str, ...]] = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def may_be_plain(kind: type) -> bool:
     """Whether a copy of such an object could serve in another process."""
     if issubclass(kind, torch.Tensor):
@@ -63,7 +62,7 @@ def is_namespace(value: object) -> bool:
 
 def entries_of(value: Any) -> dict[object, object]:
     """The items of a dict, or the attributes of anything else, without running its code."""
-    kind = type(value)
+    kind: type = type(value)
     if issubclass(kind, dict):
         if is_namespace(value):
             return {}
@@ -126,6 +125,7 @@ def read_entry(holder: object, key: object) -> object:
 
 def write_entry(holder: object, key: object, value: object) -> None:
     """Past any `__setattr__` or `__setitem__`, whose effects on the controller come as entries."""
+    kind: type = type(holder)
     base: type = object
     verbs = "__setattr__", "__delattr__"
     if isinstance(holder, type):
@@ -133,7 +133,7 @@ def write_entry(holder: object, key: object, value: object) -> None:
     elif isinstance(holder, dict | list | deque):
         base = next(b for b in (OrderedDict, dict, list, deque) if isinstance(holder, b))
         verbs = "__setitem__", "__delitem__"
-    elif key not in (_anatomy(type(holder))[0] or ()):
+    elif key not in (_anatomy(kind)[0] or ()):
         return write_entry(attributes_of(holder), key, value)
     if value is not ABSENT:
         getattr(base, verbs[0])(holder, key, value)
@@ -141,18 +141,25 @@ def write_entry(holder: object, key: object, value: object) -> None:
         getattr(base, verbs[1])(holder, key)
 
 
-def _version_of(table: object) -> int:
-    return ctypes.c_uint64.from_address(id(table) + object.__basicsize__ + 8).value
+def _versions_of(dicts: Sequence[object]) -> Callable[[], bytes]:
+    """Reads the number that Python changes at each write to a dict. They must be kept alive."""
+    if not dicts:
+        return bytes
+    words = (numpy.fromiter(map(id, dicts), numpy.int64) + object.__basicsize__) // 8 + 1
+    first, last = int(words.min()), int(words.max())
+    memory = (ctypes.c_uint64 * (last - first + 1)).from_address(8 * first)
+    view, places = numpy.frombuffer(memoryview(memory), numpy.uint64), words - first
+    return lambda: view[places].tobytes()
 
 
-def _dicts_have_versions() -> bool:
-    """Until Python 3.13, each write to a dict changes a number in it."""
-    probe = {0: 0}
-    before, probe[0] = _version_of(probe), 1
-    return _version_of(probe) != before
+def _least_with_version() -> int:
+    """Python 3.13 leaves that number alone in an object's `__dict__`, and 3.14 has none."""
+    read = _versions_of([probe := {0: 0}])
+    before, probe[0] = read(), 1
+    return sys.maxsize if read() == before else 0 if sys.version_info < (3, 13) else 1000
 
 
-_LARGE_DICT = 1000 if _dicts_have_versions() else sys.maxsize
+_LEAST_WITH_VERSION = _least_with_version()
 
 
 class Seal:
@@ -167,21 +174,22 @@ class Seal:
                 objects += gc.get_referents(vars(each))
             elif type(each).__dictoffset__:
                 objects.append(attributes_of(each))
-        self._large: list[object] = []
-        self._small: list[Any] = []
+        self._versioned: list[object] = []
+        self._others: list[Any] = []
         for each in itertools.filterfalse(is_namespace, objects):
-            is_large = type(each) is dict and len(each) > _LARGE_DICT
-            (self._large if is_large else self._small).append(each)
-        self._dicts = [each for each in self._small if issubclass(type(each), dict)]
-        self._sized = [each for each in self._small if type(each) in (dict, *SEQUENCES)]
+            has_version = type(each) is dict and len(each) >= _LEAST_WITH_VERSION
+            (self._versioned if has_version else self._others).append(each)
+        self._versions = _versions_of(self._versioned)
+        self._dicts = [each for each in self._others if issubclass(type(each), dict)]
+        self._sized = [each for each in self._others if type(each) in (dict, *SEQUENCES)]
         self._state, self._held = self._read()
 
     def _read(self) -> tuple[object, object]:
         keys = itertools.chain.from_iterable(map(dict.keys, self._dicts))
-        held = (*gc.get_referents(*self._small), *keys)
+        held = (*gc.get_referents(*self._others), *keys)
         # Ten times as fast as `map(id, held)`.
         ids = ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
-        return (ids, [*map(len, self._sized)], [*map(_version_of, self._large)]), held
+        return (ids, [*map(len, self._sized)], self._versions()), held
 
     def is_intact(self) -> bool:
         return self._read()[0] == self._state

@@ -52,6 +52,17 @@ _kept_classes: weakref.WeakSet[type] = weakref.WeakSet()
 imports.watch()
 
 
+def is_self_contained(code: object) -> bool:
+    """A quick yes for code that leads to none of the user's modules, and keeps nothing."""
+    if type(code) is types.FunctionType:
+        return not is_users(code.__globals__.get("__name__")) and id(code) not in imported
+    if type(code) is types.CodeType:
+        return not ((mentions := mentions_of(code)).imports or "OpaqueRef" in mentions.names)
+    if type(code) is types.ModuleType:
+        return is_library(code.__name__)
+    return isinstance(code, type) and code is not OpaqueRef and is_library(code.__module__)
+
+
 class Reach:
     """`met` is the code that pickling a call came upon, and `kept` is its `OpaqueRef`s' code.
 

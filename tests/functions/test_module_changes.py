@@ -70,12 +70,12 @@ def test_what_functions_left_survives_changes_beside_it(one, load):
 
 
 KINDS = """
-    import collections, functools, logging, numpy, torch, argparse
+    import collections, functools, logging, numpy, torch
     NET = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout())
     torch.nn.init.ones_(NET[0].weight)
     ARRAY, TABLE, ROWS = numpy.zeros(9), dict.fromkeys(range(2000), 0), [{"a": 0}, (1, [])]
     ORDER, NAMES, LOGGED = collections.OrderedDict(a=1, b=2), {"a"}, {"log": logging.getLogger()}
-    PARSER, SCALE = argparse.HelpFormatter, 1
+    SCALE = 1
     class Slotted:
         __slots__ = ("value", "unset")
     SLOTTED = Slotted()
@@ -92,7 +92,7 @@ KINDS = """
     def _(x: int): return SCALE
     def read():
         return (
-            NET[1].training, NET[0].weight.item(), ARRAY.tolist(), repr(TABLE[5]), len(TABLE),
+            NET[1].training, repr(NET), NET[0].weight.item(), ARRAY.tolist(), repr(TABLE[5]), len(TABLE),
             ROWS, list(ORDER), NAMES, LOGGED.get("level"), SLOTTED.value, get(), dispatch(1),
             getattr(read, "mark", 0),
         )
@@ -107,6 +107,7 @@ def test_every_kind_of_change_arrives(one, load):
         ROWS[0]["a"] = 1; ROWS[1][1].append(1); ROWS.reverse(); ROWS[1]["a"] = 0; ROWS[0][1].pop()
         TABLE[5] = 2; ORDER.move_to_end("a"); NAMES.add("b"); LOGGED["level"] = 3; SLOTTED.value = 2
         put(3); SCALE = 4; read.mark = 5; get = counter(6)[0]; ARRAY[3] = 0
+        NET[1].__class__ = torch.nn.AlphaDropout
     """
     for change in ["", *changes.replace("\n", ";").split(";")]:
         exec(change.strip(), vars(kinds))
@@ -161,13 +162,14 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
     sources = {
         "ranked": RANKED,
         "knobs": """
-            import os
+            import os, types
             RANK, A, B, C, D = os.environ.get("RANK"), 1, 1, {"x": 1}, [1]
-            class E: x = 1
+            class E:
+                x, inner = 1, types.SimpleNamespace(x=1, rank=RANK)
             def set_b(value):
                 global B
                 B = value
-            def read(): return RANK, A, B, C, D, E.x
+            def read(): return RANK, A, B, C, D, E.x, vars(E.inner)
         """,
         "derived": "from knobs import A\nF = 2 * A\ndef read(): return F",
         "importer": "import os, amonarch\nRANK, G = os.environ.get('RANK'), 1",
@@ -177,8 +179,8 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
     source = """
         import knobs, ranked
         from knobs import C
-        print(knobs.RANK, ranked.FILES)
-        knobs.A = C["x"] = knobs.E.x = 2
+        print(knobs.RANK, ranked.OPTIONS)
+        knobs.A = C["x"] = knobs.E.x = knobs.E.inner.x = 2
         knobs.set_b(2)
         knobs.D.append(2)
         import derived, importer, amonarch
@@ -191,5 +193,5 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
             print(amonarch.remote(read).call_on_all_and_fetch().result()[1])
     """
     done = run_script(tmp_path, source, cwd=tmp_path)
-    expected = (4, ("1", 2, 2, {"x": 2}, [1, 2], 2), ("bd", 1), "1", 2)
+    expected = (4, ("1", 2, 2, {"x": 2}, [1, 2], 2, {"x": 2, "rank": "1"}), ("bd", 1), "1", 2)
     assert done.stdout.splitlines()[1:] == [str(expected)], done.stderr
