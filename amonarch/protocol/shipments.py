@@ -29,7 +29,8 @@ class Binding(NamedTuple):
     """The value that the controller gave to a variable, or to an entry or attribute inside one.
 
     Each change has a higher `number`. Aliases have the same `version` of the value. `shared` are
-    the objects in it that the worker has from its own imports.
+    the objects in it that the worker has from its own imports. A change that was `made_by` the
+    import of another module is not needed where that import has run too.
     """
 
     holder: Holder
@@ -39,6 +40,7 @@ class Binding(NamedTuple):
     version: int
     payload: bytes
     shared: tuple[Address, ...] = ()
+    made_by: str = ""
 
 
 class Reading(NamedTuple):

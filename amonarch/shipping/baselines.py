@@ -142,8 +142,10 @@ class Baseline:
     def survey(self, key: object = ABSENT, value: object = ABSENT) -> Survey:
         """Of the object, or of one of its entries, which has this value now."""
         last = self.surveys.pop(key, None)
-        survey = last if last and last.value is value and last.holds() else Survey(self, key, value)
-        if not survey.refused:  # or else it would keep handles alive
+        survey = (
+            last if last and last.value is value and last.holds() else Survey([self], key, value)
+        )
+        if not survey.is_partial:  # or else it would keep handles alive
             self.surveys[key] = survey
         return survey
 
@@ -253,17 +255,21 @@ class Survey:
     """The `bindings` for all that has changed in a value, and the `code` that it leads to.
 
     `variables` are those in which its parts were first met. What it `refused` cannot be sent.
+    With a `key`, it covers that entry alone. New changes were `made_by` that module's import.
     """
 
-    def __init__(self, node: Baseline, key: object = ABSENT, value: object = ABSENT) -> None:
-        self.value = value
+    def __init__(
+        self, nodes: list[Baseline], key: object = ABSENT, value: object = ABSENT, made_by: str = ""
+    ) -> None:
+        self.value, self._made_by = value, made_by
         self.bindings: dict[Address, Binding] = {}
         self.code: list[object] = []
         self.refused: list[str] = []
+        self.is_partial = False
         self._parcels: list[_NewValue] = []
-        self._pending = [node] if key is ABSENT else []
+        self._pending = nodes if key is ABSENT else []
         if key is not ABSENT:
-            self._compare(node, key, value)
+            self._compare(nodes[0], key, value)
         seen = set()
         for node in self._pending:
             if node not in seen:
@@ -319,7 +325,11 @@ class Survey:
             return
         try:
             parcel = _parcel_of(value, last and last.parcel, node.holder)
-            change = last if last and last.parcel is parcel else _change(node, key, parcel)
+            change = (
+                last
+                if last and last.parcel is parcel
+                else _change(node, key, parcel, self._made_by)
+            )
         except Exception as error:
             self._keep_workers_own(node, key, value, error)
             return
@@ -340,7 +350,9 @@ class Survey:
         if last is None or last.parcel is not None:
             last = _change(node, key, None)
         name = f"{node.holder.module}.{node.variable(key) or key}"
-        self.refused.append("" if alike or node.holder.copied else f"{name} ({why})")
+        self.is_partial = True
+        if not (alike or node.holder.copied):
+            self.refused.append(f"{name} ({why})")
         self.bindings[last.binding[:2]] = last.binding
 
 
@@ -361,12 +373,12 @@ def _parcel_of(value: object, last: _NewValue | None, holder: Holder) -> _NewVal
     return parcel
 
 
-def _change(node: Baseline, key: object, parcel: _NewValue | None) -> _Change:
+def _change(node: Baseline, key: object, parcel: _NewValue | None, made_by: str = "") -> _Change:
     holder, variable, number = node.holder, node.variable(key), _new_version()
     binding = Binding(holder, lift((*node.path, key), ())[0], variable, number, 0, WORKERS_OWN)
     if parcel is not None:
         shared = tuple((each.holder, lift(each.path, ())[0]) for each in parcel.shared)
-        binding = binding._replace(version=parcel.version, payload=parcel.payload, shared=shared)
+        binding = Binding(*binding[:4], parcel.version, parcel.payload, shared, made_by)
     if not holder.parcel:
         latest.setdefault(holder, {})[variable] = number
     change = node.changes[key] = _Change(parcel, binding)

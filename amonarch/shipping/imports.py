@@ -88,10 +88,13 @@ def _use(source: str, group: _Import) -> None:
     for name in [name for name in _baselines if name.rpartition(".")[2] in words]:
         if name not in _imports:  # it was imported before amonarch
             _begin(name, vars(_baselines[name].value).get("__file__"), group)
-        for used in _imports[name].uses - group.uses:
-            group.uses.add(used)
-            if used in _baselines:
-                group.bindings.update(Survey(_baselines[used]).bindings)
+        if _imports[name] is not group and (new := _imports[name].uses - group.uses):
+            group.uses.update(new)
+            group.bindings.update(_survey(new).bindings)
+
+
+def _survey(modules: set[str], made_by: str = "") -> Survey:
+    return Survey([_baselines[name] for name in modules & _baselines.keys()], made_by=made_by)
 
 
 def _new_import() -> _Import:
@@ -121,6 +124,9 @@ class _NotingLoader:
             if outer is None:
                 del _running[thread]
         _note(self._spec.name, before)
+        if outer is None:
+            with lock, contextlib.suppress(Exception):
+                _survey(group.uses - {self._spec.name}, made_by=self._spec.name)
 
 
 class _NotingFinder:

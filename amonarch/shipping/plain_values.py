@@ -95,8 +95,10 @@ def entries_of(value: Any) -> dict[object, object]:
     return {k: v for k, v in entries.items() if shows_all or str(k)[:1] != "_" or k in _INNER}
 
 
-@functools.lru_cache(maxsize=1024)
-def _anatomy(kind: type) -> tuple[Mapping[str, types.MemberDescriptorType] | None, bool]:
+_Layout = tuple[Mapping[str, types.MemberDescriptorType] | None, bool]
+
+
+def _read_anatomy(kind: type) -> _Layout:
     """A class's slots, or `None` if it is never opened; and whether private attributes count."""
     if kind in _MEMBERS:
         return {name: vars(kind)[name] for name in _MEMBERS[kind]}, True
@@ -113,6 +115,9 @@ def _anatomy(kind: type) -> tuple[Mapping[str, types.MemberDescriptorType] | Non
     }
     records = issubclass(kind, torch.nn.Module | types.SimpleNamespace)
     return members, records or dataclasses.is_dataclass(kind) or not is_library(kind.__module__)
+
+
+_anatomy: Callable[[type], _Layout] = functools.lru_cache(maxsize=1024)(_read_anatomy)
 
 
 def read_entry(holder: object, key: object) -> object:

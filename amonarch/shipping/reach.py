@@ -236,7 +236,7 @@ class Reach:
         self._pending += survey.code
         self._surveyed |= survey.covered
         self._read |= survey.variables
-        for what in filter(None, survey.refused):
+        for what in survey.refused:
             _warn_once(what)
         if self._advancing:
             survey.advance_generators()

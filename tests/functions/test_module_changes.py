@@ -92,9 +92,9 @@ KINDS = """
     def _(x: int): return SCALE
     def read():
         return (
-            NET[1].training, repr(NET), NET[0].weight.item(), ARRAY.tolist(), repr(TABLE[5]), len(TABLE),
+            NET[1].training, repr(NET), NET[0].weight.item(), ARRAY.tolist(), repr(TABLE[5]),
             ROWS, list(ORDER), NAMES, LOGGED.get("level"), SLOTTED.value, get(), dispatch(1),
-            getattr(read, "mark", 0),
+            getattr(read, "mark", 0), len(TABLE),
         )
 """
 
@@ -136,6 +136,20 @@ def test_a_worker_imports_with_the_values_that_the_controllers_import_saw(one, l
     after = load("after", "from .inner import DOUBLE\ndef read(): return DOUBLE")
     config.SCALE = 3
     assert [run(one, each.read) for each in (config, before, after, config)] == [3, 2, 4, 3]
+
+
+def test_what_an_import_does_to_another_module_is_each_workers_own(one, load):
+    config = load("config", "PIDS, NAMES = [], []\ndef read(): return NAMES")
+    load("plugin", "from . import config\nconfig.NAMES.append('plugin')")
+    source = """
+        import os
+        from . import config
+        config.PIDS.append({"pid": os.getpid()})
+        def read(): return config.PIDS == [{"pid": os.getpid(), "mark": 1}]
+    """
+    setup = load("setup", source)
+    config.PIDS[0]["mark"] = 1
+    assert run(one, setup.read) and run(one, config.read) == ["plugin"]
 
 
 def test_a_call_that_runs_late_does_not_see_a_later_change(one, load, tmp_path):

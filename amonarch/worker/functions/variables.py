@@ -203,7 +203,9 @@ def _apply(root: _Root, binding: Binding) -> _Applied:
     if binding.payload == WORKERS_OWN:
         parcel, value = None, root.find((*path, key))
     else:
-        parcel = _parcels.get(binding.version) or _Root(_load(binding))
+        is_done = binding.made_by in sys.modules and binding.path not in root.applied
+        own = read_entry(target, key) if is_done else ABSENT
+        parcel = _parcels.get(binding.version) or _Root(_load(binding) if own is ABSENT else own)
         _parcels[binding.version], value = parcel, parcel.value
     root.originals.setdefault((id(target), key), read_entry(target, key))
     write_entry(target, key, value)
