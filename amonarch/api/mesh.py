@@ -29,8 +29,9 @@ from amonarch.handles.handle import wrap
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, controller_of, layout_of, place_on, world_of
 from amonarch.handles.restarting import inventories
-from amonarch.protocol.commands import AskStatus, Coordinate, Variation
+from amonarch.protocol.commands import Coordinate, Variation
 from amonarch.protocol.geometry import Dims
+from amonarch.protocol.messages import AskStatus
 from amonarch.protocol.metadata import Meta
 
 

@@ -14,8 +14,9 @@ from amonarch.controller.observer import Observer, Tracer
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller, describe
 from amonarch.errors import MeshClosed, NoValues
-from amonarch.protocol.commands import AnyCommand, Fetch, Message, Rehearsal, Restore
+from amonarch.protocol.commands import AnyCommand, Fetch, Rehearsal
 from amonarch.protocol.geometry import Layout, coords_text
+from amonarch.protocol.messages import Message, Restore
 from amonarch.protocol.replies import Failure
 
 T = TypeVar("T")

@@ -20,16 +20,9 @@ from amonarch.controller.observer import Observer
 from amonarch.controller.outbox import Entry, Lane, Outbox, batches
 from amonarch.controller.sites import Site
 from amonarch.errors import MeshClosed
-from amonarch.protocol.commands import (
-    AnyCommand,
-    AskStatus,
-    Message,
-    PeerLost,
-    Replaced,
-    Restore,
-    Retire,
-)
+from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.messages import AskStatus, Message, PeerLost, Replaced, Restore, Retire
 
 T = TypeVar("T")
 

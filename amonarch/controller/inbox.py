@@ -17,9 +17,9 @@ from amonarch.controller.network import Network
 from amonarch.controller.output import OutputWriter
 from amonarch.controller.sites import describe
 from amonarch.errors import AmonarchError, RemoteException, offer_post_mortem
-from amonarch.protocol.commands import AbortGroup, PeerLost
 from amonarch.protocol.data import Unreceived
 from amonarch.protocol.debugging import Event
+from amonarch.protocol.messages import AbortGroup, PeerLost
 from amonarch.protocol.replies import (
     Answer,
     Failed,

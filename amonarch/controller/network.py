@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from amonarch.controller.future import Future
-from amonarch.protocol.commands import Message
+from amonarch.protocol.messages import Message
 
 
 class Network(Protocol):

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from amonarch.controller.sites import Site
-from amonarch.protocol.commands import AnyCommand, Batch
+from amonarch.protocol.commands import AnyCommand
+from amonarch.protocol.messages import Batch
 
 # The first batch after a pause is small, so that workers start at once; a steady flow doubles it.
 SMALLEST_BATCH = 16

@@ -22,9 +22,9 @@ from amonarch.controller.launcher import Launcher, not_launched
 from amonarch.controller.liveness import Pulse, check_interval
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
 from amonarch.protocol.codec import Garbled, decode, encode
-from amonarch.protocol.commands import Exit, Message
 from amonarch.protocol.data import Unreceived, landing_zone
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.messages import Exit, Message
 from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Progress
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import Link, LinkError

@@ -20,8 +20,8 @@ from amonarch.debugger.rendezvous import Wire
 from amonarch.debugger.sessions import Sessions
 from amonarch.debugger.stacks import ask_each, collect, describe_all
 from amonarch.errors import AmonarchError
-from amonarch.protocol.commands import AskStatus
 from amonarch.protocol.debugging import AskActivity, Pause, WayOut
+from amonarch.protocol.messages import AskStatus
 from amonarch.torch_compat.patches import after_fork
 
 _log = logging.getLogger("amonarch")

@@ -13,8 +13,8 @@ from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, on_settled, settle
 from amonarch.controller.sites import describe
 from amonarch.errors import WorkerLost
-from amonarch.protocol.commands import Message
 from amonarch.protocol.debugging import Activity, AskActivity, Interrupt
+from amonarch.protocol.messages import Message
 
 #: A rank and one of its streams. No stream means a pipe, or in `waits_for`, any.
 Place = tuple[int, str | None]

@@ -11,7 +11,8 @@ from amonarch.errors import UsageError
 from amonarch.handles.issue import forget_constant
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage, live_refs
-from amonarch.protocol.commands import LostView, Reclaim, Restore, Used
+from amonarch.protocol.commands import Reclaim, Used
+from amonarch.protocol.messages import LostView, Restore
 from amonarch.protocol.replies import Failure
 
 

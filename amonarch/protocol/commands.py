@@ -1,4 +1,4 @@
-"""What the controller sends.
+"""The commands that a stream runs, in order.
 
 A worker keeps one table from *refs* (integers) to tensors, definitions and other objects. Commands
 name what they use in `reads` and what they add in `results`. A command's ident is its position
@@ -18,10 +18,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.protocol.debugging import Request
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.replies import Failure, GroupBroken, Origin, Posted
+from amonarch.protocol.replies import Origin
 from amonarch.torch_compat.settings import Settings
 
 Refs = tuple[int, ...]
@@ -429,73 +428,6 @@ Command = (
 AnyCommand = Command | tuple[Any, ...] | int
 
 
-class Batch(NamedTuple):
-    """`(stream, first ident, bytes of data, commands)` runs, in ident order.
-
-    `epoch` counts the `AbortGroup` and `Replaced` messages sent before it.
-    """
-
-    epoch: int
-    runs: list[tuple[str, int, int, list[AnyCommand]]]
-
-
-# The messages below skip the streams' queues and the flow-control window.
-
-
-class AskStatus(NamedTuple):
-    ident: int
-
-
-class PeerLost(NamedTuple):
-    failure: Failure
-
-
-class AbortGroup(NamedTuple):
-    """Collectives on the group fail until `epoch`, when its members connect anew."""
-
-    broken: GroupBroken
-    epoch: int
-
-
-class Replaced(NamedTuple):
-    """From `epoch` on, these ranks have new workers, and their groups connect anew."""
-
-    ranks: tuple[int, ...]
-    epoch: int
-
-
-class LostView(NamedTuple):
-    ref: int
-    meta: Meta
-    offset: int
-
-
-class Restore(NamedTuple):
-    """To a new worker: the refs that were live when its predecessor was lost, by `failure`.
-
-    Each of `storages` lists tensors that share memory. `loans` has the refs of a loan's two ends
-    and of its tensor, and its uses so far.
-    """
-
-    failure: Failure
-    storages: list[list[LostView]]
-    objects: list[int]
-    loans: list[tuple[int, int, int, int]]
-
-
-class Retire(NamedTuple):
-    """Every rank has finished this stream's work, so its threads and groups can go.
-
-    A later command for the stream makes them anew.
-    """
-
-    stream: str
-
-
-class Exit(NamedTuple):
-    """Finish what is queued, then say `Drained`."""
-
-
 def fill_arguments(value: object, inputs: Sequence[object], scalars: Sequence[object]) -> Any:
     """Part of an `OpSpec`'s arguments, with values in place of each `Input` and `Scalar`."""
     if isinstance(value, Input):
@@ -519,17 +451,3 @@ def flatten_returns(returned: object) -> list[Any]:
 def structure_of(returned: object) -> list[object] | None:
     """The nest of lists that `flatten_returns` takes apart, with `None` for each leaf."""
     return [structure_of(item) for item in returned] if isinstance(returned, list | tuple) else None
-
-
-Message = (
-    Batch
-    | AskStatus
-    | PeerLost
-    | AbortGroup
-    | Posted
-    | Replaced
-    | Restore
-    | Retire
-    | Exit
-    | Request
-)

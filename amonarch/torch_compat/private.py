@@ -19,7 +19,6 @@ from torch._ops import OpOverloadPacket as OpOverloadPacket
 from torch._subclasses import fake_tensor as fake_tensor
 from torch.autograd import forward_ad
 from torch.library import CustomOpDef as CustomOpDef
-from torch.utils import _pytree as pytree  # noqa: F401
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 

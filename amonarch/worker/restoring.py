@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import torch
 
-from amonarch.protocol.commands import LostView, Restore
+from amonarch.protocol.messages import LostView, Restore
 from amonarch.worker.context import Shared
 from amonarch.worker.loans import LentTensor
 

@@ -12,7 +12,8 @@ from collections.abc import Callable
 
 import torch
 
-from amonarch.protocol.commands import (
+from amonarch.protocol.commands import Replay
+from amonarch.protocol.messages import (
     AbortGroup,
     AskStatus,
     Batch,
@@ -20,7 +21,6 @@ from amonarch.protocol.commands import (
     Message,
     PeerLost,
     Replaced,
-    Replay,
     Restore,
     Retire,
 )

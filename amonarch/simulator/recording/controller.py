@@ -22,9 +22,10 @@ from amonarch.errors import AmonarchError, NoValues
 from amonarch.fake_cuda.support import stand_ins_for
 from amonarch.functions.rehearsal import Audience
 from amonarch.handles.mesh import world_of
-from amonarch.protocol.commands import AnyCommand, AskStatus, Fetch, Message
+from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.debugging import AskActivity, StartTrace
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.messages import AskStatus, Message
 from amonarch.simulator.model.graph import TaskGraph
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.spec import HardwareSpec

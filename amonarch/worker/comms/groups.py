@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 import torch
 import torch.distributed as dist
 
-from amonarch.protocol.commands import AbortGroup, Replaced
+from amonarch.protocol.messages import AbortGroup, Replaced
 from amonarch.protocol.replies import Crashed, Failure, Posted, Reply
 from amonarch.torch_compat.private import all_gather_flat
 from amonarch.worker.comms import seals

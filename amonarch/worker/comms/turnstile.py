@@ -10,7 +10,8 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from amonarch.protocol.commands import Batch, Extend, Receive, Reduce, Replay, Send
+from amonarch.protocol.commands import Extend, Receive, Reduce, Replay, Send
+from amonarch.protocol.messages import Batch
 
 #: A command's ident, or a replay's serial and a step in it.
 Ticket = tuple[str, int, int]
