@@ -27,10 +27,6 @@ _NEEDS_DATA = (
 )
 
 
-#: A nest of lists, with `None` for each result.
-Structure = list["Structure"] | None
-
-
 class Same(NamedTuple):
     """The op returns this input itself."""
 
@@ -48,7 +44,7 @@ class Inferred(NamedTuple):
     """
 
     results: list[Output | Same | Constant]
-    structure: Structure
+    structure: list[object] | None
     reshaped: dict[int, tuple[Meta, int]]
 
 

@@ -91,31 +91,24 @@ def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
     return with_short_chains(result) if overgrown else result
 
 
-class _Routes(dict[Function, Route | None]):
-    """How each function is called. `None` means by shortcut, if there is one."""
-
-    def __missing__(self, function: Function) -> Route | None:
-        route: Route | None = at_home
-        name = getattr(function, "__name__", "")
-        if isinstance(function, types.MethodWrapperType) or name in _DIRECT:
-            route = directly
-        elif may_have_shortcuts(function):
-            route = None
-        if len(self) < _REMEMBERED:
-            self[function] = route
-        return route
+def _first_call(function: Function, args: Args, kwargs: Kwargs) -> object:
+    name = getattr(function, "__name__", "")
+    is_direct = isinstance(function, types.MethodWrapperType) or name in _DIRECT
+    route = directly if is_direct else at_home
+    if len(_routes) < _REMEMBERED:
+        _routes[function] = None if not is_direct and may_have_shortcuts(function) else route
+    return route(function, args, kwargs)
 
 
-routes = _Routes(
-    {
-        torch.Tensor.backward: _backward,
-        torch.autograd.backward: _backward,
-        torch.autograd.grad: _backward,
-        vars(TensorBase)["grad"].__get__: _grad,
-        vars(TensorBase)["grad"].__set__: _grad,
-        torch.Tensor.__getitem__: _index,
-    }
-)
+#: How each function is called. `None` means by shortcut, if there is one.
+_routes: dict[Function, Route | None] = {
+    torch.Tensor.backward: _backward,
+    torch.autograd.backward: _backward,
+    torch.autograd.grad: _backward,
+    vars(TensorBase)["grad"].__get__: _grad,
+    vars(TensorBase)["grad"].__set__: _grad,
+    torch.Tensor.__getitem__: _index,
+}
 
 
 def call_on_handles(
@@ -126,7 +119,7 @@ def call_on_handles(
     kwargs: Kwargs | None = None,
 ) -> object:
     """`Tensor.__torch_function__`."""
-    route = routes[function]
+    route = _routes.get(function, _first_call)
     if route is None:
         result = try_shortcut(function, args, kwargs)
         if result is not None:
@@ -150,7 +143,7 @@ class ActiveMeshMode(TorchFunctionMode):
                 if count_function_modes():
                     break
                 # What `call_on_handles` does, without the cost of a second hook or a call.
-                route = routes[function]
+                route = _routes.get(function, _first_call)
                 if route is None:
                     result = try_shortcut(function, args, kwargs)
                     if result is not None:

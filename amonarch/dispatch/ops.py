@@ -217,7 +217,7 @@ def _select_or_slice(
         scalars, shift, length = [start, end], start * stride[dim], end - start
     key = (traits, signature, dim, length, step)
     if (plan := signature.place.plans.get(key)) is not None:
-        return plan.run((tensor,), scalars, shift, None, 4)
+        return plan.run((tensor,), scalars, shift, None, 5)
     args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)

@@ -9,7 +9,7 @@ import torch
 
 from amonarch.controller.sites import caller
 from amonarch.dispatch.arguments import Template
-from amonarch.dispatch.inference import Constant, Inferred, Same, Structure
+from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.traits import Traits
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
@@ -86,7 +86,7 @@ class Plan:
         scalars: list[object],
         shift: int = 0,
         generator: torch.Generator | None = None,
-        skip: int = 3,
+        skip: int = 4,
     ) -> object:
         """Issues the op. Every op's command is made here, whichever way its call came.
 
@@ -128,7 +128,11 @@ class Plan:
             with NoFunctionHooks():
                 self._submit(command, handles, scalars, made)
         else:
-            controller.issue(place.lane, command, caller(skip))
+            try:
+                site = caller(skip)
+            except ValueError:  # a thread of autograd's, which has no frames but ours
+                site = caller()
+            controller.issue(place.lane, command, site)
         if self.bumps:
             self._bump(handles)
         return returned
@@ -215,8 +219,8 @@ def _view(ref: Ref, base: Handle, offset: int) -> Handle:
     return wrap_view(ref, base, offset_of(base) + offset)
 
 
-def _nest(structure: Structure, flat: Iterator[object]) -> object:
-    return next(flat) if structure is None else [_nest(part, flat) for part in structure]
+def _nest(structure: object, flat: Iterator[object]) -> object:
+    return [_nest(part, flat) for part in structure] if isinstance(structure, list) else next(flat)
 
 
 def _settings_used(

@@ -105,10 +105,10 @@ def try_shortcut(
         for position in float_positions:
             scalars[position] = floats.pop()
     if plan.only_result is not None:
-        return plan.run(handles, scalars, 0, None, 4)
+        return plan.run(handles, scalars)
     if not is_writable(handles[0]):
         return None  # for torch to refuse
-    result = plan.run(handles, scalars, 0, None, 4)
+    result = plan.run(handles, scalars)
     bump_versions((result,))  # which autograd does, the long way
     return result
 

@@ -252,7 +252,9 @@ def autograd_may_save_unseen() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def compile_graph(function: Function, examples: Sequence[torch.Tensor]) -> Function:
+def compile_graph(
+    function: Function, examples: Sequence[torch.Tensor]
+) -> Callable[..., Sequence[torch.Tensor]]:
     """`torch.compile`'s default backend. Shapes are fixed, so its bytecode guards are left out."""
     from torch._inductor import compile as inductor
     from torch.fx.experimental.proxy_tensor import make_fx
