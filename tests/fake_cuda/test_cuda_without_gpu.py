@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import distribute, inspect, mock_cuda
 from amonarch.fake_cuda import autocast, kernels
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
     DispatchMode,
     cuda_autocast_ops,
@@ -370,3 +371,19 @@ def test_reading_a_mock_value_names_the_line_and_the_remedy(read):
     with mock_cuda(), pytest.raises(amonarch.NoValues, match="outside mock_cuda") as caught:
         read(torch.ones(1, device="cuda"))
     assert __file__ in str(caught.value)
+
+
+def test_the_stand_ins_changes_can_be_undone_and_made_again():
+    """As happens around each block of `mock_cuda` beside a real GPU."""
+
+    def is_changed():
+        kernels = torch._C._dispatch_dump("aten::mm")
+        return "torch_compat/private.py" in kernels, hasattr(torch.nn.Module.to, "__wrapped__")
+
+    with amonarch.mock_cuda():
+        assert is_changed() == (True, True)
+    Patch.STAND_INS.undo()
+    assert is_changed() == (False, False)
+    with amonarch.mock_cuda(), torch.autocast("cuda"):
+        weight = torch.ones(2, 2, device="cuda")
+        assert (weight @ weight).dtype is torch.float16
