@@ -11,7 +11,7 @@ from amonarch.handles.handle import Handle, OpaqueHandle, rebindings
 from amonarch.handles.refs import Ref
 from amonarch.recording.signature import value_key
 from amonarch.recording.state.checks import Check, Guard, checks_for
-from amonarch.recording.state.tallies import Tally, tallies
+from amonarch.recording.state.logs import Log, logs
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks
 
@@ -42,7 +42,7 @@ class Guards:
         self._settings: list[tuple[Mapping[str, object], str, Hashable]] = []
         self._captured: list[Ref] = []
         self._clock = rebindings.clock
-        self._tally_clock = -1
+        self._log_clock = -1
 
     def setting(self, group: Mapping[str, object], name: str) -> None:
         self._settings.append((group, name, value_key(group[name])))
@@ -73,8 +73,8 @@ class Guards:
     def deletes(self) -> bool:
         return any(guard.may_be_deleted for guard in self._guards)
 
-    def unread_tallies(self) -> list[Tally]:
-        return tallies.unread_among(guard.variable for guard in self._guards)
+    def unread_logs(self) -> list[Log]:
+        return logs.unread_among(guard.variable for guard in self._guards)
 
     def changed(self) -> list[Guard]:
         with NoFunctionHooks():
@@ -98,10 +98,10 @@ class Guards:
                     return False
         except Exception:
             return False
-        if self._tally_clock != (clock := tallies.clock):  # another body may count in one by now
-            if self.unread_tallies():
+        if self._log_clock != (clock := logs.clock):  # another body may append to one by now
+            if self.unread_logs():
                 return False
-            self._tally_clock = clock
+            self._log_clock = clock
         return True
 
 

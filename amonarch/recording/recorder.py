@@ -148,13 +148,13 @@ class Recorder(Capture):
         """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
         It has left tensors for its next run, which would be dropped, or has computed with the
-        stand-in for a setting or a seed, or with a tally that is behind. It has set `grads`.
+        stand-in for a setting or a seed. It has set `grads`.
         """
-        restless, read = self.guards.restless, self.guards.unread_tallies()
-        behind = [tally for tally in read if tally.owed != 0]
+        restless, read = self.guards.restless, self.guards.unread_logs()
+        behind = [log.name for log in read if log.is_behind]
         holders = [guard for guard in restless if self.has_own_tensors(_kept_in(guard))]
         leaves_tensors = holders or (restless and self.has_own_tensors(grads))
-        misled = behind or self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
+        misled = self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
         needed = bool(leaves_tensors or misled)
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
         if (needed and possible) or holders or behind:
@@ -168,14 +168,13 @@ class Recorder(Capture):
                 f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
                 "replay would renew; return the tensor, or copy_() it into one made outside"
             )
-        for tally in read:
-            if tally in behind and not (tally.catch_up() and possible):
-                raise UsageError(
-                    f"{self.name} reads `{tally.name}`, to which a compiled function has added "
-                    "only when it was recorded, and not in its replays. Add to it outside that "
-                    "function, or keep it in a tensor on the mesh"
-                )
-            tally.is_read = True
+        if behind:
+            raise UsageError(
+                f"{self.name} reads `{behind[0]}`, to which a compiled function has appended only "
+                "when it was recorded, and not in its replays. Append to it outside that function"
+            )
+        for log in read:
+            log.is_read = True
         return needed and possible
 
     def has_own_tensors(self, tree: object, objects: bool = True) -> bool:

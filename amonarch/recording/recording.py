@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -22,6 +22,7 @@ from amonarch.recording.results import Results
 from amonarch.recording.script import Script
 from amonarch.recording.signature import offset_in
 from amonarch.recording.state.checks import Guard
+from amonarch.recording.state.variables import assign, value_of
 from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
 
 CHUNK_COMMANDS = 8192
@@ -63,7 +64,7 @@ class Recording:
         self, recorder: Recorder, returned: object, arguments: Sequence[AnyHandle]
     ) -> None:
         self.script = script = Script(recorder)
-        guards, assignments, self._tallied = recorder.footprint.finish()
+        guards, assignments, self._counts, self._logs = recorder.footprint.finish()
         self.results = Results(recorder, script, returned, assignments)
         self.guards = recorder.guards
         self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
@@ -100,8 +101,6 @@ class Recording:
         self.first_grads = self._grads(found)
         #: Whether its call was undone, to be run eagerly.
         self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set])
-        if not self.rewound:
-            recorder.footprint.count(tally for tally, _ in self._tallied)
         if (kind := self.results.uncopied) and not self.guards.obstacle:
             self.guards.unguarded = f"returns or assigns a new local {kind.__name__}"
         #: Why it can serve no call but the one that recorded it, if so.
@@ -142,12 +141,15 @@ class Recording:
             and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
             and self.guards.tensors_and_settings_hold()
             and all(map(operator.call, self.trace.branches))
-            and not (self._tallied and any(tally.is_read for tally, _ in self._tallied))
+            and not (self._logs and any(log.is_read for log in self._logs))
+            and not (self._counts and any(type(value_of(n)) is not int for n, _ in self._counts))
         )
 
     def skip_body(self) -> None:
-        for tally, step in self._tallied:
-            tally.skipped(step)
+        for count, step in self._counts:
+            assign(count, cast(int, value_of(count)) + step)
+        for log in self._logs:
+            log.is_behind = True
 
     def surprises(self, arguments: Sequence[AnyHandle]) -> list[Guard]:
         """The variables that have changed, unless the model or the arguments have too."""

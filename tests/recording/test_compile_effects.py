@@ -8,6 +8,7 @@ import itertools
 import logging
 import sys
 import time
+import warnings
 from types import SimpleNamespace
 
 import numpy
@@ -39,7 +40,7 @@ def value(tensor):
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_a_count_that_is_read_later_has_caught_up(x, verify):
+def test_a_count_that_is_read_later_is_whole(x, verify):
     state = SimpleNamespace(step=0, anneal=False)
 
     @compile(verify=verify)
@@ -67,12 +68,43 @@ def test_another_body_reads_the_whole_count(x):
         assert value(read(x)) == total
 
 
-def counts_from_zero(state):
-    state.n += 1
+@pytest.mark.parametrize("start", [0, 0.5])
+def test_a_count_has_eagers_value_after_every_call(x, start):
+    class Inherited:
+        n = start
+
+    def history(wrap):
+        state, inherited, table = SimpleNamespace(n=start), Inherited(), collections.Counter()
+
+        def body(x):
+            state.n += 3
+            inherited.n += 1
+            table["down"] -= 2
+            return x + 1
+
+        step, seen = wrap(body), []
+        for call in range(9):
+            step(x)
+            seen.append((state.n, inherited.n, table["down"]))
+            if call == 4:
+                state.n, table["down"] = start, 7
+        return seen
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a float that is added to makes the body run eagerly
+        assert history(compile) == history(lambda body: body)
 
 
-def counts_in_floats(state):
-    state.n += 0.1
+def test_the_right_side_of_an_addition_in_place_is_guarded(x):
+    state = SimpleNamespace(k=1)
+
+    @compile(verify=False)
+    def add(x):
+        y = x + 0
+        y += state.k
+        return y
+
+    assert [value(add(x)) for state.k in (1, 1, 5, 0.5, 1)] == [2, 2, 6, 1.5, 2]
 
 
 def logs(state):
@@ -83,18 +115,17 @@ def keeps_the_last(state):
     state.last.append(1)  # which leaves it as it was, the first time
 
 
-@pytest.mark.parametrize("add", [counts_from_zero, counts_in_floats, logs, keeps_the_last])
-def test_a_count_or_a_log_that_cannot_catch_up_is_refused_by_name(x, add):
-    state = SimpleNamespace(n=0, log=[], last=collections.deque([1], maxlen=1))
+@pytest.mark.parametrize("add", [logs, keeps_the_last])
+def test_a_log_that_replays_left_behind_is_refused_by_name(x, add):
+    state = SimpleNamespace(log=[], last=collections.deque([1], maxlen=1))
     tick = compile(lambda: add(state), verify=False)
-    read = compile(lambda x: x * state.n * len(state.log) * sum(state.last), verify=False)
+    read = compile(lambda x: x * len(state.log) * sum(state.last), verify=False)
     read(x)
     tick()
-    state.n = 0  # so the recording of `read` fits again
-    state.log.clear()
+    state.log.clear()  # so the recording of `read` fits again
     tick()
     for _ in range(2):
-        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(n|log|last)`.*outside"):
+        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(log|last)`.*outside"):
             read(x)
 
 

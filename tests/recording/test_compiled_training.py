@@ -20,11 +20,11 @@ class Run:
         layers = [nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1)]
         self.mesh, self.model = mesh, distribute(nn.Sequential(*layers), mesh)
         self.optimizer = make_optimizer(self.model.parameters())
-        self.bodies, self.inside = 0, inside
+        self.bodies, self.inside = [], inside
         self.call = self.body if options is None else compile(self.body, **options)
 
     def body(self, x):
-        self.bodies += 1
+        self.bodies.append(None)
         self.optimizer.zero_grad()
         with self.mesh.vary_rng("dp"):
             loss = self.model(x).square().mean()
@@ -71,7 +71,7 @@ def test_fifty_compiled_steps_with_a_scheduler_equal_eager_ones(pair, case, insi
         run = Run(pair, make_optimizer, options, inside)
         outcomes.append(run.steps(50, make_scheduler(run.optimizer)))
     assert_same(*outcomes)
-    assert run.bodies == bodies
+    assert len(run.bodies) == bodies
 
 
 def change_lr(run):
@@ -117,7 +117,7 @@ def test_a_change_between_steps_takes_effect(pair, change, recordings):
         change(run)
         outcomes.append(run.steps(4))
     assert_same(*outcomes)
-    assert run.bodies == 2 + recordings
+    assert len(run.bodies) == 2 + recordings
 
 
 @pytest.mark.parametrize("inside", [False, True])

@@ -146,7 +146,8 @@ class Listing:
         if not act.name.startswith("GET_"):
             return Access(act, slots, str(instruction.argval))
         user = self._user_of(at)
-        counts = user is not None and self._operator(user) in ("+=", "-=")
+        # The operator follows its right operand at once, and that one is read like any other.
+        counts = user is not None and user > at + 1 and self._operator(user) in ("+=", "-=")
         use = Use.TALLIED if counts else Use.READ
         return Access(act, slots, str(instruction.argval), use, self._sink(at))
 

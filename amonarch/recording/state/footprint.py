@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.recording.state.checks import Guard
-from amonarch.recording.state.tallies import Tally, tallies
+from amonarch.recording.state.logs import Log, logs
 from amonarch.recording.state.tracing import Follow, policy_of
 from amonarch.recording.state.variables import (
     ABSENT,
@@ -57,11 +57,12 @@ class Touch(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """A replay must check `guards` and repeat `assignments`. It leaves out `tallied`."""
+    """A replay must check `guards` and repeat `assignments` and `counts`. It leaves out `logs`."""
 
     guards: list[Guard]
     assignments: list[tuple[Variable, object]]
-    tallied: list[tuple[Tally, int | None]]
+    counts: list[tuple[Variable, int]]
+    logs: list[Log]
 
 
 class Footprint:
@@ -135,7 +136,7 @@ class Footprint:
         touch = self._touches.get(key)
         if touch is None and id(variable[1]) in self._unguarded_tables:
             self.found(value, name)
-        elif use is Use.TALLIED and (type(value) in (int, float) or value is ABSENT):
+        elif use is Use.TALLIED and type(value) is int:
             self._counting.add(key)
             self._touches.setdefault(key, Touch(Use.TALLIED, Guard(variable, value, name)))
         elif touch is None or touch.use is Use.TALLIED:
@@ -236,7 +237,7 @@ class Footprint:
                 self.missed(f"`{name}`, a {kind.__name__} whose state is hidden in C code")
 
     def finish(self) -> Findings:
-        found = Findings([], [], [])
+        found = Findings([], [], [], [])
         changed = {*self._written, *self._appended}
         targets = {id(variable[1]) for variable in self._written.values()}
         for key, (use, first) in self._touches.items():
@@ -245,25 +246,22 @@ class Footprint:
             deleted = final is ABSENT and first.value is not ABSENT and _is_a_name(first)
             if use is Use.WRITTEN or deleted:
                 found.assignments.append((first.variable, final))
-            if use is Use.TALLIED and key in self._written and type(final) not in (int, float):
-                use = Use.READ
+            if use is Use.TALLIED and type(first.value) is int:
+                # Only whole numbers give the same sum however their steps are grouped.
+                if key in self._written and type(final) is int:
+                    found.counts.append((first.variable, final - first.value))
+                else:
+                    use = Use.READ
             elif use is Use.TALLIED and (key in self._appended or not alike(first.value, final)):
-                tally = tallies.of(first.variable, first.name)
-                if tally.is_read:
+                log = logs.of(first.variable[1], first.name)
+                if log.is_read:
                     use = Use.READ
                 else:
-                    found.tallied.append((tally, _step(first.value, final)))
+                    found.logs.append(log)
             if use is Use.READ:
                 exact = id(first.value) in targets
                 found.guards.append(first._replace(exact=exact, may_be_deleted=deleted))
         return found
-
-    def count(self, tallied: Iterable[Tally]) -> None:
-        """Tells each of this run, which has not been undone."""
-        for tally in tallied:
-            if tally.owed:
-                touch = self._touches.get(_key_of(tally.variable))
-                tally.ran(touch and touch.first.value, value_of(tally.variable))
 
     def lasting(self) -> dict[int, object]:
         """By id, the mutable objects that the next run would find again, and not make anew."""
@@ -312,12 +310,6 @@ def _refill(
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
-
-
-def _step(before: object, after: object) -> int | None:
-    """Only whole numbers can be added up later, with the result that each step would give."""
-    before = 0 if before is ABSENT else before
-    return after - before if type(before) is int and type(after) is int else None
 
 
 def _is_a_name(guard: Guard) -> bool:
