@@ -107,6 +107,18 @@ def test_the_right_side_of_an_addition_in_place_is_guarded(x):
     assert [value(add(x)) for state.k in (1, 1, 5, 0.5, 1)] == [2, 2, 6, 1.5, 2]
 
 
+def test_a_body_that_reads_back_what_it_printed_runs_eagerly(x):
+    state = SimpleNamespace(k=1)
+
+    @compile
+    def scale(x):
+        print(state.k, file=(text := io.StringIO()))
+        return x * int(text.getvalue())
+
+    with pytest.warns(UserWarning, match="printed"):
+        assert [value(scale(x)) for state.k in (1, 1, 1, 5)] == [1, 1, 1, 5]
+
+
 def logs(state):
     state.log.append(1)
 

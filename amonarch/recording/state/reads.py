@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import datetime
 import functools
+import io
 import operator
 import os
 import re
@@ -50,6 +51,7 @@ _GETTERS = {id(getattr), id(hasattr)}
 _SETTERS = {id(setattr), id(delattr)}
 _ADDING = {"append", "appendleft", "add", "extend"}
 _OUTPUT = {"write", "writelines", "flush", "put", "put_nowait", "send_nowait"}
+_READING = ("get", "read")
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "dumps", "dump", "format", "format_map"}
 # What they return comes from the world, or from another thread.
 _OUTSIDE_WORLD = {
@@ -72,6 +74,7 @@ class Reads:
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint
         self._attributes = Attributes(footprint)
+        self._has_shown = False
 
     def missed(self, what: str) -> None:
         self._footprint.missed(what)
@@ -90,6 +93,7 @@ class Reads:
 
     def accessing(self, frame: types.FrameType, access: Access, operands: list[Any]) -> None:
         footprint, name = self._footprint, access.name
+        self._has_shown |= access.use is Use.SHOWN
         for operand in operands:
             if not type(operand).__flags__ & IMMUTABLE_TYPE:
                 self._attributes.special_methods(operand)
@@ -280,6 +284,8 @@ class Reads:
             footprint.saw_a_seed = True
         elif name == "seed" and all(arg is None for arg in args):
             self.missed("a seed from the operating system")
+        elif self._has_shown and isinstance(holder, io.IOBase) and name.startswith(_READING):
+            self.missed("text that it may have printed")  # from variables that have no guards
         elif name not in _OUTPUT:
             self._unfollowed([holder, *args, *kwargs.values()])
 
