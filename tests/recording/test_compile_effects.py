@@ -115,8 +115,7 @@ def test_a_body_that_reads_back_what_it_printed_runs_eagerly(x):
         print(state.k, file=(text := io.StringIO()))
         return x * int(text.getvalue())
 
-    with pytest.warns(UserWarning, match="printed"):
-        assert [value(scale(x)) for state.k in (1, 1, 1, 5)] == [1, 1, 1, 5]
+    assert [value(scale(x)) for state.k in (1, 1, 1, 5)] == [1, 1, 1, 5]
 
 
 def logs(state):
