@@ -124,6 +124,17 @@ def fail_on(rank, tensor, error=None):
     return amonarch.remote(copy_or_raise, propagate=torch.clone)(tensor)
 
 
+def counted(fn, **options):
+    """`fn` compiled, and a list that gains an item whenever its body runs."""
+
+    def body(*args, **kwargs):
+        runs.append(None)
+        return fn(*args, **kwargs)
+
+    runs = []
+    return amonarch.compile(body, **({"verify": False} | options)), runs
+
+
 def start_script(directory, source, **options):
     script = directory / "script.py"
     script.write_text(textwrap.dedent(source))

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_same, fail_on
+from support import assert_same, counted, fail_on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,15 +20,6 @@ CALLS = range(5)  # enough to record, to verify, and to reach the generated code
 
 def arange(*shape):
     return torch.arange(float(math.prod(shape))).view(shape)
-
-
-def counted(fn, **options):
-    def body(*args, **kwargs):
-        runs.append(None)
-        return fn(*args, **kwargs)
-
-    runs = []
-    return compile(body, **({"verify": False} | options)), runs
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from support import counted
 
 import amonarch
 from amonarch import compile, distribute, inspect, remote
@@ -24,15 +25,6 @@ log = logging.getLogger("compiled")
 @pytest.fixture
 def x(one):
     return distribute(torch.ones(1), one)
-
-
-def counted(fn, **options):
-    def body(*args):
-        runs.append(None)
-        return fn(*args)
-
-    runs = []
-    return compile(body, **({"verify": False} | options)), runs
 
 
 def value(tensor):

@@ -25,7 +25,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, counted
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -45,15 +45,6 @@ class Plain:
 @pytest.fixture
 def x(one):
     return distribute(torch.ones(4), one)
-
-
-def counted(fn, **options):
-    def body(*args):
-        runs.append(None)
-        return fn(*args)
-
-    runs = []
-    return compile(body, **({"verify": False} | options)), runs
 
 
 def setting(holder, name):
