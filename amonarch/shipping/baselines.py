@@ -6,6 +6,7 @@ entries at that moment, and from then on sends only the entries that differ.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -347,13 +348,15 @@ class Survey:
             part.value = value
         if part and (alike or part.items is None):
             self._pending.append(part)
-        if last is None or last.parcel is not None:
-            last = _change(node, key, None)
         name = f"{node.holder.module}.{node.variable(key) or key}"
         self.is_partial = True
         if not (alike or node.holder.copied):
             self.refused.append(f"{name} ({why})")
-        self.bindings[last.binding[:2]] = last.binding
+        # The key itself may not pickle. Then no worker has this entry, or can be told of it.
+        with contextlib.suppress(Exception):
+            if last is None or last.parcel is not None:
+                last = _change(node, key, None)
+            self.bindings[last.binding[:2]] = last.binding
 
 
 def _parcel_of(value: object, last: _NewValue | None, holder: Holder) -> _NewValue:

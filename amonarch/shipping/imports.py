@@ -206,7 +206,8 @@ def _doubt_writes(
         verb, _, noun = step.opname.partition("_")
         last = loaded[-1] if loaded else None
         if verb == "IMPORT" and noun in ("NAME", "FROM") and end < sys.maxsize:
-            _use(step.argval, _new_import())
+            with contextlib.suppress(Exception):  # as for any import, which must not fail
+                _use(step.argval, _new_import())
         elif verb == "LOAD" and noun in ("NAME", "GLOBAL", "FAST", "DEREF", "FAST_BORROW"):
             loaded.append(by_id.get(id(variables.get(step.argval))))
             prints |= step.argval == "print"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dis
 import functools
 import os
+import re
 import sys
 import sysconfig
 import types
 import weakref
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import NamedTuple
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -42,7 +44,20 @@ def _is_users_file(module: str, path: str) -> bool:
         and (path.endswith(".py") or os.path.isdir(path))
         and not path.startswith(_STDLIB)
         and _INSTALLED.isdisjoint(path.split(os.sep))
+        and not _was_installed(module.partition(".")[0], Path(path))
     )
+
+
+def _was_installed(package: str, path: Path) -> bool:
+    """Into some other folder than `site-packages`, as `pip install --target` does."""
+    tops = (part for part in (path, *path.parents) if part.name in (package, f"{package}.py"))
+    return any(top.name in _installed_in(top.parent) for top in tops)
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: Path) -> frozenset[str]:
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return frozenset(re.findall(r"^[^/,\n]+", "\n".join(records), re.MULTILINE))
 
 
 class Mentions(NamedTuple):

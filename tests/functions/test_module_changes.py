@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import textwrap
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import Gate, call_on_all, run_script
 
 import amonarch
 from amonarch import remote
+from amonarch.shipping.user_code import is_users
 
 _numbers = itertools.count()
 
@@ -209,3 +211,21 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
     done = run_script(tmp_path, source, cwd=tmp_path)
     expected = (4, ("1", 2, 2, {"x": 2}, [1, 2], 2, {"x": 2, "rank": "1"}), ("bd", 1), "1", 2)
     assert done.stdout.splitlines()[1:] == [str(expected)], done.stderr
+
+
+def test_a_key_that_cannot_be_sent_leaves_the_rest_working(one, load, caplog):
+    state = load("state", "LOCKS, SCALE = {}, 1\ndef read(): return len(LOCKS), SCALE")
+    state.LOCKS[threading.Lock()] = threading.Lock()
+    state.SCALE = 2
+    assert run(one, state.read) == (0, 2)
+    assert "state.LOCKS" in caplog.text
+
+
+def test_a_library_that_pip_put_in_another_folder_is_not_the_users(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("put_by_pip.py", "written_by_hand.py"):
+        (tmp_path / name).touch()
+    (tmp_path / "put_by_pip-1.0.dist-info").mkdir()
+    (tmp_path / "put_by_pip-1.0.dist-info/RECORD").write_text("put_by_pip.py,sha256=0,0\n")
+    modules = map(importlib.import_module, ("put_by_pip", "written_by_hand"))
+    assert [is_users(module.__name__) for module in modules] == [False, True]
