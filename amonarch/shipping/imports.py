@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dis
+import inspect
 import itertools
 import linecache
 import re
@@ -24,6 +25,9 @@ from amonarch.shipping.plain_values import ABSENT, BUFFERS, SEQUENCES
 from amonarch.shipping.user_code import is_library, is_users, is_users_spec
 
 Variables = Mapping[str, object]
+
+_MUTATOR = re.compile(r"pop\w*|append\w*|setdefault|add|update|extend|insert|remove|[a-z]\w*[a-z]_")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR")
 
 #: Held while baselines are read or changed.
 lock = threading.RLock()
@@ -205,13 +209,16 @@ def _doubt_writes(
     for step in itertools.takewhile(lambda s: s.offset < end, dis.get_instructions(code)):
         verb, _, noun = step.opname.partition("_")
         last = loaded[-1] if loaded else None
+        is_attribute = verb == "LOAD" and noun in ("ATTR", "METHOD")
+        if is_attribute and last and last.holder.module in modules and _mutates(last, step.argval):
+            _doubt(last)  # even if the result is used, as in `job = QUEUE.pop()`
         if verb == "IMPORT" and noun in ("NAME", "FROM") and end < sys.maxsize:
             with contextlib.suppress(Exception):  # as for any import, which must not fail
                 _use(step.argval, _new_import())
         elif verb == "LOAD" and noun in ("NAME", "GLOBAL", "FAST", "DEREF", "FAST_BORROW"):
             loaded.append(by_id.get(id(variables.get(step.argval))))
             prints |= step.argval == "print"
-        elif verb == "LOAD" and noun in ("ATTR", "METHOD") and last and step.argval in last.entries:
+        elif is_attribute and last and step.argval in last.entries:
             entry = last.entries[step.argval]
             if _is_data(entry) or type(last.value) is types.ModuleType:  # or else it is a method
                 loaded[-1] = last.parts.get(step.argval) or by_id.get(id(entry))
@@ -234,6 +241,21 @@ def _doubt_writes(
                     seen.add(node)
                     _doubt_writes(called.__code__, called.__globals__, sys.maxsize, modules, seen)
             loaded, prints = [], False
+
+
+def _mutates(node: Baseline, name: str) -> bool:
+    """Whether this names a method that may change the object."""
+    pending = [name]
+    for called in pending:
+        method = inspect.getattr_static(node.kind, called, None)
+        if type(method) is not types.FunctionType:
+            if _MUTATOR.fullmatch(called) and (method is not None or called != name):
+                return True
+        elif any(step.opname in _STORES for step in dis.get_instructions(method)):
+            return True
+        else:
+            pending += set(method.__code__.co_names).difference(pending)
+    return False
 
 
 def _is_data(value: object) -> bool:

@@ -187,6 +187,15 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
                 B = value
             def read(): return RANK, A, B, C, D, E.x, vars(E.inner)
         """,
+        "jobs": """
+            class Ids:
+                def __init__(self): self.n = 0
+                def take(self): return self._advance()
+                def _advance(self):
+                    self.n += 1
+                    return self.n
+            QUEUE, SEEN, IDS = [1, 2], {}, Ids()
+        """,
         "derived": "from knobs import A\nF = 2 * A\ndef read(): return F",
         "importer": "import os, amonarch\nRANK, G = os.environ.get('RANK'), 1",
     }
@@ -199,6 +208,9 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
         knobs.A = C["x"] = knobs.E.x = knobs.E.inner.x = 2
         knobs.set_b(2)
         knobs.D.append(2)
+        import jobs
+        taken = jobs.QUEUE.pop(), jobs.SEEN.setdefault("a", 1), jobs.IDS.take()
+        own = ranked.OPTIONS.get("scale")
         import derived, importer, amonarch
         importer.G = 2
 
@@ -207,10 +219,11 @@ def test_modules_that_were_imported_before_amonarch(tmp_path):
 
         with amonarch.local_mesh(dp=2, device="cpu") as mesh, mesh.activate():
             print(amonarch.remote(read).call_on_all_and_fetch().result()[1])
+            print(amonarch.remote(lambda: (jobs.QUEUE, jobs.SEEN, jobs.IDS.n))().result())
     """
     done = run_script(tmp_path, source, cwd=tmp_path)
     expected = (4, ("1", 2, 2, {"x": 2}, [1, 2], 2, {"x": 2, "rank": "1"}), ("bd", 1), "1", 2)
-    assert done.stdout.splitlines()[1:] == [str(expected)], done.stderr
+    assert done.stdout.splitlines()[1:] == [str(expected), str(([1], {"a": 1}, 1))], done.stderr
 
 
 def test_a_key_that_cannot_be_sent_leaves_the_rest_working(one, load, caplog):
