@@ -229,6 +229,15 @@ def register_group(
     c10d._register_process_group(name, group)
 
 
+def unregister_group(group: object) -> None:
+    c10d: Any = torch.distributed.distributed_c10d
+    world = c10d._world
+    c10d._unregister_process_group(world.pg_names.pop(group))
+    del world.pg_map[group], world.pg_group_ranks[group], world.pg_backend_config[group]
+    del world.tags_to_pg[world.pg_to_tag.pop(group)]
+    world.tags_to_pg[""].remove(group)
+
+
 def set_default_group(group: torch.distributed.ProcessGroup) -> None:
     torch.distributed.distributed_c10d._update_default_pg(group)
 

@@ -292,6 +292,40 @@ def test_dropped_streams_give_up_their_connections_and_can_connect_again(duo):
             communicate(name)
 
 
+def test_dropped_streams_leave_no_process_group_and_a_kept_one_goes_on(duo):
+    @amonarch.remote
+    def total(group, fails=False):
+        if fails and group.rank():
+            raise ValueError("planned")
+        torch.distributed.all_reduce(value := torch.ones(1), group=group)
+        return value.item() * len(torch.distributed.get_process_group_ranks(group))
+
+    def live_groups():
+        gc.collect()
+        return sum(type(each).__name__ == "HostedGroup" for each in gc.get_objects())
+
+    def use(name):
+        with Stream(name).activate():
+            group = duo.process_group("n")
+            assert isinstance(total(group, fails=True).exception(60), ValueError)
+            assert total(group).result(60) == 4
+            return duo.rank("n")
+
+    def on_workers():
+        gc.collect()  # a place and its groups are a cycle
+        return max(call_on_all(duo, live_groups))
+
+    before = on_workers()
+    with mock.patch("amonarch.controller.controller.KEPT_STREAMS", 1):
+        kept = use("revived")  # which keeps its place, and so its group
+        for number in range(12):
+            use(f"passing {number}")
+            if number % 4 == 3:
+                use("revived")
+        eventually(lambda: on_workers() <= before + 4)
+    del kept
+
+
 def test_a_closed_mesh_holds_no_shared_memory_and_no_descriptor():
     def held():
         process = psutil.Process()

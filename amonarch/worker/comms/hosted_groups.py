@@ -56,7 +56,11 @@ class _Forwarding(dist.ProcessGroup):
         self.members = members
         self._name = name
         self._device = torch.device(device)
-        torch_private.register_group(self, name, members, _BACKEND, device, _RefusingStore())
+        self._register()
+
+    def _register(self) -> None:
+        device, store = self._device.type, _RefusingStore()
+        torch_private.register_group(self, self._name, self.members, _BACKEND, device, store)
 
     def forward(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         for group in _thread.groups:
@@ -101,7 +105,7 @@ class HostedGroup(_Forwarding):
         self._groups = shared.groups
         self._topic = f"hosted {context.stream} {members}"
         self._era = self._call = self._since = 0
-        self.in_call = False
+        self.in_call = self._is_retired = False
         self._group: Group | None = None
         self._inner: dist.ProcessGroup | None = None
         self._conversation: Conversation | None = None
@@ -123,6 +127,11 @@ class HostedGroup(_Forwarding):
         return getattr(conversation.inner, method)(*args, **kwargs)
 
     def count_call(self) -> None:
+        if self._is_retired:
+            with _registering:
+                self._register()
+            self._is_retired = False
+            self._groups.board.subscribe(self._topic, self._hear)
         era = self._groups.era(self.members, self._context.epoch)
         if era != self._era or (self._group and self._group.failure):
             self._disconnect()
@@ -195,9 +204,19 @@ class HostedGroup(_Forwarding):
             self._groups.reply(Posted(self._topic, self.members, key, value))
 
     def retire(self) -> None:
-        """Its stream's groups are being closed. The next call connects anew."""
+        """Its stream's groups are being closed, and nothing here may keep it alive.
+
+        Every member counts its calls afresh, so it does not matter which of them are freed. What
+        they posted so far came before the order to retire, and must not meet those later calls.
+        """
+        if self._is_retired:
+            return
+        self._groups.board.forget(self._topic)
+        with _registering:
+            torch_private.unregister_group(self)
         with self._lock:
             self._group = self._inner = None
+            self._call, self._reports, self._is_retired = 0, {}, True
 
     def _disconnect(self) -> None:
         with self._lock:

@@ -36,6 +36,14 @@ class Noticeboard:
         for key, value in earlier.items():
             reader(key, value)
 
+    def forget(self, topic: str) -> None:
+        """Drops its reader, and the entries of the groups whose labels start with it."""
+        quoted = repr((topic,))[:-3]  # a store's name is the repr of a tuple, label first
+        with self._lock:
+            self._readers.pop(topic, None)
+            for name in [name for name in self.entries if name.startswith(quoted)]:
+                del self.entries[name]
+
     def received(self, posted: Posted) -> None:
         with self._lock:
             if (reader := self._readers.get(posted.name)) is None:
