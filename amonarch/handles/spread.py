@@ -1,0 +1,68 @@
+"""How the ranks' values of a handle relate, along each dimension of its mesh.
+
+A handle has one shape on all ranks, so an uneven part is padded at its tail. Where several mesh
+dimensions split one tensor dimension, each splits the padded part that the one before it leaves.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Copies(enum.Enum):
+    """Each rank has a whole value."""
+
+    EQUAL = "equal"
+    DIFFER = "differ"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """The ranks' values, joined along `dim`, are the value."""
+
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """The ranks' values, combined by `reduction`, are the value."""
+
+    reduction: str = "sum"
+
+
+Relation = Copies | Split | Partial
+#: One relation for each dimension of the mesh, in its order.
+Spread = tuple[Relation, ...]
+
+
+def is_global(spread: Spread) -> bool:
+    """Whether some rank holds less than the value."""
+    return any(not isinstance(relation, Copies) for relation in spread)
+
+
+def is_own(relation: Relation) -> bool:
+    return relation is Copies.DIFFER or relation is Copies.UNKNOWN
+
+
+def part_shape(shape: Sequence[int], spread: Spread, sizes: Sequence[int]) -> tuple[int, ...]:
+    """The shape that every rank holds, padding included. `sizes` are the mesh's."""
+    part = list(shape)
+    for relation, size in zip(spread, sizes, strict=True):
+        if isinstance(relation, Split):
+            part[relation.dim] = -(-part[relation.dim] // size)
+    return tuple(part)
+
+
+def part_region(
+    shape: Sequence[int], spread: Spread, sizes: Sequence[int], coordinates: Sequence[int]
+) -> tuple[range, ...]:
+    """The indices of the whole that one rank holds. The rest of its part is padding."""
+    region, part = [range(length) for length in shape], list(shape)
+    for relation, size, at in zip(spread, sizes, coordinates, strict=True):
+        if isinstance(relation, Split):
+            part[relation.dim] = length = -(-part[relation.dim] // size)
+            region[relation.dim] = region[relation.dim][at * length : (at + 1) * length]
+    return tuple(region)
