@@ -69,6 +69,20 @@ def replace(tree: T, kinds: Kinds[Leaf], function: Callable[[Leaf], object]) -> 
     return copy
 
 
+def places(tree: object) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value that keys and indices lead to, with those, parents first and from left to right.
+
+    A value is opened only after it has been yielded. A tree that contains itself has no end.
+    """
+    unvisited: list[tuple[tuple[Any, ...], object]] = [((), tree)]
+    while unvisited:
+        path, value = unvisited.pop()
+        yield path, value
+        if isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            unvisited += reversed([((*path, key), item) for key, item in items])
+
+
 def refuse_iterators(tree: object, skeleton: Skeleton) -> None:
     """Nobody can see the leaves in a generator without using it up."""
     if any(hasattr(kind, "__next__") for kind in set(map(type, skeleton.constants))):

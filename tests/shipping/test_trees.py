@@ -156,3 +156,10 @@ def test_apart_each_place_in_plain_containers_has_a_leaf_of_its_own():
     copy = skeleton.fill(range(len(leaves)))
     assert copy[:4] == [0, (1, {"k": 2}), [3], [4]]
     assert copy[4].x == [5, 5] == [copy[5][0], copy[5].tag] and copy[6][1] is copy[6]
+
+
+def test_places_come_with_their_keys_parents_first():
+    tree = {"a": [1, (2,)], 3: collections.UserDict(b="text")}
+    paths = [(), ("a",), ("a", 0), ("a", 1), ("a", 1, 0), (3,), (3, "b")]
+    expected = [(path, functools.reduce(lambda at, key: at[key], path, tree)) for path in paths]
+    assert list(trees.places(tree)) == expected
