@@ -11,7 +11,15 @@ from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
 from amonarch.handles.capture import Step, open_capture, refuse_read
-from amonarch.handles.handle import Handle, meta_of, offset_of, place_of, rebind, ref_of
+from amonarch.handles.handle import (
+    Handle,
+    meta_of,
+    offset_of,
+    place_of,
+    rebind,
+    ref_of,
+    shown_offset_of,
+)
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
 from amonarch.handles.place import Place
 from amonarch.handles.views import wrap_view
@@ -28,7 +36,7 @@ aten = torch.ops.aten
 
 def alias(handle: Handle) -> Handle:
     """Free: both handles stand for one tensor on the workers."""
-    return wrap_view(ref_of(handle), handle, offset_of(handle))
+    return wrap_view(ref_of(handle), handle, offset_of(handle), shown_offset_of(handle))
 
 
 def item(handle: Handle) -> int | float | bool:

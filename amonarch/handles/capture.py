@@ -19,7 +19,7 @@ from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import Site, caller
 from amonarch.errors import UsageError
 from amonarch.handles import scope
-from amonarch.handles.handle import Handle, rebind, wrap
+from amonarch.handles.handle import Handle, rebind, shown_offset_of, wrap
 from amonarch.handles.loans import Undo
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Loan, OpenBlock, Ref, Storage
@@ -77,7 +77,11 @@ class Capture:
 
     def rebinding(self, handle: Handle) -> None:
         """Called before a handle is pointed at another ref."""
-        self.undo.append(functools.partial(rebind, handle, wrap(handle._ref, handle._offset)))
+        before = wrap(handle._ref, handle._offset, shown_offset_of(handle))
+        self.undo.append(functools.partial(rebind, handle, before))
+
+    def respreading(self, ref: Ref) -> None:
+        """Called before a write changes how the ranks' values of a ref relate."""
 
     def dropping(self, storage: Storage) -> None:
         """Called before a storage is dropped."""
@@ -116,7 +120,7 @@ class Capture:
         self.made[ref.id] = (weakref.ref(ref), lane)
         ref.release = functools.partial(_hold_delete, self.entries, lane, self.site)
         storage = ref.shared_storage()
-        if storage.capture is not self and storage.members <= self.made.keys():
+        if storage.capture is not self and storage.members.keys() <= self.made.keys():
             self.claim(storage)
         elif storage.capture is not self:
             self._note_reading(storage)  # a view of a tensor from outside
@@ -171,7 +175,7 @@ class Capture:
 
     def discard(self, ref: Ref, why: str) -> None:
         if ref.storage is not None:
-            ref.storage.members.discard(ref.id)
+            ref.storage.members.pop(ref.id, None)
         Storage().admit(ref)
         ref.shared_storage().update(dropped=(why, self.site))
 

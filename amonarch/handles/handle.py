@@ -11,6 +11,7 @@ import torch
 
 from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref
+from amonarch.handles.spread import Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import TensorBase, make_wrapper
@@ -25,6 +26,8 @@ class Handle(torch.Tensor):
 
     _ref: Ref
     _offset = 0
+    #: The offset that it shows, less its part's.
+    _skew = 0
     #: How many views lie between it and its base, at most.
     _chain = 0
     #: The id of its ref when it was last seen not to be an inference tensor.
@@ -40,7 +43,7 @@ class Handle(torch.Tensor):
         return (meta.torch_device,)
 
 
-OWN_ATTRIBUTES = ("_ref", "_offset", "_chain", "_writable")
+OWN_ATTRIBUTES = ("_ref", "_offset", "_skew", "_chain", "_writable")
 
 
 class OpaqueHandle(OpaqueRef[Any]):
@@ -80,16 +83,31 @@ def meta_of(handle: Handle) -> Meta:
     return handle._ref.signature.meta
 
 
-def wrap(ref: Ref, offset: int = 0) -> Any:
-    """The handle that users hold for `ref`."""
+def whole_meta_of(handle: Handle) -> Meta:
+    """What the handle shows. `meta_of` is the padded part that each worker holds."""
+    return handle._ref.signature.whole
+
+
+def spread_of(handle: AnyHandle) -> Spread:
+    return handle._ref.signature.spread
+
+
+def shown_offset_of(handle: Handle) -> int:
+    return handle._offset + handle._skew
+
+
+def wrap(ref: Ref, offset: int = 0, shown_offset: int | None = None) -> Any:
+    """The handle that users hold for `ref`. A global tensor shows another offset than its part's."""
     signature = ref.signature
     if signature.meta is None:
         return signature.place.world.facades.opaque(ref)
-    if offset:
+    if offset or shown_offset:
         arguments = [*signature.arguments]
-        arguments[3] = offset
+        arguments[3] = offset if shown_offset is None else shown_offset
         handle = make_wrapper(*arguments)
         handle._offset = ref.offset = offset
+        if shown_offset is not None:
+            handle._skew = shown_offset - offset
     else:
         handle = make_wrapper(*signature.arguments)
     handle._ref = ref
@@ -127,4 +145,4 @@ def rebind(handle: Handle, other: Handle, noted: bool = True) -> None:
         rebindings.note(handle._ref)
     with local():
         TensorBase.data.__set__(handle, other)
-    handle._ref, handle._offset = other._ref, other._offset
+    handle._ref, handle._offset, handle._skew = other._ref, other._offset, other._skew

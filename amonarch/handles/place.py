@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
 from amonarch.handles.refs import Ref
+from amonarch.handles.spread import Copies, Split, Spread, is_global
 from amonarch.handles.streams import NamedStream
 from amonarch.protocol.commands import Define, Spec
 from amonarch.protocol.geometry import Layout
@@ -22,13 +23,24 @@ if TYPE_CHECKING:
 
 
 class Signature:
-    """A place and a tensor's metadata, interned so that cache keys hash by identity."""
+    """A place and a tensor's metadata, interned so that cache keys hash by identity.
 
-    __slots__ = ("__weakref__", "arguments", "device", "flagged", "meta", "place", "size")
+    `meta` is what each worker holds, and `whole` is what the handle shows. An op on a `sharded`
+    signature cannot simply run on each rank: it is a global tensor's, or that of a view which had
+    to be gathered from one.
+    """
 
-    def __init__(self, place: Place, meta: Meta | None) -> None:
+    __slots__ = (
+        *("__weakref__", "arguments", "device", "flagged", "meta", "place", "sharded", "size"),
+        *("spread", "whole"),
+    )
+
+    def __init__(self, place: Place, meta: Meta | None, spread: Spread, whole: Meta | None) -> None:
         self.place = place
         self.meta = meta
+        self.spread = spread
+        self.whole = meta = whole or meta
+        self.sharded = whole is not None or is_global(spread)
         if meta is not None:
             self.size = torch.Size(meta.shape)
             self.device = meta.torch_device
@@ -38,6 +50,31 @@ class Signature:
                 *(kind, meta.shape, meta.stride, None),  # as 0, and parsed faster
                 *(None, meta.dtype, torch.strided, *kind._device_arguments(meta)),
             )
+
+    def on(self, place: Place) -> Signature:
+        """The same on another stream."""
+        return place.interned(self.meta, self.spread, self._own_whole())
+
+    def respread(self, spread: Spread) -> Signature:
+        """The same with other relations, but the same splits."""
+        return self.place.interned(self.meta, self.place.plain(spread), self._own_whole())
+
+    def _own_whole(self) -> Meta | None:
+        return None if self.whole is self.meta else self.whole
+
+
+def laid_out_like(meta: Meta, shape: Sequence[int]) -> Meta:
+    """A dense tensor of another shape, whose dimensions lie in the same order."""
+    plain = Meta.contiguous(meta.shape, meta.dtype, meta.device)
+    if 0 in meta.stride or meta.stride == plain.stride:
+        return Meta.contiguous(shape, meta.dtype, meta.device)._replace(
+            conj=meta.conj, neg=meta.neg
+        )
+    strides, step = [1] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda d: (meta.stride[d], meta.shape[d] != 1, -d)):
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return meta._replace(shape=tuple(shape), stride=tuple(strides))
 
 
 class Place:
@@ -51,12 +88,14 @@ class Place:
         self.stream_name = stream
         self.lane = self.controller.lane(self.layout.ranks, stream)
         self.release = self.lane.pending.append
+        self.equal: Spread = (Copies.EQUAL,) * len(self.layout.sizes)
+        self.unknown = self.plain((Copies.UNKNOWN,) * len(self.layout.sizes))
         self.home: Any = None
         self.plans: dict[Hashable, Any] = {}
         self.shortcuts: dict[Hashable, Any] = {}
         self.groups: dict[Spec, Any] = {}
         self.functions: dict[tuple[Shipment, int], Ref] = {}
-        self._signatures: weakref.WeakValueDictionary[Meta | None, Signature]
+        self._signatures: weakref.WeakValueDictionary[Hashable, Signature]
         self._signatures = weakref.WeakValueDictionary()
 
     @property
@@ -77,13 +116,42 @@ class Place:
             return self.lane
         return self.controller.lane(layout.ranks, self.stream_name)
 
-    def signature(self, meta: Meta | None) -> Signature:
-        return self._signatures.get(meta) or self._signatures.setdefault(
-            meta, Signature(self, meta)
+    def plain(self, spread: Spread) -> Spread:
+        """One rank is equal to itself."""
+        return tuple(
+            Copies.EQUAL if size == 1 and isinstance(relation, Copies) else relation
+            for relation, size in zip(spread, self.layout.sizes, strict=True)
         )
 
-    def new_ref(self, meta: Meta | None = None) -> Ref:
-        return Ref(self.controller.new_id(), self.release, self.signature(meta))
+    def signature(
+        self, meta: Meta | None, spread: Spread | None = None, whole: Meta | None = None
+    ) -> Signature:
+        """By default nothing is known of the ranks' values, and a split is even."""
+        if spread is None or meta is None:
+            return self.interned(meta, self.unknown, None)
+        if not any(isinstance(relation, Split) for relation in spread):
+            return self.interned(meta, self.plain(spread), None)
+        if whole is None:
+            shape = list(meta.shape)
+            for relation, size in zip(spread, self.layout.sizes, strict=True):
+                if isinstance(relation, Split):
+                    shape[relation.dim] *= size
+            whole = laid_out_like(meta, shape)
+        return self.interned(meta, self.plain(spread), whole)
+
+    def interned(self, meta: Meta | None, spread: Spread, whole: Meta | None) -> Signature:
+        key = meta, spread, whole
+        return self._signatures.get(key) or self._signatures.setdefault(
+            key, Signature(self, meta, spread, whole and Meta(*whole))
+        )
+
+    def new_ref(
+        self, meta: Meta | None = None, spread: Spread | None = None, whole: Meta | None = None
+    ) -> Ref:
+        return self.ref_for(self.signature(meta, spread, whole))
+
+    def ref_for(self, signature: Signature) -> Ref:
+        return Ref(self.controller.new_id(), self.release, signature)
 
     def define(self, spec: Spec, nbytes: int = 0) -> Ref:
         """Issued at once, even inside a block: the caches that hold it outlive the block."""

@@ -66,7 +66,7 @@ class Ref(Generic[S]):
         # a lock could deadlock there, and a send could reorder commands.
         try:
             if self.storage is not None:
-                self.storage.members.discard(self.id)
+                self.storage.members.pop(self.id, None)
             self.release(self.id)
         except AttributeError:  # Ctrl-C came before `__init__` ended
             pass
@@ -99,7 +99,7 @@ class Storage:
     )
 
     def __init__(self) -> None:
-        self.members: set[int] = set()
+        self.members: dict[int, weakref.ref[Ref]] = {}
         self.first: Described | None = None
         self.guarded = False
         self.inference: bool | None = None
@@ -113,7 +113,7 @@ class Storage:
 
     def admit(self, ref: Ref) -> None:
         ref.storage = self
-        self.members.add(ref.id)
+        self.members[ref.id] = _watch(ref)
 
     def update(self, **fields: object) -> None:
         for name, value in fields.items():

@@ -7,7 +7,7 @@ dimensions split one tensor dimension, each splits the padded part that the one 
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -17,6 +17,8 @@ class Copies(enum.Enum):
     EQUAL = "equal"
     DIFFER = "differ"
     UNKNOWN = "unknown"
+
+    __hash__ = object.__hash__  # an enum's own is written in Python
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,16 @@ def is_global(spread: Spread) -> bool:
 
 def is_own(relation: Relation) -> bool:
     return relation is Copies.DIFFER or relation is Copies.UNKNOWN
+
+
+def joined(spreads: Iterable[Spread], equal: Spread) -> Spread:
+    """That of a value which each rank computes from its own values of these."""
+    result = list(equal)
+    for spread in spreads:
+        for at, relation in enumerate(spread):
+            if is_own(relation) and result[at] is not Copies.DIFFER:
+                result[at] = relation
+    return tuple(result)
 
 
 def part_shape(shape: Sequence[int], spread: Spread, sizes: Sequence[int]) -> tuple[int, ...]:

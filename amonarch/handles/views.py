@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import torch
 
-from amonarch.handles.handle import Handle, meta_of, wrap
+from amonarch.handles.handle import Handle, shown_offset_of, whole_meta_of, wrap
 from amonarch.handles.refs import Ref
 from amonarch.torch_compat.private import (
     Args,
@@ -51,7 +51,7 @@ def is_writable(handle: Handle) -> bool:
     return True
 
 
-def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
+def wrap_view(ref: Ref, base: Handle, offset: int, shown_offset: int | None = None) -> Handle:
     """A view is an inference tensor if its base is one, whatever the mode now."""
     storage = ref.storage
     if storage is None or (inference := storage.inference) is None:
@@ -59,10 +59,10 @@ def wrap_view(ref: Ref, base: Handle, offset: int) -> Handle:
         if storage is not None:
             storage.inference = inference
     if inference == _in_inference_mode():
-        view = wrap(ref, offset)
+        view = wrap(ref, offset, shown_offset)
     else:
         with InferenceGuard(inference):
-            view = wrap(ref, offset)
+            view = wrap(ref, offset, shown_offset)
     view._chain = chain = base._chain + 1
     if chain >= _LONGEST_CHAIN:
         overgrown.add(id(view))
@@ -103,13 +103,13 @@ def _twin(view: Handle) -> Handle:
 
 def _from_base(base: Handle, view: Handle) -> Handle:
     """After a write, autograd repeats these steps on a gradient that has an offset of its own."""
-    source, meta = meta_of(base), meta_of(view)
-    step, start = _flipped(base, source.conj, source.neg), base._offset
+    source, meta = whole_meta_of(base), whole_meta_of(view)
+    step, start = _flipped(base, source.conj, source.neg), shown_offset_of(base)
     if source.dtype.is_complex and not meta.dtype.is_complex:
         step, start = aten.view_as_real.default(step), 2 * start
     paired = meta.dtype.is_complex and not source.dtype.is_complex
     scale = 2 if paired else 1
-    skip = scale * view._offset - start
+    skip = scale * shown_offset_of(view) - start
     # `as_strided` can reach back before its base. Only an absolute offset can say that.
     offset, skip = (start + skip, 0) if skip < 0 else (None, skip)
     step = aten.as_strided.default(step, [skip + scale * meta.extent], [1], offset)
@@ -142,4 +142,4 @@ class _Answering(DispatchMode):
         if self._twin is not None:
             return self._twin
         with InferenceGuard(False):
-            return wrap(self._view._ref, self._view._offset)
+            return wrap(self._view._ref, self._view._offset, shown_offset_of(self._view))

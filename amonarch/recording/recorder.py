@@ -245,7 +245,7 @@ class Recorder(Capture):
             )
 
     def dropping(self, storage: Storage) -> None:
-        if not storage.members <= self.made.keys():
+        if not storage.members.keys() <= self.made.keys():
             raise UsageError(
                 f"{self.name} drops a tensor from outside, which its next replay would need; "
                 "drop it after the call"

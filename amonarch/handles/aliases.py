@@ -1,0 +1,108 @@
+"""Handles on one memory, and what a write does to the relations of them all.
+
+Along a mesh dimension, the aliases that hold whole values all have one relation. So a write that
+leaves the relation of its target alone leaves theirs alone too, and most writes need no search.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import Handle, meta_of, offset_of, place_of, ref_of, spread_of
+from amonarch.handles.issue import check_access, common_place, forget_constant, submit
+from amonarch.handles.place import Place, Signature
+from amonarch.handles.refs import Ref
+from amonarch.handles.spread import Copies, Relation, Spread
+from amonarch.handles.views import wrap_view
+from amonarch.protocol.commands import Input, OpSpec, Output
+from amonarch.protocol.metadata import Meta
+from amonarch.protocol.op_commands import pack_op
+from amonarch.torch_compat.settings import current_settings
+
+
+def seen_as(
+    handle: Handle, spread: Spread, whole: Meta | None = None, shown_offset: int | None = None
+) -> Handle:
+    """Another handle on the same memory, outside autograd, whose ranks relate by `spread`."""
+    place, meta, old = place_of(handle), meta_of(handle), ref_of(handle)
+    common_place([handle], ["the tensor"])
+    check_access([handle], ["the tensor"])
+    ref, definition = place.new_ref(meta, spread, whole), _alias_op(place, meta)
+    old.shared_storage().admit(ref)
+    forget_constant(ref)
+    command = pack_op(definition.id, (ref.id,), (old.id,), ())
+    submit(place.controller, [Step(place.lane, command, [definition, old], results=[ref])])
+    return wrap_view(ref, handle, offset_of(handle), shown_offset)
+
+
+def _alias_op(place: Place, meta: Meta) -> Ref[OpSpec]:
+    if (definition := place.plans.get((seen_as, meta))) is None:
+        outputs, settings = (Output(meta, 0),), current_settings().only(())
+        spec = OpSpec(
+            "aten.alias.default", (Input(0),), {}, 1, 0, outputs, (), (), (), False, settings, None
+        )
+        definition = place.plans[seen_as, meta] = place.define(spec)
+    return definition
+
+
+def aliases_of(ref: Ref[Signature]) -> list[Ref[Signature]]:
+    """With `ref` itself, and with those of the streams that have lent it."""
+    storage, found = ref.storage, {ref.id: ref}
+    while storage is not None:
+        for watcher in list(storage.members.values()):
+            if (alias := watcher()) is not None and alias.signature.meta is not None:
+                found[alias.id] = alias
+        owned = storage.loan and storage.loan.owned
+        storage = owned.storage if owned else None
+    return list(found.values())
+
+
+def covers(ref: Ref[Signature], aliases: list[Ref[Signature]]) -> bool:
+    """Whether every element of the aliases is one of `ref`'s."""
+    if len(aliases) == 1:
+        return True
+    ours = _bytes(ref)
+    spans = filter(None, map(_bytes, aliases))
+    inside = all(ours.start <= span.start and span.stop <= ours.stop for span in spans)
+    return inside and ref.signature.meta.is_dense
+
+
+def _bytes(ref: Ref[Signature]) -> range:
+    meta, offset = ref.signature.meta, getattr(ref, "offset", 0)
+    return range(offset * meta.dtype.itemsize, (offset + meta.extent) * meta.dtype.itemsize)
+
+
+def respread(handle: Handle, spread: Spread) -> None:
+    """Notes that all of a handle's elements now relate by `spread`, for it and for its aliases.
+
+    It cannot add or remove a split, which changes the shape. For that, rebind it to `seen_as`.
+    """
+    if spread != spread_of(handle):
+        respread_ref(ref_of(handle), spread)
+
+
+def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
+    aliases, before = aliases_of(ref), ref.signature.spread
+    covered = covers(ref, aliases)
+    after = [
+        _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
+        for at, (old, new) in enumerate(zip(before, spread, strict=True))
+    ]
+    capture = open_capture()
+    for alias in aliases:
+        signature = alias.signature
+        changes = zip(signature.spread, before, after, strict=True)
+        changed = signature.respread(tuple(new if its == old else its for its, old, new in changes))
+        if changed is not signature:
+            if capture is not None:
+                capture.respreading(alias)
+                capture.undo.append(functools.partial(setattr, alias, "signature", signature))
+            alias.signature = changed
+
+
+def _after_write(old: Relation, new: Relation, covered: bool, others: set[Relation]) -> Relation:
+    if old == new or new is not Copies.EQUAL or not isinstance(old, Copies):
+        return new
+    # The rest of the memory keeps what it had, and a global alias may write it again unseen.
+    return new if covered and others == {old} else Copies.UNKNOWN
