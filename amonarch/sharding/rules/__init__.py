@@ -1,0 +1,1 @@
+"""How to run an op on global tensors: pure functions of shapes and spreads. See `choice.choose`."""
