@@ -6,11 +6,14 @@ import gc
 import signal
 
 import pytest
+import rig
 import torch
 from support import cuda_mesh
 
 import amonarch
 from amonarch.testing import finish_work
+
+collect_ignore = [] if rig.ACTIVE else ["cuda"]  # `make test-cuda` runs those
 
 
 def pytest_addoption(parser):
@@ -31,7 +34,19 @@ def shared_mesh(pytestconfig):
 
 
 @pytest.fixture(autouse=True)
-def no_unseen_failures(request):
+def no_detected_faults():
+    """On the null CUDA runtime, a detector that fires is an error of the test."""
+    if not rig.ACTIVE:
+        yield
+        return
+    with rig.detectors.watching_results():
+        yield
+    faults = rig.detectors.take()
+    assert not faults, "\n".join(f"{fault.detector}: {fault.what}" for fault in faults[:20])
+
+
+@pytest.fixture(autouse=True)
+def no_unseen_failures(request, no_detected_faults):
     """A failure on the shared mesh that nothing awaited is an error of the test that caused it."""
     mesh = request.getfixturevalue("shared_mesh") if "shared_mesh" in request.fixturenames else None
     yield
