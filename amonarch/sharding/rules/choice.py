@@ -4,10 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+
 from amonarch.handles.spread import Copies, Split
+from amonarch.protocol.commands import flatten_returns
 from amonarch.protocol.metadata import Meta
-from amonarch.sharding.rules.strategies import OnParts, Operand, Strategy
-from amonarch.shipping import trees
+from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+)
+from amonarch.sharding.rules.calls import Question, named
+from amonarch.sharding.rules.labels import Labels, solve
+from amonarch.sharding.rules.strategies import Composed, OnParts, Parts, Strategy
+from amonarch.sharding.rules.table import RULES, Recipe
 from amonarch.torch_compat.private import Args, Kwargs, OpOverload
 
 
@@ -22,12 +36,36 @@ def choose(
 
     `results` are the flat results of the op on the wholes, or `None` if they depend on the data.
     """
-    operands = trees.find((args, kwargs), Operand)
-    equal = (Copies.EQUAL,) * len(sizes)
-    return OnParts(
-        op,
-        (equal,) * len(operands),
-        (None,) * len(operands),
-        (equal,) * len(results or ()),
-        gathers=any(isinstance(r, Split) for operand in operands for r in operand.spread),
-    )
+    call = Question(op, args, kwargs, results or (), sizes)
+    rule = RULES.get(call.name) or pointwise.rule_for(call)
+    answer = rule(call) if rule and results is not None and call.inputs else None
+    if answer is None:
+        return _gathered(call)
+    if isinstance(answer, Labels):
+        return solve(call, answer)
+    return answer if isinstance(answer, OnParts) else _composed(call, answer)
+
+
+def _gathered(call: Question) -> OnParts:
+    whole, count = (Copies.EQUAL,) * len(call.sizes), len(call.operands)
+    gathers = any(isinstance(r, Split) for x in call.operands if x.meta.numel for r in x.spread)
+    outputs = (whole,) * len(call.results)
+    return OnParts(call.op, (whole,) * count, (None,) * count, outputs, gathers=gathers)
+
+
+def _composed(call: Question, recipe: Recipe) -> Composed:
+    op, results, out_names = call.op, call.results, call.out_names
+
+    def run(parts: Parts, *args: object, **kwargs: object) -> object:
+        arguments = named(op, args, kwargs)
+        returned = recipe(parts, arguments)
+        made = [
+            value.to(meta.dtype) if isinstance(value, torch.Tensor) and meta else None
+            for value, meta in zip(flatten_returns(returned), results, strict=True)
+        ]
+        if out_names:
+            outs = flatten_returns([arguments[name] for name in out_names])
+            made = [out.copy_(value) for out, value in zip(outs, made, strict=True)]
+        return type(returned)(made) if isinstance(returned, tuple | list) else made[0]
+
+    return Composed(run)
