@@ -18,32 +18,57 @@ INCLUDES = ["torch", "nvidia/cu13", "nvidia/nccl", "nvidia/cudnn", "triton/backe
 COMPILE = ["g++", "-std=c++20", "-O1", "-DNDEBUG", "-fPIC", "-Wall", "-c"]
 COMPILE += [f"-isystem{SITE / folder / 'include'}" for folder in INCLUDES]
 
-# What a function that torch imports does, unless the runtime defines it. The first match counts,
+LIBRARIES = ["cublas", "cudnn", "cufft", "cusolver", "cusparse"]
+SIZE = re.compile(r"(?i)(size_t|int) *\* *\w*(size|work|bytes)\w*")
+
+# What a function that torch imports returns, unless the runtime defines it. The first match counts,
 # and `None` leaves it to NVIDIA's library.
 DEFAULTS = {
     r".*(Error(String|Name)|StatusString|Version|GetProperty|GetLastError)|cupti.*|cuFile.*": None,
     r"(cuda|nccl|cu[A-Z]).*": "null_cuda_missing(__func__)",
-    r".*SetStream.*": "null_cuda_set_stream(second)",
+    r".*SetStream.*": "null_cuda_set_stream(p1)",
     r"cufftCreate": "0",
-    r".*Create.*": "null_cuda_create(first)",
-    r".*(Destroy|[SG]et|_buffer|Init|Check).*": "0",
+    r"cudnnBackendCreateDescriptor": "null_cuda_create(p1)",
+    r".*Create.*": "null_cuda_create(p0)",
+    r".*(Destroy|[SG]et|_buffer|Init|Check|Finalize|MakePlan).*": "0",
     r".*": "null_cuda_launch(__func__)",
 }
+
+
+def parameters_in_headers():
+    """For each of NVIDIA's functions, the parameters that are passed as integers or pointers."""
+    headers = [path for name in LIBRARIES for path in SITE.glob(f"nvidia/*/include/{name}*.h")]
+    text = re.sub(r"(?s)/\*.*?\*/|//[^\n]*", "", "".join(path.read_text() for path in headers))
+    return {
+        name: [one for one in listed.split(",") if not re.search(r"(float|double) +\w", one)]
+        for name, listed in re.findall(r"\b(cu\w+) *\(([^()]*)\)\s*;", text)
+    }
+
+
+def definition(name, result, parameters):
+    """Where the function has a size of workspace to tell, it says that it needs none."""
+    lines = [
+        f"if (p{at}) *({size[1]}*)p{at} = 0;"
+        for at, parameter in enumerate(parameters)
+        if (size := SIZE.fullmatch(parameter.strip())) and re.search("Size|MakePlan", name)
+    ]
+    listed = ", ".join(f"void** p{at}" for at in range(max(2, len(parameters))))
+    return f"__attribute__((weak)) int {name}({listed}) {{ {' '.join(lines)} return {result}; }}"
 
 
 def generated_source():
     libraries = sorted((SITE / "torch/lib").glob("lib*cuda*.so"))
     symbols = subprocess.check_output(["nm", "-D", "--undefined-only", *libraries], text=True)
+    parameters = parameters_in_headers()
     lines = [
         "int null_cuda_missing(const char*), null_cuda_launch(const char*);",
         "int null_cuda_set_stream(void*), null_cuda_create(void**);",
     ]
     for name in sorted(set(re.findall(r" U ((?:cu|nccl)\w+)", symbols))):
-        body = next(body for pattern, body in DEFAULTS.items() if re.fullmatch(pattern, name))
-        if body:
-            head = f"__attribute__((weak)) int {name}(void** first, void* second)"
-            lines.append(f"{head} {{ return {body}; }}")
-    return "\n".join(['extern "C" {', *lines, "}\n"])
+        result = next(result for pattern, result in DEFAULTS.items() if re.fullmatch(pattern, name))
+        if result:
+            lines.append(definition(name, result, parameters.get(name, [])))
+    return "\n".join(["#include <cstddef>", 'extern "C" {', *lines, "}\n"])
 
 
 def digest(*paths):
@@ -70,7 +95,8 @@ def build(folder):
 
     torch = [f"-L{SITE / 'torch/lib'}", "-ltorch_cpu", "-lc10_cuda", "-lc10"]
     link("observer.so", objects.pop("observer"), *torch)
-    # Under this name it is also what torch finds when it opens the driver.
+    # Torch opens these two by their names, and so gets the ones that are loaded already.
+    link("libnvrtc.so.13", objects.pop("nvrtc"), "-Wl,-soname,libnvrtc.so.13,--default-symver")
     link("libcuda.so.1", *objects.values(), "-Wl,-soname,libcuda.so.1")
 
 
