@@ -41,13 +41,15 @@ from amonarch.launch.ray import ray_mesh
 from amonarch.launch.slurm import slurm_mesh
 from amonarch.movement.borrow import Borrow
 from amonarch.movement.collectives import reduce, reduce_
-from amonarch.movement.fetch import fetch_all, fetch_shard, inspect, ready
+from amonarch.movement.fetch import fetch, fetch_all, fetch_shard, inspect, ready
+from amonarch.movement.traffic import Communication, Traffic
 from amonarch.movement.transfers import MeshSlice, slice_mesh, to_mesh
 from amonarch.movement.upload import distribute
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.versions import VERSION
 from amonarch.recording.coalescing import coalescing
 from amonarch.recording.compiled import Compiled, compile
+from amonarch.sharding.placing import assemble, local, shard
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.simulator.api import Hardware, Report, Simulator, Workload
 from amonarch.simulator.model.work import OpWork
@@ -60,6 +62,7 @@ __all__ = [
     "Borrow",
     "Borrowed",
     "CheckpointError",
+    "Communication",
     "Compiled",
     "Deadlock",
     "DebugSession",
@@ -92,16 +95,19 @@ __all__ = [
     "Stream",
     "StreamReport",
     "Tensor",
+    "Traffic",
     "UsageError",
     "WorkerLost",
     "Workload",
     "WouldDeadlock",
     "WrongMesh",
     "WrongStream",
+    "assemble",
     "coalescing",
     "compile",
     "create_pipe",
     "distribute",
+    "fetch",
     "fetch_all",
     "fetch_shard",
     "get_active_mesh",
@@ -110,6 +116,7 @@ __all__ = [
     "listen_mesh",
     "load",
     "load_ipython_extension",
+    "local",
     "local_mesh",
     "mock_cuda",
     "no_mesh",
@@ -121,6 +128,7 @@ __all__ = [
     "remote_generator",
     "save",
     "set_default_mesh",
+    "shard",
     "show",
     "slice_mesh",
     "slurm_mesh",

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, Self, cast
 
 import anyio
-import torch
 
 from amonarch.api.tensor import Tensor
 from amonarch.controller.future import Future
@@ -24,15 +23,14 @@ from amonarch.dispatch import activation
 from amonarch.errors import UsageError
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.handles import scope
-from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import wrap
-from amonarch.handles.issue import submit
+from amonarch.handles.capture import open_capture
 from amonarch.handles.mesh import Mesh, controller_of, layout_of, place_on, world_of
 from amonarch.handles.restarting import inventories
-from amonarch.protocol.commands import Coordinate, Variation
+from amonarch.movement.parts import coordinate
+from amonarch.movement.traffic import Traffic, watching
+from amonarch.protocol.commands import Variation
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.messages import AskStatus
-from amonarch.protocol.metadata import Meta
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +79,11 @@ class DeviceMesh(Mesh):
         names, active = layout_of(self).dims(dims), scope.active_mesh()
         mesh = active if active is not None and _contains(self, active) else self
         place = place_on(mesh, scope.current().stream)
-        ref = place.new_ref(Meta((), (), torch.int64, "cpu"))
-        command = Coordinate((ref.id,), layout_of(self), names)
-        submit(place.controller, [Step(place.lane, command, results=[ref])])
-        return wrap(ref)  # type: ignore[no-any-return]
+        return cast(Tensor, coordinate(place, layout_of(self), names))
+
+    def traffic(self) -> contextlib.AbstractContextManager[Traffic]:
+        """Lists the collectives and sends that the block issues, if they involve these ranks."""
+        return watching(self)
 
     def process_group(self, dims: Dims = ()) -> ProcessGroup:
         """In a remote function, this is each rank's `torch.distributed` group along `dims`."""

@@ -92,6 +92,14 @@ def by_place(
     return groups
 
 
+def spans(layout: Layout, selected: Layout, dim: str) -> bool:
+    """Whether a slice of a mesh has all its coordinates along `dim`, in their order."""
+    if dim not in selected.names:
+        return layout.size([dim]) == 1
+    first = selected.ranks[0]
+    return selected.group(first, (dim,)) == layout.group(first, (dim,))
+
+
 def _only(values: Sequence[object]) -> object:
     return values[0]
 

@@ -12,7 +12,7 @@ from amonarch.controller.sites import caller
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.backward import mark_crossing
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, stand_for
+from amonarch.handles.handle import Handle, place_of, ref_of, stand_for
 from amonarch.handles.issue import check_access, check_claim, forget_constant, submit, tracks_grad
 from amonarch.handles.loans import Phase
 from amonarch.handles.mesh import place_on
@@ -93,7 +93,7 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
         check_access([tensor], ["the tensor to borrow"], [0] if mutable else [])
     offer = Ref(controller.new_id(), owner.release, None)
     end = Ref(controller.new_id(), borrower.release, None)
-    ref, owned = borrower.new_ref(meta_of(tensor)), ref_of(tensor)
+    ref, owned = borrower.ref_for(ref_of(tensor).signature.on(borrower)), ref_of(tensor)
     lent = Storage()
     lent.admit(ref)
     steps = [

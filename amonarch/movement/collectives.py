@@ -9,13 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from amonarch.errors import LocalTensor, UsageError
+from amonarch.errors import UsageError
+from amonarch.handles.aliases import respread
 from amonarch.handles.capture import Step
-from amonarch.handles.handle import Handle, OpaqueHandle, meta_of, place_of, ref_of, wrap
+from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, spread_of, wrap
 from amonarch.handles.issue import check_access, common_place, submit
 from amonarch.handles.place import Place
 from amonarch.handles.selections import LEAVES, Selection, flatten, leaf_names
-from amonarch.movement.linear import LinearMap, Tensors, handle_in, is_followed
+from amonarch.handles.spread import Copies, Spread
+from amonarch.movement.linear import LinearMap, Tensors, check_tensors, handle_in, is_followed
+from amonarch.movement.parts import refuse_global
+from amonarch.movement.resharding import as_summands, gathered
+from amonarch.movement.traffic import note_traffic
 from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.metadata import Meta
@@ -30,6 +35,11 @@ _LOCAL_FOLDS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {
     "min": torch.amin,
     "max": torch.amax,
 }
+_FOR_EACH_RANK = (
+    "{} is for values that each rank has of its own. amonarch issues a global tensor's "
+    "collectives itself, so leave this call out, or use an op such as sum(); to work on the "
+    "parts, take them with local()"
+)
 
 
 class _Form(NamedTuple):
@@ -96,20 +106,16 @@ def reduce_(
 def replicated(tensor: torch.Tensor, dims: Dims) -> Any:
     check_tensors([tensor], "replicated()")
     names = place_of(handle_in(tensor)).layout.dims(dims)
-    return LinearMap(_views, functools.partial(reduce, dims=names, grad="identity"))([tensor])[0]
+    refuse_global([handle_in(tensor)], ["the tensor"], _FOR_EACH_RANK.format("replicated()"))
+
+    def adjoint(grads: Tensors) -> Tensors:
+        return reduce(as_summands(grads, names), names, grad="identity")
+
+    return LinearMap(_views, adjoint)([tensor])[0]
 
 
 def _views(handles: Sequence[Handle]) -> Tensors:
     return [handle.view_as(handle) for handle in handles]
-
-
-def check_tensors(leaves: Sequence[object], what: str) -> None:
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, OpaqueHandle):
-            raise UsageError(f"{what} takes tensors; an OpaqueRef stays where it was made")
-        if not (isinstance(leaf, torch.Tensor) and isinstance(handle_in(leaf), Handle)):
-            (name,) = leaf_names([position], len(leaves))
-            raise LocalTensor(f"{name} given to {what} is local; upload it with distribute()")
 
 
 def _pair_up(tree: object, out: object) -> tuple[list[Any], list[Any]]:
@@ -133,6 +139,7 @@ def _check(
     separate = outs is not None and any(a is not b for a, b in zip(handles, outs, strict=True))
     everything = [handle_in(t) for t in (*handles, *(outs if outs and separate else ()))]
     labels = [*names, *(f"`out` of {name}" for name in names if separate)]
+    refuse_global(everything, labels, _FOR_EACH_RANK.format("reduce()"))
     for meta, name in zip(map(_meta_shown, handles), names, strict=True):
         if form.scatter and meta.shape[:1] != (size,):
             raise ValueError(
@@ -192,13 +199,23 @@ def _issue(form: _Form, tensors: Tensors, into: Tensors | None = None) -> Tensor
     writes = [ref_of(out) for out in outs]
     reads = [*(ref_of(handle) for handle in handles), *writes]
     promised = () if outs else (reduced_meta(m, size, form.reduction, form.scatter) for m in metas)
-    refs = [place.new_ref(meta) for meta in promised]
+    spreads = [_spread_after(spread_of(handle), place.layout.names, form) for handle in handles]
+    refs = [*map(place.new_ref, promised, spreads)]
     ids = (tuple([ref.id for ref in reads]), tuple([ref.id for ref in refs]))
     command = Reduce(*ids, metas, place.layout, form.dims, form.reduction, form.scatter)
     submit(place.controller, [Step(place.lane, command, reads, writes, refs)])
+    note_traffic(place.controller, command)
     if outs:
         bump_versions(outs)
+        for out, spread in zip(outs, spreads, strict=True):
+            respread(out, place.plain(spread))
     return outs or [wrap(ref) for ref in refs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread_after(spread: Spread, names: tuple[str, ...], form: _Form) -> Spread:
+    result = Copies.DIFFER if form.scatter else Copies.EQUAL
+    return tuple(result if n in form.dims else r for n, r in zip(names, spread, strict=True))
 
 
 def _fold_locally(form: _Form, size: int, tensors: Tensors) -> Tensors:
@@ -217,6 +234,7 @@ def _fold_locally(form: _Form, size: int, tensors: Tensors) -> Tensors:
 
 def _adjoint(form: _Form, size: int, grads: Tensors) -> Tensors:
     dims, reduction, scatter, grad = form
+    grads = gathered(grads) if grad == "identity" else as_summands(grads, dims)
     if reduction == "stack":
         return reduce(grads, dims, "stack" if scatter else "sum", scatter=True)
     if grad == "identity":  # it and `replicated` are each other's backward, to any order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -15,10 +16,13 @@ from amonarch.controller.sites import caller
 from amonarch.errors import RanksDisagree, UsageError
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, refuse_read
-from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of
+from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, spread_of
 from amonarch.handles.issue import check_access, submit
-from amonarch.handles.place import Place
-from amonarch.handles.selections import Rebuild, Selection, by_place, flatten, leaf_names
+from amonarch.handles.place import Place, Signature
+from amonarch.handles.refs import Ref
+from amonarch.handles.selections import Selection, by_place, flatten, leaf_names, spans
+from amonarch.handles.spread import Copies, Split, Spread, is_folded, part_region
+from amonarch.movement.redistribution import plain_splits, redistribute, settled
 from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
 from amonarch.torch_compat.task_modes import local
@@ -26,6 +30,8 @@ from amonarch.torch_compat.task_modes import local
 T = TypeVar("T")
 
 Coords = Mapping[str, int] | None
+#: One tensor's values, by the rank that sent them.
+Received = dict[int, torch.Tensor]
 
 
 # What is fetched is local, so a handle's own class is not kept.
@@ -38,7 +44,10 @@ def fetch_shard(tree: Selection[T], shard: Coords = None, **coords: int) -> Futu
 @overload
 def fetch_shard(tree: T, shard: Coords = None, **coords: int) -> Future[T]: ...
 def fetch_shard(tree: object, shard: Coords = None, **coords: int) -> Future[Any]:
-    """One rank's values, as they are at this point of the program. Omitted coordinates are 0."""
+    """One rank's values, as they are at this point of the program. Omitted coordinates are 0.
+
+    Of a global tensor, that is the rank's part, with no padding and no reduction pending.
+    """
     if isinstance(tree, Handle) and shard is None and _is_unrestricted(tree):
         return _fetch_one(tree, coords)
     leaves, layouts, rebuild = flatten(tree)
@@ -50,16 +59,17 @@ def fetch_shard(tree: object, shard: Coords = None, **coords: int) -> Future[Any
         if meshes and not any(name in layout.names for layout in meshes):
             meshes[0].axis(name)
 
-    def sender(layout: Layout) -> Sequence[int]:
+    def sender(layout: Layout, _: Signature) -> Sequence[int]:
         own = {name: at for name, at in coords.items() if name in layout.names}
         return (layout.rank_at(own) if own else layout.ranks[0],)
 
-    return _fetch("fetch_shard()", leaves, layouts, sender, 1, lambda rows: rebuild(rows[0]))
+    return _fetch("fetch_shard()", leaves, layouts, sender, _first_part, rebuild)
 
 
 def _is_unrestricted(handle: Handle) -> bool:
-    storage = ref_of(handle).storage
-    return scope.current().capture is None and not (storage and storage.guarded)
+    ref = ref_of(handle)
+    guarded = ref.storage is not None and ref.storage.guarded
+    return scope.current().capture is None and not (guarded or ref.signature.sharded)
 
 
 def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[torch.Tensor]:
@@ -88,14 +98,39 @@ def fetch_all(tree: object) -> Future[list[Any]]:
             f"fetch_all() needs remote tensors with one number of ranks, and these are on {found}; "
             "fetch each mesh's tensors on their own"
         )
-    count = len(meshes[0].ranks)
-    return _fetch("fetch_all()", leaves, layouts, _ranks, count, _each(rebuild))
+    remote = [layout is not None for layout in layouts]
+
+    def each(columns: Sequence[Any]) -> list[object]:
+        return [
+            rebuild(
+                [c[at] if is_remote else c for c, is_remote in zip(columns, remote, strict=True)]
+            )
+            for at in range(len(meshes[0].ranks))
+        ]
+
+    return _fetch("fetch_all()", leaves, layouts, _ranks, _parts, each)
+
+
+@overload
+def fetch(tree: torch.Tensor | Selection[torch.Tensor]) -> Future[torch.Tensor]: ...
+@overload
+def fetch(tree: Selection[T]) -> Future[T]: ...
+@overload
+def fetch(tree: T) -> Future[T]: ...
+def fetch(tree: object) -> Future[Any]:
+    """The whole values, on the CPU, as they are at this point of the program.
+
+    Where ranks have values of their own, those must be the same, or it raises `RanksDisagree`.
+    """
+    leaves, layouts, rebuild = flatten(tree)
+    whole = functools.partial(_whole, "fetch()", _ONE_VALUE)
+    return _fetch("fetch()", leaves, layouts, _holders, whole, rebuild)
 
 
 def ready(tree: T) -> Future[T]:
     """Waits until the tree's tensors are computed on every rank. No data moves."""
     leaves, layouts, _ = flatten(tree)
-    return _fetch("awaiting a tensor", leaves, layouts, _nobody, 0, lambda _: tree)
+    return _fetch("awaiting a tensor", leaves, layouts, _nobody, None, lambda _: tree)
 
 
 @overload
@@ -112,7 +147,7 @@ def inspect(tree: object, shard: Coords = None, **coords: int) -> object:
 
 
 def agreed_value(handle: Handle, what: str) -> torch.Tensor:
-    """The value that every rank has. Blocks, unless the controller knows it."""
+    """The whole value, which every rank must agree on. Blocks, unless the controller knows it."""
     refuse_read(what)
     storage, place = ref_of(handle).storage, place_of(handle)
     if storage is not None and storage.constant is not None:
@@ -120,14 +155,16 @@ def agreed_value(handle: Handle, what: str) -> torch.Tensor:
         check_access([handle], ["the tensor"])
         with local():
             return storage.constant.clone()  # type: ignore[no-any-return]
-    first, *others = fetch_all(handle).result()
-    with local():
-        for rank, other in zip(place.layout.ranks[1:], others, strict=True):
-            if not _equal(first, other):
-                raise disagreement(place, rank, what, _brief(first, other), _brief(other, first))
-    return first
+    whole = functools.partial(_whole, what, _ONE_BRANCH)
+    value: torch.Tensor
+    (value,) = _fetch(what, [handle], [place.layout], _holders, whole, list).result()
+    return value
 
 
+_ONE_VALUE = (
+    "Get each rank's with fetch_all(), or one rank's with fetch_shard(); or make them parts of one "
+    "value with assemble()"
+)
 _ONE_BRANCH = (
     "One program cannot take two branches: reduce() the value first, read one rank's with "
     "fetch_shard(), or move this code into a remote function"
@@ -135,13 +172,20 @@ _ONE_BRANCH = (
 
 
 def disagreement(
-    place: Place, rank: int, what: str, first: str, other: str, remedy: str = _ONE_BRANCH
+    place: Place,
+    rank: int,
+    what: str,
+    first: str,
+    other: str,
+    remedy: str = _ONE_BRANCH,
+    first_rank: int | None = None,
 ) -> RanksDisagree:
     def name(rank: int) -> str:
         return f"rank {rank} ({place.controller.coords_of(rank)})"
 
+    first_rank = place.layout.ranks[0] if first_rank is None else first_rank
     return RanksDisagree(
-        f"{what} needs one answer, but {name(place.layout.ranks[0])} has {first} and {name(rank)} "
+        f"{what} needs one answer, but {name(first_rank)} has {first} and {name(rank)} "
         f"has {other}. {remedy}"
     )
 
@@ -161,57 +205,125 @@ def _brief(value: torch.Tensor, other: torch.Tensor) -> str:
     return f"{value[index].item()!r} at index {index}"
 
 
-def _ranks(layout: Layout) -> Sequence[int]:
+def _ranks(layout: Layout, _: Signature) -> Sequence[int]:
     return layout.ranks
 
 
-def _nobody(layout: Layout) -> Sequence[int]:
+def _nobody(layout: Layout, _: Signature) -> Sequence[int]:
     return ()
 
 
-def _each(rebuild: Rebuild) -> Callable[[list[list[object]]], list[object]]:
-    return lambda rows: [rebuild(row) for row in rows]
+def _holders(layout: Layout, signature: Signature) -> Sequence[int]:
+    """One rank for each part. Those that are not known to have the same all send theirs."""
+    mesh, alike = signature.place.layout, {}
+    for name, relation in zip(mesh.names, signature.spread, strict=True):
+        if isinstance(relation, Split) and not spans(mesh, layout, name):
+            raise UsageError(
+                f"fetch() gives whole values, and this slice of the mesh has only some parts of a "
+                f"tensor that is split along {name!r}; get those with fetch_all() or fetch_shard()"
+            )
+        if relation is Copies.EQUAL and name in layout.names:
+            alike[name] = 0
+    return layout.slice(alike).ranks if alike else layout.ranks
+
+
+def region_of(signature: Signature, rank: int) -> tuple[range, ...]:
+    """The indices of the whole that a rank holds."""
+    layout = signature.place.layout
+    coords = [*layout.coords(rank).values()]
+    return part_region(signature.whole.shape, signature.spread, layout.sizes, coords)
+
+
+def _parts(signature: Signature, values: Received) -> list[torch.Tensor]:
+    if not signature.sharded:
+        return [*values.values()]
+    parts = []
+    with local():
+        for rank, value in values.items():
+            part = value[tuple(slice(len(rows)) for rows in region_of(signature, rank))]
+            parts.append(value if part.shape == value.shape else part.clone())
+    return parts
+
+
+def _first_part(signature: Signature, values: Received) -> torch.Tensor:
+    return _parts(signature, values)[0]
+
+
+def _whole(what: str, remedy: str, signature: Signature, values: Received) -> torch.Tensor:
+    parts: dict[tuple[range, ...], tuple[int, torch.Tensor]] = {}
+    with local():
+        for rank, part in zip(values, _parts(signature, values), strict=True):
+            region = region_of(signature, rank) if signature.sharded else ()
+            first_rank, first = parts.setdefault(region, (rank, part))
+            if first is not part and not _equal(first, part):
+                briefs = _brief(first, part), _brief(part, first)
+                raise disagreement(signature.place, rank, what, *briefs, remedy, first_rank)
+        if first.shape == signature.whole.shape:
+            return first
+        whole = signature.whole.dense().empty("cpu")
+        for region, (_, part) in parts.items():
+            if part.numel():
+                whole[tuple(slice(rows.start, rows.stop) for rows in region)] = part
+    return whole
+
+
+def presentable(handles: Sequence[Handle]) -> list[Handle]:
+    """With no reduction pending, and with parts that are boxes of the whole. They share a place."""
+    spreads = [settled(spread_of(handle)) for handle in handles]
+    spreads = [plain_splits(spread) if is_folded(spread) else spread for spread in spreads]
+    with scope.changed(stream=place_of(handles[0]).stream_name):
+        return redistribute(handles, spreads)
 
 
 def _fetch(
     what: str,
     leaves: Sequence[AnyHandle],
-    layouts: list[Layout | None],
-    senders_in: Callable[[Layout], Sequence[int]],
-    count: int,
-    finish: Callable[[list[list[object]]], T],
+    layouts: Sequence[Layout | None],
+    senders_in: Callable[[Layout, Signature], Sequence[int]],
+    combined: Callable[[Signature, Received], object] | None,
+    finish: Callable[[list[Any]], T],
 ) -> Future[T]:
-    """`finish` gets `count` copies of `leaves`, each with one sender's values for the handles."""
+    """`finish` gets `leaves`, with what `combined` makes of the senders' values for each handle."""
     refuse_read(what)
-    if count and any(isinstance(leaf, OpaqueHandle) for leaf in leaves):
+    if combined and any(isinstance(leaf, OpaqueHandle) for leaf in leaves):
         raise UsageError(
             "an OpaqueRef cannot be fetched; return its `.value` from a remote function "
             "that you call with call_on_shard_and_fetch()"
         )
     steps: dict[Backend, list[Step]] = {}
-    wanted: dict[Backend, list[tuple[list[int], Sequence[int]]]] = {}
+    wanted: dict[Backend, list[tuple[dict[int, Signature], Sequence[int]]]] = {}
     for (place, layout), positions in by_place(leaves, layouts).items():
-        handles = [leaves[position] for position in positions]
+        handles: list[Any] = [leaves[position] for position in positions]
         check_access(handles, leaf_names(positions, len(leaves)))
-        refs, senders = [ref_of(handle) for handle in handles], senders_in(layout)
-        command = Fetch(tuple([ref.id for ref in refs]), senders)
-        steps.setdefault(place.controller, []).append(Step(place.lane_on(layout), command, refs))
-        wanted.setdefault(place.controller, []).append((positions, senders))
-    # The rows must not hold the handles, or a pending fetch would keep its tensors alive.
-    plain: list[object] = [
+        if combined and any(ref_of(handle).signature.sharded for handle in handles):
+            handles = presentable(handles)
+        by_spread: dict[Spread, dict[int, Ref]] = {}
+        for position, ref in zip(positions, map(ref_of, handles), strict=True):
+            by_spread.setdefault(ref.signature.spread, {})[position] = ref
+        by_senders: dict[Sequence[int], dict[int, Ref]] = {}
+        for refs in by_spread.values():
+            senders = senders_in(layout, next(iter(refs.values())).signature)
+            by_senders.setdefault(senders, {}).update(refs)
+        for senders, refs in by_senders.items():
+            command = Fetch(tuple([ref.id for ref in refs.values()]), senders)
+            step = Step(place.lane_on(layout), command, [*refs.values()])
+            steps.setdefault(place.controller, []).append(step)
+            signatures = {position: ref.signature for position, ref in refs.items()}
+            wanted.setdefault(place.controller, []).append((signatures, senders))
+    # This must not hold the handles, or a pending fetch would keep its tensors alive.
+    row: list[object] = [
         None if layout else leaf for leaf, layout in zip(leaves, layouts, strict=True)
     ]
-    rows = [list(plain) for _ in range(count)]
 
     def filling(
-        parts: list[tuple[list[int], Sequence[int]]], last: bool
+        groups: list[tuple[dict[int, Signature], Sequence[int]]], last: bool
     ) -> Callable[[Answers], Any]:
         def fill(answers: Answers) -> Any:
-            for (positions, senders), answer in zip(parts, answers, strict=True):
-                for row, sender in zip(rows, senders, strict=True):
-                    for position, value in zip(positions, answer[sender], strict=True):
-                        row[position] = value
-            return finish(rows) if last else None
+            for (signatures, senders), answer in zip(groups, answers, strict=True):
+                for at, (position, signature) in enumerate(signatures.items()):
+                    values = {sender: answer[sender][at] for sender in senders}
+                    row[position] = combined and combined(signature, values)
+            return finish(row) if last else None
 
         return fill
 
@@ -219,4 +331,4 @@ def _fetch(
     for controller, its_steps in steps.items():
         futures.append(controller.future(filling(wanted[controller], len(steps) == 1)))
         submit(controller, its_steps, futures[-1])
-    return futures[0] if len(futures) == 1 else combine(futures, lambda _: finish(rows))
+    return futures[0] if len(futures) == 1 else combine(futures, lambda _: finish(row))

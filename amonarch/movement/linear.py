@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.backward import mark_crossing
-from amonarch.handles.handle import Handle
+from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.handles.issue import tracks_grad
 from amonarch.handles.place import Place
+from amonarch.handles.selections import leaf_names
 from amonarch.torch_compat.private import forward_ad_active, transforms_active, under_transforms
 
 Tensors = Sequence[torch.Tensor]
@@ -43,6 +45,15 @@ class LinearMap:
 def handle_in(tensor: torch.Tensor) -> Any:
     """Under `torch.func`, a handle shows as a plain tensor that wraps it."""
     return tensor if isinstance(tensor, Handle) else under_transforms(tensor)
+
+
+def check_tensors(leaves: Sequence[object], what: str) -> None:
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, OpaqueHandle):
+            raise UsageError(f"{what} takes tensors; an OpaqueRef stays where it was made")
+        if not (isinstance(leaf, torch.Tensor) and isinstance(handle_in(leaf), Handle)):
+            (name,) = leaf_names([position], len(leaves))
+            raise LocalTensor(f"{name} given to {what} is local; upload it with distribute()")
 
 
 def is_followed(tensors: Tensors) -> bool:

@@ -6,18 +6,20 @@ import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from amonarch.errors import WrongMesh
-from amonarch.handles.capture import Step
-from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, wrap
-from amonarch.handles.issue import check_access, common_place, submit
+from amonarch.errors import UsageError, WrongMesh
+from amonarch.handles.handle import Handle, place_of, spread_of
+from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.mesh import Mesh, layout_of, place_on, world_of
 from amonarch.handles.place import Place
-from amonarch.handles.selections import Selection, Tree, by_place, flatten, leaf_names
+from amonarch.handles.selections import Selection, Tree, by_place, flatten, leaf_names, spans
+from amonarch.handles.spread import Copies, Split, Spread, is_global, is_own
 from amonarch.handles.streams import NamedStream
-from amonarch.movement.collectives import check_tensors, reduce
+from amonarch.movement.collectives import reduce
 from amonarch.movement.fetch import ready
-from amonarch.movement.linear import LinearMap, Tensors, handle_in
-from amonarch.protocol.commands import Receive, Route, Send
+from amonarch.movement.linear import LinearMap, Tensors, check_tensors, handle_in
+from amonarch.movement.redistribution import plain_splits, settled
+from amonarch.movement.resharding import as_summands, by_spread, reshard, spread_in
+from amonarch.movement.sending import send
 from amonarch.protocol.geometry import Layout, check_route
 
 T = TypeVar("T")
@@ -82,35 +84,87 @@ def to_mesh(tree: object, mesh: Mesh, stream: NamedStream | None = None) -> obje
                 f"{names[0]} belongs to other workers than the target; move it through the "
                 "controller, with fetch_shard() and distribute()"
             )
+        for handle, name in zip(handles, names, strict=True):
+            _check_splits(handle, name, layout, layout_of(mesh))
         check_route(layout, layout_of(mesh))
     for (place, layout), positions in groups.items():
         target = place_on(mesh, place.stream_name if stream is None else stream.name)
-        moved = move([leaves[at] for at in positions], layout, target, target.layout)
+        moved = by_spread([leaves[at] for at in positions], functools.partial(_go, layout, target))
         for position, handle in zip(positions, moved, strict=True):
             leaves[position] = handle
     return rebuild(leaves)
 
 
+def _check_splits(handle: Handle, name: str, source: Layout, target: Layout) -> None:
+    """Every part must arrive, and in its place."""
+    layout, spread = place_of(handle).layout, spread_of(handle)
+    if not is_global(spread):
+        return
+    for dim, relation in zip(layout.names, spread, strict=True):
+        if isinstance(relation, Split) and not spans(layout, source, dim):
+            raise UsageError(
+                f"{name} is a global tensor that is split along {dim!r}, so this slice of its mesh "
+                "has only some of it. Move the whole with shard(tensor, mesh), or take the parts "
+                "with local() before you slice"
+            )
+        if isinstance(relation, Split) and not (
+            dim in target.names and target.size([dim]) == layout.size([dim])
+        ):
+            raise UsageError(
+                f"{name} is a global tensor that is split along {dim}={layout.size([dim])}, and "
+                f"the target mesh ({target}) has no such dimension; say how it is to lie there, "
+                "with shard(tensor, mesh, ...)"
+            )
+        if is_own(relation):
+            raise UsageError(
+                f"{name} is a global tensor, but each rank's own along {dim!r}. Say how those "
+                "values relate with assemble(), or move the parts that local() gives"
+            )
+
+
+def _go(source: Layout, place: Place, tensors: Tensors) -> Tensors:
+    if not is_global(spread_in(tensors[0])):
+        return move(tensors, source, place, place.layout)
+    origin = place_of(handle_in(tensors[0]))
+
+    def aim(spread: Spread) -> Spread:
+        by_name = dict(zip(origin.layout.names, settled(spread), strict=True))
+        return plain_splits(tuple(by_name.get(name, Copies.EQUAL) for name in place.layout.names))
+
+    moved = reshard(tensors, aim, place)
+    return [tensor.clone() for tensor in moved] if place is origin else moved
+
+
 def move(tensors: Tensors, source: Layout, place: Place, target: Layout) -> Sequence[Any]:
     """From ranks `source` to ranks `target` of `place`, whose other ranks get zeros."""
-    send_back = functools.partial(_send_back, source, place_of(handle_in(tensors[0])), target)
-    return LinearMap(functools.partial(_send, source, place, target), send_back, place)(tensors)
+    origin = place_of(handle_in(tensors[0]))
+
+    def issue(handles: Sequence[Handle]) -> Tensors:
+        spreads = [_arriving(spread_of(h), origin.layout, source, place, target) for h in handles]
+        return send(handles, source, place, target, spreads)
+
+    return LinearMap(issue, functools.partial(_send_back, source, origin, target), place)(tensors)
 
 
-def _send(source: Layout, place: Place, target: Layout, handles: Sequence[Handle]) -> Tensors:
-    origin = place_of(handles[0])
-    route = Route(source, origin.stream_name, target, place.stream_name)
-    metas = tuple(meta_of(handle).dense() for handle in handles)
-    reads, results = [ref_of(handle) for handle in handles], [place.new_ref(meta) for meta in metas]
-    send = Send(tuple(ref.id for ref in reads), metas, route)
-    receive = Receive(tuple(ref.id for ref in results), metas, route)
-    steps = [Step(origin.lane_on(source), send, reads), Step(place.lane, receive, results=results)]
-    submit(place.controller, steps)
-    return [wrap(ref) for ref in results]
+def _arriving(
+    spread: Spread, origin: Layout, source: Layout, place: Place, target: Layout
+) -> Spread:
+    by_name = dict(zip(origin.names, spread, strict=True))
+    filled = dict(zip(target.names, target.sizes, strict=True))
+    return tuple(
+        Copies.DIFFER
+        if filled.get(name) != size
+        else by_name[name]
+        if name in source.names
+        else Copies.EQUAL
+        for name, size in zip(place.layout.names, place.layout.sizes, strict=True)
+    )
 
 
 def _send_back(source: Layout, origin: Place, target: Layout, grads: Tensors) -> Tensors:
     broadcast = [name for name in target.names if name not in source.names]
+    if not (source == target == origin.layout):  # only its own mesh can hold it as it is
+        grads = as_summands(grads, broadcast)
     if target.size(broadcast) > 1:
         grads = reduce(grads, broadcast)
     return move(grads, target.slice(dict.fromkeys(broadcast, 0)), origin, source)

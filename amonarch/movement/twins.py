@@ -12,12 +12,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amonarch.handles.handle import Handle, place_of, ref_of
+from amonarch.handles.spread import Split
 from amonarch.movement.regions import Region
 from amonarch.protocol.data import memory_of
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import TENSOR_HOOK_TABLES, version_of
 from amonarch.torch_compat.task_modes import local
 
+#: A tensor dimension for each mesh dimension: a `Split` from `shard`, or an int from `distribute`.
+Splits = Mapping[str, int | Split]
 Hook = Callable[[torch.Tensor], object]
 
 _by_tensor = WeakIdKeyDictionary()
@@ -28,9 +31,7 @@ _by_storage = weakref.WeakKeyDictionary()
 class Twin:
     """A handle made of a local tensor. If `replaces`, it took that tensor's place in a module."""
 
-    def __init__(
-        self, tensor: torch.Tensor, handle: Handle, split: Mapping[str, int], replaces: bool
-    ) -> None:
+    def __init__(self, tensor: torch.Tensor, handle: Handle, split: Splits, replaces: bool) -> None:
         self._handle, self._ref = weakref.ref(handle), ref_of(handle).id
         self.region = Region.of(tensor)
         self.split = split
@@ -72,9 +73,7 @@ def _version(handle: Handle) -> int:
     return 0 if handle.is_inference() else version_of(handle)
 
 
-def note_twin(
-    tensor: torch.Tensor, handle: Handle, split: Mapping[str, int], replaces: bool
-) -> None:
+def note_twin(tensor: torch.Tensor, handle: Handle, split: Splits, replaces: bool) -> None:
     twin = Twin(tensor, handle, split, replaces)
     # Of the plain copies only the last is kept, or a loop that makes many would be quadratic.
     kept = [old for old in twins_of(tensor) if old.replaces]

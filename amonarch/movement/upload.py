@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -21,12 +22,21 @@ from amonarch.handles.handle import Handle, offset_of, place_of, wrap
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
+from amonarch.handles.spread import Copies, Split, Spread, part_region, part_shape
+from amonarch.movement.linear import handle_in
 from amonarch.movement.optimizers import watch_for_left_behind
 from amonarch.movement.regions import Region, overlapping
-from amonarch.movement.twins import Twin, carry_hooks, note_twin, twins_in_memory_of, twins_of
+from amonarch.movement.twins import (
+    Splits,
+    Twin,
+    carry_hooks,
+    note_twin,
+    twins_in_memory_of,
+    twins_of,
+)
 from amonarch.protocol.commands import Upload
 from amonarch.protocol.data import Data
-from amonarch.protocol.metadata import check_plain
+from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import module_tables, storage_key
 from amonarch.torch_compat.task_modes import local
@@ -34,22 +44,26 @@ from amonarch.torch_compat.task_modes import local
 T = TypeVar("T")
 
 # Modules are moved in place. The rest stay with the controller, along with the tensors in them.
-_NOT_COPIED = (nn.Module, Optimizer, DataLoader, Dataset)
+NOT_COPIED = (nn.Module, Optimizer, DataLoader, Dataset)
 _TORCHS_ATTRIBUTES = frozenset(vars(nn.Module()))
 _ITS_OWN = "its own memory: `module.weight = nn.Parameter(module.weight.clone())`"
 
 
-def upload(
-    place: Place, tensor: torch.Tensor, device: str, split: Mapping[str, int] | None = None
-) -> Handle:
-    """A handle to a snapshot of `tensor`, or of each coordinate's chunk of it."""
+def upload(place: Place, tensor: torch.Tensor, device: str, split: Splits | None = None) -> Handle:
+    """A handle to a snapshot of `tensor`, of which each rank is sent only its chunk."""
+    spread, whole = _spread_for(place, tensor, split) if split else place.equal, None
     with local():
-        chunks = [(at, Data.snapshot(chunk)) for at, chunk in _chunks(place, tensor, split or {})]
+        if split and any(isinstance(relation, Split) for relation in spread):
+            chunks = [(at, Data.snapshot(part)) for at, part in _parts(place, tensor, spread)]
+            whole = Meta.of(tensor).dense()._replace(device=device)
+        else:
+            cuts = {name: dim for name, dim in (split or {}).items() if isinstance(dim, int)}
+            chunks = [(at, Data.snapshot(chunk)) for at, chunk in _chunks(place, tensor, cuts)]
         first = chunks[0][1]
         meta = first.meta._replace(device=device)
         known = not meta.shape and device == "cpu" and open_capture() is None
         constant = first.tensor.clone() if known else None
-    ref = place.new_ref(meta)
+    ref = place.new_ref(meta, spread, whole)
     lanes = [place.lane_on(place.layout.slice(at) if at else place.layout) for at, _ in chunks]
     steps = [
         Step(lane, Upload((ref.id,), data, meta), results=[ref], nbytes=meta.nbytes)
@@ -59,6 +73,15 @@ def upload(
     if constant is not None:
         ref.shared_storage().update(constant=constant)
     return wrap(ref)  # type: ignore[no-any-return]
+
+
+def _spread_for(place: Place, tensor: torch.Tensor, split: Splits) -> Spread:
+    def relation(dim: int | Split | None) -> Copies | Split:
+        if isinstance(dim, Split):
+            return Split(dim.dim % tensor.dim()) if tensor.dim() else Copies.EQUAL
+        return Copies.EQUAL if dim is None else Copies.DIFFER
+
+    return tuple(relation(split.get(name)) for name in place.layout.names)
 
 
 def _chunks(
@@ -73,6 +96,27 @@ def _chunks(
         yield dict(zip(split, coords, strict=True)), chunk
 
 
+def _parts(
+    place: Place, tensor: torch.Tensor, spread: Spread
+) -> Iterator[tuple[dict[str, int], torch.Tensor]]:
+    """Padding repeats the last row, so indices and divisors in it stay harmless."""
+    names, sizes = place.layout.names, place.layout.sizes
+    held = part_shape(tensor.shape, spread, sizes)
+    axes = [axis for axis, relation in enumerate(spread) if isinstance(relation, Split)]
+    first = tensor.detach()[tuple(map(slice, held))]
+    for coords in itertools.product(*(range(n if at in axes else 1) for at, n in enumerate(sizes))):
+        part, region = tensor.detach(), part_region(tensor.shape, spread, sizes, coords)
+        for dim, (rows, length) in enumerate(zip(region, held, strict=True)):
+            if len(rows) == length:
+                part = part.narrow(dim, rows.start, length)
+            else:
+                index = torch.arange(rows.start, rows.start + length, device=part.device)
+                part = part.index_select(dim, index.clamp(max=tensor.size(dim) - 1))
+        if part.stride() != first.stride():
+            part = Meta.of(first).dense().empty("cpu").copy_(part)
+        yield {names[axis]: coords[axis] for axis in axes}, part
+
+
 def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
     """Uploads the tensors in `obj`, and returns a copy that has handles in their places.
 
@@ -85,21 +129,25 @@ def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
         raise TypeError(
             f"split maps mesh dimensions to tensor dimensions, as in {{'dp': 0}}, not {split!r}"
         )
-    mover = _Mover(place_on(mesh, scope.current().stream), dict(split or {}))
+    dims = {name: operator.index(dim) for name, dim in dict(split or {}).items()}
+    return upload_tree(obj, Mover(place_on(mesh, scope.current().stream), dims))
+
+
+def upload_tree(obj: T, mover: Mover) -> T:
     if isinstance(obj, torch.Tensor):  # as a batch often is, at every step
         return mover.move([obj], [])[0]  # type: ignore[return-value]
-    modules = trees.find(obj, nn.Module, closed=_NOT_COPIED)
-    entries = list(_entries_of(modules))
+    modules = trees.find(obj, nn.Module, closed=NOT_COPIED)
+    entries = list(entries_of(modules))
     held = [table[name] for table, name in entries]
-    tensors, skeleton = trees.extract((obj, held), torch.Tensor, closed=_NOT_COPIED)
+    tensors, skeleton = trees.extract((obj, held), torch.Tensor, closed=NOT_COPIED)
     if not (tensors or modules or isinstance(obj, Mapping | list | tuple | deque)):
         raise TypeError(
-            f"distribute() takes tensors and modules, alone or in containers, and a "
+            f"{mover.name} takes tensors and modules, alone or in containers, and a "
             f"{type(obj).__name__} has none that it can upload; convert it with torch.as_tensor(), "
             "or to a list or a dict"
         )
     trees.refuse_iterators(obj, skeleton)
-    handles = mover.move(tensors, trees.find(held, torch.Tensor, closed=_NOT_COPIED))
+    handles = mover.move(tensors, trees.find(held, torch.Tensor, closed=NOT_COPIED))
     moved: T
     moved, held = skeleton.fill(handles)
     for (table, name), value in zip(entries, held, strict=True):
@@ -107,7 +155,7 @@ def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
     return moved
 
 
-def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, object], str]]:
+def entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, object], str]]:
     """Where these modules, and the modules in them, keep tensors or objects that have some."""
     unvisited, visited = deque(modules), set[int]()
     contents: dict[int, list[torch.Tensor | nn.Module]] = {}
@@ -132,7 +180,7 @@ def _entries_of(modules: list[nn.Module]) -> Iterator[tuple[dict[str, object], s
 def _contents_of(value: object, owners: set[int]) -> list[torch.Tensor | nn.Module]:
     """An object that leads back to the model, as a trainer does, is no part of the model."""
     kinds: trees.Kinds[torch.Tensor | nn.Module] = (torch.Tensor, nn.Module)
-    found = trees.find(value, kinds, closed=_NOT_COPIED)
+    found = trees.find(value, kinds, closed=NOT_COPIED)
     return found if owners.isdisjoint(map(id, found)) else trees.find(value, kinds, objects=False)
 
 
@@ -148,11 +196,13 @@ class _Tie(NamedTuple):
     missed: torch.Tensor | None
 
 
-class _Mover:
+class Mover:
     """One call of `distribute`. It checks everything before it changes anything."""
 
-    def __init__(self, place: Place, split: dict[str, int]) -> None:
-        self._place = place
+    name = "distribute()"
+
+    def __init__(self, place: Place, split: Splits) -> None:
+        self.place = place
         self._split = split
         self._sizes = {name: place.layout.size([name]) for name in split}
         self._uploaded: dict[tuple[int, Region], Handle] = {}
@@ -171,11 +221,12 @@ class _Mover:
             if missed is not None:
                 handle.detach().copy_(self._upload(missed))
                 twin.note_equal(missed, handle)
+        remote = [tensor for tensor in everything if _is_remote(tensor)]
+        everything = [tensor for tensor in everything if not _is_remote(tensor)]
         handles = {id(tensor): self._handle_for(tensor) for tensor in everything}
+        handles |= zip(map(id, remote), self.move_remote(remote, replaced), strict=True)
         for tensor in everything:
             handle, replaces = handles[id(tensor)], id(tensor) in replaced
-            if handle is tensor:
-                continue
             if id(tensor) in self._extras:
                 leaves, skeleton = self._extras[id(tensor)]
                 attributes, grad = skeleton.fill([handles[id(leaf)] for leaf in leaves])
@@ -195,9 +246,10 @@ class _Mover:
         """These and the tensors that hang on them."""
         everything, seen, untied = list(tensors), set(map(id, tensors)), []
         for tensor in everything:
-            self._check(tensor)
-            if isinstance(tensor, Handle):
+            if _is_remote(tensor):
+                self.check_remote(tensor)
                 continue
+            self._check(tensor)
             grad = tensor.grad if tensor.is_leaf else None
             if id(tensor) in replaced or isinstance(tensor, nn.Parameter):
                 if (tie := self._earlier_tie(tensor, id(tensor) in replaced)) is None:
@@ -209,7 +261,7 @@ class _Mover:
             self._check_attributes(tensor)
             if grad is not None or vars(tensor):
                 leaves, _ = self._extras[id(tensor)] = trees.extract(
-                    (vars(tensor), grad), torch.Tensor, closed=_NOT_COPIED, objects=False
+                    (vars(tensor), grad), torch.Tensor, closed=NOT_COPIED, objects=False
                 )
                 everything += [leaf for leaf in leaves if id(leaf) not in seen]
                 seen.update(map(id, leaves))
@@ -223,33 +275,46 @@ class _Mover:
             self._spans |= dict.fromkeys(map(id, views), span)
         return everything
 
+    def check_remote(self, tensor: torch.Tensor) -> None:
+        if (mesh := place_of(handle_in(tensor)).mesh) is not self.place.mesh:
+            raise WrongMesh(
+                f"distribute() takes local tensors, and one is on {mesh} already; "
+                "move it with to_mesh()"
+            )
+        if self._split:
+            raise WrongMesh(
+                "distribute() splits local tensors, and one is on this mesh already. While a "
+                "mesh is active or the default, make it inside `with no_mesh.activate():`"
+            )
+
+    def move_remote(self, tensors: list[torch.Tensor], in_modules: set[int]) -> Sequence[Handle]:
+        return cast(list[Handle], tensors)
+
     def _check(self, tensor: torch.Tensor) -> None:
-        if isinstance(tensor, Handle):
-            if place_of(tensor).mesh is not self._place.mesh:
-                raise WrongMesh(
-                    f"distribute() takes local tensors, and one is on {place_of(tensor).mesh} "
-                    "already; move it with to_mesh()"
-                )
-            if self._split:
-                raise WrongMesh(
-                    "distribute() splits local tensors, and one is on this mesh already. While a "
-                    "mesh is active or the default, make it inside `with no_mesh.activate():`"
-                )
-            return
         check_plain(tensor)
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise UsageError("a meta or lazy tensor has no values to upload; initialise it first")
+        self.check_dims(tensor)
+
+    def spread_for(self, tensor: torch.Tensor) -> Spread:
+        return _spread_for(self.place, tensor, self._split)
+
+    def check_dims(self, tensor: torch.Tensor) -> None:
         shape = list(tensor.shape)
-        for name, dim in self._split.items():
-            if not -len(shape) <= dim < len(shape):
+        for name, split in self._split.items():
+            dim = split.dim if isinstance(split, Split) else split
+            if not -len(shape) <= dim < len(shape) and (shape or dim is split):
                 raise IndexError(
                     f"a tensor of shape {tuple(tensor.shape)} has no dimension {dim} to split over "
-                    f"{name}; distribute it in a call of its own, with no split"
+                    f"{name}; pass it to {self.name} in a call of its own, with no such split"
                 )
+            if isinstance(split, Split):
+                continue
             if tensor.size(dim) and shape[dim] % self._sizes[name]:
                 raise ValueError(
                     f"dimension {dim} of a tensor of shape {tuple(tensor.shape)} does not split "
-                    f"evenly over {name}={self._sizes[name]}; pad or trim it"
+                    f"evenly over {name}={self._sizes[name]}; pad or trim it, or make a global "
+                    "tensor of it with shard(), which splits any size"
                 )
             shape[dim] //= self._sizes[name]
 
@@ -264,7 +329,7 @@ class _Mover:
                         "Use a plain nn.Parameter, or keep the module behind an OpaqueRef"
                     )
         for name in names:
-            ours = name == "_ref" or hasattr(self._place.world.facades.tensor, name)
+            ours = name == "_ref" or hasattr(self.place.world.facades.tensor, name)
             if ours and not hasattr(torch.Tensor, name):
                 raise UsageError(
                     f"a tensor of shape {tuple(tensor.shape)} has an attribute {name!r}, and "
@@ -281,7 +346,7 @@ class _Mover:
                 continue
             place, in_modules = place_of(handle), replaced and twin.replaces
             tied = f"a tensor of shape {tuple(tensor.shape)} is tied to one that is on {place.mesh}"
-            if place.mesh is not self._place.mesh or twin.split != self._split:
+            if place.mesh is not self.place.mesh or twin.split != self._split:
                 # Each device gets its own buffer, as it does from `Module.to()`.
                 if in_modules and (twin.is_parameter or isinstance(tensor, nn.Parameter)):
                     refusal = WrongMesh(
@@ -290,9 +355,9 @@ class _Mover:
                         f"give this one {_ITS_OWN}"
                     )
                 continue
-            if place is not self._place and not (in_modules and twin.is_parameter):
+            if place is not self.place and not (in_modules and twin.is_parameter):
                 continue  # and so does each stream
-            is_view = place is self._place and not twin.split and twin.region.holds(region)
+            is_view = place is self.place and not twin.split and twin.region.holds(region)
             if not (is_itself or twin.region == region or is_view):
                 refusal = UsageError(
                     f"{tied} already, and is no view of that one. Distribute both in one call, or "
@@ -312,8 +377,6 @@ class _Mover:
         return None
 
     def _handle_for(self, tensor: torch.Tensor) -> Handle:
-        if isinstance(tensor, Handle):
-            return tensor
         tie, region = self._ties.get(id(tensor)), Region.of(tensor)
         if tie is not None and tie.is_itself:
             return tie.handle
@@ -336,7 +399,11 @@ class _Mover:
         return handle
 
     def _upload(self, tensor: torch.Tensor) -> Handle:
-        return upload(self._place, tensor, self._place.mesh.device.type, self._split)
+        return upload(self.place, tensor, self.place.mesh.device.type, self._split)
+
+
+def _is_remote(tensor: torch.Tensor) -> bool:
+    return isinstance(handle_in(tensor), Handle)
 
 
 def _view_of(copy: Handle, whole: Region, part: Region) -> Handle:
