@@ -19,7 +19,7 @@ import amonarch
 from amonarch import Stream, fetch_all, fetch_shard, remote
 from amonarch.protocol.replies import Failure
 from amonarch.worker import threads
-from amonarch.worker.comms import collectives, queues, seals, transfers, wiring
+from amonarch.worker.comms import folds, queues, seals, transfers, wiring
 
 
 def test_failures_cross_as_sealed_plain_data():
@@ -136,7 +136,6 @@ async def test_no_threads_fails_the_value_and_no_worker(pair):
 
     second = pair.slice(dp=1)
     ways = [
-        lambda x: x.reduce("dp"),
         lambda x: x.slice_mesh(dp=1).to_mesh(pair),
         lambda x: remote(summed, propagate=lambda _: torch.ones(()))(pair.process_group("dp")),
     ]
@@ -144,12 +143,13 @@ async def test_no_threads_fails_the_value_and_no_worker(pair):
         x = await amonarch.ready(torch.ones(()))
         call_on_all(second, refuse_threads, True)
         try:
+            assert await fetch_all(x.reduce("dp")) == [2, 2]  # which needs none on one host
             for way in ways:
                 with pytest.raises(RuntimeError, match="new thread"):
                     await way(x).slice_mesh(dp=0)
         finally:
             call_on_all(second, refuse_threads, False)
-        assert [await fetch_all(way(x)) for way in ways] == [[2, 2], [1, 1], [2, 2]]
+        assert [await fetch_all(way(x)) for way in ways] == [[1, 1], [2, 2]]
 
 
 async def test_pipes_and_the_debugger_outlast_a_lack_of_threads(one):
@@ -187,18 +187,19 @@ async def test_no_memory_for_a_pipes_message_fails_the_pipe_and_no_worker(one):
                 await pipe.recv()
 
 
-async def test_no_memory_to_fold_spares_the_collectives_behind(pair):
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+async def test_no_memory_to_fold_spares_the_collectives_behind(pair, reduction):
     def fail_once():
         def fold(*_):
-            collectives._fold = real
+            folds.fold = real
             raise MemoryError
 
-        real, collectives._fold = collectives._fold, fold
+        real, folds.fold = folds.fold, fold
 
     with pair.activate():
         x = torch.ones(())
     call_on_all(pair.slice(dp=1), fail_once)
-    failed, behind = x.reduce("dp", "max"), x.reduce("dp")
+    failed, behind = x.reduce("dp", reduction), x.reduce("dp")
     assert await fetch_all(behind) == [2, 2]
     with pytest.raises(amonarch.RemoteException, match="MemoryError"):
         await fetch_all(failed)

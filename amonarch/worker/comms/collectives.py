@@ -1,12 +1,9 @@
-"""`Reduce`: tensors are packed into buckets, so any layout works and small ones share a trip."""
+"""`Reduce` of host tensors, in rounds of a fixed size, so that it needs no memory of its own."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -14,30 +11,20 @@ from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken
 from amonarch.torch_compat.private import storage_key
+from amonarch.worker.comms import folds
+from amonarch.worker.comms.between_hosts import GlooExchange, reduce_large
 from amonarch.worker.comms.groups import Broken, Group
+from amonarch.worker.comms.rounds import Round, flat, is_plain, pack, rounds_of, unpack
 from amonarch.worker.context import Context
-from amonarch.worker.devices import Device
+from amonarch.worker.shared_memory.exchange import SharedExchange
 
-BUCKET_BYTES = 32 << 20
+#: The most that a member sends in one trip.
+BUCKET_BYTES = 8 << 20
+#: Up to this size of all members' rows together, each folds them all, which saves a trip.
+_ONE_TRIP_BYTES = 128 << 10
 
 Failures = list[Failure | None]
-
-_SUMMABLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
-_WIDER = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.complex32: torch.complex64,
-}
-_FOLDS: dict[str, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "prod": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "band": torch.bitwise_and,
-    "bor": torch.bitwise_or,
-    "bxor": torch.bitwise_xor,
-}
+Exchange = SharedExchange | GlooExchange
 
 
 def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -45,33 +32,21 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Sequence[
     sources, targets = reads[:count], reads[count:]
     members = command.layout.group(context.rank, command.dims)
     group = context.shared.groups.get(context.stream, members, context.epoch, [context.stream])
-    promised = _promised(command.metas, len(members), command.reduction, command.scatter)
-    failures: Failures = [poison.failure_of(source) for source in sources]
-    results: list[Any] = list(targets) or [None] * count
-    with context.shared.turnstile.turn(context.ticket):
-        try:
-            buckets = list(_buckets(command, promised, context.device))
-            reduced: Iterable[Sequence[torch.Tensor | None]] = (
-                _reduce_bucket(context, group, command, bucket, sources, results, failures)
-                for bucket in buckets
-            )
-            if len(buckets) > 1 and len({*map(storage_key, reads)}) < len({*map(id, reads)}):
-                reduced = list(reduced)  # a target may overlap a source in a later bucket
-            for bucket, values in zip(buckets, reduced, strict=True):
-                for position, value in zip(bucket.positions, values, strict=True):
-                    if value is not None and failures[position] is None:
-                        results[position].copy_(value.view(promised[position].shape))
-        except Exception as error:
-            cause = give_up(context, group, error)
-            failures = [failure or cause for failure in failures]
-    for position, failure in enumerate(failures):
-        if not targets and failure is not None:
-            results[position] = poison.filler(promised[position], failure)
-        elif failure is not None:
-            poison.mark(results[position], failure)
+    work = _Reduction(context, command, group, sources, targets)
+    try:
+        work.run()
+    except Exception as error:
+        cause = give_up(context, group, error)
+        group.wait_until_quiet()
+        work.failures = [failure or cause for failure in work.failures]
+    if not targets:
+        return [work.result(position) for position in range(count)]
+    for target, failure in zip(targets, work.failures, strict=True):
+        if failure is not None:
+            poison.mark(target, failure)
         elif poison.marks:
-            poison.heal(results[position])
-    return () if targets else results
+            poison.heal(target)
+    return ()
 
 
 def give_up(context: Context, group: Group, error: Exception) -> Failure:
@@ -91,159 +66,172 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
         group.hang_up()
 
 
-@dataclass
-class _Bucket:
-    """Tensors that travel as one: `sizes` elements of each, in `dtype`."""
+class _Reduction:
+    """One command. A member makes every trip, whatever fails, and has `None` for what has failed.
 
-    dtype: torch.dtype
-    device: str
-    on_device: bool
-    promised: list[Meta]
-    positions: list[int] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    nbytes: int = 0
+    Each trip also says whether anything has failed anywhere. If so, the causes follow at the end.
+    """
 
+    def __init__(
+        self,
+        context: Context,
+        command: Reduce,
+        group: Group,
+        sources: Sequence[torch.Tensor],
+        targets: Sequence[torch.Tensor],
+    ) -> None:
+        self._context, self._command, self._group = context, command, group
+        self._sources: list[torch.Tensor | None] = list(sources)
+        self._results: list[torch.Tensor | None] = list(targets) or [None] * len(sources)
+        self.failures: Failures = [None] * len(sources)
+        self._has_failed = self._any_has_failed = False
+        overwritten = _overwritten(sources, targets) if targets else ()
+        if targets and not (overwritten or context.poison.marks):
+            return
+        for position, source in enumerate(sources):
+            if failure := context.poison.failure_of(source):
+                self._fail(position, failure)
+                continue
+            try:
+                if not targets:
+                    self._results[position] = self._promised(position).empty()
+                elif position in overwritten:
+                    self._sources[position] = source.clone()
+            except (RuntimeError, MemoryError) as error:
+                self._fail(position, context.fail(error))
 
-@functools.lru_cache(maxsize=256)
-def _promised(metas: tuple[Meta, ...], size: int, reduction: str, scatter: bool) -> list[Meta]:
-    return [reduced_meta(meta, size, reduction, scatter) for meta in metas]
+    def result(self, position: int) -> torch.Tensor:
+        result, failure = self._results[position], self.failures[position]
+        if failure is None:
+            assert result is not None
+            return result
+        if result is None:
+            return self._context.poison.filler(self._promised(position), failure)
+        return self._context.poison.mark(result, failure)
 
+    def run(self) -> None:
+        command, group = self._command, self._group
+        if group.size == 1:
+            for source, result in zip(self._sources, self._results, strict=True):
+                if source is not None and result is not None and source is not result:
+                    result.copy_(source.view(result.shape))
+            return
+        metas: tuple[Meta | None, ...] = command.metas
+        exchange: Exchange | None = group.segment(SharedExchange)
+        if exchange is None:
+            exchange = GlooExchange(group)
+            metas = reduce_large(group, command, self._sources, self._results)
+            if not any(metas):
+                return
+        capacity = min(exchange.capacity, BUCKET_BYTES)
+        itemsize = 4 if command.reduction == "avg" else 1  # integers come back as floats
+        for each in rounds_of(metas, group.size, command.scatter, capacity, itemsize):
+            self._run_round(exchange, each)
+        if self._any_has_failed:
+            theirs = group.gather_failures(self.failures, functools.partial(_gather, exchange))
+            self.failures = [min(filter(None, c), default=None) for c in zip(*theirs, strict=True)]
 
-def _buckets(command: Reduce, promised: list[Meta], device: Device) -> Iterator[_Bucket]:
-    filling: dict[tuple[torch.dtype, str, bool], _Bucket] = {}
-    for position, meta in enumerate(command.metas):
-        on_device = device.asynchronous and meta.device == device.type
-        dtype = meta.dtype
-        if command.reduction == "avg" and promised[position].dtype != dtype:
-            dtype = torch.int64  # so that nothing overflows or is rounded early
-        # The backend adds in the dtype that travels. bfloat16 has float32's range, and GPUs keep it
-        # to halve their traffic.
-        elif _is_summed(command, dtype) and not (on_device and dtype is torch.bfloat16):
-            dtype = _WIDER.get(dtype, dtype)
-        kind, nbytes = (dtype, meta.device, on_device), meta.numel * dtype.itemsize
-        if kind in filling and filling[kind].nbytes + nbytes > BUCKET_BYTES:
-            yield filling.pop(kind)
-        bucket = filling.get(kind) or filling.setdefault(kind, _Bucket(*kind, promised))
-        bucket.positions.append(position)
-        bucket.sizes.append(meta.numel)
-        bucket.nbytes += nbytes
-    yield from filling.values()
+    def _run_round(self, exchange: Exchange, each: Round) -> None:
+        reduction, scatter, size = self._command.reduction, self._command.scatter, exchange.size
+        dtype, width, stretches = each
+        if not (scatter or reduction == "stack" or _takes_one_trip(each, reduction, size)):
+            self._reduce_in_two_trips(exchange, each)
+            return
+        outbox, inbox, rows = exchange.boxes(dtype, width, scatter)
+        self._send(exchange, each, outbox)
+        if reduction == "stack":
+            self._deliver(each, inbox)
+            return
+        result = self._results[stretches[0].position] if len(stretches) == 1 else None
+        try:
+            if result is not None and is_plain(result):
+                folds.fold(rows, reduction, flat(result, stretches[0].start, stretches[0].stop))
+            elif stretches:
+                total = inbox.new_empty(width, dtype=self._promised(stretches[0].position).dtype)
+                folds.fold(rows, reduction, total)
+                self._deliver(each, total)
+        except (RuntimeError, MemoryError) as error:
+            self._fail_round(each, error)
 
+    def _reduce_in_two_trips(self, exchange: Exchange, each: Round) -> None:
+        """Each member folds its own part of the round, and then they all gather the parts."""
+        size, position = exchange.size, each.stretches[0].position
+        part = -(-each.width // size)
+        outbox, _, rows = exchange.boxes(each.dtype, part, True, flagged=False)
+        self._send(exchange, each, outbox.view(-1))
+        outbox, inbox, _ = exchange.boxes(self._promised(position).dtype, part, False)
+        try:
+            folds.fold(rows, self._command.reduction, outbox)
+        except (RuntimeError, MemoryError) as error:
+            self._fail_round(each, error)
+        self._any_has_failed |= exchange.swap(self._has_failed)
+        self._deliver(each, inbox.reshape(-1))
 
-def _is_summed(command: Reduce, dtype: torch.dtype) -> bool:
-    """By the backend's all-reduce. Otherwise the ranks' rows arrive whole, and are folded here."""
-    adds = command.reduction in ("sum", "avg")
-    return adds and not command.scatter and dtype.to_real() in _SUMMABLE
+    def _send(self, exchange: Exchange, each: Round, outbox: torch.Tensor) -> None:
+        for stretch in each.stretches:
+            if (source := self._sources[stretch.position]) is not None:
+                pack(source, stretch, outbox)
+        self._any_has_failed |= exchange.swap(self._has_failed)
 
+    def _deliver(self, each: Round, box: torch.Tensor) -> None:
+        for stretch in each.stretches:
+            if (result := self._results[stretch.position]) is not None:
+                unpack(box, stretch, result)
 
-def _reduce_bucket(
-    context: Context,
-    group: Group,
-    command: Reduce,
-    bucket: _Bucket,
-    sources: Sequence[torch.Tensor],
-    results: list[torch.Tensor | None],
-    failures: Failures,
-) -> Sequence[torch.Tensor | None]:
-    """The bucket's values. Makes room for them in `results`, and adds peers' `failures`."""
-    on_device, summed = bucket.on_device, _is_summed(command, bucket.dtype)
-    rows = group.size if command.scatter else 1
-    sizes = [size // rows for size in bucket.sizes]
-    # For an outsize tensor, members first ask each other whether they have the memory, which costs
-    # little beside it. Otherwise one that has none must abort the group, and the work behind too.
-    asks_first = bucket.nbytes > BUCKET_BYTES and not on_device
-    short = False
-    try:
-        # One more element says whether this rank has a failure, which saves a trip to ask. On a
-        # device, reading it would stall the stream, so there the hosts ask each other.
-        packed = torch.empty(rows, sum(sizes) + 1, dtype=bucket.dtype, device=bucket.device)
-        alone = summed or group.size == 1
-        gathered = packed if alone else packed.new_empty(group.size, packed.shape[1])
-        for position in bucket.positions:
-            if results[position] is None and failures[position] is None:
-                results[position] = bucket.promised[position].empty()
-    except (RuntimeError, MemoryError) as error:
-        if not asks_first:
-            raise
-        short = True
-        _fail_all(bucket, failures, context.fail(error))
-    if asks_first and group.gather(torch.tensor([int(short)])).any():
-        _share_failures(group, bucket, failures)
-        return [None] * len(sizes)
+    def _promised(self, position: int) -> Meta:
+        command = self._command
+        return _promised(
+            command.metas[position], self._group.size, command.reduction, command.scatter
+        )
 
-    *parts, flag = packed.split([*sizes, 1], dim=1)
-    failed = False
-    for position, part in zip(bucket.positions, parts, strict=True):
-        if failures[position] is None:
-            part.view(command.metas[position].shape).copy_(sources[position])
-        else:
-            failed = True
-    flag.fill_(failed)
+    def _fail(self, position: int, failure: Failure) -> None:
+        self.failures[position] = self.failures[position] or failure
+        self._sources[position] = self._results[position] = None
+        self._has_failed = True
 
-    if group.size > 1:
-        if summed:
-            group.sum(packed[0].view(bucket.dtype.to_real()), on_device)
-        elif command.scatter:
-            group.exchange(packed.view(torch.uint8), gathered.view(torch.uint8), on_device)
-        else:
-            group.gather(packed[0].view(torch.uint8), on_device, gathered.view(torch.uint8))
-        flags = group.gather(torch.tensor([int(failed)])) if on_device else gathered[:, -1:]
-        if flags.view(torch.uint8).any():
-            _share_failures(group, bucket, failures)
-        if on_device:
-            group.vouch()
-
-    try:
-        if command.reduction != "stack":
-            gathered = _fold(gathered, command.reduction, group.size)
-    except (RuntimeError, MemoryError) as error:  # the trip is over, so the group is as it was
-        _fail_all(bucket, failures, context.fail(error))
-        return [None] * len(sizes)
-    ends = list(itertools.accumulate(sizes))
-    return [gathered[..., end - size : end] for size, end in zip(sizes, ends, strict=True)]
-
-
-def _fail_all(bucket: _Bucket, failures: Failures, failure: Failure) -> None:
-    for position in bucket.positions:
-        failures[position] = failures[position] or failure
-
-
-def _share_failures(group: Group, bucket: _Bucket, failures: Failures) -> None:
-    theirs = group.gather_failures([failures[position] for position in bucket.positions])
-    for position, causes in zip(bucket.positions, zip(*theirs, strict=True), strict=True):
-        failures[position] = min(filter(None, causes), default=None)
-
-
-def _fold(rows: torch.Tensor, reduction: str, size: int) -> torch.Tensor:
-    if len(rows) > 1:
-        rows = _computable(rows, reduction)
-    total, *others = rows.unbind()
-    for row in others:
-        _FOLDS[reduction](total, row, out=total)
-    if reduction != "avg":
-        return total
-    return (
-        total.div_(size) if total.dtype in (torch.float32, torch.float64) else _wide(total) / size
-    )
+    def _fail_round(self, each: Round, error: Exception) -> None:
+        failure = self._context.fail(error)
+        for stretch in each.stretches:
+            self._fail(stretch.position, failure)
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_complex():
-        return tensor.to(torch.complex128)
-    return tensor.float() if tensor.is_floating_point() else tensor.double()
+_promised = functools.lru_cache(maxsize=4096)(reduced_meta)
 
 
-def _computable(rows: torch.Tensor, reduction: str) -> torch.Tensor:
-    """Torch stores some dtypes without computing in them."""
-    if rows.is_floating_point() and rows.dtype.itemsize < 4:
-        return rows.float()
-    if rows.dtype in _WIDER:
-        return rows.to(_WIDER[rows.dtype])
-    if rows.dtype in (torch.uint16, torch.uint32, torch.uint64):
-        if reduction in ("min", "max"):
-            # As signed numbers with the top bit flipped, they keep their order.
-            flipped = rows.long() ^ torch.iinfo(torch.int64).min
-            extreme = flipped.amin(0, True) if reduction == "min" else flipped.amax(0, True)
-            return extreme ^ torch.iinfo(torch.int64).min
-        return rows.long()
+def _takes_one_trip(each: Round, reduction: str, size: int) -> bool:
+    small = size == 2 or each.width * each.dtype.itemsize * size <= _ONE_TRIP_BYTES
+    return not each.width or (small and folds.is_repeatable(each.dtype, reduction))
+
+
+def _gather(exchange: Exchange, ours: torch.Tensor) -> torch.Tensor:
+    """Every member's vector, a row each."""
+    rows, width = ours.new_empty(exchange.size, len(ours)), exchange.capacity // ours.itemsize
+    for part, columns in zip(ours.split(width), rows.split(width, 1), strict=True):
+        outbox, inbox, _ = exchange.boxes(part.dtype, len(part), False)
+        outbox.copy_(part)
+        exchange.swap(False)
+        columns.copy_(inbox)
     return rows
+
+
+def _overwritten(sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> set[int]:
+    """The sources that a target might overwrite before they are read. Their own never does."""
+    if len(sources) == 1 and sources[0] is targets[0]:
+        return set()
+    # A tensor, whether it is written, and its position if it is read.
+    uses: list[tuple[torch.Tensor, bool, int | None]] = []
+    for position, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        uses.append((source, source is target, position))
+        if source is not target:
+            uses.append((target, True, None))
+    if len({storage_key(tensor) for tensor, _, _ in uses}) == len(uses):
+        return set()
+    overlapping: list[list[tuple[bool, int | None]]] = []
+    end = -1
+    for tensor, written, read in sorted(uses, key=lambda use: use[0].data_ptr()):
+        if tensor.data_ptr() >= end:
+            overlapping.append([])
+        overlapping[-1].append((written, read))
+        end = max(end, tensor.data_ptr() + Meta.of(tensor).extent * tensor.itemsize)
+    hazards = (run for run in overlapping if len(run) > 1 and any(written for written, _ in run))
+    return {read for run in hazards for _, read in run if read is not None}

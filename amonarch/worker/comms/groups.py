@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import datetime
 import itertools
-import json
 import math
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
@@ -21,18 +21,24 @@ from amonarch.protocol.replies import Crashed, Failure, Posted, Reply
 from amonarch.torch_compat.private import all_gather_flat
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
-from amonarch.worker.comms.stores import Noticeboard, RelayedStore
-from amonarch.worker.comms.wiring import Wiring
+from amonarch.worker.comms.stores import GatheringStore, Noticeboard, RelayedStore
+from amonarch.worker.comms.wiring import Wiring, need_descriptors
 from amonarch.worker.devices import Device, DeviceEvent
+from amonarch.worker.shared_memory import segments
 
 T = TypeVar("T")
+S = TypeVar("S", bound=segments.Segment)
 
-_SWAP_BYTES = 2 << 20
+#: Gives every member's vector, a row each.
+Gather = Callable[[torch.Tensor], torch.Tensor]
+
 _POLL = datetime.timedelta(milliseconds=50)
 _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
 _DEVICE_PATIENCE = 0.3
+_QUIET_PATIENCE = 5.0
+_DESCRIPTORS_TO_SHARE = 2
 _PROMPT_ANSWER = 0.25
 _JAMMED = "can reach no peer any more, since gloo deadlocked when a connection was reset,"
 
@@ -91,6 +97,9 @@ class Group:
         self._backends: dict[bool, Any] = {}
         self._stores: list[RelayedStore] = []
         self._closed_when_probed = -1
+        self._segment: segments.Segment | None = None
+        self._has_met = False
+        self._unfinished: dist.Work | None = None
         self._vouched: DeviceEvent = None
         self._vouching = threading.Lock()
 
@@ -123,6 +132,7 @@ class Group:
     def abort(self, failure: Failure) -> None:
         self.failure = min(self.failure or failure, failure)
         self._aborted.set()
+        self._segment = None
 
     def backend(self, on_device: bool = False) -> Any:
         self.check()
@@ -131,45 +141,62 @@ class Group:
             backend = self._backends[on_device] = self._connect(on_device) or self.backend()
         return backend
 
-    def sum(self, flat: torch.Tensor, on_device: bool) -> None:
-        if self.size == 2 and not on_device and flat.nbytes <= _SWAP_BYTES:
-            self._sum_by_swapping(flat)
-        else:
-            self._run(lambda backend: backend.allreduce([flat]), on_device)
+    def segment(self, kind: type[S]) -> S | None:
+        """The members' shared memory, or `None` if they are not all on one host."""
+        self.check()
+        if not self._has_met:
+            self._segment, self._has_met = self._share(kind), True
+        return self.segment_if_met(kind)
 
-    def _sum_by_swapping(self, flat: torch.Tensor) -> None:
-        """One trip, where gloo's ring makes several."""
-        ours = flat.view(torch.uint8)
-        theirs = torch.frombuffer(bytearray(len(ours)), dtype=torch.uint8)
-        sizes = [0 if member == self.index else len(ours) for member in range(2)]
-        self._run(lambda backend: backend.alltoall_base(theirs, ours, sizes, sizes), False)
-        terms = [flat, theirs.view(flat.dtype)]
-        torch.add(terms[self.index], terms[1 - self.index], out=flat)  # one order, for equal NaNs
+    def segment_if_met(self, kind: type[S]) -> S | None:
+        segment = self._segment
+        return segment if isinstance(segment, kind) else None
 
-    def gather(
-        self, flat: torch.Tensor, on_device: bool = False, rows: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def sum(self, flat: torch.Tensor) -> None:
+        self._run(lambda backend: backend.allreduce([flat]))
+
+    def shift(self, ours: torch.Tensor, theirs: torch.Tensor, step: int) -> None:
+        """Each member sends to the one `step` further on, in a circle."""
+        sent, received = [0] * self.size, [0] * self.size
+        sent[(self.index + step) % self.size], received[self.index - step] = len(ours), len(theirs)
+        self._run(lambda backend: backend.alltoall_base(theirs, ours, received, sent))
+
+    def gather(self, flat: torch.Tensor, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Every member's tensor, a row each."""
         into = flat.new_empty(self.size * len(flat)) if rows is None else rows.view(-1)
-        self._run(lambda backend: all_gather_flat(backend, into, flat), on_device)
+        self._run(lambda backend: all_gather_flat(backend, into, flat))
         return into.view(self.size, len(flat))
 
-    def exchange(self, rows: torch.Tensor, received: torch.Tensor, on_device: bool) -> None:
+    def exchange(self, rows: torch.Tensor, received: torch.Tensor) -> None:
         """Sends row `i` to member `i`."""
-        self._run(lambda backend: backend.alltoall_base(received, rows, [], []), on_device)
+        self._run(lambda backend: backend.alltoall_base(received, rows, [], []))
 
-    def broadcast(self, flat: torch.Tensor, on_device: bool = False) -> None:
+    def broadcast(self, flat: torch.Tensor) -> None:
         """From the first member. Gloo's `send` and `recv` cannot be polled, and this can."""
-        self._run(lambda backend: backend.broadcast([flat]), on_device)
+        self._run(lambda backend: backend.broadcast([flat]))
 
-    def gather_bytes(self, payload: bytes) -> list[bytes]:
-        ours = seals.sealed(payload)
-        lengths = self.gather(torch.tensor([len(ours)], device="cpu")).view(-1).tolist()
-        rows = self.gather(torch.nn.functional.pad(ours, (0, max(lengths) - len(ours))))
+    def gather_bytes(self, payload: bytes, gather: Gather | None = None) -> list[bytes]:
+        ours, gather = seals.sealed(payload), gather or self.gather
+        lengths = gather(torch.tensor([len(ours)], device="cpu")).view(-1).tolist()
+        rows = gather(torch.nn.functional.pad(ours, (0, max(lengths) - len(ours))))
         return [seals.unsealed(row[:length]) for row, length in zip(rows, lengths, strict=True)]
 
-    def gather_failures(self, ours: Sequence[Failure | None]) -> list[list[Failure | None]]:
-        return list(map(seals.decode_failures, self.gather_bytes(seals.encode_failures(ours))))
+    def gather_failures(
+        self, ours: Sequence[Failure | None], gather: Gather | None = None
+    ) -> list[list[Failure | None]]:
+        payloads = self.gather_bytes(seals.encode_failures(ours), gather)
+        return list(map(seals.decode_failures, payloads))
+
+    def wait_until_quiet(self) -> None:
+        """After an abort, gloo's thread may still be writing a tensor that will be used again.
+
+        With its connections closed, one that takes longer is stuck, and writes nothing.
+        """
+        work, self._unfinished = self._unfinished, None
+        if work is not None and not work.is_completed():
+            self.hang_up()
+            with contextlib.suppress(RuntimeError):
+                work.wait(datetime.timedelta(seconds=_QUIET_PATIENCE))
 
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
@@ -188,7 +215,7 @@ class Group:
         _retire(self._detach(), 0)
 
     def _detach(self) -> dict[bool, Any]:
-        backends, self._backends = self._backends, {}
+        backends, self._backends, self._segment = self._backends, {}, None
         for store in self._stores:
             store.close()
         if backends.get(True) not in (None, backends.get(False)):
@@ -222,12 +249,15 @@ class Group:
         self.check()
         if "gloo/transport" not in str(error) or "Timed out waiting" in str(error):
             return
+        self._ask_why()
+        raise self._network_error() from error
+
+    def _ask_why(self) -> None:
         # A peer's death or abort shows as a closed connection before the controller can say why.
         # Its word comes before that peer's answer, or in place of it.
         with contextlib.suppress(RuntimeError):
             self._groups.call_roll(self.members, self._aborted)
         self.check()
-        raise self._network_error() from error
 
     def _network_error(self) -> dist.DistNetworkError:
         return dist.DistNetworkError(
@@ -247,31 +277,56 @@ class Group:
             for peer in self._peers():
                 _receive_nothing(host, peer)
 
-    def _run(self, launch: Callable[[Any], dist.Work], on_device: bool) -> None:
-        backend = self.backend(on_device)
-        work = launch(backend)
-        if isinstance(backend, dist.ProcessGroupGloo):
-            self.finish(work)
-        else:
-            work.wait()  # orders the device's stream; the thread goes on
+    def _run(self, launch: Callable[[Any], dist.Work]) -> None:
+        self._unfinished = work = launch(self.backend())
+        self.finish(work)
+        self._unfinished = None
+
+    def _store(self, purpose: str) -> GatheringStore:
+        name = repr((self.label, self.members, self.generation, purpose))
+        return GatheringStore(self._groups.board, name, self.members, self._aborted, self.index)
+
+    def _meet(self, store: GatheringStore, card: T) -> list[T]:
+        """Every member's card. They also learn each other's keys."""
+        cards = store.gather((card, seals.OWN_KEY.hex()))
+        for _, key in cards:
+            seals.trust(bytes.fromhex(key))
+        return [card for card, _ in cards]
+
+    def _share(self, kind: type[S]) -> S | None:
+        need_descriptors(_DESCRIPTORS_TO_SHARE)
+        # With the address, since machines that were cloned while running have one identity.
+        host = f"{self._groups.host} {segments.host_identity()}"
+        try:
+            with (
+                socket.socket(socket.AF_UNIX) as door,
+                contextlib.closing(self._store("host")) as store,
+            ):
+                name = "" if self.index else segments.open_door(door, self.size)
+                cards = self._meet(store, (host, name))
+                if any(theirs != host for theirs, _ in cards):
+                    return None
+                if self.index:
+                    return kind.join(cards[0][1], self.index, self.size, self.check)
+                return kind.create(door, self.size, self.check)
+        except (RuntimeError, ConnectionError):
+            self._ask_why()
+            raise
 
     def _connect(self, on_device: bool) -> object:
-        groups, polls = self._groups, itertools.count(1)
-        name = repr((self.label, self.members, self.generation, on_device))
-        store = RelayedStore(groups.board, name, self.members, self._aborted)
+        groups, store = self._groups, self._store("gloo")
+        if on_device:
+            name = repr((self.label, self.members, self.generation, "device"))
+            store = RelayedStore(groups.board, name, self.members, self._aborted)
         self._stores.append(store)  # a backend holds only its C++ half
-        met, stuck_since = threading.Event(), 0.0
+        polls, met, stuck_since = itertools.count(1), threading.Event(), 0.0
 
         def connect() -> object:
             if on_device:
                 return groups.device.backend(store, self.index, self.size)
-            ours = [*groups.wiring.listen(), seals.OWN_KEY.hex()]
-            store.set(f"member {self.index}", json.dumps(ours).encode())
-            cards = [json.loads(store.get(f"member {index}")) for index in range(self.size)]
-            for *_, key in cards:
-                seals.trust(bytes.fromhex(key))
+            listeners = self._meet(store, groups.wiring.listen())
             met.set()
-            return groups.wiring.connect(store, self.index, [(at, port) for at, port, _ in cards])
+            return groups.wiring.connect(store, self.index, [(at, port) for at, port in listeners])
 
         def watch() -> None:
             nonlocal stuck_since
@@ -280,7 +335,7 @@ class Group:
                 groups.wiring.survey()
             if poll <= 1:
                 stuck_since = now
-            elif poll % 20 == 0:
+            elif poll % 20 == 0 and now > stuck_since + groups.wiring.patience / 2:
                 # Gloo waits for good for a connection that was reset before it said whose it is.
                 # But a member that is slow to answer may be as slow to connect.
                 groups.call_roll(self.members, self._aborted)
@@ -344,6 +399,7 @@ class Groups:
     ) -> None:
         self.rank = rank
         self.device = device
+        self.host = host
         self.reply = reply
         self.wiring = Wiring(host, lost_after, lambda: reply(Crashed(_JAMMED)))
         self.board = Noticeboard(reply)

@@ -22,6 +22,9 @@ class BoundedQueue(Generic[T]):
         self._nbytes = 0
         self._changed = threading.Condition()
 
+    def is_empty(self) -> bool:
+        return not self._items
+
     def wait_for_room(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._nbytes < UNRECEIVED_BYTES)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import itertools
+import json
 import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from amonarch.protocol.replies import Posted
+
+T = TypeVar("T")
 
 _POLL = 0.05
 
@@ -94,3 +99,40 @@ class RelayedStore(dist.Store):
 
     def clone(self) -> RelayedStore:
         return self
+
+
+class GatheringStore(RelayedStore):
+    """For members that all say as many things. This one is member `index`.
+
+    The first collects what they say and passes it on, so the controller relays two messages for
+    each member, and not one for each pair.
+    """
+
+    def __init__(
+        self,
+        board: Noticeboard,
+        name: str,
+        members: tuple[int, ...],
+        aborted: threading.Event,
+        index: int,
+    ) -> None:
+        super().__init__(board, name, members, aborted)
+        self._index = index
+        self._turns = itertools.count()
+
+    def gather(self, ours: T) -> list[T]:
+        """Every member's value, which JSON must be able to carry."""
+        key, first, others = f"turn {next(self._turns)}", self._members[:1], self._members[1:]
+        if self._index:
+            said = json.dumps(ours).encode()
+            self._board.post(Posted(self._name, first, f"{key} of {self._index}", said))
+            return list(json.loads(self.get(key)))
+        values = [ours, *(json.loads(self.get(f"{key} of {i + 1}")) for i in range(len(others)))]
+        if others:
+            self._board.post(Posted(self._name, others, key, json.dumps(values).encode()))
+        return values
+
+    def set(self, key: str, value: str | bytes) -> None:
+        raw = value.encode() if isinstance(value, str) else bytes(value)
+        for their_key, their_value in self.gather((key, raw.hex())):
+            self._entries[their_key] = bytes.fromhex(their_value)

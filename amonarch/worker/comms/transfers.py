@@ -1,4 +1,7 @@
-"""`Send` and `Receive`. Each pair of ranks and streams has a channel, and senders run ahead."""
+"""`Send` and `Receive` of host tensors. Each pair of ranks and streams has a channel.
+
+Senders run ahead. What a receiver is not ready for is copied, and left to the channel's thread.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.protocol.commands import Receive, Route, Send
+from amonarch.protocol.data import host_empty
 from amonarch.protocol.geometry import receivers_of, sender_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
@@ -17,50 +21,63 @@ from amonarch.worker.comms.collectives import Failures, give_up, leave
 from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.comms.queues import BoundedQueue
 from amonarch.worker.context import Context, Mail, format_error
+from amonarch.worker.shared_memory.rings import SlotRing
 from amonarch.worker.threads import Job, start_vital
 
-#: A larger parcel travels in pieces behind its header. So a sender with no memory for it can send
-#: the header alone, and such a receiver can take the pieces and drop them.
+#: No message is longer, so a receiver with no memory for a tensor can still drop its pieces.
 PIECE_BYTES = 8 << 20
+#: From this size a tensor has messages of its own, and arrives in place.
+LOOSE_BYTES = 128 << 10
 _ALIGNMENT = 16
+#: A sender waits for room in a ring about as long as it would take to copy what is left.
+_COPIED_PER_SECOND = 4e9
+_LONGEST_WAIT = 0.005
 
 
-class _PackedTensors:
-    """Tensors packed as bytes. Those that go from device to device are in `direct`.
+class _SmallTensors:
+    """The first message has the small tensors, after the length of the failures that follow it.
 
-    `header` has the length of the failures that follow it, and whether any pieces do.
+    The other tensors come last, each as the bytes of its dense layout, unless it has failed.
     """
 
-    def __init__(self, metas: Sequence[Meta], device: str | None) -> None:
-        self._metas, self._device = metas, device
-        self._sizes = {False: 0, True: 0}
-        self._starts = []
-        for meta in metas:
-            self._starts.append(self._sizes[meta.device == device])
-            self._sizes[meta.device == device] += meta.nbytes + -meta.nbytes % _ALIGNMENT
-        self.loose_bytes = self._sizes[False] if self._sizes[False] > PIECE_BYTES else 0
-        self.first = _bytes(_ALIGNMENT + self._sizes[False] - self.loose_bytes)
-        self.header = self.first[:_ALIGNMENT].view(torch.int64)
-        self.host = self.first[_ALIGNMENT:]
-        self.direct = _bytes(self._sizes[True], device)
+    def __init__(self, metas: Sequence[Meta]) -> None:
+        self._metas = metas
+        self.starts: dict[int, int] = {}
+        end = _ALIGNMENT
+        for position, meta in enumerate(metas):
+            if not meta.nbytes or meta.nbytes < min(LOOSE_BYTES, PIECE_BYTES - end):
+                self.starts[position] = end
+                end += meta.nbytes + -meta.nbytes % _ALIGNMENT
+        self.first = _bytes(end)
+        self.header = self.first[:8].view(torch.int64)
 
-    def open(self) -> list[torch.Tensor]:
-        """Makes room for the pieces, and gives each tensor's place."""
-        if self.loose_bytes:
-            self.host = _bytes(self.loose_bytes)
-        return [
-            (self.direct if meta.device == self._device else self.host)[at : at + meta.nbytes]
-            .view(meta.dtype)
-            .view(meta.shape)
-            for meta, at in zip(self._metas, self._starts, strict=True)
-        ]
-
-    def pieces(self) -> Sequence[torch.Tensor]:
-        return self.host.split(PIECE_BYTES) if self.loose_bytes else ()
+    def place(self, position: int) -> torch.Tensor:
+        meta = self._metas[position]
+        return meta.view(self.first.untyped_storage(), self.starts[position] // meta.dtype.itemsize)
 
 
-def _bytes(count: int, device: str | None = None) -> torch.Tensor:
-    return torch.empty(count, dtype=torch.uint8, device=device)
+def _bytes(count: int) -> torch.Tensor:
+    return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def _pieces(dense: torch.Tensor) -> Sequence[torch.Tensor]:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).split(PIECE_BYTES)
+
+
+class _Outgoing:
+    """A message. With `room`, it is still the sender's tensor, which may soon be overwritten."""
+
+    def __init__(self, data: torch.Tensor, room: torch.Tensor | None = None) -> None:
+        self.data, self._room, self._copied_from = data, room, len(data)
+
+    def kept_from(self, start: int) -> torch.Tensor:
+        """Its bytes from `start` on, in memory that nothing will write."""
+        if self._room is None:
+            return self.data[start:]
+        if start < self._copied_from:
+            self._room[start : self._copied_from] = self.data[start : self._copied_from]
+            self._copied_from = start
+        return self._room[start:]
 
 
 def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
@@ -70,159 +87,130 @@ def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
     if rank in receivers:
         mailbox = _mailbox(context, route)
         mailbox.wait_for_room()
-        copies = _unpack(context, tensors, command.metas, failures)
-        mailbox.put((copies, context.device.record()), sum(m.nbytes for m in command.metas))
-    links = [_link(context, route, rank, peer) for peer in receivers if peer != rank]
-    with context.shared.turnstile.turn(context.ticket):
-        if links:
-            _send_to_peers(context, command, tensors, failures, links)
+        copies = [
+            _copy(context, *each) for each in zip(tensors, command.metas, failures, strict=True)
+        ]
+        mailbox.put((copies, None), sum(meta.nbytes for meta in command.metas))
+    groups = [_group(context, route, rank, peer) for peer in receivers if peer != rank]
+    try:
+        messages = _pack(context, command.metas, tensors, failures) if groups else []
+    except Exception as error:
+        for group in groups:
+            give_up(context, group, error)
+        return ()
+    for group in groups:
+        try:
+            _post(context, group, messages)
+        except Exception as error:
+            give_up(context, group, error)
     return ()
 
 
-def _send_to_peers(
-    context: Context,
-    command: Send,
-    tensors: Sequence[torch.Tensor],
-    failures: Failures,
-    links: list[tuple[Group, Group]],
-) -> None:
-    try:
-        parcel = _PackedTensors(command.metas, _direct_device(context, command.route))
-        messages = _pack(context, parcel, tensors, failures)
-    except Exception as error:
-        for link in links:
-            _give_up(context, link, error)
-        return
-    blank = Failure(context.ident, context.step, context.rank, "", origin=context.origin)
-    for host, direct in links:
-        try:
-            host.check()
-            channel = _channel(context, host)
-            channel.wait_for_room()
-            ship = functools.partial(_ship, context, host, messages, blank)
-            channel.put(ship, sum(map(len, messages)))
-            if len(parcel.direct):
-                direct.broadcast(parcel.direct, on_device=True)
-        except Exception as error:
-            _give_up(context, (host, direct), error)
-
-
 def _pack(
-    context: Context, parcel: _PackedTensors, tensors: Sequence[torch.Tensor], failures: Failures
-) -> list[torch.Tensor]:
-    pieces: Sequence[torch.Tensor] = ()
-    try:
-        if not all(failures):
-            for packed, tensor, failure in zip(parcel.open(), tensors, failures, strict=True):
-                if failure is None:
-                    packed.copy_(tensor)
-            pieces = parcel.pieces()
-    except Exception as error:
-        cause = context.fail(error)
-        failures = [failure or cause for failure in failures]
+    context: Context, metas: Sequence[Meta], tensors: Sequence[torch.Tensor], failures: Failures
+) -> list[_Outgoing]:
+    parcel, loose = _SmallTensors(metas), list[_Outgoing]()
+    for position, (tensor, meta) in enumerate(zip(tensors, metas, strict=True)):
+        if failures[position] is not None:
+            continue
+        try:
+            if position in parcel.starts:
+                parcel.place(position).copy_(tensor)
+            elif _lies_as(tensor, meta):
+                # Taken now, while a lack of it can be reported. Untouched, it costs nothing.
+                loose += [*map(_Outgoing, _pieces(tensor), _pieces(host_empty(meta)))]
+            else:
+                loose += [*map(_Outgoing, _pieces(host_empty(meta).copy_(tensor)))]
+        except Exception as error:
+            failures[position] = context.fail(error)
     causes = [seals.sealed(seals.encode_failures(failures))] if any(failures) else []
-    parcel.header.copy_(torch.tensor([sum(map(len, causes)), len(pieces)]))
-    return [parcel.first, *causes, *pieces]
+    parcel.header.fill_(sum(map(len, causes)))
+    return [*map(_Outgoing, [parcel.first, *causes]), *loose]
+
+
+def _lies_as(tensor: torch.Tensor, dense: Meta) -> bool:
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor.is_cpu and not lazy and dense.same_layout(tensor.stride())
+
+
+def _post(context: Context, group: Group, messages: list[_Outgoing]) -> None:
+    group.check()
+    channel = _channel(context, group)
+    channel.wait_for_room()
+    ring = group.segment_if_met(SlotRing) if channel.is_empty() else None
+    left, later = sum(len(message.data) for message in messages), list[torch.Tensor]()
+    for message in messages:
+        written = 0
+        if ring is not None and not later:
+            patience = min(left / _COPIED_PER_SECOND, _LONGEST_WAIT) if left > 1 << 20 else 0
+            written = ring.write(message.data, patience)
+            left -= written
+        if written < len(message.data):
+            later.append(message.kept_from(written))
+    if later:
+        blank = Failure(context.ident, context.step, context.rank, "", origin=context.origin)
+        channel.put(functools.partial(_ship, context, group, later, blank), left)
 
 
 def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
     route, rank, metas = command.route, context.rank, command.metas
-    with context.shared.turnstile.turn(context.ticket):
-        if rank not in route.target.ranks:
-            return _unpack(context, [torch.zeros((), dtype=m.dtype) for m in metas], metas, None)
-        sender = sender_of(route.source, route.target, rank)
-        if sender == rank:
-            mailbox = _mailbox(context, route)
-            copies, event = mailbox.peek()
-            mailbox.drop()
-            context.device.wait(event)
-            for copy in copies:
-                context.device.share(copy)
-            return list(copies)
-        host, direct = link = _link(context, route, sender, rank)
-        try:
-            host.check()  # first, so that a long queue behind a loss fails quickly
-            parcel = _PackedTensors(metas, _direct_device(context, route))
-            tensors, failures = _take_delivery(context, host, parcel, len(metas))
-            if len(parcel.direct):
-                direct.broadcast(parcel.direct, on_device=True)
-                direct.vouch()
-        except Exception as error:
-            cause = _give_up(context, link, error)
-            return [context.poison.filler(meta, cause) for meta in metas]
-    copies = _unpack(context, tensors, metas, failures)
-    parcel.host.untyped_storage().resize_(0)  # or it lasts until gloo's thread next gets a core
-    return copies
-
-
-def _take_delivery(
-    context: Context, host: Group, parcel: _PackedTensors, count: int
-) -> tuple[list[torch.Tensor], Failures]:
-    host.broadcast(parcel.first)
-    length, pieces = parcel.header.tolist()
-    failures: Failures = [None] * count
-    if length:
-        host.broadcast(causes := _bytes(length))
-        failures = seals.decode_failures(seals.unsealed(causes))
-    tensors = [parcel.first] * count  # for failed ones, which nothing reads
+    if rank not in route.target.ranks:
+        return [_copy(context, torch.zeros((), dtype=meta.dtype), meta, None) for meta in metas]
+    sender = sender_of(route.source, route.target, rank)
+    if sender == rank:
+        mailbox = _mailbox(context, route)
+        copies, _ = mailbox.peek()
+        mailbox.drop()
+        return copies
+    group = _group(context, route, sender, rank)
     try:
-        if not all(failures):
-            tensors = parcel.open()
-        places = parcel.pieces() if pieces else ()
-    except (RuntimeError, MemoryError) as error:
-        cause, scrap = context.fail(error), _bytes(PIECE_BYTES)
-        failures = [failure or cause for failure in failures]
-        places = [scrap[: parcel.loose_bytes - at * PIECE_BYTES] for at in range(pieces)]
-    for place in places:
-        host.broadcast(place)
-    return tensors, failures
+        return _take_delivery(context, group, metas)
+    except Exception as error:
+        cause = give_up(context, group, error)
+        return [context.poison.filler(meta, cause) for meta in metas]
 
 
-def _unpack(
-    context: Context,
-    tensors: Sequence[torch.Tensor],
-    metas: Sequence[Meta],
-    failures: Failures | None,
-) -> list[torch.Tensor]:
-    copies = []
-    for tensor, meta, failure in zip(tensors, metas, failures or [None] * len(metas), strict=True):
-        if failure is None:
+def _take_delivery(context: Context, group: Group, metas: Sequence[Meta]) -> list[torch.Tensor]:
+    ring = group.segment(SlotRing)
+    read = group.broadcast if ring is None else ring.read
+    parcel, results = _SmallTensors(metas), []
+    read(parcel.first)
+    failures: Failures = [None] * len(metas)
+    if length := int(parcel.header):
+        read(causes := _bytes(length))
+        failures = seals.decode_failures(seals.unsealed(causes))
+    for position, (meta, failure) in enumerate(zip(metas, failures, strict=True)):
+        if failure is not None:
+            results.append(context.poison.filler(meta, failure))
+        elif position in parcel.starts:
+            results.append(_copy(context, parcel.place(position), meta, None))
+        else:
             try:
-                copies.append(meta.empty().copy_(tensor))
-                continue
-            except Exception as error:
-                failure = context.fail(error)
-        copies.append(context.poison.filler(meta, failure))
-    return copies
+                results.append(host_empty(meta))
+                pieces = _pieces(results[-1])
+            except (RuntimeError, MemoryError) as error:
+                results[position:] = [context.poison.filler(meta, context.fail(error))]
+                scrap = _bytes(PIECE_BYTES)
+                pieces = [scrap[: meta.nbytes - at] for at in range(0, meta.nbytes, PIECE_BYTES)]
+            for piece in pieces:
+                read(piece)
+    return results
 
 
-def _link(context: Context, route: Route, sender: int, receiver: int) -> tuple[Group, Group]:
-    """Two groups, since the channel's thread uses one and the stream's thread the other."""
-    get, members = context.shared.groups.get, (sender, receiver)
-    streams, epoch = (route.source_stream, route.target_stream), context.epoch
-    host = get(f"host {streams}", members, epoch, streams)
-    return host, get(f"{streams}", members, epoch, streams)
+def _copy(
+    context: Context, tensor: torch.Tensor, meta: Meta, failure: Failure | None
+) -> torch.Tensor:
+    if failure is None:
+        try:
+            return meta.empty().copy_(tensor)
+        except Exception as error:
+            failure = context.fail(error)
+    return context.poison.filler(meta, failure)
 
 
-def _give_up(context: Context, link: tuple[Group, Group], error: Exception) -> Failure:
-    cause = give_up(context, link[0], error)
-    for group in link:
-        if group.failure is None:
-            leave(context, group, cause)
-    return cause
-
-
-def _direct_device(context: Context, route: Route) -> str | None:
-    return context.device.type if context.device.asynchronous and _one_way(route) else None
-
-
-@functools.lru_cache(maxsize=256)
-def _one_way(route: Route) -> bool:
-    """Whether no sender also receives from a peer. Device sends in a cycle would wait forever."""
-    source, target = route.source, route.target
-    return all(
-        sender_of(source, target, rank) == rank for rank in source.ranks if rank in target.ranks
-    )
+def _group(context: Context, route: Route, sender: int, receiver: int) -> Group:
+    streams = route.source_stream, route.target_stream
+    return context.shared.groups.get(f"host {streams}", (sender, receiver), context.epoch, streams)
 
 
 def _mailbox(context: Context, route: Route) -> BoundedQueue[Mail]:
@@ -251,8 +239,9 @@ def _channel(context: Context, group: Group) -> BoundedQueue[Job | None]:
 def _ship(context: Context, group: Group, messages: list[torch.Tensor], blank: Failure) -> None:
     """`blank` is the failure of the `Send`, but for the error."""
     try:
+        ring = group.segment(SlotRing)
         for message in messages:
-            group.broadcast(message)
+            (group.broadcast if ring is None else ring.write)(message)
     except Broken:
         pass
     except Exception as error:

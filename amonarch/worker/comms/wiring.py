@@ -80,7 +80,7 @@ class Wiring:
         """Where peers reach this worker."""
         with self._lock:
             if self._listening is None:
-                _need_descriptors(_DESCRIPTORS_TO_LISTEN)
+                need_descriptors(_DESCRIPTORS_TO_LISTEN)
                 listening = _listening_device(self._host)
                 threading.Thread(target=self._watch, name="amonarch-wiring", daemon=True).start()
                 self._listening = listening
@@ -96,7 +96,7 @@ class Wiring:
                 self._listeners.update(listeners)
                 self._promised += len(listeners)
                 # Gloo aborts the process if it has no descriptor for a connection that comes in.
-                _need_descriptors(self._promised)
+                need_descriptors(self._promised)
             backend = gloo_backend(store, index, len(listeners), FOREVER, self._listening[0])
         finally:
             with self._lock:
@@ -222,7 +222,7 @@ def _ends(connection: socket.socket) -> tuple[Address, Address]:
     return connection.getsockname()[:2], peer
 
 
-def _need_descriptors(count: int) -> None:
+def need_descriptors(count: int) -> None:
     count += _DESCRIPTORS_TO_LOOK
     try:
         with contextlib.ExitStack() as stack:

@@ -1,0 +1,1 @@
+"""How the ranks of one host pass host tensors to each other."""
