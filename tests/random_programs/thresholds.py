@@ -8,8 +8,9 @@ LOW = {
     ("amonarch.protocol.data", "INLINE_BYTES"): 16,  # attachments and the shared ring
     ("amonarch.worker.handlers", "_LARGE_BYTES"): 32,  # fetches with no snapshot
     ("amonarch.worker.stream", "_SMALL_FETCH_BYTES"): 16,  # fetches behind a stream's queue
-    ("amonarch.worker.comms.collectives", "BUCKET_BYTES"): 48,  # several buckets in a reduce
-    ("amonarch.worker.comms.groups", "_SWAP_BYTES"): 24,  # gloo's ring between two ranks
+    ("amonarch.worker.comms.collectives", "BUCKET_BYTES"): 48,  # several rounds in a reduce
+    ("amonarch.worker.comms.collectives", "_ONE_TRIP_BYTES"): 64,  # each rank folds a part
+    ("amonarch.worker.comms.transfers", "LOOSE_BYTES"): 24,  # tensors that arrive in place
 }
 
 
