@@ -16,7 +16,15 @@ from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles import addresses
-from amonarch.handles.handle import OWN_ATTRIBUTES, Handle, meta_of, place_of, ref_of
+from amonarch.handles.handle import (
+    OWN_ATTRIBUTES,
+    Handle,
+    place_of,
+    ref_of,
+    spread_of,
+    whole_meta_of,
+)
+from amonarch.handles.spread import described, is_global
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
@@ -29,7 +37,10 @@ if TYPE_CHECKING:
 
 
 class Tensor(WithOperators):
-    """One value on each rank of `mesh`, owned by `stream`. Await it to know it is computed."""
+    """One value on each rank of `mesh`, or one value in parts, owned by `stream`.
+
+    Await it to know that it is computed.
+    """
 
     __torch_function__ = classmethod(call_on_handles)  # type: ignore[assignment]
 
@@ -49,6 +60,14 @@ class Tensor(WithOperators):
     @property
     def stream(self) -> Stream:
         return cast("Stream", place_of(self).stream)
+
+    @property
+    def sharding(self) -> Mapping[str, int | str]:
+        """For each mesh dimension, the tensor dimension that it splits, "partial" or "own".
+
+        Those along which the ranks are known to be equal are left out.
+        """
+        return described(spread_of(self), self.mesh.names)
 
     def __await__(self) -> Generator[object, None, Self]:
         return ready(self).__await__()
@@ -136,9 +155,9 @@ class Tensor(WithOperators):
         return addresses.storage_of(self)
 
     def item(self) -> int | float | bool:
-        if meta_of(self).numel != 1:
+        if whole_meta_of(self).numel != 1:
             raise RuntimeError(
-                f"a Tensor with {meta_of(self).numel} elements cannot be converted to Scalar"
+                f"a Tensor with {whole_meta_of(self).numel} elements cannot be converted to Scalar"
             )
         return item(self)
 
@@ -154,12 +173,12 @@ class Tensor(WithOperators):
         return complex(self._scalar())
 
     def __index__(self) -> int:
-        if meta_of(self).numel != 1 or self.dtype.is_floating_point or self.dtype.is_complex:
+        if whole_meta_of(self).numel != 1 or self.dtype.is_floating_point or self.dtype.is_complex:
             raise TypeError("only integer tensors of a single element can be converted to an index")
         return int(item(self))
 
     def _scalar(self) -> int | float | bool:
-        if meta_of(self).numel != 1:
+        if whole_meta_of(self).numel != 1:
             raise ValueError("only one element tensors can be converted to Python scalars")
         return item(self)
 
@@ -178,14 +197,15 @@ class Tensor(WithOperators):
         return array
 
     def __format__(self, spec: str) -> str:
-        if meta_of(self).shape:
+        if whole_meta_of(self).shape:
             return object.__format__(self, spec)
         return format(item(self), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        meta, storage = meta_of(self), ref_of(self).storage
+        meta, storage = whole_meta_of(self), ref_of(self).storage
         fields = [f"shape={meta.shape}", f"dtype={meta.dtype}", f"device={meta.device!r}"]
         fields += [f"mesh={self.mesh}", f"stream={self.stream.name!r}"]
+        fields += [f"sharding={self.sharding}"] * is_global(spread_of(self))
         with local():
             fields += ["requires_grad=True"] * self.requires_grad
         fields += ["dropped"] * bool(storage and storage.dropped)

@@ -16,6 +16,7 @@ from amonarch.handles import scope
 from amonarch.handles.handle import OpaqueHandle
 from amonarch.handles.mesh import Facades, StandIns, World
 from amonarch.movement.fetch import ready
+from amonarch.sharding.ops.routes import run_global
 from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.torch_compat.patches import Patch, after_fork
 from amonarch.torch_compat.private import allow_foreach
@@ -41,5 +42,5 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     after_fork(scope.forget_after_fork)
     host_reads.install()
     teach_cloudpickle()
-    facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque)
+    facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque, run_global)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

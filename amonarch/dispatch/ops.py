@@ -16,11 +16,19 @@ from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.handles.backward import place_in_backward
 from amonarch.handles.caches import remember
-from amonarch.handles.handle import HANDLE_TYPES, Handle, meta_of, offset_of, ref_of
+from amonarch.handles.handle import (
+    HANDLE_TYPES,
+    Handle,
+    meta_of,
+    offset_of,
+    ref_of,
+    shown_offset_of,
+    whole_meta_of,
+)
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place, Signature
 from amonarch.movement.upload import upload
-from amonarch.protocol.metadata import STAND_IN
+from amonarch.protocol.metadata import STAND_IN, Meta
 from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
 from amonarch.torch_compat.private import (
@@ -140,7 +148,7 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
             return dispatch(op, args, kwargs, home)
     key = arguments.key
     if traits.keyed_further:
-        key += [source_of(op), *(offset_of(handle) for handle in handles)]
+        key += [source_of(op), *map(offset_of, handles), *map(shown_offset_of, handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
         with NoFunctionHooks():
@@ -158,9 +166,12 @@ def _plan_and_run(
     if thread.observed is not None:
         thread.observed.append(None)
     if _to_meta(kwargs):
-        shapes = trees.replace((args, kwargs), Handle, lambda h: meta_of(h).empty("meta"))
+        shapes = trees.replace((args, kwargs), Handle, lambda h: whole_meta_of(h).empty("meta"))
         return traits.op(*shapes[0], **shapes[1])
     place.controller.check_open()
+    signatures = [ref_of(handle).signature for handle in handles]
+    if any(signature.sharded for signature in signatures):
+        return place.world.facades.global_op(place, traits, args, kwargs, arguments)
     template = Template(traits, args, kwargs, place.mesh.device.type)
     labels = template.labels()
     if handles:
@@ -168,14 +179,7 @@ def _plan_and_run(
         check_access(handles, labels)
     offsets = [offset_of(handle) if traits.absolute_offsets else 0 for handle in handles]
     metas = [meta_of(handle) for handle in handles]
-    # Meshes that run the same code, as the stages of a pipeline do, share what is inferred.
-    anywhere = (part.meta if type(part) is Signature else part for part in arguments.key)
-    question = (*anywhere, *offsets, *scalars)
-    inferred = _inferred.get(question)
-    if inferred is None:
-        inferred = infer(traits, template, metas, offsets, scalars)
-        if inferred is not None and not traits.custom:
-            remember(_inferred, question, inferred, PLANS)
+    inferred = infer_once(traits, template, arguments, metas, offsets)
     if inferred is None:
         return round_trip(place, traits, template, handles, scalars)
     for position, (meta, offset) in inferred.reshaped.items():
@@ -185,11 +189,33 @@ def _plan_and_run(
         return args[0]
     if inferred.reshaped:  # an `out=` argument now has the right size
         return dispatch(traits.op, args, kwargs, None)
-    plan = Plan(place, traits, template, metas, inferred, shift)
+    plan = Plan(place, traits, template, signatures, inferred, shift)
+    keep_plan(place, tuple(arguments.key), plan)
+    return plan.run(handles, scalars, shift, arguments.generator)
+
+
+def infer_once(
+    traits: Traits,
+    template: Template,
+    arguments: Arguments,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+) -> Inferred | None:
+    """Meshes that run the same code, as the stages of a pipeline do, share what is inferred."""
+    anywhere = (Signature if type(part) is Signature else part for part in arguments.key)
+    question = (*anywhere, *metas, *offsets, *arguments.scalars)
+    inferred = _inferred.get(question)
+    if inferred is None:
+        inferred = infer(traits, template, metas, offsets, arguments.scalars)
+        if inferred is not None and not traits.custom:
+            remember(_inferred, question, inferred, PLANS)
+    return inferred
+
+
+def keep_plan(place: Place, key: Hashable, plan: object) -> None:
     if len(place.plans) >= PLANS:
         place.shortcuts.clear()
-    remember(place.plans, tuple(arguments.key), plan, PLANS)
-    return plan.run(handles, scalars, shift, arguments.generator)
+    remember(place.plans, key, plan, PLANS)
 
 
 def _to_meta(kwargs: Kwargs) -> bool:
@@ -202,22 +228,21 @@ def _select_or_slice(
 ) -> object:
     """The position is left out of the key, so that one plan serves a loop over rows."""
     signature = ref_of(tensor).signature
-    meta = signature.meta
-    shape, stride = meta.shape, meta.stride
+    shape = signature.whole.shape
     if not -len(shape) <= dim < len(shape):
         raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(shape)}")
     size = shape[dim]
     if traits.name == "select":
         if not -size <= start < size:
             raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
-        scalars, shift, length = [start], start % size * stride[dim], None
+        scalars, first, length = [start], start % size, None
     else:
         start, end, _ = slice(start, end).indices(size)
         end = max(start, end)
-        scalars, shift, length = [start, end], start * stride[dim], end - start
-    key = (traits, signature, dim, length, step)
+        scalars, first, length = [start, end], start, end - start
+    key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
-        return plan.run((tensor,), scalars, shift, None, 5)
+        return plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
     args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)

@@ -4,22 +4,33 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 from amonarch.controller.sites import caller
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.inference import Constant, Inferred, Same
+from amonarch.dispatch.relations import Relations, relate
 from amonarch.dispatch.traits import Traits
 from amonarch.handles import scope
+from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, offset_of, ref_of, wrap
+from amonarch.handles.handle import Handle, offset_of, ref_of, shown_offset_of, wrap
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.rng import draw_seed
+from amonarch.handles.rng import draw_seed, spread_of_draws, varied
+from amonarch.handles.spread import joined
 from amonarch.handles.views import is_writable, wrap_view
-from amonarch.protocol.commands import OpSpec, Output, fill_arguments, flatten_returns
+from amonarch.protocol.commands import (
+    OpSpec,
+    Output,
+    Seed,
+    Variation,
+    fill_arguments,
+    flatten_returns,
+)
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand, pack_op
 from amonarch.shipping.custom_ops import source_of
@@ -30,17 +41,32 @@ from amonarch.torch_compat.task_modes import undisturbed
 _current_scope = scope.current
 
 
+class _Made(NamedTuple):
+    """A new tensor. For a view, the position of the input that it is one of, and its offsets."""
+
+    signature: Signature
+    source: int | None
+    offset: int
+    shown_offset: int | None
+
+
 class Plan:
-    """Most ops return one new tensor (`only_result`), one view, or what they write."""
+    """Most ops return one new tensor (`only_result`), one view, or what they write.
+
+    For an op on global tensors, `shown` has the whole of each new tensor, where that is not its
+    part, with its offset from that of the tensor that it is a view of.
+    """
 
     def __init__(
         self,
         place: Place,
         traits: Traits,
         template: Template,
-        metas: Sequence[Meta],
+        inputs: Sequence[Signature],
         inferred: Inferred,
         shift: int,
+        relations: Relations | None = None,
+        shown: Sequence[tuple[Meta, int] | None] | None = None,
     ) -> None:
         self.place = place
         self.traits = traits
@@ -48,11 +74,24 @@ class Plan:
         self.results = inferred.results
         self.structure = inferred.structure
         outputs = [result if isinstance(result, Output) else None for result in self.results]
+        made = [output for output in outputs if output is not None]
+        metas, spreads = [s.meta for s in inputs], [s.spread for s in inputs]
+        relations = relations or relate(place, traits, template, spreads, len(made))
         self.outputs = [
-            (place.signature(output.meta), output.storage, output.offset - shift)
-            for output in outputs
-            if output is not None
+            _Made(
+                place.interned(output.meta, spread, whole and whole[0]),
+                output.storage,
+                output.offset - shift,
+                whole and whole[1],
+            )
+            for output, spread, whole in zip(
+                made, relations.made, shown or [None] * len(made), strict=True
+            )
         ]
+        self._respreads = [(at, s) for at, s in relations.written.items() if s != spreads[at]]
+        self._variation = Variation(place.layout, relations.varying) if relations.varying else None
+        #: Copies of a part draw alike, whatever `vary_rng` says.
+        self._is_global = any(signature.sharded for signature in inputs)
         self.writes = template.positions(traits.written(template.bound))
         self.random = traits.draws(template.bound)
         self.spec = OpSpec(
@@ -70,13 +109,12 @@ class Plan:
             source=source_of(traits.op),
         )
         single = self.outputs[0] if self.structure is None and self.outputs else None
-        self.only_result = single[0] if single and single[1] is None else None
-        self._only_view: tuple[Signature, int, int] | None = None
-        if single and single[1] is not None:
-            self._only_view = single[0], single[1], single[2]
+        self.only_result = single.signature if single and single.source is None else None
+        self._only_view = single if single and single.source is not None else None
         self.only_writes_first = self.writes == (0,) and [*map(type, self.results)] == [Same]
         # Autograd bumps the versions of what an op returns, but not of lists that it writes.
         self.bumps = bool(self.writes) and not traits.aliases
+        self._has_more = self.bumps or self.random or bool(self._respreads)
         effect = self.outputs or self.writes or not traits.aliases
         self.definition = place.define(self.spec) if effect else None
 
@@ -87,10 +125,12 @@ class Plan:
         shift: int = 0,
         generator: torch.Generator | None = None,
         skip: int = 4,
+        shown_shift: int = 0,
     ) -> object:
         """Issues the op. Every op's command is made here, whichever way its call came.
 
-        `shift` is added to a view's offset. `skip` is for `caller`: so many frames are ours.
+        `shift` is added to a view's offset, and `shown_shift` to that which a global one shows.
+        `skip` is for `caller`: so many frames are ours.
         """
         place, active = self.place, _current_scope()
         checked = active.capture is not None or active.stream != place.stream_name
@@ -115,14 +155,17 @@ class Plan:
             ref = Ref(controller.new_id(), place.release, self.only_result)
             made, results, returned = (ref,), (ref.id,), wrap(ref)
         elif self._only_view is not None:
-            signature, source, offset = self._only_view
+            signature, source, offset, shown = self._only_view
             ref = Ref(controller.new_id(), place.release, signature)
-            made, results, returned = (ref,), (ref.id,), _view(ref, handles[source], offset + shift)
+            made, results = (ref,), (ref.id,)
+            if shown is not None:
+                shown += shown_shift
+            returned = _view(ref, handles[source], offset + shift, shown)
         elif self.only_writes_first:
             made, results, returned = (), (), handles[0]
         else:
             made, results, returned = self._make_all(handles, shift)
-        seed = draw_seed(generator) if self.random else None
+        seed = self._seed(generator) if self.random else None
         command = pack_op(self.definition.id, results, inputs, scalars, seed)
         if checked:
             with NoFunctionHooks():
@@ -133,9 +176,26 @@ class Plan:
             except ValueError:  # a thread of autograd's, which has no frames but ours
                 site = caller()
             controller.issue(place.lane, command, site)
+        if self._has_more:
+            self._finish(handles, made, seed)
+        return returned
+
+    def _seed(self, generator: torch.Generator | None) -> Seed:
+        seed = draw_seed(generator)
+        if self._is_global:
+            seed = seed[0], ()
+        return seed if self._variation is None else varied(seed, self._variation)
+
+    def _finish(self, handles: Sequence[Handle], made: Sequence[Ref], seed: Seed | None) -> None:
+        for position, spread in self._respreads:
+            respread(handles[position], spread)
+        if seed is not None and seed[1] and not self._is_global:
+            drawn = spread_of_draws(self.place.layout, seed[1])
+            for ref in (*made, *(ref_of(handles[position]) for position in self.writes)):
+                if (spread := joined([ref.signature.spread], drawn)) != ref.signature.spread:
+                    respread_ref(ref, spread)
         if self.bumps:
             self._bump(handles)
-        return returned
 
     def _bump(self, handles: Sequence[Handle]) -> None:
         written = [handles[position] for position in self.writes]
@@ -151,10 +211,10 @@ class Plan:
         self, handles: Sequence[Handle], shift: int
     ) -> tuple[list[Ref], list[int], object]:
         refs, made = [], []
-        for signature, source, offset in self.outputs:
+        for signature, source, offset, shown in self.outputs:
             refs.append(ref := Ref(self.place.controller.new_id(), self.place.release, signature))
             made.append(
-                wrap(ref) if source is None else _view(ref, handles[source], offset + shift)
+                wrap(ref) if source is None else _view(ref, handles[source], offset + shift, shown)
             )
         return refs, [ref.id for ref in refs], self._returned(made, handles)
 
@@ -170,7 +230,7 @@ class Plan:
             else next(new)
             for result in self.results
         )
-        return _nest(self.structure, flat)
+        return nest(self.structure, flat)
 
     def _submit(
         self,
@@ -211,16 +271,18 @@ class Plan:
         return []
 
 
-def _view(ref: Ref, base: Handle, offset: int) -> Handle:
+def _view(ref: Ref, base: Handle, offset: int, shown: int | None) -> Handle:
     storage = ref_of(base).storage or ref_of(base).shared_storage()
     storage.admit(ref)
     if storage.guarded:
         forget_constant(ref)
-    return wrap_view(ref, base, offset_of(base) + offset)
+    if shown is not None:
+        shown += shown_offset_of(base)
+    return wrap_view(ref, base, offset_of(base) + offset, shown)
 
 
-def _nest(structure: object, flat: Iterator[object]) -> object:
-    return [_nest(part, flat) for part in structure] if isinstance(structure, list) else next(flat)
+def nest(structure: object, flat: Iterator[object]) -> object:
+    return [nest(part, flat) for part in structure] if isinstance(structure, list) else next(flat)
 
 
 def _settings_used(

@@ -7,9 +7,12 @@ import pickle
 import torch
 
 from amonarch.dispatch.arguments import Template
+from amonarch.dispatch.relations import relate
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
+from amonarch.handles import scope
+from amonarch.handles.aliases import respread
 from amonarch.handles.capture import Step, open_capture, refuse_read
 from amonarch.handles.handle import (
     Handle,
@@ -19,13 +22,17 @@ from amonarch.handles.handle import (
     rebind,
     ref_of,
     shown_offset_of,
+    spread_of,
 )
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
 from amonarch.handles.place import Place
+from amonarch.handles.rng import spread_of_draws, varied
+from amonarch.handles.spread import joined
 from amonarch.handles.views import wrap_view
 from amonarch.movement.fetch import agreed_value
-from amonarch.protocol.commands import Restride, fill_arguments
+from amonarch.protocol.commands import Restride, Variation, fill_arguments
 from amonarch.protocol.metadata import Meta
+from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
 from amonarch.shipping.op_names import call_op
 from amonarch.torch_compat.private import Function, NoFunctionHooks, OpOverload
@@ -49,6 +56,8 @@ def check_factorization(info: Handle, *args: object, **kwargs: object) -> object
     """Blocks as on a GPU, so that `try: cholesky(a)` works and no garbage gets out."""
     if open_capture() is not None:
         return NotImplemented  # an ordinary op, whose failure is reported at close
+    if ref_of(info).signature.sharded:
+        return NotImplemented  # which gathers it, and comes back
     traits = traits_of(aten._linalg_check_errors.default)
     template = Template(traits, (info, *args), kwargs, place_of(info).mesh.device.type)
     with NoFunctionHooks():
@@ -78,7 +87,7 @@ def restride(handle: Handle, meta: Meta, offset: int, name: str) -> None:
     old = ref_of(handle)
     place = common_place([handle], [name])
     check_access([handle], [name], [0] if meta.extent > meta_of(handle).extent else [])
-    ref = place.new_ref(meta)
+    ref = place.new_ref(meta, spread_of(handle))
     old.shared_storage().admit(ref)
     forget_constant(ref)
     command = Restride((old.id,), (ref.id,), meta, offset)
@@ -102,6 +111,7 @@ def round_trip(
     arguments, slots = pickled(traits.label, (call, {}))
     names = {id(handle): label for handle, label in zip(handles, labels, strict=True)}
     written = {id(handles[at]) for at in template.positions(traits.writes - traits.outs)}
+    writes = [at for at, slot in enumerate(slots) if id(slot) in written]
     invocation = Invocation(
         place,
         traits.label,
@@ -109,12 +119,21 @@ def round_trip(
         arguments,
         slots,
         [names[id(slot)] for slot in slots],
-        [at for at, slot in enumerate(slots) if id(slot) in written],
+        writes,
         is_users=False,
         settings=traits.settings,
         random=traits.random,
     )
-    returned = invocation.learned().result()
+    relations = relate(place, traits, template, [*map(spread_of, handles)], 1)
+    variations = scope.current().variations if traits.random else ()
+    if relations.varying:
+        _, variations = varied((0, variations), Variation(place.layout, relations.varying))
+    with scope.changed(variations=variations):
+        returned = invocation.learned().result()
+    drawn = spread_of_draws(place.layout, variations)
+    spread = joined([*relations.made, *relations.written.values()], drawn)
+    for handle in (*trees.find(returned, Handle), *(slots[at] for at in writes)):
+        respread(handle, spread)
     if not traits.writes or not traits.aliases:
         return returned
     results = []

@@ -33,6 +33,8 @@ _OVERWRITERS = {
     *("normal_", "uniform_", "random_", "bernoulli_", "exponential_"),
 }
 
+_ITEMWISE = ("_foreach", "_amp_foreach", "_fused_adam", "_fused_adagrad", "_fused_sgd")
+
 # The values of these ops' scalars decide the result's shape or dtype.
 _SCALARS_MATTER = {"arange", "range"}
 # These integers decide nothing but where a view starts, or where a gradient goes.
@@ -100,6 +102,8 @@ class Traits:
         self.composite = is_composite(op)
         #: It reads no values of its first argument.
         self.takes_only_shape = self.name.endswith("_like") or self.name.startswith("new_")
+        #: It treats the items of its lists one by one.
+        self.itemwise = name.startswith(_ITEMWISE)
         self.makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.by_value = _BY_VALUE.get(name, ())

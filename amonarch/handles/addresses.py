@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from amonarch.handles.handle import Handle, meta_of
+from amonarch.handles.handle import Handle, shown_offset_of, whole_meta_of
 from amonarch.handles.refs import Storage
 from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.task_modes import local
@@ -19,12 +19,13 @@ _storages: weakref.WeakKeyDictionary[Storage, torch.UntypedStorage] = weakref.We
 
 def storage_of(handle: Handle) -> torch.UntypedStorage:
     """One object for all aliases. It has a size and an address; torch refuses to touch its data."""
-    storage, meta = handle._ref.shared_storage(), meta_of(handle)
+    storage, meta = handle._ref.shared_storage(), whole_meta_of(handle)
     while storage.loan is not None and storage.loan.owned is not None:
         storage = storage.loan.owned.shared_storage()
-    whole = (storage.first and storage.first.meta) or meta
+    whole = (storage.first and storage.first.whole) or meta
     nbytes = max(
-        whole.extent * whole.dtype.itemsize, (handle._offset + meta.extent) * meta.dtype.itemsize
+        whole.extent * whole.dtype.itemsize,
+        (shown_offset_of(handle) + meta.extent) * meta.dtype.itemsize,
     )
     known = _storages.get(storage)
     if known is None or known.nbytes() < nbytes:  # it may have been resized
@@ -40,5 +41,5 @@ def storage_of(handle: Handle) -> torch.UntypedStorage:
 
 
 def address_of(handle: Handle) -> int:
-    meta = meta_of(handle)
-    return storage_of(handle).data_ptr() + handle._offset * meta.dtype.itemsize if meta.numel else 0
+    meta, offset = whole_meta_of(handle), shown_offset_of(handle)
+    return storage_of(handle).data_ptr() + offset * meta.dtype.itemsize if meta.numel else 0

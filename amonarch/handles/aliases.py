@@ -25,10 +25,17 @@ def seen_as(
     handle: Handle, spread: Spread, whole: Meta | None = None, shown_offset: int | None = None
 ) -> Handle:
     """Another handle on the same memory, outside autograd, whose ranks relate by `spread`."""
-    place, meta, old = place_of(handle), meta_of(handle), ref_of(handle)
+    return alias_as(
+        handle, place_of(handle).signature(meta_of(handle), spread, whole), shown_offset
+    )
+
+
+def alias_as(handle: Handle, signature: Signature, shown_offset: int | None = None) -> Handle:
+    """The signature has the handle's place and part."""
+    place, old = signature.place, ref_of(handle)
     common_place([handle], ["the tensor"])
     check_access([handle], ["the tensor"])
-    ref, definition = place.new_ref(meta, spread, whole), _alias_op(place, meta)
+    ref, definition = place.ref_for(signature), _alias_op(place, signature.meta)
     old.shared_storage().admit(ref)
     forget_constant(ref)
     command = pack_op(definition.id, (ref.id,), (old.id,), ())
@@ -83,7 +90,12 @@ def respread(handle: Handle, spread: Spread) -> None:
 
 
 def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
-    aliases, before = aliases_of(ref), ref.signature.spread
+    before, first = ref.signature.spread, ref.storage and ref.storage.first
+    is_piece = first is not None and ref.signature.meta.nbytes < first.meta.nbytes
+    changes = {(old, new) for old, new in zip(before, spread, strict=True) if old != new}
+    if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL)}:
+        return  # as below, but a buffer with many views is not searched at each write
+    aliases = aliases_of(ref)
     covered = covers(ref, aliases)
     after = [
         _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
@@ -92,8 +104,8 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
     capture = open_capture()
     for alias in aliases:
         signature = alias.signature
-        changes = zip(signature.spread, before, after, strict=True)
-        changed = signature.respread(tuple(new if its == old else its for its, old, new in changes))
+        trios = zip(signature.spread, before, after, strict=True)
+        changed = signature.respread(tuple(new if its == old else its for its, old, new in trios))
         if changed is not signature:
             if capture is not None:
                 capture.respreading(alias)

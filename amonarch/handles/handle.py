@@ -97,7 +97,7 @@ def shown_offset_of(handle: Handle) -> int:
 
 
 def wrap(ref: Ref, offset: int = 0, shown_offset: int | None = None) -> Any:
-    """The handle that users hold for `ref`. A global tensor shows another offset than its part's."""
+    """The handle that users hold for `ref`. A global tensor has an offset apart from its part's."""
     signature = ref.signature
     if signature.meta is None:
         return signature.place.world.facades.opaque(ref)
@@ -112,7 +112,7 @@ def wrap(ref: Ref, offset: int = 0, shown_offset: int | None = None) -> Any:
         handle = make_wrapper(*signature.arguments)
     handle._ref = ref
     if signature.flagged:
-        signature.meta.flag(handle)
+        signature.whole.flag(handle)
     return handle
 
 

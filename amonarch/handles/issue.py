@@ -117,6 +117,7 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None 
     if capture is not None:
         capture.admit(controller)
     borrowed: list[Loan] = []
+    tether = None
     for step in steps:
         for ref in step.reads:
             if ref.storage is not None and ref.storage.guarded:
@@ -124,8 +125,10 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None 
                     ref.storage.pending()
                 if ref.storage.loan is not None:
                     borrowed.append(ref.storage.loan)
+                tether = ref.storage.tether or tether
         for ref in step.writes:
             forget_constant(ref)
+    finish = tether and tether.prepare(steps)
     if capture is not None:
         capture.add(_bracketed(controller, steps, capture) if borrowed else steps, site, future)
     elif borrowed:
@@ -136,6 +139,8 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None 
         controller.issue(steps[0].lane, steps[0].command, site)
     else:
         _send(controller, steps, site, future)
+    if finish is not None:
+        finish()
 
 
 def _send(controller: Backend, steps: Sequence[Step], site: Site, future: Future[T] | None) -> None:

@@ -15,16 +15,20 @@ from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.handles.place import Place
 from amonarch.handles.streams import NamedStream, is_held
 from amonarch.protocol.geometry import Dims, Layout
-from amonarch.torch_compat.private import OpOverload
+from amonarch.torch_compat.private import Function, OpOverload
 
 
 class Facades(NamedTuple):
-    """The classes that users hold. The packages below `api` know only their bases."""
+    """The classes that users hold. The packages below `api` know only their bases.
+
+    `global_op` runs an op on global tensors for which there is no plan.
+    """
 
     mesh: type[Mesh]
     stream: type[NamedStream]
     tensor: type[Handle]
     opaque: type[OpaqueHandle]
+    global_op: Function
 
 
 class StandIns(Protocol):

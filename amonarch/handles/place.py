@@ -65,13 +65,11 @@ class Signature:
 
 def laid_out_like(meta: Meta, shape: Sequence[int]) -> Meta:
     """A dense tensor of another shape, whose dimensions lie in the same order."""
-    plain = Meta.contiguous(meta.shape, meta.dtype, meta.device)
-    if 0 in meta.stride or meta.stride == plain.stride:
-        return Meta.contiguous(shape, meta.dtype, meta.device)._replace(
-            conj=meta.conj, neg=meta.neg
-        )
+    innermost_first = [*reversed(range(len(shape)))]
+    if 0 not in meta.stride and meta.stride != Meta.contiguous(meta.shape, meta.dtype, "").stride:
+        innermost_first.sort(key=lambda dim: (meta.stride[dim], meta.shape[dim] != 1))
     strides, step = [1] * len(shape), 1
-    for dim in sorted(range(len(shape)), key=lambda d: (meta.stride[d], meta.shape[d] != 1, -d)):
+    for dim in innermost_first:
         strides[dim] = step
         step *= max(shape[dim], 1)
     return meta._replace(shape=tuple(shape), stride=tuple(strides))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Container, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
@@ -26,6 +26,8 @@ class Described(Protocol):
 
     @property
     def meta(self) -> Meta: ...
+    @property
+    def whole(self) -> Meta: ...
 
 
 class OpenBlock(Protocol):
@@ -41,6 +43,13 @@ class OpenBlock(Protocol):
     @property
     def kept(self) -> Container[int]: ...
     def is_anothers(self) -> bool: ...
+
+
+class Tether(Protocol):
+    """What a storage knows of its part in a view of a global tensor that had to be copied."""
+
+    def prepare(self, steps: Sequence[Any]) -> Callable[[], None]:
+        """Called on one of the steps' tethers before they are issued. Its result is, after."""
 
 
 class Ref(Generic[S]):
@@ -95,7 +104,7 @@ class Storage:
 
     __slots__ = (
         *("__weakref__", "capture", "constant", "dropped", "first", "guarded", "inference"),
-        *("loan", "loans", "members", "pending", "readers"),
+        *("loan", "loans", "members", "pending", "readers", "tether"),
     )
 
     def __init__(self) -> None:
@@ -110,6 +119,7 @@ class Storage:
         self.capture: OpenBlock | None = None
         self.readers: tuple[OpenBlock, ...] = ()
         self.pending: Callable[[], None] | None = None
+        self.tether: Tether | None = None
 
     def admit(self, ref: Ref) -> None:
         ref.storage = self
@@ -119,7 +129,7 @@ class Storage:
         for name, value in fields.items():
             setattr(self, name, value)
         restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
-        self.guarded = bool(restricted or self.pending or self.constant is not None)
+        self.guarded = bool(restricted or self.pending or self.tether or self.constant is not None)
 
     def lend(self, loan: Loan) -> None:
         self.update(loans=(*self.loans, loan))

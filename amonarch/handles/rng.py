@@ -3,13 +3,17 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from amonarch.handles import scope
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture
 from amonarch.handles.issue import in_backward
+from amonarch.handles.spread import Copies, Spread
 from amonarch.protocol.commands import Seed, Variation
+from amonarch.protocol.geometry import Layout
 from amonarch.torch_compat.task_modes import local
 
 _REMEMBERED = 1 << 16
@@ -35,3 +39,29 @@ def draw_seed(generator: torch.Generator | None = None) -> Seed:
         return value, _forward_variations.get(value, variations)
     remember(_forward_variations, value, variations, _REMEMBERED)
     return value, variations
+
+
+@functools.lru_cache(maxsize=256)
+def spread_of_draws(layout: Layout, variations: tuple[Variation, ...]) -> Spread:
+    """How the numbers relate that the ranks of `layout` draw under these variations."""
+
+    def position(rank: int) -> list[int]:
+        return [v.layout.position(rank, v.dims) for v in variations if rank in v.layout.ranks]
+
+    def varies(name: str) -> bool:
+        if all(variation.layout == layout for variation in variations):
+            return layout.size([name]) > 1 and any(name in v.dims for v in variations)
+        return any(position(r) != position(layout.group(r, (name,))[0]) for r in layout.ranks)
+
+    return tuple(Copies.DIFFER if varies(name) else Copies.EQUAL for name in layout.names)
+
+
+def varied(seed: Seed, variation: Variation) -> Seed:
+    """A seed under which the ranks along `variation` draw differently, whatever else varies."""
+    layout, dims = variation
+    spread = spread_of_draws(layout, seed[1])
+    if all(v.layout == layout for v in seed[1]) and all(
+        spread[layout.axis(name)] is Copies.DIFFER for name in dims
+    ):
+        return seed
+    return seed[0], (*seed[1], variation)

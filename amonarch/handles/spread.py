@@ -61,6 +61,15 @@ def is_own(relation: Relation) -> bool:
     return relation is Copies.DIFFER or relation is Copies.UNKNOWN
 
 
+def described(spread: Spread, names: Sequence[str]) -> dict[str, int | str]:
+    """As users see it. `names` are those of the mesh's dimensions."""
+    return {
+        name: r.dim if isinstance(r, Split) else "own" if is_own(r) else "partial"
+        for name, r in zip(names, spread, strict=True)
+        if r is not Copies.EQUAL
+    }
+
+
 def joined(spreads: Iterable[Spread], equal: Spread) -> Spread:
     """That of a value which each rank computes from its own values of these."""
     result = list(equal)

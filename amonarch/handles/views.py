@@ -37,7 +37,7 @@ _LONGEST_CHAIN = 32
 overgrown: set[int] = set()
 
 
-def _is_inference(handle: Handle) -> bool:
+def is_inference(handle: Handle) -> bool:
     with NoFunctionHooks():
         return handle.is_inference()
 
@@ -45,7 +45,7 @@ def _is_inference(handle: Handle) -> bool:
 def is_writable(handle: Handle) -> bool:
     """Torch refuses to write to an inference tensor outside inference mode."""
     if handle._writable != handle._ref.id:
-        if _is_inference(handle):
+        if is_inference(handle):
             return _in_inference_mode()
         handle._writable = handle._ref.id
     return True
@@ -55,7 +55,7 @@ def wrap_view(ref: Ref, base: Handle, offset: int, shown_offset: int | None = No
     """A view is an inference tensor if its base is one, whatever the mode now."""
     storage = ref.storage
     if storage is None or (inference := storage.inference) is None:
-        inference = _is_inference(base)
+        inference = is_inference(base)
         if storage is not None:
             storage.inference = inference
     if inference == _in_inference_mode():

@@ -1,0 +1,1 @@
+"""Runs ops on global tensors, by the strategies that the rules choose."""
