@@ -9,13 +9,15 @@ from typing import TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from amonarch.dispatch.local_tensors import MOVES
+from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import scope
-from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, spread_of
 from amonarch.handles.mesh import place_on, world_of
+from amonarch.handles.spread import Copies
 from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.torch_compat.private import (
     Args,
@@ -80,6 +82,21 @@ def _grad(function: Function, args: Args, kwargs: Kwargs) -> object:
     return directly(function, args, kwargs)
 
 
+def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> object:
+    """With no process group here, `SyncBatchNorm` takes each rank's statistics for the batch's."""
+    tensor, differ = args[0], Copies.DIFFER
+    if isinstance(tensor, Handle) and differ in spread_of(tensor) and kwargs.get("training"):
+        frame = frame_running(torch.nn.SyncBatchNorm.forward.__code__)
+        if frame is not None and frame.f_locals["self"].training:
+            name = place_of(tensor).layout.names[spread_of(tensor).index(differ)]
+            raise UsageError(
+                f"SyncBatchNorm was given values that differ along {name!r}, and would normalize "
+                f"each rank's rows alone. Make the batch with shard(batch, mesh, {name}=0), so "
+                "that it sees all of them; for each rank's own statistics, use BatchNorm"
+            )
+    return at_home(function, args, kwargs)
+
+
 def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
     kind = type(args[1])
@@ -108,6 +125,7 @@ _routes: dict[Function, Route | None] = {
     vars(TensorBase)["grad"].__get__: _grad,
     vars(TensorBase)["grad"].__set__: _grad,
     torch.Tensor.__getitem__: _index,
+    torch.nn.functional.batch_norm: _batch_norm,
 }
 
 

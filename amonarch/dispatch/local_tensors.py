@@ -28,6 +28,13 @@ def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> 
     return False
 
 
+def frame_running(code: CodeType) -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
 def upload_locals(
     traits: Traits, args: Args, kwargs: Kwargs, neighbour: Handle
 ) -> tuple[Args, Kwargs]:

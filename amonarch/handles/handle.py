@@ -32,6 +32,8 @@ class Handle(torch.Tensor):
     _chain = 0
     #: The id of its ref when it was last seen not to be an inference tensor.
     _writable = -1
+    #: Whether `distribute` made it a module's parameter, with a copy on each rank.
+    _replica = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -90,6 +92,14 @@ def whole_meta_of(handle: Handle) -> Meta:
 
 def spread_of(handle: AnyHandle) -> Spread:
     return handle._ref.signature.spread
+
+
+def mark_replica(handle: Handle) -> None:
+    handle._replica = True
+
+
+def is_replica(handle: Handle) -> bool:
+    return handle._replica
 
 
 def shown_offset_of(handle: Handle) -> int:

@@ -1,16 +1,17 @@
-"""Resolves partial values where they lie, so that each is resolved once however often it is read."""
+"""Resolves partial values where they lie, so that each is resolved once for all readers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from amonarch.handles.aliases import aliases_of, covers, respread_ref
-from amonarch.handles.capture import Step
+from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import Handle, ref_of
 from amonarch.handles.issue import submit
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import Copies, Partial, Spread
+from amonarch.movement.traffic import note_traffic
 from amonarch.protocol.commands import Reduce
 
 
@@ -36,6 +37,7 @@ def settle_in_place(handles: Sequence[Handle], spreads: Sequence[Spread]) -> boo
             ids, metas = tuple(ref.id for ref in refs), tuple(ref.signature.meta for ref in refs)
             command = Reduce(ids + ids, (), metas, place.layout, dims, reduction, False)
             submit(place.controller, [Step(place.lane, command, refs, refs)])
+            note_traffic(place.controller, command)
         for ref in refs:
             spread = ref.signature.spread
             respread_ref(ref, tuple(Copies.EQUAL if a in axes else r for a, r in enumerate(spread)))
@@ -51,9 +53,11 @@ def _base_of(ref: Ref[Signature], axes: tuple[int, ...]) -> Ref[Signature] | Non
         if any(block.is_anothers() for block in blocks):
             return None
     aliases, spread = aliases_of(ref), ref.signature.spread
+    capture = open_capture()
+    if capture and capture.recording and any(alias.id not in capture.made for alias in aliases):
+        return None  # a replay may be given a tensor that lies otherwise in its memory
     if any(alias.signature.spread[at] != spread[at] for alias in aliases for at in axes):
         return None
     dense = [alias for alias in aliases if alias.signature.meta.is_dense]
-    # Of equals the newest: a recording's stand-in for an argument, and not the argument itself.
-    base = max(dense, key=lambda a: (a.signature.meta.nbytes, a is ref, a.id), default=None)
+    base = max(dense, key=lambda a: (a.signature.meta.nbytes, a is ref), default=None)
     return base if base is not None and covers(base, aliases) else None

@@ -19,17 +19,24 @@ from amonarch.errors import UsageError
 from amonarch.handles.capture import Capture, capturing, open_capture
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, wrap
 from amonarch.handles.loans import Phase
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.seeds import SeedTracer
-from amonarch.recording.signature import arguments_by_name, attributes_of, offset_in
+from amonarch.recording.signature import (
+    arguments_by_name,
+    attributes_of,
+    offset_in,
+    shown_offset_in,
+)
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
 from amonarch.recording.state.reads import Reads
 from amonarch.recording.state.tracing import BodyTracer
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
 from amonarch.recording.training import OptimizerTracer, refusing_schedulers
+from amonarch.sharding.ops.mirrors import refresh
 from amonarch.shipping import trees
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
@@ -59,6 +66,8 @@ class Recorder(Capture):
         self.optimizers = OptimizerTracer(self.guards, varying, trace)
         self.seen: dict[int, Handle] = {}
         self.entry_grads: dict[int, torch.Tensor | None] = {}
+        #: The signatures that refs from outside had, if the body has changed their spreads.
+        self.entry_signatures: dict[Ref, Signature] = {}
         self._frozen: list[Handle] = []
         self._versions: dict[int, int] = {}
         stand_ins = {id(handle): self._formal(handle) for handle in arguments}
@@ -70,9 +79,10 @@ class Recorder(Capture):
         """With a ref of its own, so that it is told from a capture of the same tensor."""
         controller = place_of(handle).controller
         self.admit(controller)
+        refresh(ref_of(handle))
         ref = Ref(controller.new_id(), _never_sent, ref_of(handle).signature)
         ref_of(handle).shared_storage().admit(ref)
-        formal: AnyHandle = wrap(ref, offset_in(handle))
+        formal: AnyHandle = wrap(ref, offset_in(handle), shown_offset_in(handle))
         vars(formal).update(attributes := attributes_of(handle))
         self.footprint.found(tuple(attributes.values()), f"{ARGUMENT}tensor")
         if isinstance(handle, OpaqueHandle) and isinstance(formal, OpaqueHandle):
@@ -243,6 +253,10 @@ class Recorder(Capture):
                 f"{self.name} changes the `.data` or the shape of a tensor from outside, which a "
                 "replay would not repeat; write the new values with copy_()"
             )
+
+    def respreading(self, ref: Ref) -> None:
+        if ref.id not in self.made:
+            self.entry_signatures.setdefault(ref, ref.signature)
 
     def dropping(self, storage: Storage) -> None:
         if not storage.members.keys() <= self.made.keys():

@@ -10,11 +10,13 @@ import torch
 
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
+from amonarch.handles.aliases import respread_ref
 from amonarch.handles.capture import Step
 from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.issue import check_storage, submit
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
+from amonarch.handles.spread import Spread
 from amonarch.protocol.commands import Define, Extend, RecordingSpec, Replay, Upload
 from amonarch.recording.guards import is_about_the_model
 from amonarch.recording.recorder import Recorder
@@ -27,6 +29,7 @@ from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
 
 CHUNK_COMMANDS = 8192
 _id_of = operator.attrgetter("id")
+_signature_of = operator.attrgetter("signature")
 
 #: Whether each gradient is missing, is one that a recording uses (its id), or is another (0).
 GradStates = tuple[int | None, ...]
@@ -76,6 +79,14 @@ class Recording:
         self._written_arguments = {
             at for at, ref in enumerate(recorder.formal_refs) if ref.storage in recorder.written
         }
+        entry = recorder.entry_signatures
+        self._entry_signatures = [entry.get(ref, ref.signature) for ref in self._captures]
+        #: The spreads that a replay leaves, where it changes them. An int is an argument's position.
+        self._respreads: list[tuple[Ref | int, Spread]] = [
+            (key, ref.signature.spread)
+            for key, ref in (*enumerate(recorder.formal_refs), *((r, r) for r in self._captures))
+            if entry.get(ref, ref.signature) is not ref.signature
+        ]
         self._returned_captures = [ref_of(handle) for handle in self.results.captures]
         self._storages = {id(ref.shared_storage()) for ref in self._captures}
         self._aliases = self._aliases_of(arguments)
@@ -139,6 +150,7 @@ class Recording:
         return (
             self._aliases == self._aliases_of(arguments)
             and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
+            and self._entry_signatures == [*map(_signature_of, self._captures)]
             and self.guards.tensors_and_settings_hold()
             and all(map(operator.call, self.trace.branches))
             and not (self._logs and any(log.is_read for log in self._logs))
@@ -241,10 +253,12 @@ class Recording:
         for draws in self.script.draws:
             parameters += draws.take()
         parameters += self._floats
-        made = [signature.place.new_ref(signature.meta) for _, signature in self.results.made]
+        made = [signature.place.ref_for(signature) for _, signature in self.results.made]
         if (controller := self._controller) is not None:
             refs, serial = [*map(ref_of, arguments)], controller.new_id()
             submit(controller, [p.step(refs, made, (*parameters,), serial) for p in self._parts])
+        for key, spread in self._respreads:
+            respread_ref(ref_of(arguments[key]) if isinstance(key, int) else key, spread)
         if self._bumped or self._bumped_arguments:
             bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
         if grads_set := self.verified.get(grads, self.grads_set):

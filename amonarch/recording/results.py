@@ -9,20 +9,36 @@ import torch
 
 from amonarch.controller.future import Future
 from amonarch.errors import RequiresGrad, UsageError
-from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, rebind, ref_of, wrap
+from amonarch.handles.handle import (
+    AnyHandle,
+    Handle,
+    OpaqueHandle,
+    offset_of,
+    rebind,
+    ref_of,
+    shown_offset_of,
+    wrap,
+)
 from amonarch.handles.issue import check_access, forget_constant
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.hyperparameters import Traced, current
 from amonarch.recording.recorder import Recorder
 from amonarch.recording.script import Script
-from amonarch.recording.signature import ByValue, offset_in, skeleton_key, value_key
+from amonarch.recording.signature import (
+    ByValue,
+    offset_in,
+    shown_offset_in,
+    skeleton_key,
+    value_key,
+)
 from amonarch.recording.state.variables import (
     ATOMS,
     CONTAINERS,
     Variable,
     assign,
 )
+from amonarch.sharding.ops.mirrors import root_of, sever
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import any_requires_grad
 
@@ -40,6 +56,7 @@ class _Result(NamedTuple):
     slot: int | None = None
     signature: Signature | None = None
     offset: int = 0
+    shown_offset: int = 0
     groups: tuple[OpaqueHandle, ...] = ()
     leads: Mapping[int, object] = {}
 
@@ -89,6 +106,14 @@ class Results:
         for position, handle in enumerate(handles):
             self._results.append(self._describe(recorder, script, handle, known, outside))
             known.add(handle, ("results", position))
+        #: The results that lie on mirrors, each with what it is a view of, if that outlives the call.
+        self._severed: list[tuple[int, tuple[str, int]]] = []
+        for position, handle in enumerate(handles):
+            if isinstance(handle, Handle) and (root := root_of(handle)) is not handle:
+                storage = id(ref_of(root).storage)
+                base, other = known.by_storage.get(storage, (None, outside.get(storage)))
+                if other is not None:
+                    self._severed.append((position, base or self._capture(other)))
         self.made = [
             (r.slot, r.signature) for r in self._results if r.slot is not None and r.signature
         ]
@@ -122,7 +147,8 @@ class Results:
         if viewed is None and other is not None:
             viewed = self._capture(other)
         offset = offset_in(handle) - (0 if other is None else offset_in(other))
-        result = _Result(viewed, False, script.slot(ref.id), ref.signature, offset)
+        shown = shown_offset_in(handle) - (0 if other is None else shown_offset_in(other))
+        result = _Result(viewed, False, script.slot(ref.id), ref.signature, offset, shown)
         if isinstance(handle, OpaqueHandle):
             return result._replace(groups=handle.groups, leads=handle.leads)
         return result
@@ -151,11 +177,13 @@ class Results:
                     base.detach() if isinstance(base, Handle) and not result.identical else base
                 )
             elif base is None:
-                handles.append(wrap(next(new), result.offset))
+                handles.append(wrap(next(new), result.offset, result.shown_offset))
                 if result.groups or result.leads:
                     handles[-1].groups, handles[-1].leads = result.groups, result.leads
             else:
-                handles.append(_view(next(new), base, result.offset))
+                handles.append(_view(next(new), base, result))
+        for at, (kind, position) in self._severed:
+            sever(handles[at], kinds[kind][position])
         for at, leaf in self._others:
             handles.insert(at, current(leaf))
         if not self._variables:
@@ -166,13 +194,14 @@ class Results:
         return returned
 
 
-def _view(ref: Ref, base: Handle, offset: int) -> Handle:
+def _view(ref: Ref, base: Handle, result: _Result) -> Handle:
     storage: Storage = ref_of(base).shared_storage()
     storage.admit(ref)
     forget_constant(ref)
     view = base.detach()  # so that autograd sees one version counter for both
     assert isinstance(view, Handle)
-    rebind(view, wrap(ref, offset_of(base) + offset), noted=False)
+    offsets = offset_of(base) + result.offset, shown_offset_of(base) + result.shown_offset
+    rebind(view, wrap(ref, *offsets), noted=False)
     return view
 
 

@@ -13,7 +13,14 @@ import torch
 
 from amonarch.errors import LocalTensor, RequiresGrad
 from amonarch.handles import scope
-from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, ref_of
+from amonarch.handles.handle import (
+    AnyHandle,
+    Handle,
+    OpaqueHandle,
+    offset_of,
+    ref_of,
+    shown_offset_of,
+)
 from amonarch.shipping import trees
 from amonarch.shipping.objects import lift
 from amonarch.torch_compat.private import any_autocast, any_requires_grad, saved_tensors_hooks
@@ -222,6 +229,10 @@ def _keys_of(handles: Sequence[AnyHandle]) -> list[Hashable]:
             if isinstance(handle, OpaqueHandle):
                 keys.append((handle.groups, *handle.leads))
     return keys
+
+
+def shown_offset_in(handle: AnyHandle) -> int:
+    return shown_offset_of(handle) if isinstance(handle, Handle) else 0
 
 
 def offset_in(handle: AnyHandle) -> int:

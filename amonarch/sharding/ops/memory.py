@@ -25,7 +25,7 @@ from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import Copies
 from amonarch.protocol.metadata import Meta
-from amonarch.sharding.ops.mirrors import mirror, root_of, view_of
+from amonarch.sharding.ops.mirrors import mirror, refuse_in_recording, root_of, view_of
 from amonarch.sharding.ops.moving import issue, plain, store
 
 aten = torch.ops.aten
@@ -33,6 +33,7 @@ aten = torch.ops.aten
 
 def in_whole_memory(handle: Handle, reach: range | None = None) -> Handle:
     """A plain view with the strides and offset that `handle` shows. `reach` is in bytes."""
+    refuse_in_recording(handle)
     place, anchor = place_of(handle), _anchor_of(root_of(handle))
     whole, offset = whole_meta_of(anchor), shown_offset_of(anchor)
     held = bytes_of(whole, offset)

@@ -100,7 +100,7 @@ class Mirror(Source):
             _severed()
         if any(type(step.command) is Lend for step in steps):
             _refuse("cannot be borrowed with mutable=True")
-        if self._is_older_than_recording():
+        if self.is_older_than_recording():
             _refuse_in_recording("was made outside the compiled function that writes it")
         whole = whole_meta_of(self.source)
         if whole.extent < whole.numel or (0 in whole.stride and not whole.is_dense):
@@ -112,7 +112,7 @@ class Mirror(Source):
         if not self.stale:
             return
         capture = open_capture()
-        if capture is not None and self._is_older_than_recording():
+        if capture is not None and self.is_older_than_recording():
             lineage = self.lineage()
             if any(storage and storage.tether in lineage for storage in capture.written):
                 _refuse_in_recording("is used by a compiled function that writes that tensor")
@@ -138,7 +138,7 @@ class Mirror(Source):
         finally:
             self.busy = False
 
-    def _is_older_than_recording(self) -> bool:
+    def is_older_than_recording(self) -> bool:
         capture = open_capture()
         return capture is not None and capture.recording and self._made_in is not capture
 
@@ -180,6 +180,13 @@ def root_of(handle: Handle) -> Handle:
     while (storage := ref_of(handle).storage) and isinstance(storage.tether, Mirror):
         handle = storage.tether.source
     return handle
+
+
+def refuse_in_recording(view: Handle) -> None:
+    """A replay could not find the tensor behind another view than the one that was recorded."""
+    tether = ref_of(view).shared_storage().tether
+    if isinstance(tether, Mirror) and tether.is_older_than_recording():
+        _refuse_in_recording("was made outside the compiled function that restrides it")
 
 
 def refresh(ref: Ref[Signature]) -> None:

@@ -1,4 +1,4 @@
-"""An op on global tensors that has no plan: it is given one, or else it has to move its operands."""
+"""An op on global tensors that has no plan. It is given one, or else it moves its operands."""
 
 from __future__ import annotations
 
@@ -126,9 +126,9 @@ class Route:
                 return self._reshape(wholes, args, kwargs, handles)
             if traits.name in _BY_STRIDES and _is_sharded(handles[0]):
                 return self._by_strides(wholes, args, kwargs)
-            if wholes is not None and traits.aliases and not self._writes:
-                if all(isinstance(result, Constant) for result in wholes.results):
-                    return nest(wholes.structure, (result[0] for result in wholes.results))
+            answers = wholes is not None and traits.aliases and not self._writes
+            if answers and all(isinstance(result, Constant) for result in wholes.results):
+                return nest(wholes.structure, (result[0] for result in wholes.results))
             way = _Way(wholes, self._choose(arguments, wholes))
             if (plan := self._direct_plan(way, args, kwargs, arguments)) is not None:
                 shift, shown_shift = self._shifts(args)
