@@ -81,7 +81,7 @@ class Recording:
         }
         entry = recorder.entry_signatures
         self._entry_signatures = [entry.get(ref, ref.signature) for ref in self._captures]
-        #: The spreads that a replay leaves, where it changes them. An int is an argument's position.
+        #: The spreads that a replay changes, by a ref or by an argument's position.
         self._respreads: list[tuple[Ref | int, Spread]] = [
             (key, ref.signature.spread)
             for key, ref in (*enumerate(recorder.formal_refs), *((r, r) for r in self._captures))

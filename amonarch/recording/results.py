@@ -106,7 +106,7 @@ class Results:
         for position, handle in enumerate(handles):
             self._results.append(self._describe(recorder, script, handle, known, outside))
             known.add(handle, ("results", position))
-        #: The results that lie on mirrors, each with what it is a view of, if that outlives the call.
+        #: The results that lie on mirrors, each with its source, if that outlives the call.
         self._severed: list[tuple[int, tuple[str, int]]] = []
         for position, handle in enumerate(handles):
             if isinstance(handle, Handle) and (root := root_of(handle)) is not handle:
