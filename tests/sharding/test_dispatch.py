@@ -217,7 +217,7 @@ def test_a_gathered_view_frees_its_copy(mesh, live_tensors):
 
 
 def test_a_failure_follows_a_global_tensor(pair):
-    x = amonarch.assemble(fail_on(pair.rank() == 1, per_rank(pair, values(2, 3, 4))), dp=0)
+    x = amonarch.assemble(fail_on(2, per_rank(pair, values(2, 3, 4))), dp=0)
     for result in (x + 1, x.sum().exp(), x[0], x.cumsum(0)):
         with pytest.raises(amonarch.RemoteException):
             fetch(result).result()
