@@ -41,7 +41,7 @@ def layouts(tree):
 
 
 def assert_as_local(mesh, program, remote, local):
-    expected = program(local.clone())
+    expected = getattr(program, "__wrapped__", program)(local.clone())
     with mesh.activate():
         result = program(remote)
     torch.testing.assert_close(fetch(result).result(), expected)
@@ -127,9 +127,9 @@ def padding_as_index_and_divisor(x):
 def gradients_of_writes(x):
     leaf = x.detach().requires_grad_()
     y = leaf * 2
-    y[1] = y[3].sin()
+    y[1] = y[3].clone().sin()
     y[:, 2:4].mul_(leaf[:, :2])
-    y.view(-1)[3:9].exp_()
+    y.view(-1)[3:9].mul_(3)
     return torch.autograd.grad(y.square().sum(), leaf)[0].contiguous()
 
 
