@@ -43,11 +43,11 @@ def commit(directory: str, folder: str, files: Iterable[str], text: bytes) -> No
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        _sync(inside)
-        _sync(directory)
+        sync(inside)
+        sync(directory)
         older = _folders(directory)  # now, so that a save which follows this one is spared
         os.replace(draft, os.path.join(directory, manifest.NAME))
-    _sync(directory)
+    sync(directory)
     with contextlib.suppress(CheckpointError, OSError):  # this save has succeeded, come what may
         _sweep(directory, older, synced=folder)
 
@@ -72,7 +72,7 @@ def _make(directory: str) -> None:
     if not os.path.isdir(directory):
         _make(os.path.dirname(directory))
         os.makedirs(directory, exist_ok=True)
-        _sync(os.path.dirname(directory))
+        sync(os.path.dirname(directory))
 
 
 def _check_ours(directory: str) -> None:
@@ -111,7 +111,7 @@ def _sweep(directory: str, folders: set[str], synced: str | None = None) -> None
     except FileNotFoundError:
         current = None
     if barred - {current} and current != synced:
-        _sync(directory)  # or a power cut could keep the sweep and lose another saver's rename
+        sync(directory)  # or a power cut could keep the sweep and lose another saver's rename
     for folder in barred - {current}:
         inside = os.path.join(directory, folder)
         with contextlib.suppress(OSError):
@@ -121,8 +121,8 @@ def _sweep(directory: str, folders: set[str], synced: str | None = None) -> None
             os.rmdir(inside)
 
 
-def _sync(directory: str) -> None:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -9,7 +9,7 @@ import torch
 from amonarch.checkpoint.manifest import MAX_DIMS
 from amonarch.controller.backend import Backend
 from amonarch.errors import UsageError, WrongMesh
-from amonarch.handles.handle import Handle, meta_of, ref_of
+from amonarch.handles.handle import Handle, ref_of, whole_meta_of
 from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.torch_compat.private import storage_key
@@ -25,7 +25,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def any_meta(tensor: torch.Tensor) -> Meta:
-    return meta_of(tensor) if isinstance(tensor, Handle) else Meta.of(tensor)
+    return whole_meta_of(tensor) if isinstance(tensor, Handle) else Meta.of(tensor)
 
 
 def check_storable(tensor: torch.Tensor, label: str) -> None:

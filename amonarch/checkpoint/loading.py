@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Hashable
-from typing import Any, TypeVar, overload
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 
@@ -14,24 +16,35 @@ from amonarch.checkpoint import manifest as manifests
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
-from amonarch.checkpoint.manifest import Manifest, StoredTensor
+from amonarch.checkpoint.manifest import Manifest, StoredTensor, shard_name
+from amonarch.checkpoint.pieces import Tiling, own_coordinates, storable
 from amonarch.checkpoint.targets import Matched, match
+from amonarch.checkpoint.tensor_files import Box, box_shape, cut, overlap, within
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles import scope
-from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.handle import Handle, place_of, spread_of
 from amonarch.handles.mesh import Mesh, controller_of, place_on
 from amonarch.handles.place import Place
+from amonarch.handles.spread import Copies, Relation, Split, Spread, is_own
 from amonarch.movement.upload import upload
-from amonarch.protocol.metadata import Meta
+from amonarch.protocol.data import memory_of
+from amonarch.protocol.geometry import Layout
 from amonarch.shipping import trees
 from amonarch.torch_compat.task_modes import local
 
-#: The tensors that a place reads from the files of one saved mesh.
-_Reads = dict[tuple[Place, int], dict[int, StoredTensor]]
+
+class _Wanted(NamedTuple):
+    """A stored tensor, and how a place is to hold it."""
+
+    number: int
+    place: Place
+    spread: Spread
+
 
 Into = TypeVar("Into")
+_EQUAL = Copies.EQUAL
 
 
 @overload
@@ -48,8 +61,8 @@ def load(
     """A future of the saved tree, with its remote tensors on `mesh`, or else the active mesh.
 
     With `into`, a tree like the saved one, its tensors are overwritten at this point of the
-    program, each on its own mesh and stream. The result has those tensors, and the plain values
-    as they were saved.
+    program, each on its own mesh and stream and in its own sharding. The result has those tensors,
+    and the plain values as they were saved.
     """
     steps.refuse_in_block("load()")
     if mesh is not None and not isinstance(mesh, DeviceMesh):
@@ -63,16 +76,13 @@ def load(
         unwritten = backend.unwritten(os.path.join(path, manifests.NAME)) if backend else None
         manifest, commit = (manifests.parse(unwritten, path), None) if unwritten else _latest(path)
         matched = Matched({}) if into is None else match(into, manifest, mesh is not None)
-        places = _places(manifest, matched.targets, mesh or scope.active_mesh())
-        reads = _plan(manifest, places)
-        meshes = [place.mesh for place in places.values()]
+        wanted = _plan(manifest, matched, mesh or scope.active_mesh())
+        meshes = [want.place.mesh for want in wanted.values()]
         one_controller(meshes + ([] if commit is None else [place_of(commit).mesh]), "load()")
         if commit is None and unwritten is None:
-            for (place, saved), entries in reads.items():
-                for name in dict.fromkeys(manifest.files(saved, place.layout)):
-                    shards.check(path, f"{manifest.folder}/{name}", entries)
-        staged = _issue_reads(path, manifest, reads, commit)
-        filler = _TensorRestorer(manifest, matched.targets, places, staged)
+            _check_files(path, manifest)
+        staged = _issue_reads(path, manifest, wanted.values(), commit)
+        filler = _TensorRestorer(manifest, matched.targets, wanted, staged)
         tree = values.decode(manifest.tree, filler.tensor)
         matched.roll_back_optimizers(tree)
         awaited = [t for t in (*filler.done.values(), commit) if isinstance(t, Handle)]
@@ -97,58 +107,94 @@ def _latest(directory: str) -> tuple[Manifest, Handle | None]:
     return manifests.read(directory), None
 
 
-def _places(
-    manifest: Manifest, targets: dict[values.Path, torch.Tensor], mesh: Mesh | None
-) -> dict[values.Path, Place]:
+def _plan(manifest: Manifest, matched: Matched, mesh: Mesh | None) -> dict[values.Path, _Wanted]:
     """Where each tensor goes, unless it is local."""
-    places = {}
+    wanted = {}
     for path, number in manifest.paths().items():
-        if isinstance(target := targets.get(path), Handle):
-            places[path] = place_of(target)
-        elif manifest.tensors[number].mesh is not None:
-            if mesh is None:
-                raise UsageError(
-                    "load() has nowhere to put the tensors; pass a mesh or `into`, or call it "
-                    "inside mesh.activate()"
-                )
-            places[path] = place_on(mesh, scope.current().stream)
-    return places
-
-
-def _plan(manifest: Manifest, places: dict[values.Path, Place]) -> _Reads:
-    reads: _Reads = {}
-    for path, number in manifest.paths().items():
-        entry = manifest.tensors[number]
-        if entry.mesh is None:
+        entry, like = manifest.tensors[number], matched.targets.get(path)
+        if isinstance(like, Handle):
+            place = place_of(like)
+        elif entry.mesh is None:
             continue
-        place = places[path]
-        if (place, entry.mesh) not in reads and not manifest.fits(entry.mesh, place.mesh.sizes):
-            dims = [f"{name}={size}" for name, size in manifest.meshes[entry.mesh].items()]
-            dims += [f"{name} of any size" for name in manifest.replicated]
-            raise CheckpointError(
-                f"{place.mesh} does not fit {values.show(path)}, which was saved for a mesh of "
-                f"{', '.join(dims) or 'one rank':.500}. Load it on such a mesh, with `into` if the "
-                "tree spans several. Only dimensions that were saved as `replicated` may change "
-                "size"
+        elif mesh is None:
+            raise UsageError(
+                "load() has nowhere to put the tensors; pass a mesh or `into`, or call it "
+                "inside mesh.activate()"
             )
-        reads.setdefault((place, entry.mesh), {})[number] = entry
-    return reads
+        else:
+            place, like = place_on(mesh, scope.current().stream), matched.models.get(path)
+        spread = spread_of(like) if like is not None and place_of(like).mesh is place.mesh else None
+        wanted[path] = _Wanted(number, place, _spread(manifest, entry, place.mesh, spread, path))
+    return wanted
+
+
+def _spread(
+    manifest: Manifest, entry: StoredTensor, mesh: Mesh, like: Spread | None, path: values.Path
+) -> Spread:
+    """The splits are those of `like`, or else the saved ones along dimensions of the same names."""
+    own, saved = manifest.own_sizes(entry), manifest.relations(entry)
+    if not manifest.fits(entry, mesh.sizes):
+        dims = [f"{name}={size}" for name, size in own.items()]
+        free = dict.fromkeys([*manifest.replicated, *(n for n in saved if not is_own(saved[n]))])
+        dims += [f"{name} of any size" for name in free]
+        raise CheckpointError(
+            f"{mesh} does not fit {values.show(path)}, which was saved for a mesh of "
+            f"{', '.join(dims):.500}, where each rank had its own value. Load it on such a mesh, "
+            "with `into` if the tree spans several. Only global tensors, and dimensions that were "
+            "saved as `replicated`, may change size"
+        )
+    spread: list[Relation] = []
+    splits = [saved.get(name) for name in mesh.names] if like is None else storable(like)
+    for name, split in zip(mesh.names, splits, strict=True):
+        if name in own and isinstance(split, Split):
+            raise CheckpointError(
+                f"{values.show(path, 'into')} is split along {name!r}, but each rank saved a value "
+                "of its own there; load it without `into`, and assemble() it"
+            )
+        spread.append(saved[name] if name in own else split if type(split) is Split else _EQUAL)
+    return tuple(spread)
+
+
+def _check_files(directory: str, manifest: Manifest) -> None:
+    """All that their headers can tell."""
+    groups: dict[tuple[int, Spread], list[int]] = {}
+    for number, entry in enumerate(manifest.tensors):
+        if entry.mesh is not None:
+            groups.setdefault((entry.mesh, entry.spread), []).append(number)
+    files: dict[tuple[int, int], list[list[int]]] = {}
+    for (mesh, _), numbers in groups.items():
+        for owner in manifest.tiling(numbers[0]).owners({}):
+            files.setdefault((mesh, owner), []).append(numbers)
+    for (mesh, owner), held in files.items():
+        with shards.opened(directory, f"{manifest.folder}/{shard_name(mesh, owner)}") as file:
+            for number in itertools.chain(*held):
+                shape = box_shape(manifest.tiling(number).box(owner))
+                file.locate(number, manifest.tensors[number].dtype, shape)
 
 
 def _issue_reads(
-    directory: str, manifest: Manifest, reads: _Reads, commit: Handle | None
-) -> dict[tuple[Place, int], Handle]:
-    """The values in host memory, by place and number."""
-    staged: dict[tuple[Place, int], Handle] = {}
+    directory: str, manifest: Manifest, wanted: Iterable[_Wanted], commit: Handle | None
+) -> dict[_Wanted, Handle]:
+    """The values in host memory."""
+    by_place: dict[Place, list[_Wanted]] = {}
+    for want in dict.fromkeys(wanted):
+        if manifest.tensors[want.number].mesh is not None:
+            by_place.setdefault(want.place, []).append(want)
+    # Workers need neither the tree nor the local tensors.
+    slim = replace(manifest, tree=None, tensors=[t._replace(data=b"") for t in manifest.tensors])
+    staged: dict[_Wanted, Handle] = {}
     tokens = []
-    for (place, saved), entries in reads.items():
-        names = [f"{manifest.folder}/{name}" for name in manifest.files(saved, place.layout)]
-        metas = [Meta.contiguous(entry.shape, entry.dtype, "cpu") for entry in entries.values()]
+    for place, wants in by_place.items():
+        reads, results = [], []
+        for number, _, spread in wants:
+            entry = manifest.tensors[number]
+            reads.append((number, tiling := Tiling(entry.shape, spread, place.layout.sizes)))
+            results.append(steps.signature_of(place, tiling, entry.dtype, "cpu"))
         after = None if commit is None else steps.spread(commit, place)
-        args = (directory, names, entries, steps.position(place), after)
-        token, *tensors = steps.run(place, _read, [steps.TOKEN, *metas], *args)
+        args = (directory, slim, reads, place.layout, steps.position(place), after)
+        token, *tensors = steps.run(place, _read, [steps.TOKEN, *results], *args)
         tokens.append(token)
-        staged |= {(place, n): tensor for n, tensor in zip(entries, tensors, strict=True)}
+        staged.update(zip(wants, tensors, strict=True))
     if tokens:
         pending.add(pending.Pending(directory, tokens, steps.watch(tokens, None)))
     return staged
@@ -156,13 +202,29 @@ def _issue_reads(
 
 def _read(
     directory: str,
-    names: list[str],
-    entries: dict[int, StoredTensor],
+    manifest: Manifest,
+    reads: list[tuple[int, Tiling]],
+    layout: Layout,
     position: torch.Tensor,
     _committed: torch.Tensor | None,
 ) -> list[torch.Tensor]:
-    """Runs on the workers."""
-    return [steps.new_token(), *shards.read(directory, names[int(position)], entries)]
+    """Runs on the workers. Each opens only the files that have some of its parts."""
+    here, parts = int(position), []
+    by_file: dict[str, list[tuple[int, tuple[int, ...], Box, torch.Tensor]]] = {}
+    for number, tiling in reads:
+        entry, saved, box = manifest.tensors[number], manifest.tiling(number), tiling.box(here)
+        assert entry.mesh is not None
+        parts.append(part := tiling.new_part(entry.dtype, here))
+        fixed = own_coordinates([*manifest.meshes[entry.mesh]], entry.spread, layout, here)
+        for owner in saved.owners({a: at for a, at in fixed.items() if saved.sizes[a] > 1}):
+            if all(common := overlap(box, held := saved.box(owner))):
+                piece = box_shape(held), within(common, held), cut(part, within(common, box))
+                by_file.setdefault(shard_name(entry.mesh, owner), []).append((number, *piece))
+    for name, pieces in by_file.items():
+        with shards.opened(directory, f"{manifest.folder}/{name}") as file:
+            for arguments in pieces:
+                file.read(*arguments)
+    return [steps.new_token(), *parts]
 
 
 class _TensorRestorer:
@@ -172,12 +234,12 @@ class _TensorRestorer:
         self,
         manifest: Manifest,
         targets: dict[values.Path, torch.Tensor],
-        places: dict[values.Path, Place],
-        staged: dict[tuple[Place, int], Handle],
+        wanted: dict[values.Path, _Wanted],
+        staged: dict[_Wanted, Handle],
     ) -> None:
         self._entries = manifest.tensors
         self._targets = targets
-        self._places = places
+        self._wanted = wanted
         self._staged = staged
         self.done: dict[Hashable, torch.Tensor] = {}
 
@@ -185,17 +247,19 @@ class _TensorRestorer:
         target = self._targets.get(path)
         key = number if target is None else identity(target)
         if key not in self.done:
-            self.done[key] = self._fill(number, self._places.get(path), target)
+            self.done[key] = self._fill(number, self._wanted.get(path), target)
         return self.done[key] if target is None else target
 
-    def _fill(self, number: int, place: Place | None, target: torch.Tensor | None) -> torch.Tensor:
+    def _fill(self, number: int, want: _Wanted | None, target: torch.Tensor | None) -> torch.Tensor:
         entry = self._entries[number]
         if entry.mesh is None:
             with local():
-                value = shards.tensor_of(entry)
-        if place is None:
+                value = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+                memory_of(value, value.nbytes)[:] = entry.data
+        if want is None:
             return value if target is None else _overwrite(target, value)
-        value = upload(place, value, "cpu") if entry.mesh is None else self._staged[place, number]
+        place = want.place
+        value = upload(place, value, "cpu") if entry.mesh is None else self._staged[want]
         with Stream(place.stream_name).activate():
             if target is not None:
                 return _overwrite(target, value)

@@ -10,26 +10,28 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from amonarch.checkpoint import values
+from amonarch.checkpoint.pieces import Tiling
 from amonarch.errors import CheckpointError, UsageError
-from amonarch.protocol.geometry import Layout
+from amonarch.handles.spread import Copies, Relation, Split, Spread, is_own
 
 FORMAT = "amonarch-checkpoint"
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
 MAX_BYTES = 32 << 20
 MAX_DIMS = 64
+_MAX_PARTS = 1 << 20
 
 FOLDER = re.compile(r"shards-[0-9a-f]{32}")
 SHARD = re.compile(r"[0-9]+-[0-9]+\.safetensors")
 
 
 class StoredTensor(NamedTuple):
-    """A remote tensor has the number of its `mesh`, and a local one has its `data`.
+    """A remote tensor has the number of its `mesh` and its `spread`. A local one has its `data`.
 
     `host` marks one that was kept in host memory on a mesh of GPUs.
     """
@@ -39,11 +41,12 @@ class StoredTensor(NamedTuple):
     mesh: int | None = None
     host: bool = False
     data: bytes = b""
+    spread: Spread = ()
 
 
 @dataclass
 class Manifest:
-    """`meshes` has the dimensions of each mesh along which values may differ."""
+    """`meshes` has the dimensions of each mesh. Version 1 leaves out the `replicated` ones."""
 
     folder: str
     replicated: list[str]
@@ -54,15 +57,27 @@ class Manifest:
     def paths(self) -> dict[values.Path, int]:
         return values.tensor_paths(self.tree)
 
-    def files(self, mesh: int, layout: Layout) -> list[str]:
-        """For each rank of `layout`, which must fit, the name of the file with its values."""
-        dims = [name for name in self.meshes[mesh] if name in layout.names]
-        return [f"{mesh}-{layout.position(rank, dims)}.safetensors" for rank in layout.ranks]
+    def tiling(self, number: int) -> Tiling:
+        entry = self.tensors[number]
+        assert entry.mesh is not None
+        return Tiling(entry.shape, entry.spread, tuple(self.meshes[entry.mesh].values()))
 
-    def fits(self, mesh: int, sizes: Mapping[str, int]) -> bool:
-        saved = self.meshes[mesh]
-        names = {*saved, *sizes}.difference(self.replicated)
-        return all(saved.get(name, 1) == sizes.get(name, 1) for name in names)
+    def relations(self, entry: StoredTensor) -> dict[str, Relation]:
+        """By the name of the saved mesh's dimension."""
+        names = () if entry.mesh is None else self.meshes[entry.mesh]
+        return dict(zip(names, entry.spread, strict=True))
+
+    def own_sizes(self, entry: StoredTensor) -> dict[str, int]:
+        """The dimensions along which each rank saved a value of its own."""
+        sizes = {} if entry.mesh is None else self.meshes[entry.mesh]
+        return {n: sizes[n] for n, r in self.relations(entry).items() if is_own(r) and sizes[n] > 1}
+
+    def fits(self, entry: StoredTensor, sizes: Mapping[str, int]) -> bool:
+        """A global tensor fits any mesh."""
+        if not (own := self.own_sizes(entry)):
+            return True
+        free = {*self.replicated, *(n for n, r in self.relations(entry).items() if not is_own(r))}
+        return all(own.get(name, 1) == sizes.get(name, 1) for name in {*own, *sizes} - free)
 
     def to_json(self) -> bytes:
         try:
@@ -98,7 +113,8 @@ def _entry_to_json(entry: StoredTensor) -> dict[str, object]:
     node: dict[str, object] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
     if entry.mesh is None:
         return node | {"data": base64.b64encode(entry.data).decode()}
-    return node | {"mesh": entry.mesh} | ({"host": True} if entry.host else {})
+    spread = [r.value if isinstance(r, Copies) else cast(Split, r).dim for r in entry.spread]
+    return node | {"mesh": entry.mesh, "spread": spread} | ({"host": True} if entry.host else {})
 
 
 def read(directory: str) -> Manifest:
@@ -143,10 +159,10 @@ def parse(text: bytes, directory: str) -> Manifest:
     folder, replicated = document["folder"], document["replicated"]
     _require(type(folder) is str and FOLDER.fullmatch(folder), "folder")
     _require(type(replicated) is list and all(type(n) is str for n in replicated), "replicated")
-    meshes, any_size = [dict(dims) for dims in document["meshes"]], set(replicated)
+    meshes = [dict(dims) for dims in document["meshes"]]
     for name, size in (pair for dims in meshes for pair in dims.items()):
-        _require(type(name) is str and name not in any_size and _is_count(size) and size, "meshes")
-    tensors = [_parse_entry(node, len(meshes)) for node in document["tensors"]]
+        _require(type(name) is str and _is_count(size) and size, "meshes")
+    tensors = [_parse_entry(node, meshes) for node in document["tensors"]]
     manifest = Manifest(folder, replicated, meshes, tensors, document["tree"])
     _require(set(manifest.paths().values()) == set(range(len(tensors))), "tree")
     if "sha256" in document and document["sha256"] != _checksum(document):  # the oldest have none
@@ -154,7 +170,7 @@ def parse(text: bytes, directory: str) -> Manifest:
     return manifest
 
 
-def _parse_entry(node: Any, meshes: int) -> StoredTensor:
+def _parse_entry(node: Any, meshes: list[dict[str, int]]) -> StoredTensor:
     name, shape = node["dtype"], node["shape"]
     if name not in values.DTYPES or name.startswith("q"):
         raise ValueError(f"this torch has no plain tensors of dtype {name!r}")
@@ -165,8 +181,23 @@ def _parse_entry(node: Any, meshes: int) -> StoredTensor:
         data = base64.b64decode(node["data"], validate=True)
         _require(len(data) == math.prod(shape) * dtype.itemsize, "data")
         return StoredTensor(dtype, tuple(shape), data=data)
-    _require(_is_count(node["mesh"]) and node["mesh"] < meshes, "mesh")
-    return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True)
+    _require(_is_count(node["mesh"]) and node["mesh"] < len(meshes), "mesh")
+    spread = _parse_spread(node.get("spread"), len(shape), [*meshes[node["mesh"]].values()])
+    return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True, spread=spread)
+
+
+def _parse_spread(node: Any, dims: int, sizes: list[int]) -> Spread:
+    _require(len(sizes) <= MAX_DIMS, "meshes")
+    if node is None:  # version 1
+        return (Copies.UNKNOWN,) * len(sizes)
+    _require(type(node) is list and len(node) == len(sizes), "spread")
+    _require(math.prod(sizes) <= _MAX_PARTS, "meshes")
+    _require(all(type(item) is str or (_is_count(item) and item < dims) for item in node), "spread")
+    return tuple(Copies(item) if type(item) is str else Split(item) for item in node)
+
+
+def shard_name(mesh: int, position: int) -> str:
+    return f"{mesh}-{position}.safetensors"
 
 
 def _is_count(value: object) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,17 +13,20 @@ from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
-from amonarch.checkpoint.manifest import NAME, Manifest, StoredTensor
+from amonarch.checkpoint.manifest import NAME, Manifest, StoredTensor, shard_name
+from amonarch.checkpoint.pieces import Tiling, storable
+from amonarch.checkpoint.tensor_files import bytes_of
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
-from amonarch.handles import scope
-from amonarch.handles.handle import Handle, meta_of, place_of
+from amonarch.handles.handle import Handle, meta_of, place_of, spread_of, whole_meta_of
 from amonarch.handles.issue import check_access
-from amonarch.handles.mesh import Mesh, place_on
-from amonarch.handles.place import Place
+from amonarch.handles.mesh import Mesh, layout_of
+from amonarch.handles.spread import Copies, Spread, is_own
 from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.task_modes import local
+
+_NOT_REPLICATED = "reduce() it first, or leave that dimension out of `replicated`"
 
 
 def save(
@@ -32,8 +35,9 @@ def save(
     """Saves the tree's values as they are at this point of the program, while later work goes on.
 
     The checkpoint in `directory` is replaced in one step once every worker has written its part,
-    even if the future is not awaited or an exception leaves the mesh's block. Along the mesh
-    dimensions named in `replicated`, values are checked equal and stored once.
+    even if the future is not awaited or an exception leaves the mesh's block. Each part of a global
+    tensor is stored once. So are ranks' own values along the mesh dimensions named in `replicated`,
+    where they are checked to be equal.
     """
     steps.refuse_in_block("save()")
     path = disk.resolve(directory)
@@ -51,7 +55,7 @@ def save(
             disk.commit(path, manifest.folder, (), text)
             return combine([], lambda _: None)
         leader = steps.first_of(meshes[0])
-        snapshots = [_snapshot(mesh, handles) for mesh, handles in contents.meshes.items()]
+        snapshots = [steps.snapshot([*some.values()]) for some in contents.meshes.values()]
         for token in (t for other in earlier for t in other.tokens):
             if place_of(token).controller is leader.controller:
                 # The leader's stream waits for it. Nothing reads it, so its failure is not ours.
@@ -61,7 +65,7 @@ def save(
         for mesh, part, snapshot in zip(contents.meshes, parts, snapshots, strict=True):
             row = steps.background(mesh)
             digests = Meta.contiguous((len(snapshot), shards.DIGEST_BYTES), torch.uint8, "cpu")
-            args = (part.files, snapshot, steps.position(row), steps.spread(prepared, row))
+            args = (part, snapshot, steps.position(row), steps.spread(prepared, row))
             written += steps.run(row, _write, [digests], path, manifest.folder, *args)
         proofs = ([steps.gather(token, leader) for token in written], prepared)
         committed = steps.run(
@@ -73,12 +77,17 @@ def save(
         return owe(leader.controller, path, contents.nbytes(), finished, outcome)
 
 
-class _MeshShare(NamedTuple):
-    """One mesh's share: the file for each rank, and the path of each tensor."""
+class MeshShare(NamedTuple):
+    """One mesh's tensors by number: how its ranks hold them, and their paths.
 
+    The copies of those that are `compared` are said to be equal, and may not be.
+    """
+
+    number: int
     layout: Layout
-    files: list[str]
+    tilings: dict[int, Tiling]
     labels: list[str]
+    compared: set[int]
 
 
 class _Contents:
@@ -95,12 +104,18 @@ class _Contents:
             if not isinstance(name, str) or (self.meshes and name not in known):
                 raise ValueError(f"`replicated` names unknown dimension {name!r}; use {known}")
 
-    def parts(self) -> list[_MeshShare]:
+    def parts(self) -> list[MeshShare]:
         parts = []
-        for at, (mesh, numbers) in enumerate(self.meshes.items()):
-            layout, labels = place_on(mesh, steps.STREAM).layout, [self._labels[n] for n in numbers]
-            parts.append(_MeshShare(layout, self.manifest.files(at, layout), labels))
+        for at, (mesh, handles) in enumerate(self.meshes.items()):
+            tilings = {number: self.manifest.tiling(number) for number in handles}
+            compared = {n for n, h in handles.items() if self._replicated_axes(h)}
+            labels = [self._labels[number] for number in handles]
+            parts.append(MeshShare(at, layout_of(mesh), tilings, labels, compared))
         return parts
+
+    def _replicated_axes(self, handle: Handle) -> list[int]:
+        relations = enumerate(zip(place_of(handle).mesh.names, spread_of(handle), strict=True))
+        return [at for at, (name, r) in relations if name in self.manifest.replicated and is_own(r)]
 
     def nbytes(self) -> int:
         """On all ranks together."""
@@ -119,31 +134,18 @@ class _Contents:
     def _entry(self, tensor: torch.Tensor, number: int, label: str) -> StoredTensor:
         if not isinstance(tensor, Handle):
             with local():
-                return StoredTensor(
-                    tensor.dtype, tuple(tensor.shape), data=bytes(shards.bytes_of(tensor))
-                )
+                return StoredTensor(tensor.dtype, tuple(tensor.shape), data=bytes(bytes_of(tensor)))
         with torch.no_grad():
             check_access([tensor], [label])
-        mesh, meta = place_of(tensor).mesh, meta_of(tensor)
+        mesh, meta = place_of(tensor).mesh, whole_meta_of(tensor)
         if mesh not in self.meshes:
-            sizes, replicated = mesh.sizes.items(), self.manifest.replicated
-            self.manifest.meshes.append({name: n for name, n in sizes if name not in replicated})
+            self.manifest.meshes.append(mesh.sizes)
         self.meshes.setdefault(mesh, {})[number] = tensor
-        host = meta.device != mesh.device.type
-        return StoredTensor(meta.dtype, meta.shape, list(self.meshes).index(mesh), host)
-
-
-def _snapshot(mesh: Mesh, handles: dict[int, Handle]) -> dict[int, Handle]:
-    """Copies in host memory, since a device may have no room to hold its state twice."""
-    by_place: dict[Place, list[int]] = {}
-    for number, handle in handles.items():
-        by_place.setdefault(place_of(handle), []).append(number)
-    copies: dict[int, Handle] = {}
-    for place, numbers in by_place.items():
-        with scope.changed(stream=place.stream_name):
-            on_host: list[Any] = [handles[number].cpu() for number in numbers]
-        copies.update(zip(numbers, steps.hand_over(on_host, steps.background(mesh)), strict=True))
-    return {number: copies[number] for number in handles}
+        spread = list(storable(spread_of(tensor)))
+        for axis in self._replicated_axes(tensor):
+            spread[axis] = Copies.EQUAL
+        at, host = list(self.meshes).index(mesh), meta.device != mesh.device.type
+        return StoredTensor(meta.dtype, meta.shape, at, host, spread=tuple(spread))
 
 
 # The rest runs on the workers.
@@ -157,46 +159,62 @@ def _prepare(directory: str, folder: str) -> list[torch.Tensor]:
 def _write(
     directory: str,
     folder: str,
-    files: list[str],
-    tensors: dict[int, torch.Tensor],
+    share: MeshShare,
+    parts: list[torch.Tensor],
     position: torch.Tensor,
     _prepared: torch.Tensor,
 ) -> list[torch.Tensor]:
-    """The first rank of those that share a file writes it. All give their digests."""
-    digests = {number: shards.digest(tensor) for number, tensor in tensors.items()}
-    name = files[int(position)]
-    if files.index(name) == int(position):
+    """The first of the ranks that have a part writes it. All give digests of the compared ones."""
+    here, owned, sums = int(position), {}, {}
+    digests = torch.zeros(len(parts), shards.DIGEST_BYTES, dtype=torch.uint8, device="cpu")
+    for row, ((number, tiling), part) in enumerate(zip(share.tilings.items(), parts, strict=True)):
+        values = tiling.unpadded(part, here)
+        if tiling.owner(here) == here:
+            owned[number] = values
+        if number in owned or number in share.compared:
+            sums[number] = shards.checksums(values)
+        if number in share.compared:
+            digests[row] = shards.digest(sums[number])
+    if owned:
         with disk.unless_swept(directory):
-            shards.write(directory, f"{folder}/{name}", tensors, digests)
-    return [torch.tensor([list(digest) for digest in digests.values()], dtype=torch.uint8)]
+            shards.write(directory, f"{folder}/{shard_name(share.number, here)}", owned, sums)
+    return [digests]
 
 
 def _commit(
     directory: str,
     folder: str,
     text: bytes,
-    parts: Sequence[_MeshShare],
+    parts: Sequence[MeshShare],
     digests: Sequence[torch.Tensor],
     _prepared: torch.Tensor,
 ) -> list[torch.Tensor]:
+    files = set()
     for part, by_rank in zip(parts, digests, strict=True):
-        _check_replicas(part, by_rank)
-    disk.commit(directory, folder, [name for part in parts for name in part.files], text)
+        check_replicas(part, by_rank, _NOT_REPLICATED)
+        for tiling in {tiling.spread: tiling for tiling in part.tilings.values()}.values():
+            files |= {shard_name(part.number, owner) for owner in tiling.owners({})}
+    disk.commit(directory, folder, files, text)
     return [steps.new_token()]
 
 
-def _check_replicas(part: _MeshShare, digests: torch.Tensor) -> None:
-    def describe(position: int) -> str:
-        rank = part.layout.ranks[position]
-        return f"rank {rank} ({coords_text(part.layout.coords(rank))})"
+def check_replicas(share: MeshShare, digests: torch.Tensor, remedy: str) -> None:
+    """`digests` has each rank's, of each tensor."""
 
-    writers: dict[str, int] = {}
-    for position, name in enumerate(part.files):
-        writer = writers.setdefault(name, position)
-        differing = (digests[position] != digests[writer]).any(dim=1).nonzero()
-        if len(differing):
+    def describe(position: int) -> str:
+        rank = share.layout.ranks[position]
+        return f"rank {rank} ({coords_text(share.layout.coords(rank))})"
+
+    owners: dict[Spread, list[int]] = {}
+    for row, (number, tiling) in enumerate(share.tilings.items()):
+        if number not in share.compared:
+            continue
+        if tiling.spread not in owners:
+            owners[tiling.spread] = [tiling.owner(at) for at in range(len(digests))]
+        writers = owners[tiling.spread]
+        for (position,) in (digests[:, row] != digests[writers, row]).any(1).nonzero().tolist():
             raise RanksDisagree(
-                f"{part.labels[int(differing[0])]} was declared replicated, but it differs between "
-                f"{describe(writer)} and {describe(position)}, so nothing was saved. reduce() it "
-                "first, or leave that dimension out of `replicated`"
+                f"{share.labels[row]} was to be stored once, but it differs between "
+                f"{describe(writers[position])} and {describe(position)}, so nothing was saved. "
+                f"{remedy}"
             )

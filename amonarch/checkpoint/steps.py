@@ -7,24 +7,29 @@ made it, and is skipped if that failed. So the order holds through `close()`, aw
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
 from amonarch.api.mesh import facade_of
 from amonarch.api.stream import Stream
+from amonarch.checkpoint.pieces import Tiling, storable
 from amonarch.controller.future import Future
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
+from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, place_of, ref_of
+from amonarch.handles.handle import Handle, place_of, ref_of, spread_of, wrap
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
-from amonarch.handles.place import Place
+from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.movement.collectives import reduce
-from amonarch.movement.transfers import move
+from amonarch.movement.parts import part_of
+from amonarch.movement.redistribution import redistribute
+from amonarch.movement.sending import send
 from amonarch.protocol.commands import Fetch, Output, Promise
+from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.objects import lift
 
@@ -57,7 +62,10 @@ def first_of(mesh: Mesh) -> Place:
 
 
 def run(
-    place: Place, step: Callable[..., list[torch.Tensor]], results: Sequence[Meta], *args: object
+    place: Place,
+    step: Callable[..., list[torch.Tensor]],
+    results: Sequence[Meta | Signature],
+    *args: object,
 ) -> list[Handle]:
     """Calls `step`, which returns a list of tensors, on every rank of `place`."""
     name = f"checkpoint {step.__name__.strip('_')}"
@@ -67,9 +75,36 @@ def run(
     call = Invocation(
         place, name, function, arguments, handles, names, is_users=False, random=False
     )
+    signatures = [r if isinstance(r, Signature) else place.signature(r) for r in results]
     skeleton, _ = lift([_PromisedTensor() for _ in results], (_PromisedTensor,))
-    made: list[Handle] = call.promised(Promise(skeleton, tuple(map(Output, results))))
-    return made
+    promise = Promise(skeleton, tuple(Output(cast(Meta, s.meta)) for s in signatures))
+    refs = list(map(ref_of, call.promised(promise)))
+    for ref, signature in zip(refs, signatures, strict=True):
+        ref.signature = signature  # nothing else has seen the ref yet
+    return list(map(wrap, refs))
+
+
+def signature_of(place: Place, tiling: Tiling, dtype: torch.dtype, device: str) -> Signature:
+    part, whole = (Meta.contiguous(s, dtype, device) for s in (tiling.part_shape, tiling.shape))
+    return place.signature(part, tiling.spread, whole)
+
+
+def snapshot(handles: Sequence[Handle]) -> list[Handle]:
+    """Copies of the `storable` parts of one mesh's tensors, on its background stream.
+
+    They are in host memory, since a device may have no room to hold its state twice.
+    """
+    by_place: dict[Place, list[int]] = {}
+    for at, handle in enumerate(handles):
+        by_place.setdefault(place_of(handle), []).append(at)
+    copies: dict[int, Handle] = {}
+    for place, positions in by_place.items():
+        some = [handles[at] for at in positions]
+        with scope.changed(stream=place.stream_name):
+            some = redistribute(some, [storable(spread_of(handle)) for handle in some])
+            on_host = [h if h.is_cpu else cast(Handle, part_of(h).cpu()) for h in some]
+        copies.update(zip(positions, hand_over(on_host, background(place.mesh)), strict=True))
+    return [copies[at] for at in range(len(handles))]
 
 
 def position(place: Place) -> Handle:
@@ -80,22 +115,26 @@ def position(place: Place) -> Handle:
 
 def hand_over(handles: Sequence[Handle], place: Place) -> Sequence[Handle]:
     """Copies to another stream of the same ranks. The stream that they leave does not wait."""
-    return move(handles, place.layout, place, place.layout)
+    return _move(handles, place.layout, place, place.layout)
+
+
+def _move(handles: Sequence[Handle], source: Layout, place: Place, target: Layout) -> list[Handle]:
+    """What arrives are plain handles of the parts."""
+    return send(handles, source, place, target, [place.unknown] * len(handles))
 
 
 def gather(token: Handle, leader: Place) -> Handle:
     """Every rank's token, stacked, on the one rank of `leader`."""
     row = background(place_of(token).mesh)
     stacked = _stack(token if place_of(token) is row else hand_over([token], row)[0])
-    gathered: Handle = move([stacked], first_of(row.mesh).layout, leader, leader.layout)[0]
-    return gathered
+    return _move([stacked], first_of(row.mesh).layout, leader, leader.layout)[0]
 
 
 def spread(token: Handle, place: Place) -> Handle:
     """A token on every rank of `place` that follows the leader's `token`."""
     row = background(place.mesh)
     # By way of one rank, so that the leader needs no link of its own to each of the others.
-    stacked = _stack(move([token], place_of(token).layout, row, first_of(row.mesh).layout)[0])
+    stacked = _stack(_move([token], place_of(token).layout, row, first_of(row.mesh).layout)[0])
     return stacked if place is row else hand_over([stacked], place)[0]
 
 

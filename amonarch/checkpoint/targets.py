@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from amonarch.checkpoint.values import Path, check_depth, decode, show
 from amonarch.errors import CheckpointError, LocalTensor, UsageError
 from amonarch.handles.handle import Handle
 from amonarch.handles.issue import check_access
+from amonarch.shipping import trees
 
 
 class Matched(NamedTuple):
@@ -23,6 +25,7 @@ class Matched(NamedTuple):
     targets: dict[Path, torch.Tensor]
     surplus_state: Sequence[tuple[dict[object, object], object]] = ()
     added_groups: Sequence[tuple[Path, object]] = ()
+    models: Mapping[Path, Handle] = {}
 
     def roll_back_optimizers(self, loaded: object) -> None:
         for state, key in self.surplus_state:
@@ -37,13 +40,17 @@ def match(into: object, manifest: Manifest, may_add: bool) -> Matched:
     targets: dict[Path, torch.Tensor] = {}
     growing: set[Path] = set()
     optimizers: dict[Path, Mapping[str, Any]] = {}
-    for path, value in _walk(into):
+    for path, value in trees.places(into):
+        check_depth(path, "into")
         if isinstance(value, torch.Tensor):
             targets[path] = value
         elif isinstance(value, Mapping) and not value:
             growing.add(path)
         elif _parameters_of(value) is not None:
             optimizers[path] = value
+        elif hasattr(type(value), "state_dict") and not isinstance(value, Mapping | list | tuple):
+            kind = type(value).__name__
+            raise UsageError(f"{show(path, 'into')} is a {kind}; pass its state_dict()")
     surplus, added = [], []
     tree = decode(manifest.tree, lambda *_: None) if optimizers else None
     lazy: set[Path] = set()
@@ -89,18 +96,35 @@ def match(into: object, manifest: Manifest, may_add: bool) -> Matched:
                 f"{label} is tied to {show(first, 'into')}, but they were saved as two tensors; "
                 "load them untied"
             )
-    return Matched(targets, surplus, added)
+    return Matched(targets, surplus, added, _models(manifest, saved, targets, lazy))
 
 
-def _walk(value: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every value by the keys that lead to it, which is how a manifest names its tensors."""
-    check_depth(path, "into")
-    yield path, value
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _walk(item, (*path, key))
-    elif hasattr(type(value), "state_dict"):
-        raise UsageError(f"{show(path, 'into')} is a {type(value).__name__}; pass its state_dict()")
+def _models(
+    manifest: Manifest, saved: dict[Path, int], targets: dict[Path, torch.Tensor], states: set[Path]
+) -> dict[Path, Handle]:
+    """For the state that optimizers have yet to make, the parameter that it is laid out like.
+
+    A state dict does not lead to the parameters. But state was saved with its parameter's shape
+    and spread, and those that are alike in both come in the order of the model.
+    """
+    alike: dict[StoredTensor, dict[int, Handle]] = {}
+    for path, target in targets.items():
+        if isinstance(target, Handle) and not _is_under(path, states):
+            alike.setdefault(_kind(manifest.tensors[saved[path]]), {})[saved[path]] = target
+    turns = {kind: itertools.cycle(some.values()) for kind, some in alike.items()}
+    chosen: dict[tuple[Path, StoredTensor], Handle] = {}
+    models = {}
+    in_states = [path for path in saved if path[:-2] in states and type(path[-2]) is int]
+    for path in sorted(in_states, key=lambda path: path[-2]):  # type: ignore[arg-type, return-value]
+        if (kind := _kind(manifest.tensors[saved[path]])) in turns:
+            if (path[:-1], kind) not in chosen:
+                chosen[path[:-1], kind] = next(turns[kind])
+            models[path] = chosen[path[:-1], kind]
+    return models
+
+
+def _kind(entry: StoredTensor) -> StoredTensor:
+    return entry._replace(dtype=torch.uint8, data=b"")
 
 
 def _at(tree: Any, path: Path) -> Any:

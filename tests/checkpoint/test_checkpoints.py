@@ -124,7 +124,7 @@ async def test_tied_tensors_are_stored_once_and_stay_tied(one, path):
     local, step = tied_model(), torch.tensor(1.0)
     state = distribute(copy.deepcopy(local), one).state_dict()
     await save([state, step, step.detach()], path)
-    assert len(safetensors.torch.load_file(files_in(path)[0])) == len(state) - 1
+    assert sum(map(str.isdigit, safetensors.torch.load_file(files_in(path)[0]))) == len(state) - 1
     loaded, first, second = await load(path, one)
     assert loaded["0.weight"] is loaded["2.weight"] and first is second
     assert loaded._metadata == local.state_dict()._metadata
@@ -362,7 +362,7 @@ async def test_a_failed_value_leaves_the_previous_checkpoint(mesh, path):
 async def test_a_full_disk_leaves_the_previous_checkpoint(pair, path):
     x, values = ranked(pair)
     await save(x, path)
-    large = distribute(torch.ones(1 << 19), pair)
+    large = distribute(torch.ones(1 << 20), pair, {"dp": 0})
     pid = (await pair.status())[1].pid
     before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
     resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 << 20, before[1]))
@@ -703,12 +703,20 @@ def test_no_damaged_byte_of_a_manifest_changes_what_is_loaded(path):
 async def test_a_shards_header_is_checked_without_its_values(one, path):
     await save([ranked(one)[0], distribute(torch.arange(2), one)], path)
     saved, (file,) = manifest.read(str(path)), files_in(path)
-    arguments = str(path), f"{saved.folder}/{file.name}", dict(enumerate(saved.tensors))
-    text, values = file.read_bytes(), shards.read(*arguments)
+    arguments = str(path), f"{saved.folder}/{file.name}"
+
+    def read():
+        values = [torch.empty(entry.shape, dtype=entry.dtype) for entry in saved.tensors]
+        with shards.opened(*arguments) as shard:
+            for number, value in enumerate(values):
+                shard.read(number, tuple(value.shape), (range(len(value)),), value)
+        return values
+
+    text, values = file.read_bytes(), read()
     for at in range(len(text)):
         file.write_bytes(text[:at] + bytes([text[at] ^ 1]) + text[at + 1 :])
         with pytest.raises(CheckpointError, match=file.name):
-            shards.read(*arguments)
+            read()
     assert_same(values, [torch.arange(3.0), torch.arange(2)])
 
     huge = 1 << 40  # a sparse file, which no process here could read or map
@@ -719,7 +727,8 @@ async def test_a_shards_header_is_checked_without_its_values(one, path):
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (huge // 2, before[1]))
     try:
-        shards.check(*arguments[:2], {0: manifest.StoredTensor(torch.uint8, (huge,), 0)})
+        with shards.opened(*arguments) as shard:
+            shard.locate(0, torch.uint8, (huge,))
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
         file.unlink()
@@ -777,7 +786,7 @@ async def test_a_flipped_bit_fails_the_checksum(pair, path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda d: d.update(version=2, tensors="changed"), "version 2, which is newer"),
+        (lambda d: d.update(version=3, tensors="changed"), "version 3, which is newer"),
         (lambda d: d.update(format="other"), "corrupt.*'format'"),
         (lambda d: d.pop("tree"), "corrupt.*lacks 'tree'"),
         (lambda d: d.update(folder="../elsewhere"), "corrupt.*'folder'"),
@@ -830,7 +839,7 @@ def fixture_tree(place):
     return {"model": model, 0: others, "step": torch.tensor(7), "plain": plain}
 
 
-async def test_version_1_still_loads_and_is_still_what_is_written(mesh, path):
+async def test_version_1_still_loads(mesh, path):
     loaded = await load(FIXTURE, mesh)
     assert loaded["model"]["tied"] is loaded["model"]["weight"]
     assert loaded["model"]._metadata == {"": {"version": 1}}
@@ -838,15 +847,34 @@ async def test_version_1_still_loads_and_is_still_what_is_written(mesh, path):
         expected = fixture_tree(lambda tensor, tp=tp: tensor.chunk(2)[tp])
         assert repr(await fetch_shard(loaded, dp=1, tp=tp)) == repr(expected)
 
-    await save(fixture_tree(lambda t: distribute(t, mesh, {"tp": 0})), path, replicated="dp")
+    shutil.copytree(FIXTURE, path)
+    *most, last = files_in(path)[1].read_bytes()
+    files_in(path)[1].write_bytes(bytes([*most, last ^ 1]))
+    with pytest.raises(CheckpointError, match="fails its checksum"):
+        await load(path, mesh)
+
+
+def second_fixture_tree(mesh):
+    """What tests/fixtures/checkpoint_v2 holds."""
+    return fixture_tree(lambda tensor: distribute(tensor, mesh, {"tp": 0})) | {
+        "tiled": amonarch.shard(torch.arange(4160.0).view(65, 64), mesh, dp=0),
+        "grid": amonarch.shard(torch.arange(15).view(5, 3), mesh, dp=1, tp=0),
+        "equal": distribute(torch.arange(3.0), mesh),
+    }
+
+
+async def test_version_2_loads_and_is_what_is_written(mesh, path):
+    fixture, tree = FIXTURE.with_name("checkpoint_v2"), second_fixture_tree(mesh)
+    assert repr(await fetch_all(await load(fixture, mesh))) == repr(await fetch_all(tree))
+    await save(tree, path, replicated="dp")
 
     def contents(root):
+        edit_manifest(root, lambda document: document.pop("sha256"))  # it covers the folder's name
         name = folders_in(root)[0].name.encode()
         files = [root / "manifest.json", *files_in(root)]
         return {file.name: file.read_bytes().replace(name, b"") for file in files}
 
-    edit_manifest(path, lambda document: document.pop("sha256"))  # which the oldest files lack
-    assert contents(path) == contents(FIXTURE)
+    assert contents(path) == contents(shutil.copytree(fixture, path.with_name("fixture")))
 
 
 @pytest.mark.gpu

@@ -23,12 +23,15 @@ def save(path, number):
     text = manifest.Manifest(folder, [], [{}], [*ENTRIES.values()], {"tensor": 0}).to_json()
     disk.prepare(path, folder)
     with disk.unless_swept(path):
-        shards.write(path, f"{folder}/0-0.safetensors", {0: value}, {0: shards.digest(value)})
+        shards.write(path, f"{folder}/0-0.safetensors", {0: value}, {0: shards.checksums(value)})
     disk.commit(path, folder, ["0-0.safetensors"], text)
 
 
 def saved(path):
-    return int(shards.read(path, f"{manifest.read(path).folder}/0-0.safetensors", ENTRIES)[0])
+    value = torch.tensor(-1)
+    with shards.opened(path, f"{manifest.read(path).folder}/0-0.safetensors") as file:
+        file.read(0, (), (), value)
+    return int(value)
 
 
 class Saver(threading.Thread):
