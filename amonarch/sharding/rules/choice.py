@@ -10,6 +10,7 @@ from amonarch.handles.spread import Copies, Split
 from amonarch.protocol.commands import flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
+    borrowed,
     indexing,
     losses,
     norms,
