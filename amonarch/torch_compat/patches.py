@@ -181,7 +181,7 @@ class Patch(enum.Enum):
         "So that autocast stays on, and `current_device()` and `synchronize()` work",
     )
     ENVIRONMENT = (
-        "host.joining worker.process worker.comms.wiring",
+        "host.joining worker.process worker.devices worker.comms.wiring",
         _WORKER,
         "`RANK`, `LOCAL_RANK`, `WORLD_SIZE`, gloo's and NCCL's variables, and `sys.path` are set",
         "So that your code finds its rank, its peers and its modules",
@@ -227,6 +227,12 @@ class Patch(enum.Enum):
         "With a worker's first process group",
         "`torch.distributed` gets a backend and a default group",
         "So that its functions, DDP and DTensor accept the group",
+    )
+    BATCHES = (
+        "worker.comms.hosted_groups",
+        "With a CUDA worker's first process group",
+        "The check at the start of `batch_isend_irecv` is wrapped",
+        "So that its sends and receives are one launch, or a ring of them would deadlock",
     )
     SEALS = (
         "worker.comms.hosted_groups",
