@@ -28,6 +28,7 @@ from amonarch.handles.spread import described, is_global
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
+from amonarch.sharding import placing
 from amonarch.torch_compat.private import Args, Kwargs, NoFunctionHooks, OpOverload, TensorBase
 from amonarch.torch_compat.task_modes import local
 
@@ -71,6 +72,10 @@ class Tensor(WithOperators):
 
     def __await__(self) -> Generator[object, None, Self]:
         return ready(self).__await__()
+
+    def local(self) -> Self:
+        """Each rank's part, as a handle of its own. See `amonarch.local`."""
+        return placing.local(self)
 
     def reduce(
         self,

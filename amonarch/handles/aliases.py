@@ -13,7 +13,7 @@ from amonarch.handles.handle import Handle, meta_of, offset_of, place_of, ref_of
 from amonarch.handles.issue import check_access, common_place, forget_constant, submit
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.spread import Copies, Relation, Spread
+from amonarch.handles.spread import Copies, Partial, Relation, Spread
 from amonarch.handles.views import wrap_view
 from amonarch.protocol.commands import Input, OpSpec, Output
 from amonarch.protocol.metadata import Meta
@@ -37,6 +37,9 @@ def alias_as(handle: Handle, signature: Signature, shown_offset: int | None = No
     check_access([handle], ["the tensor"])
     ref, definition = place.ref_for(signature), _alias_op(place, signature.meta)
     old.shared_storage().admit(ref)
+    pairs = zip(signature.spread, old.signature.spread, strict=True)
+    if any(isinstance(now, Partial) and now != before for now, before in pairs):
+        old.shared_storage().terms = True
     forget_constant(ref)
     command = pack_op(definition.id, (ref.id,), (old.id,), ())
     submit(place.controller, [Step(place.lane, command, [definition, old], results=[ref])])
@@ -96,7 +99,7 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
     if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL)}:
         return  # as below, but a buffer with many views is not searched at each write
     aliases = aliases_of(ref)
-    covered = covers(ref, aliases)
+    covered = not is_piece and covers(ref, aliases)
     after = [
         _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
         for at, (old, new) in enumerate(zip(before, spread, strict=True))

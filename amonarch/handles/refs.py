@@ -100,11 +100,12 @@ class Storage:
     `constant` is its value, if the controller knows it. `capture` is the open block that wrote it,
     and `readers` are those that read it. `pending` issues the command that makes it.
     `first` is the signature of the tensor that it was made for, which gives its size.
+    `terms` says that an alias reads the terms of a partial value, which must then stay as they are.
     """
 
     __slots__ = (
         *("__weakref__", "capture", "constant", "dropped", "first", "guarded", "inference"),
-        *("loan", "loans", "members", "pending", "readers", "tether"),
+        *("loan", "loans", "members", "pending", "readers", "terms", "tether"),
     )
 
     def __init__(self) -> None:
@@ -119,6 +120,7 @@ class Storage:
         self.capture: OpenBlock | None = None
         self.readers: tuple[OpenBlock, ...] = ()
         self.pending: Callable[[], None] | None = None
+        self.terms = False
         self.tether: Tether | None = None
 
     def admit(self, ref: Ref) -> None:

@@ -46,18 +46,17 @@ def settle_in_place(handles: Sequence[Handle], spreads: Sequence[Spread]) -> boo
 
 def _base_of(ref: Ref[Signature], axes: tuple[int, ...]) -> Ref[Signature] | None:
     """The alias that has all of the memory, if nobody else counts on its staying as it is."""
-    if (storage := ref.storage) is not None and storage.guarded:
+    if (storage := ref.storage) is not None and (storage.guarded or storage.terms):
         blocks = filter(None, (storage.capture, *storage.readers))
-        if storage.dropped or storage.loan or storage.loans or storage.tether:
+        if storage.terms or storage.dropped or storage.loan or storage.loans or storage.tether:
             return None
         if any(block.is_anothers() for block in blocks):
             return None
-    aliases, spread = aliases_of(ref), ref.signature.spread
+    spread = ref.signature.spread
+    aliases = [a for a in aliases_of(ref) if all(a.signature.spread[x] == spread[x] for x in axes)]
     capture = open_capture()
     if capture and capture.recording and any(alias.id not in capture.made for alias in aliases):
         return None  # a replay may be given a tensor that lies otherwise in its memory
-    if any(alias.signature.spread[at] != spread[at] for alias in aliases for at in axes):
-        return None
     dense = [alias for alias in aliases if alias.signature.meta.is_dense]
-    base = max(dense, key=lambda a: (a.signature.meta.nbytes, a is ref), default=None)
+    base = max(dense, key=lambda a: (a.signature.meta.nbytes, a is ref, -a.id), default=None)
     return base if base is not None and covers(base, aliases) else None

@@ -114,6 +114,9 @@ class Recorder(Capture):
                 self.footprint.found(leaf, ARGUMENT + parameter)
         returned = BodyTracer(Reads(self.footprint)).run(fn, args, kwargs)
         self.footprint.consume([returned])
+        for handle in trees.find([returned], Handle):
+            if not self.is_outside(handle):
+                refresh(ref_of(handle))
         self._check_finished()
         for parameter, argument in given.items():
             if argument.has_changed():

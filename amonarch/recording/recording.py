@@ -17,6 +17,7 @@ from amonarch.handles.issue import check_storage, submit
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.spread import Spread
+from amonarch.movement.traffic import note_replay
 from amonarch.protocol.commands import Define, Extend, RecordingSpec, Replay, Upload
 from amonarch.recording.guards import is_about_the_model
 from amonarch.recording.recorder import Recorder
@@ -257,6 +258,7 @@ class Recording:
         if (controller := self._controller) is not None:
             refs, serial = [*map(ref_of, arguments)], controller.new_id()
             submit(controller, [p.step(refs, made, (*parameters,), serial) for p in self._parts])
+            note_replay(controller, self.script.entries)
         for key, spread in self._respreads:
             respread_ref(ref_of(arguments[key]) if isinstance(key, int) else key, spread)
         if self._bumped or self._bumped_arguments:

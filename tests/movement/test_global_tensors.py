@@ -4,10 +4,9 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
 
 import amonarch
-from amonarch import RanksDisagree, Stream, UsageError, assemble, fetch, fetch_all, local, shard
+from amonarch import UsageError, fetch, fetch_all, shard
 
 
 def same(handle, expected):

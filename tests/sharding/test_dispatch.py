@@ -7,7 +7,6 @@ from support import fail_on, per_rank
 
 import amonarch
 from amonarch import fetch, shard
-from amonarch.handles.handle import Handle
 from amonarch.movement.parts import mask_padding
 from amonarch.shipping import trees
 
@@ -273,7 +272,7 @@ def test_views_that_cross_a_recording_stay_true_or_are_refused(mesh):
         with pytest.raises(amonarch.UsageError, match="view across the split"):
             mistake()
     torch.testing.assert_close(fetch(x).result(), values(5, 6) + 3)
-    assert isinstance(returned := taken(), Handle)
+    returned = taken()
     x.zero_()
     with pytest.raises(amonarch.UsageError, match="returned by a compiled function"):
         returned + 1

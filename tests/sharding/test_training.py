@@ -83,7 +83,6 @@ def assert_trains_alike(mesh, job, place, dims, **options):
     with mesh.activate(), mesh.traffic() as traffic:
         result = train(model, batch, loss_of, **options)
     torch.testing.assert_close(fetch(result).result(), expected, rtol=1e-4, atol=1e-5)
-    print(traffic)
     return {entry.kind for entry in traffic}
 
 

@@ -22,12 +22,14 @@ from amonarch.handles.handle import (
     whole_meta_of,
 )
 from amonarch.handles.place import laid_out_like
-from amonarch.handles.spread import Copies, Partial, Spread, joined
-from amonarch.movement.parts import mask_padding, part_offset
+from amonarch.handles.refs import Storage
+from amonarch.handles.spread import Partial, Spread, joined
+from amonarch.movement.parts import mask_padding, part_of, part_offset
+from amonarch.movement.redistribution import settled
 from amonarch.protocol.commands import Output, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.ops.mirrors import Mirror
-from amonarch.sharding.ops.moving import copied, gathered, issue, moved, plain, store, with_own
+from amonarch.sharding.ops.moving import copied, gathered, issue, moved, store, with_own
 from amonarch.sharding.ops.plans import has_split, laid_out_for
 from amonarch.sharding.rules.strategies import Composed
 from amonarch.torch_compat.private import Args, BelowAutograd, Kwargs, OpOverload, no_view_tracking
@@ -40,13 +42,19 @@ class _OfHandles:
 
     def __init__(self, own: Spread) -> None:
         self._own = own
+        #: The storages of partial values whose terms the call has taken.
+        self.opened: list[Storage] = []
 
     def of(self, tensor: Handle, spread: Spread, fill: float | None = None) -> Handle:
         (handle,) = moved([tensor], [spread])
-        return plain(handle if fill is None else mask_padding(handle, fill))
+        storage = ref_of(handle).shared_storage()
+        if not storage.terms and any(isinstance(relation, Partial) for relation in spread):
+            storage.terms = True
+            self.opened.append(storage)
+        return part_of(handle if fill is None else mask_padding(handle, fill))
 
     def join(self, part: Handle, spread: Spread, shape: Sequence[int]) -> Handle:
-        part = plain(part)
+        part = part_of(part)
         return seen_as(part, with_own(spread, self._own), laid_out_like(meta_of(part), shape))
 
     def offset(self, tensor: Handle, dim: int) -> Handle:
@@ -89,8 +97,12 @@ def run_composed(
 def _call(strategy: Composed, handles: Sequence[Handle], args: Args, kwargs: Kwargs) -> object:
     place = place_of(handles[0])
     parts = _OfHandles(joined(map(spread_of, handles), place.equal))
-    with BelowAutograd(), no_view_tracking():
-        return home_of(place).call(strategy.function, (parts, *args), kwargs)
+    try:
+        with BelowAutograd(), no_view_tracking():
+            return home_of(place).call(strategy.function, (parts, *args), kwargs)
+    finally:
+        for storage in parts.opened:
+            storage.terms = False
 
 
 def _unshared(value: Handle, taken: set[int]) -> bool:
@@ -111,15 +123,16 @@ def _as_new(value: Handle, whole: Meta, taken: set[int]) -> Handle:
     if not _unshared(value, taken) or not meta.same_layout(wanted.stride) or meta[4:] != wanted[4:]:
         value = copied(value, wanted.stride)
     elif meta.stride != wanted.stride:
-        value = issue(aten.as_strided.default, plain(value), [*wanted.shape], [*wanted.stride])
+        value = issue(aten.as_strided.default, part_of(value), [*wanted.shape], [*wanted.stride])
     is_ready = ref_of(value).signature is signature and not shown_offset_of(value)
-    return value if is_ready else alias_as(value, signature)
+    value = value if is_ready else alias_as(value, signature)
+    ref_of(value).shared_storage().terms = False  # its aliases were the strategy's own
+    return value
 
 
 def _as_view(value: Handle, whole: Output, source: Handle, taken: set[int]) -> Handle:
     """On a storage of its own, and with nothing pending."""
-    settled = tuple(Copies.EQUAL if isinstance(r, Partial) else r for r in spread_of(value))
-    (value,) = moved([value], [settled])
+    (value,) = moved([value], [settled(spread_of(value))])
     spread = spread_of(value)
     assert has_split(spread) or meta_of(value).shape == whole.meta.shape
     if not _unshared(value, taken):

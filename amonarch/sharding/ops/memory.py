@@ -24,9 +24,10 @@ from amonarch.handles.handle import (
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import Copies
+from amonarch.movement.parts import part_of
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.ops.mirrors import mirror, refuse_in_recording, root_of, view_of
-from amonarch.sharding.ops.moving import issue, plain, store
+from amonarch.sharding.ops.moving import issue, store
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ def in_whole_memory(handle: Handle, reach: range | None = None) -> Handle:
             "as_strided() reaches outside the global tensor that it is called on, or between its "
             "elements; call it on the tensor that this one is a view of, or on a contiguous() copy"
         )
-    memory = issue(aten.new_zeros.default, plain(anchor), [offset + whole.extent])
+    memory = issue(aten.new_zeros.default, part_of(anchor), [offset + whole.extent])
     copy = view_of(ref_of(memory), place.signature(whole, place.equal), offset)
     store([copy], [anchor])
     mirror(copy, anchor)

@@ -10,6 +10,7 @@ from amonarch.dispatch.ops import dispatch
 from amonarch.handles.aliases import seen_as
 from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, spread_of, whole_meta_of
 from amonarch.handles.spread import Copies, Spread, is_own
+from amonarch.movement.parts import part_of
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.settling import settle_in_place
 from amonarch.protocol.metadata import Meta
@@ -47,29 +48,20 @@ def moved(handles: Sequence[Handle], spreads: Sequence[Spread]) -> list[Handle]:
     return [found.get(key, handle) for key, handle in zip(keys, handles, strict=True)]
 
 
-def plain(handle: Handle) -> Handle:
-    """The part as a handle like any other."""
-    if not ref_of(handle).signature.sharded:
-        return handle
-    return seen_as(
-        handle, tuple([r if isinstance(r, Copies) else Copies.DIFFER for r in spread_of(handle)])
-    )
-
-
 def gathered(handles: Sequence[Handle]) -> list[Handle]:
-    return [*map(plain, moved(handles, [place_of(handle).equal for handle in handles]))]
+    return [*map(part_of, moved(handles, [place_of(handle).equal for handle in handles]))]
 
 
 def store(targets: Sequence[Handle], values: Sequence[Handle]) -> None:
     """Overwrites each target, which keeps its splits."""
     spreads = [without_own(spread_of(target)) for target in targets]
     for target, value in zip(targets, moved(values, spreads), strict=True):
-        issue(aten.copy_.default, plain(target), plain(value))
+        issue(aten.copy_.default, part_of(target), part_of(value))
 
 
 def copied(handle: Handle, stride: Sequence[int] | None = None) -> Handle:
     """A plain copy of the part, with these strides or else contiguous."""
-    part, meta = plain(handle), meta_of(handle)
+    part, meta = part_of(handle), meta_of(handle)
     if stride is None:
         stride = Meta.contiguous(meta.shape, meta.dtype, meta.device).stride
     copy = issue(aten.new_empty_strided.default, part, [*meta.shape], [*stride])

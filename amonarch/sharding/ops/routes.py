@@ -16,6 +16,7 @@ from amonarch.dispatch.special_ops import point_at
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
 from amonarch.handles.caches import remember
+from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import (
     Handle,
     meta_of,
@@ -28,8 +29,9 @@ from amonarch.handles.handle import (
 )
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place
-from amonarch.handles.spread import Copies, Partial, Spread, is_global, is_own
-from amonarch.movement.parts import mask_padding
+from amonarch.handles.spread import Copies, Spread, is_global, is_own
+from amonarch.movement.parts import mask_padding, part_of
+from amonarch.movement.redistribution import settled
 from amonarch.movement.settling import settle_in_place
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.sharding.ops.composed import run_composed
@@ -40,7 +42,6 @@ from amonarch.sharding.ops.moving import (
     gathered,
     issue,
     moved,
-    plain,
     store,
     without_own,
 )
@@ -180,9 +181,7 @@ class Route:
         spreads = [without_own(spread_of(handle)) for handle in handles]
         strategy = ask(spreads)
         if isinstance(strategy, OnParts) and strategy.scales and not scales_safely(scalars):
-            return ask(
-                [tuple(Copies.EQUAL if type(r) is Partial else r for r in s) for s in spreads]
-            )
+            return ask([*map(settled, spreads)])
         return strategy
 
     def _gathering(self, wholes: Inferred | None) -> OnParts:
@@ -241,6 +240,8 @@ class Route:
         strategy, wholes, handles = way.strategy, way.wholes, arguments.handles
         assert isinstance(strategy, OnParts) and wholes is not None
         viewed = {r.storage for r in wholes.results if isinstance(r, Output)} - {None}
+        capture = open_capture()
+        mark = capture and capture.mark()
         operands = moved(handles, strategy.inputs)
         for at, fill in enumerate(strategy.fills):
             if fill is not None:
@@ -268,6 +269,8 @@ class Route:
                 else:
                     raise
                 way.plans.clear()
+                if capture is not None:  # a recording must not differ from the next one
+                    capture.roll_back(mark, "it was never made", "it was never sent")
                 return self._run_moved(way, arguments)
         result = plan.run(theirs.handles, theirs.scalars, 0, arguments.generator)
         written = [at for at in copies if at in self._writes]
@@ -280,7 +283,7 @@ class Route:
         outs = self._template.positions(traits.outs)
         others = iter(gathered([handle for at, handle in enumerate(handles) if at not in outs]))
         operands = [
-            issue(aten.new_zeros.default, plain(handle), [0]) if at in outs else next(others)
+            issue(aten.new_zeros.default, part_of(handle), [0]) if at in outs else next(others)
             for at, handle in enumerate(handles)
         ]
         args, kwargs = self._filled(operands, arguments.scalars)

@@ -1,0 +1,116 @@
+"""Each handle knows how its ranks relate, and per-rank programs are safer for it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import amonarch
+from amonarch import distribute
+
+OWN = {"dp": "own"}
+
+
+def rows(mesh, *shape):
+    """Ones, which each `dp` coordinate has of its own."""
+    return distribute(torch.ones(2 * shape[0], *shape[1:]), mesh, split={"dp": 0})
+
+
+def differs_along(tensor):
+    first, along_tp, along_dp, _ = amonarch.fetch_all(tensor).result()
+    others = {"dp": along_dp, "tp": along_tp}
+    return {name: "own" for name, other in others.items() if not torch.equal(first, other)}
+
+
+def test_results_relate_as_their_operands_do(mesh):
+    own = rows(mesh, 3)
+    with mesh.activate():
+        equal = torch.arange(3.0)
+        for result in (equal, equal.exp(), torch.empty(2), torch.zeros_like(own), equal.nonzero()):
+            assert result.sharding == {}
+        for result in (own + equal, own[1:], own.nonzero(), torch.empty_like(own)):
+            assert result.sharding == OWN
+        assert (own * mesh.rank("tp")).sharding == {"dp": "own", "tp": "own"}
+        assert own.reduce("dp").sharding == {}
+
+
+def test_a_write_changes_every_alias(mesh):
+    own = rows(mesh, 3)
+    with mesh.activate():
+        base = torch.zeros(2, 3)
+    aliases = base, base.t(), base[1], base.data
+    base[0].add_(own)
+    assert [alias.sharding for alias in aliases] == [OWN] * 4
+    base[1].zero_()  # the other row still differs
+    assert base.sharding == OWN
+    base.t().zero_()
+    assert [alias.sharding for alias in aliases] == [{}] * 4
+    lent, borrow = (side := amonarch.Stream("side")).borrow(base, mutable=True)
+    with borrow, side.activate():
+        lent.add_(mesh.rank("dp"))
+    assert base.sharding == OWN
+    base.data = torch.zeros_like(base)
+    assert base.sharding == {} and aliases[1].sharding == OWN
+
+
+def test_the_items_of_a_list_keep_their_own_relations(mesh):
+    tensors = [distribute(torch.ones(3), mesh), rows(mesh, 3), distribute(torch.ones(3), mesh)]
+    torch._foreach_add_(tensors, [tensors[0], tensors[2], tensors[1]])
+    assert [tensor.sharding for tensor in tensors] == [{}, OWN, OWN]
+    assert [tensor.sharding for tensor in torch._foreach_neg(tensors)] == [{}, OWN, OWN]
+
+
+def test_a_replay_changes_relations_as_its_body_did(mesh):
+    with mesh.activate():
+        total = torch.zeros(3)
+    view, add = total[1:], amonarch.compile(lambda x: (total.add_(x), total * 2)[1])
+    for _ in range(3):
+        assert add(torch.ones_like(total)).sharding == {} == view.sharding
+        assert add(rows(mesh, 3)).sharding == OWN == view.sharding
+        assert add(torch.ones_like(total)).sharding == OWN
+        total.zero_()
+
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "channels": lambda x: F.dropout1d(x.view(1, -1, 1), 0.5),
+    "like": torch.rand_like,
+    "in place": lambda x: x.clone().normal_(),
+    "multinomial": lambda x: torch.multinomial(x, 8),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_random_op_on_values_that_differ_draws_differently(mesh, draw):
+    with mesh.activate():
+        equal = torch.ones(64)
+    for tensor, expected in ((equal, {}), (rows(mesh, 64), OWN)):
+        drawn = draw(tensor)
+        assert differs_along(drawn) == drawn.sharding == expected
+        with mesh.vary_rng("tp"):
+            drawn = draw(tensor)
+        assert differs_along(drawn) == drawn.sharding == {**expected, "tp": "own"}
+
+
+def test_draws_under_another_mesh_are_known_to_differ(mesh):
+    with mesh.activate(), mesh.rename(dp="data").vary_rng("data"):
+        drawn = torch.rand(8)
+    assert differs_along(drawn) == drawn.sharding == OWN
+
+
+def test_a_recomputation_draws_what_its_forward_drew(mesh):
+    x = rows(mesh, 64).requires_grad_()
+    y = checkpoint(F.dropout, x, use_reentrant=False)
+    y.sum().backward()
+    torch.testing.assert_close(*amonarch.fetch_all([x.grad, y]).result()[2])
+
+
+def test_sync_batch_norm_refuses_values_that_differ(mesh):
+    synced, plain = distribute([nn.SyncBatchNorm(3), nn.BatchNorm1d(3)], mesh)
+    x = rows(mesh, 4, 3)
+    with pytest.raises(amonarch.UsageError, match=r"shard\(batch, mesh, dp=0\)"):
+        synced(x)
+    assert synced.running_mean.sharding == {}
+    assert synced(x.reduce("dp")).sharding == {}
+    assert plain(x).sharding == synced.eval()(x).sharding == OWN
