@@ -6,6 +6,7 @@ import itertools
 import os
 import socket
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -20,7 +21,7 @@ from amonarch.protocol.replies import Failure, Posted
 from amonarch.worker.comms import between_hosts, collectives, rounds, transfers
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.devices import Device
-from amonarch.worker.shared_memory import segments
+from amonarch.worker.shared_memory import segments, semaphores
 from amonarch.worker.shared_memory.exchange import SharedExchange
 
 FOLDS = {
@@ -202,7 +203,7 @@ async def test_one_host_uses_nameless_memory_and_sleeps_while_it_waits(pair, tmp
     worker = psutil.Process(pids_of(pair)[0])
     connections, mapped = worker.net_connections("tcp"), shared_mappings(worker.pid)
     with Stream("nameless").activate(), pair.activate():
-        x = torch.ones(3)
+        x, (thread, _) = torch.ones(3), call_on_all(pair, lambda: threading.get_native_id())
         await x.reduce("dp").slice_mesh(dp=0).to_mesh(pair)
         assert len(shared_mappings(worker.pid) - mapped) == 2
         assert set(worker.net_connections("tcp")) <= set(connections)
@@ -211,8 +212,8 @@ async def test_one_host_uses_nameless_memory_and_sleeps_while_it_waits(pair, tmp
                 amonarch.remote(gate.wait)()
             total = x.reduce("dp")
             eventually(lambda: pair.status().result()[0].running.get("nameless") == "Reduce")
-            states = list(Path(f"/proc/{worker.pid}/task").glob("*/stat"))
-            eventually(lambda: all(") R " not in state.read_text() for state in states))
+            stat = Path(f"/proc/{worker.pid}/task/{thread}/stat")
+            eventually(lambda: ") S " in stat.read_text())
         assert await fetch_all(total.sum()) == [6, 6]
 
 
@@ -241,7 +242,7 @@ def on_threads(size, job):
 @pytest.mark.parametrize("size", [2, 7, 64])
 def test_a_group_forms_with_linear_messages_and_bounded_memory(size):
     def gather(groups):
-        exchange = groups.get("test", range(size), 0).segment(SharedExchange)
+        exchange = groups.get("test", range(size), 0).segment(SharedExchange, size)
         trips = [collectives._gather(exchange, torch.tensor([groups.rank + i])) for i in range(3)]
         return torch.cat(trips, 1).tolist(), len(exchange.data) <= 32 << 20
 
@@ -264,16 +265,29 @@ def test_gloo_connects_with_linear_messages(size):
     assert messages <= 9 * size
 
 
+@pytest.mark.parametrize("crowded", [False, True])
+def test_a_wait_spins_only_with_a_core_for_each_rank_and_less_when_that_fails(crowded):
+    def form(groups):
+        ranks = len(os.sched_getaffinity(0)) + crowded
+        return groups.get("test", range(2), 0).segment(SharedExchange, ranks)
+
+    (exchange, _), _ = on_threads(2, form)
+    semaphore, clock = exchange.semaphore(0), mock.Mock(side_effect=itertools.count())
+    with mock.patch.object(semaphores, "time", wraps=time, perf_counter=clock, CLOCK_MONOTONIC=1):
+        assert not any(semaphore.take_within(1e-6) for _ in range(100))
+    assert clock.call_count == 0 if crowded else 0 < clock.call_count < 20
+
+
 def test_many_groups_get_smaller_segments_and_an_abort_frees_them():
     def form(groups):
         formed = [groups.get(str(number), range(2), 0) for number in range(150)]
-        total = sum(len(group.segment(SharedExchange).data) for group in formed)
+        total = sum(len(group.segment(SharedExchange, 2).data) for group in formed)
         for group in formed:
             group.abort(Failure(0, 0, 0, "planned"))
         return total
 
     before = shared_mappings(os.getpid())
-    assert max(on_threads(2, form)[0]) < 128 << 20
+    assert max(on_threads(2, form)[0]) < 192 << 20
     assert shared_mappings(os.getpid()) <= before
 
 
@@ -290,10 +304,10 @@ def test_another_user_is_given_no_segment():
             return socket.recv_fds(stranger, 1, 1)[:2]
 
     with socket.socket(socket.AF_UNIX) as door:
-        name = segments.open_door(door, 2)
-        serving = threading.Thread(target=SharedExchange.create, args=[door, 2, lambda: None])
+        name, seat = segments.open_door(door, 2), segments.Seat(0, 2, 2, lambda: None)
+        serving = threading.Thread(target=SharedExchange.create, args=[door, seat])
         assert call(name) == (b"", [])
-        assert SharedExchange.join(name, 1, 2, lambda: None).capacity
+        assert SharedExchange.join(name, seat._replace(member=1)).capacity
         serving.join()
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.protocol.commands import Reduce, reduced_meta
+from amonarch.protocol.data import host_empty
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken
 from amonarch.torch_compat.private import storage_key
@@ -94,7 +95,7 @@ class _Reduction:
                 continue
             try:
                 if not targets:
-                    self._results[position] = self._promised(position).empty()
+                    self._results[position] = host_empty(self._promised(position))
                 elif position in overwritten:
                     self._sources[position] = source.clone()
             except (RuntimeError, MemoryError) as error:
@@ -117,7 +118,7 @@ class _Reduction:
                     result.copy_(source.view(result.shape))
             return
         metas: tuple[Meta | None, ...] = command.metas
-        exchange: Exchange | None = group.segment(SharedExchange)
+        exchange: Exchange | None = group.segment(SharedExchange, self._context.shared.size)
         if exchange is None:
             exchange = GlooExchange(group)
             metas = reduce_large(group, command, self._sources, self._results)
@@ -199,8 +200,10 @@ _promised = functools.lru_cache(maxsize=4096)(reduced_meta)
 
 
 def _takes_one_trip(each: Round, reduction: str, size: int) -> bool:
-    small = size == 2 or each.width * each.dtype.itemsize * size <= _ONE_TRIP_BYTES
-    return not each.width or (small and folds.is_repeatable(each.dtype, reduction))
+    dtype, width, _ = each
+    small = width * dtype.itemsize * size <= _ONE_TRIP_BYTES
+    cheap = small or (size == 2 and folds.working_dtype(dtype, reduction) is dtype)
+    return not width or (cheap and folds.is_repeatable(dtype, reduction))
 
 
 def _gather(exchange: Exchange, ours: torch.Tensor) -> torch.Tensor:

@@ -141,11 +141,14 @@ class Group:
             backend = self._backends[on_device] = self._connect(on_device) or self.backend()
         return backend
 
-    def segment(self, kind: type[S]) -> S | None:
-        """The members' shared memory, or `None` if they are not all on one host."""
+    def segment(self, kind: type[S], ranks: int) -> S | None:
+        """The members' shared memory, or `None` if they are not all on one host.
+
+        `ranks` is the number of all workers, which may have to share this host's cores.
+        """
         self.check()
         if not self._has_met:
-            self._segment, self._has_met = self._share(kind), True
+            self._segment, self._has_met = self._share(kind, ranks), True
         return self.segment_if_met(kind)
 
     def segment_if_met(self, kind: type[S]) -> S | None:
@@ -293,7 +296,7 @@ class Group:
             seals.trust(bytes.fromhex(key))
         return [card for card, _ in cards]
 
-    def _share(self, kind: type[S]) -> S | None:
+    def _share(self, kind: type[S], ranks: int) -> S | None:
         need_descriptors(_DESCRIPTORS_TO_SHARE)
         # With the address, since machines that were cloned while running have one identity.
         host = f"{self._groups.host} {segments.host_identity()}"
@@ -306,9 +309,8 @@ class Group:
                 cards = self._meet(store, (host, name))
                 if any(theirs != host for theirs, _ in cards):
                     return None
-                if self.index:
-                    return kind.join(cards[0][1], self.index, self.size, self.check)
-                return kind.create(door, self.size, self.check)
+                seat = segments.Seat(self.index, self.size, ranks, self.check)
+                return kind.join(cards[0][1], seat) if self.index else kind.create(door, seat)
         except (RuntimeError, ConnectionError):
             self._ask_why()
             raise

@@ -5,6 +5,7 @@ A tensor counts as its elements in row-major order, or as a row of those for eac
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from amonarch.protocol.metadata import Meta
 
 #: From this size, a tensor shares no round, so that it can be folded straight into its result.
 _ALONE_BYTES = 64 << 10
+#: Up to this many rows, a `memmove` for each costs less than torch's views and `copy_`.
+_MOVED_ROWS = 8
 
 
 class Stretch(NamedTuple):
@@ -59,18 +62,39 @@ def rounds_of(
 
 
 def pack(tensor: torch.Tensor, stretch: Stretch, box: torch.Tensor) -> None:
-    for block, place in _places(tensor, stretch, box):
-        place.copy_(block)
+    if not _moved(tensor, stretch, box, True):
+        for block, place in _places(tensor, stretch, box):
+            place.copy_(block)
 
 
 def unpack(box: torch.Tensor, stretch: Stretch, tensor: torch.Tensor) -> None:
-    for block, place in _places(tensor, stretch, box):
-        block.copy_(place)
+    if not _moved(tensor, stretch, box, False):
+        for block, place in _places(tensor, stretch, box):
+            block.copy_(place)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its memory is simply its elements, in order."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return holds_its_values(tensor) and tensor.is_contiguous()
+
+
+def holds_its_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.data_ptr() != 0 and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _moved(tensor: torch.Tensor, stretch: Stretch, box: torch.Tensor, to_box: bool) -> bool:
+    """Copies a stretch as bytes, if that can be done."""
+    rows, step = (1, 0) if box.dim() == 1 else (box.shape[0], box.stride()[0])
+    if rows > _MOVED_ROWS or tensor.dtype is not box.dtype or not is_plain(tensor):
+        return False
+    (_, start, stop, at), itemsize, row_bytes = stretch, box.itemsize, tensor.nbytes // rows
+    ours, theirs = tensor.data_ptr() + start * itemsize, box.data_ptr() + at * itemsize
+    if stop * itemsize > row_bytes:
+        return False
+    for _ in range(rows):
+        ctypes.memmove(*((theirs, ours) if to_box else (ours, theirs)), (stop - start) * itemsize)
+        ours, theirs = ours + row_bytes, theirs + step * itemsize
+    return True
 
 
 def flat(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
@@ -82,19 +106,14 @@ def flat(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
 
 def _places(
     tensor: torch.Tensor, stretch: Stretch, box: torch.Tensor
-) -> Sequence[tuple[torch.Tensor, torch.Tensor]]:
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Views of a stretch in `tensor`, each with a view of its place in `box`."""
     _, start, stop, at = stretch
-    shape = box.shape
-    if shape == tensor.shape and not start and stop == shape[-1]:
-        return [(tensor, box)]
-    rows, places = shape[0] if len(shape) > 1 else 1, []
-    for block in _blocks(tensor, len(shape) - 1, rows, start, stop):
+    rows = box.shape[0] if box.dim() > 1 else 1
+    for block in _blocks(tensor, box.dim() - 1, rows, start, stop):
         count = block.numel() // rows
-        place = box if count == shape[-1] else box.narrow(-1, at, count)
-        places.append((block, place if place.shape == block.shape else place.view(block.shape)))
+        yield block, box[..., at : at + count].view_as(block)
         at += count
-    return places
 
 
 def _blocks(

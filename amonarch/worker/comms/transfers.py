@@ -20,6 +20,7 @@ from amonarch.worker.comms import seals
 from amonarch.worker.comms.collectives import Failures, give_up, leave
 from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.comms.queues import BoundedQueue
+from amonarch.worker.comms.rounds import holds_its_values
 from amonarch.worker.context import Context, Mail, format_error
 from amonarch.worker.shared_memory.rings import SlotRing
 from amonarch.worker.threads import Job, start_vital
@@ -129,8 +130,7 @@ def _pack(
 
 
 def _lies_as(tensor: torch.Tensor, dense: Meta) -> bool:
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and not lazy and dense.same_layout(tensor.stride())
+    return holds_its_values(tensor) and dense.same_layout(tensor.stride())
 
 
 def _post(context: Context, group: Group, messages: list[_Outgoing]) -> None:
@@ -171,7 +171,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
 
 
 def _take_delivery(context: Context, group: Group, metas: Sequence[Meta]) -> list[torch.Tensor]:
-    ring = group.segment(SlotRing)
+    ring = group.segment(SlotRing, context.shared.size)
     read = group.broadcast if ring is None else ring.read
     parcel, results = _SmallTensors(metas), []
     read(parcel.first)
@@ -239,7 +239,7 @@ def _channel(context: Context, group: Group) -> BoundedQueue[Job | None]:
 def _ship(context: Context, group: Group, messages: list[torch.Tensor], blank: Failure) -> None:
     """`blank` is the failure of the `Send`, but for the error."""
     try:
-        ring = group.segment(SlotRing)
+        ring = group.segment(SlotRing, context.shared.size)
         for message in messages:
             (group.broadcast if ring is None else ring.write)(message)
     except Broken:

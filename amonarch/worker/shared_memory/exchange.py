@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from amonarch.worker.shared_memory.segments import Check, Segment
+from amonarch.worker.shared_memory.segments import Seat, Segment
 
 _KEPT_VIEWS = 2048
-_LINE = 64
 
 
 class Boxes(NamedTuple):
@@ -28,13 +27,11 @@ class SharedExchange(Segment):
     has read that half. `capacity` is the most bytes that an outbox can have.
     """
 
-    def __init__(self, descriptor: int, index: int, size: int, check: Check) -> None:
-        super().__init__(descriptor, index, size, check)
-        flag_bytes = size + -size % _LINE
-        half = len(self.data) // 2 // _LINE * _LINE
-        self.capacity = (half - flag_bytes) // size // _LINE * _LINE
-        self._flags = [self.data_start, self.data_start + half]
-        self._halves = [self.data[start + flag_bytes : start + half] for start in (0, half)]
+    def __init__(self, descriptor: int, seat: Seat) -> None:
+        super().__init__(descriptor, seat)
+        index, size = self.index, self.size
+        self._halves = self.data.chunk(2)
+        self.capacity = len(self._halves[0]) // size
         self._turn = 0
         self._boxes: dict[tuple[int, torch.dtype, int, bool], Boxes] = {}
         # In step k, each member tells the one 2**k further on. So all hear of all, at second hand.
@@ -68,7 +65,7 @@ class SharedExchange(Segment):
 
     def swap(self, flag: bool) -> bool:
         """Makes the trip, and says whether any member has raised its `flag`."""
-        flags = self._flags[self._turn]
+        flags = self.flags_start + self._turn * self.size
         self._turn ^= 1
         self.mapping[flags + self.index] = flag
         for theirs, ours in self._barrier:

@@ -6,7 +6,7 @@ import ctypes
 
 import torch
 
-from amonarch.worker.shared_memory.segments import Check, Segment
+from amonarch.worker.shared_memory.segments import Seat, Segment
 
 _SLOTS = 8
 
@@ -17,8 +17,8 @@ class SlotRing(Segment):
     A message is a contiguous tensor of bytes, and starts in a new slot.
     """
 
-    def __init__(self, descriptor: int, index: int, size: int, check: Check) -> None:
-        super().__init__(descriptor, index, size, check)
+    def __init__(self, descriptor: int, seat: Seat) -> None:
+        super().__init__(descriptor, seat)
         self._free, self._filled = self.semaphore(0), self.semaphore(1)
         self._slot_bytes = len(self.data) // _SLOTS
         self._start = self.data.data_ptr()
@@ -27,10 +27,6 @@ class SlotRing(Segment):
     @staticmethod
     def count_semaphores(size: int) -> int:
         return 2
-
-    @staticmethod
-    def count_writers(size: int) -> int:
-        return 1
 
     def prepare(self) -> None:
         super().prepare()

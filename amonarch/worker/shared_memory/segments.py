@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
@@ -25,7 +25,7 @@ from amonarch.transport.memory_files import memory_file
 from amonarch.worker.shared_memory.semaphores import SEMAPHORE_BYTES, Semaphore
 
 #: A member's share of a segment. It halves for every `_HALVING_BYTES` that a worker holds already.
-_LARGEST_SHARE, _SMALLEST_SHARE = 2 << 20, 64 << 10
+_LARGEST_SHARE, _SMALLEST_SHARE = 1 << 20, 32 << 10
 _HALVING_BYTES = 16 << 20
 _LARGEST_SEGMENT = 32 << 20
 _POLL = 0.05
@@ -36,6 +36,15 @@ _holding = threading.Lock()
 
 #: Raises if the group has been aborted.
 Check = Callable[[], None]
+
+
+class Seat(NamedTuple):
+    """This process is `member` of a group of `size`, and there are at most `ranks` on its host."""
+
+    member: int
+    size: int
+    ranks: int
+    check: Check
 
 
 def host_identity() -> str:
@@ -49,32 +58,30 @@ def host_identity() -> str:
 
 
 class Segment:
-    """`semaphores`, and then `data`. This process is member `index` of `size`."""
+    """Semaphores, two bytes of flags for each member, and then `data`."""
 
-    def __init__(self, descriptor: int, index: int, size: int, check: Check) -> None:
-        self.index, self.size, self.check = index, size, check
+    def __init__(self, descriptor: int, seat: Seat) -> None:
+        self.index, self.size, ranks, self.check = seat
         self.mapping = mmap.mmap(descriptor, 0)
         whole = torch.frombuffer(self.mapping, dtype=torch.uint8)
-        self.data_start = self._header_bytes(size)
-        self.data = whole[self.data_start :]
+        self.flags_start = self.count_semaphores(self.size) * SEMAPHORE_BYTES
+        self.data = whole[self._header_bytes(self.size) :]
         self._address = whole.data_ptr()
+        self._may_spin = ranks <= len(os.sched_getaffinity(0))
         with _holding:
-            _held[self] = len(self.data) // size
+            _held[self] = len(self.data) // self.size
 
     @staticmethod
     def count_semaphores(size: int) -> int:
         raise NotImplementedError
 
-    @staticmethod
-    def count_writers(size: int) -> int:
-        return size
-
     @classmethod
     def _header_bytes(cls, size: int) -> int:
-        return cls.count_semaphores(size) * SEMAPHORE_BYTES
+        nbytes = cls.count_semaphores(size) * SEMAPHORE_BYTES + 2 * size
+        return nbytes + -nbytes % mmap.PAGESIZE
 
     def semaphore(self, number: int) -> Semaphore:
-        return Semaphore(self._address + number * SEMAPHORE_BYTES)
+        return Semaphore(self._address + number * SEMAPHORE_BYTES, self._may_spin)
 
     def prepare(self) -> None:
         """Called by the first member, before any other has the segment."""
@@ -82,17 +89,18 @@ class Segment:
             self.semaphore(number).create()
 
     @classmethod
-    def create(cls, door: socket.socket, size: int, check: Check) -> Self:
+    def create(cls, door: socket.socket, seat: Seat) -> Self:
         """Makes one, and waits until every other member has come to `door` for it."""
+        _, size, _, check = seat
         with _holding:
             share = _LARGEST_SHARE >> sum(_held.values()) // _HALVING_BYTES
         while share * size > _LARGEST_SEGMENT:
             share //= 2
-        nbytes = max(share, _SMALLEST_SHARE, 256 * size) * cls.count_writers(size)
+        nbytes = max(share, _SMALLEST_SHARE, 256 * size) * size
         descriptor = memory_file()
         try:
             os.ftruncate(descriptor, cls._header_bytes(size) + nbytes)
-            (segment := cls(descriptor, 0, size, check)).prepare()
+            (segment := cls(descriptor, seat)).prepare()
             missing = size - 1
             while missing:
                 check()
@@ -105,7 +113,7 @@ class Segment:
         return segment
 
     @classmethod
-    def join(cls, door: str, index: int, size: int, check: Check) -> Self:
+    def join(cls, door: str, seat: Seat) -> Self:
         """Raises `ConnectionError` if the first member has left."""
         with socket.socket(socket.AF_UNIX) as connection:
             # Unlike Python's timeouts, this one waits for room in a listener's full queue.
@@ -114,12 +122,12 @@ class Segment:
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                 connection.setsockopt(socket.SOL_SOCKET, option, patience)
             while (code := connection.connect_ex(door)) == errno.EAGAIN:
-                check()
+                seat.check()
             if code or not _is_same_user(connection):
                 raise ConnectionRefusedError(code, "a peer on this host does not share its memory")
-            descriptor = _receive_descriptor(connection, check)
+            descriptor = _receive_descriptor(connection, seat.check)
         try:
-            return cls(descriptor, index, size, check)
+            return cls(descriptor, seat)
         finally:
             os.close(descriptor)
 

@@ -15,6 +15,9 @@ from collections.abc import Callable
 SEMAPHORE_BYTES = 128
 
 _POLL = 0.05
+#: A little more than it takes to wake a sleeping peer.
+_SPIN = 150e-6
+_LONGEST_REST = 128
 
 # Calls that cannot block keep Python's lock, which would be slow to get back.
 _quick, _blocking = ctypes.PyDLL(None), ctypes.CDLL(None, use_errno=True)
@@ -23,10 +26,16 @@ _Timespec = ctypes.c_long * 2
 
 
 class Semaphore:
-    """Its owner must keep the memory at `address` mapped."""
+    """Its owner must keep the memory at `address` mapped.
 
-    def __init__(self, address: int) -> None:
+    If it `may_spin`, a wait polls briefly before it sleeps, for as long as that pays. After each
+    spin that does not, twice as many waits go without.
+    """
+
+    def __init__(self, address: int, may_spin: bool = False) -> None:
         self._pointer = ctypes.c_void_p(address)
+        self._may_spin = may_spin
+        self._rest = self._rested = 0
 
     def create(self) -> None:
         """With a count of zero. One process does this, before any other uses it."""
@@ -46,6 +55,8 @@ class Semaphore:
             return True
         if seconds <= 0:
             return False
+        if self._may_spin and self._spin():
+            return True
         if hasattr(_blocking, "sem_clockwait"):
             deadline = _timespec(time.monotonic() + seconds)
             failed = _blocking.sem_clockwait(self._pointer, time.CLOCK_MONOTONIC, deadline)
@@ -54,6 +65,18 @@ class Semaphore:
         if failed and ctypes.get_errno() not in (errno.ETIMEDOUT, errno.EINTR):
             raise _error()
         return not failed
+
+    def _spin(self) -> bool:
+        if self._rested < self._rest:
+            self._rested += 1
+            return False
+        deadline = time.perf_counter() + _SPIN
+        while time.perf_counter() < deadline:
+            if _try_wait(self._pointer) == 0:
+                self._rest = 0
+                return True
+        self._rest, self._rested = min(2 * self._rest + 1, _LONGEST_REST), 0
+        return False
 
 
 def _timespec(seconds: float) -> ctypes.Array[ctypes.c_long]:
