@@ -61,7 +61,7 @@ def report(figures: dict[str, float]) -> None:
 
 
 def run_contender(name: str) -> dict[str, float] | None:
-    """`name` is `module:function`. `None` if its package is not installed."""
+    """`name` is `module:function`. `None` if its package is not installed, or it cannot run here."""
     module, function = name.split(":")
     code = f"import harness, {module}; harness.report({module}.{function}())"
     with subprocess.Popen(
@@ -103,6 +103,9 @@ def compare(targets: Sequence[Target], rounds: int) -> bool:
     held = True
     for target in targets:
         ours, theirs, unit = figure(*target.ours), figure(*target.theirs), target.unit
+        if ours is None:
+            print(f"| {target.work} | needs root | {target.against} | | | | skipped |")
+            continue
         row = f"| {target.work} | {ours:.4g} {unit} | {target.against} |"
         if theirs is None:
             print(f"{row} not installed | | | skipped |")

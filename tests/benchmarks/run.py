@@ -31,6 +31,11 @@ def _ddp(work: str, model: str, ours: str, theirs: str, limit: float | None) -> 
     return Target(work, (contender, ours), (contender, theirs), limit, "ms", theirs)
 
 
+def _gloo(work: str, function: str, limit: float) -> Target:
+    ours, theirs = ((f"collectives:{function}", name) for name in ("reduce_", "gloo"))
+    return Target(f"`reduce_` of {work}", ours, theirs, limit, "µs", "gloo")
+
+
 def _memory(process: str) -> Target:
     late, early = (("engine:memory", f"{process}_{when}") for when in ("late", "early"))
     work = f"Memory of the {process} after 2,000,000 ops"
@@ -94,7 +99,10 @@ TARGETS = [
         "ms",
         "one millisecond",
     ),
-    _ddp("MLP step, replayed on 2 ranks", "mlp", "replay", "DDP", 1.05),
+    _gloo("1 KiB on 2 ranks", "small", 0.1),
+    _gloo("24 MiB on 2 ranks", "large", 0.5),
+    _gloo("24 MiB between 2 hosts", "large_between_hosts", 1.1),
+    _ddp("MLP step, replayed on 2 ranks", "mlp", "replay", "DDP", 0.75),
     _ddp("GPT step, replayed on 2 ranks", "gpt", "replay", "DDP", 1.05),
     _ddp(INDUCTOR, "gpt", "inductor", "DDP", 1),
     _ddp(INDUCTOR, "gpt", "inductor", "compiled DDP", None),
