@@ -40,6 +40,9 @@ _FOR_EACH_RANK = (
     "collectives itself, so leave this call out, or use an op such as sum(); to work on the "
     "parts, take them with local()"
 )
+_FOR_REDUCE = _FOR_EACH_RANK.format("reduce()")
+_ONLY_NAME = leaf_names([0], 1)
+_reduced_meta = functools.lru_cache(maxsize=4096)(reduced_meta)
 
 
 class _Form(NamedTuple):
@@ -70,6 +73,12 @@ def reduce(
         raise ValueError(
             f"grad={grad!r} does not fit; use 'adjoint', or 'identity' for a plain sum"
         )
+    if isinstance(tree, Handle) and (out is None or out is tree):  # as below, with no tree to walk
+        place, only = place_of(tree), [tree]
+        form = _Form(place.layout.dims(dims), reduction, bool(scatter), grad)
+        _check(place, form, only, None if out is None else only, _ONLY_NAME)
+        (result,) = _reduce(form, only, None if out is None else only)
+        return result if out is None else out  # type: ignore[return-value]
     leaves, layouts, rebuild = flatten(tree, wrapped=True)
     check_tensors(leaves, "reduce()")
     if layouts != [place_of(handle_in(leaf)).layout for leaf in leaves]:
@@ -139,23 +148,29 @@ def _check(
     separate = outs is not None and any(a is not b for a, b in zip(handles, outs, strict=True))
     everything = [handle_in(t) for t in (*handles, *(outs if outs and separate else ()))]
     labels = [*names, *(f"`out` of {name}" for name in names if separate)]
-    refuse_global(everything, labels, _FOR_EACH_RANK.format("reduce()"))
-    for meta, name in zip(map(_meta_shown, handles), names, strict=True):
-        if form.scatter and meta.shape[:1] != (size,):
-            raise ValueError(
-                f"to scatter, the first dimension of {name} must be the group's size, {size}, but "
-                f"its shape is {meta.shape}; view it as ({size}, -1)"
-            )
-        inexact = meta.dtype.is_floating_point or meta.dtype.is_complex
-        if (inexact and form.reduction.startswith("b")) or (
-            meta.dtype.is_complex and form.reduction in ("min", "max")
-        ):
-            raise TypeError(f"{form.reduction} is not defined for {meta.dtype}; convert {name}")
-    for handle, out, name in zip(handles, outs or (), names, strict=False):
-        promised = reduced_meta(_meta_shown(handle), size, form.reduction, form.scatter)
-        _check_out(_meta_shown(out), promised, name)
+    refuse_global(everything, labels, _FOR_REDUCE)
+    for handle, out, name in itertools.zip_longest(handles, outs or (), names):
+        meta = _meta_shown(handle)
+        target = meta if out is handle else None if out is None else _meta_shown(out)
+        _check_metas(form, size, meta, target, name)
     common_place(everything, labels)
     check_access(everything, labels, range(len(everything) - len(outs or ()), len(everything)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_metas(form: _Form, size: int, meta: Meta, out: Meta | None, name: str) -> None:
+    if form.scatter and meta.shape[:1] != (size,):
+        raise ValueError(
+            f"to scatter, the first dimension of {name} must be the group's size, {size}, but "
+            f"its shape is {meta.shape}; view it as ({size}, -1)"
+        )
+    inexact = meta.dtype.is_floating_point or meta.dtype.is_complex
+    if (inexact and form.reduction.startswith("b")) or (
+        meta.dtype.is_complex and form.reduction in ("min", "max")
+    ):
+        raise TypeError(f"{form.reduction} is not defined for {meta.dtype}; convert {name}")
+    if out is not None:
+        _check_out(out, reduced_meta(meta, size, form.reduction, form.scatter), name)
 
 
 def _meta_shown(tensor: torch.Tensor) -> Meta:
@@ -198,7 +213,7 @@ def _issue(form: _Form, tensors: Tensors, into: Tensors | None = None) -> Tensor
     metas, size = tuple(map(meta_of, handles)), place.layout.size(form.dims)
     writes = [ref_of(out) for out in outs]
     reads = [*(ref_of(handle) for handle in handles), *writes]
-    promised = () if outs else (reduced_meta(m, size, form.reduction, form.scatter) for m in metas)
+    promised = () if outs else (_reduced_meta(m, size, form.reduction, form.scatter) for m in metas)
     spreads = [_spread_after(spread_of(handle), place.layout.names, form) for handle in handles]
     refs = [*map(place.new_ref, promised, spreads)]
     ids = (tuple([ref.id for ref in reads]), tuple([ref.id for ref in refs]))
