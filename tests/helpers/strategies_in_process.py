@@ -36,6 +36,19 @@ def poison(dtype):
     return True if dtype is torch.bool else torch.iinfo(dtype).max
 
 
+def share(value, rank):
+    """Twice the value, its negative, and zeros: they add up exactly, and only if nothing bends."""
+    doubled = value + value
+    plain = (value == 0) | ~doubled.isfinite()
+    if rank == 0:
+        return value.where(plain, doubled)
+    return (
+        value.where(value == 0, 0)
+        if rank > 1
+        else value.where(value == 0, (-value).where(~plain, 0))
+    )
+
+
 class Ranks:
     """A mesh, which also serves as the rules' `Parts`. `gathered` lists the ops that gathered."""
 
@@ -53,10 +66,8 @@ class Ranks:
         for point in self.points:
             value = whole.detach().reshape(shape)
             for relation, at, size in zip(spread, point, self.sizes, strict=True):
-                if relation == Partial("sum"):  # in shares that floats add up exactly
-                    nothing = torch.zeros_like(value)
-                    odd = torch.arange(value.numel()).view(value.shape) % size == at
-                    value = torch.where(odd, value, nothing)
+                if relation == Partial("sum") and size > 1:
+                    value = share(value, at)
             region = part_region(shape, plain, self.sizes, point)
             padding = poison(whole.dtype) if fill is None else fill
             part = torch.full(part_shape(shape, plain, self.sizes), padding, dtype=whole.dtype)
