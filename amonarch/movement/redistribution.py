@@ -94,7 +94,7 @@ def _by_hop(journeys: list[_Journey]) -> dict[tuple[Place, Hop, bool], list[_Jou
     return groups
 
 
-class _Cut(NamedTuple):
+class _Chunking(NamedTuple):
     """One split, with no dimension folded: a part of shape `outer` has chunks along `dim`."""
 
     outer: tuple[int, ...]
@@ -102,7 +102,7 @@ class _Cut(NamedTuple):
     chunk: int
 
     @classmethod
-    def of(cls, shape: Sequence[int], spread: Spread, axis: int, sizes: Sequence[int]) -> _Cut:
+    def of(cls, shape: Sequence[int], spread: Spread, axis: int, sizes: Sequence[int]) -> _Chunking:
         shape, spread = unfolded(shape, spread)
         split = spread[axis]
         assert isinstance(split, Split)
@@ -133,7 +133,7 @@ def _make(place: Place, hop: Hop, journeys: list[_Journey]) -> None:
         if way is Way.DILUTE:
             handle = _diluted(part_of(handle), axis, hop.reduction)
         elif way not in (Way.COMBINE, Way.GATHER):
-            cut = _Cut.of(journey.shape, spread, axis, sizes)
+            cut = _Chunking.of(journey.shape, spread, axis, sizes)
             if way is Way.EXCHANGE:  # the other split is still there
                 cut = cut._replace(outer=meta_of(handle).shape)
             handle = viewed(part_of(handle), cut.outer)
@@ -146,7 +146,7 @@ def _make(place: Place, hop: Hop, journeys: list[_Journey]) -> None:
         handles = _collective(place, hop, journeys, handles, after)
     for journey, handle, spread, shape in zip(journeys, handles, after, shapes, strict=True):
         if way in (Way.GATHER, Way.EXCHANGE):
-            cut = _Cut.of(journey.shape, journey.spread, axis, sizes)
+            cut = _Chunking.of(journey.shape, journey.spread, axis, sizes)
             handle = _joined(handle, cut._replace(outer=shape) if way is Way.EXCHANGE else cut)
         if meta_of(handle).shape != shape:  # folded again
             handle = viewed(handle if meta_of(handle).is_dense else _contiguous(handle), shape)
@@ -180,7 +180,7 @@ def _collective(
 
 
 def _own_chunk(
-    part: Handle, cut: _Cut, axis: int, size: int, indices: dict[tuple[int, int, str], Handle]
+    part: Handle, cut: _Chunking, axis: int, size: int, indices: dict[tuple[int, int, str], Handle]
 ) -> Handle:
     """Its padding repeats the last row, so indices and divisors in it stay harmless."""
     meta, length = meta_of(part), cut.outer[cut.dim]
@@ -201,7 +201,7 @@ def _diluted(part: Handle, axis: int, reduction: str) -> Handle:
     return run(aten.masked_fill.Scalar, part, run(aten.ne.Scalar, at, 0), _NEUTRAL[reduction])
 
 
-def _chunks(part: Handle, cut: _Cut, size: int) -> Handle:
+def _chunks(part: Handle, cut: _Chunking, size: int) -> Handle:
     """With a new first dimension, which has each rank's chunk."""
     if short := size * cut.chunk - cut.outer[cut.dim]:
         later = [0, 0] * len(cut.outer[cut.dim + 1 :])
@@ -211,7 +211,7 @@ def _chunks(part: Handle, cut: _Cut, size: int) -> Handle:
     return run(aten.as_strided.default, part, shape, [cut.chunk * stride[cut.dim], *stride])
 
 
-def _joined(stack: Handle, cut: _Cut) -> Handle:
+def _joined(stack: Handle, cut: _Chunking) -> Handle:
     """The chunks of a contiguous stack, end to end and with no padding."""
     size, chunk = meta_of(stack).shape[0], cut.with_length(cut.chunk)
     if math.prod(chunk[: cut.dim]) > 1:

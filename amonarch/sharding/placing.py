@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, cast
@@ -13,7 +14,7 @@ from amonarch.dispatch.special_ops import point_at
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles import scope
 from amonarch.handles.aliases import respread
-from amonarch.handles.handle import Handle, place_of, ref_of, spread_of
+from amonarch.handles.handle import Handle, mark_replica, place_of, ref_of, spread_of
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.mesh import Mesh, layout_of, place_on
 from amonarch.handles.selections import Selection, leaf_names
@@ -29,9 +30,9 @@ from amonarch.handles.spread import (
 )
 from amonarch.movement.linear import Tensors, check_tensors, handle_in
 from amonarch.movement.parts import is_padded, shape_of, spread_text
-from amonarch.movement.redistribution import settled
-from amonarch.movement.resharding import as_parts, as_whole, by_key, reshard, spread_in
+from amonarch.movement.resharding import as_parts, as_whole, by_key, reshard, resolved, spread_in
 from amonarch.movement.upload import NOT_COPIED, Mover, entries_of, upload_tree
+from amonarch.sharding.gradients import follow_backward, gradient_spread
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks
 
@@ -41,7 +42,7 @@ _RELATIONS = {"partial": Partial(), "equal": Copies.EQUAL}
 
 
 def shard(
-    tree: T, mesh: Mesh, dims: Mapping[str, int | None] | None = None, **more: int | None
+    tree: T, mesh: Mesh, split: Mapping[str, int | None] | None = None, **dims: int | None
 ) -> T:
     """A copy of `tree` with global tensors on `mesh` in place of its tensors.
 
@@ -51,7 +52,7 @@ def shard(
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"shard() needs a mesh as its second argument, not {mesh!r}")
-    given = _named("shard()", dims, more)
+    given = _named("shard()", split, dims)
     for name in given:
         layout_of(mesh).axis(name)
     splits = {
@@ -60,6 +61,7 @@ def shard(
         if given.get(name) is not None
     }
     _refuse_selection(tree, "shard()")
+    follow_backward()
     return upload_tree(tree, _Sharder(place_on(mesh, scope.current().stream), splits))
 
 
@@ -116,22 +118,23 @@ def local(tree: T) -> T:
             )
 
     tensors, in_modules, rebuild = _taken_apart(tree, "local()", check)
-    parts = _converted(tensors, in_modules, lambda group: as_parts(reshard(group, settled)))
+    parts = _converted(tensors, in_modules, lambda group: as_parts(resolved(group)))
     for handle in parts:
         if isinstance(handle, Handle) and id(handle) in in_modules:
+            mark_replica(handle, False)
             own = (Copies.UNKNOWN if r is Copies.EQUAL else r for r in spread_of(handle))
             respread(handle, place_of(handle).plain(tuple(own)))
     return cast(T, rebuild(parts))
 
 
-def assemble(tree: T, dims: Mapping[str, int | str] | None = None, **more: int | str) -> T:
+def assemble(tree: T, split: Mapping[str, int | str] | None = None, /, **dims: int | str) -> T:
     """A copy of `tree` in which the ranks' values of each tensor are the parts of one value.
 
     `dp=0` joins them along tensor dimension 0, and `dp="partial"` sums them. `dp="equal"` is your
     word that they are the same. Gradients flow through. Modules are changed in place.
     """
     asked: dict[str, Relation] = {}
-    for name, how in _named("assemble()", dims, more).items():
+    for name, how in _named("assemble()", split, dims).items():
         named = _RELATIONS.get(how) if isinstance(how, str) else None
         asked[name] = named or Split(_tensor_dim(name, how, "'partial' or 'equal'"))
     if not asked:
@@ -166,6 +169,7 @@ def assemble(tree: T, dims: Mapping[str, int | str] | None = None, **more: int |
         return by_key(group, [*map(relations, group)], lambda key, some: as_whole(some, dict(key)))
 
     tensors, in_modules, rebuild = _taken_apart(tree, "assemble()", check)
+    follow_backward()
     return cast(T, rebuild(_converted(tensors, in_modules, join)))
 
 
@@ -223,7 +227,7 @@ def _converted(
 def _convert_in_place(handle: Handle, convert: Callable[[Tensors], Tensors]) -> None:
     grad = handle.grad if handle.is_leaf else None
     if grad is not None and spread_in(grad) != spread_of(handle):
-        (grad,) = reshard([grad], lambda now: _like(now, spread_of(handle)))
+        (grad,) = reshard([grad], functools.partial(gradient_spread, spread_of(handle)))
     with torch.no_grad():
         value, *grads = convert([handle.detach(), *([] if grad is None else [grad])])
     if ref_of(cast(Handle, value)) is not ref_of(handle):
@@ -231,8 +235,3 @@ def _convert_in_place(handle: Handle, convert: Callable[[Tensors], Tensors]) -> 
             handle.grad = None
             point_at(handle, cast(Handle, value))
             handle.grad = grads[0] if grads else None
-
-
-def _like(now: Spread, other: Spread) -> Spread:
-    pairs = zip(now, settled(other), strict=True)
-    return tuple(ours if is_own(ours) else Copies.EQUAL if is_own(r) else r for ours, r in pairs)
