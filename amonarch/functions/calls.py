@@ -6,6 +6,7 @@ import contextlib
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,13 +19,15 @@ from amonarch.controller.sites import caller
 from amonarch.errors import RequiresGrad, UsageError
 from amonarch.functions.packing import Cargo
 from amonarch.functions.process_groups import GroupHandle, ProcessGroup
+from amonarch.handles.aliases import respread_ref
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import Step, open_capture, refuse_read
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, ref_of, wrap
 from amonarch.handles.issue import check_access, forget_constant, submit, tracks_grad
-from amonarch.handles.place import Place
-from amonarch.handles.refs import Ref
+from amonarch.handles.place import Place, Signature
+from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.rng import draw_seed
+from amonarch.handles.spread import is_global
 from amonarch.movement.fetch import disagreement
 from amonarch.protocol.commands import (
     NO_SEED,
@@ -102,13 +105,18 @@ def _names_in(holder: object) -> dict[str, object]:
 
 
 class _Legacy(NamedTuple):
-    """What a call's `OpaqueRef`s may keep. Later calls on them have these groups and this code."""
+    """What a call's `OpaqueRef`s may keep. Later calls on them have these groups and this code.
+
+    Those that write to them may write to the `tensors` too.
+    """
 
     groups: tuple[OpaqueHandle, ...]
     leads: Leads
+    tensors: tuple[weakref.ref[Storage], ...]
 
 
-_NO_LEGACY = _Legacy((), {})
+_NO_LEGACY = _Legacy((), {}, ())
+_kept: weakref.WeakKeyDictionary[Ref, weakref.WeakSet[Storage]] = weakref.WeakKeyDictionary()
 
 
 class Invocation:
@@ -153,8 +161,14 @@ class Invocation:
             return self._ask(promise, self.place.layout, (), lambda *_: fill(promise.skeleton, ()))
         if any(promise.slots):
             _check_no_grad(self._cut_gradient())
-        refs = [self.place.new_ref(output.meta if output else None) for output in promise.slots]
         owners = {at: ref_of(handle) for at, handle in enumerate(self.handles)}
+        # A view of an argument relates as that does, and of the other results nothing is known.
+        refs = [
+            self.place.new_ref(slot.meta, owner.signature.spread)
+            if slot and (owner := owners.get(slot.storage))  # type: ignore[arg-type]
+            else self.place.new_ref(slot.meta if slot else None)
+            for slot in promise.slots
+        ]
         for ref, output in zip(refs, promise.slots, strict=True):
             if output is not None and output.storage is not None:
                 owners.setdefault(output.storage, ref).shared_storage().admit(ref)
@@ -162,7 +176,9 @@ class Invocation:
         submit(self.place.controller, [self._step(sent, refs, self.place.layout)])
         outputs = zip(refs, promise.slots, strict=True)
         made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
-        return fill(promise.skeleton, _holding(self._legacy(), made))
+        return fill(
+            promise.skeleton, made if all(promise.slots) else _holding(self._legacy(), made)
+        )
 
     def _relative(self, output: Output | None) -> Output | None:
         """With a view's offset counted from its input's, which a replay may change."""
@@ -209,7 +225,15 @@ class Invocation:
 
     def _legacy(self) -> _Legacy:
         groups = tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
-        return _Legacy(groups, self.cargo.leads if self.cargo else {})
+        return _Legacy(groups, self.cargo.leads if self.cargo else {}, self._reachable())
+
+    def _reachable(self) -> tuple[weakref.ref[Storage], ...]:
+        """The memory that the function is given, and that its `OpaqueRef`s may hold."""
+        found: list[Storage] = []
+        for handle in self.handles if self.is_users else ():
+            ref = ref_of(handle)
+            found += [ref.shared_storage()] if isinstance(handle, Handle) else _kept.get(ref, ())
+        return tuple(map(weakref.ref, found))
 
     def _ask(
         self,
@@ -259,7 +283,10 @@ class Invocation:
         )
         if self.is_users:
             bump_versions(tensors)
-        _holding(self._legacy(), written)
+        if written:
+            _holding(self._legacy(), written)
+        for handle in written if self.is_users else ():
+            _forget_relations(handle)
         writes = [ref_of(handle) for handle in written if not isinstance(handle, GroupHandle)]
         return Step(
             self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
@@ -275,6 +302,18 @@ class Invocation:
         """The name of an argument whose gradient a new tensor would cut."""
         named = zip(self.handles, self.names, strict=True)
         return next((name for h, name in named if self.is_users and tracks_grad([h])), None)
+
+
+def _forget_relations(written: AnyHandle) -> None:
+    """Each rank's function may write what it likes, and to any tensor that an object has kept."""
+    refs: list[Ref[Signature] | None] = [ref_of(written)]
+    if isinstance(written, OpaqueHandle):
+        storages = _kept.get(ref_of(written), ())
+        refs = [watcher() for storage in storages for watcher in [*storage.members.values()]]
+    for ref in filter(None, refs):
+        spread, unknown = ref.signature.spread, ref.signature.place.unknown
+        if spread != unknown and not is_global(spread):
+            respread_ref(ref, unknown)
 
 
 def _check_no_grad(name: str | None) -> None:
@@ -342,4 +381,6 @@ def _holding(legacy: _Legacy, handles: list[AnyHandle]) -> list[AnyHandle]:
         if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
             handle.groups = tuple(dict.fromkeys((*handle.groups, *legacy.groups)))
             handle.leads = {**handle.leads, **legacy.leads}
+            alive = filter(None, (watcher() for watcher in legacy.tensors))
+            _kept.setdefault(ref_of(handle), weakref.WeakSet()).update(alive)
     return handles

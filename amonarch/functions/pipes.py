@@ -24,6 +24,7 @@ from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.rng import draw_seed
 from amonarch.movement.fetch import disagreement
+from amonarch.movement.resharding import make_whole
 from amonarch.protocol.commands import (
     ClosePipe,
     Collect,
@@ -34,6 +35,11 @@ from amonarch.protocol.commands import (
     Promise,
 )
 from amonarch.shipping.objects import fill
+
+_ONLY_PARTS = (
+    "Each rank's producer would take its part for the whole. Send the parts with local(tensor), "
+    "or give every rank the whole with shard(tensor, mesh)"
+)
 
 
 class PipeEnd:
@@ -155,7 +161,7 @@ class PipeEnd:
         self._check_readable()
         return self._ask(self._next_promise())
 
-    def _checked(self, handles: Sequence[Any]) -> list[Ref]:
+    def _checked(self, handles: list[Any]) -> list[Ref]:
         if self._closed:
             raise UsageError(f"the pipe {self._name} is closed; create another")
         if not all(isinstance(handle, Handle) for handle in handles):
@@ -163,6 +169,7 @@ class PipeEnd:
         self._place.controller.check_not_lost(ref_of(self._handle), self._place.layout.ranks)
         names = ["the pipe", *["a tensor for the pipe"] * len(handles)]
         common_place([self._handle, *handles], names)
+        make_whole(handles, names[1:], (), _ONLY_PARTS)
         check_access([self._handle, *handles], names)
         return [ref_of(handle) for handle in (self._handle, *handles)]
 

@@ -40,6 +40,7 @@ from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, ref_of
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
+from amonarch.movement.resharding import make_whole
 from amonarch.protocol.commands import Output, Promise
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import opaque, trees
@@ -57,6 +58,11 @@ _Promises = Callable[..., object] | Literal["cached", "mocked"]
 
 _MODES = ("cached", "inspect", "mocked")
 _CACHED_SIGNATURES = 1024
+_ONLY_PARTS = (
+    "A remote function runs on each rank, and would take that rank's part for the whole. Pass the "
+    "parts with local(tensor), and join its results with assemble(); or give every rank the whole "
+    "with shard(tensor, mesh)"
+)
 _LEAVES = (torch.Tensor, OpaqueHandle, ProcessGroup)
 
 
@@ -219,6 +225,7 @@ class Remote(Generic[P, T, Called]):
         for at in withheld:  # the function may never look at it
             handles[at] = away[at]
         place = self._place_of(handles, names)
+        make_whole(handles, names, writes, _ONLY_PARTS)
         groups = [handle for handle in handles if isinstance(handle, ProcessGroup)]
         if groups and not on_all:
             raise UsageError(

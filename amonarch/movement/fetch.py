@@ -23,6 +23,7 @@ from amonarch.handles.refs import Ref
 from amonarch.handles.selections import Selection, by_place, flatten, leaf_names, spans
 from amonarch.handles.spread import Copies, Split, Spread, is_folded, part_region
 from amonarch.movement.redistribution import plain_splits, redistribute, settled
+from amonarch.movement.settling import settle_in_place
 from amonarch.protocol.commands import Fetch
 from amonarch.protocol.geometry import Layout
 from amonarch.torch_compat.task_modes import local
@@ -272,6 +273,7 @@ def presentable(handles: Sequence[Handle]) -> list[Handle]:
     spreads = [settled(spread_of(handle)) for handle in handles]
     spreads = [plain_splits(spread) if is_folded(spread) else spread for spread in spreads]
     with scope.changed(stream=place_of(handles[0]).stream_name):
+        settle_in_place(handles, spreads)
         return redistribute(handles, spreads)
 
 

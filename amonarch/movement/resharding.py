@@ -8,19 +8,21 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from amonarch.errors import UsageError
 from amonarch.handles.aliases import seen_as
 from amonarch.handles.handle import Handle, meta_of, place_of, rebind, ref_of, spread_of
+from amonarch.handles.issue import check_access
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Copies, Partial, Relation, Split, Spread, is_global, is_own
 from amonarch.movement.linear import LinearMap, Tensors, handle_in
-from amonarch.movement.parts import own_spread, part_of, run, shape_of, whole_of
+from amonarch.movement.parts import own_spread, part_of, refuse_global, run, shape_of, whole_of
 from amonarch.movement.redistribution import redistribute, settled
 from amonarch.movement.sending import send
+from amonarch.movement.settling import settle_in_place
 from amonarch.torch_compat.private import NoFunctionHooks, running_backward_id
 
 aten = torch.ops.aten
@@ -57,6 +59,31 @@ def by_spread(tensors: Tensors, function: Callable[[Tensors], Tensors]) -> list[
 def reshard(tensors: Tensors, aim: Aim, place: Place | None = None) -> list[torch.Tensor]:
     """The same values, with other spreads and perhaps at another place."""
     return by_spread(tensors, functools.partial(_reshard, aim, place))
+
+
+def resolved(tensors: Tensors) -> list[torch.Tensor]:
+    """With no reduction pending: the tensors themselves, wherever their memory may be written."""
+    handles = [*map(handle_in, tensors)]
+    settle_in_place(handles, [settled(spread_of(handle)) for handle in handles])
+    return reshard(tensors, settled)
+
+
+def make_whole(handles: list[Any], names: Sequence[str], writes: Collection[int], how: str) -> None:
+    """For code on the workers: resolves partial tensors in the list, and refuses split ones."""
+    tensors = {
+        at: handle
+        for at, handle in enumerate(handles)
+        if isinstance(handle, Handle) and ref_of(handle).signature.sharded
+    }
+    if not tensors:
+        return
+    split = [at for at, h in tensors.items() if any(isinstance(r, Split) for r in spread_of(h))]
+    refuse_global([handles[at] for at in split], [names[at] for at in split], how)
+    check_access([*tensors.values()], [names[at] for at in tensors])
+    for at, whole in zip(tensors, resolved([*tensors.values()]), strict=True):
+        if at in writes:  # a write to a copy would be lost
+            refuse_global([handles[at]], [names[at]], "It cannot be written here; pass a clone()")
+        handles[at] = whole
 
 
 def _reshard(aim: Aim, place: Place | None, tensors: Tensors) -> Tensors:
@@ -209,7 +236,9 @@ def _as_whole(relations: Mapping[int, Relation], tensors: Tensors) -> Tensors:
         if not (shares and meta_of(part).is_dense) or Partial() in before:
             part = run(aten.clone.default, part)
         spread = tuple(relations.get(axis, relation) for axis, relation in enumerate(before))
-        return _alias(handle, whole_of(part, spread, shape))
+        result = whole_of(part, spread, shape)
+        ref_of(result).shared_storage().terms = False  # a partial's are in a clone of our own
+        return _alias(handle, result)
 
     def wanted(spread: Spread) -> Spread:
         """Each part has its own part of the gradient, and each summand has all of it."""
