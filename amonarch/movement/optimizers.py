@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from amonarch.errors import LocalTensor
-from amonarch.handles.handle import Handle
+from amonarch.errors import LocalTensor, UsageError
+from amonarch.handles.handle import HANDLE_TYPES, Handle, is_replica, place_of, spread_of
+from amonarch.handles.spread import Copies
 from amonarch.movement.fetch import inspect
 from amonarch.movement.twins import Twin, twins_of
 from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.private import NoFunctionHooks
 
 
 @Patch.LEFT_BEHIND.once
@@ -26,12 +28,14 @@ def _before_step(
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _refuse(optimizer, _misses_gradients)
-    elif _refuse(optimizer, _is_replaced):
+        _refuse_drift(optimizer)
+    elif _refuse(optimizer, _is_replaced) or any(_replicas_in(optimizer)):
 
         def checked() -> object:
             """Only now does it show where the gradients go."""
             loss = closure()
             _refuse(optimizer, _misses_gradients)
+            _refuse_drift(optimizer)
             return loss
 
         if len(args) > 1:
@@ -55,6 +59,32 @@ def _refuse(optimizer: Optimizer, is_left_behind: Callable[[torch.Tensor, Twin],
                         "distribute()"
                     )
     return has_twins
+
+
+def _replicas_in(optimizer: Optimizer) -> Iterator[tuple[int, int, Handle]]:
+    for number, group in enumerate(optimizer.param_groups):
+        for position, parameter in enumerate(group["params"]):
+            if type(parameter) in HANDLE_TYPES and is_replica(parameter):
+                yield number, position, parameter
+
+
+def _refuse_drift(optimizer: Optimizer) -> None:
+    with NoFunctionHooks():
+        for number, position, parameter in _replicas_in(optimizer):
+            grad = parameter.grad
+            if not isinstance(grad, Handle) or Copies.DIFFER not in spread_of(grad):
+                continue
+            names = place_of(parameter).layout.names
+            for dim, ours, its in zip(names, spread_of(parameter), spread_of(grad), strict=False):
+                if ours is Copies.EQUAL and its is Copies.DIFFER:
+                    raise UsageError(
+                        f"parameter {position} of this optimizer's group {number}, of shape "
+                        f"{tuple(parameter.shape)}, has the same value along {dim!r} and gradients "
+                        "that differ, so this step would make its copies drift apart. Split the "
+                        f"batch with shard(batch, mesh, {dim}=0), which sums the gradients; or "
+                        f"average them with reduce_(grads, {dim!r}, 'avg'); or, to train each "
+                        "rank's copy apart, call local(model) first"
+                    )
 
 
 def _is_replaced(parameter: torch.Tensor, twin: Twin) -> bool:

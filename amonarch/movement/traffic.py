@@ -41,24 +41,25 @@ class Communication:
 class Traffic(list[Communication]):
     """In the order of issue. It prints as a table, by source line."""
 
-    def rows(self) -> list[tuple[str, ...]]:
-        """The table's heading, and a row for each line, kind and dimensions."""
-        counts, nbytes = (Counter[tuple[str, int, str, tuple[str, ...]]]() for _ in range(2))
-        for item in self:
-            key = item.filename, item.lineno, item.kind, item.dims
-            counts[key] += 1
-            nbytes[key] += item.nbytes
-        rows: list[tuple[str, ...]] = [("line", "kind", "dims", "count", "bytes")]
-        for key in sorted(counts):
-            where = f"{os.path.basename(key[0])}:{key[1]}"
-            rows.append((where, key[2], ",".join(key[3]), f"{counts[key]:,}", f"{nbytes[key]:,}"))
-        return [*rows, ("total", "", "", f"{len(self):,}", f"{nbytes.total():,}")]
-
     def __repr__(self) -> str:
-        rows = self.rows()
+        rows = table_of(self)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         line = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<>>", widths, strict=True))
         return "\n".join(line.format(*row) for row in rows)
+
+
+def table_of(traffic: Traffic) -> list[tuple[str, ...]]:
+    """The table's heading, and a row for each line, kind and dimensions."""
+    counts, nbytes = (Counter[tuple[str, int, str, tuple[str, ...]]]() for _ in range(2))
+    for item in traffic:
+        key = item.filename, item.lineno, item.kind, item.dims
+        counts[key] += 1
+        nbytes[key] += item.nbytes
+    rows: list[tuple[str, ...]] = [("line", "kind", "dims", "count", "bytes")]
+    for key in sorted(counts):
+        where = f"{os.path.basename(key[0])}:{key[1]}"
+        rows.append((where, key[2], ",".join(key[3]), f"{counts[key]:,}", f"{nbytes[key]:,}"))
+    return [*rows, ("total", "", "", f"{len(traffic):,}", f"{nbytes.total():,}")]
 
 
 class _Watch:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, offset_of, place_of, wrap
+from amonarch.handles.handle import Handle, mark_replica, offset_of, place_of, wrap
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
@@ -236,6 +236,8 @@ class Mover:
             if not (replaces or tensor.requires_grad or isinstance(tensor, nn.Parameter)):
                 continue
             carry_hooks(tensor, handle, replaces)
+            if replaces and isinstance(tensor, nn.Parameter):
+                mark_replica(handle)
             tie = self._ties.get(id(tensor))
             if tensor.is_leaf and not (tie and tie.is_itself and tie.twin.replaces):
                 note_twin(tensor, handle, self._split, replaces)

@@ -152,3 +152,34 @@ def test_weight_averaging(one):
         return average.state_dict()
 
     assert_matches_local(one, train, network(), torch.randn(6, 4))
+
+
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_a_step_that_would_make_copies_drift_is_refused(pair, with_closure):
+    model = amonarch.distribute(nn.Linear(2, 1), pair)
+    before = amonarch.fetch(model.state_dict()).result()
+    rows = amonarch.distribute(torch.randn(4, 2), pair, {"dp": 0})
+
+    def step(model, average=False):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def backward():
+            optimizer.zero_grad()
+            model(rows).square().sum().backward()
+            if average:
+                amonarch.reduce_([p.grad for p in model.parameters()], "dp", "avg")
+
+        optimizer.step(backward if with_closure else backward())
+
+    for copies in (model, copy.deepcopy(model)):
+        with pytest.raises(amonarch.UsageError, match=r"shard\(.*reduce_\(.*local\("):
+            step(copies)
+    torch.testing.assert_close(amonarch.fetch(model.state_dict()).result(), before)
+    step(model, average=True)
+    assert model.weight.sharding == {}
+    amonarch.local(model)
+    for _ in range(2):  # local SGD, which averages the parameters now and then
+        step(model)
+        assert not torch.equal(*amonarch.fetch_all(model.weight).result())
+        with torch.no_grad():
+            amonarch.reduce_(list(model.parameters()), "dp", "avg")
