@@ -11,17 +11,23 @@ import torch
 from amonarch.api.stream import Stream
 from amonarch.controller.future import Future, combine
 from amonarch.functions.remote import prepare_call
-from amonarch.handles.handle import Handle, place_of
+from amonarch.handles.handle import Handle, place_of, ref_of
+from amonarch.handles.issue import check_access
 from amonarch.handles.selections import Selection, flatten
+from amonarch.handles.spread import Split
+from amonarch.movement.fetch import presentable, region_of
+from amonarch.movement.parts import coordinate, part_of, spread_text
 from amonarch.notebook import heatmap
 from amonarch.notebook.cells import running_shell
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, tag
-from amonarch.notebook.statistics import Shard, measure
+from amonarch.notebook.statistics import Shard, measure, measure_part
+from amonarch.notebook.tiling import Tiling, region_text
 from amonarch.protocol.geometry import coords_text
 
 _DRAWN = 32
 _COLUMNS = 4
 _STATISTICS = ("min", "max", "mean", "std")
+_FACTS = len(_STATISTICS) + 2
 _PIXELS = "image-rendering:pixelated;margin:0"
 
 
@@ -34,6 +40,7 @@ def show(
     """When awaited, displays each rank's statistics, NaN count and heat map, and returns them.
 
     The workers compute these, so the tensor stays where it is. Coordinates narrow the mesh.
+    Of a split tensor, it also draws how the parts tile the whole.
     """
     leaves, layouts, _ = flatten(tensor) if isinstance(tensor, Handle | Selection) else ([], [], 0)
     if len(leaves) != 1 or layouts[0] is None or not isinstance(leaves[0], Handle):
@@ -46,11 +53,24 @@ def show(
     place, title = place_of(handle), f"{tuple(handle.shape)} {handle.dtype}"
     # Looking at a tensor must not change the random numbers that the program goes on to draw.
     with Stream(place.stream_name).activate(), torch.no_grad(), torch.random.fork_rng(devices=()):
-        measured = prepare_call(measure, handle).by_value(layout)
+        check_access([handle], ["the tensor"])
+        (handle,) = presentable([handle])
+        signature, regions, tiling = ref_of(handle).signature, {}, None
+        if any(isinstance(relation, Split) for relation in signature.spread):
+            regions = {rank: region_of(signature, rank) for rank in place.layout.ranks}
+            shapes = {at: [*map(len, region)] for at, region in enumerate(regions.values())}
+            shapes = {at: s for at, s in shapes.items() if tuple(s) != signature.meta.shape}
+            rank = coordinate(place, place.layout, place.layout.names)
+            call = prepare_call(measure_part, part_of(handle), shapes, rank)
+            title, tiling = f"{title} {spread_text(signature)},", Tiling(signature)
+        else:
+            call = prepare_call(measure, handle)
+        measured = call.by_value(layout)
 
     def finish(_: object) -> Shards:
         ranks = zip(layout.ranks, measured.result(), strict=True)
-        shards = Shards(title, [Shard(r, place.layout.coords(r), **m) for r, m in ranks])
+        found = [Shard(r, place.layout.coords(r), **m, region=regions.get(r)) for r, m in ranks]
+        shards = Shards(title, found, tiling)
         shards._display()
         return shards
 
@@ -60,7 +80,8 @@ def show(
 class Shards(Sequence[Shard]):
     """What `show` found, in rank order."""
 
-    def __init__(self, title: str, shards: list[Shard]) -> None:
+    def __init__(self, title: str, shards: list[Shard], tiling: Tiling | None = None) -> None:
+        self._tiling = tiling
         self._title = title
         self._shards = shards
         # When there are too many to draw, those with NaNs or infinities go first.
@@ -99,7 +120,9 @@ class Shards(Sequence[Shard]):
         panels = [self._text_panel(shard) for shard in self._drawn]
         width = max(len(line) for panel in panels for line in panel) + 3
         across = max(1, shutil.get_terminal_size().columns // width)
-        lines = [self._summary()]
+        lines = [self._summary(), *(["", *self._tiling.text()] if self._tiling else [])]
+        height = max(map(len, panels))  # an uneven split's pictures differ in size
+        panels = [[*p[:-_FACTS], *[""] * (height - len(p)), *p[-_FACTS:]] for p in panels]
         for start in range(0, len(panels), across):
             rows = zip(*panels[start : start + across], strict=True)
             lines += ["", *("".join(text.ljust(width) for text in row).rstrip() for row in rows)]
@@ -108,7 +131,8 @@ class Shards(Sequence[Shard]):
     def _text_panel(self, shard: Shard) -> list[str]:
         numbers = _numbers(shard) | {"NaN": f"{shard.nans:,}", "inf": f"{shard.infs:,}"}
         facts = [f"{name:<5}{text}" for name, text in numbers.items()]
-        return [_name(shard), *self._scale.text(shard.cells), *facts]
+        where = [] if shard.region is None else [region_text(shard.region)]
+        return [_name(shard), *where, *self._scale.text(shard.cells), *facts]
 
     def _repr_html_(self) -> str:
         panels = grid(min(_COLUMNS, len(self)), map(self._html_panel, self._drawn))
@@ -119,7 +143,8 @@ class Shards(Sequence[Shard]):
             *(_swatch(heatmap.png_uri([[heatmap.NAN]]), 10), "NaN "),
             *(_swatch(heatmap.png_uri([[heatmap.INF]]), 10), "infinite"),
         )
-        return card("Shards", self._summary(), panels, legend)
+        tiling = [self._tiling.html()] if self._tiling else []
+        return card("Shards", self._summary(), *tiling, panels, legend)
 
     def _html_panel(self, shard: Shard) -> Html:
         counts = {
@@ -127,6 +152,8 @@ class Shards(Sequence[Shard]):
             for name, count in (("NaN", shard.nans), ("inf", shard.infs))
         }
         parts = [tag("b", _name(shard))]
+        if shard.region is not None:
+            parts.append(tag("div", region_text(shard.region), style=MUTED))
         if shard.cells:
             height = min(128, max(24, 128 * len(shard.cells) // len(shard.cells[0])))
             style = f"{_PIXELS};display:block;margin-top:4px;width:128px;height:{height}px"

@@ -18,6 +18,7 @@ class Shard:
 
     `cells` holds the means of up to 32 by 32 blocks, with the last dimension across and the others
     down. A block with a NaN in it is NaN; failing that, one with an infinity is infinite.
+    `region` has the indices of the whole that the rank holds, if the tensor is split.
     """
 
     rank: int
@@ -29,6 +30,14 @@ class Shard:
     mean: float | None
     std: float | None
     cells: list[list[float]] = field(repr=False)
+    region: tuple[range, ...] | None = None
+
+
+def measure_part(
+    part: torch.Tensor, shapes: dict[int, list[int]], rank: torch.Tensor
+) -> dict[str, Any]:
+    """`shapes` has the size without padding, for the ranks that have some."""
+    return measure(part[tuple(map(slice, shapes.get(int(rank), ())))])
 
 
 def measure(tensor: torch.Tensor) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from amonarch.controller.future import Future, unread_outcome
 from amonarch.errors import AmonarchError
 from amonarch.handles.handle import meta_of, ref_of
 from amonarch.handles.mesh import controller_of, layout_of
+from amonarch.movement.traffic import Traffic, table_of
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
 from amonarch.protocol.geometry import coords_text
@@ -33,6 +34,7 @@ def attach() -> None:
         Future: future_view,
         Report: report_view,
         MeshStatus: status_view,
+        Traffic: traffic_view,
         RankStatus: lambda rank: status_view([rank]),
     }
     for kind, view in views.items():
@@ -64,6 +66,8 @@ def tensor_view(tensor: Tensor) -> str:
         "stream": tensor.stream.name,
         "each rank": f"{bytes_text(math.prod(meta.shape) * meta.dtype.itemsize)} on {meta.device}",
     }
+    if tensor.sharding:
+        facts["sharding"] = ", ".join(f"{name}={how}" for name, how in tensor.sharding.items())
     with local():
         if tensor.requires_grad:
             facts["grad"] = tensor.grad_fn.name() if tensor.grad_fn else "required"
@@ -73,7 +77,7 @@ def tensor_view(tensor: Tensor) -> str:
         values = tag("span", "gone with the closed mesh", style=ALARM)
     else:
         values = tag("span", "see ", tag("code", "await amonarch.show(...)"))
-    return card("Tensor", f"{meta.shape} {meta.dtype}", fields(facts | {"values": values}))
+    return card("Tensor", f"{tuple(tensor.shape)} {meta.dtype}", fields(facts | {"values": values}))
 
 
 def future_view(future: Future[object]) -> str:
@@ -90,6 +94,11 @@ def future_view(future: Future[object]) -> str:
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         return card("Future", tag("span", "failed", style=ALARM), tag("div", summary))
     return card("Future", "done", tag("pre", _brief.repr(future.result()), style="margin:4px 0 0"))
+
+
+def traffic_view(traffic: Traffic) -> str:
+    header, *rows = table_of(traffic)
+    return card("Traffic", "by source line", table(header, rows))
 
 
 def status_view(status: list[RankStatus]) -> str:

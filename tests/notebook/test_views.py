@@ -134,3 +134,17 @@ async def test_show_takes_a_slice_and_any_stream(mesh):
     for wrong in (torch.ones(2), [x], fetch_shard(x)):
         with pytest.raises(TypeError, match="one remote tensor"):
             show(wrong)
+
+
+async def test_show_draws_how_parts_tile_the_whole_and_leaves_padding_out(mesh):
+    value = torch.arange(15.0).view(5, 3)
+    shards = await show(amonarch.shard(value, mesh, dp=0, tp=1))
+    parts = [value[:3, :2], value[:3, 2:], value[3:, :2], value[3:, 2:]]
+    assert [shard.mean for shard in shards] == [part.mean() for part in parts]
+    assert shards[3].region == (range(3, 5), range(2, 3))
+    assert "[3:5] │ dp=1, tp=0 │ dp=1, tp=1 │" in repr(shards)
+    assert "[:, 2:3]" in shards._repr_html_()
+    few = await show(amonarch.shard(torch.ones(1), mesh, dp=0))
+    assert [shard.mean for shard in few] == [1, 1, None, None] and "dp=0 │" in repr(few)
+    total = await show(amonarch.shard(value, mesh, dp=0).sum())
+    assert [shard.mean for shard in total] == [105] * 4
