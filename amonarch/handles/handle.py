@@ -94,8 +94,8 @@ def spread_of(handle: AnyHandle) -> Spread:
     return handle._ref.signature.spread
 
 
-def mark_replica(handle: Handle) -> None:
-    handle._replica = True
+def mark_replica(handle: Handle, replica: bool = True) -> None:
+    handle._replica = replica
 
 
 def is_replica(handle: Handle) -> bool:

@@ -135,7 +135,13 @@ class Patch(enum.Enum):
         "movement.optimizers",
         "With the first `distribute` of a parameter",
         "A hook before every optimizer's step",
-        "To refuse a step on the local parameters that were replaced",
+        "To refuse a step on local parameters that were replaced, or one that makes copies drift",
+    )
+    GRADIENTS = (
+        "sharding.gradients",
+        "With the first global tensor",
+        "The function through which `backward` and `autograd.grad` start torch's engine is wrapped",
+        "To give each parameter's gradient the parameter's sharding",
     )
     FUSED_COUNTERS = (
         "dispatch.optimizers",

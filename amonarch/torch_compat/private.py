@@ -340,6 +340,7 @@ is_natively_meta = TensorBase.is_meta.__get__
 
 #: Functions to wrap, as their owner and name.
 CUDA_START = (torch.cuda, "_lazy_init")
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 MODULE_APPLY = (torch.nn.Module, "_apply")
 TRUNCATED_NORMAL = (torch.nn.init, "_no_grad_trunc_normal_")
 GROUP_BY_DEVICE = (_native, "_group_tensors_by_device_and_dtype")

@@ -17,7 +17,7 @@ from amonarch import fetch_all, fetch_shard
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
 WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
-    *("notebooks", "installing"),
+    *("notebooks", "installing", "global-tensors"),
     "clusters",  # in tests/cluster
 }
 
@@ -56,6 +56,12 @@ def test_a_page_can_be_pasted_at_pythons_prompt(page):
 def test_the_readmes_program_runs_as_a_script(tmp_path):
     result = run_script(tmp_path, *manual.snippets("README"))
     assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith("tensor(")
+
+
+async def test_the_page_on_global_tensors_prints_what_it_says(capsys):
+    await manual.run(*manual.snippets("global-tensors"))
+    page = (ROOT / "docs/global-tensors.md").read_text()
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
 
 
 def test_the_page_on_installing(tmp_path):
