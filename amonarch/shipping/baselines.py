@@ -47,6 +47,8 @@ _new_version = itertools.count(1).__next__
 imported: weakref.WeakValueDictionary[int, Baseline] = weakref.WeakValueDictionary()
 #: For each module in which anything has changed, the number of each variable's latest change.
 latest: dict[Holder, dict[str, int]] = {}
+#: The number of the latest change of all.
+last_change = 0
 _parcels: weakref.WeakValueDictionary[int, _NewValue] = weakref.WeakValueDictionary()
 
 
@@ -143,9 +145,11 @@ class Baseline:
     def survey(self, key: object = ABSENT, value: object = ABSENT) -> Survey:
         """Of the object, or of one of its entries, which has this value now."""
         last = self.surveys.pop(key, None)
-        survey = (
-            last if last and last.value is value and last.holds() else Survey([self], key, value)
-        )
+        if last and last.value is value and last.holds():
+            survey = last
+        else:
+            survey = Survey([self], key, value)
+            survey.is_restless = last is not None or survey.is_partial
         if not survey.is_partial:  # or else it would keep handles alive
             self.surveys[key] = survey
         return survey
@@ -257,6 +261,7 @@ class Survey:
 
     `variables` are those in which its parts were first met. What it `refused` cannot be sent.
     With a `key`, it covers that entry alone. New changes were `made_by` that module's import.
+    One that `is_restless` is partial or follows a change, so it is unlikely to hold for long.
     """
 
     def __init__(
@@ -266,27 +271,38 @@ class Survey:
         self.bindings: dict[Address, Binding] = {}
         self.code: list[object] = []
         self.refused: list[str] = []
-        self.is_partial = False
-        self._parcels: list[_NewValue] = []
+        self.is_partial = self.is_restless = False
+        self._parcels: set[_NewValue] = set()
         self._pending = nodes if key is ABSENT else []
         if key is not ABSENT:
             self._compare(nodes[0], key, value)
-        seen = set()
+        seen = self._nodes = set[Baseline]()
         for node in self._pending:
             if node not in seen:
                 seen.add(node)
                 self._visit(node)
-        self._buffers = [node for node in seen if node.memory is not ABSENT]
+        self._buffers = {node for node in seen if node.memory is not ABSENT}
         self.covered = {id(node.value) for node in seen if callable(node.value)}
         self.variables = {(node.holder, node.variable()) for node in seen}
-        self._seal = Seal([each for node in seen for each in (node.value, node.changes)])
+        self.seal()
+
+    def absorb(self, others: Iterable[Survey]) -> None:
+        """After a new `seal()`, one check stands for them all, and reads what they share once."""
+        for other in others:
+            self.bindings |= other.bindings
+            self._nodes |= other._nodes
+            self._buffers |= other._buffers
+            self._parcels |= other._parcels
+
+    def seal(self) -> None:
+        self._seal = Seal([each for node in self._nodes for each in (node.value, node.changes)])
 
     def holds(self) -> bool:
         """Whether a new survey would find the same."""
         return (
             self._seal.is_intact()
-            and not any(node.is_replaced() for node in self._buffers)
-            and all(parcel.has_same_code() for parcel in self._parcels)
+            and not any(map(Baseline.is_replaced, self._buffers))
+            and all(map(_NewValue.has_same_code, self._parcels))
         )
 
     def advance_generators(self) -> None:
@@ -334,7 +350,7 @@ class Survey:
         except Exception as error:
             self._keep_workers_own(node, key, value, error)
             return
-        self._parcels.append(parcel)
+        self._parcels.add(parcel)
         self.code += parcel.code
         self._pending += filter(None, [parcel.root, *parcel.shared])
         self.bindings[change.binding[:2]] = change.binding
@@ -377,7 +393,9 @@ def _parcel_of(value: object, last: _NewValue | None, holder: Holder) -> _NewVal
 
 
 def _change(node: Baseline, key: object, parcel: _NewValue | None, made_by: str = "") -> _Change:
-    holder, variable, number = node.holder, node.variable(key), _new_version()
+    global last_change
+    holder, variable = node.holder, node.variable(key)
+    number = last_change = _new_version()
     binding = Binding(holder, lift((*node.path, key), ())[0], variable, number, 0, WORKERS_OWN)
     if parcel is not None:
         shared = tuple((each.holder, lift(each.path, ())[0]) for each in parcel.shared)

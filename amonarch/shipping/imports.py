@@ -31,6 +31,8 @@ _STORES = ("STORE_ATTR", "STORE_SUBSCR", "DELETE_ATTR", "DELETE_SUBSCR")
 
 #: Held while baselines are read or changed.
 lock = threading.RLock()
+#: How often baselines have been taken.
+noted = 0
 
 
 class _Import(NamedTuple):
@@ -76,7 +78,13 @@ def _note(name: str, before: Variables) -> None:
             for key, part in old.parts.items():
                 if part.holder == old.holder and not (key in kept or callable(part.value)):
                     _doubt(part)
-        _baselines[name] = Baseline(module, Holder(name)).note(imported, but=changed)
+        _take_baseline(name, but=changed)
+
+
+def _take_baseline(name: str, but: Sequence[str] = ()) -> None:
+    global noted
+    noted += 1
+    _baselines[name] = Baseline(sys.modules[name], Holder(name)).note(imported, but)
 
 
 def _begin(name: str, file: str | None, group: _Import) -> None:
@@ -175,7 +183,7 @@ def watch() -> None:
 def _adopt(names: Sequence[str]) -> None:
     """For modules whose import we missed. What the code that has run since wrote to is changed."""
     for name in names:
-        _baselines[name] = Baseline(sys.modules[name], Holder(name)).note(imported)
+        _take_baseline(name)
     for code, variables, end in _code_so_far(names):
         if others := set(names) - {variables.get("__name__")}:
             _doubt_writes(code, variables, end, others, set())

@@ -12,42 +12,44 @@ import logging
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from amonarch.protocol.shipments import Address, Binding, Holder, Prelude, Reading
-from amonarch.shipping import imports
+from amonarch.protocol.shipments import Binding, Holder, Prelude, Reading
+from amonarch.shipping import baselines, imports
 from amonarch.shipping.baselines import Baseline, Survey, imported, latest
 from amonarch.shipping.objects import attributes_of, token_of
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.shipping.plain_values import ABSENT, ATOMS, CODE_TYPES, entries_of
-from amonarch.shipping.user_code import (
-    absolute,
-    is_library,
-    is_named,
-    is_users,
-    mentions_of,
-    nested_code,
+from amonarch.shipping.plain_values import ABSENT, CODE_TYPES
+from amonarch.shipping.territories import (
+    Follower,
+    Territory,
+    Variables,
+    is_librarys,
+    survey_of_variable,
 )
+from amonarch.shipping.user_code import is_library, is_named, is_users, mentions_of, nested_code
 
-# With these, code can read a variable that it does not name.
-_ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "getmembers"})
-_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+T = TypeVar("T")
+
+_MOST_REMEMBERED = 64
 
 
 class Body(NamedTuple):
     """A function without its closure, which may hold tensors."""
 
     code: types.CodeType
-    globals: dict[str, Any]
+    globals: Variables
 
 
-#: Code that an object on the workers may run, by its id. Classes are weak references.
+#: Code that an object on the workers may run, by its id. The script's classes are weak references.
 Leads = Mapping[int, object]
 
 # What goes by value has an empty baseline, so all of its variables count as changed.
 _copies: dict[Holder, Baseline] = {}
 _kept_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_territories: dict[Hashable, Territory] = {}
+_lasting: dict[Hashable, Reach] = {}
 
 imports.watch()
 
@@ -63,133 +65,178 @@ def is_self_contained(code: object) -> bool:
     return isinstance(code, type) and code is not OpaqueRef and is_library(code.__module__)
 
 
-class Reach:
+def reach_of(met: Sequence[object], kept: Leads, may_keep: bool, advancing: bool) -> Reach:
     """`met` is the code that pickling a call came upon, and `kept` is its `OpaqueRef`s' code.
 
     `may_keep` says that the call can leave code on the workers, for later calls to run.
     """
+    with imports.lock:
+        if kept or may_keep:
+            return Reach(met, kept, may_keep, advancing)
+        key = advancing, *map(id, met)
+        if (reach := _lasting.pop(key, None)) is None or not reach.holds():
+            reach = Reach(met, kept, may_keep, advancing)
+        return _remember(_lasting, key, reach) if reach.may_last else reach
 
-    def __init__(self, met: Iterable[object], kept: Leads, may_keep: bool, advancing: bool) -> None:
-        self._bindings: dict[Address, Binding] = {}
-        self._advancing = advancing
-        self._names: set[str] = set()
-        self._open: list[Baseline] = []
-        self._bound: dict[Holder, set[str]] = {}
-        self._read: set[tuple[Holder, str]] = set()
-        self._seen: dict[int, object] = {}
-        self._surveyed: set[int] = set()
-        self._code: dict[int, object] = {}
-        self._pending = list(met)
-        self._by_value = set(map(id, self._pending))
+
+def _remember(recent: dict[Hashable, T], key: Hashable, value: T) -> T:
+    recent[key] = value
+    if len(recent) > _MOST_REMEMBERED:
+        del recent[next(iter(recent))]
+    return value
+
+
+class Reach(Follower):
+    """The `bindings` of one call. It follows by itself only what no `Territory` can keep.
+
+    One that `may_last` met only code that lives on anyway, so it can serve later calls too.
+    """
+
+    def __init__(self, met: Sequence[object], kept: Leads, may_keep: bool, advancing: bool) -> None:
+        while not self._walk(met, kept, may_keep):
+            pass
+        for survey in (*self.surveys, self._territory.total):
+            for what in survey.refused:
+                _warn_once(what)
+            if advancing:
+                survey.advance_generators()
+        self.bindings = self._bindings()
+        self.may_last = not (
+            self.may_keep
+            or self._territory.loose_variables
+            or self._territory.loose_code
+            or any(survey.is_restless for survey in self.surveys)
+            or not all(map(_lives_on, self._followed.values()))
+        )
+        self._time = imports.noted, baselines.last_change
+
+    def holds(self) -> bool:
+        """Whether a new walk would find the same."""
+        return (
+            self._time == (imports.noted, baselines.last_change)
+            and (self._territory is _NO_TERRITORY or self._territory.holds())
+            and all(map(Survey.holds, self.surveys))
+        )
+
+    def _walk(self, met: Sequence[object], kept: Leads, may_keep: bool) -> bool:
+        """False if it has used a territory that now reaches too far, and has forgotten that."""
+        super().__init__()
+        self._pending += met
+        self._by_value = {id(f) for f in met if type(f) is types.FunctionType and not is_named(f)}
+        self._roots: dict[int, object] = {}
+        self._followed: dict[int, object] = {}
+        self._territory = _NO_TERRITORY
         # What goes by value is up to date, so its variables matter only to copies that stay.
         self._copying = False
         self._copied: list[Body | type] = []
-        with imports.lock:
-            self._follow_all()
-            self.may_keep = may_keep or "OpaqueRef" in self._names or id(OpaqueRef) in self._seen
-            fresh, self._copying = self._copied, True
-            self._pending += kept.values()
-            if self.may_keep or any(isinstance(c, type) and c in _kept_classes for c in fresh):
-                for code in fresh:
-                    self._copy(code)
-            self._follow_all()
+        if not self._follow_all():
+            return False
+        self.may_keep = may_keep or any(
+            "OpaqueRef" in part.names or id(OpaqueRef) in part.seen
+            for part in (self, self._territory)
+        )
+        fresh, self._copying = self._copied, True
+        self._pending += kept.values()
+        if self.may_keep or any(isinstance(c, type) and c in _kept_classes for c in fresh):
+            for code in fresh:
+                self._copy(code)
+        return not self._pending or self._follow_all()
 
-    def bindings(self) -> tuple[Prelude | Reading | Binding, ...]:
-        read = self._bound
-        for holder, name in self._read:
-            read.setdefault(holder, set()).add(name)
-        readings = [
-            Reading(
-                holder, frozenset((name, latest.get(holder, {}).get(name, 0)) for name in names)
-            )
-            for holder, names in sorted(read.items())
-            if names
-        ]
-        modules = [holder.module for holder in read if not (holder.copied or holder.parcel)]
-        return *imports.preludes(modules), *readings, *self._bindings.values()
+    def _follow_all(self) -> bool:
+        self._follow_pending()
+        if not self._roots or self._is_in(self._territory):
+            return True
+        by_value = frozenset(filter(imported.__contains__, self._by_value))
+        key = frozenset(self._roots), frozenset(self.names), by_value
+        territory = _territories.pop(key, None)
+        if territory is None or not territory.holds():
+            territory = Territory(by_value)
+        territory.extend(self._roots, self.names)
+        self._follow_loose(territory)
+        while territory.extend(self._roots, self.names):
+            self._follow_loose(territory)
+        if not self._is_in(territory):
+            return False
+        self._territory = _remember(_territories, key, territory)
+        return True
+
+    def _is_in(self, territory: Territory) -> bool:
+        return self._roots.keys() == territory.roots and self.names == territory.given
+
+    def _follow_loose(self, territory: Territory) -> None:
+        for node, variables, name in territory.loose_variables:
+            self._bind(node, variables, [name])
+        for value in territory.loose_code:
+            self._follow_here(value)
+        self._follow_pending()
+
+    def _bindings(self) -> tuple[Prelude | Reading | Binding, ...]:
+        bindings = dict(self._territory.total.bindings)
+        for survey in self.surveys:
+            bindings |= survey.bindings
+        readings = dict(self._territory.readings)
+        for holder in sorted(self.read.keys() | (latest.keys() & readings.keys())):
+            names = {*self.read.get(holder, ()), *self._territory.read.get(holder, ())}
+            readings[holder] = Reading.of(holder, names, latest.get(holder, {}))
+        modules = [holder.module for holder in readings if not (holder.copied or holder.parcel)]
+        read = [reading for reading in readings.values() if reading.names]
+        return *imports.preludes(modules), *read, *bindings.values()
 
     def leads(self, called: object) -> Leads:
         """The code that an object from this call may run. The `called` function has ended."""
-        leads = dict(self._code)
-        if isinstance(called, types.FunctionType) and leads.pop(id(called.__code__), None):
+        leads = self._territory.code | self.code
+        if isinstance(called, types.FunctionType) and (
+            leads.pop(id(called), None) or leads.pop(id(called.__code__), None)
+        ):
             leads |= {id(c): Body(c, called.__globals__) for c in nested_code(called.__code__)}
-        for key, lead in leads.items():
+        for key, lead in self.code.items():
             if isinstance(lead, type):
                 _kept_classes.add(lead)
                 leads[key] = weakref.ref(lead)
         return leads
 
-    def _follow_all(self) -> None:
-        while self._pending:
-            while self._pending:
-                if id(value := self._pending.pop()) not in self._seen:
-                    self._seen[id(value)] = value
-                    self._follow(value)
-            any_name = not self._names.isdisjoint(_ANY_ATTRIBUTE)
-            for node in self._open:
-                names = {*vars(node.value), *node.entries, *node.changes}
-                self._bind(node, vars(node.value), names if any_name else names & self._names)
+    def _meet(self, value: Any) -> None:
+        if id(value) in imported and id(value) not in self._by_value:
+            self._roots[id(value)] = value
+        elif not (value is ABSENT or issubclass(type(value), types.ModuleType)):
+            self._follow_here(value)
+        elif is_users(attributes_of(value).get("__name__")):
+            self._roots[id(value)] = value
 
-    def _follow(self, value: Any) -> None:
-        kind = type(value)
-        if id(value) not in self._surveyed and (node := imported.get(id(value))):
-            self._take(node.survey())
-        if kind is types.FunctionType:
-            self._follow_function(value)
-        elif issubclass(kind, type):
-            self._follow_class(value)
-        elif issubclass(kind, types.ModuleType):
-            if is_users(name := attributes_of(value).get("__name__", "")):
-                self._code[id(value)] = value
-                self._open.append(imports.baseline_of(name))
+    def _follow_here(self, value: Any) -> None:
+        if id(value) in self._followed:
+            return
+        self._followed[id(value)] = value
+        self._take(self._survey_of(value))
+        kind, is_own = type(value), id(value) not in imported
+        if is_librarys(value):
+            return
+        if kind is types.FunctionType and id(value) in self._by_value:
+            self._follow_body(Body(value.__code__, value.__globals__))
+        elif kind is types.FunctionType and is_own and not is_named(value):
+            # Even if it has no name: a decorator's wrapper may be all that has one.
+            self._follow_here(Body(value.__code__, value.__globals__))
+        elif kind is Body:
+            self._follow_body(value)
+            self._bind_globals(*value)
         elif kind is types.CodeType:
             self._note(value, {})
-        elif kind is Body:
-            self._follow_body(value, copied=True)
-            self._bind_globals(value)
         elif kind is weakref.ref:
             self._pending.append(value())
         elif kind is str:  # the dotted path of a function
-            self._names.update(value.replace(":", ".").split("."))
-            self._follow_import(value.partition(":")[0])
-        elif callable(value) or hasattr(kind, "__get__"):
-            self._pending += filter(callable, entries_of(value).values())
+            self.names.update(value.replace(":", ".").split("."))
+            self._follow_imports([value.partition(":")[0]], {})
+        else:
+            self._follow(value)
+            if issubclass(kind, type) and is_own:
+                self._pending += [each for each in vars(value).values() if type(each) is not str]
+                if not is_named(value):
+                    self._copy(value)
 
-    def _follow_function(self, function: types.FunctionType) -> None:
-        if not is_library(function.__globals__.get("__name__")):
-            body, named = Body(function.__code__, function.__globals__), is_named(function)
-            is_copy = not named and (id(function) in self._by_value or id(function) not in imported)
-            self._follow_body(body, copied=is_copy)
-            # Even if it has no name: a decorator's wrapper may be all that has one.
-            if named or id(function) not in self._by_value:
-                self._bind_globals(body)
-
-    def _follow_body(self, body: Body, copied: bool) -> None:
-        self._code[id(body.code)] = body
+    def _follow_body(self, body: Body) -> None:
+        self.code[id(body.code)] = body
         self._note(*body)
-        if copied:
-            self._copy(body)
-
-    def _note(self, code: types.CodeType, variables: Mapping[str, object]) -> None:
-        mentions = mentions_of(code)
-        self._names |= mentions.names
-        for name in mentions.imports:
-            self._follow_import(absolute(name, variables))
-
-    def _follow_import(self, name: str) -> None:
-        while name:
-            self._pending.append(sys.modules.get(name))
-            name = name.rpartition(".")[0]
-
-    def _follow_class(self, kind: type) -> None:
-        if is_library(kind.__module__):
-            return
-        self._code[id(kind)] = kind
-        self._pending += kind.__bases__
-        if id(kind) not in imported:
-            self._pending += [each for each in vars(kind).values() if type(each) is not str]
-            if not is_named(kind):
-                self._copy(kind)
+        self._copy(body)
 
     def _copy(self, code: Body | type) -> None:
         if not self._copying:
@@ -207,39 +254,21 @@ class Reach:
         node = _copies.get(holder) or _copies.setdefault(holder, Baseline(None, holder))
         self._bind(node, variables, {*names, *node.changes} if holder.token else names)
 
-    def _bind_globals(self, body: Body) -> None:
-        module = body.globals.get("__name__", "")
-        if is_users(module) and attributes_of(sys.modules[module]) is body.globals:
-            names = mentions_of(body.code).globals
-            every = not _ANY_GLOBAL.isdisjoint(names)
-            self._bind(
-                imports.baseline_of(module), body.globals, [*body.globals] if every else names
-            )
+    def _bind_one(self, node: Baseline, variables: Variables, name: str) -> None:
+        kind = type(value := variables.get(name, ABSENT))
+        if node.holder.copied and (issubclass(kind, CODE_TYPES) or hasattr(kind, "__get__")):
+            self._pending.append(value)  # a copy keeps its code
+        else:
+            self._follow_variable(value, survey_of_variable(node, name, value))
 
-    def _bind(self, node: Baseline, variables: Mapping[str, object], names: Iterable[Any]) -> None:
-        bound = self._bound.setdefault(node.holder, set())
-        for name in sorted(set(names) - bound, key=str):
-            bound.add(name)
-            kind = type(value := variables.get(name, ABSENT))
-            is_code = issubclass(kind, CODE_TYPES)
-            if is_code or (node.holder.copied and hasattr(kind, "__get__")):
-                self._pending.append(value)
-                if node.holder.copied:
-                    continue  # a copy keeps its code
-            is_old = node.entries.get(name, ABSENT) is value and name not in node.changes
-            is_simple = is_code or kind in ATOMS or value is ABSENT
-            if not ((is_old and is_simple) or str(name).startswith("__")):
-                self._take(node.survey(name, value))
 
-    def _take(self, survey: Survey) -> None:
-        self._bindings |= survey.bindings
-        self._pending += survey.code
-        self._surveyed |= survey.covered
-        self._read |= survey.variables
-        for what in survey.refused:
-            _warn_once(what)
-        if self._advancing:
-            survey.advance_generators()
+_NO_TERRITORY = Territory(())
+
+
+def _lives_on(code: Any) -> bool:
+    """Whether to hold it keeps no tensor alive that would otherwise be freed."""
+    is_fixed = id(code) in imported or type(code) is types.CodeType
+    return is_fixed or (is_librarys(code) and is_named(code))
 
 
 @functools.cache

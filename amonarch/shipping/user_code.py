@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,9 @@ from typing import NamedTuple
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = frozenset({"site-packages", "dist-packages"})
 _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
+#: With these, code can read a variable that it does not name.
+ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "getmembers"})
+ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 
 
 def is_users(module: object) -> bool:
@@ -105,13 +108,16 @@ def _strings_in(constants: tuple[object, ...] | frozenset[object]) -> Iterator[s
             yield from _strings_in(constant)
 
 
-def absolute(module: str, importer: Mapping[str, object]) -> str:
-    """The full name of a module, as the one with these globals imports it."""
-    name = module.lstrip(".")
-    if level := len(module) - len(name):
-        package = str(importer.get("__package__")).rsplit(".", level - 1)[0]
-        return f"{package}.{name}" if name else package
-    return name
+def modules_imported(modules: Iterable[str], importer: Mapping[str, object]) -> Iterator[str]:
+    """The full names of these modules and their packages, as code with these globals means them."""
+    for module in modules:
+        name = module.lstrip(".")
+        if level := len(module) - len(name):
+            package = str(importer.get("__package__")).rsplit(".", level - 1)[0]
+            name = f"{package}.{name}" if name else package
+        while name:
+            yield name
+            name = name.rpartition(".")[0]
 
 
 def is_named(code: types.FunctionType | type) -> bool:

@@ -11,7 +11,8 @@ from support import Gate, call_on_all, run_script
 
 import amonarch
 from amonarch import remote
-from amonarch.shipping.user_code import is_users
+from amonarch.shipping import territories
+from amonarch.shipping.user_code import is_users, mentions_of
 
 _numbers = itertools.count()
 
@@ -101,7 +102,8 @@ KINDS = """
 """
 
 
-def test_every_kind_of_change_arrives(one, load):
+@pytest.mark.parametrize("calls", [1, 2, 3])
+def test_every_kind_of_change_arrives(one, load, calls):
     kinds = load("kinds", KINDS)
     changes = """
         NET.eval(); NET[0].weight.data.mul_(2); NET[0].weight.detach().numpy()[0] = 5
@@ -113,7 +115,74 @@ def test_every_kind_of_change_arrives(one, load):
     """
     for change in ["", *changes.replace("\n", ";").split(";")]:
         exec(change.strip(), vars(kinds))
-        assert run(one, kinds.read) == kinds.read(), change
+        for _ in range(calls):
+            assert run(one, kinds.read) == kinds.read(), change
+
+
+ROUTES = """
+    import types
+    from . import other
+    SCALE, LIMIT, STEPS, HOOKS = 1, 1, [0], {}
+    BOX = types.SimpleNamespace(size=1)
+    class Base:
+        size = 1
+    class Kind(Base):
+        def get(self): return self.size
+    def first(): return SCALE
+    def second(): return LIMIT
+    def helper(extra=0): return first() + extra
+    chosen = first
+    def read():
+        hooks = [hook() for hook in HOOKS.values()]
+        late = other.LATE if hasattr(other, "LATE") else None
+        return helper(), chosen(), Kind().get(), BOX.size, STEPS, hooks, late, globals_free()
+    def globals_free():
+        try:
+            return UNSET
+        except NameError:
+            return None
+"""
+CHANGES = """
+    SCALE = 2; SCALE = 3; SCALE = 1; LIMIT = 4; chosen = second; LIMIT = 5; chosen = first
+    HOOKS["a"] = second; LIMIT = 6; HOOKS["a"] = lambda: other.OWN; other.OWN = 7; HOOKS.clear()
+    Base.size = 2; Kind.size = 3; del Kind.size; Base.size = 4; BOX.size = 2; STEPS.append(1)
+    helper.__defaults__ = (9,); other.LATE = 1; del other.LATE; UNSET = 1; del UNSET
+"""
+
+
+@pytest.mark.parametrize("by_value", [False, True])
+def test_a_change_arrives_after_many_calls_without_one(one, load, by_value):
+    load("other", "OWN = 1")
+    for change in CHANGES.strip().split("\n"):
+        routes = load(f"routes_{next(_numbers)}", ROUTES)
+        function = (lambda read=routes.read: read()) if by_value else routes.read
+        for step in ["", *change.split(";")]:
+            exec(step.strip(), vars(routes))
+            for _ in range(3):
+                assert run(one, function) == routes.read(), step
+
+
+def test_a_later_call_does_not_follow_the_code_again(one, load, monkeypatch):
+    chain = "".join(f"def f{n}(): return f{n + 1}()\n" for n in range(50))
+    long = load("long", f"STEP = 0\n{chain}def f50(): return STEP")
+    followed = []
+    monkeypatch.setattr(territories, "mentions_of", lambda c: followed.append(c) or mentions_of(c))
+    counts = []
+    for long.STEP in range(6):
+        followed.clear()
+        assert run(one, lambda: long.f0()) == long.STEP
+        counts.append(len({code for code in followed if code.co_filename == long.__file__}))
+    assert (counts[0], counts[-3:]) == (51, [0, 0, 0])
+
+
+def test_a_call_stops_reading_what_its_code_no_longer_leads_to(one, load, caplog):
+    routes = load("routes", ROUTES.replace("from . import other", "other = None"))
+    for name in ("second", "first", "second", "second"):
+        routes.chosen = getattr(routes, name)
+        run(one, routes.read)
+    routes.chosen, routes.LIMIT = routes.first, threading.Lock()
+    assert run(one, routes.read) == routes.read()
+    assert "LIMIT" not in caplog.text
 
 
 def test_aliases_stay_aliases(one, load):

@@ -26,11 +26,15 @@ from amonarch.recording.state.variables import (
     in_slot,
 )
 from amonarch.shipping.plain_values import may_be_plain
-from amonarch.shipping.user_code import absolute, is_users, mentions_of
+from amonarch.shipping.user_code import (
+    ANY_ATTRIBUTE,
+    ANY_GLOBAL,
+    is_users,
+    mentions_of,
+    modules_imported,
+)
 
 _NOT_OPENED = (types.ModuleType, logging.Logger, torch.Tensor)
-# With these, code can read a variable that it does not name.
-_READS_ANY = frozenset({"getattr", "vars", "__dict__", "attrgetter", "globals", "eval", "exec"})
 
 
 def read_as_copied(attributes: Attributes, values: Sequence[object], deep: bool = True) -> None:
@@ -92,17 +96,15 @@ def _named_by(footprint: Footprint, function: types.FunctionType) -> Iterator[ob
         yield in_cell(cell) if is_new else footprint.read((in_cell, cell), name)
     if is_program(table.get("__name__")):
         mentions = mentions_of(code)
-        names = mentions.globals - {"getattr", "vars", "attrgetter"}
+        names = mentions.globals - ANY_ATTRIBUTE
         yield from _variables_in(footprint, table, names, "")
-        for imported in mentions.imports:
-            parts = absolute(imported, table).split(".")
-            yield from (sys.modules.get(".".join(parts[: at + 1])) for at in range(len(parts)))
+        yield from map(sys.modules.get, modules_imported(mentions.imports, table))
 
 
 def _variables_in(
     footprint: Footprint, table: dict[str, object], names: Set[str], prefix: str
 ) -> list[object]:
-    if not _READS_ANY.isdisjoint(names):
+    if not names.isdisjoint(ANY_ATTRIBUTE | ANY_GLOBAL):
         names = {name for name in table if not name.startswith("__")}
     wanted = names & table.keys()
     values = [footprint.read((dict.get, table, name, ABSENT), prefix + name) for name in wanted]

@@ -101,10 +101,11 @@ def in_force(changes: Sequence[Prelude | Reading | Binding], patience: float) ->
 
 def _later_than(readings: Sequence[Reading]) -> Iterator[_Applied]:
     """The changes that came after a call was made, as by another stream, or since a recording."""
-    for holder, variables in readings:
+    for reading in readings:
+        holder = reading.holder
         root = _parcels.get(holder.parcel) if holder.parcel else _modules.get(holder)
         if root is not None and root.applied:
-            numbers = dict(variables)
+            numbers = reading.variables()
             for applied in root.applied.values():
                 if applied.binding.number > numbers.get(applied.binding.variable, math.inf):
                     yield applied
@@ -144,7 +145,7 @@ def _due(wanted: Callable[[], Iterable[Binding]], patience: float) -> list[Bindi
     while True:
         due = list(itertools.filterfalse(_is_applied, wanted()))
         readings = itertools.chain.from_iterable(_running.values() if due else ())
-        held = {(holder, name) for holder, variables in readings for name, _ in variables}
+        held = {(reading.holder, name) for reading in readings for name in reading.variables()}
         contested = next((b for b in due if (b.holder, b.variable) in held), None)
         if contested is None:
             return due
