@@ -22,7 +22,7 @@ from amonarch.shipping.objects import attributes_of, token_of
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.shipping.plain_values import ABSENT, CODE_TYPES
 from amonarch.shipping.territories import (
-    Follower,
+    CodeFollower,
     Territory,
     Variables,
     is_librarys,
@@ -86,7 +86,7 @@ def _remember(recent: dict[Hashable, T], key: Hashable, value: T) -> T:
     return value
 
 
-class Reach(Follower):
+class Reach(CodeFollower):
     """The `bindings` of one call. It follows by itself only what no `Territory` can keep.
 
     One that `may_last` met only code that lives on anyway, so it can serve later calls too.

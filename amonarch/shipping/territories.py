@@ -30,7 +30,7 @@ from amonarch.shipping.user_code import (
 Variables = dict[str, Any]
 
 
-class Follower:
+class CodeFollower:
     """What a `Territory` and a call's own part of the walk have in common.
 
     `code` is the user's code that it met, by id, and `names` are all that this code mentions.
@@ -139,7 +139,7 @@ def is_librarys(value: Any) -> bool:
     return issubclass(type(value), type) and is_library(value.__module__)
 
 
-class Territory(Follower):
+class Territory(CodeFollower):
     """All that some `roots` lead to, as far as imports made it and it does not keep changing.
 
     The rest is left to each call: the `loose_code`, and the `loose_variables` with their tables.
