@@ -22,7 +22,7 @@ from amonarch.shipping.objects import (
     with_gradient,
 )
 from amonarch.shipping.plain_values import CODE_TYPES
-from amonarch.shipping.reach import Leads, Reach, is_self_contained
+from amonarch.shipping.reach import Leads, is_self_contained, reach_of
 from amonarch.torch_compat.private import NoFunctionHooks
 from amonarch.torch_compat.task_modes import local
 
@@ -113,13 +113,13 @@ class Cargo:
         generators = [generator for packer in packers for generator in packer.generators]
         if not (kept or may_keep or generators) and all(map(is_self_contained, met)):
             return
-        reach = Reach(met, kept, may_keep, advancing=not recorded)
+        reach = reach_of(met, kept, may_keep, advancing=not recorded)
         self.leads = reach.leads(called) if reach.may_keep else kept
         torchs = (generator for generator in generators if isinstance(generator, torch.Generator))
         self.seed_source = next(torchs, None) if recorded else None
         self.shipment = Shipment(
             b"",
-            bindings=reach.bindings(),
+            bindings=reach.bindings,
             generators=tuple(_handed_over(generator, recorded) for generator in generators),
             recorded=recorded and bool(generators),
         )

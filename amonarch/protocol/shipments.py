@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 
@@ -44,10 +45,23 @@ class Binding(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The variables that a call could read, each with the number of the latest change in it."""
+    """The variables that a call could read. There may be thousands, so `names` is one string.
+
+    `changed` has the number of the latest change in each, if there was any.
+    """
 
     holder: Holder
-    variables: frozenset[tuple[str, int]]
+    names: str
+    changed: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, holder: Holder, names: Set[str], latest: Mapping[str, int]) -> Reading:
+        changed = tuple(item for item in latest.items() if item[0] in names)
+        return cls(holder, "".join(f"{name}\0" for name in sorted(names)), changed)
+
+    def variables(self) -> dict[str, int]:
+        """Each with the number of the latest change in it, or 0."""
+        return dict.fromkeys(self.names.split("\0")[:-1], 0) | dict(self.changed)
 
 
 class Prelude(NamedTuple):
