@@ -50,7 +50,8 @@ async def test_new_tensors_are_split_along_dimensions_of_the_saved_names(mesh, p
     whole = torch.randn(5, 6)
     await save(shard(whole, mesh, dp=1, tp=0), tmp_path, replicated="dp")
     for other, sharding in [(mesh, {"dp": 1, "tp": 0}), (mesh.flatten("tp"), {"tp": 0})]:
-        assert (loaded := await load(tmp_path, other)).sharding == sharding
+        loaded = await load(tmp_path, other)
+        assert loaded.sharding == sharding
         assert_same(await fetch(loaded), whole)
 
 

@@ -1,0 +1,158 @@
+"""Running a model's own initialisation on the mesh, to values that do not depend on the mesh."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import cast
+
+import torch
+from torch import nn
+
+from amonarch.checkpoint.pieces import storable
+from amonarch.checkpoint.tensor_files import slabs, whole_box
+from amonarch.dispatch.activation import activated
+from amonarch.errors import UsageError
+from amonarch.handles.handle import Handle, place_of, ref_of, spread_of
+from amonarch.handles.place import Place
+from amonarch.handles.rng import draw_values
+from amonarch.handles.spread import Spread
+from amonarch.models import recipes
+from amonarch.models.slots import blank_like, slots_of
+from amonarch.models.weights import listed
+from amonarch.movement.redistribution import redistribute
+from amonarch.shipping import trees
+from amonarch.torch_compat.private import Args, DispatchMode, Kwargs, OpOverload, schema_of
+
+aten = torch.ops.aten
+
+_FILLS = frozenset({aten.fill_, aten.zero_, aten.copy_})
+_IN_PLACE = {aten.rand_like: aten.uniform_.default, aten.randn_like: aten.normal_.default}
+# transformers skips a module or a tensor that has this mark.
+_DONE = "_is_hf_initialized"
+
+
+def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> dict[int, Handle]:
+    """Values for the tensors whose ids are in `wanted`. The code runs on a copy of the model."""
+    tensors, skeleton = trees.extract(model, torch.Tensor)
+    blank = [tensor for tensor in tensors if id(tensor) in wanted]
+    zeros = [recipes.Recipe(tuple(tensor.shape), tensor.dtype) for tensor in blank]
+    made = recipes.make(place, zeros, [wanted[id(tensor)] for tensor in blank])
+    handles = dict(zip(map(id, blank), made, strict=True))
+    copy = skeleton.fill([_stand_in(tensor, handles.get(id(tensor))) for tensor in tensors])
+    for module in copy.modules():
+        vars(module).pop(_DONE, None)
+    with activated(place.mesh), torch.no_grad(), _Initialising(made) as watcher:
+        _run_own_code(copy)
+    # The code may have put new tensors in place of those that it was given.
+    after = {slot.path: slot.tensor for slot in slots_of(copy)}
+    results, left = {}, []
+    for slot in slots_of(model):
+        if id(slot.tensor) in wanted and id(slot.tensor) not in results:
+            value = after.get(slot.path)
+            if isinstance(value, Handle) and watcher.has_values(value):
+                results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
+            else:
+                left.append(slot.path)
+    if left:
+        raise UsageError(
+            f"these tensors are on `meta`, and would stay uninitialised: {listed(left)}. Fill each "
+            "in its module's reset_parameters(), make it on the CPU, or put it in `weights`"
+        )
+    placed = redistribute([*results.values()], [wanted[at] for at in results])
+    return dict(zip(results, placed, strict=True))
+
+
+def _stand_in(tensor: torch.Tensor, handle: Handle | None) -> torch.Tensor:
+    """A tensor that has its values is on `meta` in the copy, so that the code cannot change it."""
+    if handle is None:
+        return blank_like(tensor)
+    return (
+        nn.Parameter(handle, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else handle
+    )
+
+
+def _run_own_code(model: nn.Module) -> None:
+    """Each module resets itself, children first as when they were made. Then the whole does."""
+    reset: set[int] = set()
+
+    def reset_one(module: nn.Module) -> None:
+        if id(module) not in reset and (method := _method(module, "reset_parameters")):
+            reset.add(id(module))
+            method()
+
+    def initialise_whole(module: nn.Module) -> None:
+        if method := _method(module, "init_weights"):
+            method()
+        elif method := _method(module, "init_weights", module):
+            module.apply(method)
+        else:
+            for child in module.children():
+                initialise_whole(child)
+
+    initialise_whole(model.apply(reset_one))
+
+
+def _method(module: nn.Module, name: str, *args: object) -> Callable[..., None] | None:
+    """The method of this name, public or private, if it can be called with `args`."""
+    for spelling in (name, f"_{name}"):
+        if callable(getattr(type(module), spelling, None)):
+            method: Callable[..., None] = getattr(module, spelling)
+            try:
+                inspect.signature(method).bind(*args)
+            except TypeError:
+                continue
+            return method
+    return None
+
+
+class _Initialising(DispatchMode):
+    """Draws random values by their place in the whole, and counts the elements that are filled."""
+
+    def __init__(self, blank: list[Handle]) -> None:
+        super().__init__()
+        self._unfilled = {ref_of(handle).id: handle.numel() for handle in blank}
+        self._bases = {ref: ref for ref in self._unfilled}
+        self._seeds: dict[object, int] = {}
+
+    def has_values(self, handle: Handle) -> bool:
+        return self._unfilled.get(self._bases.get(ref_of(handle).id, -1), 0) <= 0
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs, writes = dict(kwargs or {}), schema_of(op).is_mutable
+        first = kwargs.get("out", args[0] if args else None)
+        if writes and isinstance(first, torch.Tensor) and first.is_meta:
+            return first
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if not isinstance(first, Handle):
+            return op(*args, **kwargs)
+        result = self._draw(op, args, kwargs, first) if is_random else op(*args, **kwargs)
+        if (base := self._bases.get(ref_of(first).id)) is None:
+            return result
+        if writes and (is_random or "out" in kwargs or op.overloadpacket in _FILLS):
+            self._unfilled[base] -= first.numel()
+        elif op.is_view:
+            self._bases |= {ref_of(view).id: base for view in trees.find(result, Handle)}
+        return result
+
+    def _draw(self, op: OpOverload, args: Args, kwargs: dict[str, object], out: Handle) -> object:
+        if op.overloadpacket in _IN_PLACE:
+            out = cast(Handle, torch.empty_like(out, dtype=cast(torch.dtype, kwargs.get("dtype"))))
+            op, args = _IN_PLACE[op.overloadpacket], [out]
+            kwargs = {"generator": kwargs.get("generator")}
+        place = place_of(out)
+        if not schema_of(op).is_mutable or trees.find((args[1:], kwargs), torch.Tensor):
+            # Ranks that hold the same whole draw alike, however many they are.
+            whole = trees.replace(args, Handle, lambda h: redistribute([h], [place.equal])[0])
+            result = op(*whole, **kwargs)
+            return out.copy_(result) if schema_of(op).is_mutable and result is not out else result
+        generator, shape = kwargs.pop("generator", None), tuple(out.shape)
+        if generator not in self._seeds:
+            self._seeds[generator] = draw_values(1, generator)[0]  # type: ignore[arg-type]
+        recipe = recipes.Drawn(
+            shape, out.dtype, str(op), (args[1:], kwargs), self._seeds[generator]
+        )
+        self._seeds[generator] += sum(1 for _ in slabs(whole_box(shape), recipes.BLOCK))
+        return out.copy_(recipes.make(place, [recipe], [storable(spread_of(out))])[0])

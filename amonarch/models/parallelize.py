@@ -1,0 +1,171 @@
+"""`parallelize` and `from_pretrained`: a model gets global tensors in place of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from amonarch.api.mesh import DeviceMesh
+from amonarch.checkpoint import steps
+from amonarch.checkpoint.leaves import identity
+from amonarch.controller.future import Future
+from amonarch.errors import UsageError, WrongMesh
+from amonarch.handles import scope
+from amonarch.handles.handle import Handle, place_of, spread_of
+from amonarch.handles.issue import check_access, common_place
+from amonarch.handles.mesh import place_on
+from amonarch.handles.place import Place
+from amonarch.handles.spread import Spread, is_own
+from amonarch.models import pretrained, recipes
+from amonarch.models.initialising import initialise
+from amonarch.models.placement import Parallelism, choose_spreads
+from amonarch.models.slots import TensorSlot, slots_of, tensors_in_state, upload_parts
+from amonarch.models.weights import match_weights, read_weights
+from amonarch.movement.redistribution import redistribute
+from amonarch.movement.regions import overlapping
+from amonarch.movement.upload import Mover, upload_tree
+from amonarch.protocol.geometry import Dims
+from amonarch.protocol.metadata import check_plain
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(
+    model: Model,
+    mesh: DeviceMesh,
+    *,
+    fsdp: Dims | None = None,
+    tp: Dims | None = None,
+    plan: Mapping[str, str] | None = None,
+    dtype: torch.dtype | None = None,
+    keep_gathered: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Gives the module global parameters and buffers, in place, and returns it.
+
+    Their values come from `weights`, a safetensors file or a folder of them, of which each worker
+    reads its own part. Otherwise they are the module's own; or where those are on `meta`, they are
+    made on the mesh by the module's `reset_parameters()` and `init_weights()`.
+    """
+    place = _place_for(mesh, "parallelize()")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"parallelize() takes an nn.Module, not a {type(model).__name__}")
+    found = {} if weights is None else _recipes_in(weights, model)
+    _parallelize(model, place, Parallelism(fsdp, tp, plan, dtype, keep_gathered), found)
+    return model
+
+
+def _parallelize(
+    model: nn.Module, place: Place, options: Parallelism, found: Mapping[int, recipes.Recipe]
+) -> None:
+    """Everything is checked, and every handle made, before the model is changed."""
+    slots, chosen = slots_of(model), choose_spreads(model, place.mesh, options)
+    _check(slots, chosen, place)
+    tensors = {id(slot.tensor): slot.tensor for slot in slots}
+    spreads = dict.fromkeys(tensors, place.equal) | chosen
+    blank = {at: spreads[at] for at, t in tensors.items() if _is_blank(t) and at not in found}
+    values = initialise(model, place, blank) if blank else {}
+    rest = {at: tensor for at, tensor in tensors.items() if at not in values}
+    values |= _placed(rest, found, spreads, place)
+    upload_tree(model, Mover(place, {}, values))
+    for at, value in values.items():
+        if isinstance(old := tensors[at], Handle):  # an optimizer may hold this very object
+            old.data, old.grad = value, None
+
+
+def from_pretrained(
+    cls: type[Any],
+    name_or_path: str | os.PathLike[str],
+    mesh: DeviceMesh,
+    *,
+    strict: bool = True,
+    **options: Any,
+) -> Future[Any]:
+    """A future of a transformers model, whose weights the workers read in parts.
+
+    The options of `parallelize` go to it, and the rest to `cls.from_pretrained`. Unless `strict`,
+    extra weights are dropped, and missing or misshapen ones are initialised afresh.
+    """
+    place = _place_for(mesh, "from_pretrained()")
+    if not hasattr(cls, "from_pretrained"):
+        raise TypeError(
+            f"from_pretrained() takes a class such as AutoModelForCausalLM first, not {cls!r:.80}"
+        )
+    ours = Parallelism(**{key: options.pop(key) for key in Parallelism._fields if key in options})
+    name = os.path.expanduser(os.fsdecode(name_or_path))
+    model, found = pretrained.blank_model(cls, name, strict, ours.dtype, options)
+    _parallelize(model, place, ours, found)
+    return steps.watch([slot.tensor for slot in slots_of(model)], model)  # type: ignore[misc]
+
+
+def _place_for(mesh: object, what: str) -> Place:
+    steps.refuse_in_block(what)
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"{what} needs a mesh, not {mesh!r:.80}")
+    return place_on(mesh, scope.current().stream)
+
+
+def _is_blank(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, Handle) and tensor.is_meta
+
+
+def _recipes_in(path: str | os.PathLike[str], model: nn.Module) -> dict[int, recipes.Recipe]:
+    found = read_weights(path)
+    if pretrained.is_pretrained(model):
+        found = pretrained.converted_weights(model, found, path)
+    return match_weights(tensors_in_state(model), found, path)
+
+
+def _check(slots: list[TensorSlot], chosen: Mapping[int, Spread], place: Place) -> None:
+    names: dict[int, str] = {}
+    for path, _, _, tensor in slots:
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(f"{path} is lazy, and has no shape yet; run the model once first")
+        if not isinstance(tensor, Handle):
+            check_plain(tensor)
+            if not tensor.is_meta:
+                names.setdefault(id(tensor), path)
+            continue
+        if place_of(tensor).mesh is not place.mesh:
+            raise WrongMesh(
+                f"{path} is on {place_of(tensor).mesh} already. Parallelize a second model on "
+                "this mesh, and fill it with copy_weights()"
+            )
+        common_place([tensor], [path])
+        check_access([tensor], [path])
+        if id(tensor) in chosen and any(map(is_own, spread_of(tensor))):
+            raise UsageError(f"each rank has its own {path}; make one value of it with assemble()")
+    for _, views in overlapping(slot.tensor for slot in slots if id(slot.tensor) in names):
+        if any(chosen.get(id(view), place.equal) != place.equal for view in views):
+            raise UsageError(
+                f"{' and '.join(dict.fromkeys(names[id(view)] for view in views))} share memory, "
+                "which they cannot if they are split; clone() one of them"
+            )
+
+
+def _placed(
+    tensors: Mapping[int, torch.Tensor],
+    found: Mapping[int, recipes.Recipe],
+    spreads: Mapping[int, Spread],
+    place: Place,
+) -> dict[int, Handle]:
+    """Handles for all but the local tensors that every rank gets whole, and that stay views."""
+    read = [at for at in tensors if at in found]
+    made = recipes.make(place, [found[at] for at in read], [spreads[at] for at in read])
+    values = dict(zip(read, made, strict=True))
+    by_memory: dict[Hashable, Handle] = {}
+    for at, tensor in tensors.items():
+        if at in values:
+            continue
+        if isinstance(tensor, Handle):
+            if not any(map(is_own, spread_of(tensor))) and spread_of(tensor) != spreads[at]:
+                values[at] = redistribute([tensor], [spreads[at]])[0]
+        elif spreads[at] != place.equal:
+            if (key := identity(tensor)) not in by_memory:
+                by_memory[key] = upload_parts(place, tensor, spreads[at])
+            values[at] = by_memory[key]
+    return values

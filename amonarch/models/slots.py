@@ -1,0 +1,54 @@
+"""Where a model keeps its tensors, and what takes their places."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from amonarch.handles.handle import Handle
+from amonarch.handles.place import Place
+from amonarch.handles.spread import Split, Spread
+from amonarch.movement.upload import upload
+from amonarch.torch_compat.private import module_tables
+from amonarch.torch_compat.task_modes import local
+
+
+class TensorSlot(NamedTuple):
+    """A parameter, a buffer or a plain attribute of a module. `path` is its dotted name."""
+
+    path: str
+    table: dict[str, object]
+    name: str
+    tensor: torch.Tensor
+
+
+def slots_of(model: nn.Module) -> list[TensorSlot]:
+    """A tied tensor has several."""
+    return [
+        TensorSlot(f"{prefix}.{name}" if prefix else name, table, name, value)
+        for prefix, module in model.named_modules()
+        for table in module_tables(module)
+        for name, value in table.items()
+        if isinstance(value, torch.Tensor)
+    ]
+
+
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    """On `meta`, and a parameter if `tensor` is one."""
+    shape, dtype, requires_grad = tensor.shape, tensor.dtype, tensor.requires_grad
+    with local():
+        blank = torch.empty(shape, dtype=dtype, device="meta")
+        return nn.Parameter(blank, requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def upload_parts(place: Place, tensor: torch.Tensor, spread: Spread) -> Handle:
+    splits = {n: r for n, r in zip(place.layout.names, spread, strict=True) if isinstance(r, Split)}
+    return upload(place, tensor, place.mesh.device.type, splits)
+
+
+def tensors_in_state(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict's own tensors, not detached."""
+    state = model.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}

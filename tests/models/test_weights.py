@@ -1,0 +1,240 @@
+"""Where `parallelize` gets a model's values, `copy_weights`, and exporting a plain module."""
+
+import copy
+import json
+import os
+import resource
+
+import pytest
+import safetensors.torch
+import torch
+from support import Gate, assert_same, fail_on
+from torch import nn
+
+import amonarch
+from amonarch import CheckpointError, UsageError, copy_weights, fetch, parallelize, save_pretrained
+from amonarch.checkpoint.tensor_files import cut
+from amonarch.models.deferred import Deferred
+from amonarch.models.recipes import InFile
+from amonarch.models.weights import read_weights
+
+
+class Net(nn.Module):
+    def __init__(self, width=5):
+        super().__init__()
+        self.embed = nn.Embedding(11, width, padding_idx=7)
+        self.mix = nn.Linear(width, width).requires_grad_(False)
+        self.norm = nn.BatchNorm1d(width)
+        self.head = nn.Linear(width, 11, bias=False)
+        self.head.weight = self.embed.weight
+        self.scale = nn.Parameter(torch.empty(()))
+        self.register_buffer("steps", torch.empty(width), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.normal_(self.scale)
+        self.steps = torch.arange(float(len(self.steps)), device=self.steps.device)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.mix(self.embed(tokens)) + self.steps)) * self.scale
+
+
+def on_meta(make=Net):
+    with torch.device("meta"):
+        return make()
+
+
+def untied_state(model):
+    return {k: v.contiguous() for k, v in model.state_dict().items() if k != "head.weight"}
+
+
+async def everything(model):
+    return await fetch({**model.state_dict(), **dict(model.named_buffers())})
+
+
+async def test_a_local_model_keeps_its_names_ties_hooks_and_values(mesh):
+    local, seen = Net(), []
+    model = copy.deepcopy(local)
+    model.embed.weight.register_hook(lambda grad: seen.append(grad.shape))
+    model.embed.weight.note = "mine"
+    early = torch.optim.SGD(model.parameters())
+    assert parallelize(model, mesh, fsdp=("dp", "tp")) is model
+    assert model.head.weight is model.embed.weight and model.head.weight.note == "mine"
+    assert model.head.weight.sharding == {"dp": 0, "tp": 0} and model.steps.sharding == {}
+    assert [(name, p.requires_grad) for name, p in model.named_parameters()] == [
+        (name, p.requires_grad) for name, p in local.named_parameters()
+    ]
+    assert_same(await everything(model), await everything(local))
+    tokens = torch.arange(9)
+    local(tokens).square().sum().backward()
+    model(amonarch.shard(tokens, mesh, dp=0)).square().sum().backward()
+    torch.testing.assert_close(await fetch(model.head.weight.grad), local.head.weight.grad)
+    assert seen == [(11, 5)]
+    with pytest.raises(amonarch.LocalTensor, match="make the optimizer after"):
+        early.step()
+
+    weight = model.head.weight
+    assert parallelize(model, mesh, fsdp="tp").head.weight is weight
+    assert weight.sharding == {"tp": 0}
+    assert_same(await fetch(weight), local.head.weight.detach())
+
+
+async def test_weights_come_from_a_file_or_a_folder_with_an_index(mesh, tmp_path):
+    state = untied_state(local := Net())
+    safetensors.torch.save_file(state, tmp_path / "whole.safetensors")
+    files = {key: f"part{at % 2}.safetensors" for at, key in enumerate(state)}
+    for name in set(files.values()):
+        some = {k: v.double() for k, v in state.items() if files[k] == name}
+        safetensors.torch.save_file(some, tmp_path / name)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    for model, path in ((on_meta(), tmp_path / "whole.safetensors"), (Net(), tmp_path)):
+        parallelize(model, mesh, fsdp="dp", weights=path)
+        assert model.head.weight is model.embed.weight
+        assert_same(await everything(model), await everything(local))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda state: state.pop("mix.bias"), "missing: mix.bias"),
+        (lambda state: state.update(other=torch.ones(1)), "extra: other"),
+        (lambda state: state.update(scale=torch.ones(2)), r"scale is \(2,\) where .* \(\)"),
+        (lambda state: state.update({"head.weight": torch.ones(11, 5)}), "ties head.weight"),
+        (None, "model.safetensors is truncated"),
+    ],
+)
+def test_bad_weights_are_named_before_the_model_is_changed(mesh, tmp_path, edit, message):
+    state, model, file = untied_state(Net()), on_meta(), tmp_path / "model.safetensors"
+    edit and edit(state)
+    safetensors.torch.save_file(state, file)
+    edit or os.truncate(file, file.stat().st_size - 1)
+    with pytest.raises(CheckpointError, match=message):
+        parallelize(model, mesh, fsdp="dp", weights=tmp_path)
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
+
+
+class Initialised(Net):
+    def __init__(self):
+        super().__init__(width=300)
+        self.attention = nn.MultiheadAttention(6, 2)
+        self.halves = nn.Parameter(torch.empty(7, 3))
+
+    def init_weights(self):
+        nn.init.trunc_normal_(self.mix.weight, std=1.0)
+        nn.init.orthogonal_(self.attention.out_proj.weight)
+        self.halves[:3].fill_(2)
+        self.halves.data[3:].uniform_(5, 6)
+
+
+async def test_a_meta_model_is_initialised_by_its_own_code_alike_on_any_mesh(mesh, one):
+    states = []
+    for other, fsdp in [(one, None), (mesh, ("dp", "tp")), (mesh.flatten("x")(x=slice(3)), "x")]:
+        torch.manual_seed(1)
+        states.append(await everything(parallelize(on_meta(Initialised), other, fsdp=fsdp)))
+    assert_same(states[1:], states[:1] * 2)
+    state = states[0]
+    assert state["mix.weight"].abs().max() <= 2 and abs(state["mix.weight"].std() - 0.88) < 0.01
+    assert len(state["mix.weight"].unique(dim=0)) == 300
+    square = state["attention.out_proj.weight"]
+    torch.testing.assert_close(square @ square.t(), torch.eye(6))
+    assert (state["halves"][:3] == 2).all() and (state["halves"][3:].floor() == 5).all()
+    assert_same([state["steps"], state["norm.running_var"]], [torch.arange(300.0), torch.ones(300)])
+
+
+def test_what_would_stay_uninitialised_is_named(mesh):
+    class Forgetful(Initialised):
+        def init_weights(self):
+            self.halves[:3].fill_(2)
+            self.halves.mul_(2)
+
+    model = on_meta(Forgetful)
+    model.norm.register_buffer("mask", torch.ones(2, device="meta"))
+    with pytest.raises(UsageError, match=r"uninitialised: halves, norm\.mask\."):
+        parallelize(model, mesh, fsdp="dp")
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.transpose(0, 2).contiguous()[1:, ::2],
+        lambda x: x.view(2, 3, 8, 10).transpose(1, 2).reshape(6, 80).half(),
+        lambda x: torch.cat([torch.stack(x.unbind(1), -1), x.mT], 1),
+        lambda x: x.flatten()[7:107].view(4, 25),
+        lambda x: nn.functional.pad(x.chunk(3, 2)[1] + 1, (1, 2)),
+        lambda x: x[2, 3, 4].expand(4, 4),
+    ],
+)
+def test_any_box_of_a_converted_weight(tmp_path, convert):
+    safetensors.torch.save_file({"x": (x := torch.randn(6, 8, 10))}, tmp_path / "x.safetensors")
+    recipe, expected = convert(Deferred(read_weights(tmp_path)["x"])).recipe, convert(x)
+    for start, stop in ((0, 100), (1, 3), (3, 100)):
+        box = tuple(range(length)[start:stop] for length in expected.shape)
+        assert_same(recipe.read(box).contiguous(), cut(expected, box).contiguous())
+
+
+def test_a_part_of_fused_weights_is_read_alone(tmp_path, monkeypatch):
+    stored = {str(at): torch.ones(8, 64) for at in range(4)}
+    safetensors.torch.save_file(stored, tmp_path / "x.safetensors")
+    fused = torch.stack([Deferred(s).t().contiguous() for s in read_weights(tmp_path).values()])
+    boxes, read = [], InFile.read
+    monkeypatch.setattr(InFile, "read", lambda self, box: boxes.append(box) or read(self, box))
+    fused.recipe.read((range(1, 3), range(32), range(4, 8)))
+    assert boxes == [(range(4, 8), range(32))] * 2
+
+
+async def test_weights_are_copied_between_meshes_shardings_and_streams(mesh):
+    local, row = Net(), mesh.flatten("x")
+    source = parallelize(copy.deepcopy(local), row(x=slice(3)), fsdp="x")
+    with amonarch.Stream("side").activate():
+        beside = parallelize(Net(), mesh(dp=1), fsdp="tp")
+    for target in (beside, parallelize(Net().double(), mesh, fsdp="dp"), parallelize(Net(), mesh)):
+        before = target.head.weight.sharding
+        await copy_weights(source, target)
+        assert target.head.weight.sharding == before
+        state = await fetch(target.state_dict())
+        torch.testing.assert_close(state, local.state_dict(), rtol=0, atol=0, check_dtype=False)
+    copy_weights(other := Net(), source)
+    assert_same(await fetch(source.state_dict()), other.state_dict())
+    with pytest.raises(CheckpointError, match=r"embed\.weight is \(11, 4\)"):
+        copy_weights(Net(4), source)
+
+
+async def test_exports_have_the_values_at_the_call_and_end_in_order(mesh, pair, tmp_path):
+    local, folder = Net(), tmp_path / "out"
+    model = parallelize(copy.deepcopy(local), mesh(tp=1), fsdp="dp")
+    model.mix.weight.data = amonarch.shard(local.mix.weight, mesh(tp=1), dp=1)
+    earlier = parallelize(Net(), pair)
+    with Gate(tmp_path) as gate:
+        gate.hold(earlier.scale.detach())
+        futures = [save_pretrained(earlier, folder), save_pretrained(model, folder)]
+        model.mix.weight.zero_()
+    for future in futures:
+        await future
+    assert os.listdir(folder) == ["model.safetensors"]
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.testing.assert_close(saved, untied_state(local), rtol=0, atol=0)
+
+
+async def test_a_failed_export_leaves_the_good_one(pair, tmp_path):
+    model = parallelize(Net(600), pair, fsdp="dp")
+    await save_pretrained(model, tmp_path)
+    good = (tmp_path / "model.safetensors").read_bytes()
+    model.mix.weight.zero_()
+
+    pid = (await pair.status())[1].pid
+    before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            await save_pretrained(model, tmp_path)
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
+    model.norm.running_var = fail_on(2, model.norm.running_var)
+    with pytest.raises(ValueError, match="planned failure"):
+        await save_pretrained(model, tmp_path)
+    model.norm.running_var = amonarch.distribute(torch.rand(1200), pair, {"dp": 0})
+    with pytest.raises(amonarch.RanksDisagree, match=r"norm\.running_var"):
+        await save_pretrained(model, tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    assert (tmp_path / "model.safetensors").read_bytes() == good
