@@ -39,6 +39,9 @@ from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.launch.ray import ray_mesh
 from amonarch.launch.slurm import slurm_mesh
+from amonarch.models.copying import copy_weights
+from amonarch.models.exporting import save_pretrained
+from amonarch.models.parallelize import from_pretrained, parallelize
 from amonarch.movement.borrow import Borrow
 from amonarch.movement.collectives import reduce, reduce_
 from amonarch.movement.fetch import fetch, fetch_all, fetch_shard, inspect, ready
@@ -105,11 +108,13 @@ __all__ = [
     "assemble",
     "coalescing",
     "compile",
+    "copy_weights",
     "create_pipe",
     "distribute",
     "fetch",
     "fetch_all",
     "fetch_shard",
+    "from_pretrained",
     "get_active_mesh",
     "get_active_stream",
     "inspect",
@@ -120,6 +125,7 @@ __all__ = [
     "local_mesh",
     "mock_cuda",
     "no_mesh",
+    "parallelize",
     "ray_mesh",
     "ready",
     "reduce",
@@ -127,6 +133,7 @@ __all__ = [
     "remote",
     "remote_generator",
     "save",
+    "save_pretrained",
     "set_default_mesh",
     "shard",
     "show",

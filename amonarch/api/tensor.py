@@ -157,6 +157,13 @@ class Tensor(WithOperators):
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        # Libraries ask this of each tensor before they save any, and so before they delete files.
+        asker = sys._getframe(1).f_code
+        if asker.co_name == "storage_size" and "safetensors" in asker.co_filename:
+            raise UsageError(
+                "a remote tensor holds no data here, so safetensors cannot write it. Have the "
+                "workers write the model with `await amonarch.save_pretrained(model, directory)`"
+            )
         return addresses.storage_of(self)
 
     def item(self) -> int | float | bool:

@@ -65,6 +65,8 @@ class Twin:
 def _checksum(tensor: torch.Tensor) -> int:
     """A version would miss the writes through `.data`, and through a tensor tied that way."""
     with local():
+        if tensor.is_meta:
+            return 0
         plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         return zlib.crc32(memory_of(plain, plain.nbytes))
 

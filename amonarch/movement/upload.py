@@ -197,12 +197,16 @@ class _Tie(NamedTuple):
 
 
 class Mover:
-    """One call of `distribute`. It checks everything before it changes anything."""
+    """One call of `distribute`. It checks everything before it changes anything.
+
+    `made` has, by the id of a local tensor, a handle that takes its place with no upload.
+    """
 
     name = "distribute()"
 
-    def __init__(self, place: Place, split: Splits) -> None:
+    def __init__(self, place: Place, split: Splits, made: Mapping[int, Handle] = {}) -> None:
         self.place = place
+        self._made = made
         self._split = split
         self._sizes = {name: place.layout.size([name]) for name in split}
         self._uploaded: dict[tuple[int, Region], Handle] = {}
@@ -251,9 +255,12 @@ class Mover:
             if _is_remote(tensor):
                 self.check_remote(tensor)
                 continue
-            self._check(tensor)
             grad = tensor.grad if tensor.is_leaf else None
-            if id(tensor) in replaced or isinstance(tensor, nn.Parameter):
+            if id(tensor) not in self._made:
+                self._check(tensor)
+            if id(tensor) in self._made:
+                grad = None
+            elif id(tensor) in replaced or isinstance(tensor, nn.Parameter):
                 if (tie := self._earlier_tie(tensor, id(tensor) in replaced)) is None:
                     untied.append(tensor)
                 else:
@@ -384,7 +391,9 @@ class Mover:
             return tie.handle
         span = self._spans.get(id(tensor), region)
         key = storage_key(tensor), span
-        if tie is not None:
+        if id(tensor) in self._made:
+            handle = _view_of(self._made[id(tensor)], region, region)
+        elif tie is not None:
             handle = _view_of(tie.handle, tie.twin.region, region)
         elif key in self._uploaded:
             handle = _view_of(self._uploaded[key], span, region)

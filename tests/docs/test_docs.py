@@ -17,7 +17,7 @@ from amonarch import fetch_all, fetch_shard
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
 WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
-    *("notebooks", "installing", "global-tensors"),
+    *("notebooks", "installing", "global-tensors", "weights"),
     "clusters",  # in tests/cluster
 }
 
