@@ -192,16 +192,28 @@ def type_queries(model, x):
     return x.type(torch.DoubleTensor), x.type_as(x.long()), x.type() == "torch.FloatTensor"
 
 
+PROGRAMS = [
+    *(autocast, hooks, saved_tensor_hooks, autograd_function, double_backward, checkpointing),
+    *(writes_to_views, change_of_dtype, assigning_data, deep_copy, parameters_as_a_vector),
+    *(weight_norm, inference, function_transforms, forward_mode, jacobian, flop_counter),
+    *(conversions, numpy_scalars, metadata_in_place, type_queries),
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_program_on_global_tensors_matches_local(mesh, program):
+    model, x = network(), torch.randn(7, 4)
+    expected = program(copy.deepcopy(model), x.clone())
+    model, x = amonarch.shard(model, mesh, tp=0), amonarch.shard(x, mesh, dp=0)
+    with mesh.activate():
+        result = program(model, x)
+    # Each rank rounds its terms of a gradient to bfloat16, and they are in the tens.
+    rtol, atol = (0.02, 1) if program is autocast else (1e-4, 1e-4)
+    torch.testing.assert_close(amonarch.fetch(result).result(), expected, rtol=rtol, atol=atol)
+
+
 @either_way
-@pytest.mark.parametrize(
-    "program",
-    [
-        *(autocast, hooks, saved_tensor_hooks, autograd_function, double_backward, checkpointing),
-        *(writes_to_views, change_of_dtype, assigning_data, deep_copy, parameters_as_a_vector),
-        *(weight_norm, inference, function_transforms, forward_mode, jacobian, flop_counter),
-        *(conversions, numpy_scalars, metadata_in_place, type_queries),
-    ],
-)
+@pytest.mark.parametrize("program", PROGRAMS)
 def test_program_matches_local(pair, program, active):
     if program in (jacobian, function_transforms) and not active:
         pytest.skip("it calls a factory, which needs an active mesh")
