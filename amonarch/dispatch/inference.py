@@ -14,11 +14,11 @@ from amonarch.errors import UsageError
 from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.fake_kernels import fake_kernel_of
 from amonarch.torch_compat.private import fake_tensor, has_fake_kernel
 from amonarch.torch_compat.task_modes import undisturbed
 
 _REAL_RUN_ELEMENTS = 1 << 22
-_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.DataDependentOutputException,
@@ -73,22 +73,39 @@ def infer(
         if "no fake impl" in str(fake_error):
             return None
         raise fake_error
-    wanted = {meta.device for meta in metas} | {str(template.kwargs.get("device") or "")} - {""}
-    if "cuda" in wanted and not torch.cuda.is_available():
+    devices = {meta.device for meta in metas if meta.shape}
+    if len(devices) > 1 and not traits.by_value:  # which no run on the CPU would show
         raise fake_error
     # Fake kernels word their errors differently, and a few refuse what real ones accept.
-    with undisturbed(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        zeros = [_zeros(meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
-        args, kwargs = fill_arguments((template.args, template.kwargs), zeros, scalars)
-        traits.op(*args, **kwargs)
+    try:
+        _run_on_cpu(traits, template, metas, offsets, scalars)
+    except NotImplementedError:
+        if all(meta.device == "cpu" for meta in metas):
+            raise
     if any(traits.aliases) and not traits.writes:
         raise fake_error
     return None
 
 
+def _run_on_cpu(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[object],
+) -> None:
+    """Never on a GPU, where a kernel may take the zeros for addresses and end this process."""
+    with undisturbed(), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        zeros = [_zeros(meta, offset) for meta, offset in zip(metas, offsets, strict=True)]
+        args, kwargs = fill_arguments((template.args, template.kwargs), zeros, scalars)
+        if "device" in kwargs:
+            kwargs["device"] = torch.device("cpu")
+        traits.op(*args, **kwargs)
+
+
 def _zeros(meta: Meta, offset: int) -> torch.Tensor:
-    memory = torch.zeros(offset + meta.extent, dtype=meta.dtype, device=meta.device)
+    memory = torch.zeros(offset + meta.extent, dtype=meta.dtype, device="cpu")
     return meta.view(memory.untyped_storage(), offset)
 
 
@@ -106,9 +123,7 @@ def _run_fake(
         for meta, offset in zip(metas, offsets, strict=True)
     ]
     args, kwargs = fill_arguments((template.args, template.kwargs), fakes, scalars)
-    returned = traits.op(*args, **kwargs)
-    if traits.op is _CPU_ATTENTION and returned[0].dtype is torch.float64:
-        returned = (returned[0], returned[1].double())  # torch 2.11's fake kernel says float32
+    returned = fake_kernel_of(traits.op)(*args, **kwargs)
 
     reshaped = {}
     for position in template.positions(traits.writes):

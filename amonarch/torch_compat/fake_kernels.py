@@ -1,0 +1,62 @@
+"""Replacements for those of torch's fake kernels that disagree with the real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from amonarch.torch_compat.private import OpOverload
+
+aten = torch.ops.aten
+_CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_DROPOUT_AT = 8
+
+
+def _cpu_attention(*args: object, **kwargs: object) -> object:
+    """Torch 2.11 says that the statistics of float64 inputs are float32."""
+    mixed, statistics = _CPU_ATTENTION(*args, **kwargs)
+    return mixed, statistics.double() if mixed.dtype is torch.float64 else statistics
+
+
+def _efficient_attention(*args: object, **kwargs: object) -> object:
+    """Dropout's seed and offset are on the host, where the backward kernel reads them."""
+    mixed, statistics, seed, offset, *lengths = aten._efficient_attention_forward(*args, **kwargs)
+    if args[_DROPOUT_AT]:
+        seed, offset = (torch.empty((), dtype=torch.int64, device="cpu") for _ in range(2))
+    return mixed, statistics, seed, offset, *lengths
+
+
+def _efficient_attention_backward(
+    _: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    *rest: object,
+    **options: object,
+) -> object:
+    """Torch's lacks the parameter `out`, and so takes each later argument for another."""
+    bias_requires_grad = rest[-1]
+    inputs = query, key, value, bias if bias_requires_grad else None
+    return tuple(None if given is None else given.new_empty(given.shape) for given in inputs)
+
+
+def _multilabel_margin_loss(scores: torch.Tensor, *args: object) -> object:
+    """The loss of a single row is a scalar, whatever the reduction."""
+    loss, is_target = aten.multilabel_margin_loss_forward.default(scores, *args)
+    return loss if scores.dim() > 1 else loss.new_empty(()), is_target
+
+
+_REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
+    _CPU_ATTENTION: _cpu_attention,
+    aten._efficient_attention_forward.default: _efficient_attention,
+    aten._efficient_attention_backward.default: _efficient_attention_backward,
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+}
+
+
+def fake_kernel_of(op: OpOverload) -> Callable[..., Any]:
+    """What to call on fake tensors for this op."""
+    return _REPLACEMENTS.get(op, op)
