@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# A second environment, with a CUDA build of torch.
+export CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch==2.14.1
 
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-cluster chaos lint bench conformance soak
+.PHONY: demo test test-install test-cluster test-cuda test-gpu chaos lint bench conformance soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
@@ -19,6 +22,13 @@ test-install: .venv/.dev
 test-cluster: .venv/.dev .venv/.ray .venv/.slurm
 	tests/cluster/install
 	tests/cluster/isolated $(BIN)/pytest tests/cluster --timeout=300 $(ARGS)
+
+test-cuda: $(CUDA_VENV)/.dev
+	tests/cuda/run -m pytest -p gpu_suite $(ARGS)
+
+# RIG=1 runs it on the null CUDA runtime.
+test-gpu: $(CUDA_VENV)/.dev
+	$(if $(RIG),tests/cuda/run,$(CUDA_VENV)/bin/python) tests/gpu_parts.py $(ARGS)
 
 chaos: .venv/.dev
 	PYTHONPATH=tests/helpers $(BIN)/python tests/chaos.py $(ARGS)
@@ -44,4 +54,9 @@ $(BIN)/python:
 # One stamp for each extra of pyproject.toml.
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[$*]'
+	@touch $@
+
+$(CUDA_VENV)/.dev: pyproject.toml
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet '$(CUDA_TORCH)' --editable '.[dev]'
 	@touch $@

@@ -2,7 +2,8 @@
 
 A case is one sample in one dtype and one variant. It runs three times, since the controller and
 the worker each take another path for an op's first, second and later calls. A case that local
-torch itself rejects is not counted.
+torch itself rejects is not counted. On the null CUDA runtime kernels compute nothing, so values are
+not compared, and a case is wrong if a detector fires.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import re
 import sys
 import time
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -22,11 +24,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import amonarch
 
+sys.path.append(str(Path(__file__).with_name("helpers")))
+import rig
+
 DTYPES = ("float32", "bfloat16", "int64", "complex64")
 VARIANTS = ("forward", "backward", "inplace", "out", "transposed", "channels_last", "inference")
 REPEATS = 3
 REQUIRED = 0.99
 HANG_SECONDS = 300
+# For a tensor subclass this first checks, with a kernel, that its input is finite.
+NEED_VALUES = {"linalg.eigvals"}
 
 # Composite ops choose other formulas for a tensor subclass, which round differently.
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -114,6 +121,7 @@ class Case:
         self.variant = variant
         self.arguments = arguments
         self.arbitrary = getattr(op, "has_nondeterministic_output", "empty" in op.name)  # 2.11
+        self.arbitrary |= rig.ACTIVE
 
     def run(self, move, repeat=0, scope=contextlib.nullcontext):
         with torch.inference_mode() if self.variant == "inference" else contextlib.nullcontext():
@@ -214,6 +222,8 @@ def judge(case, mesh):
             expected[1] = case.run(torch.clone, 1)
         except Exception:
             repeats[1] = 0
+    if rig.ACTIVE and rig.detectors.take():  # torch alone does it, so it says nothing about us
+        return None
 
     def upload(tensor):
         return amonarch.distribute(tensor, mesh).to(tensor.device.type)
@@ -228,6 +238,7 @@ def judge(case, mesh):
             runs.append(case.run(upload, repeats[1], mesh.activate))
         runs.append(case.run(upload, repeats[2], mesh.activate))
         fetched = amonarch.inspect(runs)
+        assert not (faults := rig.ACTIVE and rig.detectors.take()), faults
         try:
             compare(runs, fetched, expected, values=not case.arbitrary)
         except AssertionError:
@@ -253,8 +264,18 @@ def spread(samples, limit):
     return [(at, samples[at]) for at in ((2 * i + 1) * count // (2 * limit) for i in range(limit))]
 
 
+def samples_of(op, device, dtype, requires_grad):
+    if not rig.ACTIVE:
+        return list(op.sample_inputs(device, dtype, requires_grad=requires_grad))
+    # Where random numbers are all zero, some generators of samples fail part of the way.
+    made = []
+    with contextlib.suppress(Exception):
+        made.extend(op.sample_inputs(device, dtype, requires_grad=requires_grad))
+    return made
+
+
 def cases_of(op, dtype, variants, limit, device):
-    if dtype not in op.supported_dtypes(device):
+    if dtype not in op.supported_dtypes(device) or (rig.ACTIVE and op.name in NEED_VALUES):
         return
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     differentiable &= dtype.is_floating_point or dtype.is_complex
@@ -263,7 +284,7 @@ def cases_of(op, dtype, variants, limit, device):
     @functools.cache
     def samples(requires_grad):
         torch.manual_seed(0)
-        return list(op.sample_inputs(device, dtype, requires_grad=requires_grad))
+        return samples_of(op, device, dtype, requires_grad)
 
     for variant in variants:
         if not applies.get(variant, True):
@@ -330,7 +351,8 @@ def summarize(outcomes):
         print(f"{verdict}:", ", ".join(f"{op} ({n})" for op, n in by_op.items()) or "none")
     share = counts["agree"] / max(len(outcomes), 1)
     by_metadata = sum(outcome.detail == "metadata" for outcome in outcomes)
-    print(f"{share:.2%} of {len(outcomes)} cases agree, {by_metadata} of them by metadata alone")
+    cases = f"{len(outcomes)} cases of {len({outcome.op for outcome in outcomes})} ops"
+    print(f"{share:.2%} of {cases} agree, {by_metadata} of them by metadata alone")
     return share >= REQUIRED and not counts["wrong"]
 
 

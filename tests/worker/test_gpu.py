@@ -1,10 +1,13 @@
 """The CUDA paths, on two ranks. With one GPU, they share it."""
 
+import contextlib
+import copy
 import os
 import signal
 import time
 
 import pytest
+import rig
 import torch
 import torch.distributed as dist
 from support import assert_same, cuda_mesh, fail_on, pids_of
@@ -131,3 +134,90 @@ def test_a_device_side_assert_is_named_and_a_restart_mends_it(gpus):
     gpus.restart().result()
     gpus.pose_as_hosts()
     assert inspect(gpus.rank("gpu").reduce("gpu")) == 1
+
+
+def slowly(tensor):
+    """A copy, behind a kernel that keeps the device busy for about half a second."""
+
+    def copy(tensor):
+        torch.cuda._sleep(10**9)
+        return tensor.clone()
+
+    return amonarch.remote(copy, propagate=torch.clone)(tensor)
+
+
+def test_a_copy_to_the_host_has_landed_before_it_is_read(gpus):
+    local = torch.arange(1.0, 5)
+    host = slowly(distribute(local, gpus)).to("cpu", non_blocking=True)
+    assert inspect(host).tolist() == local.tolist()
+    host = slowly(distribute(local + 4, gpus)).to("cpu", non_blocking=True)
+    assert inspect(host.sum()) == 26
+
+
+def test_a_large_ring_exchange_does_not_deadlock(gpus):
+    def swap(group, sent):
+        other, received = 1 - dist.get_rank(group), torch.empty_like(sent)
+        calls = [dist.P2POp(dist.isend, sent, other, group)]
+        calls.append(dist.P2POp(dist.irecv, received, other, group))
+        for work in dist.batch_isend_irecv(calls):
+            work.wait()
+        return received[-1].item()
+
+    x = distribute(torch.arange(2.0).repeat_interleave(1 << 22), gpus, {"gpu": 0})
+    swapping = amonarch.remote(swap).call_on_all_and_fetch(gpus.process_group("gpu"), x)
+    assert swapping.result() == [1, 0]
+
+
+def test_a_hook_in_backward_has_the_default_group(gpus):
+    def size_seen_by_hook(group, x):
+        sizes, doubled = [], x.clone().requires_grad_() * 2
+        doubled.register_hook(lambda _: sizes.append(dist.get_world_size()))
+        doubled.sum().backward()
+        return sizes
+
+    x, call = distribute(torch.ones(4), gpus), amonarch.remote(size_seen_by_hook)
+    assert call.call_on_all_and_fetch(gpus.process_group("gpu"), x).result() == [[2], [2]]
+
+
+def efficient_attention(query, _):
+    options = (None, None, None, None, None, 0.0, 0, True)
+    query = query.view(2, 5, 1, 8)
+    return torch.ops.aten._efficient_attention_forward(query, query, query, *options, scale=1.0)[0]
+
+
+def ctc_loss(scores, _):
+    targets = torch.ones(2, 2, dtype=torch.int64, device="cuda")
+    return nn.functional.ctc_loss(scores.log_softmax(2), targets, [5, 4], [2, 1])
+
+
+@pytest.mark.parametrize("call", [efficient_attention, ctc_loss, lambda x, lstm: lstm(x)[0]])
+def test_an_op_that_reads_the_host_matches_local_cuda(gpus, call):
+    def gradient(x, lstm):
+        result = call(x.requires_grad_(), lstm)
+        return result.detach(), *torch.autograd.grad(result.square().sum(), x)
+
+    x, lstm = torch.randn(5, 2, 8), nn.LSTM(8, 8, 2)
+    expected = gradient(x.cuda(), copy.deepcopy(lstm).cuda())
+    inputs = distribute((x, lstm), gpus)
+    with gpus.activate():
+        actual = inspect(gradient(*inputs))
+    torch.testing.assert_close(actual, expected, check_device=False, rtol=1e-2, atol=1e-2)
+
+
+def test_a_sum_that_a_death_cut_short_is_not_returned(gpus):
+    def stall_second(tensor):
+        torch.cuda._sleep(10**11 * int(os.environ["RANK"]))
+        return tensor.clone()
+
+    x, pids = distribute(torch.ones(4), gpus), pids_of(gpus)
+    assert inspect(x.reduce("gpu")).tolist() == [2] * 4
+    with rig.hold_collectives(pids[1:]) if rig.ACTIVE else contextlib.nullcontext():
+        first = amonarch.remote(stall_second, propagate=torch.clone)(x).reduce("gpu")
+        x.reduce("gpu")
+        total = amonarch.fetch_shard(first.slice_mesh(gpu=0))
+        with pytest.raises(TimeoutError):
+            total.result(2)
+        os.kill(pids[1], signal.SIGKILL)
+        assert isinstance(total.exception(), amonarch.WorkerLost)
+    gpus.restart().result()
+    gpus.pose_as_hosts()

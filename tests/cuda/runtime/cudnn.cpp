@@ -42,9 +42,10 @@ extern "C" {
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAttributeName_t,
                                        cudnnBackendAttributeType_t type, int64_t room,
                                        int64_t* count, void* values) {
-  bool has_one = type == CUDNN_TYPE_BACKEND_DESCRIPTOR || type == CUDNN_TYPE_INT64;
-  if (type == CUDNN_TYPE_INT64 && values && room) memset(values, 0, sizeof(int64_t));
-  if (count) *count = has_one;
+  // Each number is zero, each list of descriptors has one item, and other lists are empty.
+  size_t size = type == CUDNN_TYPE_INT64 ? 8 : type == CUDNN_TYPE_INT32 ? 4 : 0;
+  if (values && room) memset(values, 0, size);
+  if (count) *count = size || type == CUDNN_TYPE_BACKEND_DESCRIPTOR;
   return CUDNN_STATUS_SUCCESS;
 }
 

@@ -1,0 +1,49 @@
+"""A pytest plugin that picks the tests that use CUDA, and judges them where values are not real.
+
+With `--cuda` those are the tests of the shared mesh. Otherwise they are the ones that are marked
+`gpu`, and the ones in tests/cuda.
+"""
+
+from pathlib import Path
+
+import pytest
+import rig
+import torch
+
+FOR_THE_RIG = Path(__file__).parents[1] / "cuda"
+
+
+def pytest_collection_modifyitems(config, items):
+    def uses_cuda(item):
+        if item.path.is_relative_to(FOR_THE_RIG):
+            return not config.getoption("cuda")
+        if config.getoption("cuda"):
+            return "shared_mesh" in item.fixturenames
+        return item.get_closest_marker("gpu")
+
+    config.hook.pytest_deselected(items=[item for item in items if not uses_cuda(item)])
+    items[:] = filter(uses_cuda, items)
+
+
+def expects_values(item):
+    """Whether the test was written for real kernels, and runs without."""
+    return rig.ACTIVE and not item.path.is_relative_to(FOR_THE_RIG)
+
+
+@pytest.fixture(autouse=True)
+def tensors_compared_by_metadata(request, monkeypatch):
+    """This lets a test go on to its end."""
+    if expects_values(request.node):
+        same = classmethod(lambda *_: None)
+        monkeypatch.setattr(torch.testing._comparison.TensorLikePair, "_compare_values", same)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """An error, a hang or a detector fails such a test. A false assertion cannot."""
+    try:
+        return (yield)
+    except (AssertionError, pytest.fail.Exception) as failure:
+        if expects_values(item) and "Timeout" not in str(failure):
+            pytest.xfail("it may depend on what kernels compute")
+        raise
