@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from amonarch.dispatch.traits import traits_of
-from amonarch.handles.spread import Split
+from amonarch.handles.spread import Split, Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.strategies import Operand
 from amonarch.torch_compat.private import Args, Kwargs, OpOverload, schema_of
@@ -77,6 +77,6 @@ def dims_of(dims: int | Iterable[int] | None, ndim: int) -> set[int]:
     return {dim % ndim for dim in listed} if ndim else set()
 
 
-def is_split(operand: Operand, dims: Iterable[int]) -> bool:
-    split = {relation.dim for relation in operand.spread if isinstance(relation, Split)}
+def is_split(spread: Spread, dims: Iterable[int]) -> bool:
+    split = {relation.dim for relation in spread if isinstance(relation, Split)}
     return not split.isdisjoint(dims)

@@ -6,19 +6,14 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from amonarch.handles.spread import Split
-from amonarch.sharding.rules.calls import Named, Question, dims_of
+from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
-from amonarch.sharding.rules.table import Recipe, along, broadcast, parts_under, rule
+from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
 
 aten = torch.ops.aten
 #: The label of the dimension that indices point into.
 INDEXED = "indexed"
-
-
-def splits(plan: OnParts, at: int, dim: int) -> bool:
-    return any(isinstance(r, Split) and r.dim == dim for r in plan.inputs[at])
 
 
 def localized(
@@ -39,28 +34,33 @@ def _looked_up(
     call: Question,
     labels: Labels,
     dim: int,
-    look: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    shown: Callable[[torch.Tensor], torch.Tensor],
+    look: Callable[[Named, Callable[[torch.Tensor], torch.Tensor]], torch.Tensor],
+    trailing: int,
 ) -> OnParts | Recipe:
     """Where the table is split along `dim`, each rank gives the entries it has, and zero else.
 
-    `shown` views a tensor of the indices' shape so that it broadcasts to the result.
+    `look` runs the op on parts, given a function that makes the indices into `dim` the rank's own.
+    In the result, `trailing` dimensions come after those of the indices.
     """
-    table, index = call.inputs
-    labels.fills, labels.once = {index: 0, table: None}, [INDEXED]
+    table, shape = call.first, call.result.shape
+    labels.fills, labels.once = {**dict.fromkeys(call.inputs, 0), table: None}, [INDEXED]
     labels.reduction = "max" if table.meta.dtype is torch.bool else "sum"
-    plan, shape = solve(call, labels), call.result.shape
-    if not splits(plan, 0, dim):
+    plan = solve(call, labels)
+    if not is_split(plan.inputs[0], [dim]):
         return plan
-    names = ("weight", "indices") if call.name == "embedding" else ("self", "index")
+    name = "weight" if call.name == "embedding" else "self"
 
     def recipe(parts: Parts, given: Named) -> torch.Tensor:
-        whole = given[names[0]]
-        part, indices = parts_under(parts, plan, whole, given[names[1]])
-        start = parts.offset(parts.join(part, plan.inputs[0], whole.shape), dim)
-        local, others = localized(indices, start, part.shape[dim], whole.shape[dim], 0)
+        held, masks = on_parts(parts, call, plan, given), []
+        start = parts.offset(parts.join(held[name], plan.inputs[0], table.shape), dim)
+
+        def own(index: torch.Tensor) -> torch.Tensor:
+            local, others = localized(index, start, held[name].shape[dim], table.shape[dim], 0)
+            masks.append(others.view((*others.shape, *[1] * trailing)))
+            return local
+
         # Adding minus zero changes no value, not even a zero's sign.
-        found = look(part, local).masked_fill_(shown(others), -0.0)
+        found = look(held, own).masked_fill_(masks[0], -0.0)
         return parts.join(found, plan.outputs[0], shape)
 
     return recipe
@@ -71,7 +71,9 @@ def _embedding(call: Question) -> OnParts | Recipe | None:
     weight, indices = call.inputs
     rows = range(indices.ndim)
     labels = Labels({weight: [INDEXED, "width"], indices: rows}, [[*rows, "width"]])
-    return _looked_up(call, labels, 0, aten.embedding.default, lambda mask: mask.unsqueeze(-1))
+    return _looked_up(
+        call, labels, 0, lambda a, own: aten.embedding(a["weight"], own(a["indices"])), 1
+    )
 
 
 @rule("embedding_dense_backward")
@@ -94,9 +96,12 @@ def _index_select(call: Question) -> OnParts | Recipe | None:
     dim = call["dim"] % x.ndim
     result = _replacing(x.ndim, dim, dim if index.ndim else None)
     labels = Labels({x: _replacing(x.ndim, dim, INDEXED), index: [dim]}, [result])
-    shape = [-1] + [1] * (x.ndim - dim - 1)
     return _looked_up(
-        call, labels, dim, lambda t, i: t.index_select(dim, i), lambda m: m.view(shape)
+        call,
+        labels,
+        dim,
+        lambda a, own: a["self"].index_select(dim, own(a["index"])),
+        x.ndim - dim - 1,
     )
 
 
@@ -108,7 +113,7 @@ def _gather(call: Question) -> OnParts | Recipe | None:
     dim = call["dim"] % x.ndim
     dims = [d if d == dim or x.shape[d] == index.shape[d] else None for d in range(x.ndim)]
     labels = Labels({x: [INDEXED if d == dim else d for d in dims], index: dims}, [dims])
-    return _looked_up(call, labels, dim, lambda t, i: t.gather(dim, i), lambda mask: mask)
+    return _looked_up(call, labels, dim, lambda a, own: a["self"].gather(dim, own(a["index"])), 0)
 
 
 @rule("scatter scatter_add scatter_reduce")
@@ -164,12 +169,28 @@ def _masks(call: Question) -> list[Operand]:
 
 
 @rule("index _unsafe_index")
-def _index(call: Question) -> Labels | None:
-    indices = call.operands_named("indices")
-    if _masks(call) or not indices or not call.first.meta.numel:
+def _index(call: Question) -> Labels | OnParts | Recipe | None:
+    x, indices = call.first, call.operands_named("indices")
+    if _masks(call) or not indices or not x.meta.numel:
         return None
     inputs, result, _ = _advanced(call)
-    return Labels(inputs, [result], fills=dict.fromkeys(indices, 0))
+    split = [dim for dim in range(x.ndim) if inputs[x][dim] is None and is_split(x.spread, [dim])]
+    if not split:
+        return Labels(inputs, [result], fills=dict.fromkeys(indices, 0))
+    dim, size = split[0], x.shape[split[0]]
+    inputs[x] = [INDEXED if at == dim else label for at, label in enumerate(inputs[x])]
+    picked = [at + 1 for at, label in enumerate(result) if isinstance(label, str)]
+
+    def look(held: Named, own: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        every = list(held["indices"])
+        from_end = (every[dim] < 0) & (every[dim] >= -size)
+        every[dim] = own(every[dim].add(from_end, alpha=size))
+        found: torch.Tensor = aten.index.Tensor(held["self"], every)
+        return found
+
+    return _looked_up(
+        call, Labels(inputs, [result]), dim, look, len(result) - max(picked, default=len(result))
+    )
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")

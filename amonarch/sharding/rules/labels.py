@@ -13,6 +13,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from amonarch.handles.place import laid_out_like
 from amonarch.handles.spread import Copies, Partial, Relation, Split, Spread, part_shape
 from amonarch.sharding.rules.calls import Question
@@ -20,6 +22,10 @@ from amonarch.sharding.rules.strategies import OnParts, Operand
 from amonarch.torch_compat.private import OpOverload
 
 EQUAL = Copies.EQUAL
+_REDUCIBLE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16),
+    *(torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
 
 
 class Factor(NamedTuple):
@@ -183,6 +189,8 @@ class _Problem:
             passes = bool(labels.linear) and (labels.rearranges or way.reduction == "sum")
             return passes and all(self.held[x][at] == way for x in labels.linear)
         if not isinstance(way, _Cut):
+            return False
+        if self._reduces(way.label) and self.call.result.dtype not in _REDUCIBLE:
             return False
         earlier = [cut for cut in self.ways if isinstance(cut, _Cut) and cut.label == way.label]
         if isinstance(way.label, tuple) and way.label[0] in labels.once:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from amonarch.handles.spread import Copies, is_global
-from amonarch.sharding.rules.calls import Named, Question
-from amonarch.sharding.rules.indexing import INDEXED, localized, splits
+from amonarch.sharding.rules.calls import Named, Question, is_split
+from amonarch.sharding.rules.indexing import INDEXED, localized
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.pointwise import elementwise
 from amonarch.sharding.rules.strategies import OnParts, Parts
-from amonarch.sharding.rules.table import Recipe, parts_under, rule
+from amonarch.sharding.rules.table import Recipe, on_parts, rule
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
@@ -56,17 +56,15 @@ def _negative_log_likelihood(call: Question) -> OnParts | Recipe | None:
     results = [dims] if backward else [rows, None] if reduction == _NONE else [()]
     fills = {**dict.fromkeys(call.inputs), target: call["ignore_index"]}
     plan = solve(call, Labels(inputs, results, fills=fills, once=[INDEXED]))
-    by_class = splits(plan, call.operands.index(x), 1)
+    by_class = is_split(plan.inputs[call.operands.index(x)], [1])
     if not by_class and (backward or reduction != _MEAN or not is_global(plan.outputs[0])):
         return plan
     op, shape = getattr(aten, call.name).default, call.result.shape
-    names = ["self", "target", "weight"]
-    names = ["grad_output", *names, "total_weight"] if backward else names
     whole, spread = (Copies.EQUAL,) * len(call.sizes), plan.inputs[call.operands.index(x)]
 
     def recipe(parts: Parts, given: Named) -> object:
-        held = dict(zip(names, parts_under(parts, plan, *map(given.get, names)), strict=True))
-        ignored = given["ignore_index"]
+        held = dict(on_parts(parts, call, plan, given))
+        ignored, _ = held.pop("ignore_index"), held.pop("reduction")
         if by_class:
             start = parts.offset(parts.join(held["self"], spread, x.shape), 1)
             local, _ = localized(held["target"], start, held["self"].shape[1], x.shape[1], _IGNORED)

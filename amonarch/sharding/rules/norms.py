@@ -19,7 +19,7 @@ aten = torch.ops.aten
 @rule("_softmax _log_softmax _safe_softmax")
 def _softmax(call: Question) -> Labels | Recipe:
     dims, name = dims_of(call["dim"], call.first.ndim), call.name
-    if not is_split(call.first, dims) or not call.first.meta.numel:
+    if not is_split(call.first.spread, dims) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
 
     def recipe(parts: Parts, given: Named) -> torch.Tensor:
@@ -40,7 +40,7 @@ def _softmax(call: Question) -> Labels | Recipe:
 @rule("_softmax_backward_data _log_softmax_backward_data")
 def _softmax_backward(call: Question) -> Labels | Recipe:
     dims, of_log = dims_of(call["dim"], call.first.ndim), "log" in call.name
-    if not any(is_split(x, dims) for x in call.inputs) or not call.first.meta.numel:
+    if not any(is_split(x.spread, dims) for x in call.inputs) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
 
     def recipe(parts: Parts, given: Named) -> torch.Tensor:
@@ -92,7 +92,7 @@ def _by_channel(call: Question, others: bool) -> Labels:
 def _crosses_ranks(call: Question) -> bool:
     x = call["input"]
     tensors = call.operands_named("input", "grad_out", "grad_output")
-    return bool(x.meta.numel) and any(is_split(t, {*range(x.ndim)} - {1}) for t in tensors)
+    return bool(x.meta.numel) and any(is_split(t.spread, {*range(x.ndim)} - {1}) for t in tensors)
 
 
 def _channel_view(x: torch.Tensor) -> tuple[list[int], list[int], int]:

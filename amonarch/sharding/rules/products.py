@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import re
 
+import torch.nn.functional as F
+
 from amonarch.handles.spread import part_shape
-from amonarch.sharding.rules.calls import Question
+from amonarch.sharding.rules.calls import Named, Question, is_split
 from amonarch.sharding.rules.labels import Labels, solve
-from amonarch.sharding.rules.strategies import OnParts
-from amonarch.sharding.rules.table import along, broadcast, rule
+from amonarch.sharding.rules.strategies import OnParts, Parts
+from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
 
 # An op that has one operand more adds it, the first, to the product.
 _PRODUCTS = {
@@ -30,11 +32,12 @@ def _product(call: Question) -> Labels:
     return Labels({**added, a: left, b: right}, [result], addends=addends)
 
 
+_ALIGNMENT = 16
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 
 
 @rule(" ".join(f"_scaled_dot_product_{k}{end}" for k in _KERNELS for end in ("", "_backward")))
-def _attention(call: Question) -> Labels | None:
+def _attention(call: Question) -> OnParts | Recipe | None:
     """Rows and heads are independent. Several query heads may share a key head, or all one."""
     query = call["query"]
     if query.ndim != 4 or call["return_debug_mask"] or call["q_descale"] is not None:
@@ -50,11 +53,60 @@ def _attention(call: Question) -> Labels | None:
     }
     like_query = call.operands_named("query", "out", "grad_out", "grad_out_", "logsumexp")
     inputs |= {x: ["b", "h"] for x in like_query}
+    bias, repeats = call["attn_bias"], []
+    if bias is not None and bias.ndim == 4:
+        repeats = [
+            dim for dim in (0, 1) if not (bias.meta.stride[dim] or is_split(bias.spread, [dim]))
+        ]
+        inputs[bias] = [None if dim in repeats else name for dim, name in enumerate(inputs[bias])]
     if call.name.endswith("_backward"):
         # Dropout's mask is drawn again, from a seed that is only right for the same parts.
         pinned = [call["out"]] if call["dropout_p"] else []
-        return Labels(inputs, [r and dims(r.shape) for r in call.results], pinned=pinned)
-    return Labels(inputs, ["bh", "bh", None])
+        plan = solve(
+            call, Labels(inputs, [r and dims(r.shape) for r in call.results], pinned=pinned)
+        )
+    else:
+        plan = solve(call, Labels(inputs, ["bh", "bh", None]))
+    if bias is None:
+        return plan
+    at = call.operands.index(bias)
+    shrinks = any(
+        bias.shape[d] > 1 and is_split(plan.inputs[call.operands.index(query)], [d])
+        for d in repeats
+    )
+    as_it_lies = (plan.inputs[at], plan.fills[at]) == (bias.spread, None)
+    return plan if as_it_lies and not shrinks else _with_own_bias(call, plan, repeats)
+
+
+def _with_own_bias(call: Question, plan: OnParts, repeats: list[int]) -> Recipe:
+    """A GPU's kernels want a bias with aligned rows. Along `repeats` it is held only once."""
+
+    def recipe(parts: Parts, given: Named) -> tuple[object, ...]:
+        bias, length = given["attn_bias"], given["attn_bias"].shape[-1]
+        for dim in repeats:
+            bias = bias.narrow(dim, 0, 1)
+        held = dict(on_parts(parts, call, plan, {**given, "attn_bias": bias}))
+        bias = F.pad(held["attn_bias"], (0, -length % _ALIGNMENT))[..., :length]
+        grown = [dim for dim in repeats if given["attn_bias"].shape[dim] > 1]
+        shape = [held["query"].shape[dim] if dim in grown else -1 for dim in range(bias.dim())]
+        made = call.op(**{**held, "attn_bias": bias.expand(shape)})
+        return tuple(
+            parts.join(part, spread, whole.shape) if whole and part is not None else None
+            for part, spread, whole in zip(made, plan.outputs, call.results, strict=True)
+        )
+
+    return recipe
+
+
+@rule("_grouped_mm")
+def _grouped_product(call: Question) -> Labels | None:
+    """The experts of a mixture. The dimension that the offsets divide into groups stays whole."""
+    a, b = call["self"], call["mat2"]
+    if call["bias"] is not None or a.ndim != 2:
+        return None
+    if b.ndim == 2:
+        return Labels({a: "m", b: [None, "n"]}, [[None, "m", "n"]], pads=False)
+    return Labels({a: [None, "k"], b: [None, "k", "n"]}, [[None, "n"]], pads=False)
 
 
 @rule("convolution _convolution convolution_backward")

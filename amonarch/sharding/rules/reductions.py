@@ -84,7 +84,7 @@ def _reduce(call: Question) -> Labels | Recipe | None:
 def _position(call: Question) -> Labels | Recipe:
     """Each rank finds its best. The first of those that equal the best of all wins."""
     x, dims = call.first, _dims(call)
-    if len(dims) != 1 or not is_split(x, dims) or not x.meta.numel:
+    if len(dims) != 1 or not is_split(x.spread, dims) or not x.meta.numel:
         return _along(call)
     (dim,), reduction, shape = dims, call.name.removeprefix("arg"), call.result.shape
     labels = _reducing(call, reduction)
@@ -114,7 +114,7 @@ def _across_ranks(function: Callable[[torch.Tensor, list[int], Named], object]) 
 
     def its_rule(call: Question) -> Labels | Recipe:
         dims = sorted(_dims(call))
-        if not is_split(call.first, dims) or not call.first.meta.numel:
+        if not is_split(call.first.spread, dims) or not call.first.meta.numel:
             labels = _along(call)
             if call.name == "mean":
                 labels.linear = keeps_sums(call.inputs, call.result)

@@ -110,7 +110,7 @@ def _squeeze(call: Question) -> Labels:
     kept = [dim for dim in range(x.ndim) if dim not in dims]
     labels = (
         _reshaped(call)
-        if is_split(x, dims)
+        if is_split(x.spread, dims)
         else _rearranging(
             call, Labels({x: [d if d in kept else None for d in range(x.ndim)]}, [kept])
         )

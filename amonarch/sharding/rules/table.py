@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import torch
 
@@ -83,9 +83,17 @@ def precise(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def parts_under(
-    parts: Parts, plan: OnParts, *tensors: torch.Tensor | None
-) -> Iterator[torch.Tensor | None]:
-    """The parts of the call's first tensors, as the plan wants them. `None` stays."""
-    wanted = zip(plan.inputs, plan.fills, strict=True)
-    return (None if tensor is None else parts.of(tensor, *next(wanted)) for tensor in tensors)
+def on_parts(parts: Parts, call: Question, plan: OnParts, given: Named) -> Named:
+    """The arguments without any `out=`, and with each tensor's part as the plan wants it."""
+    wanted = dict(zip(call.operands, zip(plan.inputs, plan.fills, strict=True), strict=True))
+
+    def part(operand: object, value: object) -> object:
+        if isinstance(operand, Operand) and isinstance(value, torch.Tensor):
+            return parts.of(value, *wanted[operand])
+        if isinstance(operand, list | tuple) and isinstance(value, list | tuple):
+            return list(map(part, operand, value))
+        return value
+
+    return {
+        name: part(call[name], value) for name, value in given.items() if name not in call.out_names
+    }
