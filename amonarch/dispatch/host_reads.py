@@ -90,15 +90,21 @@ def _pad(
 def _ctc_loss(
     usual: Function, log_probs: object, targets: object, *rest: object, **kwargs: object
 ) -> object:
-    """Torch takes the lengths from the host on any device, and copies them through a pointer."""
-    lengths = rest[:2]
-    if not isinstance(log_probs, Handle) or all(isinstance(given, Handle) for given in lengths):
+    """Torch reads lengths through a pointer, unless they are on the device of a subclass."""
+    if not isinstance(log_probs, Handle):
         return usual(log_probs, targets, *rest, **kwargs)
-    with local():
-        tensors = [torch.as_tensor(given) for given in lengths]
-    place = place_of(log_probs)
-    sent = [part if isinstance(part, Handle) else upload(place, part, "cpu") for part in tensors]
-    return aten.ctc_loss.Tensor(log_probs, targets, *sent, *rest[2:], **kwargs)
+    device, lengths = log_probs.device, rest[:2]
+    if all(isinstance(given, Handle) and given.device == device for given in lengths):
+        return usual(log_probs, targets, *rest, **kwargs)
+
+    def beside(given: object) -> torch.Tensor:
+        if isinstance(given, Handle):
+            return given.to(device)
+        with local():
+            values = torch.as_tensor(given)
+        return upload(place_of(log_probs), values, device.type)
+
+    return aten.ctc_loss.Tensor(log_probs, targets, *map(beside, lengths), *rest[2:], **kwargs)
 
 
 def _through_copy(functional: OpOverload) -> Function:
@@ -165,6 +171,8 @@ def install() -> None:
     _replace(aten._pad_packed_sequence.default, _pad)
     _replace(aten.ctc_loss.IntList, _ctc_loss)
     _replace(aten.ctc_loss.Tensor, _ctc_loss)
+    # Recurrent layers ask this, and would then look for their weights in one block of memory.
+    _replace(aten.cudnn_is_acceptable.default, lambda usual, tensor: False)
     _replace(aten._has_compatible_shallow_copy_type.default, _share_memory)
     _replace(aten.matmul.out, _through_copy(aten.matmul.default))
     rank = aten.linalg_matrix_rank

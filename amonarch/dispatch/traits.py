@@ -63,6 +63,8 @@ _OPAQUE_OUTPUTS = {
     "_scaled_dot_product_flash_attention": (6, 7, 8),
     "_scaled_dot_product_efficient_attention": (2, 3),
     "_scaled_dot_product_cudnn_attention": (6, 7, 8),
+    "_flash_attention_forward": (2, 3, 4),
+    "_efficient_attention_forward": (2, 3),
 }
 
 # Their fake kernels follow the input's layout, which would break a `view()` that works locally.
