@@ -5,13 +5,14 @@ from __future__ import annotations
 import errno
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from amonarch.protocol.debugging import Event
+from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.shipping.objects import pickle_error, text_of
 from amonarch.worker.comms.groups import Group, Groups
@@ -22,6 +23,9 @@ from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
 from amonarch.worker.devices import Device, DeviceEvent
+from amonarch.worker.doubts import NO_DOUBTS, Doubt, DoubtSet
+from amonarch.worker.nccl.communicators import Communicators
+from amonarch.worker.nccl.verdicts import Blame
 from amonarch.worker.poison import Poison
 from amonarch.worker.threads import Job
 
@@ -59,8 +63,11 @@ class Shared:
     turnstile: Turnstile = field(default_factory=Turnstile)
     meetings: dict[object, Any] = field(default_factory=dict)
     mailboxes: dict[tuple[str, str], BoundedQueue[Mail]] = field(default_factory=dict)
+    #: For tensors on the device, by the two streams of a route and the ranks that it connects.
+    outlets: dict[tuple[str, str, tuple[int, ...]], Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.communicators = Communicators(self.groups, self.poison.doubts)
         self.board = Switchboard(self._reply_after_output)
 
     def _reply_after_output(self, reply: Reply | Event) -> None:
@@ -83,6 +90,14 @@ class Context:
         self.step = 0
         self.origin: Origin = ()
         self.first_failure: Failure | None = None
+        #: Those about the inputs of the running op or call. Generated code cannot follow each
+        #: value, so while it `lumps` them, these are about all that it has read or received.
+        self.doubts = NO_DOUBTS
+        self.lumps = False
+        #: Those that must be decided before the stream's work so far counts as complete.
+        self.unsettled: list[Doubt] = []
+        #: Decided once all members have left the last function that had a process group.
+        self.last_call = NO_DOUBTS
         self.replay: int | None = None
         self.epoch = 0
         self.running: str | None = None
@@ -98,8 +113,45 @@ class Context:
             return "command", self.ident, 0
         return "replay", self.replay, self.step
 
+    def doubts_about(self, values: Iterable[object]) -> DoubtSet:
+        own = self.poison.doubts.about(values)
+        return self.doubts if own <= self.doubts else self.doubts | own
+
+    def inherit(self, doubts: Iterable[Doubt]) -> None:
+        """They are about values that have come from outside the stream."""
+        if self.lumps and doubts:
+            self.doubts = self.doubts.union(doubts)
+
+    def answer_for(self, doubts: Sequence[Doubt]) -> None:
+        """They are about one launch of this stream's, and so are decided together."""
+        self.unsettled += doubts[-1:]
+        self.inherit(doubts)
+
+    def settled(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Waits until it is known which of them have failed, so that they can leave the worker."""
+        self.poison.doubts.settle(self.doubts_about(tensors))
+        if (failure := self.poison.doubts.settle(self.doubts)) is None:
+            return tensors
+        return [self.poison.filler(Meta.of(tensor), failure) for tensor in tensors]
+
+    def blame(self, report: bool = True) -> Blame:
+        """Stands for `fail` on another thread, when the stream may have gone on."""
+        blank = Failure(self.ident, self.step, self.rank, "", origin=self.origin)
+        reply = self.shared.reply
+
+        def blame(error: BaseException) -> Failure:
+            failure = blank._replace(text=format_error(error), exception=pickle_error(error))
+            if report:
+                reply(Failed(failure))
+            return failure
+
+        return blame
+
     def fail(self, error: BaseException) -> Failure:
-        """Reports that the running command raised `error`."""
+        """Reports that the running command raised `error`, unless it was given garbage."""
+        if cause := self.poison.doubts.settle(self.doubts):
+            self.first_failure = self.first_failure or cause
+            return cause
         if _is_shortage(error):
             # Frames hold what has run out, and both this report and the next call need some.
             self.shared.remains.release()

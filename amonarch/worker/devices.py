@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import datetime
-from typing import Any
+import os
+from collections.abc import Iterable
 
 import torch
 
 from amonarch.protocol.data import Data
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat import nccl
 
 # Peers may wait for a rank that sits in a debugger. The controller ends waits that cannot finish.
 FOREVER = datetime.timedelta(days=24)
@@ -21,13 +23,19 @@ DeviceEvent = torch.cuda.Event | None
 class Device:
     """As it is, the CPU."""
 
-    #: The type of the tensors that `backend` moves.
+    #: The type of the tensors that it computes on.
     type = "cpu"
     #: Whether work is only enqueued when a call returns.
     asynchronous = False
 
+    def join(self) -> None:
+        """Makes it this thread's device."""
+
     def open_stream(self, name: str) -> None:
         """Puts this thread on the stream. One name is one stream, whichever thread asks."""
+
+    def open_side_stream(self) -> None:
+        """Puts this thread on a stream that no command runs on."""
 
     def record(self) -> DeviceEvent:
         """An event that fires when the work enqueued so far is done."""
@@ -45,8 +53,8 @@ class Device:
     def has_fired(self, event: DeviceEvent) -> bool:
         return event is None or event.query()
 
-    def share(self, tensor: torch.Tensor) -> None:
-        """Keeps the allocator from reusing a borrowed tensor while this stream works on it."""
+    def land(self, values: Iterable[object]) -> None:
+        """Waits for copies that may still be reading or writing the host's tensors among them."""
 
     def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor:
         return host.to(meta.device)
@@ -54,9 +62,6 @@ class Device:
     def download(self, tensor: torch.Tensor) -> Data:
         """A snapshot, which is complete once a later event has fired."""
         return Data.snapshot(tensor)
-
-    def backend(self, store: torch.distributed.Store, rank: int, size: int) -> object:
-        """A communicator for tensors on the device, or `None` if the host's serves."""
 
 
 class Cuda(Device):
@@ -66,23 +71,36 @@ class Cuda(Device):
     def __init__(self, index: int) -> None:
         self._index = index
         self._streams: dict[str, torch.cuda.Stream] = {}
-        torch.cuda.set_device(index)
+        os.environ.update(nccl.ENVIRONMENT)
+        self.join()
         torch.cuda.init()
 
-    def open_stream(self, name: str) -> None:
+    def join(self) -> None:
         torch.cuda.set_device(self._index)
+
+    def open_stream(self, name: str) -> None:
+        self.join()
         if name not in self._streams:
             self._streams[name] = torch.cuda.Stream()
         torch.cuda.set_stream(self._streams[name])
+        # Autograd's own thread would not know the running function's groups, and streams would
+        # queue for it. With one device it gains nothing.
+        torch.autograd.set_multithreading_enabled(False)
+
+    def open_side_stream(self) -> None:
+        self.join()
+        torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # each priority has its own pool
 
     def record(self) -> torch.cuda.Event:
         event = torch.cuda.Event(blocking=True)
         event.record()
         return event
 
-    def share(self, tensor: torch.Tensor) -> None:
-        if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream())
+    def land(self, values: Iterable[object]) -> None:
+        tensors = (v for v in values if isinstance(v, torch.Tensor) and v.layout is torch.strided)
+        # A copy to or from any other memory of the host's has finished when it returns.
+        if any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+            self.finish(self.record())
 
     def upload(self, host: torch.Tensor, meta: Meta) -> torch.Tensor:
         if meta.device != "cuda":
@@ -96,11 +114,3 @@ class Cuda(Device):
         meta = Meta.of(tensor).dense()
         staged = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, pin_memory=True)
         return Data(staged.copy_(tensor.detach(), non_blocking=True), meta)
-
-    def backend(self, store: torch.distributed.Store, rank: int, size: int) -> object:
-        torch.cuda.set_device(self._index)
-        nccl: Any = torch.distributed.ProcessGroupNCCL  # type: ignore[attr-defined,unused-ignore]
-        backend = nccl(store, rank, size, FOREVER)
-        # Left to the first collective, connecting would be a wait that nothing can abort.
-        backend.eager_connect_single_device(torch.device("cuda", self._index))
-        return backend

@@ -22,12 +22,12 @@ from amonarch.protocol.commands import (
 )
 from amonarch.protocol.data import Data, Unreceived
 from amonarch.protocol.metadata import Meta
-from amonarch.protocol.replies import Answer
+from amonarch.protocol.replies import Answer, Failure
 from amonarch.worker import loans
-from amonarch.worker.comms import collectives, transfers
 from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
 from amonarch.worker.functions import calls as functions
+from amonarch.worker.nccl import routing
 from amonarch.worker.ops import Op
 from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.replay.program import Program
@@ -86,6 +86,7 @@ def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
             lambda _: context.shared.reply(Answer(ident, claim.failure or [claim.answer]))
         )
         return ()
+    doubts = context.doubts_about(values)
     answer: Any = context.poison.first(values)
     download = context.device.download
     send: Callable[[Answer], None] = context.shared.reply
@@ -96,9 +97,22 @@ def fetch(context: Context, command: Fetch, *values: Any) -> Sequence[Any]:
             answer = [download(v) if isinstance(v, torch.Tensor) else v.answer for v in values]
         except Exception as error:
             answer = context.fail(error)
-    reply = Answer(context.ident, answer)
-    context.when_done(lambda: send(reply))
+    ident = context.ident
+
+    def reply() -> None:
+        late = context.poison.doubts.settle(doubts)
+        is_later = late is None or (isinstance(answer, Failure) and answer < late)
+        send(Answer(ident, answer if is_later else late))
+
+    context.when_done(reply)
     return ()
+
+
+def _once_settled(handler: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+    """For a command that takes tensors out of the process, after one other value."""
+    return lambda context, command, first, *tensors: handler(
+        context, command, first, *context.settled(tensors)
+    )
 
 
 def _is_large(value: Any) -> bool:
@@ -113,16 +127,16 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.Fetch: fetch,
     commands.Call: functions.call,
     commands.Unbundle: functions.unbundle,
-    commands.Reduce: collectives.reduce,
-    commands.Send: transfers.send,
-    commands.Receive: transfers.receive,
+    commands.Reduce: routing.reduce,
+    commands.Send: routing.send,
+    commands.Receive: routing.receive,
     commands.Lend: loans.lend,
     commands.Attach: loans.attach,
     commands.FirstUse: loans.first_use,
     commands.Used: loans.used,
     commands.Reclaim: loans.reclaim,
-    commands.OpenPipe: pipes.open_pipe,
-    commands.PipeSend: pipes.send,
+    commands.OpenPipe: _once_settled(pipes.open_pipe),
+    commands.PipeSend: _once_settled(pipes.send),
     commands.PipeClaim: pipes.claim,
     commands.Collect: pipes.collect,
     commands.ClosePipe: pipes.close,
@@ -140,8 +154,9 @@ def execute(context: Context, env: dict[int, Any], command: Any) -> None:
         env.update(zip(command.results, results, strict=True))
         return
     op: Op = env[command[0]]  # `op_definition`, without the cost of a call
-    if context.poison.marks:
-        op.run_guarded(env, command)
+    poison = context.poison
+    if poison.doubts.pending or poison.marks:
+        op.run_doubted(env, command)
         return
     try:
         op.run(env, command)

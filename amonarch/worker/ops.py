@@ -26,10 +26,11 @@ from amonarch.protocol.op_commands import OpCommand, pack_op, unpack_op
 from amonarch.protocol.replies import Failure
 from amonarch.shipping.generators import reseed
 from amonarch.shipping.op_names import load_op
-from amonarch.torch_compat.private import OpOverload, storage_key, takes_keyword
+from amonarch.torch_compat.private import OpOverload, schema_of, storage_key, takes_keyword
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, NAMES
 from amonarch.worker import bindings, rng, settings
 from amonarch.worker.context import Context
+from amonarch.worker.devices import Device
 
 _CHECKED_CALLS = 2
 # After one of these, autograd copies a view's whole history into each view of it, unless detached.
@@ -44,6 +45,7 @@ class Op:
     def __init__(self, context: Context, spec: OpSpec) -> None:
         self.spec = spec
         self.promised = [output for output in spec.outputs if output is not None]
+        self._fresh = [at for at, output in enumerate(self.promised) if output.storage is None]
         self.run: Callable[[dict[int, torch.Tensor], OpCommand], None] = self._run_checked
         self.calls = 0
         self._context = context
@@ -54,8 +56,32 @@ class Op:
         self._needs_checks = spec.random
         self._kwargs, self._settings = spec.kwargs, spec.settings
 
-    def run_guarded(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
-        """The path for when some value on this worker has failed."""
+    def run_doubted(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
+        """The path for when some value on this worker is in doubt, or has failed."""
+        spec, context = self.spec, self._context
+        table, outer = context.poison.doubts, context.doubts
+        _, results, refs, _, _ = unpack_op(command, spec)
+        inputs = read = [env[ref] for ref in refs]
+        if spec.overwrites:
+            read = [tensor for at, tensor in enumerate(inputs) if at not in spec.overwrites]
+        doubts = table.about(read)
+        context.doubts = outer | doubts if outer else doubts
+        if context.poison.marks:
+            self._run_guarded(env, command)
+        else:
+            try:
+                self.run(env, command)
+            except BaseException as error:
+                self.fail(env, command, context.fail(error))
+            else:
+                for position in spec.overwrites:
+                    table.overwritten(inputs[position])
+        context.doubts = outer
+        if doubts:
+            made = [env[results[at]] for at in self._fresh]
+            table.cast(doubts, made + [inputs[at] for at in spec.writes] if spec.writes else made)
+
+    def _run_guarded(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
         spec, poison = self.spec, self._context.poison
         inputs = [env[ref] for ref in unpack_op(command, spec).inputs]
         read = (
@@ -114,6 +140,9 @@ class Op:
     def _prepared(self, kernel: Callable[..., Any]) -> Callable[..., object]:
         if self.spec.name.startswith(_CHAINED_VIEWS):
             return lambda tensor: kernel(tensor).detach()
+        device = self._context.device
+        if device.asynchronous and self._op is not None and _may_not_block(self._op):
+            kernel = _landing(kernel, device)
         return settings.under(self._settings, kernel)
 
     def _load(self) -> OpOverload:
@@ -246,6 +275,22 @@ class Op:
         text = "def run(env, command):\n    " + "\n    ".join(lines)
         exec(compile(text, __file__, "exec"), constants)
         return constants.pop("run")  # type: ignore[no-any-return]
+
+
+def _may_not_block(op: OpOverload) -> bool:
+    return any(argument.name == "non_blocking" for argument in schema_of(op).arguments)
+
+
+def _landing(copy: Callable[..., object], device: Device) -> Callable[..., object]:
+    """A copy with `non_blocking=True`, after which the next command may use its host side."""
+
+    def run(*args: object, **kwargs: object) -> object:
+        result = copy(*args, **kwargs)
+        if kwargs.get("non_blocking") or args[-1] is True:
+            device.land(flatten_returns([args, result]))
+        return result
+
+    return run
 
 
 def relayout(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:

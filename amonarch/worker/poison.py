@@ -12,7 +12,9 @@ import torch
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.shipping.opaque import OpaqueRef
+from amonarch.worker.doubts import Doubts, failure_by_doubt
 from amonarch.worker.functions.holdings import tensors_held_by
+from amonarch.worker.overwrites import GoodParts
 
 T = TypeVar("T")
 
@@ -31,42 +33,7 @@ class _FailureMark:
         self.failure = failure
         self.watcher = watcher
         self.base: weakref.ref[object] | None = None
-        self.good_spans: list[tuple[int, int]] = []
-        self.good_views: set[tuple[int, Meta]] = set()
-
-    def spares(self, tensor: torch.Tensor) -> bool:
-        if not (self.good_spans or self.good_views):
-            return False
-        start, end, meta = _extent(tensor)
-        if (start, meta) in self.good_views or any(
-            low <= start and end <= high for low, high in self.good_spans
-        ):
-            return True
-        return bool(self.good_views) and self._covers(start, end, meta)
-
-    def _covers(self, start: int, end: int, meta: Meta) -> bool:
-        """Byte by byte, since strided views may add up to a tensor or contain it."""
-        views = [(at, m) for at, m in list(self.good_views) if at < end and start < _end(at, m)]
-        if not views:
-            return False
-        first = min(start, *(at for at, _ in views))
-        last = max(end, *(_end(*view) for view in views))
-        good = torch.zeros(last - first, dtype=torch.bool, device="cpu")
-        for low, high in self.good_spans:
-            good[max(low - first, 0) : max(high - first, 0)] = True
-        for at, view in views:
-            _bytes_in(good, at - first, view).fill_(True)
-        return bool(_bytes_in(good, start - first, meta).all())
-
-    def overwritten(self, tensor: torch.Tensor) -> None:
-        start, end, meta = _extent(tensor)
-        if not meta.is_dense:
-            self.good_views.add((start, meta))
-            return
-        touching = [(low, high) for low, high in self.good_spans if low <= end and start <= high]
-        self.good_spans = [span for span in self.good_spans if span not in touching]
-        touching.append((start, end))
-        self.good_spans.append((min(touching)[0], max(high for _, high in touching)))
+        self.good = GoodParts()
 
 
 class Poison:
@@ -74,9 +41,12 @@ class Poison:
 
     def __init__(self) -> None:
         self.marks: dict[int, _FailureMark] = {}
+        self.doubts = Doubts(self.mark, self.marks)
         #: The storages that users' functions were given, and may have kept.
         self._exposed: weakref.WeakValueDictionary[int, torch.UntypedStorage]
         self._exposed = weakref.WeakValueDictionary()
+        #: Those that had more users after a function than before it.
+        self.retained = weakref.WeakSet[torch.UntypedStorage]()
 
     def expose(self, tensor: torch.Tensor) -> None:
         """Notes that a user's function gets `tensor`, which an `OpaqueRef` may then keep."""
@@ -90,15 +60,19 @@ class Poison:
         return [tensor for tensor in held if id(carrier_of(tensor)) in self._exposed]
 
     def failure_of(self, value: object) -> Failure | None:
-        mark = self.marks.get(id(carrier_of(value))) if self.marks else None
+        if not self.marks:
+            return None
+        mark = self.marks.get(id(carrier := carrier_of(value)))
         if mark is None:
             suspect = isinstance(value, OpaqueRef) and any(
                 key in self._exposed for key in list(self.marks)
             )
-            return self.first(self.kept_by(value)) if suspect else None
-        if isinstance(value, torch.Tensor) and mark.spares(value):
-            return None
-        return mark.failure
+            failure = self.first(self.kept_by(value)) if suspect else None
+        else:
+            is_spared = isinstance(value, torch.Tensor) and mark.good.include(value)
+            failure = None if is_spared else mark.failure
+        late = failure_by_doubt(value, carrier)
+        return min(failure, late) if failure and late else failure or late
 
     def first(self, values: Iterable[object]) -> Failure | None:
         """The earliest cause among `values`."""
@@ -133,14 +107,13 @@ class Poison:
 
     def heal(self, tensor: torch.Tensor) -> None:
         """Notes that every element of `tensor` was overwritten with good values."""
+        self.doubts.overwritten(tensor)
         storage = tensor.untyped_storage()
         mark = self.marks.get(id(storage))
         if mark is not None and mark.base is not None:
             self.mark(tensor, mark.failure)
-        elif mark is not None and not tensor.is_meta:
-            mark.overwritten(tensor)
-            if (0, storage.nbytes()) in mark.good_spans:
-                del self.marks[id(storage)]
+        elif mark is not None and not tensor.is_meta and mark.good.add(tensor):
+            del self.marks[id(storage)]
 
     @overload
     def filler(self, meta: Meta, failure: Failure) -> torch.Tensor: ...
@@ -158,19 +131,3 @@ class Poison:
 def carrier_of(value: T | torch.Tensor) -> T | torch.UntypedStorage:
     # Torch keeps one Python object for a storage as long as the storage lives.
     return value.untyped_storage() if isinstance(value, torch.Tensor) else value
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int, Meta]:
-    meta = Meta.of(tensor)
-    start = int(tensor.storage_offset()) * meta.dtype.itemsize
-    return start, _end(start, meta), meta
-
-
-def _end(start: int, meta: Meta) -> int:
-    return start + meta.extent * meta.dtype.itemsize
-
-
-def _bytes_in(flags: torch.Tensor, start: int, meta: Meta) -> torch.Tensor:
-    """Of a flag for each byte of memory, those of a tensor."""
-    size = meta.dtype.itemsize
-    return flags.as_strided((*meta.shape, size), (*(step * size for step in meta.stride), 1), start)

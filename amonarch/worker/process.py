@@ -120,7 +120,7 @@ class Process:
                     self._worker.report_progress()
                     last_heartbeat = link.mark
                 self._frames_sent[0] = link.frames_sent
-                self._worker.inspector.tick()
+                self._worker.tick()
                 if opaque.wants_collection:
                     opaque.wants_collection = False
                     gc.collect()

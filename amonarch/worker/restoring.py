@@ -9,6 +9,7 @@ import torch
 
 from amonarch.protocol.messages import LostView, Restore
 from amonarch.worker.context import Shared
+from amonarch.worker.doubts import NO_DOUBTS
 from amonarch.worker.loans import LentTensor
 
 
@@ -24,7 +25,7 @@ def restore(shared: Shared, message: Restore) -> None:
     for offer, end, owned, uses in message.loans:
         loan = env[offer] = env[end] = LentTensor()
         loan.offered, loan.uses = (env[owned],), uses
-        loan.offer_event = loan.use_event = shared.device.record()
+        loan.offer_event = loan.use_event = shared.device.record(), NO_DOUBTS
 
 
 def _storage_for(views: list[LostView]) -> torch.UntypedStorage:

@@ -30,7 +30,7 @@ class StreamServer:
         self._command: AnyCommand | None = None
         self._runs_given = self._runs_finished = 0
         self.work = JobQueue(f"stream {name}", self._enter, spare)
-        self._events = JobQueue(f"events of stream {name}", lambda: None, spare)
+        self._events = JobQueue(f"events of stream {name}", shared.device.join, spare)
 
     @property
     def first_uncompleted_ident(self) -> int:
@@ -63,7 +63,7 @@ class StreamServer:
 
     def when_idle(self, callback: Callable[[], None]) -> None:
         """Calls back when all that is queued now has finished."""
-        self.work.put(lambda: self._when_done(callback))
+        self.work.put(lambda: self._when_settled(callback))
 
     def rest(self) -> None:
         """Lets its threads end, until it is given more."""
@@ -92,12 +92,24 @@ class StreamServer:
                 execute(context, env, command)
                 context.ident += 1
         self._command = None
-        self._when_done(functools.partial(self._finished, first, context.ident, nbytes))
+        self._when_settled(functools.partial(self._finished, first, context.ident, nbytes))
         self._runs_finished += 1
 
     def _finished(self, first: int, end: int, nbytes: int) -> None:
         self._completed_ident = end
         self._completed(end - first, nbytes)
+
+    def _when_settled(self, callback: Callable[[], None]) -> None:
+        if not self.context.unsettled:
+            self._when_done(callback)
+            return
+        doubts, self.context.unsettled = frozenset(self.context.unsettled), []
+
+        def settle() -> None:
+            self._shared.poison.doubts.settle(doubts)
+            callback()
+
+        self._when_done(settle)
 
     def _when_done(self, callback: Callable[[], None]) -> None:
         device = self._shared.device

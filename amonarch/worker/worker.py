@@ -27,6 +27,7 @@ from amonarch.protocol.messages import (
 from amonarch.protocol.replies import Answer, Crashed, Drained, Posted, Progress
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
+from amonarch.worker.nccl import transfers
 from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.restoring import restore
 from amonarch.worker.stream import StreamServer
@@ -73,8 +74,10 @@ class Worker:
                 )
             case PeerLost():
                 shared.groups.peer_lost(message.failure)
+                shared.communicators.review()
             case AbortGroup():
                 shared.groups.abort(message)
+                shared.communicators.review()
             case Posted():
                 shared.groups.board.received(message)
             case Replaced():
@@ -87,6 +90,11 @@ class Worker:
                 self._after_streams(self._drained, None)
             case _:
                 self.inspector.handle(message)
+
+    def tick(self) -> None:
+        """At each heartbeat."""
+        self._shared.communicators.review()
+        self.inspector.tick()
 
     def report_progress(self) -> None:
         self._unreported_commands = self._unreported_bytes = self._unreported_streams = 0
@@ -138,7 +146,9 @@ class Worker:
             stream.rest()
         for streams in [streams for streams in list(shared.mailboxes) if name in streams]:
             del shared.mailboxes[streams]
+        transfers.retire(shared, name)
         shared.groups.retire(name)
+        shared.communicators.review()
 
     def _completed(self, commands: int, nbytes: int) -> None:
         self._unreported_commands += commands

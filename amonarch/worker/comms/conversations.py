@@ -33,6 +33,9 @@ _FIRST_REPORT, _LONGEST_REPORT = 0.3, 10.0
 _OUR_THREADS = ("amonarch-", "stream ", "events of stream ")
 _TAGS = 1 << 30
 
+#: Surrounds whatever would leave a group in an unknown state if it raised.
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
+
 
 class Vigil:
     """Reports the long waits of one call, in all its groups, and raises if they cannot end."""
@@ -46,8 +49,15 @@ class Vigil:
         self.on_stall: list[Callable[[], object]] = []
         self._context = context
         self._call = repr(context.ticket)
-        self._thread = threading.current_thread()
+        self._threads = {threading.current_thread()}
         self._bystanders = set(threading.enumerate())
+
+    def stand_in(self) -> None:
+        """This thread's waits count as the function's own."""
+        self._threads.add(threading.current_thread())
+
+    def note_written(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.written.update(map(storage_key, tensors))
 
     def offer(self, kind: str) -> int:
         self._bystanders.discard(threading.current_thread())
@@ -82,25 +92,16 @@ class Vigil:
 
     def _is_alone(self) -> bool:
         """Whether the function can do nothing more with its groups until this wait ends."""
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() not in self._threads:
             return False
         others = set(threading.enumerate()) - self._bystanders
         return self.has_returned or all(each.name.startswith(_OUR_THREADS) for each in others)
 
 
 class Conversation:
-    """With one `group`, whose collectives `inner` runs.
+    """With one `group`, whose collectives `inner` runs. As it is, for tensors on the host."""
 
-    `guard` surrounds whatever would leave the group in an unknown state if it raised.
-    """
-
-    def __init__(
-        self,
-        vigil: Vigil,
-        group: Group,
-        inner: dist.ProcessGroup,
-        guard: Callable[[], contextlib.AbstractContextManager[None]],
-    ) -> None:
+    def __init__(self, vigil: Vigil, group: Group, inner: dist.ProcessGroup, guard: Guard) -> None:
         self.inner = inner
         self._vigil = vigil
         self._group = group
@@ -115,40 +116,51 @@ class Conversation:
     ) -> dist.Work | None:
         group, vigil = self._group, self._vigil
         terms = terms_of(method, args, kwargs, group.members, group.index)
+        self._agree(terms)
+        work, copies, outputs = self._start(method, args, kwargs, terms)
+        kind = f"{self._name} launched"
+        need = Need((kind,), vigil.offer(kind), group.members)
+        if work is None:
+            return None
+        with self._guard():
+            group.finish(work, vigil.waiting(f"is in {method}", need))
+        if not copies.made:
+            return work
+        copies.write_back(outputs)
+        return _Followed(work, outputs)
+
+    def _agree(self, terms: Terms) -> None:
         if mismatch := self._announce(terms):
             raise UsageError(
                 f"the members of a group disagree:{mismatch}\nAll must call the same collectives "
                 "in the same order, with the same sizes, dtypes, root and op"
             )
+
+    def _start(
+        self, method: str, args: Sequence[object], kwargs: Mapping[str, object], terms: Terms
+    ) -> tuple[dist.Work | None, Copies, list[torch.Tensor]]:
         tensors = tensors_in([*args, *kwargs.values()])
         outputs = tensors_in(args[:1]) if args else tensors
-        copies = _Copies(tensors, widen=terms.op in _ACCUMULATING)
+        copies = Copies(tensors, widen=terms.op in _ACCUMULATING)
         if copies.made:
             args, kwargs = trees.replace((args, kwargs), torch.Tensor, copies.of)
-        vigil.written.update(map(storage_key, outputs))
-        work: dist.Work | None = getattr(self.inner, method)(*args, **kwargs)
-        kind = f"{self._name} launched"
-        need = Need((kind,), vigil.offer(kind), group.members)
-        if work is None:
-            return None
-        if on_host := all(tensor.is_cpu for tensor in tensors):
-            with self._guard():
-                group.finish(work, vigil.waiting(f"is in {method}", need))
-        if not copies.made:
-            return work
-        work.wait()
-        copies.write_back(outputs)
-        return _Followed(work, outputs) if on_host else work
+        self._vigil.note_written(outputs)
+        return getattr(self.inner, method)(*args, **kwargs), copies, outputs
 
     def point_to_point(self, method: str, tensors: list[torch.Tensor], *rest: int) -> dist.Work:
-        group, vigil, name, rank = self._group, self._vigil, self._name, self._rank
         *peer, tag = rest
         what = describe(tensors) + (f" with tag {tag}" if tag else "")
+        self._vigil.note_written([] if method == "send" else tensors)
         # As part of the tag, so that gloo never pairs unlike messages. It would abort the process.
-        key = digest(describe(tensors, flat=True), tag) % _TAGS
-        copies = _Copies(tensors, widen=False)
+        return self._post(method, tensors, peer, digest(describe(tensors, flat=True), tag), what)
+
+    def _post(
+        self, method: str, tensors: list[torch.Tensor], peer: Sequence[int], key: int, what: str
+    ) -> dist.Work:
+        group, vigil, name, rank = self._group, self._vigil, self._name, self._rank
+        key %= _TAGS
+        copies = Copies(tensors, widen=False)
         outputs = [] if method == "send" else tensors
-        vigil.written.update(map(storage_key, outputs))
         with self._guard():
             try:
                 work: dist.Work = getattr(self.inner, method)(
@@ -157,15 +169,6 @@ class Conversation:
             except RuntimeError as error:
                 group.explain(error)
                 raise
-        if not all(tensor.is_cpu for tensor in tensors):
-            if not (copies.made and outputs):
-                return work
-
-            def wait_on_device(timeout: datetime.timedelta) -> None:
-                work.wait(timeout)
-                copies.write_back(outputs)
-
-            return _Followed(work, outputs, wait_on_device)
 
         sent, wanted = f"{name} {key} to", f"{name} {key} from"
         if not peer:
@@ -226,7 +229,7 @@ class Conversation:
             return who_does_what(zip(group.members, doings, strict=True))
 
 
-class _Copies:
+class Copies:
     """Gloo takes a tensor's memory for contiguous, and adds half precision in half precision."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], widen: bool) -> None:
@@ -242,9 +245,13 @@ class _Copies:
 
     def write_back(self, outputs: Sequence[torch.Tensor]) -> None:
         for output in outputs:
-            copy = self.made.get(id(output))
+            if (copy := self.made.get(id(output))) is None:
+                continue
             # An expanded tensor cannot be written, and the root of a broadcast need not be.
-            if copy is not None and (copy.dtype != output.dtype or not torch.equal(output, copy)):
+            if not output.is_cpu:  # where comparing would wait for the device
+                once = tuple(slice(None if step else 1) for step in output.stride())
+                output.data[once].copy_(copy[once])
+            elif copy.dtype != output.dtype or not torch.equal(output, copy):
                 output.data.copy_(copy)
 
 

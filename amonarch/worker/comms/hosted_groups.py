@@ -12,6 +12,7 @@ import contextlib
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -20,8 +21,9 @@ import torch.distributed as dist
 
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import GroupSpec
-from amonarch.protocol.replies import Failure, Posted
+from amonarch.protocol.replies import Crashed, Failure, Posted
 from amonarch.shipping.objects import text_of
+from amonarch.torch_compat import nccl
 from amonarch.torch_compat import private as torch_private
 from amonarch.torch_compat.patches import Patch
 from amonarch.worker.comms import seals
@@ -29,10 +31,14 @@ from amonarch.worker.comms.collective_terms import COLLECTIVES, POINT_TO_POINT
 from amonarch.worker.comms.conversations import Conversation, Vigil
 from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.context import Context, Hosted
+from amonarch.worker.doubts import NO_DOUBTS, DoubtSet
+from amonarch.worker.nccl.communicators import Communicator
+from amonarch.worker.nccl.hosting import Clerk, DeviceConversation
 
 _BACKEND = "amonarch"
 #: The ident of a broken connection that has failed no value yet. Any real failure sorts before it.
 _BLAMELESS = sys.maxsize
+_EXPECT_BATCH = "expect a batch"
 
 
 class _RunningCall(threading.local):
@@ -89,7 +95,7 @@ def _forwarder(method: str) -> Callable[..., object]:
     return lambda self, *args, **kwargs: self.forward(method, args, kwargs)
 
 
-for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend"):
+for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend", nccl.BEGIN_BATCH, nccl.END_BATCH):
     if hasattr(dist.ProcessGroup, _method):
         setattr(_Forwarding, _method, _forwarder(_method))
 
@@ -100,6 +106,8 @@ class HostedGroup(_Forwarding):
         with _registering:
             _set_default_group(shared.size, context.rank, device)
             _seal_object_collectives()
+            if context.device.asynchronous:
+                _watch_batches()
             super().__init__(f"{context.stream} {members}", members, context.rank, device)
         self._context = context
         self._groups = shared.groups
@@ -109,6 +117,9 @@ class HostedGroup(_Forwarding):
         self._group: Group | None = None
         self._inner: dist.ProcessGroup | None = None
         self._conversation: Conversation | None = None
+        self._communicator: Communicator | None = None
+        #: By the era and the call that made each. One that was dropped may still have launches.
+        self._communicators = weakref.WeakValueDictionary[tuple[int, int], Communicator]()
         #: Why members have dropped their connections, by era and call.
         self._reports: dict[tuple[int, int], Failure] = {}
         self._lock = threading.Lock()
@@ -124,6 +135,11 @@ class HostedGroup(_Forwarding):
             return conversation.collective(method, args, kwargs)
         if method in POINT_TO_POINT:
             return conversation.point_to_point(method, *args, *kwargs.values())
+        if isinstance(conversation, DeviceConversation):
+            if method == nccl.END_BATCH:
+                return conversation.end_batch()
+            if method in (nccl.BEGIN_BATCH, _EXPECT_BATCH):
+                return conversation.begin_batch(args[0] if method == _EXPECT_BATCH else 0)
         return getattr(conversation.inner, method)(*args, **kwargs)
 
     def count_call(self) -> None:
@@ -142,40 +158,64 @@ class HostedGroup(_Forwarding):
                 self._since = self._call
                 label = f"{self._topic} {self._since}"
                 self._group = self._groups.get(label, self.members, era, [self._context.stream])
+                if self._context.device.asynchronous:
+                    self._open_communicator(label)
             self._heed()
 
-    def connect(self, vigil: Vigil) -> None:
+    def _open_communicator(self, label: str) -> None:
+        context, name = self._context, (self._era, self._since)
+
+        def tell(failure: Failure) -> None:
+            group = self._group
+            if group is not None and name == (self._era, self._since):
+                self._report(group, failure)
+            key, value = "{} {} abort".format(*name), seals.encode_failures([failure])
+            self._groups.reply(Posted(self._topic, self.members, key, value))
+
+        opened = context.shared.communicators.get(
+            label, self.members, self._era, [context.stream], tell
+        )
+        opened.at_end.append(functools.partial(self._groups.discard, opened.group))
+        self._communicator = self._communicators[name] = opened
+
+    def connect(self, vigil: Vigil, clerk: Clerk) -> None:
         assert self._group is not None
-        group = self._group
+        group, communicator = self._group, self._communicator
         guard = functools.partial(self._guard, group, vigil)
         if self._inner is None:
             with guard():
-                host, own = group.backend(), group.backend(on_device=True)
+                host = group.backend()
+                own = communicator.connect().backend if communicator else host
             self._inner = torch_private.group_over(self.rank(), self.size(), host, own)
         vigil.on_stall.append(lambda: self._report(group, group.failure) if group.failure else None)
-        self._conversation = Conversation(vigil, group, self._inner, guard)
+        parts = (vigil, group, self._inner, guard)
+        if communicator is None:
+            self._conversation = Conversation(*parts)
+        else:
+            self._conversation = DeviceConversation(*parts, self._context, communicator, clerk)
 
     def cause(self) -> Failure | None:
-        failure = self._group.failure if self._group else None
-        return None if failure is None or failure.ident == _BLAMELESS else failure
+        groups = (self._group, self._communicator and self._communicator.group)
+        failures = (group.failure for group in groups if group)
+        return min((each for each in failures if each and each.ident != _BLAMELESS), default=None)
 
-    def finish_sends(self, vigil: Vigil) -> None:
-        assert self._conversation is not None and self._group is not None
+    def finish_sends(self) -> None:
+        assert self._conversation is not None
         self._conversation.finish_sends()
-        if self._context.device.asynchronous:
-            with self._guard(self._group, vigil):
-                self._group.vouch()
 
-    def take_leave(self) -> None:
+    def withdraw(self) -> Conversation | None:
+        """The function is over. There is no conversation if it could not connect."""
         conversation, self._conversation = self._conversation, None
-        assert conversation is not None
-        # The function has all that it asked for, so its result stands.
-        with contextlib.suppress(Exception):
-            conversation.take_leave()
+        return conversation
 
-    def end(self, failure: Failure | None) -> None:
+    def end(self, conversation: Conversation | None, failure: Failure | None) -> None:
         assert self._group is not None
-        self._conversation, self.in_call = None, False
+        if failure is None:
+            assert conversation is not None
+            # The function has all that it asked for, so its result stands.
+            with contextlib.suppress(Exception):
+                conversation.take_leave()
+        self.in_call = False
         if failure := failure or self._group.failure:
             self._report(self._group, failure)
             self._disconnect()
@@ -215,22 +255,32 @@ class HostedGroup(_Forwarding):
         with _registering:
             torch_private.unregister_group(self)
         with self._lock:
-            self._group = self._inner = None
+            self._group = self._inner = self._communicator = None
+            self._communicators.clear()
             self._call, self._reports, self._is_retired = 0, {}, True
 
     def _disconnect(self) -> None:
         with self._lock:
             group, self._group, self._inner = self._group, None, None
-        if group is not None:
-            group.hang_up()
-            self._groups.discard(group)
+            communicator, self._communicator = self._communicator, None
+        if group is None:
+            return
+        group.hang_up()
+        self._groups.discard(group)
+        if communicator is not None:
+            # Only once its launches have their verdicts, or earlier calls would fail too.
+            why = group.failure or Failure(_BLAMELESS, 0, self._context.rank, "it was dropped")
+            communicator.verdicts.close(functools.partial(communicator.leave, why))
 
     def _hear(self, key: str, value: bytes) -> None:
-        (era, call), (failure,) = map(int, key.split()), seals.decode_failures(value)
+        (era, call), (failure,) = map(int, key.split()[:2]), seals.decode_failures(value)
         assert failure is not None
         with self._lock:
-            self._reports[era, call] = min(failure, self._reports.get((era, call), failure))
-            self._heed()
+            if not key.endswith("abort"):
+                self._reports[era, call] = min(failure, self._reports.get((era, call), failure))
+                self._heed()
+            elif communicator := self._communicators.get((era, call)):
+                communicator.abort(failure)
 
     def _heed(self) -> None:
         since, now = (self._era, self._since), (self._era, self._call)
@@ -238,8 +288,8 @@ class HostedGroup(_Forwarding):
         reasons = [why for call, why in self._reports.items() if call <= now]
         if reasons and self._group is not None:
             self._group.abort(min(reasons))
-            if self._context.device.asynchronous:  # whose waits do not poll
-                self._group.hang_up()
+            if self._communicator is not None and self._inner is None:  # it is still connecting
+                self._communicator.abort(min(reasons))
 
 
 @Patch.DEFAULT_GROUP.once
@@ -247,6 +297,17 @@ def _set_default_group(size: int, rank: int, device: str) -> None:
     if not dist.is_initialized():
         dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
         torch_private.set_default_group(_Forwarding("default", tuple(range(size)), rank, device))
+
+
+@Patch.BATCHES.once
+def _watch_batches() -> None:
+    def announce(operations: Sequence[dist.P2POp]) -> None:
+        group = operations[0].group or dist.group.WORLD
+        count = sum(not operation.tensor.is_cpu for operation in operations)
+        if isinstance(group, _Forwarding) and count:
+            group.forward(_EXPECT_BATCH, [count], {})
+
+    nccl.watch_batches(announce)
 
 
 @Patch.SEALS.once
@@ -312,23 +373,30 @@ def hosted_group(context: Context, spec: GroupSpec) -> Hosted:
 class Hosting:
     """The groups of one call."""
 
-    def __init__(self, groups: Sequence[HostedGroup]) -> None:
+    def __init__(self, context: Context, groups: Sequence[HostedGroup]) -> None:
+        self._context = context
         self._groups = list(dict.fromkeys(groups))
         self._vigil: Vigil | None = None
+        self._clerk: Clerk | None = None
 
     def begin(self) -> Failure | None:
         """Connects. Every member does, even one that will skip the function."""
         if not self._groups:
             return None
-        context = self._groups[0]._context
+        context, doubts = self._context, self._context.poison.doubts
+        doubts.settle(context.last_call)
         for group in self._groups:
             group.count_call()
+        inputs, blame = context.doubts, context.blame()
         try:
             self._vigil = Vigil(context)
+            self._clerk = Clerk(
+                self._vigil, lambda error: self.cause() or doubts.settle(inputs) or blame(error)
+            )
             for group in self._groups:
-                group.connect(self._vigil)
+                group.connect(self._vigil, self._clerk)
         except Exception as error:
-            return self.cause_of(error) or context.fail(error)
+            return self.cause() or context.fail(error)
         return None
 
     @contextlib.contextmanager
@@ -340,18 +408,52 @@ class Hosting:
         try:
             yield
             for group in self._groups:
-                group.finish_sends(vigil)
+                group.finish_sends()
         finally:
             _thread.groups, _thread.written = (), set()
 
-    def cause_of(self, error: BaseException) -> Failure | None:
-        """A peer's failure, if that is why this rank's function raised."""
-        return min(filter(None, (group.cause() for group in self._groups)), default=None)
+    def cause(self) -> Failure | None:
+        """A peer's failure or a check's, if that may be why this rank's function raised."""
+        causes = [self._clerk and self._clerk.failure, *(group.cause() for group in self._groups)]
+        return min(filter(None, causes), default=None)
 
-    def end(self, failure: Failure | None) -> None:
+    def end(self, failure: Failure | None) -> DoubtSet:
+        """The doubts about what the function has made and written."""
+        if not self._groups:
+            return NO_DOUBTS
+        context, clerk = self._context, self._clerk
+        conversations = [group.withdraw() for group in self._groups]
+        if clerk is None or not context.device.asynchronous:
+            context.shared.turnstile.leave(context.ticket)
+            self._take_leave(conversations, failure)
+            return NO_DOUBTS
+        on_device = [each for each in conversations if isinstance(each, DeviceConversation)]
+        for conversation in on_device:
+            conversation.join_stream()
+        context.shared.turnstile.leave(context.ticket)
+        event, table = context.device.record(), context.poison.doubts
+        over, *doubts = table.new(1 + len(on_device))
+        context.last_call = frozenset([over])
+        context.unsettled += (over, *doubts)
+        pairs = list(zip(on_device, doubts, strict=True))
+
+        def close() -> None:
+            try:
+                for conversation, doubt in pairs:
+                    conversation.conclude(event, doubt, failure or clerk.failure)
+                self._take_leave(conversations, failure or clerk.failure)
+            except Exception:
+                context.shared.reply(Crashed.by_exception())
+            self._clerk = None  # which refers to this
+            table.decide([over], ())
+
+        clerk.finish(close)
+        return frozenset(doubt for conversation, doubt in pairs if conversation.has_communicated)
+
+    def _take_leave(
+        self, conversations: Sequence[Conversation | None], failure: Failure | None
+    ) -> None:
         if self._vigil is not None:
             self._vigil.has_returned = True
-        for group in self._groups:
-            if failure is None:
-                group.take_leave()
-            group.end(failure)
+        for group, conversation in zip(self._groups, conversations, strict=True):
+            group.end(conversation, failure)

@@ -30,6 +30,7 @@ from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.protocol.shipments import Shipment
+from amonarch.shipping import trees
 from amonarch.shipping.generators import AnyGenerator, jump
 from amonarch.shipping.objects import fill, lift, match, outline
 from amonarch.shipping.op_names import extend_path
@@ -38,6 +39,7 @@ from amonarch.torch_compat.private import storage_key, tensors_sharing_storage, 
 from amonarch.worker import rng, settings
 from amonarch.worker.comms.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.context import Context
+from amonarch.worker.doubts import DoubtSet, first_failure
 from amonarch.worker.functions import variables
 from amonarch.worker.functions.failed_results import failed_results
 from amonarch.worker.functions.forks import end_child
@@ -46,8 +48,9 @@ from amonarch.worker.functions.gradients import (
     FailedGradientUsed,
     stand_ins,
 )
+from amonarch.worker.nccl.verdicts import earliest
 from amonarch.worker.ops import copy_as, relayout
-from amonarch.worker.poison import Missing
+from amonarch.worker.poison import Missing, Poison
 
 # Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
 _COMPARED_BYTES = 1 << 20
@@ -113,40 +116,86 @@ class Bundle:
 
 
 def call(context: Context, command: Call, function: Function, *slots: object) -> Sequence[object]:
+    if not context.device.asynchronous:
+        return _guarded_call(context, command, function, slots)[0]
+    poison, outer = context.poison, context.doubts
+    tensors = [slot for slot in slots if isinstance(slot, torch.Tensor)]
+    users = [*map(tensors_sharing_storage, tensors)]
+    reached = [*slots, *_kept_by(poison, slots)]
+    if not (command.writes or (isinstance(command.returns, Promise) and command.returns.slots)):
+        # It is called for its answer or its side effects, which no later failure could take back.
+        poison.doubts.settle(context.doubts_about(reached))
+    # A gradient that is known to have failed raises if the function looks at it.
+    unseen = {at for at in command.gradients if poison.failure_of(slots[at])}
+    used = (value for at, value in enumerate(reached) if at not in unseen)
+    context.doubts = inputs = context.doubts_about(used)
+    try:
+        results, written, own = _guarded_call(context, command, function, slots)
+    finally:
+        context.doubts = outer
+    context.inherit(own)
+    if any(isinstance(value, OpaqueRef) for value in (*slots, *results, *_bundled(results))):
+        for tensor, before in zip(tensors, users, strict=True):
+            if tensors_sharing_storage(tensor) > before:
+                poison.retained.add(tensor.untyped_storage())
+    if doubts := inputs | own:
+        only_read = {*map(storage_key, tensors)}  # a result may be a view of one
+        made = (
+            r for r in results if not isinstance(r, torch.Tensor) or storage_key(r) not in only_read
+        )
+        poison.doubts.cast(doubts, [*made, *written, *_kept_by(poison, written)])
+    return results
+
+
+def _kept_by(poison: Poison, values: Sequence[object]) -> list[torch.Tensor]:
+    return [kept for value in values if poison.retained for kept in poison.kept_by(value)]
+
+
+def _bundled(results: Sequence[object]) -> list[object]:
+    return [item for result in results if isinstance(result, Bundle) for item in result.items]
+
+
+def _guarded_call(
+    context: Context, command: Call, function: Function, slots: Sequence[object]
+) -> tuple[Sequence[object], list[object], DoubtSet]:
+    """Its results, what it has written, and the doubts that its process groups have about both."""
     poison, returns = context.poison, command.returns
     written = [slots[position] for position in command.writes]
-    hosting = Hosting([slot for slot in slots if isinstance(slot, HostedGroup)])
+    hosting = Hosting(context, [slot for slot in slots if isinstance(slot, HostedGroup)])
+    promised = returns.slots if isinstance(returns, Promise) else ()
     failure = poison.first(slots)
     if failure is not None and command.gradients:  # the function may never look at these
         unused = {at for at in command.gradients if isinstance(slots[at], torch.Tensor)}
         failure = poison.first(slot for at, slot in enumerate(slots) if at not in unused)
-    failure = min(filter(None, (failure, hosting.begin())), default=None)
+    failure = earliest(failure, first_failure(context.doubts), hosting.begin())
+    results: Sequence[object] = ()
     if failure is None:
         context.running = function.name
         try:
             with hosting.running():
-                return _call(context, command, function, slots, written)
+                results = _call(context, command, function, slots, written)
         except _Raised as raised:
             failure = _failure_of(raised.error, hosting, context)
         except BaseException as error:
             failure = _failure_of(error, hosting, context)
         finally:
             context.shared.forward_output()
-            hosting.end(failure)
+            doubts = hosting.end(failure)
             context.running = None
     else:
-        hosting.end(failure)
-    for value in written:
-        for failed in (value, *poison.kept_by(value)):
-            poison.mark(failed, failure)
-    outputs = (isinstance(returns, Promise) and returns.slots) or (None,)
-    return failed_results(poison, outputs, slots, written, failure)
+        doubts = hosting.end(failure)
+    if failure is not None:
+        for value in written:
+            for failed in (value, *poison.kept_by(value)):
+                poison.mark(failed, failure)
+        results = failed_results(poison, promised or (None,), slots, written, failure)
+    return results, written, doubts
 
 
 def _failure_of(error: BaseException, hosting: Hosting, context: Context) -> Failure:
     if isinstance(error, FailedGradientUsed):
         return error.failure
-    return hosting.cause_of(error) or context.fail(error)
+    return hosting.cause() or context.fail(error)
 
 
 def _call(
@@ -176,6 +225,8 @@ def _call(
                 _modes(command.modes, context.shared.stall_after),
             ):
                 result = _run(context, target, args, kwargs)
+        if context.device.asynchronous:
+            context.device.land([*given, *trees.find(result, torch.Tensor)])
         gradients.write_back(function.name, context.poison)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
@@ -254,6 +305,7 @@ def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[ob
             item = context.poison.filler(meta, context.fail(error))
         results.append(item)
         taken.add(position)
+    context.poison.doubts.cast(context.poison.doubts.about([bundle]), results)
     return results
 
 

@@ -9,9 +9,11 @@ import torch
 
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.op_commands import OpCommand
-from amonarch.protocol.replies import Failure
 from amonarch.worker.comms.collectives import give_up
 from amonarch.worker.context import Context
+from amonarch.worker.doubts import NO_DOUBTS
+from amonarch.worker.nccl.collectives import expect
+from amonarch.worker.nccl.verdicts import Standing, earliest
 from amonarch.worker.poison import carrier_of
 from amonarch.worker.replay.codegen import Generated, RunStep
 from amonarch.worker.replay.program import Instruction, Program
@@ -44,8 +46,10 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
     context.replay, context.first_failure = command.serial, None
     try:
         start = 0
+        doubts = poison.doubts.about(inputs)
         if program.replays >= _INTERPRETED_REPLAYS and not poison.first(values.values()):
             program.generated = program.generated or Generated(program, context)
+            context.doubts, context.lumps = doubts, True
             start, values = program.generated.run(values, parameters, run_step)
         if start < len(program.steps):
             _interpret(program, start, values, run_step)
@@ -57,19 +61,23 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
         }
         touched = [*results.values(), *written]
         failure = context.first_failure
+        doubts = context.doubts_about(touched)
         if poison.marks:
             failure = min(filter(None, (failure, poison.first(touched))), default=None)
         if spec.parts > 1 or spec.ranks:
-            failure = _agree(context, program, failure)
-        if failure is not None:
+            failure, doubts = _agree(context, program, (failure, doubts))
+        if failure is not None or doubts:
             # A result may be a view of an input that was only read, and that input is still good.
             spared = {*map(id, map(carrier_of, inputs))} - {*map(id, map(carrier_of, written))}
-            for value in touched:
-                if id(carrier_of(value)) not in spared and not poison.is_failed_view(value):
+            touched = [value for value in touched if id(carrier_of(value)) not in spared]
+            poison.doubts.cast(doubts, touched)
+            for value in touched if failure is not None else ():
+                if not poison.is_failed_view(value):
                     poison.mark(value, failure)
         env.update(results)
     finally:
         context.replay, context.step, context.origin = None, 0, ()
+        context.doubts, context.lumps = NO_DOUBTS, False
 
 
 def _interpret(
@@ -101,32 +109,46 @@ def _is_exact(value: object) -> bool:
 class _Meeting:
     def __init__(self, parts: int) -> None:
         self.barrier = threading.Barrier(parts)
-        self.failures: list[Failure | None] = []
+        self.standings: list[Standing] = []
 
 
-def _agree(context: Context, program: Program, failure: Failure | None) -> Failure | None:
+def _agree(context: Context, program: Program, ours: Standing) -> Standing:
     """The first failure on any stream or mesh of the replay, so that all its results fail."""
     spec, meetings = program.spec, context.shared.meetings
     key = ("replay", context.replay)
     meeting: _Meeting = meetings.setdefault(key, _Meeting(spec.parts))
-    meeting.failures.append(failure)
+    meeting.standings.append(ours)
     meeting.barrier.wait()
     if spec.part == 0:
         del meetings[key]
         if spec.ranks:
-            meeting.failures += _ask_other_ranks(context, spec.ranks, meeting.failures)
+            ask = _ask_later if context.device.asynchronous else _ask_other_ranks
+            meeting.standings.append(ask(context, spec.ranks, _together(meeting.standings)))
     meeting.barrier.wait()
-    return min(filter(None, meeting.failures), default=None)
+    return _together(meeting.standings)
 
 
-def _ask_other_ranks(
-    context: Context, ranks: Sequence[int], ours: list[Failure | None]
-) -> list[Failure | None]:
+def _together(standings: Sequence[Standing]) -> Standing:
+    failures, doubts = zip(*standings, strict=True)
+    return earliest(*failures), NO_DOUBTS.union(*doubts)
+
+
+def _ask_later(context: Context, ranks: Sequence[int], ours: Standing) -> Standing:
+    """A verdict with no launch before it, so that the stream goes on."""
+    stream, communicators = context.stream, context.shared.communicators
+    communicator = communicators.get(f"replays {stream}", ranks, context.epoch, [stream])
+    try:
+        return None, frozenset(expect(context, communicator, [ours]))
+    except Exception as error:
+        return communicator.give_up(error, context.fail), NO_DOUBTS
+
+
+def _ask_other_ranks(context: Context, ranks: Sequence[int], ours: Standing) -> Standing:
     stream = context.stream
     group = context.shared.groups.get(f"replays {stream}", ranks, context.epoch, [stream])
     try:
-        if group.gather(torch.tensor([int(any(ours))])).any():
-            return [failure for theirs in group.gather_failures(ours) for failure in theirs]
+        if group.gather(torch.tensor([int(ours[0] is not None)])).any():
+            return earliest(*(theirs for (theirs,) in group.gather_failures(ours[:1]))), NO_DOUBTS
     except Exception as error:
-        return [give_up(context, group, error)]
-    return []
+        return give_up(context, group, error), NO_DOUBTS
+    return ours
