@@ -58,10 +58,10 @@ def refuse_global(handles: Sequence[object], names: Sequence[str], remedy: str) 
 
 def spread_text(signature: Signature) -> str:
     pairs = zip(signature.place.layout.names, signature.spread, strict=True)
-    return " and ".join(
-        f"with dimension {r.dim} split along {name!r}"
+    return "with " + " and ".join(
+        f"dimension {r.dim} split along {name!r}"
         if isinstance(r, Split)
-        else f"with a {r.reduction} pending along {name!r}"
+        else f"a {r.reduction} pending along {name!r}"
         for name, r in pairs
         if isinstance(r, Split | Partial)
     )

@@ -75,7 +75,8 @@ class Tiling:
         for at, (heading, *tiles) in enumerate(rows):
             cells = [tag("th", heading, style=_EDGE)]
             for number, text in enumerate(tiles, at * len(tiles)):
-                colour = "none" if text == "…" else f"hsla({210 + 137 * number},60%,55%,.25)"
+                hue = 90 + (120 + 73 * number) % 190  # no red, which means NaN
+                colour = "none" if text == "…" else f"hsla({hue},60%,55%,.25)"
                 cells.append(tag("td", text, style=f"{_TILE};background:{colour}"))
             lines.append(cells)
         table = (tag("tr", *cells, style="background:none") for cells in lines)
