@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
+import resource
 import socket
 import threading
 import time
@@ -215,6 +216,17 @@ async def test_one_host_uses_nameless_memory_and_sleeps_while_it_waits(pair, tmp
             stat = Path(f"/proc/{worker.pid}/task/{thread}/stat")
             eventually(lambda: ") S " in stat.read_text())
         assert await fetch_all(total.sum()) == [6, 6]
+
+
+async def test_a_limit_on_file_sizes_leaves_the_work_to_gloo(pair):
+    pid = pids_of(pair)[0]
+    before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1 << 19, before[1]))
+    try:
+        with Stream("small files").activate():
+            assert await fetch_all(pair.rank("dp").reduce("dp")) == [1, 1]
+    finally:
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
 
 
 def on_threads(size, job):

@@ -31,7 +31,7 @@ class GlooExchange:
     def boxes(self, dtype: torch.dtype, width: int, scatter: bool, flagged: bool = True) -> Boxes:
         self._flagged = flagged
         inbox = torch.empty(self.size, width + flagged, dtype=dtype, device="cpu")
-        outbox = torch.empty_like(inbox) if scatter else inbox[self.index]
+        outbox = torch.empty_like(inbox if scatter else inbox[0])
         self._sent, self._received = outbox.view(torch.uint8), inbox.view(torch.uint8)
         inbox = inbox[:, :width]
         return Boxes(outbox[..., :width], inbox, inbox.unbind())
@@ -42,10 +42,8 @@ class GlooExchange:
             sent[..., -1] = flag
         if sent.dim() > 1:
             group.exchange(sent, received)
-        elif group.size == 2:
-            group.shift(sent, received[1 - group.index], 1)
         else:
-            group.gather(sent.clone(), rows=received)
+            group.gather(sent, received)
         return self._flagged and any(received[:, -1].tolist())
 
 

@@ -166,9 +166,12 @@ class Group:
 
     def gather(self, flat: torch.Tensor, rows: torch.Tensor | None = None) -> torch.Tensor:
         """Every member's tensor, a row each."""
-        into = flat.new_empty(self.size * len(flat)) if rows is None else rows.view(-1)
-        self._run(lambda backend: all_gather_flat(backend, into, flat))
-        return into.view(self.size, len(flat))
+        rows = flat.new_empty(self.size, len(flat)) if rows is None else rows
+        if self.size == 2:  # one trip, where gloo's ring makes two
+            self.shift(rows[self.index].copy_(flat), rows[1 - self.index], 1)
+        else:
+            self._run(lambda backend: all_gather_flat(backend, rows.view(-1), flat))
+        return rows
 
     def exchange(self, rows: torch.Tensor, received: torch.Tensor) -> None:
         """Sends row `i` to member `i`."""

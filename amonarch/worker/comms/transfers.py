@@ -25,10 +25,10 @@ from amonarch.worker.context import Context, Mail, format_error
 from amonarch.worker.shared_memory.rings import SlotRing
 from amonarch.worker.threads import Job, start_vital
 
-#: No message is longer, so a receiver with no memory for a tensor can still drop its pieces.
+#: A tensor is cut into these, so that a receiver with no memory for it can still drop them.
 PIECE_BYTES = 8 << 20
 #: From this size a tensor has messages of its own, and arrives in place.
-LOOSE_BYTES = 128 << 10
+LOOSE_BYTES = 256 << 10
 _ALIGNMENT = 16
 #: A sender waits for room in a ring about as long as it would take to copy what is left.
 _COPIED_PER_SECOND = 4e9
@@ -46,7 +46,7 @@ class _SmallTensors:
         self.starts: dict[int, int] = {}
         end = _ALIGNMENT
         for position, meta in enumerate(metas):
-            if not meta.nbytes or meta.nbytes < min(LOOSE_BYTES, PIECE_BYTES - end):
+            if meta.nbytes < LOOSE_BYTES:
                 self.starts[position] = end
                 end += meta.nbytes + -meta.nbytes % _ALIGNMENT
         self.first = _bytes(end)

@@ -10,6 +10,7 @@ import contextlib
 import errno
 import mmap
 import os
+import resource
 import secrets
 import socket
 import struct
@@ -49,6 +50,8 @@ class Seat(NamedTuple):
 
 def host_identity() -> str:
     """Equal for processes that can hand each other a segment."""
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < 2 * _LARGEST_SEGMENT:
+        return secrets.token_hex()  # `ulimit -f` limits a segment too
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except (FileNotFoundError, PermissionError):
