@@ -107,10 +107,11 @@ async def test_every_form_with_any_strides(four, size):
         assert_same(await fetch_all(outs), await fetch_all(results))
 
 
-async def test_all_ranks_get_the_same_bits(four):
+@pytest.mark.parametrize("lengths", [(2,), (3, 500)])
+async def test_all_ranks_get_the_same_bits(four, lengths):
     specials = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -torch.nan])
     values = [
-        torch.cat([torch.randn(4, n), specials[torch.randint(6, (4, n))]], 1) for n in (3, 500)
+        torch.cat([torch.randn(4, n), specials[torch.randint(6, (4, n))]], 1) for n in lengths
     ]
     for reduction in ["sum", "avg", "prod", "min", "max"]:
         results = amonarch.reduce([per_rank(four, v) for v in values], "n", reduction)

@@ -84,8 +84,10 @@ def holds_its_values(tensor: torch.Tensor) -> bool:
 
 def _moved(tensor: torch.Tensor, stretch: Stretch, box: torch.Tensor, to_box: bool) -> bool:
     """Copies a stretch as bytes, if that can be done."""
-    rows, step = (1, 0) if box.dim() == 1 else (box.shape[0], box.stride()[0])
-    if rows > _MOVED_ROWS or tensor.dtype is not box.dtype or not is_plain(tensor):
+    strides = box.stride()
+    rows, step = (1, 0) if len(strides) == 1 else (box.shape[0], strides[0])
+    alike = strides[-1] == 1 and tensor.dtype is box.dtype
+    if rows > _MOVED_ROWS or not (alike and is_plain(tensor)):
         return False
     (_, start, stop, at), itemsize, row_bytes = stretch, box.itemsize, tensor.nbytes // rows
     ours, theirs = tensor.data_ptr() + start * itemsize, box.data_ptr() + at * itemsize
