@@ -29,7 +29,7 @@ from amonarch.handles.spread import (
     is_own,
 )
 from amonarch.movement.linear import Tensors, check_tensors, handle_in
-from amonarch.movement.parts import is_padded, shape_of, spread_text
+from amonarch.movement.parts import is_padded, run, shape_of, spread_text
 from amonarch.movement.resharding import as_parts, as_whole, by_key, reshard, resolved, spread_in
 from amonarch.movement.upload import NOT_COPIED, Mover, entries_of, upload_tree
 from amonarch.sharding.gradients import follow_backward, gradient_spread
@@ -37,6 +37,7 @@ from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks
 
 T = TypeVar("T")
+aten = torch.ops.aten
 
 _RELATIONS = {"partial": Partial(), "equal": Copies.EQUAL}
 
@@ -48,7 +49,8 @@ def shard(
 
     `dp=0` splits tensor dimension 0 along the mesh's `dp`, whatever its size. Along the other mesh
     dimensions, every rank has the same. A remote tensor is split anew, and gradients flow back to
-    it. Modules are changed in place.
+    it; as with `Tensor.to`, the result shares its memory if nothing has to move.
+    Modules are changed in place.
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"shard() needs a mesh as its second argument, not {mesh!r}")
@@ -233,5 +235,9 @@ def _convert_in_place(handle: Handle, convert: Callable[[Tensors], Tensors]) -> 
     if ref_of(cast(Handle, value)) is not ref_of(handle):
         with NoFunctionHooks():
             handle.grad = None
+            if handle.requires_grad and value.shape != handle.shape:
+                # An old graph keeps the leaf's node, which torch renews only for another dtype.
+                other = torch.float32 if handle.dtype is torch.float64 else torch.float64
+                point_at(handle, run(aten.new_empty.default, value, [0], dtype=other))
             point_at(handle, cast(Handle, value))
             handle.grad = grads[0] if grads else None

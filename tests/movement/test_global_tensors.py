@@ -185,10 +185,14 @@ def test_autograd_knows_that_a_part_is_an_alias(pair):
 
 def test_local_makes_a_modules_parameters_each_ranks_own(mesh):
     model = shard(nn.Linear(2, 4), mesh, tp=0)
-    weight = model.weight
+    weight, x = model.weight, shard(torch.ones(2), mesh)
+    earlier = model(x).sum()  # its graph knows the weight's whole shape
+    earlier.backward()
     assert local(model) is model and model.weight is weight and weight.shape == (2, 2)
     assert weight.sharding == {"dp": "own", "tp": "own"}
+    model(x).sum().backward()
     assemble(model, tp=0, dp="equal")
+    same(weight.grad, torch.full((4, 2), 2.0))
     assert (weight.shape, weight.sharding) == ((4, 2), {"tp": 0})
 
 
