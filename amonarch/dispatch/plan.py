@@ -21,7 +21,7 @@ from amonarch.handles.issue import check_access, common_place, forget_constant, 
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.rng import draw_seed, spread_of_draws, varied
-from amonarch.handles.spread import joined
+from amonarch.handles.spread import Copies, joined
 from amonarch.handles.views import is_writable, wrap_view
 from amonarch.protocol.commands import (
     OpSpec,
@@ -191,6 +191,8 @@ class Plan:
             respread(handles[position], spread)
         if seed is not None and seed[1] and not self._is_global:
             drawn = spread_of_draws(self.place.layout, seed[1])
+            if self.traits.custom:  # it may well have drawn nothing
+                drawn = tuple(Copies.UNKNOWN if r is Copies.DIFFER else r for r in drawn)
             for ref in (*made, *(ref_of(handles[position]) for position in self.writes)):
                 if (spread := joined([ref.signature.spread], drawn)) != ref.signature.spread:
                     respread_ref(ref, spread)

@@ -149,6 +149,9 @@ def _pull(
 def _push(
     op: OpOverload, rest: Args, kwargs: Kwargs, at: int, view: Handle, source: Handle
 ) -> None:
+    if op is aten.select.int:
+        store([source], [issue(aten.select_scatter.default, source, view, *rest)])
+        return
     (whole,) = gathered([source])
     store([flatten_returns(dispatch(op, (whole, *rest), kwargs, None))[at]], [view])
     if ref_of(whole).storage is not ref_of(source).shared_storage():

@@ -15,6 +15,7 @@ from amonarch.dispatch.plan import Plan, nest
 from amonarch.dispatch.special_ops import point_at
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
+from amonarch.handles import scope
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import (
@@ -62,6 +63,9 @@ def run_global(
 ) -> object:
     if traits.name in _AS_RESHAPES:
         return dispatch(_AS_RESHAPES[traits.name], args[:2], {}, None)
+    if scope.current().variations:  # copies of a part draw alike, whatever `vary_rng` says
+        with scope.changed(variations=()):
+            return run_global(place, traits, args, kwargs, arguments)
     route = place.plans.get((Route, *arguments.key))
     return (route or Route(place, traits, args, kwargs, arguments)).run(args, kwargs, arguments)
 
