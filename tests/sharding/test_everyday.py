@@ -71,7 +71,7 @@ def test_metrics_see_every_row(pair):
         kinds = metrics.Accuracy, metrics.ConfusionMatrix
         return [kind(task="multiclass", num_classes=3)(scores, labels) for kind in kinds]
 
-    assert_as_local(pair, measure, None, torch.randn(11, 3), torch.arange(11) % 3)
+    assert_as_local(pair, measure, [], torch.randn(11, 3), torch.arange(11) % 3)
 
 
 def test_generation_with_rows_that_end_at_different_steps(pair):
