@@ -20,6 +20,7 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--jobs", type=int, default=2, help="each has a mesh of four workers")
 parser.add_argument("--failures", type=int, default=5, help="a job stops after this many")
 parser.add_argument("--minutes", type=float, default=math.inf, help="or after this long")
+parser.add_argument("--apart", action="store_true", help="use gloo, as between hosts")
 parser.add_argument(
     "--low-thresholds", action="store_true", help="treat small tensors as large, as odd jobs do"
 )

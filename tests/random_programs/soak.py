@@ -18,8 +18,8 @@ from random_programs.values import changed
 class Soak:
     """Starts new workers when a program has hung or killed the last ones."""
 
-    def __init__(self, low_thresholds):
-        self._low_thresholds = low_thresholds
+    def __init__(self, low_thresholds, apart=False):
+        self._low_thresholds, self._apart = low_thresholds, apart
         self.counts = Counter()
         self._stack = contextlib.ExitStack()
         self._checker = None
@@ -29,6 +29,8 @@ class Soak:
             mesh = self._stack.enter_context(amonarch.local_mesh(dp=2, tp=2, device="cpu"))
             if self._low_thresholds:
                 thresholds.apply(mesh)
+            if self._apart:
+                thresholds.apply(mesh, thresholds.APART)
             self._checker = Checker(mesh)
         self._checker.counts = self.counts
         gc.freeze()  # so that the search for leaks visits only what this program makes
@@ -65,7 +67,7 @@ def run_job(options, job):
     share = len(range(job, options.programs, options.jobs))
     low_thresholds = options.low_thresholds or job % 2 == 1
     start = time.monotonic()
-    with contextlib.closing(Soak(low_thresholds)) as soak:
+    with contextlib.closing(Soak(low_thresholds, options.apart)) as soak:
         counts = soak.counts
         for number, (source, kinds) in enumerate(
             given or programs(share, f"{options.seed} {job}"), 1

@@ -1,6 +1,7 @@
 """Sends the programs' small tensors down the paths that large ones take."""
 
 import importlib
+import os
 
 import amonarch
 
@@ -10,8 +11,11 @@ LOW = {
     ("amonarch.worker.stream", "_SMALL_FETCH_BYTES"): 16,  # fetches behind a stream's queue
     ("amonarch.worker.comms.collectives", "BUCKET_BYTES"): 48,  # several rounds in a reduce
     ("amonarch.worker.comms.collectives", "_ONE_TRIP_BYTES"): 64,  # each rank folds a part
+    ("amonarch.worker.comms.between_hosts", "DIRECT_BYTES"): 16,  # gloo with no packing
     ("amonarch.worker.comms.transfers", "LOOSE_BYTES"): 24,  # tensors that arrive in place
 }
+#: Makes each worker a host of its own, for the groups that it has not formed yet.
+APART = {("amonarch.worker.shared_memory.segments", "host_identity"): os.getpid}
 
 
 def _exchange(values):
