@@ -26,6 +26,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.calls import named
 from amonarch.sharding.rules.choice import choose
 from amonarch.sharding.rules.strategies import Composed, Operand
+from amonarch.torch_compat.private import run_composite
 
 COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 
@@ -57,7 +58,8 @@ class Ranks:
         self.points = list(itertools.product(*map(range, sizes)))
         self.equal = (Copies.EQUAL,) * len(sizes)
         self.gathered = []
-        self.reductions = []
+        #: For each memory that held a partial sum, the first view of it that was resolved.
+        self.resolved = {}
 
     def cut(self, whole, spread, fill=None):
         shape, plain = unfolded(whole.shape, spread)
@@ -102,9 +104,7 @@ class Ranks:
             return tensor.parts
         pairs = list(zip(tensor.spread, spread, strict=True))
         if any(isinstance(old, Partial) and old != new for old, new in pairs):
-            if not tensor.resolved:
-                self.reductions.append((tensor.spread, tuple(tensor.shape)))
-            tensor.resolved = True
+            self.resolved.setdefault(tensor.parts[0].untyped_storage().data_ptr(), tensor)
         return self.cut(self.whole(tensor), spread, fill)
 
     def own(self, parts):
@@ -140,7 +140,7 @@ class Ranks:
         if tensors[0].spread is None:
             example, made = self.on_each(op, call, [tensor.parts for tensor in tensors])
             return rebuilt(example, [self.own(list(parts)) for parts in made])
-        wholes = tree_map_only(Spreadout, self._strided_whole, call)
+        wholes = tree_map_only(Spreadout, zeros_like, call)  # enough to learn the results' shapes
         example = op(*wholes[0], **wholes[1])
         metas = [Meta.of(r) if torch.is_tensor(r) else None for r in flatten_returns(example)]
         asked = tree_map_only(Spreadout, lambda t: Operand(t.meta, t.spread, t.parameter), call)
@@ -174,11 +174,10 @@ class Ranks:
     def _adopted(self, tensor):
         return tensor if isinstance(tensor, Spreadout) else self.spread(tensor, self.equal)
 
-    def _strided_whole(self, tensor):
-        whole, strided = self.whole(tensor), tensor.meta.empty()
-        unique = tuple(slice(None if step else 1) for step in strided.stride())
-        strided[unique] = whole[unique]
-        return strided
+
+def zeros_like(tensor):
+    meta = tensor.meta
+    return torch.zeros(meta.extent, dtype=meta.dtype).as_strided(meta.shape, meta.stride)
 
 
 def last(_, value):
@@ -202,7 +201,7 @@ class Spreadout(torch.Tensor):
     """A global tensor, or with no `spread` a value of each rank's own."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    parameter = resolved = False
+    parameter = False
 
     def __new__(cls, ranks, parts, spread, meta):
         self = torch.Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride, dtype=meta.dtype)
@@ -214,5 +213,7 @@ class Spreadout(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if traits_of(op).composite:
+            return run_composite(op, args, kwargs or {})
         first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         return first.ranks.run(op, args, kwargs or {})

@@ -19,7 +19,7 @@ from amonarch.torch_compat.task_modes import undisturbed
 
 @rule("""
     cholesky cholesky_inverse linalg_cholesky_ex linalg_inv_ex linalg_lu linalg_lu_factor_ex
-    linalg_lu_solve linalg_solve_triangular linalg_pinv lu_unpack triangular_solve
+    linalg_lu_solve linalg_pinv lu_unpack
     grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
 """)
 def _borrowed(call: Question) -> Labels | None:

@@ -18,11 +18,15 @@ _NONE, _MEAN, _SUM = range(3)
 _IGNORED = -(1 << 31)
 
 _ELEMENTWISE = (
-    *("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"),
-    "binary_cross_entropy_with_logits",
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
 )
 
 
+@rule("binary_cross_entropy_with_logits")
 @rule(" ".join(f"{name} {name}_backward" for name in _ELEMENTWISE))
 def _elementwise_loss(call: Question) -> Labels | Recipe | None:
     backward, reduction = call.name.endswith("_backward"), call["reduction"]

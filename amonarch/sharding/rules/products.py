@@ -131,10 +131,11 @@ _IMAGE_OPS = [
     *(f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)),
     *(f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)),
     *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
-    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "max_unpool2d", "max_unpool3d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 ]
 
 
+@rule("max_unpool2d max_unpool3d")
 @rule(" ".join(f"{name} {name}_backward" for name in _IMAGE_OPS))
 def _each_image(call: Question) -> Labels:
     ndim, spatial = call.first.ndim, int(re.findall(r"(\d)d", call.name)[0])

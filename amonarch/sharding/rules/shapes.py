@@ -7,10 +7,16 @@ import math
 import operator
 from collections.abc import Hashable
 
+import torch
+
 from amonarch.handles.spread import Split, factors_of, part_shape, unfolded
-from amonarch.sharding.rules.calls import Question, dims_of, is_split
+from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
 from amonarch.sharding.rules.labels import Dims, Factor, Labels
-from amonarch.sharding.rules.table import along, broadcast, keeps_sums, rule
+from amonarch.sharding.rules.strategies import Parts
+from amonarch.sharding.rules.table import Recipe, along, broadcast, keeps_sums, rule
+
+#: A slice of at most one in so many positions costs less to add up than its tensor to gather.
+_FEW = 4
 
 
 def _rearranging(call: Question, labels: Labels) -> Labels:
@@ -141,8 +147,8 @@ def _repeat(call: Question) -> Labels:
 
 
 @rule("""
-    select select_copy unbind unbind_copy split split_copy split_with_sizes split_with_sizes_copy
-    unsafe_split unsafe_split_with_sizes narrow_copy select_scatter slice_scatter
+    unbind unbind_copy split split_copy split_with_sizes split_with_sizes_copy unsafe_split
+    unsafe_split_with_sizes narrow_copy slice_scatter
 """)
 def _cut(call: Question) -> Labels | None:
     if not any(call.results):
@@ -151,11 +157,42 @@ def _cut(call: Question) -> Labels | None:
     return _rearranging(call, along(call, dims_of(call["dim"], ndim), ndim))
 
 
-@rule("slice slice_copy")
-def _slice(call: Question) -> Labels | None:
-    """Bounds that take everything of the whole take everything of a part."""
-    whole = call.result.shape == call.first.shape and call["step"] == 1
-    return _same(call) if whole else _cut(call)
+@rule("select select_copy slice slice_copy")
+def _slice(call: Question) -> Labels | Recipe | None:
+    """A few positions of a split dimension are looked up, lest a loop over them gather it all."""
+    x, dim, shape = call.first, call["dim"], call.result.shape
+    if shape == x.shape and call["step"] == 1:  # such bounds take everything of a part too
+        return _same(call)
+    few = "select" in call.name or 0 < _FEW * shape[dim] <= x.shape[dim]
+    if not (few and x.meta.numel and is_split(x.spread, [dim % x.ndim])):
+        return _cut(call)
+
+    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+        tensor: torch.Tensor = given["self"]
+        every = range(x.shape[dim])
+        if "index" in given:
+            index = torch.full((1,), every[given["index"]], device=tensor.device)
+            return tensor.index_select(dim, index).squeeze(dim)
+        taken = every[given["start"] : given["end"] : given["step"]]
+        index = torch.arange(taken.start, taken.stop, taken.step, device=tensor.device)
+        return tensor.index_select(dim, index)
+
+    return recipe
+
+
+@rule("select_scatter")
+def _select_scatter(call: Question) -> Labels | Recipe | None:
+    x, dim = call.first, call["dim"] % call.first.ndim
+    if not is_split(x.spread, [dim]):
+        return _cut(call)
+
+    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+        tensor, size = given["self"], x.shape[dim]
+        chosen = torch.arange(size, device=tensor.device) == given["index"] % size
+        values = given["src"].to(tensor.dtype).unsqueeze(dim)
+        return torch.where(chosen.view(-1, *[1] * (x.ndim - dim - 1)), values, tensor)
+
+    return recipe
 
 
 @rule("select_backward slice_backward")

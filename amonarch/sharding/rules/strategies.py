@@ -86,8 +86,8 @@ class Parts(Protocol):
 class Composed:
     """`function(parts, *args, **kwargs)` does the op's work, writes included, by other ops.
 
-    It is given the global tensors themselves, below autograd. Its results are never views of its
-    arguments, and may have other strides than the op's.
+    It is given the global tensors themselves, below autograd. Its results share no memory with
+    its arguments, even if the op is a view, and may have other strides than the op's.
     """
 
     function: Callable[..., object]

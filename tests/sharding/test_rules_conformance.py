@@ -1,0 +1,47 @@
+"""A slice of what `make conformance` runs on global tensors."""
+
+import global_conformance
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amonarch
+
+OPS = global_conformance.OPS
+SLICE = [
+    *("addmm", "argmax", "gather", "nonzero", "softmax", "var_mean", "view", "write.column"),
+    *("cross_entropy.rows.mean.True.0.1", "fewer_rows_than_ranks", "unscaled"),
+]
+
+
+@pytest.mark.parametrize("name", SLICE)
+def test_op_agrees_with_local_torch(mesh, name):
+    outcomes = list(global_conformance.check(name, mesh))
+    assert {outcome.mesh for outcome in outcomes} == {"2", "3", "2x2"}
+    assert [outcome for outcome in outcomes if outcome.verdict != "agree"] == []
+
+
+def test_a_gather_and_padding_that_gets_out_are_noticed(mesh, monkeypatch):
+    def sum_of_parts(x):
+        if type(x) is torch.Tensor or not x.sharding:
+            return x.sum().detach()
+        return amonarch.movement.parts.part_of(x).sum().reduce(tuple(x.sharding))
+
+    for name, function in (("leak", sum_of_parts), ("sorted", lambda x: x.sort()[0])):
+        monkeypatch.setitem(global_conformance.EXTRAS, name, (function, (torch.randn(5),)))
+        monkeypatch.setitem(OPS, name, name)
+    leaks = [o for o in global_conformance.check("leak", mesh, every_mesh=True) if o.padded]
+    assert {outcome.verdict for outcome in leaks} == {"wrong"}
+    assert all("nan" in outcome.detail for outcome in leaks)
+    sorts = [o for o in global_conformance.check("sorted", mesh) if o.split]
+    assert {(outcome.verdict, outcome.gathered) for outcome in sorts} == {("agree", True)}
+
+
+@pytest.mark.leaves_failures
+@pytest.mark.parametrize("index", [7, -1])
+def test_an_index_outside_a_split_vocabulary_is_reported(pair, index):
+    table = amonarch.shard(torch.randn(7, 2), pair, dp=0)
+    indices = amonarch.distribute(torch.tensor([1, index]), pair)
+    for result in (F.embedding(indices, table), F.nll_loss(table.t(), indices)):
+        with pytest.raises(amonarch.RemoteException, match="out of"):
+            amonarch.fetch(result).result()
