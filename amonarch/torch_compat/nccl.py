@@ -23,10 +23,15 @@ ENVIRONMENT = {
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
+    # After an error it would hold up launches for a minute, to let a dump be written.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    "TORCH_FR_BUFFER_SIZE": "0",
     # Its default of half an hour would end the wait for a peer that sits in a debugger.
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(24 * 24 * 3600),
     # Or the first collective would wait on the host while it connects.
     "NCCL_RUNTIME_CONNECT": "0",
+    # Or a capture would wait for its peers to capture too, which each decides for itself.
+    "NCCL_GRAPH_REGISTER": "0",
     # Or the order of launches on the host would not order two communicators.
     "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
 }

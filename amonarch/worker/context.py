@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -103,6 +104,9 @@ class Context:
         self.running: str | None = None
         self.runner = Runner(stream)
         self.generator = functools.cache(torch.Generator)
+        #: By seed, where the random ops of a replay draw in turn from generators of its own.
+        self.draws: dict[int, torch.Generator] = {}
+        self.graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
         self.hosted_groups: dict[tuple[int, ...], Hosted] = {}
         self.channels: dict[Group, BoundedQueue[Job | None]] = {}
 

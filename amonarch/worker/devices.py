@@ -37,6 +37,10 @@ class Device:
     def open_side_stream(self) -> None:
         """Puts this thread on a stream that no command runs on."""
 
+    def has_own_stream(self, name: str) -> bool:
+        """Torch has a fixed number of them, which it gives out in turn."""
+        return True
+
     def record(self) -> DeviceEvent:
         """An event that fires when the work enqueued so far is done."""
 
@@ -90,6 +94,9 @@ class Cuda(Device):
     def open_side_stream(self) -> None:
         self.join()
         torch.cuda.set_stream(torch.cuda.Stream(priority=-1))  # each priority has its own pool
+
+    def has_own_stream(self, name: str) -> bool:
+        return list(self._streams.values()).count(self._streams[name]) == 1
 
     def record(self) -> torch.cuda.Event:
         event = torch.cuda.Event(blocking=True)

@@ -170,11 +170,11 @@ class Op:
                 return op(*args, **kwargs)
         device = self.promised[0].meta.device if self.promised else inputs[0].device.type
         overload = rng.with_generator(op)
+        shared = self._context.draws.get(seed[0]) if device == "cuda" else None
         if overload is None:
-            return settings.under(self._settings, rng.seeded_kernel(value, device)(op))(
-                *args, **kwargs
-            )
-        generator = reseed(self._context.generator(device), value)
+            drawing = rng.as_default(shared) if shared else rng.seeded_kernel(value, device)
+            return settings.under(self._settings, drawing(op))(*args, **kwargs)
+        generator = shared or reseed(self._context.generator(device), value)
         args, kwargs = rng.pass_generator(overload, args, kwargs, generator)
         return settings.under(self._settings, overload)(*args, **kwargs)
 

@@ -73,6 +73,19 @@ def seeded_kernel(seed: int, device: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def as_default(generator: torch.Generator) -> Iterator[None]:
+    """The same for a CUDA generator that goes on from its last draw, even in a graph's capture."""
+    default = _global_generators("cuda")[-1]
+    with _one_kernel:
+        state = default.graphsafe_get_state()
+        default.graphsafe_set_state(generator)
+        try:
+            yield
+        finally:
+            default.graphsafe_set_state(state)
+
+
+@contextlib.contextmanager
 def seeded_function(seed: int, device: str) -> Iterator[None]:
     """Seeds the global generators, unless a function on another stream is using them."""
     if not _one_function.acquire(blocking=False):

@@ -219,10 +219,12 @@ def test_a_mistake_is_an_error_and_no_hang(two, mistake, words):
 def test_a_batch_of_sends_and_receives_is_one_launch(two):
     def ring(group, x):
         peer, received = 1 - dist.get_rank(group), torch.empty_like(x)
-        operations = [dist.P2POp(dist.isend, x, peer), dist.P2POp(dist.irecv, received, peer)]
+        operations = [
+            dist.P2POp(op, t, peer, group) for op, t in [(dist.isend, x), (dist.irecv, received)]
+        ]
         for work in dist.batch_isend_irecv(operations):
             work.wait()
-        dist.barrier()
+        dist.barrier(group)
         return received.tolist()
 
     with two.activate():
@@ -232,7 +234,7 @@ def test_a_batch_of_sends_and_receives_is_one_launch(two):
     assert (send.form, receive.form, send.launch) == ("send", "recv", receive.launch)
 
 
-def test_backward_has_the_default_group(two):
+def test_backward_has_the_default_group(eight):
     def train(group, x):
         y = x.clone().requires_grad_() * 2
         y.register_hook(lambda grad: dist.all_reduce(grad.contiguous()))
@@ -240,15 +242,18 @@ def test_backward_has_the_default_group(two):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
         model(x).sum().backward()
 
-    before = rig.counts(two)[0]
-    call_on_all(two, train, two.process_group("gpu"), distribute(torch.ones(4), two))
-    assert (rig.counts(two)[0] - before).collectives >= 2
+    before = rig.counts(eight)[0]
+    call_on_all(eight, train, eight.process_group("gpu"), distribute(torch.ones(4), eight))
+    assert (rig.counts(eight)[0] - before).collectives >= 2
 
 
 def test_an_error_in_nccl_fails_the_value_and_the_group_connects_anew(two):
     x, pids = ready(distribute(torch.ones(4), two).reduce("gpu")).result(), rig.pids(two)
-    with rig.hold_collectives(pids), rig.nccl_error(pids[:1]):
-        error = fetch_shard(x.reduce("gpu")).exception(30)
+    with rig.hold_collectives(pids):
+        fetched = fetch_shard(x.reduce("gpu"))
+        issued(two)
+        with rig.nccl_error(pids[:1]):
+            error = fetched.exception(30)
     assert isinstance(error, dist.DistNetworkError)
     assert first(x.reduce("gpu")).tolist() == [4] * 4 and rig.pids(two) == pids
 

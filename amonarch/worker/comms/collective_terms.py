@@ -17,6 +17,8 @@ _REDUCING = (
 )
 _ALL_TO_ALL = ("alltoall", "alltoall_base", "all_to_all_single")
 _ROOTED = ("reduce", "broadcast", "gather", "scatter")
+#: NCCL runs these as messages between pairs of members.
+PAIRWISE = (*_ALL_TO_ALL, "gather", "scatter")
 COLLECTIVES = (
     *_REDUCING,
     *_ALL_TO_ALL,
@@ -38,6 +40,7 @@ class Terms(NamedTuple):
     shapes: int = 0
     balance: int = 0
     op: str | None = None
+    root: int | None = None
 
     def numbers(self) -> list[int]:
         return [digest(self.common), self.shapes, self.balance]
@@ -84,7 +87,7 @@ def terms_of(
         return _all_to_all_terms(method, given, len(members), index)
     # Gloo checks the other argument against this one. Only the root has it, or its size is uneven.
     shared = {"gather": given[1:2], "scatter": given[:1], "reduce_scatter": given[1:2]}
-    tensors, how, op = tensors_in(shared.get(method, given)), "", None
+    tensors, how, op, root = tensors_in(shared.get(method, given)), "", None, None
     if method in _REDUCING:
         ops = (getattr(option, "reduceOp", option) for option in given)
         kinds = (getattr(each, "op", each) for each in ops)
@@ -96,7 +99,7 @@ def terms_of(
         how += f" with root {members[root] if 0 <= root < len(members) else 'outside the group'}"
     shaped, flat = describe(tensors), describe(tensors, flat=True)
     doing = f"calls {method} of {shaped}{how}" if tensors else f"calls {method}{how}"
-    return Terms(doing, method + flat + how, 0 if shaped == flat else digest(shaped), op=op)
+    return Terms(doing, method + flat + how, 0 if shaped == flat else digest(shaped), 0, op, root)
 
 
 def _all_to_all_terms(method: str, given: Sequence[object], size: int, index: int) -> Terms:

@@ -138,10 +138,10 @@ class Conversation:
 
     def _start(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], terms: Terms
-    ) -> tuple[dist.Work | None, Copies, list[torch.Tensor]]:
+    ) -> tuple[dist.Work | None, ContiguousCopies, list[torch.Tensor]]:
         tensors = tensors_in([*args, *kwargs.values()])
         outputs = tensors_in(args[:1]) if args else tensors
-        copies = Copies(tensors, widen=terms.op in _ACCUMULATING)
+        copies = ContiguousCopies(tensors, widen=terms.op in _ACCUMULATING)
         if copies.made:
             args, kwargs = trees.replace((args, kwargs), torch.Tensor, copies.of)
         self._vigil.note_written(outputs)
@@ -159,7 +159,7 @@ class Conversation:
     ) -> dist.Work:
         group, vigil, name, rank = self._group, self._vigil, self._name, self._rank
         key %= _TAGS
-        copies = Copies(tensors, widen=False)
+        copies = ContiguousCopies(tensors, widen=False)
         outputs = [] if method == "send" else tensors
         with self._guard():
             try:
@@ -229,7 +229,7 @@ class Conversation:
             return who_does_what(zip(group.members, doings, strict=True))
 
 
-class Copies:
+class ContiguousCopies:
     """Gloo takes a tensor's memory for contiguous, and adds half precision in half precision."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], widen: bool) -> None:

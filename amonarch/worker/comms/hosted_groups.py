@@ -175,7 +175,6 @@ class HostedGroup(_Forwarding):
         opened = context.shared.communicators.get(
             label, self.members, self._era, [context.stream], tell
         )
-        opened.at_end.append(functools.partial(self._groups.discard, opened.group))
         self._communicator = self._communicators[name] = opened
 
     def connect(self, vigil: Vigil, clerk: Clerk) -> None:
@@ -270,7 +269,12 @@ class HostedGroup(_Forwarding):
         if communicator is not None:
             # Only once its launches have their verdicts, or earlier calls would fail too.
             why = group.failure or Failure(_BLAMELESS, 0, self._context.rank, "it was dropped")
-            communicator.verdicts.close(functools.partial(communicator.leave, why))
+
+            def drop() -> None:
+                communicator.leave(why)
+                self._groups.discard(communicator.group)
+
+            communicator.verdicts.close(drop)
 
     def _hear(self, key: str, value: bytes) -> None:
         (era, call), (failure,) = map(int, key.split()[:2]), seals.decode_failures(value)

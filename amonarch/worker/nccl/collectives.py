@@ -11,7 +11,7 @@ from amonarch.protocol.replies import Failure
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import Doubt
 from amonarch.worker.nccl.communicators import Communicator
-from amonarch.worker.nccl.reductions import Tensors, enqueue, promised_by
+from amonarch.worker.nccl.reductions import Tensors, enqueue, pattern_of, promised_by
 from amonarch.worker.nccl.verdicts import Launch, Standing
 
 
@@ -64,7 +64,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
         if communicator is None:
             results = enqueue(None, command, terms, targets)
         else:
-            with communicator.launching() as nccl:
+            with communicator.launching(pattern_of(command)) as nccl:
                 results = enqueue(nccl, command, terms, targets)
             doubts = [frozenset([each]) for each in expect(context, communicator, inputs)]
     except Exception as error:

@@ -6,23 +6,29 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Protocol
 
 import torch.distributed as dist
 
 from amonarch.protocol.replies import Crashed, Failure, GroupBroken
 from amonarch.torch_compat.nccl import Nccl
 from amonarch.worker.comms.groups import Background, Broken, Group, Groups
-from amonarch.worker.comms.stores import RelayedStore
+from amonarch.worker.comms.stores import GatheringStore, RelayedStore
 from amonarch.worker.devices import FOREVER
 from amonarch.worker.doubts import Doubts
 from amonarch.worker.nccl.verdicts import Blame, Verdicts
-from amonarch.worker.threads import Job
 
-# A launch takes microseconds, unless it is waiting to connect. Then it is outside NCCL, and polls.
-_LAUNCH_PATIENCE = 1.0
+# A launch takes microseconds, or a moment more if it connects to peers that are known to be there.
+_LAUNCH_PATIENCE = 20.0
 _ABORT_PATIENCE = 60.0
-_STUCK = "could not abort NCCL, and its GPU is still waiting for a peer,"
+_STUCK = "is still waiting for a peer inside NCCL, which could not be aborted,"
+
+
+class Dependent(Protocol):
+    def let_go(self) -> None:
+        """The communicator is about to be aborted."""
 
 
 class Communicator:
@@ -33,15 +39,19 @@ class Communicator:
     ) -> None:
         self.group = group
         self.verdicts = Verdicts(group, groups.device, doubts, self._break)
-        #: Called when it has ended.
-        self.at_end: list[Job] = []
-        #: The directions and peers of the messages that functions have exchanged on it.
-        self.paired: set[tuple[str, int]] = set()
+        self.dependents = weakref.WeakSet[Dependent]()
+        #: The patterns of messages between pairs of members that have been launched on it.
+        self.patterns: set[Hashable] = set()
         self._groups, self._tell = groups, tell
         self._nccl: Nccl | None = None
-        self._store: RelayedStore | None = None
-        self._is_connected = self._is_probing = False
+        # Kept here, since a backend holds only a store's C++ half.
         self._ended = threading.Event()
+        names = (repr((group.label, group.members, group.generation, n)) for n in ("id", "pairs"))
+        self._store = RelayedStore(groups.board, next(names), group.members, self._ended)
+        self._meetings = GatheringStore(
+            groups.board, next(names), group.members, self._ended, group.index
+        )
+        self._is_connected = self._is_probing = False
         self._ending = threading.Lock()
         self._launching = threading.Lock()
 
@@ -69,11 +79,8 @@ class Communicator:
     def _connect(self) -> None:
         group = self.group
         self._groups.device.join()
-        name = repr((group.label, group.members, group.generation, "nccl"))
         with self._launching:
             self.check()
-            # A backend holds only the store's C++ half.
-            self._store = RelayedStore(self._groups.board, name, group.members, self._ended)
             nccl = self._nccl = Nccl(self._store, group.index, group.size, FOREVER)
         try:
             nccl.connect()
@@ -82,9 +89,16 @@ class Communicator:
                 nccl.abort()
 
     @contextlib.contextmanager
-    def launching(self) -> Iterator[Nccl]:
-        """No abort begins in this block."""
+    def launching(self, pattern: Hashable = None) -> Iterator[Nccl]:
+        """No abort begins in this block, since torch would then poll for good.
+
+        NCCL connects pairs of members in the first launch that needs them, and waits there. So
+        members first meet out here, when they come to a new `pattern` of such messages.
+        """
         nccl = self.connect()
+        if pattern is not None and pattern not in self.patterns:
+            self._meetings.gather(None)
+            self.patterns.add(pattern)
         with self._launching:
             self.check()
             yield nccl
@@ -139,17 +153,18 @@ class Communicator:
     def end(self) -> None:
         if self._ending.acquire(blocking=False):
             self._ended.set()
-            if self._store is not None:
-                self._store.close()  # now, since a later connection may have the same name
+            for store in (self._store, self._meetings):
+                store.close()  # now, since a later connection may have the same name
             _aside(self._end)
 
     def _end(self) -> None:
-        is_outside = self._launching.acquire(timeout=_LAUNCH_PATIENCE)
+        if not self._launching.acquire(timeout=_LAUNCH_PATIENCE):
+            self._groups.reply(Crashed(_STUCK))
+            return
         nccl, self._nccl = self._nccl, None
-        if is_outside:
-            self._launching.release()
-        while self.at_end:
-            self.at_end.pop()()
+        self._launching.release()
+        for dependent in list(self.dependents):
+            dependent.let_go()
         self.verdicts.close(lambda: None if self.group.is_closed else self.group.close())
         if nccl is not None:
             self._abort(nccl)

@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from amonarch.protocol.replies import Failure
 from amonarch.torch_compat.nccl import Nccl
-from amonarch.worker.comms.collective_terms import describe, digest, tensors_in, terms_of
-from amonarch.worker.comms.conversations import Conversation, Copies, Guard, Vigil
+from amonarch.worker.comms.collective_terms import PAIRWISE, describe, digest, tensors_in, terms_of
+from amonarch.worker.comms.conversations import ContiguousCopies, Conversation, Guard, Vigil
 from amonarch.worker.comms.groups import Group
 from amonarch.worker.context import Context
 from amonarch.worker.devices import DeviceEvent
@@ -145,7 +145,10 @@ class DeviceConversation(Conversation):
                 args, kwargs = (), {}
             return super().collective(method, args, kwargs)
         terms = terms_of(method, args, kwargs, self._group.members, self._group.index)
-        with self._launching(functools.partial(self._agree, terms)):
+        pattern, known = (method, terms.root), self._communicator.patterns
+        connects = method in PAIRWISE and pattern not in known
+        with self._launching(functools.partial(self._agree, terms), connects):
+            known.add(pattern)
             work, copies, outputs = self._start(method, args, kwargs, terms)
         if work is not None:
             self._last_collective = work
@@ -164,7 +167,10 @@ class DeviceConversation(Conversation):
         if len(rest) < 2:
             raise ValueError("NCCL cannot receive from any rank; give recv() its `src`")
         peer, tag = rest
-        copies, outputs = Copies(tensors, widen=False), [] if method == "send" else tensors
+        copies, outputs = (
+            ContiguousCopies(tensors, widen=False),
+            [] if method == "send" else tensors,
+        )
         self._vigil.note_written(outputs)
         is_batched = self._batch is not None and self._batch.work is None
         posting = self._batch if self._batch is not None and is_batched else _Posting()
@@ -195,7 +201,7 @@ class DeviceConversation(Conversation):
         self._clerk.communicators[self._communicator] = self._unawaited[posting] = None
         self._clerk.check(post)
         # NCCL connects a pair at its first message, and waits for the peer in that launch.
-        paired = self._communicator.paired
+        paired = self._communicator.patterns
         (posting.at_wait if (method, peer) in paired else posting.at_launch).append(awaited)
         paired.add((method, peer))
 
@@ -214,16 +220,20 @@ class DeviceConversation(Conversation):
 
     def _launch(self, posting: _Posting) -> None:
         calls, posting.calls = posting.calls, []
+        connects = bool(posting.at_launch)
         while posting.at_launch:
             posting.at_launch.pop()()
-        with self._launching(lambda: None) as nccl:
+        with self._launching(lambda: None, connects) as nccl:
             posting.work = nccl.launch_aside(calls)
 
     @contextlib.contextmanager
-    def _launching(self, check: Job) -> Iterator[Nccl]:
+    def _launching(self, check: Job, connects: bool) -> Iterator[Nccl]:
+        """A launch that `connects` pairs of members waits for them, so it is checked first."""
         self._clerk.communicators[self._communicator] = None
         self._clerk.check(check)
         try:
+            if connects:
+                self._clerk.drain()
             self._context.shared.turnstile.wait(self._ticket)
             with self._guard(), self._communicator.launching() as nccl:
                 yield nccl

@@ -57,6 +57,12 @@ def enqueue(nccl: Nccl | None, command: Reduce, sources: Tensors, targets: Tenso
     return results
 
 
+def pattern_of(command: Reduce) -> str | None:
+    """Of the messages between pairs of members, if it has any."""
+    moved = (_native_op(meta.dtype, command.reduction) is None for meta in command.metas)
+    return "all to all" if command.scatter and any(moved) else None
+
+
 def _launches(metas: Sequence[Meta]) -> Iterator[list[int]]:
     positions: list[int] = []
     nbytes = 0

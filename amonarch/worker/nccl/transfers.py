@@ -152,7 +152,7 @@ def _send_ahead(context: Context, command: Send, role: _Role, tensors: Tensors) 
         shared.turnstile.wait(ticket)
         try:
             device.wait(held[0].event)
-            with communicator.launching() as nccl:
+            with communicator.launching(None if role.is_broadcast else command.route) as nccl:
                 _launch(nccl, role, held[0], ())
             communicator.verdicts.expect(Launch(device.record(), inputs, (), blame, None, release))
         except Exception as error:
@@ -246,7 +246,7 @@ def _from_peer(
     try:
         communicator.check()
         results = [meta.empty() for meta in command.metas]
-        with communicator.launching() as nccl:
+        with communicator.launching(None if role.is_broadcast else command.route) as nccl:
             _launch(nccl, role, shipment, results)
         doubts = expect(context, communicator, inputs, role.sender)
     except Exception as error:

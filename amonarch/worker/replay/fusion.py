@@ -1,4 +1,4 @@
-"""Runs of pure ops, handed to `torch.compile` or captured as a CUDA graph."""
+"""Runs of pure ops, handed to `torch.compile`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def fused_runs(program: Program) -> dict[int, FusedRun]:
     """By the index of each one's first step."""
     runs: dict[int, FusedRun] = {}
     start, own, settings = 0, set[int](), NO_SETTINGS
-    for index in range(len(program.steps) + 1 if program.spec.backend else 0):
+    for index in range(len(program.steps) + 1 if program.spec.backend == "inductor" else 0):
         step = program.steps[index] if index < len(program.steps) else None
         pure = step is not None and index not in program.integer_steps and _is_pure(step, own)
         joined = settings.joined(step.op.spec.settings) if pure and step and step.op else None
@@ -94,7 +94,6 @@ class FusedRun:
                 needed.update(step.reads)
             else:
                 self._bases |= {slot: output.meta for slot, output in wanted}
-        self._backend = _BACKENDS[str(program.spec.backend)]
         self._compiled: Kernel | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
@@ -118,7 +117,7 @@ class FusedRun:
 
     def _compile(self, inputs: Sequence[torch.Tensor]) -> Kernel:
         try:
-            return self._backend(self._plain, inputs)
+            return compile_graph(self._plain, inputs)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             print(
@@ -141,31 +140,3 @@ class FusedRun:
                     tensor if output.storage is not None else relayout(tensor, output.meta)
                 )
         return [values[slot] for slot in self._bases]
-
-
-def _cuda_graph(plain: Kernel, examples: Sequence[torch.Tensor]) -> Kernel:
-    """A graph reads and writes fixed memory, so inputs are copied in and results out."""
-    if not all(tensor.is_cuda for tensor in examples):
-        return plain  # a value on the host would be frozen into the graph
-    metas = [Meta.of(tensor) for tensor in examples]
-    fixed = [copy_as(tensor, meta) for tensor, meta in zip(examples, metas, strict=True)]
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = plain(*fixed)
-    if not all(tensor.is_cuda for tensor in outputs):
-        return plain
-
-    def replay(*inputs: torch.Tensor) -> list[torch.Tensor]:
-        for target, tensor, meta in zip(fixed, inputs, metas, strict=True):
-            once = tuple(slice(0, 1) if step == 0 else slice(None) for step in meta.stride)
-            target[once].copy_(tensor[once])
-        graph.replay()
-        return [tensor.clone() for tensor in outputs]
-
-    return replay
-
-
-_BACKENDS: dict[str, Callable[[Kernel, Sequence[torch.Tensor]], Kernel]] = {
-    "inductor": compile_graph,
-    "cudagraphs": _cuda_graph,
-}

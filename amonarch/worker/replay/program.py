@@ -56,8 +56,9 @@ class Program:
         self.captures: dict[int, int] = {}
         self.arguments: dict[int, int] = {}
         self.replays = self.era = 0
-        #: The generated function, and the steps with an input that is not floating point.
+        #: The generated function, the CUDA graph, and the steps that have an integer input.
         self.generated: Any = None
+        self.graphs: Any = None
         self.integer_steps: set[int] = set()
         self._positions = {slot: at for at, slot in enumerate(spec.arguments)}
 

@@ -16,6 +16,7 @@ from amonarch.worker.nccl.collectives import expect
 from amonarch.worker.nccl.verdicts import Standing, earliest
 from amonarch.worker.poison import carrier_of
 from amonarch.worker.replay.codegen import Generated, RunStep
+from amonarch.worker.replay.graphs import Graphs
 from amonarch.worker.replay.program import Instruction, Program
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
@@ -47,9 +48,17 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
     try:
         start = 0
         doubts = poison.doubts.about(inputs)
-        if program.replays >= _INTERPRETED_REPLAYS and not poison.first(values.values()):
-            program.generated = program.generated or Generated(program, context)
+        is_ready = program.replays >= _INTERPRETED_REPLAYS and not poison.first(inputs)
+        if is_ready:
             context.doubts, context.lumps = doubts, True
+        graphed = None
+        if spec.backend == "cudagraphs":
+            program.graphs = program.graphs or Graphs(program, context)
+            graphed = program.graphs.run(program, values, parameters, run_step, is_ready)
+        if graphed is not None:
+            start, values = len(program.steps), graphed
+        elif is_ready:
+            program.generated = program.generated or Generated(program, context)
             start, values = program.generated.run(values, parameters, run_step)
         if start < len(program.steps):
             _interpret(program, start, values, run_step)
@@ -78,6 +87,7 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
     finally:
         context.replay, context.step, context.origin = None, 0, ()
         context.doubts, context.lumps = NO_DOUBTS, False
+        context.draws = {}
 
 
 def _interpret(
@@ -91,7 +101,7 @@ def _interpret(
     for index in range(start, len(steps)):
         step = steps[index]
         if (
-            program.spec.backend
+            program.spec.backend == "inductor"
             and step.op
             and any(map(_is_exact, (values[s] for s in step.reads)))
         ):

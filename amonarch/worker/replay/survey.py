@@ -1,0 +1,79 @@
+"""What a CUDA graph needs to know of a program: what is constant, what aliases, what is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from amonarch.protocol.commands import Coordinate, Reduce, Upload
+from amonarch.worker.replay.program import Instruction, Program
+
+_ABSOLUTE = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
+
+
+class NotCapturable(Exception):
+    """Its text goes on from "because"."""
+
+
+class Survey:
+    """Slots stand for their storages: `root` gives the slot that made or brought each one's."""
+
+    def __init__(self, program: Program, inputs: Mapping[int, object]) -> None:
+        self.root = {slot: slot for slot in inputs}
+        self.written: set[int] = set()
+        #: Those that an op addresses by offset, so that a copy of a view would not do.
+        self.addressed: set[int] = set()
+        #: The numbers of the steps that read nothing but the recording's own values on the host.
+        self.constant_steps: set[int] = set()
+        self._dimensions_on_host: dict[int, int] = {}
+        if program.spec.parts > 1 or program.spec.ranks:
+            raise NotCapturable("it uses several streams or meshes")
+        for step in program.steps:
+            self._add(step)
+        if not all(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs.values()):
+            raise NotCapturable("it is given or captures a value that is not on the GPU")
+        if not self._dimensions_on_host.keys().isdisjoint((*program.spec.results, *self.written)):
+            raise NotCapturable("it returns or writes a tensor on the host")
+
+    def _add(self, step: Instruction) -> None:
+        command, on_host = step.command, self._dimensions_on_host
+        self.root.update((slot, slot) for slot in step.results)
+        if step.op is not None:
+            self._add_op(step)
+        elif isinstance(command, Upload | Coordinate):
+            self.constant_steps.add(step.number)
+            if isinstance(command, Coordinate):
+                on_host[step.results[0]] = 0
+            elif command.meta.device == "cpu":
+                on_host[step.results[0]] = len(command.meta.shape)
+        elif isinstance(command, Reduce) and all(meta.device != "cpu" for meta in command.metas):
+            self.written.update(self.root[slot] for slot in step.reads[len(command.metas) :])
+        else:
+            raise NotCapturable(f"of the {type(command).__name__}{_at(step)}")
+
+    def _add_op(self, step: Instruction) -> None:
+        assert step.op is not None
+        spec, on_host = step.op.spec, self._dimensions_on_host
+        outputs = dict(zip(step.results, step.op.promised, strict=True))
+        hosts = {s: len(out.meta.shape) for s, out in outputs.items() if out.meta.device == "cpu"}
+        for slot, output in outputs.items():
+            if output.storage is not None:
+                self.root[slot] = self.root[step.reads[output.storage]]
+        self.written.update(self.root[step.reads[position]] for position in spec.writes)
+        if spec.name.startswith(_ABSOLUTE):
+            self.addressed.update(self.root[slot] for slot in step.reads)
+        is_steady = not (spec.random or step.varies or spec.writes or spec.source)
+        if is_steady and (step.reads or hosts) and all(slot in on_host for slot in step.reads):
+            self.constant_steps.add(step.number)
+            on_host.update(hosts)
+        elif spec.source is not None:
+            raise NotCapturable(f"of the custom op {spec.name}{_at(step)}")
+        # A kernel takes a constant of no dimensions by value. Attention returns its seed on the
+        # host beside its results, but not in a capture.
+        elif any(on_host.get(slot) for slot in step.reads) or 0 < len(hosts) == len(outputs):
+            raise NotCapturable(f"{spec.name} works on the host{_at(step)}")
+
+
+def _at(step: Instruction) -> str:
+    return f" at {step.origin[0]}:{step.origin[1]}" if step.origin else ""

@@ -1,0 +1,167 @@
+"""`backend="cudagraphs"`: a whole step is one graph."""
+
+import gc
+
+import pytest
+import rig
+import torch
+from support import assert_same, call_on_all
+from torch.utils.checkpoint import checkpoint
+
+import amonarch
+from amonarch import distribute, inspect, ready
+from amonarch.demo.gpt import GPT, Config, next_token_loss
+
+OPTIMIZERS = {
+    "adamw": lambda parameters: torch.optim.AdamW(parameters, fused=True),
+    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
+}
+
+
+def graphed(function):
+    return amonarch.compile(function, backend="cudagraphs")
+
+
+def reserved():
+    return torch.cuda.memory_reserved()
+
+
+def train(mesh, backend, optimizer):
+    """What one step launches, and the memory that the first rank has reserved for it."""
+    gc.collect()
+    before = call_on_all(mesh, lambda: (gc.collect(), torch.cuda.empty_cache(), reserved()))[0][2]
+    model = distribute(GPT(Config(512, 256, 128, 2, 4, 0.1)), mesh)
+    optimizer = OPTIMIZERS[optimizer](model.parameters())
+
+    @amonarch.compile(warmup=1, backend=backend)
+    def step(batch):
+        optimizer.zero_grad()
+        loss = next_token_loss(model(batch[:, :-1]), batch)
+        loss.backward()
+        amonarch.reduce_([p.grad for p in model.parameters()], "gpu", "avg")
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.detach().reduce("gpu", "avg")
+
+    batches = distribute(torch.zeros(7, 8, 257, dtype=torch.int64), mesh)
+    for batch in batches:
+        optimizer.param_groups[0]["lr"] *= 0.9
+        counts = rig.counts(mesh)[0]
+        ready(step(batch)).result()
+    return rig.counts(mesh)[0] - counts, call_on_all(mesh, reserved)[0] - before
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_training_step_takes_few_launches_and_no_more_memory(two, optimizer):
+    plain, plain_memory = train(two, None, optimizer)
+    counts, memory = train(two, "cudagraphs", optimizer)
+    assert (counts.graph_launches, counts.collectives, counts.captures) == (1, 0, 0)
+    assert counts.launches <= 10 < plain.launches and memory <= 1.2 * plain_memory
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_attention_with_dropout_is_captured(one, dtype):
+    x = distribute(torch.zeros(2, 2, 64, 64, dtype=dtype), one).requires_grad_()
+
+    @graphed
+    def step():
+        y = torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1, is_causal=True)
+        return torch.autograd.grad(y.sum(), x)
+
+    before = rig.counts(one)[0]
+    ready([step() for _ in range(5)]).result()
+    assert (rig.counts(one)[0] - before).graph_launches >= 2
+
+
+def test_a_setting_that_a_graph_has_frozen_is_captured_again(one):
+    weight = distribute(torch.ones(4), one).requires_grad_()
+    optimizer = torch.optim.AdamW([weight], fused=True)
+
+    @amonarch.compile(warmup=1, backend="cudagraphs")
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    def captures_for(decay):
+        before, optimizer.param_groups[0]["weight_decay"] = rig.counts(one)[0], decay
+        for _ in range(5):
+            step()
+        ready(weight).result()
+        return (rig.counts(one)[0] - before).captures
+
+    assert [captures_for(decay) for decay in (0.1, 0.2, 0.3, 0.3)] == [1, 1, 1, 0]
+
+
+def test_arguments_and_results_may_move_be_written_and_alias(two):
+    state = distribute(torch.zeros(4), two)
+
+    @graphed
+    def step(x, out):
+        total = x.reduce("gpu")
+        out.copy_(state)
+        state.copy_(total)
+        constant = torch.tensor([7.0, 8.0], device=x.device)
+        return total, total[1:], x[2:], constant
+
+    xs = [distribute(torch.arange(4.0) + i, two) for i in range(8)]
+    outs = [distribute(torch.zeros(4), two) for _ in xs]
+    before = rig.counts(two)[0]
+    with two.activate():
+        results = [step(x, out) for x, out in zip(xs, outs, strict=True)]
+    for i, (total, tail, view, constant) in enumerate(results):
+        x = torch.arange(4.0) + i
+        assert_same(inspect([total, tail, view]), [2 * x, 2 * x[1:], x[2:]])
+        assert_same(inspect(outs[i]), 2 * (x - 1) if i else torch.zeros(4))
+        assert inspect(constant).tolist() == [7, 8]
+    total.copy_(state.copy_(xs[0]))
+    xs[-1].copy_(xs[0])
+    assert inspect(tail).tolist() == [1, 2, 3] and inspect(view).tolist() == [2, 3]
+    counts = rig.counts(two)[0] - before
+    assert counts.captures == 1 and counts.graph_launches >= 5
+
+
+def test_each_replay_draws_anew_and_a_recomputed_mask_is_the_same(two):
+    def seeds():
+        from amonarch.worker.replay.draws import SharedDraws
+
+        (draws,) = (each for each in gc.get_objects() if type(each) is SharedDraws)
+        return [generator.initial_seed() for generator in draws.generators.values()]
+
+    gc.collect()
+    call_on_all(two, gc.collect)
+    weight, drop = distribute(torch.ones(8), two).requires_grad_(), torch.nn.functional.dropout
+
+    @graphed
+    def step():
+        hidden = checkpoint(lambda t: drop(t).sin(), drop(drop(weight)), use_reentrant=False)
+        return torch.autograd.grad(hidden.sum(), weight)
+
+    before, seen = rig.counts(two)[0], []
+    for _ in range(6):
+        ready(step()).result()
+        seen.append(call_on_all(two, seeds)[0])
+    assert (rig.counts(two)[0] - before).graph_launches >= 3
+    assert all(a == b != c == d for a, b, c, d in seen)
+    assert len({seed for seeds in seen for seed in seeds}) == 12
+
+
+@pytest.mark.parametrize(
+    "body, why",
+    [
+        (lambda x: x.clone().cpu(), "works on the host"),
+        (lambda x: (torch.histc(x, 4), x.clone())[1], "Error"),
+        (amonarch.remote(torch.clone, propagate=torch.clone), "of the Call"),
+    ],
+)
+def test_what_cannot_be_captured_says_so_and_runs_as_usual(one, capfd, body, why):
+    step, x = graphed(lambda x: body(x)), distribute(torch.arange(4.0), one)
+    for _ in range(5):
+        assert inspect(step(x)).tolist() == [0, 1, 2, 3]
+    call_on_all(one, lambda: None)  # which brings its output
+    (line,) = [line for line in capfd.readouterr().err.splitlines() if "without a CUDA" in line]
+    assert why in line
+    before, next_step = rig.counts(one)[0], graphed(lambda x: torch.nn.functional.dropout(x))
+    for _ in range(5):
+        ready([next_step(x), torch.nn.functional.dropout(x)]).result()
+    assert (rig.counts(one)[0] - before).graph_launches >= 2
