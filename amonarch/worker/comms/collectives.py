@@ -63,8 +63,7 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
     group.abort(failure)
     # First, so that peers know why we hang up.
     context.shared.reply(GroupBroken(group.label, group.members, group.generation, failure))
-    if not context.device.asynchronous:
-        group.hang_up()
+    group.hang_up()
 
 
 class _Reduction:

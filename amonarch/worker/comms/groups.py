@@ -23,7 +23,7 @@ from amonarch.worker.comms import seals
 from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
 from amonarch.worker.comms.stores import GatheringStore, Noticeboard, RelayedStore
 from amonarch.worker.comms.wiring import Wiring, need_descriptors
-from amonarch.worker.devices import Device, DeviceEvent
+from amonarch.worker.devices import Device
 from amonarch.worker.shared_memory import segments
 
 T = TypeVar("T")
@@ -36,7 +36,6 @@ _POLL = datetime.timedelta(milliseconds=50)
 _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
-_DEVICE_PATIENCE = 0.3
 _QUIET_PATIENCE = 5.0
 _DESCRIPTORS_TO_SHARE = 2
 _PROMPT_ANSWER = 0.25
@@ -94,52 +93,35 @@ class Group:
         self.is_closed = False
         self._groups = groups
         self._aborted = threading.Event()
-        self._backends: dict[bool, Any] = {}
+        #: One at most. Whoever takes it out of the list has to retire it.
+        self._backends: list[Any] = []
         self._stores: list[RelayedStore] = []
         self._closed_when_probed = -1
         self._segment: segments.Segment | None = None
         self._has_met = False
         self._unfinished: dist.Work | None = None
-        self._vouched: DeviceEvent = None
-        self._vouching = threading.Lock()
-
-    def vouch(self) -> None:
-        """What the device was asked to receive so far is about to be taken as good."""
-        with self._vouching:
-            self.check()
-            self._vouched = self._groups.device.record()
 
     def lose(self, failure: Failure) -> None:
-        """A member is gone. Frees whatever waits for it, on the host or on the device."""
-        with self._vouching:
-            self.abort(failure)
+        """A member is gone. Frees whatever waits for it."""
+        self.abort(failure)
         if self._backends:
             try:
-                threading.Thread(target=self._leave, name="amonarch-leave", daemon=True).start()
+                threading.Thread(target=self.hang_up, name="amonarch-leave", daemon=True).start()
             except RuntimeError:  # no thread to be had
-                self._leave()
-
-    def _leave(self) -> None:
-        device, deadline = self._groups.device, time.monotonic() + _DEVICE_PATIENCE
-        while self._vouched is not None and not device.has_fired(self._vouched):
-            if time.monotonic() > deadline:
-                # Aborting would let the work that is enqueued behind it run on, with garbage.
-                self._groups.reply(Crashed("lost a peer while data moved between their devices,"))
-                return
-            time.sleep(0.005)
-        self.hang_up()
+                self.hang_up()
 
     def abort(self, failure: Failure) -> None:
         self.failure = min(self.failure or failure, failure)
         self._aborted.set()
         self._segment = None
 
-    def backend(self, on_device: bool = False) -> Any:
+    def backend(self) -> Any:
+        """Gloo's."""
+        backends = self._backends[:]
         self.check()
-        backend = self._backends.get(on_device)
-        if backend is None:
-            backend = self._backends[on_device] = self._connect(on_device) or self.backend()
-        return backend
+        if not backends:
+            self._backends = (backends := [self._connect()])[:]
+        return backends[0]
 
     def segment(self, kind: type[S], ranks: int) -> S | None:
         """The members' shared memory, or `None` if they are not all on one host.
@@ -207,10 +189,10 @@ class Group:
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
         backends = self._detach()
-        for peer in self._peers() if False in backends else ():
+        for peer in self._peers() if backends else ():
             # Gloo has no abort, but it drops a connection on which a receive times out.
             with contextlib.suppress(RuntimeError):
-                _receive_nothing(backends[False], peer).wait(datetime.timedelta(milliseconds=1))
+                _receive_nothing(backends[0], peer).wait(datetime.timedelta(milliseconds=1))
         _retire(backends, _RELEASE_AFTER)
 
     def close(self) -> None:
@@ -220,12 +202,10 @@ class Group:
             self.hang_up()
         _retire(self._detach(), 0)
 
-    def _detach(self) -> dict[bool, Any]:
-        backends, self._backends, self._segment = self._backends, {}, None
+    def _detach(self) -> list[Any]:
+        backends, self._backends, self._segment = self._backends, [], None
         for store in self._stores:
             store.close()
-        if backends.get(True) not in (None, backends.get(False)):
-            backends[True].abort()
         return backends
 
     def check(self) -> None:
@@ -277,7 +257,7 @@ class Group:
 
     def _probe(self) -> None:
         """Gloo does not fail a message whose connection ends halfway, but it refuses a new one."""
-        closed, host = self._groups.wiring.closed, self._backends.get(False)
+        closed, host = self._groups.wiring.closed, next(iter(self._backends), None)
         if host is not None and closed != self._closed_when_probed:
             self._closed_when_probed = closed
             for peer in self._peers():
@@ -318,17 +298,12 @@ class Group:
             self._ask_why()
             raise
 
-    def _connect(self, on_device: bool) -> object:
+    def _connect(self) -> object:
         groups, store = self._groups, self._store("gloo")
-        if on_device:
-            name = repr((self.label, self.members, self.generation, "device"))
-            store = RelayedStore(groups.board, name, self.members, self._aborted)
         self._stores.append(store)  # a backend holds only its C++ half
         polls, met, stuck_since = itertools.count(1), threading.Event(), 0.0
 
         def connect() -> object:
-            if on_device:
-                return groups.device.backend(store, self.index, self.size)
             listeners = self._meet(store, groups.wiring.listen())
             met.set()
             return groups.wiring.connect(store, self.index, [(at, port) for at, port in listeners])
@@ -371,11 +346,11 @@ def _receive_nothing(backend: Any, peer: int) -> dist.Work:
     return work
 
 
-def _retire(backends: dict[bool, Any], delay: float) -> None:
-    """Takes them out of the dict, so that the caller is not their last owner."""
+def _retire(backends: list[Any], delay: float) -> None:
+    """Takes them out of the list, so that the caller is not their last owner."""
     if not backends:
         return
-    batch = [backends.pop(key) for key in list(backends)]
+    batch = [backends.pop()]
     with contextlib.suppress(IndexError):
         while True:
             batch.append(_retired.pop())
