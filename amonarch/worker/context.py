@@ -23,7 +23,7 @@ from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES
 from amonarch.worker.debug.remains import Remains
 from amonarch.worker.debug.runner import Runner
-from amonarch.worker.devices import Device, DeviceEvent
+from amonarch.worker.devices import Device
 from amonarch.worker.doubts import NO_DOUBTS, Doubt, DoubtSet
 from amonarch.worker.nccl.communicators import Communicators
 from amonarch.worker.nccl.verdicts import Blame
@@ -31,9 +31,6 @@ from amonarch.worker.poison import Poison
 from amonarch.worker.threads import Job
 
 _SHORTAGES = ("can't allocate memory", "can't start new thread", "Too many open files")
-
-#: Tensors for another stream of this worker, and the event after which they can be read.
-Mail = tuple[list[torch.Tensor], DeviceEvent]
 
 
 class Hosted(Protocol):
@@ -63,7 +60,7 @@ class Shared:
     poison: Poison = field(default_factory=Poison)
     turnstile: Turnstile = field(default_factory=Turnstile)
     meetings: dict[object, Any] = field(default_factory=dict)
-    mailboxes: dict[tuple[str, str], BoundedQueue[Mail]] = field(default_factory=dict)
+    mailboxes: dict[tuple[str, str], BoundedQueue[list[torch.Tensor]]] = field(default_factory=dict)
     #: For tensors on the device, by the two streams of a route and the ranks that it connects.
     outlets: dict[tuple[str, str, tuple[int, ...]], Any] = field(default_factory=dict)
 

@@ -21,7 +21,7 @@ from amonarch.worker.comms.collectives import Failures, give_up, leave
 from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.comms.queues import BoundedQueue
 from amonarch.worker.comms.rounds import holds_its_values
-from amonarch.worker.context import Context, Mail, format_error
+from amonarch.worker.context import Context, format_error
 from amonarch.worker.shared_memory.rings import SlotRing
 from amonarch.worker.threads import Job, start_vital
 
@@ -91,7 +91,7 @@ def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
         copies = [
             _copy(context, *each) for each in zip(tensors, command.metas, failures, strict=True)
         ]
-        mailbox.put((copies, None), sum(meta.nbytes for meta in command.metas))
+        mailbox.put(copies, sum(meta.nbytes for meta in command.metas))
     groups = [_group(context, route, rank, peer) for peer in receivers if peer != rank]
     try:
         messages = _pack(context, command.metas, tensors, failures) if groups else []
@@ -159,7 +159,7 @@ def receive(context: Context, command: Receive) -> Sequence[torch.Tensor]:
     sender = sender_of(route.source, route.target, rank)
     if sender == rank:
         mailbox = _mailbox(context, route)
-        copies, _ = mailbox.peek()
+        copies = mailbox.peek()
         mailbox.drop()
         return copies
     group = _group(context, route, sender, rank)
@@ -213,7 +213,7 @@ def _group(context: Context, route: Route, sender: int, receiver: int) -> Group:
     return context.shared.groups.get(f"host {streams}", (sender, receiver), context.epoch, streams)
 
 
-def _mailbox(context: Context, route: Route) -> BoundedQueue[Mail]:
+def _mailbox(context: Context, route: Route) -> BoundedQueue[list[torch.Tensor]]:
     key, mailboxes = (route.source_stream, route.target_stream), context.shared.mailboxes
     return mailboxes.get(key) or mailboxes.setdefault(key, BoundedQueue())
 
