@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import assemble, fetch, local, shard
 from amonarch.sharding import buckets
+from amonarch.torch_compat.private import count_dispatch_modes
 
 
 @pytest.fixture
@@ -182,3 +183,37 @@ def test_a_compiled_step_replays_the_buckets(pair, small_buckets, dims):
         ours(shard(x, pair, dp=0))
         theirs(x)
     torch.testing.assert_close(fetch(model.state_dict()).result(), expected.state_dict())
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        torch.sum,
+        lambda y: y.square().mean(),
+        lambda y: y.mean(0).sum(),
+        lambda y: y.flatten().mean(),
+        lambda y: nn.functional.l1_loss(y, y.detach() + 1),
+    ],
+)
+def test_no_rank_holds_the_whole_gradient_of_a_total(mesh, total):
+    value, seen = torch.randn(5, 3, requires_grad=True), []
+    x = shard(value, mesh, dp=0)
+    y = x * 2
+    y.register_hook(lambda grad: seen.append(grad.sharding))
+    loss = total(y)
+    with mesh.traffic() as traffic:
+        loss.backward(retain_graph=True)
+    assert seen == [{"dp": 0}] and not traffic
+    (again,) = torch.autograd.grad(loss.square(), x, create_graph=True)
+    again.square().sum().backward()
+    (expected,) = torch.autograd.grad(total(value * 2).square(), value, create_graph=True)
+    (total(value * 2) + expected.square().sum()).backward()
+    torch.testing.assert_close(fetch(x.grad).result(), value.grad)
+
+
+def test_a_total_whose_backward_raises_leaves_no_mode_behind(pair):
+    loss = shard(torch.ones(4), pair, dp=0).requires_grad_().mean()
+    loss.grad_fn.register_prehook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    assert count_dispatch_modes() == 0
