@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.dispatch.totals import TOTALS, keep_gradient_split
 from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import scope
@@ -40,6 +41,7 @@ _DIRECT = {
     *("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
 }
 _REMEMBERED = 4096
+_QUICK_TOTALS = set(filter(may_have_shortcuts, TOTALS))
 
 
 def _find(values: Iterable[object], kind: type[T]) -> T | None:
@@ -97,6 +99,14 @@ def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> object:
     return at_home(function, args, kwargs)
 
 
+def _total(function: Function, args: Args, kwargs: Kwargs) -> object:
+    result = try_shortcut(function, args, kwargs) if function in _QUICK_TOTALS else None
+    if result is None:
+        result = at_home(function, args, kwargs)
+        keep_gradient_split(args[0] if args else kwargs.get("input"), result)
+    return result
+
+
 def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
     kind = type(args[1])
@@ -125,6 +135,7 @@ _routes: dict[Function, Route | None] = {
     vars(TensorBase)["grad"].__get__: _grad,
     vars(TensorBase)["grad"].__set__: _grad,
     torch.Tensor.__getitem__: _index,
+    **dict.fromkeys(TOTALS, _total),
     torch.nn.functional.batch_norm: _batch_norm,
 }
 

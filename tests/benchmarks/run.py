@@ -104,6 +104,14 @@ TARGETS = [
     _gloo("24 MiB between 2 hosts", "large_between_hosts", 1.1),
     _ddp("MLP step, replayed on 2 ranks", "mlp", "replay", "DDP", 0.75),
     _ddp("GPT step, replayed on 2 ranks", "gpt", "replay", "DDP", 1.05),
+    Target(
+        "The demo's replayed step on global tensors, 2 ranks",
+        ("gradients:demo", "global"),
+        ("gradients:demo", "by hand"),
+        1.03,  # the same work, to within the noise of a run
+        "ms",
+        "`reduce_` by hand",
+    ),
     _ddp(INDUCTOR, "gpt", "inductor", "DDP", 1),
     _ddp(INDUCTOR, "gpt", "inductor", "compiled DDP", None),
     Target(
