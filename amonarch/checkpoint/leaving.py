@@ -18,6 +18,7 @@ _log = logging.getLogger("amonarch")
 _POLL = 1.0
 # Writing a shard is one long command. It has stalled only if even this disk would have finished.
 _SLOWEST_BYTES_PER_SECOND = 10e6
+_WRITING = ("checkpoint write", "checkpoint convert")
 _LEFT = "the mesh is closed, since an exception left its block; start a new mesh"
 
 
@@ -69,7 +70,7 @@ class _Obligation:
             busy = [(rank, activity) for rank, some in survey.items() for activity in some]
             if new := {(rank, a.stream, a.ident, a.step) for rank, a in busy} - seen:
                 seen |= new
-                writing = any(a.stream == STREAM and a.name == "checkpoint write" for _, a in busy)
+                writing = any(a.stream == STREAM and a.name in _WRITING for _, a in busy)
                 allowance = writing * self.nbytes / _SLOWEST_BYTES_PER_SECOND
                 deadline = time.monotonic() + patience + allowance
             elif time.monotonic() > deadline:

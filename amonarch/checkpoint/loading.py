@@ -27,10 +27,11 @@ from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of, spread_of
 from amonarch.handles.mesh import Mesh, controller_of, place_on
 from amonarch.handles.place import Place
-from amonarch.handles.spread import Copies, Relation, Split, Spread, is_own
+from amonarch.handles.spread import Copies, Relation, Split, Spread, is_global, is_own
 from amonarch.movement.upload import upload
 from amonarch.protocol.data import memory_of
 from amonarch.protocol.geometry import Layout
+from amonarch.sharding.gradients import follow_backward
 from amonarch.shipping import trees
 from amonarch.torch_compat.task_modes import local
 
@@ -195,6 +196,8 @@ def _issue_reads(
         token, *tensors = steps.run(place, _read, [steps.TOKEN, *results], *args)
         tokens.append(token)
         staged.update(zip(wants, tensors, strict=True))
+    if any(is_global(want.spread) for want in staged):
+        follow_backward()
     if tokens:
         pending.add(pending.Pending(directory, tokens, steps.watch(tokens, None)))
     return staged

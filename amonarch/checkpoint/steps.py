@@ -11,7 +11,6 @@ from typing import TypeVar, cast
 
 import torch
 
-from amonarch.api.mesh import facade_of
 from amonarch.api.stream import Stream
 from amonarch.checkpoint.pieces import Tiling, storable
 from amonarch.controller.future import Future
@@ -25,7 +24,7 @@ from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.movement.collectives import reduce
-from amonarch.movement.parts import part_of
+from amonarch.movement.parts import coordinate, part_of
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.sending import send
 from amonarch.protocol.commands import Fetch, Output, Promise
@@ -109,8 +108,7 @@ def snapshot(handles: Sequence[Handle]) -> list[Handle]:
 
 def position(place: Place) -> Handle:
     """Each rank's place in the order of its mesh."""
-    with Stream(place.stream_name).activate(), facade_of(place.mesh).activate() as mesh:
-        return mesh.rank()
+    return coordinate(place, place.layout, place.layout.names)
 
 
 def hand_over(handles: Sequence[Handle], place: Place) -> Sequence[Handle]:

@@ -50,6 +50,10 @@ class Deferred(torch.Tensor):
         if op is aten.equal.default and all(isinstance(arg, Deferred) for arg in args):
             return same_values(*cast(list[Recipe], arguments[0]))
         if schema_of(op).is_mutable:
+            # Such as a parametrized weight, which the library initialises to no effect.
+            if isinstance(first := args[0], Deferred) and isinstance(first.recipe, Computed):
+                first.recipe = Computed(first.recipe.shape, first.dtype, str(op), arguments, 0)
+                return first
             raise UsageError(
                 f"this model's code writes to a weight with {op} while it is being loaded. Load it "
                 "with the library's own from_pretrained(), and give it to parallelize()"

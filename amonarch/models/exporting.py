@@ -31,7 +31,7 @@ from amonarch.checkpoint.tensor_files import (
     slabs,
     whole_box,
 )
-from amonarch.controller.future import Future, combine
+from amonarch.controller.future import Future, combine, outlast
 from amonarch.dispatch.activation import no_mesh
 from amonarch.errors import UsageError
 from amonarch.handles.handle import Handle, meta_of, place_of, spread_of
@@ -104,6 +104,13 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Futu
                 return combine([], lambda _: None)
             labels = {number: key for key, number in reversed(numbers.items())}
             return _issue(export, handles, labels, earlier, turn)
+
+
+def wait_for_exports(path: str | os.PathLike[str]) -> None:
+    """Blocks, so that weights which are read after an export are the exported ones."""
+    for directory in (whole := disk.resolve(path), os.path.dirname(whole)):
+        for export in pending.since_last_save(os.path.join(directory, _DRAFT), None):
+            outlast(export.finished)
 
 
 def _numbered(state: Mapping[str, torch.Tensor]) -> tuple[dict[str, int], list[torch.Tensor]]:

@@ -18,9 +18,10 @@ from amonarch.handles.place import Place
 from amonarch.handles.rng import draw_values
 from amonarch.handles.spread import Spread
 from amonarch.models import recipes
-from amonarch.models.slots import blank_like, slots_of
+from amonarch.models.slots import blank_like, dressed_like, is_blank, slots_of, upload_parts
 from amonarch.models.weights import listed
 from amonarch.movement.redistribution import redistribute
+from amonarch.movement.upload import upload
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import Args, DispatchMode, Kwargs, OpOverload, schema_of
 
@@ -50,7 +51,9 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
     for slot in slots_of(model):
         if id(slot.tensor) in wanted and id(slot.tensor) not in results:
             value = after.get(slot.path)
-            if isinstance(value, Handle) and watcher.has_values(value):
+            if value is not None and not (isinstance(value, Handle) or value.is_meta):
+                results[id(slot.tensor)] = upload_parts(place, value, wanted[id(slot.tensor)])
+            elif isinstance(value, Handle) and watcher.has_values(value):
                 results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
             else:
                 left.append(slot.path)
@@ -65,11 +68,7 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
 
 def _stand_in(tensor: torch.Tensor, handle: Handle | None) -> torch.Tensor:
     """A tensor that has its values is on `meta` in the copy, so that the code cannot change it."""
-    if handle is None:
-        return blank_like(tensor)
-    return (
-        nn.Parameter(handle, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else handle
-    )
+    return blank_like(tensor) if handle is None else dressed_like(tensor, handle)
 
 
 def _run_own_code(model: nn.Module) -> None:
@@ -106,6 +105,13 @@ def _method(module: nn.Module, name: str, *args: object) -> Callable[..., None] 
     return None
 
 
+def _beside(handle: Handle, value: object) -> object:
+    """Code that computes a table with numpy has it in a local tensor."""
+    if isinstance(value, Handle) or not isinstance(value, torch.Tensor) or value.is_meta:
+        return value
+    return upload(place_of(handle), value, handle.device.type) if value.dim() else value
+
+
 class _Initialising(DispatchMode):
     """Draws random values by their place in the whole, and counts the elements that are filled."""
 
@@ -123,11 +129,12 @@ class _Initialising(DispatchMode):
     ) -> object:
         kwargs, writes = dict(kwargs or {}), schema_of(op).is_mutable
         first = kwargs.get("out", args[0] if args else None)
-        if writes and isinstance(first, torch.Tensor) and first.is_meta:
+        if writes and isinstance(first, torch.Tensor) and is_blank(first):
             return first
-        is_random = torch.Tag.nondeterministic_seeded in op.tags
         if not isinstance(first, Handle):
             return op(*args, **kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        args = [_beside(first, arg) for arg in args]
         result = self._draw(op, args, kwargs, first) if is_random else op(*args, **kwargs)
         if (base := self._bases.get(ref_of(first).id)) is None:
             return result

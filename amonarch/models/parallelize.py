@@ -21,15 +21,17 @@ from amonarch.handles.mesh import place_on
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Spread, is_own
 from amonarch.models import pretrained, recipes
+from amonarch.models.exporting import wait_for_exports
 from amonarch.models.initialising import initialise
 from amonarch.models.placement import Parallelism, choose_spreads
-from amonarch.models.slots import TensorSlot, slots_of, tensors_in_state, upload_parts
-from amonarch.models.weights import match_weights, read_weights
+from amonarch.models.slots import TensorSlot, is_blank, slots_of, tensors_in_state, upload_parts
+from amonarch.models.weights import listed, match_weights, read_weights
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.regions import overlapping
 from amonarch.movement.upload import Mover, upload_tree
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.metadata import check_plain
+from amonarch.sharding.gradients import follow_backward
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -65,15 +67,22 @@ def _parallelize(
     """Everything is checked, and every handle made, before the model is changed."""
     slots, chosen = slots_of(model), choose_spreads(model, place.mesh, options)
     _check(slots, chosen, place)
-    tensors = {id(slot.tensor): slot.tensor for slot in slots}
-    spreads = dict.fromkeys(tensors, place.equal) | chosen
-    blank = {at: spreads[at] for at, t in tensors.items() if _is_blank(t) and at not in found}
+    # Tensors that are tied through `.data` are one, as are those that are the same object.
+    firsts: dict[Hashable, int] = {}
+    everything = {id(slot.tensor): slot.tensor for slot in slots}
+    tied = {at: firsts.setdefault(identity(tensor), at) for at, tensor in everything.items()}
+    tensors = {at: everything[at] for at in firsts.values()}
+    spreads = dict.fromkeys(tensors, place.equal) | {tied[at]: s for at, s in chosen.items()}
+    found = {tied[at]: recipe for at, recipe in found.items()}
+    blank = {at: spreads[at] for at, t in tensors.items() if is_blank(t) and at not in found}
     values = initialise(model, place, blank) if blank else {}
     rest = {at: tensor for at, tensor in tensors.items() if at not in values}
     values |= _placed(rest, found, spreads, place)
+    values = {at: values[first] for at, first in tied.items() if first in values}
+    follow_backward()
     upload_tree(model, Mover(place, {}, values))
     for at, value in values.items():
-        if isinstance(old := tensors[at], Handle):  # an optimizer may hold this very object
+        if isinstance(old := everything[at], Handle):  # an optimizer may hold this very object
             old.data, old.grad = value, None
 
 
@@ -97,6 +106,7 @@ def from_pretrained(
         )
     ours = Parallelism(**{key: options.pop(key) for key in Parallelism._fields if key in options})
     name = os.path.expanduser(os.fsdecode(name_or_path))
+    wait_for_exports(name)
     model, found = pretrained.blank_model(cls, name, strict, ours.dtype, options)
     _parallelize(model, place, ours, found)
     return steps.watch([slot.tensor for slot in slots_of(model)], model)  # type: ignore[misc]
@@ -109,15 +119,18 @@ def _place_for(mesh: object, what: str) -> Place:
     return place_on(mesh, scope.current().stream)
 
 
-def _is_blank(tensor: torch.Tensor) -> bool:
-    return not isinstance(tensor, Handle) and tensor.is_meta
-
-
 def _recipes_in(path: str | os.PathLike[str], model: nn.Module) -> dict[int, recipes.Recipe]:
+    wait_for_exports(path)
+    state, own = tensors_in_state(model), {id(slot.tensor) for slot in slots_of(model)}
+    if computed := [key for key, tensor in state.items() if id(tensor) not in own]:
+        raise UsageError(
+            f"the model's state_dict() computes {listed(computed)}, so `weights` cannot fill it; "
+            "use load_state_dict() first"
+        )
     found = read_weights(path)
     if pretrained.is_pretrained(model):
         found = pretrained.converted_weights(model, found, path)
-    return match_weights(tensors_in_state(model), found, path)
+    return match_weights(state, found, path)
 
 
 def _check(slots: list[TensorSlot], chosen: Mapping[int, Spread], place: Place) -> None:
@@ -127,8 +140,7 @@ def _check(slots: list[TensorSlot], chosen: Mapping[int, Spread], place: Place) 
             raise UsageError(f"{path} is lazy, and has no shape yet; run the model once first")
         if not isinstance(tensor, Handle):
             check_plain(tensor)
-            if not tensor.is_meta:
-                names.setdefault(id(tensor), path)
+            names.setdefault(id(tensor), path)
             continue
         if place_of(tensor).mesh is not place.mesh:
             raise WrongMesh(
@@ -140,10 +152,10 @@ def _check(slots: list[TensorSlot], chosen: Mapping[int, Spread], place: Place) 
         if id(tensor) in chosen and any(map(is_own, spread_of(tensor))):
             raise UsageError(f"each rank has its own {path}; make one value of it with assemble()")
     for _, views in overlapping(slot.tensor for slot in slots if id(slot.tensor) in names):
-        if any(chosen.get(id(view), place.equal) != place.equal for view in views):
+        if any(view.is_meta or chosen.get(id(view), place.equal) != place.equal for view in views):
             raise UsageError(
                 f"{' and '.join(dict.fromkeys(names[id(view)] for view in views))} share memory, "
-                "which they cannot if they are split; clone() one of them"
+                "which they cannot if they are split or on `meta`; clone() one of them"
             )
 
 
@@ -157,7 +169,6 @@ def _placed(
     read = [at for at in tensors if at in found]
     made = recipes.make(place, [found[at] for at in read], [spreads[at] for at in read])
     values = dict(zip(read, made, strict=True))
-    by_memory: dict[Hashable, Handle] = {}
     for at, tensor in tensors.items():
         if at in values:
             continue
@@ -165,7 +176,5 @@ def _placed(
             if not any(map(is_own, spread_of(tensor))) and spread_of(tensor) != spreads[at]:
                 values[at] = redistribute([tensor], [spreads[at]])[0]
         elif spreads[at] != place.equal:
-            if (key := identity(tensor)) not in by_memory:
-                by_memory[key] = upload_parts(place, tensor, spreads[at])
-            values[at] = by_memory[key]
+            values[at] = upload_parts(place, tensor, spreads[at])
     return values

@@ -18,6 +18,7 @@ from amonarch.models import weights
 from amonarch.models.deferred import Deferred
 from amonarch.models.recipes import Recipe
 from amonarch.models.slots import blank_like, slots_of, tensors_in_state
+from amonarch.shipping import trees
 
 #: The options of transformers that say where files come from.
 _HUB = (
@@ -122,8 +123,15 @@ def original_weights(model: Any, weights: Mapping[str, Recipe]) -> dict[str, Rec
 
 def save_with(model: Any, directory: str, state: dict[str, torch.Tensor]) -> None:
     """The model's own `save_pretrained`, of another state dict, with no conversion."""
-    options = {"save_original_format": False} if is_pretrained(model) else {}
-    model.save_pretrained(directory, state_dict=state, **options)
+    if is_pretrained(model):
+        model.save_pretrained(directory, state_dict=state, save_original_format=False)
+    elif hasattr(model, "peft_config"):
+        model.save_pretrained(directory, state_dict=state)
+    else:  # it may take no state dict, so a copy of the model gets these tensors
+        stand_ins = {id(t): state[key] for key, t in tensors_in_state(model).items()}
+        trees.replace(model, torch.Tensor, lambda t: stand_ins.get(id(t), t)).save_pretrained(
+            directory
+        )
 
 
 def _unconverted(error: RuntimeError, where: object) -> Exception:

@@ -35,12 +35,20 @@ def slots_of(model: nn.Module) -> list[TensorSlot]:
     ]
 
 
+def is_blank(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, Handle) and tensor.is_meta
+
+
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
-    """On `meta`, and a parameter if `tensor` is one."""
-    shape, dtype, requires_grad = tensor.shape, tensor.dtype, tensor.requires_grad
+    shape, dtype = tensor.shape, tensor.dtype
     with local():
         blank = torch.empty(shape, dtype=dtype, device="meta")
-        return nn.Parameter(blank, requires_grad) if isinstance(tensor, nn.Parameter) else blank
+    return dressed_like(tensor, blank)
+
+
+def dressed_like(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """`value`, as a parameter if `tensor` is one."""
+    return nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
 
 
 def upload_parts(place: Place, tensor: torch.Tensor, spread: Spread) -> Handle:

@@ -5,6 +5,8 @@ import json
 import os
 import resource
 
+import numpy
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -238,3 +240,45 @@ async def test_a_failed_export_leaves_the_good_one(pair, tmp_path):
         await save_pretrained(model, tmp_path)
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert (tmp_path / "model.safetensors").read_bytes() == good
+
+
+async def test_ties_through_data_and_tables_from_numpy(pair):
+    class Tabled(Net):
+        def init_weights(self):
+            self.mix.weight.copy_(torch.from_numpy(numpy.eye(5)))
+            self.steps = torch.from_numpy(numpy.ones(5))
+
+    for model in (on_meta(Tabled), Net()):
+        model.head.weight = nn.Parameter(model.embed.weight.data)
+        parallelize(model, pair, fsdp="dp").embed.weight.detach().fill_(3)
+        assert (await fetch(model.head.weight) == 3).all()
+    state = await everything(parallelize(on_meta(Tabled), pair, fsdp="dp"))
+    assert_same([state["mix.weight"], state["steps"]], [torch.eye(5), torch.ones(5).double()])
+
+
+async def test_any_save_pretrained_is_followed_and_a_load_waits_for_it(pair, tmp_path):
+    class Published(nn.Linear):
+        def save_pretrained(self, directory):
+            safetensors.torch.save_model(self, os.path.join(directory, "mine.safetensors"))
+
+    model = parallelize(Published(3, 5), pair, fsdp="dp")
+    save_pretrained(model, tmp_path)
+    loaded = parallelize(nn.Linear(3, 5), pair, weights=tmp_path / "mine.safetensors")
+    assert_same(await everything(loaded), await everything(model))
+
+
+async def test_a_deep_model_is_initialised(pair):
+    model = on_meta(lambda: nn.Sequential(*(nn.Linear(2, 2) for _ in range(200))))
+    weights = await fetch([layer.weight for layer in parallelize(model, pair, fsdp="dp")])
+    assert len(torch.stack(weights).unique(dim=0)) == 200
+
+
+async def test_each_worker_reads_its_own_part_and_the_controller_none(mesh, tmp_path):
+    safetensors.torch.save_file({"weight": torch.ones(1024, 1024)}, tmp_path / "x.safetensors")
+    processes = [psutil.Process(), *(psutil.Process(rank.pid) for rank in await mesh.status())]
+    for _ in range(2):  # the first time imports modules
+        model = on_meta(lambda: nn.Linear(1024, 1024, bias=False))
+        before = torch.tensor([process.io_counters().read_chars for process in processes])
+        await parallelize(model, mesh, fsdp=("dp", "tp"), weights=tmp_path).weight
+    read = torch.tensor([process.io_counters().read_chars for process in processes]) - before
+    assert (read / (1 << 20)).round().tolist() == [0, 1, 1, 1, 1]
