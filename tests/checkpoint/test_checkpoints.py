@@ -447,7 +447,7 @@ async def test_a_killed_worker_or_controller_leaves_the_previous_checkpoint(pair
 
         def start_saving(mesh):
             before = set(glob.glob("{path}/*/*.safetensors"))
-            saving = amonarch.save(amonarch.distribute(torch.ones(3), mesh), "{path}")
+            saving = amonarch.save(amonarch.shard(torch.ones(3), mesh, dp=0), "{path}")
             while not set(glob.glob("{path}/*/*.safetensors")) - before:
                 time.sleep(0.005)
             return saving
