@@ -8,13 +8,16 @@ CUDA_TORCH ?= torch==2.14.1
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-install test-cluster test-cuda test-gpu chaos lint bench conformance soak
+.PHONY: demo test test-slow test-install test-cluster test-cuda test-gpu chaos lint bench conformance soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not slow' $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 test-install: .venv/.dev
 	$(BIN)/pytest tests/installs.py $(ARGS)
