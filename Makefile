@@ -8,7 +8,7 @@ CUDA_TORCH ?= torch==2.14.1
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install test-cluster test-cuda test-gpu chaos lint bench conformance soak
+.PHONY: demo test test-slow test-install test-cluster test-notebooks test-cuda test-gpu chaos lint bench conformance soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
@@ -25,6 +25,10 @@ test-install: .venv/.dev
 test-cluster: .venv/.dev .venv/.ray .venv/.slurm
 	tests/cluster/install
 	tests/cluster/isolated $(BIN)/pytest tests/cluster --timeout=300 $(ARGS)
+
+test-notebooks: .venv/.dev .venv/.lab
+	tests/jupyterlab/install
+	$(BIN)/pytest tests/jupyterlab $(ARGS)
 
 test-cuda: $(CUDA_VENV)/.dev
 	tests/cuda/run -m pytest -p gpu_suite $(ARGS)
