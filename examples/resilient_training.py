@@ -28,13 +28,10 @@ async def train(
     @amonarch.compile(warmup=1)
     def step(batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        with mesh.vary_rng("dp"):
-            loss = next_token_loss(model(batch[:, :-1]), batch)
+        loss = next_token_loss(model(batch[:, :-1]), batch)
         loss.backward()
-        loss = loss.detach()
-        amonarch.reduce_([loss, *(p.grad for p in model.parameters())], "dp", "avg")
         optimizer.step()
-        return loss
+        return loss.detach()
 
     def state() -> dict:
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "done": done}
@@ -47,11 +44,11 @@ async def train(
                 done, lost = (await amonarch.load(directory, into=state()))["done"], False
                 print(f"restarted, and reloaded the checkpoint of step {done}")
             torch.manual_seed(done)  # so that a repeated step drops out the same units
-            loss = step(amonarch.distribute(batches[done], mesh, {"dp": 0}))
-            value = (await amonarch.fetch_shard(loss)).item()
+            loss = step(amonarch.shard(batches[done], mesh, dp=0))
+            value = (await amonarch.fetch(loss)).item()
             done += 1
             if not saved or done % SAVE_EVERY == 0:
-                await amonarch.save(state(), directory, replicated="dp")
+                await amonarch.save(state(), directory)
                 saved = True
             yield done, value
         except amonarch.WorkerLost as error:

@@ -36,19 +36,16 @@ async def train(
     @amonarch.compile(warmup=1)
     def step(batch: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
-        with mesh.vary_rng("dp"):  # each rank drops out other units
-            loss = next_token_loss(model(batch[:, :-1]), batch)
+        loss = next_token_loss(model(batch[:, :-1]), batch)
         loss.backward()
-        loss = loss.detach()
-        amonarch.reduce_([loss, *(p.grad for p in model.parameters())], "dp", "avg")
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        return loss
+        return loss.detach()
 
     # A loss is awaited only once later steps are queued, so the workers never wait for us.
     losses: deque[amonarch.Future[torch.Tensor]] = deque()
     for batch in islice(batches, steps):
-        losses.append(amonarch.fetch_shard(step(amonarch.distribute(batch, mesh, {"dp": 0}))))
+        losses.append(amonarch.fetch(step(amonarch.shard(batch, mesh, dp=0))))
         scheduler.step()
         if len(losses) > STEPS_AHEAD:
             yield (await losses.popleft()).item()
@@ -69,6 +66,6 @@ async def main(
                 if bar.n % max(1, steps // 10) == 0 or bar.n == steps - 1:
                     bar.write(f"step {bar.n:4}  loss {loss:.4f}")
                 bar.update()
-        prompt = amonarch.distribute(corpus.tokens[None, : config.context], mesh)
-        sample = await amonarch.fetch_shard(model.eval().generate(prompt, 400)[0, config.context :])
+        prompt = amonarch.shard(corpus.tokens[None, : config.context], mesh)
+        sample = await amonarch.fetch(model.eval().generate(prompt, 400)[0, config.context :])
     print(f"\nA sample:\n{corpus.decode(sample)}")

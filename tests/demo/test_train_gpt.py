@@ -8,10 +8,11 @@ import sys
 import unicodedata
 from itertools import islice
 
+import manual
 import pytest
 import torch
 import train_gpt
-from support import ROOT
+from support import ROOT, run_script
 
 import amonarch
 from amonarch import cli
@@ -26,7 +27,7 @@ async def test_the_losses_match_one_local_process(pair):
     model = GPT(Config(len(corpus.alphabet), context=16, width=32))
     local, expected = copy.deepcopy(model), []
     optimizer, scheduler = train_gpt.make_optimizer(local, STEPS)
-    for batch in islice(corpus.batches(8, 16), STEPS):
+    for batch in islice(corpus.batches(7, 16), STEPS):
         optimizer.zero_grad()
         loss = next_token_loss(local(batch[:, :-1]), batch)
         loss.backward()
@@ -34,11 +35,25 @@ async def test_the_losses_match_one_local_process(pair):
         optimizer.step()
         scheduler.step()
         expected.append(loss.item())
-    losses = [loss async for loss in train_gpt.train(pair, model, corpus.batches(8, 16), STEPS)]
+    losses = [loss async for loss in train_gpt.train(pair, model, corpus.batches(7, 16), STEPS)]
     assert losses == pytest.approx(expected, rel=1e-4) and losses[-1] < losses[0] - 1
     prompt = corpus.tokens[None, :4]
     sample = model.generate(amonarch.distribute(prompt, pair), 20, temperature=0)
     assert sample.tolist() == local.generate(prompt, 20, temperature=0).tolist()
+
+
+def test_the_readmes_program_prints_what_one_process_would(tmp_path):
+    (program,) = manual.snippets("README")
+    result = run_script(tmp_path, f"import torch; torch.manual_seed(0)\n{program}")
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(8, 1)).parameters(), lr=0.1)
+    for _ in range(20):
+        x = torch.randn(15, 8)
+        loss = torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert (result.stdout, result.stderr) == (f"{loss.detach()!r}\n", "")
 
 
 def run(*arguments):
