@@ -1,109 +1,116 @@
-"""Fine-tunes a pretrained Hugging Face model, data-parallel, fed by an ordinary DataLoader.
+"""Fine-tunes a pretrained transformers model whose weights are split over four workers.
 
-Given a 2-D attention mask, transformers reads it to see whether there is any padding. If only one
-rank's rows have some, one program would have to take both branches, and `RanksDisagree` is raised.
-A 4-D mask is used as it is, so this script passes one.
+    python examples/finetune_hf.py [--model NAME_OR_FOLDER] [--out FOLDER]
+
+It is the loop for one device, but for the three lines that are numbered. The script then shows what
+a long job needs: it saves, loses a worker, resumes on two of the others with the same losses, and
+exports a folder that transformers opens.
 """
 
 from __future__ import annotations
 
+import argparse
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+import os
+import signal
+import tempfile
+from collections.abc import Iterable
 from itertools import islice
 from pydoc_data.topics import topics
 
 import torch
-import torch.nn.functional as F
+from torch.optim import AdamW
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import amonarch
 
-MODEL = "distilbert/distilgpt2"
-STEPS, ROWS, MAX_TOKENS = 4, 4, 32
-IGNORED = -100
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, MAX_TOKENS = 6, 32  # the rows need not divide among the workers
 
-Batch = Mapping[str, torch.Tensor]
-
-
-def additive_mask(present: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """For (row, head, query, key): a token attends to those up to it that are not padding."""
-    visible = present.bool()[:, None, None, :].expand(-1, 1, present.size(1), -1).tril()
-    return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
+Batch = dict[str, torch.Tensor]
 
 
-def share_of_loss(mesh: amonarch.DeviceMesh, model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    """Each rank's part of the whole batch's loss. The parts add up to it."""
-    # The last batch of an epoch may not split evenly. Rows of pure padding count for nothing.
-    filler = (0, 0, 0, -len(batch["input_ids"]) % mesh.size("dp"))
-    tokens, present = F.pad(batch["input_ids"], filler), F.pad(batch["attention_mask"], filler)
-    targets = tokens[:, 1:].masked_fill(present[:, 1:] * present[:, :-1] == 0, IGNORED)
-    # Ranks hold different numbers of tokens, so an average of their means would be biased.
-    count = max(1, int((targets != IGNORED).sum()))
-    tokens, present, targets = amonarch.distribute((tokens, present, targets), mesh, {"dp": 0})
-    with mesh.activate(), mesh.vary_rng("dp"):
-        mask = additive_mask(present, model.dtype)
-        logits = model(tokens, attention_mask=mask, use_cache=False).logits[:, :-1].flatten(0, 1)
-    return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum") / count
+async def start(name: str, mesh: amonarch.DeviceMesh) -> tuple[PreTrainedModel, AdamW]:
+    model = await amonarch.from_pretrained(  # 1: each worker reads its own part of the weights
+        AutoModelForCausalLM, name, mesh, fsdp="dp", torch_dtype=torch.float32
+    )
+    # It comes in evaluation mode. With `model.train()`, dropout would make the two runs differ.
+    return model, AdamW(model.parameters(), lr=5e-5)
 
 
-async def finetune(
-    mesh: amonarch.DeviceMesh,
-    model: PreTrainedModel,
-    optimizer: torch.optim.Optimizer,
-    batches: Iterable[Batch],
-) -> AsyncIterator[float]:
-    """Trains a model that is on `mesh`, and yields each step's loss."""
+async def train(
+    model: PreTrainedModel, optimizer: AdamW, mesh: amonarch.DeviceMesh, batches: Iterable[Batch]
+) -> list[float]:
+    losses = []
     for batch in batches:
-        optimizer.zero_grad()
-        loss = share_of_loss(mesh, model, batch)
-        loss.backward()
-        amonarch.reduce_([p.grad for p in model.parameters()], "dp", "sum")
-        optimizer.step()
-        yield (await amonarch.fetch_shard(loss.detach().reduce("dp", "sum"))).item()
+        with mesh.activate():  # 2: the tensors that the model makes for itself go on the mesh
+            loss = model(**amonarch.shard(batch, mesh, dp=0)).loss  # 3: each worker gets some rows
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+        print(f"loss {losses[-1]:.5f}")
+    return losses
 
 
-def local_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
-    """The library's own loss, for a batch that is padded on the right."""
-    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORED)
-    return model(**batch, labels=labels).loss
+def state(model: PreTrainedModel, optimizer: AdamW) -> dict[str, object]:
+    return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
 
-async def main() -> None:
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.pad_token = tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(MODEL)
+def make_batches(name: str, count: int) -> list[Batch]:
+    """Paragraphs of Python's own manual, padded to the longest of their batch."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def collate(texts: list[str]) -> Batch:
         options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS}
-        return tokenizer(texts, return_tensors="pt", **options)
+        batch = tokenizer(texts, return_tensors="pt", **options)
+        return {**batch, "labels": batch.input_ids.masked_fill(batch.attention_mask == 0, -100)}
 
     paragraphs = {" ".join(p.split()) for text in topics.values() for p in text.split("\n\n")}
-    texts = sorted(
-        (p for p in paragraphs if p[:1].isupper() and p.endswith(".")), key=lambda p: (len(p), p)
-    )
-    # The longest texts are cut to one length, so only the last rank gets any padding.
-    held_out = collate([*texts[1 - ROWS :], texts[0]])
-    loader = DataLoader(texts[1 : 1 - ROWS], batch_size=ROWS, shuffle=True, collate_fn=collate)
-    expected = local_loss(model, held_out).item()
+    texts = sorted(p for p in paragraphs if p[:1].isupper() and p.endswith("."))
+    order = torch.Generator().manual_seed(0)
+    loader = DataLoader(texts, ROWS, shuffle=True, collate_fn=collate, generator=order)
+    return list(islice(loader, count))
 
-    async with amonarch.local_mesh(dp=2) as mesh:
 
-        async def held_out_loss() -> float:
-            with torch.no_grad():
-                loss = share_of_loss(mesh, model.eval(), held_out).reduce("dp", "sum")
-            return (await amonarch.fetch_shard(loss)).item()
+async def main(name: str = MODEL, out: str = "tuned", steps: int = 4) -> list[float]:
+    batches = make_batches(name, steps)
+    early, late = batches[: steps // 2], batches[steps // 2 :]
+    with tempfile.TemporaryDirectory() as checkpoint:
+        async with amonarch.local_mesh(dp=4) as mesh:
+            print("On four workers:")
+            model, optimizer = await start(name, mesh)
+            losses = await train(model, optimizer, mesh, early)
+            await amonarch.save(state(model, optimizer), checkpoint)
+            print("Saved.")
+            undisturbed = await train(model, optimizer, mesh, late)
 
-        amonarch.distribute(model, mesh)
-        before = await held_out_loss()
-        print(f"held-out loss {before:.5f}  local {expected:.5f}")
-        torch.testing.assert_close(before, expected, rtol=1e-4, atol=0)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-        async for loss in finetune(mesh, model.train(), optimizer, islice(loader, STEPS)):
-            print(f"training loss {loss:.5f}")
-        print(f"held-out loss {await held_out_loss():.5f}")
+            os.kill((await mesh.status())[-1].pid, signal.SIGKILL)
+            try:
+                await train(model, optimizer, mesh, late)
+            except amonarch.WorkerLost as error:
+                print(f"Rank {error.rank} is lost. From the checkpoint, on two of the others:")
+            del model, optimizer
+
+            pair = mesh.slice(dp=slice(2))
+            model, optimizer = await start(name, pair)
+            saved = await amonarch.load(checkpoint, pair, into=state(model, optimizer))
+            optimizer.load_state_dict(saved["optimizer"])
+            resumed = await train(model, optimizer, pair, late)
+            torch.testing.assert_close(resumed, undisturbed, rtol=1e-4, atol=0)
+            print("The losses are the same.")
+            await amonarch.save_pretrained(model, out)
+    AutoTokenizer.from_pretrained(name).save_pretrained(out)
+    print(f"Open the result with AutoModelForCausalLM.from_pretrained({out!r}).")
+    return losses + resumed
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--out", default="tuned", help="the folder to export to")
+    options = parser.parse_args()
+    asyncio.run(main(options.model, options.out))

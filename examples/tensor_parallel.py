@@ -1,5 +1,6 @@
-"""Tensor parallelism along `tp`, with data parallelism along `dp`.
+"""Code for each rank: tensor parallelism along `tp` and data parallelism along `dp`, by hand.
 
+`parallelize(model, mesh, tp="tp")` would do this for you. Here you see the collectives themselves.
 Each rank holds some of the attention heads and some of the feed-forward units. The model's code is
 unchanged: two hooks on each of those sublayers do all the communication.
 """
