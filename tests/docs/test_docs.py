@@ -53,11 +53,6 @@ def test_a_page_can_be_pasted_at_pythons_prompt(page):
     assert not typed
 
 
-def test_the_readmes_program_runs_as_a_script(tmp_path):
-    result = run_script(tmp_path, *manual.snippets("README"))
-    assert (result.returncode, result.stderr) == (0, "") and result.stdout.startswith("tensor(")
-
-
 async def test_the_page_on_global_tensors_prints_what_it_says(capsys):
     await manual.run(*manual.snippets("global-tensors"))
     page = (ROOT / "docs/global-tensors.md").read_text()

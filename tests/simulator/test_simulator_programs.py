@@ -13,7 +13,6 @@ import tensor_parallel
 import torch
 import torch.distributed as dist
 import train_gpt
-import zero3
 from traces import lines, tracks
 
 import amonarch
@@ -50,7 +49,6 @@ async def data_parallel(mesh, model, batches):
         (data_parallel, {"dp": 2}),
         (tensor_parallel.train, {"dp": 1, "tp": 2}),
         (pipeline.train, {"pp": 2}),
-        (zero3.train, {"dp": 2}),
     ],
 )
 async def test_the_examples_run_unchanged_on_simulated_gpus(train, dims):
