@@ -15,10 +15,10 @@ from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
 import amonarch
 
 
-def _adds(workers: int) -> dict[str, float]:
+def _adds(workers: int, split: bool = False) -> dict[str, float]:
     with amonarch.local_mesh(rank=workers, device="cpu", threads=1) as mesh:
         local = (torch.zeros(4), torch.ones(4))
-        a, x = amonarch.distribute(local, mesh)
+        a, x = amonarch.shard(local, mesh, rank=0) if split else amonarch.distribute(local, mesh)
         cpu = []
 
         def work() -> None:
@@ -34,6 +34,10 @@ def _adds(workers: int) -> dict[str, float]:
 
 def adds_on_one() -> dict[str, float]:
     return _adds(1)
+
+
+def global_adds() -> dict[str, float]:
+    return _adds(1, split=True)
 
 
 def adds_on_eight() -> dict[str, float]:
