@@ -36,6 +36,14 @@ def _gloo(work: str, function: str, limit: float) -> Target:
     return Target(f"`reduce_` of {work}", ours, theirs, limit, "µs", "gloo")
 
 
+def _llama(work: str, function: str, limit: float) -> list[Target]:
+    name = f"llama:{function}"
+    return [
+        Target(f"{work}, on {kind}", (name, figure), (name, "local"), limit, "ms", "local torch")
+        for figure, kind in (("handles", "handles"), ("global", "global tensors"))
+    ]
+
+
 def _memory(process: str) -> Target:
     late, early = (("engine:memory", f"{process}_{when}") for when in ("late", "early"))
     work = f"Memory of the {process} after 2,000,000 ops"
@@ -60,7 +68,20 @@ def _accuracy(example: str, what: str, unit: str, error: float) -> Target:
 
 TARGETS = [
     _same("`a = a + x`, per op", ONE, MONARCH, "add_us", 1 / 50, "Monarch"),
-    Target("`a = a + x`, per op", (ONE, "add_us"), (ONE, "local_us"), 10, "µs", "local torch"),
+    Target("`a = a + x`, per op", (ONE, "add_us"), (ONE, "local_us"), 3.5, "µs", "local torch"),
+    Target(
+        "`a = a + x` on global tensors, per op",
+        ("engine:global_adds", "add_us"),
+        ("engine:global_adds", "local_us"),
+        3.5,
+        "µs",
+        "local torch",
+    ),
+    *_llama("Tiny Llama's eager step", "steps", 3),
+    *_llama("Tiny Llama's `generate` of 32 tokens", "generations", 2.5),
+    *_llama("Tiny Llama's forward and backward at a new length", "new_lengths", 5),
+    *_llama("Tiny Llama's step under `compile`", "compiled_steps", 0.9),
+    *_llama("Tiny Llama's forward and backward by `compile(model)`", "compiled_models", 1.2),
     _same("Controller CPU per op, 8 workers", EIGHT, ONE, "cpu_us", 1.5, "1 worker"),
     _rpc("`await fetch_shard` of 4 floats", "trip", 1.2, "µs"),
     _rpc("Fetch of 64 MiB", "fetch", 1, "ms"),
