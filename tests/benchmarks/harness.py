@@ -61,7 +61,7 @@ def report(figures: dict[str, float]) -> None:
 
 
 def run_contender(name: str) -> dict[str, float] | None:
-    """`name` is `module:function`. `None` if its package is not installed, or it cannot run here."""
+    """`name` is `module:function`. `None` if its package is missing, or it cannot run here."""
     module, function = name.split(":")
     code = f"import harness, {module}; harness.report({module}.{function}())"
     with subprocess.Popen(
