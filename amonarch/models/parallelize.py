@@ -17,11 +17,12 @@ from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of, spread_of
 from amonarch.handles.issue import check_access, common_place
-from amonarch.handles.mesh import place_on
+from amonarch.handles.mesh import layout_of, place_on
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Spread, is_own
 from amonarch.models import pretrained, recipes
 from amonarch.models.exporting import wait_for_exports
+from amonarch.models.fsdp.tables import gather_when_called
 from amonarch.models.initialising import initialise
 from amonarch.models.placement import Parallelism, choose_spreads
 from amonarch.models.slots import TensorSlot, is_blank, slots_of, tensors_in_state, upload_parts
@@ -67,6 +68,7 @@ def _parallelize(
     """Everything is checked, and every handle made, before the model is changed."""
     slots, chosen = slots_of(model), choose_spreads(model, place.mesh, options)
     _check(slots, chosen, place)
+    _check_options(options)
     # Tensors that are tied through `.data` are one, as are those that are the same object.
     firsts: dict[Hashable, int] = {}
     everything = {id(slot.tensor): slot.tensor for slot in slots}
@@ -84,6 +86,8 @@ def _parallelize(
     for at, value in values.items():
         if isinstance(old := everything[at], Handle):  # an optimizer may hold this very object
             old.data, old.grad = value, None
+    dims = layout_of(place.mesh).dims(options.fsdp) if options.fsdp else ()
+    gather_when_called(model, dims, options.dtype, options.keep_gathered)
 
 
 def from_pretrained(
@@ -131,6 +135,16 @@ def _recipes_in(path: str | os.PathLike[str], model: nn.Module) -> dict[int, rec
     if pretrained.is_pretrained(model):
         found = pretrained.converted_weights(model, found, path)
     return match_weights(state, found, path)
+
+
+def _check_options(options: Parallelism) -> None:
+    dtype = options.dtype
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(
+            f"`dtype` must be a floating-point dtype such as torch.bfloat16, not {dtype!r}"
+        )
+    if not isinstance(options.keep_gathered, bool):
+        raise TypeError(f"`keep_gathered` must be True or False, not {options.keep_gathered!r}")
 
 
 def _check(slots: list[TensorSlot], chosen: Mapping[int, Spread], place: Place) -> None:

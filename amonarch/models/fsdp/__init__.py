@@ -1,0 +1,1 @@
+"""What `fsdp=` and `dtype=` do while a model runs."""

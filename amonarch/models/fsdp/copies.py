@@ -1,0 +1,239 @@
+"""A parameter as forward sees it: gathered, in the dtype to compute in, and only while needed.
+
+Autograd saves the copy and views of it. To free them, their refs are made *vacant*: the workers
+delete the values, and the refs get new ids. The next command that reads one has the parameter
+gathered again, and each id is given a view of the new memory. So every id still stands for one
+value, and recordings, the simulator and restarts see nothing unusual.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.handles import scope
+from amonarch.handles.capture import Step, open_capture
+from amonarch.handles.handle import (
+    OWN_ATTRIBUTES,
+    Handle,
+    meta_of,
+    place_of,
+    rebind,
+    ref_of,
+    spread_of,
+    whole_meta_of,
+    wrap,
+)
+from amonarch.handles.issue import check_access, submit
+from amonarch.handles.place import Signature, laid_out_like
+from amonarch.handles.refs import Ref
+from amonarch.handles.spread import Spread, part_shape
+from amonarch.handles.views import wrap_view
+from amonarch.movement.errands import Errand
+from amonarch.movement.linear import LinearMap
+from amonarch.movement.parts import part_of, run, whole_of
+from amonarch.protocol.commands import Restride
+from amonarch.sharding.ops.mirrors import Mirror
+from amonarch.sharding.ops.moving import moved, store
+from amonarch.torch_compat.private import NoFunctionHooks
+
+aten = torch.ops.aten
+
+
+class Keeper(Protocol):
+    """Who decides what else is gathered with a copy, and for how long it stays."""
+
+    def reading(self, copy: GatheredCopy) -> None: ...
+    def outdated(self, copy: GatheredCopy) -> None: ...
+    def in_backward(self) -> None: ...
+
+
+def assign(holder: object, **values: object) -> None:
+    """Sets attributes, which a block that is rolled back sets back."""
+    if (capture := open_capture()) is not None:
+        before = {name: getattr(holder, name) for name in values}
+        capture.undo.append(functools.partial(vars(holder).update, before))
+    vars(holder).update(values)
+
+
+def vacant_copy(
+    parameter: Handle, spread: Spread, dtype: torch.dtype, keeper: Keeper
+) -> Ref[Signature]:
+    """Its `GatheredCopy` lives for as long as it, or a view of it, does."""
+    place, whole = place_of(parameter), whole_meta_of(parameter).dense()._replace(dtype=dtype)
+    part = laid_out_like(whole, part_shape(whole.shape, spread, place.layout.sizes))
+    ref = place.new_ref(part, spread, whole)
+    ref.shared_storage()
+    if open_capture() is not None:  # which must know that the ref is made inside it
+        submit(place.controller, [Step(place.lane, ref.id, results=[ref])])
+    GatheredCopy(wrap(ref), parameter, keeper)
+    return ref
+
+
+def copy_behind(ref: Ref[Signature]) -> GatheredCopy | None:
+    tether = ref.shared_storage().tether
+    return tether if isinstance(tether, GatheredCopy) else None
+
+
+class GatheredCopy(Mirror):
+    """As with any mirror, a write to it reaches the parameter, and a write to that reaches it."""
+
+    def __init__(self, copy: Handle, parameter: Handle, keeper: Keeper) -> None:
+        super().__init__(copy, parameter, _pull, _push)
+        self.keeper = keeper
+        self.signature: Signature = ref_of(copy).signature
+        self.is_vacant = True
+        #: The memory that is being gathered into, if it is vacant.
+        self.arrival: tuple[Handle, Delivery] | None = None
+        self._members = ref_of(copy).shared_storage().members
+
+    def refresh(self, member: Ref[Signature]) -> None:
+        if self.is_vacant:
+            # The stream is the parameter's own, even where a fetch on another one set this off.
+            with NoFunctionHooks(), scope.changed(stream=self.signature.place.stream_name):
+                self.keeper.reading(self)
+        super().refresh(member)
+
+    def outdate(self) -> None:
+        super().outdate()
+        if self.stale and not self.busy:
+            self.keeper.outdated(self)
+
+    def fill(self) -> None:
+        """Waits for what was gathered, if anything, and gives each ref its view of that."""
+        if self.arrival is None:
+            return
+        (memory, delivery), place = self.arrival, self.signature.place
+        delivery.wait()
+        base, steps = ref_of(memory), []
+        for ref in self._refs():
+            view = Restride((base.id,), (ref.id,), ref.signature.meta, getattr(ref, "offset", 0))
+            steps.append(Step(place.lane, view, [base], results=[ref]))
+        submit(place.controller, steps)
+        assign(self, is_vacant=False, arrival=None)
+
+    def vacate(self) -> None:
+        """Not while an op is being issued, whose command has the old ids already."""
+        if self.arrival is not None:
+            self.arrival[1].wait()
+            assign(self, arrival=None)
+        refs = [] if self.is_vacant else self._refs()
+        if not refs or (storage := refs[0].shared_storage()).loans or storage.dropped:
+            return
+        place, capture, steps = self.signature.place, open_capture(), []
+        for ref in refs:
+            steps.append(Step(place.lane, ref.id, results=[ref]))
+            if capture is not None:
+                capture.undo.append(functools.partial(_renumber, ref, ref.id))
+            _renumber(ref, place.controller.new_id())
+        submit(place.controller, steps)
+        assign(self, is_vacant=True)
+
+    def _refs(self) -> list[Ref[Signature]]:
+        return [ref for watcher in [*self._members.values()] if (ref := watcher()) is not None]
+
+
+def _renumber(ref: Ref[Signature], id: int) -> None:
+    storage = ref.shared_storage()
+    storage.members.pop(ref.id, None)
+    ref.id = id
+    storage.admit(ref)
+
+
+class Delivery:
+    """Starts to gather vacant copies, which share a place, on a second stream.
+
+    Their memory comes from their own stream, so it can be used again as soon as that has freed
+    it. However far a device lags, it then holds no more blocks than the controller does.
+    """
+
+    def __init__(self, copies: Sequence[GatheredCopy]) -> None:
+        check_access([copy.source for copy in copies], ["a parameter"] * len(copies))
+        sources, targets = [], []
+        for copy in copies:
+            signature = copy.signature
+            memory = source = _converted(copy.source, signature.meta.dtype)
+            if spread_of(source) != signature.spread or not _is_laid_out(source, signature):
+                memory = _empty(source, signature)
+                sources.append(source)
+                targets.append(memory)
+            assign(copy, arrival=(memory, self), stale=False)
+        stream = f"{copies[0].signature.place.stream_name}.gather"
+        self.errand = Errand(sources, targets, stream) if sources else None
+
+    def wait(self) -> None:
+        if (errand := self.errand) is not None:
+            assign(self, errand=None)
+            errand.join()
+
+
+def _converted(tensor: Handle, dtype: torch.dtype) -> Handle:
+    return tensor if tensor.dtype is dtype else run(aten._to_copy.default, tensor, dtype=dtype)
+
+
+def _is_laid_out(tensor: Handle, signature: Signature) -> bool:
+    return signature.meta.same_layout(meta_of(tensor).stride)
+
+
+def _empty(beside: Handle, signature: Signature) -> Handle:
+    meta = signature.meta
+    part = run(aten.new_empty_strided.default, part_of(beside), [*meta.shape], [*meta.stride])
+    return whole_of(part, signature.spread, signature.whole.shape)
+
+
+def _pull(copy: Handle, parameter: Handle) -> None:
+    store([copy], [parameter])
+
+
+def _push(copy: Handle, parameter: Handle) -> None:
+    """Elements that were not changed keep the digits that the copy lacks."""
+    (value,) = moved([copy], [spread_of(parameter)])
+    if value.dtype is not parameter.dtype:
+        same = run(aten.eq.Tensor, value, _converted(parameter, value.dtype))
+        value = run(aten.where.self, same, parameter, _converted(value, parameter.dtype))
+    store([parameter], [value])
+
+
+def in_place_of(parameter: Handle, copy: Ref[Signature], keeper: Keeper) -> Handle:
+    """The copy, with the parameter's attributes, and a gradient that goes to the parameter."""
+    dtype = parameter.dtype
+
+    def issue(_: Sequence[Handle]) -> list[torch.Tensor]:
+        # With one version counter, backward refuses a parameter that was written since forward.
+        alias = parameter.detach()
+        assert isinstance(alias, Handle)
+        rebind(alias, wrap_view(copy, parameter, 0), noted=False)
+        return [alias]
+
+    def adjoint(grads: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        keeper.in_backward()
+        return [grad if grad.dtype is dtype else grad.to(dtype) for grad in grads]
+
+    with NoFunctionHooks():
+        (result,) = (linear := LinearMap(issue, adjoint))([parameter])
+    linear.issue = _no_tangents  # the graph keeps this, and must not keep the copy
+    assert isinstance(result, Handle)
+    result.__class__ = type(parameter)
+    vars(result).update(item for item in vars(parameter).items() if item[0] not in OWN_ATTRIBUTES)
+    return result
+
+
+def _no_tangents(handles: Sequence[Handle]) -> list[torch.Tensor]:
+    raise AssertionError("a parameter that has a tangent is given no copy")
+
+
+def carry_data_back(shown: Handle, copy: Ref[Signature], parameter: Handle) -> None:
+    """For a forward that has done `self.weight.data = value`."""
+    if ref_of(shown) is copy:
+        return
+    if shown.shape != parameter.shape:
+        raise UsageError(
+            f"forward changed the shape of a parameter from {tuple(parameter.shape)} to "
+            f"{tuple(shown.shape)}, which it cannot under `fsdp` or `dtype`; do that outside it"
+        )
+    with NoFunctionHooks(), torch.no_grad():
+        _push(shown, parameter)
