@@ -32,6 +32,7 @@ _HOOKS, _HOOKS_AFTER = TENSOR_HOOK_TABLES
 class _Running(threading.local):
     #: Those of the outermost pass. A reentrant checkpoint's passes go on filling them.
     buckets: Buckets | None = None
+    endings: contextlib.ExitStack | None = None
 
 
 _running = _Running()
@@ -49,7 +50,25 @@ def gradient_spread(leaf: Spread, grad: Spread) -> Spread:
     return tuple(now if is_own(now) else Copies.EQUAL if is_own(r) else r for r, now in pairs)
 
 
-def _run_backward(
+def after_backward(callback: Callable[[], None]) -> None:
+    """It is called when this thread's outermost pass ends, even by an exception."""
+    if _running.endings is None:  # the engine was called past us
+        callback()
+    else:
+        _running.endings.callback(callback)
+
+
+def _run_backward(engine: Callable[..., Grads], *args: Roots, **options: object) -> Grads:
+    if _running.endings is not None:
+        return _run_hooked(engine, *args, **options)
+    with contextlib.ExitStack() as _running.endings:
+        try:
+            return _run_hooked(engine, *args, **options)
+        finally:
+            _running.endings = None
+
+
+def _run_hooked(
     engine: Callable[..., Grads], roots: Roots, *args: object, **options: object
 ) -> Grads:
     if not any(isinstance(root, Handle | GradientEdge) for root in roots):

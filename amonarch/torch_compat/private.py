@@ -209,6 +209,19 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, vars(module)
 
 
+def set_parameter_table(module: torch.nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def remove_forward_hooks(module: torch.nn.Module, hooks: Sequence[object]) -> None:
+    """For hooks whose handles are gone, as those of a copied module are."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            del table[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            module._forward_hooks_always_called.pop(key, None)
+
+
 #: The attributes in which a tensor keeps its gradient hooks.
 TENSOR_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
