@@ -30,9 +30,9 @@ from amonarch.handles.handle import (
 )
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place
-from amonarch.handles.spread import Copies, Spread, is_global, is_own
+from amonarch.handles.spread import Copies, Partial, Spread, is_global, is_own
 from amonarch.movement.parts import mask_padding, part_of
-from amonarch.movement.redistribution import settled
+from amonarch.movement.redistribution import redistribute, settled
 from amonarch.movement.settling import settle_in_place
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.sharding.ops.composed import run_composed
@@ -49,7 +49,14 @@ from amonarch.sharding.ops.moving import (
 from amonarch.sharding.ops.plans import Misfit, ScalingPlan, plan_on_parts, scales_safely
 from amonarch.sharding.rules.choice import choose
 from amonarch.sharding.rules.strategies import Composed, OnParts, Operand, Strategy
-from amonarch.torch_compat.private import Args, Kwargs, NoFunctionHooks, base_of, bump_versions
+from amonarch.torch_compat.private import (
+    Args,
+    Kwargs,
+    NoFunctionHooks,
+    base_of,
+    bump_versions,
+    running_backward_id,
+)
 
 aten = torch.ops.aten
 
@@ -66,8 +73,26 @@ def run_global(
     if scope.current().variations:  # copies of a part draw alike, whatever `vary_rng` says
         with scope.changed(variations=()):
             return run_global(place, traits, args, kwargs, arguments)
+    if traits.op is aten.add.Tensor and not kwargs and (terms := _as_terms(arguments.handles)):
+        return dispatch(traits.op, terms, {}, None)
     route = place.plans.get((Route, *arguments.key))
     return (route or Route(place, traits, args, kwargs, arguments)).run(args, kwargs, arguments)
+
+
+def _as_terms(handles: Sequence[Handle]) -> list[Handle] | None:
+    """Autograd adds up the gradients of a tensor one by one. If one of them is a partial sum, the
+    total stays one, so that a single all-reduce serves however many more are to come."""
+    if len(handles) != 2 or running_backward_id() < 0 or torch.is_grad_enabled():
+        return None
+    a, b = (ref_of(handle).signature for handle in handles)
+    if a.place is not b.place or (a.whole.shape, a.whole.dtype) != (b.whole.shape, b.whole.dtype):
+        return None
+    pairs = [{*pair} for pair in zip(a.spread, b.spread, strict=True)]
+    mixed = {Partial(), Copies.EQUAL}
+    if mixed not in pairs or any(len(pair) > 1 and pair != mixed for pair in pairs):
+        return None
+    spread = tuple(Partial() if pair == mixed else pair.pop() for pair in pairs)
+    return redistribute(handles, [spread, spread])
 
 
 @dataclass
