@@ -12,6 +12,7 @@ from amonarch.torch_compat.private import OpOverload
 aten = torch.ops.aten
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _DROPOUT_AT = 8
+_HALF = torch.bfloat16
 
 
 def _cpu_attention(*args: object, **kwargs: object) -> object:
@@ -49,10 +50,23 @@ def _multilabel_margin_loss(scores: torch.Tensor, *args: object) -> object:
     return loss if scores.dim() > 1 else loss.new_empty(()), is_target
 
 
+def _grouped_product(a: torch.Tensor, b: torch.Tensor, *args: object, **kwargs: object) -> object:
+    """Torch's takes only bfloat16. It is asked about matrices whose rows have as many bytes."""
+    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.float32) or any(args[2:]):
+        return aten._grouped_mm.default(a, b, *args, **kwargs)
+    width = a.element_size() // 2
+    narrow = (
+        x.new_empty_strided(x.shape, [n * width if n > 1 else n for n in x.stride()], dtype=_HALF)
+        for x in (a, b)
+    )
+    return a.new_empty(aten._grouped_mm.default(*narrow, *args, **kwargs).shape)
+
+
 _REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
     _CPU_ATTENTION: _cpu_attention,
     aten._efficient_attention_forward.default: _efficient_attention,
     aten._efficient_attention_backward.default: _efficient_attention_backward,
+    aten._grouped_mm.default: _grouped_product,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
 }
 
