@@ -1,6 +1,7 @@
 """The examples that train a transformers model."""
 
 import finetune_hf
+import grpo
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
@@ -25,3 +26,9 @@ async def test_finetuning_through_the_loss_of_a_worker_equals_one_process(tmp_pa
     assert "Rank 3 is lost" in capsys.readouterr().out
     exported = AutoModelForCausalLM.from_pretrained(tuned)
     torch.testing.assert_close(exported.state_dict(), local.state_dict(), rtol=0, atol=2e-6)
+
+
+@pytest.mark.slow
+async def test_the_reward_rises(mesh):
+    history = await grpo.train(mesh.rename(dp="role", tp="gpu"))
+    assert history[0] < 0.3 and history[-1] > 0.7
