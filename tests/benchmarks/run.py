@@ -44,6 +44,11 @@ def _llama(work: str, function: str, limit: float) -> list[Target]:
     ]
 
 
+def _global_add(figure: str, limit: float, against: str) -> Target:
+    ours, theirs = (("global_ops:adds", name) for name in ("global_us", figure))
+    return Target("`a = a + x` on global tensors, per op", ours, theirs, limit, "µs", against)
+
+
 def _memory(process: str) -> Target:
     late, early = (("engine:memory", f"{process}_{when}") for when in ("late", "early"))
     work = f"Memory of the {process} after 2,000,000 ops"
@@ -132,6 +137,16 @@ TARGETS = [
         1.03,  # the same work, to within the noise of a run
         "ms",
         "`reduce_` by hand",
+    ),
+    _global_add("handles_us", 1.2, "handles"),
+    _global_add("dtensor_us", 1, "DTensor"),
+    Target(
+        "Growth of the controller while a Llama is loaded, trained, saved and exported",
+        ("weights:controller", "growth_mib"),
+        ("weights:controller", "model_mib"),
+        0.1,
+        "MiB",
+        "the model's size",
     ),
     _ddp(INDUCTOR, "gpt", "inductor", "DDP", 1),
     _ddp(INDUCTOR, "gpt", "inductor", "compiled DDP", None),
