@@ -204,7 +204,7 @@ def chosen(numbered, count, rng):
     return sorted(numbered, key=order, reverse=True)[: count or None]
 
 
-def cases_of(op, dtypes, samples, rng):
+def cases_of(op, dtypes, samples, rng, wanted):
     """The first dtype is tried in every variant, and each other in one."""
     if isinstance(op, str):
         function, args = EXTRAS[op]
@@ -213,7 +213,7 @@ def cases_of(op, dtypes, samples, rng):
         yield "float32", 0, Case(Extra(op, function), runner, "backward", (tuple(args), {}))
         return
     for dtype in dtypes:
-        cases = list(conformance.cases_of(op, getattr(torch, dtype), VARIANTS, 0, "cpu"))
+        cases = list(conformance.cases_of(op, getattr(torch, dtype), wanted, 0, "cpu"))
         variants = list(dict.fromkeys(case.variant for _, case in cases))
         for variant in (
             variants if dtype == dtypes[0] or not samples else rng.sample(variants, bool(variants))
@@ -234,12 +234,14 @@ class Extra(NamedTuple):
 OPS = {**{name_of(op): op for op in op_db}, **{name: name for name in EXTRAS}}
 
 
-def check(name, square, dtypes=("float32",), samples=1, seed=0, every_mesh=False):
+def check(
+    name, square, dtypes=("float32",), samples=1, seed=0, every_mesh=False, variants=VARIANTS
+):
     """The outcome of each of the op's cases, on parts of a 2 by 2 mesh."""
     rng, meshes, flying = random.Random(f"{seed} {name}"), meshes_in(square), collections.deque()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for dtype, number, case in cases_of(OPS[name], dtypes, samples, rng):
+        for dtype, number, case in cases_of(OPS[name], dtypes, samples, rng, variants):
             for trial in trials_of(
                 case, meshes, rng, (name, dtype, case.variant, number), every_mesh
             ):
@@ -264,7 +266,8 @@ def run(names, options):
                     print(name, file=sys.stderr, flush=True)
                 faulthandler.dump_traceback_later(conformance.HANG_SECONDS, exit=True)
                 try:
-                    yield from check(name, mesh, *how, options.every_mesh or name in EXTRAS)
+                    every_mesh = options.every_mesh or name in EXTRAS
+                    yield from check(name, mesh, *how, every_mesh, options.variant)
                 except amonarch.WorkerLost as error:
                     yield Outcome("wrong", name, "any", "any", -1, "any", "", f"crash: {error}")
                     break
@@ -290,9 +293,11 @@ def summarize(outcomes):
     by_metadata = sum(outcome.detail == "metadata" for outcome in outcomes)
     cases = f"{len(outcomes)} cases of {len({outcome.op for outcome in outcomes})} ops"
     print(f"{share:.2%} of {cases} agree, {by_metadata} of them by metadata alone")
-    split = [o.gathered for o in outcomes if o.split and o.verdict == "agree"]
-    whole = 1 - sum(split) / max(len(split), 1)
+    split = [o for o in outcomes if o.split and o.verdict == "agree"]
+    whole = 1 - sum(o.gathered for o in split) / max(len(split), 1)
     print(f"{whole:.1%} of the {len(split)} that have a split input ran with no gather")
+    always = {o.op for o in split} - {o.op for o in split if not o.gathered}
+    print("always gathered:", ", ".join(sorted(always)) or "none")
     return share >= REQUIRED and not counts["wrong"]
 
 
@@ -301,6 +306,7 @@ def main():
     parser.add_argument("ops", nargs="*", help="regular expressions for whole op names")
     dtypes = conformance.DTYPES
     parser.add_argument("--dtype", nargs="+", choices=dtypes, default=["float32", "int64"])
+    parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument(
         "--samples", type=int, default=1, help="this many for each op and variant; 0 is all"
     )
