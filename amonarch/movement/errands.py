@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from amonarch.handles import scope
 from amonarch.handles.capture import Step
 from amonarch.handles.handle import (
     Handle,
     offset_of,
-    place_of,
     ref_of,
     shown_offset_of,
     spread_of,
@@ -30,11 +30,20 @@ class Errand:
     """
 
     def __init__(self, sources: Sequence[Handle], targets: Sequence[Handle], stream: str) -> None:
-        self._place = place = place_of(sources[0])
+        handles = [*sources, *targets]
+        with self.lending([*map(ref_of, sources)], [*map(ref_of, targets)], stream) as lent:
+            there = [*map(wrap, lent, map(offset_of, handles), map(shown_offset_of, handles))]
+            redistribute(there[: len(sources)], [*map(spread_of, targets)], there[len(sources) :])
+
+    @contextlib.contextmanager
+    def lending(
+        self, sources: Sequence[Ref], targets: Sequence[Ref], stream: str
+    ) -> Iterator[list[Ref]]:
+        """The block runs on `stream`, and gets its refs to the sources and then the targets."""
+        self._place = place = sources[0].signature.place
         side, controller = place_on(place.mesh, stream), place.controller
         self._offer = offer = Ref(controller.new_id(), place.release, None)
-        end, handles = Ref(controller.new_id(), side.release, None), [*sources, *targets]
-        owned = [*map(ref_of, handles)]
+        end, owned = Ref(controller.new_id(), side.release, None), [*sources, *targets]
         lent = [side.ref_for(ref.signature.on(side)) for ref in owned]
         lend = Lend(tuple([ref.id for ref in owned]), (offer.id,))
         use = FirstUse((end.id,), tuple([ref.id for ref in lent]))
@@ -44,9 +53,8 @@ class Errand:
             Step(side.lane, use, [end], results=lent),
         ]
         submit(controller, steps)
-        there = [*map(wrap, lent, map(offset_of, handles), map(shown_offset_of, handles))]
         with scope.changed(stream=stream):
-            redistribute(there[: len(sources)], [*map(spread_of, targets)], there[len(sources) :])
+            yield lent
         submit(controller, [Step(side.lane, Used((end.id,)), [end])])
 
     def join(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -87,7 +88,10 @@ def _rank(address: str, port: str, name: str, *options: str) -> None:
     rank = int(os.environ["RANK"])
     store = dist.TCPStore(address, int(port), timeout=_PATIENCE)
     dist.init_process_group("gloo", store=dist.PrefixStore("ddp", store), rank=rank, world_size=2)
-    step = (_all_reduce if name == "all_reduce" else _training)(name, *options)
+    if ":" in name:  # `module:function`, which returns the step
+        step = pkgutil.resolve_name(name)(*options)
+    else:
+        step = (_all_reduce if name == "all_reduce" else _training)(name, *options)
 
     turn, count = 0, None
     while count != 0:

@@ -55,6 +55,16 @@ def _memory(process: str) -> Target:
     return Target(work, late, early, 1.1, "MiB", "after 200,000")
 
 
+def _sharded(
+    work: str, function: str, peer: str, unit: str, limits: tuple[float, float]
+) -> list[Target]:
+    name, ways = f"models:{function}", {"eager": "eager", "compiled": "under `compile`"}
+    return [
+        Target(f"{work}, {way}", (name, figure), (name, "peer"), limit, unit, peer)
+        for (figure, way), limit in zip(ways.items(), limits, strict=True)
+    ]
+
+
 def _noticed(signal: str, bound: str, against: str) -> Target:
     ours, theirs = (("noticing:slowest", name) for name in (signal, bound))
     return Target(f"{signal} to the last `WorkerLost`", ours, theirs, 1, "s", against)
@@ -148,6 +158,9 @@ TARGETS = [
         "MiB",
         "the model's size",
     ),
+    *_sharded("Llama's step with `fsdp`", "fsdp", "FSDP2", "ms", (1, 0.75)),
+    *_sharded("Llama's step with `tp`", "tp", "DTensor", "ms", (0.8, 0.6)),
+    *_sharded("Peak tensor memory with `fsdp`", "peak_memory", "FSDP2", "MiB", (1, 1)),
     _ddp(INDUCTOR, "gpt", "inductor", "DDP", 1),
     _ddp(INDUCTOR, "gpt", "inductor", "compiled DDP", None),
     Target(
