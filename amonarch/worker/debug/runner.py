@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import TypeVar
 
@@ -45,6 +46,8 @@ class Runner:
         self._pdb: RemotePdb | None = None
         #: The threads that paused during the running function, which may be waiting for them.
         self.paused_threads: tuple[str, ...] = ()
+        #: What functions run inside, while they are watched for NaNs.
+        self.watch: AbstractContextManager[object] | None = None
 
     def run(
         self, function: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
@@ -58,7 +61,10 @@ class Runner:
                 self.entry = sys._getframe()
                 if bdb.Breakpoint.bplist and _board is not None:
                     self._debugger(self.entry).run_to_breakpoints()
-                return function(*args, **kwargs)
+                if self.watch is None:
+                    return function(*args, **kwargs)
+                with self.watch:
+                    return function(*args, **kwargs)
             finally:
                 # Python delivers an interrupt only at a call or a loop, and there is none before
                 # the lock is held. None is sent afterwards, and one on its way lands in this call.
