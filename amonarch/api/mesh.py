@@ -19,7 +19,7 @@ from amonarch.debugger.api import Debugger
 from amonarch.debugger.desk import Desk
 from amonarch.debugger.stacks import Stacks
 from amonarch.debugger.trace import Trace
-from amonarch.dispatch import activation
+from amonarch.dispatch import activation, nans
 from amonarch.errors import UsageError
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.handles import scope
@@ -104,6 +104,14 @@ class DeviceMesh(Mesh):
     def debugger(self) -> Debugger:
         """Talks to the ranks that are paused at a `breakpoint()`."""
         return Debugger(desk_of(self).sessions, layout_of(self))
+
+    def detect_nan(self, inf: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Inside, the first op on these ranks that makes a NaN from inputs that have none fails.
+
+        With `inf`, so does one that makes an infinity. Like any failure it is raised by what awaits
+        the result, as a `FloatingPointError`. It applies to this task and to its children.
+        """
+        return nans.detecting(self, inf)
 
     def stacks(self) -> Future[Stacks]:
         """The Python stack of every busy stream, as text, with equal ones merged."""

@@ -10,7 +10,7 @@ from amonarch.api.stream import Stream
 from amonarch.api.tensor import Tensor
 from amonarch.controller.backend import Backend
 from amonarch.debugger.desk import Desk
-from amonarch.dispatch import host_reads
+from amonarch.dispatch import host_reads, nans
 from amonarch.fake_cuda.handle import StandInHandle
 from amonarch.handles import scope
 from amonarch.handles.handle import OpaqueHandle
@@ -41,6 +41,7 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     _allow_foreach(tensor)
     after_fork(scope.forget_after_fork)
     host_reads.install()
+    nans.follow_anomaly_mode()
     teach_cloudpickle()
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque, run_global)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

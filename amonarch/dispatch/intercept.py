@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from amonarch.dispatch.local_tensors import MOVES, frame_running
+from amonarch.dispatch.nans import anomalies_on_workers
 from amonarch.dispatch.ops import NOWHERE, home_of
 from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
 from amonarch.dispatch.totals import TOTALS, keep_gradient_split
@@ -74,7 +75,11 @@ def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
 
 def _backward(function: Function, args: Args, kwargs: Kwargs) -> object:
     # Autograd's device threads would not have the task's scope.
-    with torch.autograd.set_multithreading_enabled(False), scope.changed(backward=True):
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        scope.changed(backward=True),
+        anomalies_on_workers(),
+    ):
         return at_home(function, args, kwargs)
 
 

@@ -133,7 +133,7 @@ class Plan:
         `skip` is for `caller`: so many frames are ours.
         """
         place, active = self.place, _current_scope()
-        checked = active.capture is not None or active.stream != place.stream_name
+        checked = active.direct != place.stream_name
         inputs = []
         for handle in handles:
             ref = ref_of(handle)

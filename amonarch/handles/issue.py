@@ -129,6 +129,8 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None 
         for ref in step.writes:
             forget_constant(ref)
     finish = tether and tether.prepare(steps)
+    if (watch := scope.current().watch) is not None:
+        steps = watch.around(controller, steps, site)
     if capture is not None:
         capture.add(_bracketed(controller, steps, capture) if borrowed else steps, site, future)
     elif borrowed:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
+from amonarch.controller.backend import Backend
+from amonarch.controller.sites import Site
 from amonarch.protocol.commands import Variation
 
 if TYPE_CHECKING:
-    from amonarch.handles.capture import Capture
+    from amonarch.handles.capture import Capture, Step
     from amonarch.handles.mesh import Mesh
 
 
@@ -26,6 +28,11 @@ class Activation:
         self.mock = mock
 
 
+class StepWatch(Protocol):
+    def around(self, controller: Backend, steps: Sequence[Step], site: Site) -> Sequence[Step]:
+        """What to issue in place of `steps`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Scope:
     activation: Activation | None = None
@@ -37,6 +44,13 @@ class Scope:
     #: Whether code that backward runs, such as a recomputation, has activated its own.
     backward_chose_mesh: bool = False
     backward_chose_stream: bool = False
+    watch: StepWatch | None = None
+    #: The stream on which ops may skip `submit`, if any.
+    direct: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        is_plain = self.capture is None and self.watch is None
+        object.__setattr__(self, "direct", self.stream if is_plain else None)
 
 
 _scope = ContextVar("amonarch.scope", default=Scope())  # noqa: B039  (it is frozen)
@@ -53,6 +67,11 @@ def changed(**fields: Any) -> Iterator[None]:
         yield
     finally:
         _scope.set(replace(current(), **previous))
+
+
+def update(**fields: Any) -> None:
+    """For the rest of this task."""
+    _scope.set(replace(current(), **fields))
 
 
 def active_mesh() -> Mesh | None:

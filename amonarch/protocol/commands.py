@@ -20,6 +20,7 @@ import torch
 
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
+from amonarch.protocol.nans import Moment, Sought
 from amonarch.protocol.replies import Origin
 from amonarch.torch_compat.settings import Settings
 
@@ -365,6 +366,15 @@ class ClosePipe(NamedTuple):
     results: Refs = ()
 
 
+class Probe(NamedTuple):
+    """Looks for NaNs in what it reads, and fails the tensors in which an op has made one."""
+
+    reads: Refs
+    results: Refs
+    sought: Sought
+    moment: Moment
+
+
 class Parameter(NamedTuple):
     """In a recording: a scalar or a seed's value that each replay sends."""
 
@@ -422,6 +432,7 @@ Command = (
     | PipeClaim
     | Collect
     | ClosePipe
+    | Probe
     | Extend
     | Replay
 )

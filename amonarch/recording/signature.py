@@ -159,6 +159,7 @@ class CallArguments:
             scope.active_mesh(),
             active.stream,
             active.variations,
+            active.watch,
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             any_autocast() and tuple(autocast_state()),

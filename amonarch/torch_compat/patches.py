@@ -89,6 +89,12 @@ class Patch(enum.Enum):
         "`Tensor` joins torch's lists of types that have `foreach` kernels",
         "So that optimizers and gradient clipping use those kernels",
     )
+    ANOMALIES = (
+        "dispatch.nans",
+        _FIRST_MESH,
+        "`torch.set_anomaly_enabled` is wrapped",
+        "So that anomaly mode looks for NaNs on the workers",
+    )
     PICKLED_OPS = (
         "shipping.custom_ops",
         "With the first mesh, and in each worker",

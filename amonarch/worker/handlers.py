@@ -26,6 +26,7 @@ from amonarch.protocol.replies import Answer, Failure
 from amonarch.worker import loans
 from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
+from amonarch.worker.debug.nans import probe
 from amonarch.worker.functions import calls as functions
 from amonarch.worker.nccl import routing
 from amonarch.worker.ops import Op
@@ -140,6 +141,7 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.PipeClaim: pipes.claim,
     commands.Collect: pipes.collect,
     commands.ClosePipe: pipes.close,
+    commands.Probe: probe,
     commands.Extend: extend,
 }
 
