@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,12 +10,18 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from amonarch.errors import LocalTensor, UsageError
+from amonarch.handles import scope
+from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import HANDLE_TYPES, Handle, is_replica, place_of, spread_of
-from amonarch.handles.spread import Copies
+from amonarch.handles.spread import Copies, is_own
 from amonarch.movement.fetch import inspect
+from amonarch.movement.redistribution import redistribute
 from amonarch.movement.twins import Twin, twins_of
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import NoFunctionHooks
+
+#: The id of each optimizer's `state` at its last step. `load_state_dict` makes a new one.
+_states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 @Patch.LEFT_BEHIND.once
@@ -25,6 +32,9 @@ def watch_for_left_behind() -> None:
 def _before_step(
     optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[tuple[object, ...], dict[str, object]] | None:
+    if _states.get(optimizer) != id(optimizer.state) and open_capture() is None:
+        _states[optimizer] = id(optimizer.state)
+        _split_like_parameters(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _refuse(optimizer, _misses_gradients)
@@ -42,6 +52,23 @@ def _before_step(
             return (args[0], checked, *args[2:]), kwargs
         return args, kwargs | {"closure": checked}
     return None
+
+
+def _split_like_parameters(optimizer: Optimizer) -> None:
+    """State that was loaded in another sharding would take more memory, and move at every step."""
+    for parameter, state in optimizer.state.items():
+        if not (isinstance(parameter, Handle) and isinstance(state, dict)):
+            continue
+        place, spread = place_of(parameter), spread_of(parameter)
+        for key, value in state.items():
+            if (
+                isinstance(value, Handle)
+                and spread_of(value) != spread
+                and (place_of(value), value.shape) == (place, parameter.shape)
+                and not any(map(is_own, (*spread, *spread_of(value))))
+            ):
+                with scope.changed(stream=place.stream_name):
+                    (state[key],) = redistribute([value], [spread])
 
 
 def _refuse(optimizer: Optimizer, is_left_behind: Callable[[torch.Tensor, Twin], bool]) -> bool:

@@ -118,8 +118,9 @@ async def test_an_edited_spread(mesh, tmp_path, spread):
         load(tmp_path, mesh)
 
 
+@pytest.mark.parametrize("in_place", [True, False])
 async def test_a_fresh_optimizer_resumes_on_another_mesh_with_its_parameters_sharding(
-    mesh, pair, tmp_path
+    mesh, pair, tmp_path, in_place
 ):
     start = nn.Sequential(nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5))
     batches = torch.randn(4, 7, 5)
@@ -145,8 +146,15 @@ async def test_a_fresh_optimizer_resumes_on_another_mesh_with_its_parameters_sha
     train(*first, batches[:2])
     await save(state(*first), tmp_path)
     model, optimizer, _ = second = build(pair, "dp", (0, 1))
-    optimizer.load_state_dict((await load(tmp_path, pair, into=state(*second)))["optimizer"])
-    for parameter in model.parameters():
-        assert optimizer.state[parameter]["exp_avg_sq"].sharding == parameter.sharding
+    saved = await load(tmp_path, pair, into=state(*second) if in_place else None)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+
+    def is_split_alike():
+        pairs = optimizer.state.items()
+        return all(p.sharding == state["exp_avg_sq"].sharding for p, state in pairs)
+
+    assert is_split_alike() == in_place
     train(*second, batches[2:])
+    assert is_split_alike()
     torch.testing.assert_close(await amonarch.fetch(model.state_dict()), local[0].state_dict())
