@@ -30,6 +30,15 @@ _HUB = (
     "subfolder",
     "token",
 )
+#: Those that would have it place the weights, take them from elsewhere, or return more.
+_REFUSED = (
+    "device_map",
+    "device_mesh",
+    "gguf_file",
+    "output_loading_info",
+    "state_dict",
+    "tp_plan",
+)
 _STRICT = (
     "Check the class and its configuration. To drop what is extra and initialise the rest afresh, "
     "as for a new head, call amonarch.from_pretrained(..., strict=False)"
@@ -49,6 +58,14 @@ def blank_model(
         import transformers
     except ImportError:
         raise ImportError("from_pretrained() needs transformers; install amonarch[hf]") from None
+    if refused := [key for key in _REFUSED if options.pop(key, None)]:
+        raise TypeError(
+            f"from_pretrained() does not take `{refused[0]}`; leave it out. The workers read the "
+            "model's safetensors files, and `fsdp`, `tp` and `plan` say how they split the weights"
+        )
+    if name.startswith((os.sep, os.curdir)) and not os.path.isdir(name):
+        raise FileNotFoundError(f"there is no folder {name}; give a model's folder or its hub name")
+    variant = options.pop("variant", None)
     hub = {key: options.pop(key) for key in _HUB if key in options}
     config, dtype = options.pop("config", name), options.pop("torch_dtype", None)
     trust = {key: options.pop(key) for key in ["trust_remote_code"] if key in options}
@@ -60,7 +77,7 @@ def blank_model(
         options = {key: value for key, value in options.items() if key in unused}
     if getattr(config, "quantization_config", None) or options.get("quantization_config"):
         raise UsageError(f"{name} is quantized, which a mesh cannot hold; load its plain weights")
-    found = _find_weights(name, hub)
+    found = _find_weights(name, variant, hub)
     if dtype is None and isinstance(computing, torch.dtype):
         # Parameters are never narrower than what is computed with them.
         stored = (recipe.dtype for recipe in found.values() if recipe.dtype.is_floating_point)
@@ -92,14 +109,18 @@ def _find(name: str, file: str, hub: Mapping[str, Any]) -> str | None:
     return path and os.path.abspath(path)
 
 
-def _find_weights(name: str, hub: Mapping[str, Any]) -> dict[str, Recipe]:
-    if path := _find(name, weights.FILE, hub):
+def _find_weights(name: str, variant: str | None, hub: Mapping[str, Any]) -> dict[str, Recipe]:
+    file, index = (
+        f".{variant}.".join(plain.rsplit(".", 1)) if variant else plain
+        for plain in (weights.FILE, weights.INDEX)
+    )
+    if path := _find(name, file, hub):
         return weights.read_weights(path)
-    if path := _find(name, weights.INDEX, hub):
+    if path := _find(name, index, hub):
         folder = os.path.dirname(path)
         return weights.read_index(path, lambda f: _find(name, f, hub) or os.path.join(folder, f))
     raise FileNotFoundError(
-        f"{name} has no {weights.FILE} and no {weights.INDEX}, which workers could read in parts. "
+        f"{name} has no {file} and no {index}, which workers could read in parts. "
         "Load it once with transformers, and write it with the model's save_pretrained()"
     )
 
@@ -154,6 +175,7 @@ def _converted(
     options: Mapping[str, object],
 ) -> Any:
     """A new model, whose tensors are deferred if they are in `found`, and else are on the CPU."""
+    resizes = options.get("ignore_mismatched_sizes")
     options = {**options, "ignore_mismatched_sizes": True, "output_loading_info": True}
     with no_mesh.activate():
         state = {key: Deferred(recipe) for key, recipe in found.items()}
@@ -163,6 +185,6 @@ def _converted(
             raise _unconverted(error, where) from None
     if strict:
         missing, extra = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-        misshapen = sorted(report["mismatched_keys"])
+        misshapen = [] if resizes else sorted(report["mismatched_keys"])
         weights.refuse_misfit(f"the weights in {where}", missing, extra, misshapen, _STRICT)
     return model

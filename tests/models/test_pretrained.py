@@ -88,6 +88,20 @@ async def test_options_prefixes_and_weights_that_do_not_fit(pair, tmp_path):
     assert 0.015 < (await fetch(model.score.weight)).std() < 0.025
 
 
+async def test_options_that_choose_files_or_would_place_weights(pair, tmp_path):
+    (_, plain), (cls, other) = stock("gpt2"), stock("gpt2")
+    plain.save_pretrained(tmp_path)
+    other.save_pretrained(tmp_path, variant="ema", max_shard_size=2000)
+    model = await from_pretrained(cls, tmp_path, pair, variant="ema")
+    assert_same(await fetch(model.state_dict()), other.state_dict())
+    model = await from_pretrained(cls, tmp_path, pair, n_positions=9, ignore_mismatched_sizes=True)
+    assert model.transformer.wpe.weight.shape == (9, 12)
+    with pytest.raises(TypeError, match=r"device_map.*fsdp"):
+        from_pretrained(cls, tmp_path, pair, device_map="auto")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        from_pretrained(cls, tmp_path / "absent", pair)
+
+
 async def test_an_expert_that_is_missing_is_named(pair, tmp_path):
     cls, local = stock("mixtral")
     local.save_pretrained(tmp_path)
