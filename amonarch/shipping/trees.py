@@ -399,7 +399,8 @@ def _anatomy_of(kind: type) -> _Anatomy | None:
     """`None` for a class whose instances are never opened."""
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     if packages & _MACHINERY and not issubclass(kind, nn.Module):
-        return None
+        # Such as a module's table of parameters under `fsdp`. Its copy is a plain dict.
+        return _anatomy_of(dict) if issubclass(kind, dict) and "amonarch" in packages else None
     for base in kind.__mro__:
         if base in _NATIVES:
             return _Anatomy(kind, _NATIVES[base], True)

@@ -267,6 +267,16 @@ async def test_any_save_pretrained_is_followed_and_a_load_waits_for_it(pair, tmp
     assert_same(await everything(loaded), await everything(model))
 
 
+async def test_a_parallelized_model_is_fetched_whole_and_keeps_its_values_when_it_grows(pair):
+    local, tokens = Net().eval(), torch.arange(9)
+    model = parallelize(copy.deepcopy(local), pair, fsdp="dp")
+    assert_same((await fetch(model))(tokens), local(tokens))
+    model.added = on_meta(lambda: nn.Linear(5, 5))
+    state = await fetch(parallelize(model, pair, fsdp="dp").state_dict())
+    assert state.pop("added.weight").all() and state.pop("added.bias").all()
+    assert_same(state, local.state_dict())
+
+
 async def test_a_deep_model_is_initialised(pair):
     model = on_meta(lambda: nn.Sequential(*(nn.Linear(2, 2) for _ in range(200))))
     weights = await fetch([layer.weight for layer in parallelize(model, pair, fsdp="dp")])
