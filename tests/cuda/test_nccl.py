@@ -1,5 +1,7 @@
 """What `reduce` and `to_mesh` ask of NCCL, and that no stream waits for a peer to ask it."""
 
+from unittest import mock
+
 import pytest
 import rig
 import torch
@@ -7,6 +9,7 @@ from support import Gate, assert_same, call_on_all, eventually, per_rank
 
 import amonarch
 from amonarch import Stream, distribute, fetch_all, inspect, ready
+from amonarch.checkpoint import shards
 
 MIB = 1 << 20
 side = Stream("side")
@@ -241,3 +244,33 @@ def test_a_copy_that_does_not_block_has_landed_when_it_is_read(one, in_function)
             else:
                 value = inspect(download(x))
         assert value.tolist() == [start, start + 1, start + 2, start + 3]
+
+
+def test_work_is_complete_only_when_the_device_has_finished_it(one):
+    def progress():
+        return one.status().result()[0].first_uncompleted_ident["main"]
+
+    x, pids = ready(empty(one, 4)).result(), rig.pids(one)
+    before = progress()
+    with rig.hold(pids):
+        fetched = amonarch.fetch_shard(x + 1)
+        eventually(lambda: rig.counts(pids)[0].unfinished >= 2)
+        held = progress()
+        assert not fetched.done()
+    fetched.result()
+    assert held <= before + 1 and progress() >= held + 2
+
+
+def test_collectives_do_not_queue_behind_a_checkpoint_being_written(two, tmp_path):
+    def slow_down():
+        write = shards.write
+        mock.patch.object(shards, "write", lambda *args: (gate.wait(), write(*args))[1]).start()
+
+    x = distribute(torch.ones(1), two)
+    with Gate(tmp_path) as gate:
+        call_on_all(two, slow_down)
+        saving = amonarch.save(x, tmp_path / "checkpoint")
+        eventually(gate.reached)
+        assert amonarch.fetch_shard(x.reduce("gpu")).result(timeout=30) == 2
+    saving.result()
+    call_on_all(two, lambda: mock.patch.stopall())

@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 import threading
+import typing
 from pathlib import Path
 
 import psutil
@@ -17,9 +18,15 @@ from support import Gate, call_on_all, eventually, pids_of
 
 import amonarch
 from amonarch import Stream, fetch_all, fetch_shard, remote
+from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.replies import Failure
 from amonarch.worker import threads
 from amonarch.worker.comms import folds, queues, seals, transfers, wiring
+from amonarch.worker.handlers import HANDLERS
+
+
+def test_every_command_has_a_handler():
+    assert set(typing.get_args(Command)) == {*HANDLERS, Replay}
 
 
 def test_failures_cross_as_sealed_plain_data():

@@ -9,6 +9,12 @@ import amonarch
 from amonarch import fetch_all, remote
 
 
+@pytest.fixture(autouse=True)
+def on_cpus(mesh):
+    if torch.device(mesh.device).type == "cuda":
+        pytest.skip("NCCL adds in the tensor's own dtype")
+
+
 def rows_of(dtype):
     """Columns that overflow float16, and that lose their small terms in either dtype."""
     columns = [[40000] * 4, [60000, 60000, -60000, -59000], [2048, 1, 1, 1], [1, 1, 1, 256]]

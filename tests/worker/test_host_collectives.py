@@ -278,6 +278,19 @@ def test_gloo_connects_with_linear_messages(size):
     assert messages <= 9 * size
 
 
+def test_a_connection_that_never_arrives_is_an_error():
+    def gather(groups):
+        groups.wiring.patience, groups.wiring.connect = 0.1, lambda *_: released.wait()
+        with pytest.raises(torch.distributed.DistNetworkError, match="was reset"):
+            groups.get("test", range(2), 0).gather(torch.ones(1))
+        return True
+
+    released = threading.Event()
+    results, _ = on_threads(2, gather)
+    released.set()
+    assert results == [True, True]
+
+
 @pytest.mark.parametrize("crowded", [False, True])
 def test_a_wait_spins_only_with_a_core_for_each_rank_and_less_when_that_fails(crowded):
     def form(groups):
