@@ -46,6 +46,8 @@ class Nccl:
         options = _c10d.ProcessGroupNCCL.Options()
         options._timeout = timeout
         options.config.blocking = 0  # or another thread could not abort it
+        # Torch gives out each priority's streams in turn, and this one must be none of ours.
+        options.is_high_priority_stream = True
         self.backend: Any = _c10d.ProcessGroupNCCL(store, index, size, options)
         self.index, self.size = index, size
 

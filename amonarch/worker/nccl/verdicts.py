@@ -60,7 +60,7 @@ class Verdicts:
         self._open: deque[Launch] = deque()
         self._changed = threading.Condition()
         self._has_thread = False
-        self._when_empty: Job | None = None
+        self._when_empty: list[Job] = []
 
     def expect(self, launch: Launch) -> None:
         """In the order of launches. If it raises, the launch was not taken."""
@@ -83,10 +83,11 @@ class Verdicts:
     def close(self, then: Job) -> None:
         """Calls `then` once no launch is open."""
         with self._changed:
-            self._when_empty = then
+            self._when_empty.append(then)
             self._changed.notify_all()
             if self._has_thread:
                 return
+            self._when_empty.pop()
         then()
 
     def _serve(self) -> None:
@@ -101,8 +102,8 @@ class Verdicts:
             self._changed.wait_for(lambda: self._open or self._when_empty, _IDLE_SECONDS)
             if self._open:
                 return True
-            self._has_thread, then = False, self._when_empty
-        if then is not None:
+            self._has_thread, jobs, self._when_empty = False, self._when_empty, []
+        for then in jobs:
             then()
         return False
 
