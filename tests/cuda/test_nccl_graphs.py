@@ -5,7 +5,7 @@ import gc
 import pytest
 import rig
 import torch
-from support import assert_same, call_on_all
+from support import assert_same, call_on_all, fail_on
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
@@ -26,10 +26,14 @@ def reserved():
     return torch.cuda.memory_reserved()
 
 
+def reserved_when_idle(mesh):
+    gc.collect()
+    return call_on_all(mesh, lambda: (gc.collect(), torch.cuda.empty_cache(), reserved()))[0][2]
+
+
 def train(mesh, backend, optimizer):
     """What one step launches, and the memory that the first rank has reserved for it."""
-    gc.collect()
-    before = call_on_all(mesh, lambda: (gc.collect(), torch.cuda.empty_cache(), reserved()))[0][2]
+    before = reserved_when_idle(mesh)
     model = distribute(GPT(Config(512, 256, 128, 2, 4, 0.1)), mesh)
     optimizer = OPTIMIZERS[optimizer](model.parameters())
 
@@ -165,3 +169,62 @@ def test_what_cannot_be_captured_says_so_and_runs_as_usual(one, capfd, body, why
     for _ in range(5):
         ready([next_step(x), torch.nn.functional.dropout(x)]).result()
     assert (rig.counts(one)[0] - before).graph_launches >= 2
+
+
+def test_streams_are_branches_of_one_graph(two):
+    side, state = amonarch.Stream("side"), distribute(torch.zeros(4), two)
+
+    @graphed
+    def step(x):
+        kept = state.clone()
+        lent, borrow = side.borrow(x.clone())
+        with borrow, side.activate():
+            total = lent.reduce("gpu")
+        back, borrow = amonarch.Stream("main").borrow(total)
+        with borrow:
+            state.copy_(back)
+        return kept, total
+
+    xs = [distribute(torch.arange(4.0) + i, two) for i in range(9)]
+    results = ready([step(x) for x in xs[:5]]).result()
+    before = rig.counts(two)[0]
+    with rig.lag(two, 0.01):
+        results += ready([step(x) for x in xs[5:]]).result()
+    counts = rig.counts(two)[0] - before
+    assert (counts.graph_launches, counts.collectives) == (4, 0)
+    for i, (kept, total) in enumerate(results[1:], 1):
+        x = torch.arange(4.0) + i
+        assert_same(inspect([kept, total]), [2 * (x - 1), 2 * x])
+    failed = step(fail_on(1, xs[0]))
+    for tensor in (*failed, state):
+        with pytest.raises(ValueError, match="planned"):
+            inspect(tensor.slice_mesh(gpu=0))
+
+
+def test_a_step_on_global_tensors_is_one_graph_with_its_buckets(two):
+    def train(backend):
+        before = reserved_when_idle(two)
+        model = distribute(GPT(Config(512, 64, 256, 4, 4, 0.1)), two)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        @amonarch.compile(warmup=1, backend=backend)
+        def step(batch):
+            optimizer.zero_grad()
+            loss = next_token_loss(model(batch[:, :-1]), batch)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            return loss.detach()
+
+        for _ in range(6):
+            batch = amonarch.shard(torch.zeros(16, 65, dtype=torch.int64), two, gpu=0)
+            counts, seen = rig.counts(ready(batch).result().mesh)[0], len(rig.collectives(two)[0])
+            ready(step(batch)).result()
+        streams = {call.stream for call in rig.collectives(two)[0][seen:]}
+        return rig.counts(two)[0] - counts, streams, call_on_all(two, reserved)[0] - before
+
+    _, streams, plain_memory = train(None)
+    counts, _, memory = train("cudagraphs")
+    assert len(streams) == 2 and (counts.graph_launches, counts.collectives) == (1, 0)
+    print(counts.launches, memory, plain_memory)
+    assert counts.launches <= 10 and memory <= 1.2 * plain_memory

@@ -22,28 +22,28 @@ def seed_of(step: Instruction, parameters: Sequence[object] | None = None) -> Se
 
 
 class SharedDraws:
-    """Ops whose seeds vary over the same ranks draw in turn, from the seed of the first.
+    """A stream's ops whose seeds vary over the same ranks draw in turn, from the first's seed.
 
     An op whose seed comes again, as under activation checkpointing, draws from that seed alone.
     Replays that run without the graph draw the same, so ranks agree whichever way each runs.
     """
 
-    def __init__(self, steps: Sequence[Instruction], rank: int) -> None:
-        seeded = [(step, seed) for step in steps if (seed := seed_of(step)) is not None]
-        uses = collections.Counter(repr(seed[0]) for _, seed in seeded)
+    def __init__(self, steps: Sequence[tuple[int, Instruction]], rank: int) -> None:
+        seeded = [(part, step, seed) for part, step in steps if (seed := seed_of(step)) is not None]
+        uses = collections.Counter(repr(seed[0]) for *_, seed in seeded)
         firsts: dict[object, Instruction] = {}
         self._rank = rank
         self._sharing: list[Instruction] = []
         self._seeders: list[tuple[Instruction, torch.Generator]] = []
         #: By the number of each step that draws on the device.
         self.generators: dict[int, torch.Generator] = {}
-        for step, (value, variations) in seeded:
+        for part, step, (value, variations) in seeded:
             if step.op is None or step.op.spec.source is not None:
                 continue
             if any(output.meta.device == "cpu" for output in step.op.promised[:1]):
                 continue
             shares = isinstance(value, Parameter) and uses[repr(value)] == 1
-            first = firsts.setdefault(variations, step) if shares else step
+            first = firsts.setdefault((part, variations), step) if shares else step
             if first is step:
                 self._seeders.append((step, torch.Generator("cuda")))
                 self.generators[step.number] = self._seeders[-1][1]

@@ -1,7 +1,7 @@
-"""`backend="cudagraphs"`: a whole program as one CUDA graph, with its collectives and random ops.
+"""`backend="cudagraphs"`: a whole recording as one CUDA graph, with its collectives and draws.
 
 A graph reads and writes fixed addresses. Inputs that stay where they are, such as parameters, are
-used in place. The others are copied in, and results are copied out.
+used in place. The others are copied in, and results are copied out. Each stream is a branch of it.
 """
 
 from __future__ import annotations
@@ -11,18 +11,21 @@ import contextlib
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.protocol.commands import Parameter, Reduce
+from amonarch.protocol.commands import Attach, Lend, Parameter, Reclaim, Reduce, Restride
+from amonarch.protocol.lending import Lending, LoanCommand
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import unpack_op
 from amonarch.torch_compat.graphs import abandon_capture, enlist_generators
 from amonarch.torch_compat.private import storage_key
 from amonarch.worker import rng
 from amonarch.worker.context import Context
-from amonarch.worker.nccl import collectives
+from amonarch.worker.devices import DeviceEvent
+from amonarch.worker.doubts import NO_DOUBTS
+from amonarch.worker.nccl.collectives import communicator_for, expect
 from amonarch.worker.nccl.communicators import Communicator
 from amonarch.worker.nccl.reductions import enqueue, raw
 from amonarch.worker.ops import copy_as
@@ -30,7 +33,7 @@ from amonarch.worker.replay import scalars
 from amonarch.worker.replay.codegen import RunStep
 from amonarch.worker.replay.draws import SharedDraws, seed_of
 from amonarch.worker.replay.program import Instruction, Program
-from amonarch.worker.replay.survey import NotCapturable, Survey
+from amonarch.worker.replay.survey import NotCapturable, Survey, in_order
 
 Values = dict[int, Any]
 Parameters = Sequence[Any]
@@ -41,13 +44,39 @@ _SEPARATE_COPIES = 2
 _one_capture = threading.Lock()
 
 
+class _Part(NamedTuple):
+    """One stream's share of a replay."""
+
+    context: Context
+    stream: torch.cuda.Stream
+    program: Program
+    inputs: Values
+    run_step: RunStep
+    is_ready: bool
+
+
+class _Reducing(NamedTuple):
+    context: Context
+    step: Instruction
+    communicator: Communicator | None
+
+
+class _Gathering:
+    """The streams of one replay. The first runs the graph, while the others wait."""
+
+    def __init__(self, count: int) -> None:
+        self.barrier = threading.Barrier(count)
+        self.parts: dict[int, _Part] = {}
+        self.results: Values | None = None
+
+
 class Graphs:
-    """Keeps a program's graph, and captures it again when it no longer fits."""
+    """Keeps a recording's graph, and captures it again when it no longer fits."""
 
     def __init__(self, program: Program, context: Context) -> None:
-        self._draws = SharedDraws(program.steps, context.rank)
         self._context = context
-        self._reduces = [step for step in program.steps if isinstance(step.command, Reduce)]
+        self._draws: SharedDraws | None = None
+        self._reduces: list[tuple[int, Instruction]] = []
         self._graph: _Graph | None = None
         self._survey: Survey | None = None
         self._addresses: dict[int, int] = {}
@@ -55,6 +84,8 @@ class Graphs:
         self._communicators: list[Communicator | None] | None = None
         self._captures = 0
         self._is_off = False
+        if program.spec.ranks and program.spec.part == 0:
+            self._turn_off(program, "it uses several meshes")
 
     def run(
         self,
@@ -65,72 +96,97 @@ class Graphs:
         is_ready: bool,
     ) -> Values | None:
         """The results. If there are none, nothing has run, and the replay must go op by op."""
-        results = self._launch(program, inputs, parameters, run_step, is_ready)
-        self._context.draws = {}
-        # Ranks of different meshes may have different random ops, and never have a graph.
-        if results is None and program.spec.parts == 1 and not program.spec.ranks:
-            self._draws.reseed(parameters)
-            self._context.draws = self._draws.by_seed(parameters)
+        context, spec = self._context, program.spec
+        if spec.ranks:
+            return None
+        part = _Part(context, torch.cuda.current_stream(), program, inputs, run_step, is_ready)
+        if spec.parts == 1:
+            return self._lead([part], parameters)
+        key, meetings = ("graph", context.replay), context.shared.meetings
+        gathering: _Gathering = meetings.setdefault(key, _Gathering(spec.parts))
+        gathering.parts[spec.part] = part
+        gathering.barrier.wait()
+        if spec.part == 0:
+            del meetings[key]
+            parts = [gathering.parts[at] for at in range(spec.parts)]
+            gathering.results = self._lead(parts, parameters)
+        gathering.barrier.wait()
+        return gathering.results
+
+    def _lead(self, parts: Sequence[_Part], parameters: Parameters) -> Values | None:
+        results = self._launch(parts, parameters)
+        draws = {} if results is not None else self._reseeded(parts, parameters).by_seed(parameters)
+        for part in parts:
+            part.context.draws = draws
         return results
 
-    def _launch(
-        self,
-        program: Program,
-        inputs: Values,
-        parameters: Parameters,
-        run_step: RunStep,
-        is_ready: bool,
-    ) -> Values | None:
+    def _reseeded(self, parts: Sequence[_Part], parameters: Parameters) -> SharedDraws:
+        if self._draws is None:
+            steps = in_order([part.program for part in parts])
+            self._draws = SharedDraws(steps, self._context.rank)
+        self._draws.reseed(parameters)
+        return self._draws
+
+    def _launch(self, parts: Sequence[_Part], parameters: Parameters) -> Values | None:
         if self._is_off:
             return None
-        context = self._context
-        for slot in program.arguments:
+        if self._communicators is None:
+            steps = in_order([part.program for part in parts])
+            self._reduces = [(at, step) for at, step in steps if isinstance(step.command, Reduce)]
+        inputs = {slot: value for part in parts for slot, value in part.inputs.items()}
+        for slot in (slot for part in parts for slot in part.program.arguments):
             address = inputs[slot].data_ptr() if isinstance(inputs[slot], torch.Tensor) else 0
             if self._addresses.setdefault(slot, address) != address:
                 self._moving.add(slot)
-        communicators = [collectives.communicator_for(context, s.command) for s in self._reduces]
+        reduces = [
+            _Reducing(context := parts[at].context, step, communicator_for(context, step.command))
+            for at, step in self._reduces
+        ]
+        communicators = [each.communicator for each in reduces]
         if communicators != self._communicators:  # they connect in a replay without the graph
             self._graph, self._communicators = None, communicators
             return None
-        if not is_ready or any(each and each.group.failure for each in communicators):
+        is_broken = any(each and each.group.failure for each in communicators)
+        if is_broken or not all(part.is_ready for part in parts):
             return None
-        graph = self._graph
+        draws, graph = self._reseeded(parts, parameters), self._graph
         if graph is None or not graph.fits(inputs, parameters):
             if graph is not None and graph.replays >= _REPLAYS_THAT_REPAY:
                 self._captures = 0
             graph = self._graph = None  # first, so that its memory is free
-            graph = self._graph = self._capture(program, inputs, parameters, run_step)
-        self._draws.reseed(parameters)
-        steps = list(zip(self._reduces, communicators, strict=True))
-        return graph.run(inputs, parameters, steps) if graph else None
+            graph = self._graph = self._capture(parts, inputs, parameters, draws)
+            self._reseeded(parts, parameters)
+        return graph.run(parts, inputs, parameters, reduces) if graph else None
 
     def _capture(
-        self, program: Program, inputs: Values, parameters: Parameters, run_step: RunStep
+        self, parts: Sequence[_Part], inputs: Values, parameters: Parameters, draws: SharedDraws
     ) -> _Graph | None:
         context, self._captures = self._context, self._captures + 1
         communicators = {each for each in self._communicators or () if each}
         try:
-            self._survey = self._survey or Survey(program, inputs)
+            self._survey = self._survey or Survey([part.program for part in parts], inputs)
             if self._captures > _MOST_CAPTURES:
                 raise NotCapturable(
                     "a setting of its optimizer, or where its arguments lie, keeps changing"
                 )
-            if not context.device.has_own_stream(context.stream):
+            if not all(context.device.has_own_stream(part.context.stream) for part in parts):
                 raise NotCapturable("the worker has more streams than torch has for a GPU")
-            graph = _Graph(context, program, self._survey, self._draws, inputs, self._moving)
-            graph.capture(program, inputs, parameters, run_step)
+            graph = _Graph(context, self._survey, draws, inputs, self._moving)
+            graph.capture(parts, inputs, parameters)
         except Exception as error:
-            # A capture that fails leaves its generators unusable.
-            self._draws = SharedDraws(program.steps, context.rank)
+            self._draws = None  # a capture that fails leaves its generators unusable
             if not any(each.group.failure for each in communicators):
-                self._is_off = True
-                why = error if isinstance(error, NotCapturable) else f"of {error!r:.300}"
-                name = program.spec.name
-                print(f"amonarch: {name} runs without a CUDA graph because {why}", file=sys.stderr)
+                why = str(error) if isinstance(error, NotCapturable) else f"of {error!r:.300}"
+                self._turn_off(parts[0].program, why)
             return None
         for communicator in communicators:
             communicator.dependents.add(self)
         return graph
+
+    def _turn_off(self, program: Program, why: str) -> None:
+        self._is_off = True
+        name = program.spec.name
+        print(f"amonarch: {name} runs without a CUDA graph because {why}", file=sys.stderr)
 
     def let_go(self) -> None:
         """NCCL cannot free a communicator while a graph has its kernels."""
@@ -139,13 +195,7 @@ class Graphs:
 
 class _Graph:
     def __init__(
-        self,
-        context: Context,
-        program: Program,
-        survey: Survey,
-        draws: SharedDraws,
-        inputs: Values,
-        moving: set[int],
+        self, context: Context, survey: Survey, draws: SharedDraws, inputs: Values, moving: set[int]
     ) -> None:
         self.replays = 0
         self._context, self._survey, self._draws = context, survey, draws
@@ -162,7 +212,7 @@ class _Graph:
         #: The parameters that its kernels hold by value, and those that they read from `_rates`.
         self._frozen: dict[int, object] = {}
         self._places: dict[int, int] = {}
-        self._rates = torch.empty(len(program.steps), dtype=torch.float32, device="cuda")
+        self._rates = torch.empty(len(survey.steps), dtype=torch.float32, device="cuda")
         self._sent_rates: list[float] = []
         self._constants: Values = {}
         #: Each result's root, its layout and its offset in bytes; and the roots that it made.
@@ -174,39 +224,45 @@ class _Graph:
             parameters[position] == value for position, value in self._frozen.items()
         )
 
-    def capture(
-        self, program: Program, inputs: Values, parameters: Parameters, run_step: RunStep
-    ) -> None:
+    def capture(self, parts: Sequence[_Part], inputs: Values, parameters: Parameters) -> None:
         context, survey = self._context, self._survey
-        constants = dict(program.fixed)
-        for step in program.steps:
+        constants = dict(survey.fixed)
+        for at, step in survey.steps:
             if step.number in survey.constant_steps:
-                run_step(step, constants)
+                parts[at].run_step(step, constants)
         if context.poison.first(constants.values()):
             raise NotCapturable("one of its constants could not be made")
         self._constants, given = constants, inputs | self._copies
-        values = given | program.fixed
-        with _capturing(self._graph, context, self._draws.distinct()):
-            for step, deaths in zip(program.steps, program.deaths, strict=True):
-                self._enqueue(step, values, parameters)
+        values, loans = given | survey.fixed, _Loans()
+        with _capturing(self._graph, context, self._draws.distinct()), _branching(parts):
+            for (at, step), deaths in zip(survey.steps, survey.deaths, strict=True):
+                with torch.cuda.stream(parts[at].stream):
+                    if isinstance(step.command, Attach | LoanCommand):
+                        loans.run(parts[at].context, step.command, values)
+                    else:
+                        self._enqueue(parts[at].context, step, values, parameters)
                 for slot in deaths:
                     values.pop(slot, None)
-        for slot in values.keys() & program.spec.results:
+        for slot in values.keys() & survey.results:
             tensor, root = values[slot], survey.root[slot]
             if root not in given:
                 self._made[root] = _whole(tensor)
             offset = _offset(tensor) - (_offset(given[root]) if root in given else 0)
             self._results[slot] = root, Meta.of(tensor), offset
 
-    def _enqueue(self, step: Instruction, values: Values, parameters: Parameters) -> None:
-        context, command = self._context, step.command
+    def _enqueue(
+        self, context: Context, step: Instruction, values: Values, parameters: Parameters
+    ) -> None:
+        command = step.command
         reads = [values[slot] for slot in step.reads]
         if step.number in self._survey.constant_steps:
             for slot in step.results:
                 value, is_written = self._constants[slot], slot in self._survey.written
                 values[slot] = copy_as(value, Meta.of(value)) if is_written else value
+        elif isinstance(command, Restride):
+            values[step.results[0]] = command.meta.view(reads[0].untyped_storage(), command.offset)
         elif isinstance(command, Reduce):
-            communicator, count = collectives.communicator_for(context, command), len(command.metas)
+            communicator, count = communicator_for(context, command), len(command.metas)
             with communicator.launching() if communicator else contextlib.nullcontext() as nccl:
                 made = enqueue(nccl, command, reads[:count], reads[count:])
             values.update(zip(step.results, made, strict=False))
@@ -235,42 +291,44 @@ class _Graph:
 
     def run(
         self,
+        parts: Sequence[_Part],
         inputs: Values,
         parameters: Parameters,
-        reduces: Sequence[tuple[Instruction, Communicator | None]],
+        reduces: Sequence[_Reducing],
     ) -> Values | None:
-        context, turnstile = self._context, self._context.shared.turnstile
-        tickets = [("replay", context.replay or 0, step.number) for step, _ in reduces]
+        serial, turnstile = self._context.replay or 0, self._context.shared.turnstile
+        home, tickets = parts[0].stream, [("replay", serial, each.step.number) for each in reduces]
         with contextlib.ExitStack() as launching:
             try:
-                fresh = {root: torch.empty_like(made) for root, made in self._made.items()}
+                fresh = {root: self._room_for(root, parts) for root in self._made}
+                for part in parts[1:]:
+                    home.wait_stream(part.stream)
                 self._send_rates([parameters[position] for position in self._places])
                 _copy_all([(copy, inputs[slot]) for slot, copy in self._copies.items()])
                 for ticket in tickets[:1]:
                     turnstile.wait(ticket)
-                for communicator in {each for _, each in reduces if each}:
+                for communicator in {each.communicator for each in reduces if each.communicator}:
                     launching.enter_context(communicator.launching())
             except Exception:  # op by op, it will come up again where it can be blamed
                 return None
             self._graph.replay()
-        for (step, communicator), ticket in zip(reduces, tickets, strict=True):
-            context.step, context.origin = step.number, step.origin
-            if communicator is not None:
-                self._expect(communicator, len(step.command.metas))
+        for reducing, ticket in zip(reduces, tickets, strict=True):
+            _expect(reducing, parts)
             turnstile.leave(ticket)
         self.replays += 1
         changed = self._copies.keys() & self._survey.written
         _copy_all([(fresh[root], made) for root, made in self._made.items()])
         _copy_all([(inputs[slot], self._copies[slot]) for slot in changed])
+        for part in parts[1:]:
+            part.stream.wait_stream(home)
         return self._views_of(fresh | inputs)
 
-    def _expect(self, communicator: Communicator, count: int) -> None:
-        """One launch for each `Reduce`, since a peer may be running them one by one."""
-        context = self._context
-        try:
-            collectives.expect(context, communicator, [(None, context.doubts)] * count)
-        except Exception as error:
-            context.first_failure = communicator.give_up(error, context.fail)
+    def _room_for(self, root: int, parts: Sequence[_Part]) -> torch.Tensor:
+        """From the stream that owns the result, since that one reuses the memory unordered."""
+        if (maker := self._survey.maker[root]) == 0:
+            return torch.empty_like(self._made[root])
+        with torch.cuda.stream(parts[maker].stream):
+            return torch.empty_like(self._made[root])
 
     def _send_rates(self, rates: list[float]) -> None:
         if rates != self._sent_rates:
@@ -285,6 +343,53 @@ class _Graph:
             )
             for slot, (root, meta, at) in self._results.items()
         }
+
+
+class _Loans:
+    """Those of a capture, whose events become edges. They keep tensors as `LentTensor` does."""
+
+    def __init__(self) -> None:
+        self._ends: dict[int, Lending[torch.Tensor, DeviceEvent]] = {}
+        self._kept: dict[tuple[str, Lending[torch.Tensor, DeviceEvent]], list[torch.Tensor]] = {}
+
+    def run(self, context: Context, command: Attach | LoanCommand, values: Values) -> None:
+        device, ends = context.device, self._ends
+        if isinstance(command, Attach):
+            ends[command.results[0]] = ends[command.loan]
+        elif isinstance(command, Lend):
+            loan = ends[command.results[0]] = Lending()
+            offered = self._kept[context.stream, loan] = [values[slot] for slot in command.reads]
+            loan.run(command, device.record, device.wait, offered)
+        else:
+            released = (loan := ends[command.reads[0]]).run(command, device.record, device.wait)
+            values.update(zip(command.results, released, strict=False))
+            if isinstance(command, Reclaim):
+                self._kept.pop((context.stream, loan), None)
+
+
+def _expect(reducing: _Reducing, parts: Sequence[_Part]) -> None:
+    """One launch for each `Reduce`, since a peer may be running them one by one."""
+    context, step, communicator = reducing
+    if communicator is not None:
+        context.step, context.origin = step.number, step.origin
+        doubts = NO_DOUBTS.union(*(part.context.doubts for part in parts))
+        try:
+            expect(context, communicator, [(None, doubts)] * len(step.command.metas))
+        except Exception as error:
+            context.first_failure = communicator.give_up(error, context.fail)
+
+
+@contextlib.contextmanager
+def _branching(parts: Sequence[_Part]) -> Iterator[None]:
+    """The other streams join the first one's capture."""
+    home, *others = (part.stream for part in parts)
+    for stream in others:
+        stream.wait_stream(home)
+    try:
+        yield
+    finally:
+        for stream in others:
+            home.wait_stream(stream)
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from amonarch.protocol.commands import Coordinate, Reduce, Upload
+from amonarch.protocol.commands import Attach, Coordinate, FirstUse, Lend, Reduce, Restride, Upload
+from amonarch.protocol.lending import LoanCommand
+from amonarch.protocol.slots import deaths
 from amonarch.worker.replay.program import Instruction, Program
 
 _ABSOLUTE = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
@@ -17,9 +19,19 @@ class NotCapturable(Exception):
 
 
 class Survey:
-    """Slots stand for their storages: `root` gives the slot that made or brought each one's."""
+    """Of all the parts of a recording, one for each stream.
 
-    def __init__(self, program: Program, inputs: Mapping[int, object]) -> None:
+    Slots stand for their storages: `root` gives the slot that made or brought each one's.
+    """
+
+    def __init__(self, programs: Sequence[Program], inputs: Mapping[int, object]) -> None:
+        self.steps = in_order(programs)
+        self.results = {slot for program in programs for slot in program.spec.results}
+        self.fixed = {slot: each for program in programs for slot, each in program.fixed.items()}
+        named = [(*step.reads, *step.results) for _, step in self.steps]
+        self.deaths = deaths(named, {*self.results, *self.fixed, *inputs})
+        #: The part that makes each slot.
+        self.maker = {slot: part for part, step in self.steps for slot in step.results}
         self.root = {slot: slot for slot in inputs}
         self.written: set[int] = set()
         #: Those that an op addresses by offset, so that a copy of a view would not do.
@@ -27,13 +39,15 @@ class Survey:
         #: The numbers of the steps that read nothing but the recording's own values on the host.
         self.constant_steps: set[int] = set()
         self._dimensions_on_host: dict[int, int] = {}
-        if program.spec.parts > 1 or program.spec.ranks:
-            raise NotCapturable("it uses several streams or meshes")
-        for step in program.steps:
+        #: The slots that are lent, by either end of their loan.
+        self._lent: dict[int, Sequence[int]] = {}
+        for _, step in self.steps:
             self._add(step)
+        if not self.results.isdisjoint(self._lent):
+            raise NotCapturable("it makes a borrow that outlasts it")
         if not all(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs.values()):
             raise NotCapturable("it is given or captures a value that is not on the GPU")
-        if not self._dimensions_on_host.keys().isdisjoint((*program.spec.results, *self.written)):
+        if not self._dimensions_on_host.keys().isdisjoint((*self.results, *self.written)):
             raise NotCapturable("it returns or writes a tensor on the host")
 
     def _add(self, step: Instruction) -> None:
@@ -49,8 +63,24 @@ class Survey:
                 on_host[step.results[0]] = len(command.meta.shape)
         elif isinstance(command, Reduce) and all(meta.device != "cpu" for meta in command.metas):
             self.written.update(self.root[slot] for slot in step.reads[len(command.metas) :])
+        elif isinstance(command, Restride) and command.meta.device != "cpu":
+            root = self.root[step.results[0]] = self.root[step.reads[0]]
+            self.addressed.add(root)
+        elif isinstance(command, Lend) and on_host.keys().isdisjoint(step.reads):
+            self._lent[step.results[0]] = step.reads
+        elif isinstance(command, Attach | LoanCommand) and not isinstance(command, Lend):
+            self._add_use(step, command.loan if isinstance(command, Attach) else step.reads[0])
         else:
             raise NotCapturable(f"of the {type(command).__name__}{_at(step)}")
+
+    def _add_use(self, step: Instruction, loan: int) -> None:
+        if loan not in self._lent:
+            raise NotCapturable(f"it uses a borrow that was made outside it{_at(step)}")
+        if isinstance(step.command, Attach):
+            self._lent[step.results[0]] = self._lent[loan]
+        elif isinstance(step.command, FirstUse):
+            roots = (self.root[slot] for slot in self._lent[loan])
+            self.root.update(zip(step.results, roots, strict=False))
 
     def _add_op(self, step: Instruction) -> None:
         assert step.op is not None
@@ -73,6 +103,12 @@ class Survey:
         # host beside its results, but not in a capture.
         elif any(on_host.get(slot) for slot in step.reads) or 0 < len(hosts) == len(outputs):
             raise NotCapturable(f"{spec.name} works on the host{_at(step)}")
+
+
+def in_order(programs: Sequence[Program]) -> list[tuple[int, Instruction]]:
+    """Each step with its part, in the order of issue, in which one thread can run them all."""
+    steps = ((part, step) for part, program in enumerate(programs) for step in program.steps)
+    return sorted(steps, key=lambda each: each[1].number)
 
 
 def _at(step: Instruction) -> str:
