@@ -166,7 +166,9 @@ def test_an_exception_spares_the_collectives_before_it(two):
         with rig.hold_collectives(two):
             earlier = hosted_total(group, x)
             broken = remote(function, propagate=lambda group, x: x.clone())(group, x)
-            issued(two)
+            # Its peer may hear of that before it launches, and then waits for `earlier` to end.
+            issued(two.slice(gpu=1))
+            two.status().result()
         later = hosted_total(group, x)
         assert [first(each).tolist() for each in (earlier, later)] == [[2] * 4] * 2
         with planned:

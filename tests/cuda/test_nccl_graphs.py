@@ -226,5 +226,4 @@ def test_a_step_on_global_tensors_is_one_graph_with_its_buckets(two):
     _, streams, plain_memory = train(None)
     counts, _, memory = train("cudagraphs")
     assert len(streams) == 2 and (counts.graph_launches, counts.collectives) == (1, 0)
-    print(counts.launches, memory, plain_memory)
     assert counts.launches <= 10 and memory <= 1.2 * plain_memory
