@@ -25,9 +25,10 @@ SUITE = sorted(
 def parts():
     """The arguments of Python for each part."""
     pytest = ["-m", "pytest", "-p", "gpu_suite", "-q", "-rfE"]
-    inductor = "inductor"  # which compiles for minutes
-    yield "gpu-tests", [*pytest, "--ignore", TESTS / "cuda", "-k", f"not {inductor}"]
-    yield "gpu-inductor", [*pytest, "--ignore", TESTS / "cuda", "-k", inductor]
+    marked, long = [*pytest, "--ignore", TESTS / "cuda", "-k"], ("inductor", "simulated")
+    yield "gpu-tests", [*marked, f"not ({' or '.join(long)})"]
+    for word in long:  # each takes minutes
+        yield f"gpu-{word}", [*marked, word]
     yield "steps", [TESTS / "benchmarks/gpu_steps.py"]
     for shard in range(CONFORMANCE_SHARDS):
         options = ["--device", "cuda", "--samples", "2", "--shard", f"{shard}/{CONFORMANCE_SHARDS}"]
