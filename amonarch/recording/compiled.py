@@ -267,7 +267,8 @@ def compile(
     """Records `fn` once for each signature, and then replays it with one message.
 
     The first `warmup` calls run eagerly. With `verify`, the first reuse of a recording records
-    again and compares. `backend` is "inductor" or "cudagraphs", for the runs of pure ops.
+    again and compares. `backend="inductor"` compiles the runs of pure ops, and "cudagraphs"
+    captures the whole step as one CUDA graph.
     """
     if fn is None:
         return functools.partial(compile, verify=verify, warmup=warmup, backend=backend)

@@ -7,6 +7,7 @@ import statistics
 import time
 
 import pytest
+import rig
 import torch
 
 import amonarch
@@ -137,6 +138,7 @@ def compare_a_step(mesh, config, rows, real_peak):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(540)
+@pytest.mark.skipif(rig.ACTIVE, reason="it times kernels, for minutes")
 def test_a_simulated_gpt_step_beside_a_real_gpu(capsys):
     config = Config(vocabulary=32768, context=1024, width=1024, heads=16, layers=12)
     with amonarch.local_mesh(gpu=1, device="cuda") as mesh, capsys.disabled():
