@@ -20,22 +20,18 @@ from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import (
     OWN_ATTRIBUTES,
     Handle,
-    meta_of,
-    place_of,
     rebind,
     ref_of,
     spread_of,
-    whole_meta_of,
     wrap,
 )
 from amonarch.handles.issue import check_access, submit
-from amonarch.handles.place import Signature, laid_out_like
+from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.spread import Spread, part_shape
 from amonarch.handles.views import wrap_view
-from amonarch.movement.errands import Errand
+from amonarch.models.fsdp.forms import Form, converted, start_gathering
 from amonarch.movement.linear import LinearMap
-from amonarch.movement.parts import part_of, run, whole_of
+from amonarch.movement.parts import run
 from amonarch.protocol.commands import Restride
 from amonarch.sharding.ops.mirrors import Mirror
 from amonarch.sharding.ops.moving import moved, store
@@ -60,17 +56,13 @@ def assign(holder: object, **values: object) -> None:
     vars(holder).update(values)
 
 
-def vacant_copy(
-    parameter: Handle, spread: Spread, dtype: torch.dtype, keeper: Keeper
-) -> Ref[Signature]:
+def vacant_copy(parameter: Handle, form: Form, keeper: Keeper) -> Ref[Signature]:
     """Its `GatheredCopy` lives for as long as it, or a view of it, does."""
-    place, whole = place_of(parameter), whole_meta_of(parameter).dense()._replace(dtype=dtype)
-    part = laid_out_like(whole, part_shape(whole.shape, spread, place.layout.sizes))
-    ref = place.new_ref(part, spread, whole)
-    ref.shared_storage()
+    place = form.signature.place
+    ref: Ref[Signature] = place.ref_for(form.signature)
     if open_capture() is not None:  # which must know that the ref is made inside it
         submit(place.controller, [Step(place.lane, ref.id, results=[ref])])
-    GatheredCopy(wrap(ref), parameter, keeper)
+    GatheredCopy(wrap(ref), parameter, form, keeper)
     return ref
 
 
@@ -82,19 +74,19 @@ def copy_behind(ref: Ref[Signature]) -> GatheredCopy | None:
 class GatheredCopy(Mirror):
     """As with any mirror, a write to it reaches the parameter, and a write to that reaches it."""
 
-    def __init__(self, copy: Handle, parameter: Handle, keeper: Keeper) -> None:
+    def __init__(self, copy: Handle, parameter: Handle, form: Form, keeper: Keeper) -> None:
         super().__init__(copy, parameter, _pull, _push)
         self.keeper = keeper
-        self.signature: Signature = ref_of(copy).signature
+        self.form, self.place = form, form.signature.place
         self.is_vacant = True
         #: The memory that is being gathered into, if it is vacant.
-        self.arrival: tuple[Handle, Delivery] | None = None
+        self.arrival: tuple[Ref[Signature], Delivery] | None = None
         self._members = ref_of(copy).shared_storage().members
 
     def refresh(self, member: Ref[Signature]) -> None:
         if self.is_vacant:
             # The stream is the parameter's own, even where a fetch on another one set this off.
-            with NoFunctionHooks(), scope.changed(stream=self.signature.place.stream_name):
+            with NoFunctionHooks(), scope.changed(stream=self.place.stream_name):
                 self.keeper.reading(self)
         super().refresh(member)
 
@@ -107,9 +99,8 @@ class GatheredCopy(Mirror):
         """Waits for what was gathered, if anything, and gives each ref its view of that."""
         if self.arrival is None:
             return
-        (memory, delivery), place = self.arrival, self.signature.place
+        (base, delivery), place, steps = self.arrival, self.place, []
         delivery.wait()
-        base, steps = ref_of(memory), []
         for ref in self._refs():
             view = Restride((base.id,), (ref.id,), ref.signature.meta, getattr(ref, "offset", 0))
             steps.append(Step(place.lane, view, [base], results=[ref]))
@@ -124,7 +115,7 @@ class GatheredCopy(Mirror):
         refs = [] if self.is_vacant else self._refs()
         if not refs or (storage := refs[0].shared_storage()).loans or storage.dropped:
             return
-        place, capture, steps = self.signature.place, open_capture(), []
+        place, capture, steps = self.place, open_capture(), []
         for ref in refs:
             steps.append(Step(place.lane, ref.id, results=[ref]))
             if capture is not None:
@@ -145,44 +136,20 @@ def _renumber(ref: Ref[Signature], id: int) -> None:
 
 
 class Delivery:
-    """Starts to gather vacant copies, which share a place, on a second stream.
-
-    Their memory comes from their own stream, so it can be used again as soon as that has freed
-    it. However far a device lags, it then holds no more blocks than the controller does.
-    """
+    """Starts to gather vacant copies, which share a place."""
 
     def __init__(self, copies: Sequence[GatheredCopy]) -> None:
-        check_access([copy.source for copy in copies], ["a parameter"] * len(copies))
-        sources, targets = [], []
-        for copy in copies:
-            signature = copy.signature
-            memory = source = _converted(copy.source, signature.meta.dtype)
-            if spread_of(source) != signature.spread or not _is_laid_out(source, signature):
-                memory = _empty(source, signature)
-                sources.append(source)
-                targets.append(memory)
-            assign(copy, arrival=(memory, self), stale=False)
-        stream = f"{copies[0].signature.place.stream_name}.gather"
-        self.errand = Errand(sources, targets, stream) if sources else None
+        parameters = [copy.source for copy in copies]
+        check_access(parameters, ["a parameter"] * len(copies))
+        memory, self.errands = start_gathering(parameters, [copy.form for copy in copies])
+        for copy, ref in zip(copies, memory, strict=True):
+            assign(copy, arrival=(ref, self), stale=False)
 
     def wait(self) -> None:
-        if (errand := self.errand) is not None:
-            assign(self, errand=None)
-            errand.join()
-
-
-def _converted(tensor: Handle, dtype: torch.dtype) -> Handle:
-    return tensor if tensor.dtype is dtype else run(aten._to_copy.default, tensor, dtype=dtype)
-
-
-def _is_laid_out(tensor: Handle, signature: Signature) -> bool:
-    return signature.meta.same_layout(meta_of(tensor).stride)
-
-
-def _empty(beside: Handle, signature: Signature) -> Handle:
-    meta = signature.meta
-    part = run(aten.new_empty_strided.default, part_of(beside), [*meta.shape], [*meta.stride])
-    return whole_of(part, signature.spread, signature.whole.shape)
+        if errands := self.errands:
+            assign(self, errands=[])
+            for errand in errands:
+                errand.join()
 
 
 def _pull(copy: Handle, parameter: Handle) -> None:
@@ -193,8 +160,8 @@ def _push(copy: Handle, parameter: Handle) -> None:
     """Elements that were not changed keep the digits that the copy lacks."""
     (value,) = moved([copy], [spread_of(parameter)])
     if value.dtype is not parameter.dtype:
-        same = run(aten.eq.Tensor, value, _converted(parameter, value.dtype))
-        value = run(aten.where.self, same, parameter, _converted(value, parameter.dtype))
+        same = run(aten.eq.Tensor, value, converted(parameter, value.dtype))
+        value = run(aten.where.self, same, parameter, converted(value, parameter.dtype))
     store([parameter], [value])
 
 

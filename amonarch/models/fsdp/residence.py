@@ -14,11 +14,10 @@ from typing import NamedTuple, cast
 import torch
 from torch.autograd.graph import Node
 
-from amonarch.handles.handle import Handle, place_of, ref_of, spread_of
+from amonarch.handles.handle import Handle, ref_of
 from amonarch.handles.issue import in_backward
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.spread import Copies, Split, Spread
 from amonarch.models.fsdp.copies import (
     Delivery,
     GatheredCopy,
@@ -28,6 +27,7 @@ from amonarch.models.fsdp.copies import (
     in_place_of,
     vacant_copy,
 )
+from amonarch.models.fsdp.forms import Form, form_of
 from amonarch.sharding.gradients import after_backward
 from amonarch.torch_compat.private import running_autograd_node, saved_tensors_hooks
 
@@ -52,23 +52,9 @@ class Gathering(NamedTuple):
     keep_gathered: bool
     blocks: list[list[tuple[Seat, dict[str, object]]]]
 
-    def form_of(self, parameter: object, seat: Seat) -> tuple[Spread, torch.dtype] | None:
-        """What forward sees of a parameter, unless that is the parameter itself."""
-        if not isinstance(parameter, Handle):
-            return None
-        spread, dtype = spread_of(parameter), parameter.dtype
-        form = (
-            tuple(
-                Copies.EQUAL if name in self.dims and isinstance(relation, Split) else relation
-                for name, relation in zip(place_of(parameter).layout.names, spread, strict=True)
-            ),
-            seat.dtype if seat.dtype and dtype.is_floating_point else dtype,
-        )
-        return None if form == (spread, dtype) else form
 
-
-#: A parameter's ref, with the dtype of its copy.
-_Key = tuple[int, torch.dtype]
+#: A parameter's ref, with the signature of its copy.
+_Key = tuple[int, Signature]
 _Copy = Ref[Signature]
 
 
@@ -107,12 +93,12 @@ class Residence:
 
     def show(self, parameter: Handle, seat: Seat) -> Handle:
         """What a module's forward gets for one of its parameters. Nothing is gathered yet."""
-        block, form = seat.block, self._gathering.form_of(parameter, seat)
+        block, form = seat.block, form_of(parameter, self._gathering.dims, seat.dtype)
         if block is None or form is None:
             return parameter
         if block != self._current:
             self._turn_to(block)
-        key = id(ref_of(parameter)), form[1]
+        key = id(ref_of(parameter)), form.signature
         tracked = torch.is_grad_enabled()
         if (key, tracked) in self._shown:
             return self._shown[key, tracked][0]
@@ -140,12 +126,12 @@ class Residence:
         self._let_go(idle, kept=self._keeps())
         self._sweep()
 
-    def _copy(self, parameter: Handle, form: tuple[Spread, torch.dtype], block: int) -> _Copy:
-        key = id(ref_of(parameter)), form[1]
+    def _copy(self, parameter: Handle, form: Form, block: int) -> _Copy:
+        key = id(ref_of(parameter)), form.signature
         ref = self._latest.get(key)
         copy = None if ref is None else copy_behind(ref)
         if ref is None or copy is None or (copy.stale and not copy.is_vacant):
-            ref = self._latest[key] = vacant_copy(parameter, *form, self)
+            ref = self._latest[key] = vacant_copy(parameter, form, self)
             copy = cast(GatheredCopy, copy_behind(ref))
         self._homes[copy] = block
         return ref
@@ -194,24 +180,26 @@ class Residence:
         """Gathers all of a block, or else what autograd has saved of it."""
         if whole:
             forms = self._parameters_in(block)
-            copies = {(id(ref_of(p)), form[1]): self._copy(p, form, block) for p, form in forms}
+            copies = {
+                (id(ref_of(p)), form.signature): self._copy(p, form, block) for p, form in forms
+            }
         else:
             copies = dict(self._saved_in(block))
         assign(self, held=self.held | {block: self.held.get(block, {}) | copies})
         self._gather(filter(None, map(copy_behind, copies.values())))
 
-    def _parameters_in(self, block: int) -> Iterator[tuple[Handle, tuple[Spread, torch.dtype]]]:
+    def _parameters_in(self, block: int) -> Iterator[tuple[Handle, Form]]:
         """A submodule that is called by itself needs none but its own."""
         span = self._running[0].span if self._running and not self._in_backward else None
         for seat, table in self._gathering.blocks[block]:
             if span is None or seat.span.start in span:
                 for parameter in table.values():
-                    if (form := self._gathering.form_of(parameter, seat)) is not None:
+                    if (form := form_of(parameter, self._gathering.dims, seat.dtype)) is not None:
                         yield cast(Handle, parameter), form
 
     def _saved_in(self, block: int) -> Iterator[tuple[_Key, _Copy]]:
         for parameter, form in self._parameters_in(block):
-            key = id(ref_of(parameter)), form[1]
+            key = id(ref_of(parameter)), form.signature
             if (ref := self._latest.get(key)) is not None:
                 yield key, ref
 
@@ -219,7 +207,7 @@ class Residence:
         places: dict[Place, list[GatheredCopy]] = {}
         for copy in copies:
             if copy.is_vacant and copy.arrival is None:
-                places.setdefault(copy.signature.place, []).append(copy)
+                places.setdefault(copy.place, []).append(copy)
         for some in places.values():
             Delivery(some)
 
