@@ -58,6 +58,10 @@ _Key = tuple[int, Signature]
 _Copy = Ref[Signature]
 
 
+def _key(parameter: Handle, form: Form) -> _Key:
+    return id(ref_of(parameter)), form.signature
+
+
 class Residence:
     """The copies of one model's parameters, for one thread or one recording."""
 
@@ -98,7 +102,7 @@ class Residence:
             return parameter
         if block != self._current:
             self._turn_to(block)
-        key = id(ref_of(parameter)), form.signature
+        key = _key(parameter, form)
         tracked = torch.is_grad_enabled()
         if (key, tracked) in self._shown:
             return self._shown[key, tracked][0]
@@ -127,7 +131,7 @@ class Residence:
         self._sweep()
 
     def _copy(self, parameter: Handle, form: Form, block: int) -> _Copy:
-        key = id(ref_of(parameter)), form.signature
+        key = _key(parameter, form)
         ref = self._latest.get(key)
         copy = None if ref is None else copy_behind(ref)
         if ref is None or copy is None or (copy.stale and not copy.is_vacant):
@@ -180,9 +184,7 @@ class Residence:
         """Gathers all of a block, or else what autograd has saved of it."""
         if whole:
             forms = self._parameters_in(block)
-            copies = {
-                (id(ref_of(p)), form.signature): self._copy(p, form, block) for p, form in forms
-            }
+            copies = {_key(p, form): self._copy(p, form, block) for p, form in forms}
         else:
             copies = dict(self._saved_in(block))
         assign(self, held=self.held | {block: self.held.get(block, {}) | copies})
@@ -199,7 +201,7 @@ class Residence:
 
     def _saved_in(self, block: int) -> Iterator[tuple[_Key, _Copy]]:
         for parameter, form in self._parameters_in(block):
-            key = id(ref_of(parameter)), form.signature
+            key = _key(parameter, form)
             if (ref := self._latest.get(key)) is not None:
                 yield key, ref
 
