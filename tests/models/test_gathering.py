@@ -373,14 +373,11 @@ def test_blocks_are_the_items_of_lists_and_what_lies_beside_them():
     def stage(count):
         return nn.ModuleDict({"layers": layers(count, 32), "norm": nn.LayerNorm(32)})
 
-    model = nn.ModuleDict(
-        {
-            "embed": nn.Embedding(32, 32),
-            "deep": nn.Sequential(*(layers(2, 16) for _ in range(2))),
-            "stages": nn.ModuleList([stage(2), stage(2)]),
-            "head": nn.Linear(32, 32),
-        }
-    )
+    model = nn.Module()
+    model.embed = nn.Embedding(32, 32)
+    model.deep = nn.Sequential(*(layers(2, 16) for _ in range(2)))
+    model.stages = nn.ModuleList([stage(2), stage(2)])
+    model.head = nn.Linear(32, 32)
     names = {module: name for name, module in model.named_modules()}
     assert [[names[root] for root in block.roots] for block in find_blocks(model)] == [
         *(["embed"], ["deep.0"], ["deep.1"], ["stages.0.layers.0"], ["stages.0.layers.1"]),

@@ -9,6 +9,7 @@ value, and recordings, the simulator and restarts see nothing unusual.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -78,13 +79,14 @@ class GatheredCopy(Mirror):
         super().__init__(copy, parameter, _pull, _push)
         self.keeper = keeper
         self.form, self.place = form, form.signature.place
-        self.is_vacant = True
+        #: The refs that have no values. A view that is being taken is not among them.
+        self.vacancies = [weakref.ref(ref_of(copy))]
         #: The memory that is being gathered into, if it is vacant.
         self.arrival: tuple[Ref[Signature], Delivery] | None = None
         self._members = ref_of(copy).shared_storage().members
 
     def refresh(self, member: Ref[Signature]) -> None:
-        if self.is_vacant:
+        if self.vacancies:
             # The stream is the parameter's own, even where a fetch on another one set this off.
             with NoFunctionHooks(), scope.changed(stream=self.place.stream_name):
                 self.keeper.reading(self)
@@ -101,18 +103,18 @@ class GatheredCopy(Mirror):
             return
         (base, delivery), place, steps = self.arrival, self.place, []
         delivery.wait()
-        for ref in self._refs():
+        for ref in _alive(self.vacancies):
             view = Restride((base.id,), (ref.id,), ref.signature.meta, getattr(ref, "offset", 0))
             steps.append(Step(place.lane, view, [base], results=[ref]))
         submit(place.controller, steps)
-        assign(self, is_vacant=False, arrival=None)
+        assign(self, vacancies=[], arrival=None)
 
     def vacate(self) -> None:
         """Not while an op is being issued, whose command has the old ids already."""
         if self.arrival is not None:
             self.arrival[1].wait()
             assign(self, arrival=None)
-        refs = [] if self.is_vacant else self._refs()
+        refs = [] if self.vacancies else _alive([*self._members.values()])
         if not refs or (storage := refs[0].shared_storage()).loans or storage.dropped:
             return
         place, capture, steps = self.place, open_capture(), []
@@ -122,10 +124,11 @@ class GatheredCopy(Mirror):
                 capture.undo.append(functools.partial(_renumber, ref, ref.id))
             _renumber(ref, place.controller.new_id())
         submit(place.controller, steps)
-        assign(self, is_vacant=True)
+        assign(self, vacancies=[*map(weakref.ref, refs)])
 
-    def _refs(self) -> list[Ref[Signature]]:
-        return [ref for watcher in [*self._members.values()] if (ref := watcher()) is not None]
+
+def _alive(watchers: list[weakref.ref[Ref[Signature]]]) -> list[Ref[Signature]]:
+    return [ref for watcher in watchers if (ref := watcher()) is not None]
 
 
 def _renumber(ref: Ref[Signature], id: int) -> None:

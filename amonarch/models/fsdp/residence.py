@@ -134,7 +134,7 @@ class Residence:
         key = _key(parameter, form)
         ref = self._latest.get(key)
         copy = None if ref is None else copy_behind(ref)
-        if ref is None or copy is None or (copy.stale and not copy.is_vacant):
+        if ref is None or copy is None or (copy.stale and not copy.vacancies):
             ref = self._latest[key] = vacant_copy(parameter, form, self)
             copy = cast(GatheredCopy, copy_behind(ref))
         self._homes[copy] = block
@@ -208,7 +208,7 @@ class Residence:
     def _gather(self, copies: Iterable[GatheredCopy]) -> None:
         places: dict[Place, list[GatheredCopy]] = {}
         for copy in copies:
-            if copy.is_vacant and copy.arrival is None:
+            if copy.vacancies and copy.arrival is None:
                 places.setdefault(copy.place, []).append(copy)
         for some in places.values():
             Delivery(some)
