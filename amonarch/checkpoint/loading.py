@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 import torch
 
@@ -24,7 +24,8 @@ from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine, outlast
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles import scope
-from amonarch.handles.handle import Handle, place_of, spread_of
+from amonarch.handles.aliases import aliases_of
+from amonarch.handles.handle import Handle, place_of, ref_of, spread_of
 from amonarch.handles.mesh import Mesh, controller_of, place_on
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Copies, Relation, Split, Spread, is_global, is_own
@@ -255,18 +256,28 @@ class _TensorRestorer:
 
     def _fill(self, number: int, want: _Wanted | None, target: torch.Tensor | None) -> torch.Tensor:
         entry = self._entries[number]
-        if entry.mesh is None:
-            with local():
-                value = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-                memory_of(value, value.nbytes)[:] = entry.data
         if want is None:
-            return value if target is None else _overwrite(target, value)
+            return _value_in(entry) if target is None else _overwrite(target, _value_in(entry))
         place = want.place
-        value = upload(place, value, "cpu") if entry.mesh is None else self._staged[want]
+        value = upload(place, _value_in(entry), "cpu") if entry.mesh is None else self._staged[want]
         with Stream(place.stream_name).activate():
             if target is not None:
-                return _overwrite(target, value)
-            return value if entry.host else value.to(place.mesh.device)
+                result = _overwrite(target, value)
+            else:
+                result = value if entry.host else value.to(place.mesh.device)
+        if entry.data and not entry.shape and result.is_cpu:
+            # Or a resumed optimizer would wait for the workers whenever it read a counter.
+            ref = ref_of(cast(Handle, result))
+            if len(aliases_of(ref)) == 1 and not ref.shared_storage().guarded:
+                ref.shared_storage().update(constant=_value_in(entry))
+        return result
+
+
+def _value_in(entry: StoredTensor) -> torch.Tensor:
+    with local():
+        value = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        memory_of(value, value.nbytes)[:] = entry.data
+    return value
 
 
 def _overwrite(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,8 @@ SHARD = re.compile(r"[0-9]+-[0-9]+\.safetensors")
 class StoredTensor(NamedTuple):
     """A remote tensor has the number of its `mesh` and its `spread`. A local one has its `data`.
 
-    `host` marks one that was kept in host memory on a mesh of GPUs.
+    `host` marks one that was kept in host memory on a mesh of GPUs. A remote one has `data` too if
+    the controller knew its value, as it knows an optimizer's count of steps.
     """
 
     dtype: torch.dtype
@@ -111,10 +112,12 @@ def _checksum(document: dict[str, object]) -> str:
 
 def _entry_to_json(entry: StoredTensor) -> dict[str, object]:
     node: dict[str, object] = {"dtype": values.dtype_name(entry.dtype), "shape": entry.shape}
+    data = base64.b64encode(entry.data).decode()
     if entry.mesh is None:
-        return node | {"data": base64.b64encode(entry.data).decode()}
+        return node | {"data": data}
     spread = [r.value if isinstance(r, Copies) else cast(Split, r).dim for r in entry.spread]
-    return node | {"mesh": entry.mesh, "spread": spread} | ({"host": True} if entry.host else {})
+    rare = {key: value for key, value in (("host", entry.host), ("known", data)) if value}
+    return node | {"mesh": entry.mesh, "spread": spread} | rare
 
 
 def read(directory: str) -> Manifest:
@@ -183,7 +186,9 @@ def _parse_entry(node: Any, meshes: list[dict[str, int]]) -> StoredTensor:
         return StoredTensor(dtype, tuple(shape), data=data)
     _require(_is_count(node["mesh"]) and node["mesh"] < len(meshes), "mesh")
     spread = _parse_spread(node.get("spread"), len(shape), [*meshes[node["mesh"]].values()])
-    return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True, spread=spread)
+    known = base64.b64decode(node.get("known", ""), validate=True)
+    _require(not known or (not shape and len(known) == dtype.itemsize), "known")
+    return StoredTensor(dtype, tuple(shape), node["mesh"], node.get("host") is True, known, spread)
 
 
 def _parse_spread(node: Any, dims: int, sizes: list[int]) -> Spread:

@@ -18,7 +18,7 @@ from amonarch.checkpoint.pieces import Tiling, storable
 from amonarch.checkpoint.tensor_files import bytes_of
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
-from amonarch.handles.handle import Handle, meta_of, place_of, spread_of, whole_meta_of
+from amonarch.handles.handle import Handle, meta_of, place_of, ref_of, spread_of, whole_meta_of
 from amonarch.handles.issue import check_access
 from amonarch.handles.mesh import Mesh, layout_of
 from amonarch.handles.spread import Copies, Spread, is_own
@@ -145,7 +145,10 @@ class _Contents:
         for axis in self._replicated_axes(tensor):
             spread[axis] = Copies.EQUAL
         at, host = list(self.meshes).index(mesh), meta.device != mesh.device.type
-        return StoredTensor(meta.dtype, meta.shape, at, host, spread=tuple(spread))
+        constant = (storage := ref_of(tensor).storage) and storage.constant
+        with local():
+            known = b"" if constant is None else bytes(bytes_of(constant))
+        return StoredTensor(meta.dtype, meta.shape, at, host, known, tuple(spread))
 
 
 # The rest runs on the workers.

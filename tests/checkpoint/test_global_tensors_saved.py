@@ -9,7 +9,7 @@ import psutil
 import pytest
 import safetensors.torch
 import torch
-from support import assert_same
+from support import Gate, assert_same
 from torch import nn
 
 import amonarch
@@ -158,3 +158,28 @@ async def test_a_fresh_optimizer_resumes_on_another_mesh_with_its_parameters_sha
     train(*second, batches[2:])
     assert is_split_alike()
     torch.testing.assert_close(await amonarch.fetch(model.state_dict()), local[0].state_dict())
+
+
+@pytest.mark.parametrize("fresh", [True, False])
+async def test_a_resumed_optimizer_reads_its_counters_with_no_round_trip(pair, tmp_path, fresh):
+    def step(model, optimizer):
+        model.weight.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    model = shard(copy.deepcopy(local := nn.Linear(3, 5)), pair, dp=0)
+    optimizer, theirs = (torch.optim.AdamW(m.parameters(), lr=0.1) for m in (model, local))
+    for _ in range(3):
+        step(local, theirs)
+    with pair.activate():
+        step(model, optimizer)
+        await save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved")
+        step(model, optimizer)
+        optimizer = torch.optim.AdamW(model.parameters()) if fresh else optimizer
+        into = [model.state_dict(), optimizer.state_dict()]
+        optimizer.load_state_dict((await load(tmp_path / "saved", pair, into=into))[1])
+        with Gate(tmp_path) as gate:  # a round trip would wait behind it for ever
+            gate.hold(torch.ones(1))
+            step(model, optimizer)
+            step(model, optimizer)
+    torch.testing.assert_close(await fetch(model.weight), local.weight)
