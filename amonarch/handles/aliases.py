@@ -96,7 +96,7 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
     before, first = ref.signature.spread, ref.storage and ref.storage.first
     is_piece = first is not None and ref.signature.meta.nbytes < first.meta.nbytes
     changes = {(old, new) for old, new in zip(before, spread, strict=True) if old != new}
-    if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL)}:
+    if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL), (Copies.UNKNOWN, Copies.DIFFER)}:
         return  # as below, but a buffer with many views is not searched at each write
     aliases = aliases_of(ref)
     covered = not is_piece and covers(ref, aliases)
@@ -117,6 +117,9 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
 
 
 def _after_write(old: Relation, new: Relation, covered: bool, others: set[Relation]) -> Relation:
+    if new is Copies.DIFFER and old in (Copies.EQUAL, Copies.UNKNOWN) and not covered:
+        # The rest may still be equal, as copies in a flat buffer are, and must then draw alike.
+        return Copies.UNKNOWN
     if old == new or new is not Copies.EQUAL or not isinstance(old, Copies):
         return new
     # The rest of the memory keeps what it had, and a global alias may write it again unseen.

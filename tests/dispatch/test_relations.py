@@ -93,6 +93,15 @@ def test_a_random_op_on_values_that_differ_draws_differently(mesh, draw):
         assert differs_along(drawn) == drawn.sharding == {**expected, "tp": "own"}
 
 
+def test_copies_draw_alike_in_a_buffer_that_also_holds_values_that_differ(mesh):
+    with mesh.activate():
+        flat = torch.zeros(128)
+    with mesh.vary_rng("tp"):
+        flat[:64].normal_()
+    assert differs_along(flat) == flat.sharding == {"tp": "own"}
+    assert not differs_along(flat[64:].normal_()) and not differs_along(F.dropout(flat[64:]))
+
+
 def test_draws_under_another_mesh_are_known_to_differ(mesh):
     with mesh.activate(), mesh.rename(dp="data").vary_rng("data"):
         drawn = torch.rand(8)
