@@ -29,28 +29,28 @@ FAULTS = {"kill": 12, "stop": 4, "kill while recovering": 6, "supervisor": 1, "c
 
 
 class Reference:
-    def __init__(self):
-        self._state, self._digests = chaos_job.first_state(), []
+    def __init__(self, name):
+        self._steps, self._digests = chaos_job.JOBS[name][0](), []
 
     def digests(self, step):
         while len(self._digests) <= step:
-            self._state = chaos_job.local_step(self._state, len(self._digests))
-            self._digests.append(chaos_job.digest(self._state).flatten().tolist())
+            self._digests.append(next(self._steps))
         return self._digests[step]
 
 
 class Job:
     """`family` has every process that it was ever seen to have."""
 
-    def __init__(self, directory):
-        self.directory = directory
+    def __init__(self, name, directory):
+        self.name, self.directory = name, directory
         self.family = set()
         self.steps = 0
-        self._reference = Reference()
+        self._reference = Reference(name)
 
     def start(self):
         environment = os.environ | {"TMPDIR": self.directory, "PYTHONPATH": str(ROOT)}
-        command = [sys.executable, chaos_job.__file__, os.path.join(self.directory, "checkpoint")]
+        checkpoint = os.path.join(self.directory, "checkpoint")
+        command = [sys.executable, chaos_job.__file__, self.name, checkpoint]
         self.controller = psutil.Popen(command, stdout=subprocess.PIPE, env=environment, text=True)
         self._events = events = queue.SimpleQueue()
 
@@ -128,11 +128,11 @@ def strike(job, fault, rng):
     return noticed - began, job.next("step", after=last) - began
 
 
-def run(faults, seed):
+def run(faults, seed, name="collectives"):
     """The times of each kind of fault, and the number of steps checked."""
     rng, times = random.Random(seed), collections.defaultdict(list)
     with tempfile.TemporaryDirectory(dir="/tmp") as directory:
-        job = Job(directory)
+        job = Job(name, directory)
         try:
             job.start()
             for fault in faults:
@@ -144,13 +144,18 @@ def run(faults, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=200, help="for each job")
+    parser.add_argument("--jobs", nargs="+", choices=chaos_job.JOBS, default=chaos_job.JOBS)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
     faults = random.Random(options.seed).choices(list(FAULTS), FAULTS.values(), k=options.faults)
-    times, steps = run(faults, options.seed)
-    print(f"{'fault':24}{'count':>6}{'noticed: median':>17}{'longest':>9}{'next step: median':>19}")
+    for name in options.jobs:
+        report(name, faults, *run(faults, options.seed, name))
+
+
+def report(name, faults, times, steps):
+    print(f"{name:24}{'count':>6}{'noticed: median':>17}{'longest':>9}{'next step: median':>19}")
     for fault in filter(times.get, FAULTS):
         noticed, resumed = zip(*times[fault], strict=True)
         figures = statistics.median(noticed), max(noticed), statistics.median(resumed)

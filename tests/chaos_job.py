@@ -1,6 +1,6 @@
-"""The job that `chaos.py` disturbs. It counts in integers, so any wrong value shows exactly.
+"""The jobs that `chaos.py` disturbs. They count in integers, so any wrong value shows exactly.
 
-It prints a JSON line for each step and each loss, and resumes from the directory that it is given.
+A job prints a JSON line for each step and each loss, and resumes from the directory it is given.
 """
 
 import faulthandler
@@ -13,12 +13,22 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import amonarch
 
 PRIME = 1_000_003
 SIZE = 1 << 17
+BATCH = (5, 9)
 LOST_AFTER = 1.0
+
+
+def say(**event):
+    print(json.dumps(event | {"time": time.monotonic()}), flush=True)
+
+
+def digest(values):
+    return (values.long() * torch.arange(1, values.shape[-1] + 1) % PRIME).sum(-1)
 
 
 def first_state():
@@ -26,14 +36,13 @@ def first_state():
     return torch.arange(4 * SIZE).view(2, 2, SIZE) * 7919 % PRIME
 
 
-def digest(state):
-    return (state * torch.arange(1, SIZE + 1) % PRIME).sum(-1)
-
-
-def local_step(state, number):
-    state = (state * 3 + state.sum(0, keepdim=True) + state.amax(1, keepdim=True) + number) % PRIME
-    state = (state + state[:, :1] * 5) % PRIME
-    return (state + state.sum((0, 1)) if number % 2 else state + 1) % PRIME
+def count_locally():
+    state = first_state()
+    for number in itertools.count():
+        state = state * 3 + state.sum(0, keepdim=True) + state.amax(1, keepdim=True) + number
+        state = (state + state[:, :1] * 5) % PRIME
+        state = (state + state.sum((0, 1)) if number % 2 else state + 1) % PRIME
+        yield digest(state).flatten().tolist()
 
 
 def add_everyone(group, tensor):
@@ -42,11 +51,7 @@ def add_everyone(group, tensor):
     tensor += total
 
 
-def say(**event):
-    print(json.dumps(event | {"time": time.monotonic()}), flush=True)
-
-
-def run(mesh, directory):
+def count_on(mesh):
     side, hosted = amonarch.Stream("side"), amonarch.remote(add_everyone, mutates=["tensor"])
     state = amonarch.distribute(first_state(), mesh, {"dp": 0, "pp": 1}).view(SIZE)
 
@@ -65,6 +70,68 @@ def run(mesh, directory):
         state.remainder_(PRIME)
         return digest(torch.stack(amonarch.fetch_all(state).result())).tolist()
 
+    return state, step
+
+
+def small_integers(shape, seed):
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).double()
+
+
+def first_model():
+    blocks = (nn.Sequential(nn.Linear(9, 14), nn.ReLU(), nn.Linear(14, 9)) for _ in range(2))
+    model = nn.Sequential(*blocks).double()
+    for seed, parameter in enumerate(model.parameters()):
+        parameter.data = small_integers(parameter.shape, seed)
+    return model
+
+
+def training_step(model):
+    """The weights stay small integers, so sums are exact in any order."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = (model(batch) * batch).sum()
+        loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.remainder_(7).sub_(3)
+        return loss.detach()
+
+    return step
+
+
+def digests_of(loss, parameters):
+    return [loss.item(), *(digest(parameter.flatten()).item() for parameter in parameters)]
+
+
+def train_locally():
+    step = training_step(model := first_model())
+    for number in itertools.count():
+        yield digests_of(step(small_integers(BATCH, number)), model.parameters())
+
+
+def train_on(mesh):
+    plan = {"*.0": "colwise", "*.2": "rowwise"}
+    model = amonarch.parallelize(first_model(), mesh, fsdp="dp", tp="pp", plan=plan)
+    eager = training_step(model)
+    replayed = amonarch.compile(eager)
+
+    def step(number):
+        batch = amonarch.shard(small_integers(BATCH, number), mesh, dp=0)
+        loss = (replayed if number % 2 else eager)(batch)
+        return digests_of(*amonarch.fetch((loss, [*model.parameters()])).result())
+
+    return model.state_dict(), step
+
+
+#: What gives each step's digests in one process, and what makes the state and the step on a mesh.
+JOBS = {"collectives": (count_locally, count_on), "model": (train_locally, train_on)}
+
+
+def run(mesh, name, directory):
+    state, step = JOBS[name][1](mesh)
     if not os.path.exists(os.path.join(directory, "manifest.json")):
         amonarch.save({"state": state, "done": 0}, directory).result()
     while True:
@@ -83,4 +150,4 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
     torch.set_num_threads(1)
     with amonarch.local_mesh(dp=2, pp=2, device="cpu", lost_after=LOST_AFTER) as mesh:
-        run(mesh, sys.argv[1])
+        run(mesh, *sys.argv[1:])
