@@ -6,6 +6,7 @@ import pytest
 import rig
 import torch
 from support import assert_same, call_on_all, fail_on
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
@@ -227,3 +228,26 @@ def test_a_step_on_global_tensors_is_one_graph_with_its_buckets(two):
     counts, _, memory = train("cudagraphs")
     assert len(streams) == 2 and (counts.graph_launches, counts.collectives) == (1, 0)
     assert counts.launches <= 10 and memory <= 1.2 * plain_memory
+
+
+def test_a_sharded_models_step_is_one_graph(eight):
+    mesh = eight.slice(gpu=slice(4)).split(gpu=("dp", "tp"), dp=2)
+    blocks = (nn.Sequential(nn.Linear(9, 14), nn.Dropout(), nn.Linear(14, 9)) for _ in range(3))
+    plan = {"*.0": "colwise", "*.2": "rowwise"}
+    model = amonarch.parallelize(nn.Sequential(*blocks), mesh, fsdp="dp", tp="tp", plan=plan)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    @amonarch.compile(warmup=1, backend="cudagraphs")
+    def step(batch):
+        optimizer.zero_grad()
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    for _ in range(7):
+        batch = ready(amonarch.shard(torch.ones(5, 9), mesh, dp=0)).result()
+        before = rig.counts(mesh)[0]
+        ready(step(batch)).result()
+    counts = rig.counts(mesh)[0] - before
+    assert (counts.graph_launches, counts.collectives) == (1, 0) and counts.launches <= 10
