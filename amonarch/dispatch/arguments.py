@@ -32,10 +32,17 @@ class Arguments:
         self.scalars: list[object] = []
         self.generator: torch.Generator | None = None
         self.foreign = False
-        self.key: list[object] = [traits, current_settings()]
-        self._scan(args, traits.varies_at)
+        self.key: list[object]
+        key = self.key = [traits, current_settings()]
+        for value in args:  # most calls have nothing but handles
+            if type(value) not in HANDLE_TYPES:
+                done = len(key) - 2
+                self._scan(args[done:], traits.varies_at[done:])
+                break
+            self.handles.append(value)  # type: ignore[arg-type]
+            key.append(ref_of(value).signature)  # type: ignore[arg-type]
         if kwargs:
-            self.key += kwargs
+            key += kwargs
             self._scan(kwargs.values(), [name in traits.varies for name in kwargs])
 
     def _scan(self, values: Iterable[Any], varies_at: Iterable[bool]) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from amonarch.dispatch.linear import linear
 from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.nans import anomalies_on_workers
-from amonarch.dispatch.ops import NOWHERE, home_of
-from amonarch.dispatch.shortcuts import may_have_shortcuts, try_shortcut
+from amonarch.dispatch.ops import NOWHERE, at_home, first_of, home_of
+from amonarch.dispatch.shortcuts import by_shortcut, may_have_shortcuts
 from amonarch.dispatch.totals import TOTALS, keep_gradient_split
 from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_gradient
@@ -33,7 +33,6 @@ from amonarch.torch_compat.private import (
 )
 
 Route = Callable[[Function, Args, Kwargs], object]
-T = TypeVar("T")
 
 # These make no tensor of their own, so they need no home.
 _DIRECT = {
@@ -45,31 +44,9 @@ _REMEMBERED = 4096
 _QUICK_TOTALS = set(filter(may_have_shortcuts, TOTALS))
 
 
-def _find(values: Iterable[object], kind: type[T]) -> T | None:
-    """The first one. Ops cannot afford the walker of trees."""
-    for value in values:
-        if isinstance(value, kind):
-            return value
-        if isinstance(value, (list, tuple)) and (found := _find(value, kind)) is not None:
-            return found
-    return None
-
-
 def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
     with NoSubclassHooks():
         result = function(*args, **kwargs)
-    return with_short_chains(result) if overgrown else result
-
-
-def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
-    """Composite ops make tensors of their own, which must land beside the arguments."""
-    handle = args[0] if args and isinstance(args[0], Handle) else _find(args, Handle)
-    if handle is None:
-        handle = _find(kwargs.values(), Handle)
-    with NoSubclassHooks():
-        if handle is None:  # in a container that torch looks into and we do not
-            return function(*args, **kwargs)
-        result = home_of(place_of(handle)).call(function, args, kwargs)
     return with_short_chains(result) if overgrown else result
 
 
@@ -105,9 +82,8 @@ def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> object:
 
 
 def _total(function: Function, args: Args, kwargs: Kwargs) -> object:
-    result = try_shortcut(function, args, kwargs) if function in _QUICK_TOTALS else None
-    if result is None:
-        result = at_home(function, args, kwargs)
+    result = (by_shortcut if function in _QUICK_TOTALS else at_home)(function, args, kwargs)
+    if torch.is_grad_enabled():
         keep_gradient_split(args[0] if args else kwargs.get("input"), result)
     return result
 
@@ -126,14 +102,15 @@ def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
 def _first_call(function: Function, args: Args, kwargs: Kwargs) -> object:
     name = getattr(function, "__name__", "")
     is_direct = isinstance(function, types.MethodWrapperType) or name in _DIRECT
-    route = directly if is_direct else at_home
+    route = directly if is_direct else by_shortcut if may_have_shortcuts(function) else at_home
     if len(_routes) < _REMEMBERED:
-        _routes[function] = None if not is_direct and may_have_shortcuts(function) else route
+        _routes[function] = route
     return route(function, args, kwargs)
 
 
-#: How each function is called. `None` means by shortcut, if there is one.
-_routes: dict[Function, Route | None] = {
+#: How each function is called.
+_routes: dict[Function, Route] = {
+    torch.nn.functional.linear: linear,
     torch.Tensor.backward: _backward,
     torch.autograd.backward: _backward,
     torch.autograd.grad: _backward,
@@ -153,13 +130,7 @@ def call_on_handles(
     kwargs: Kwargs | None = None,
 ) -> object:
     """`Tensor.__torch_function__`."""
-    route = _routes.get(function, _first_call)
-    if route is None:
-        result = try_shortcut(function, args, kwargs)
-        if result is not None:
-            return result
-        route = at_home
-    return route(function, args, kwargs or {})
+    return _routes.get(function, _first_call)(function, args, kwargs or {})
 
 
 class ActiveMeshMode(TorchFunctionMode):
@@ -177,13 +148,7 @@ class ActiveMeshMode(TorchFunctionMode):
                 if count_function_modes():
                     break
                 # What `call_on_handles` does, without the cost of a second hook or a call.
-                route = _routes.get(function, _first_call)
-                if route is None:
-                    result = try_shortcut(function, args, kwargs)
-                    if result is not None:
-                        return result
-                    route = at_home
-                return route(function, args, kwargs or {})
+                return _routes.get(function, _first_call)(function, args, kwargs or {})
         kwargs = kwargs or {}
         if not _is_factory(function, args, kwargs) and not (
             (function in MOVES or "device" in kwargs) and _no_local_gpu()
@@ -224,11 +189,11 @@ def _is_factory(function: Function, args: Args, kwargs: Kwargs) -> bool:
         return False
     if function in _FROM_DATA and args:
         return True
-    return _find((*args, *kwargs.values()), torch.Tensor) is None
+    return first_of((*args, *kwargs.values()), torch.Tensor) is None
 
 
 def _wrapped_handle(args: Args) -> Handle | None:
     """Under `vmap` or `grad` a handle shows as a plain tensor, and their rules call factories."""
-    tensor = _find(args, torch.Tensor)
+    tensor = first_of(args, torch.Tensor)
     inner = None if tensor is None else under_transforms(tensor)
     return inner if isinstance(inner, Handle) and inner is not tensor else None

@@ -13,16 +13,11 @@ from types import FrameType
 
 import torch
 
-from amonarch.dispatch.intercept import MESH_MODE, at_home
-from amonarch.dispatch.shortcuts import try_shortcut
+from amonarch.dispatch.intercept import MESH_MODE
+from amonarch.dispatch.shortcuts import Operator, as_operator
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.torch_compat.private import (
-    Function,
-    TensorBase,
-    count_function_modes,
-    function_mode_at,
-)
+from amonarch.torch_compat.private import Function, TensorBase
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
@@ -49,15 +44,7 @@ def _define(name: str, named: Function, reflected: bool = False) -> None:
     if inherited is None:
         return
 
-    method = getattr(TensorBase, _DIRECT[name]) if name in _DIRECT else None
-
     def operator(self: Handle, other: object) -> object:
-        # Torch would parse the arguments only to hand them to our hook, at a third of the cost.
-        if method and (type(other) is type(self) or type(other) is float):
-            modes = count_function_modes()  # another's mode would want to see the call
-            if not modes or (modes == 1 and function_mode_at(0) is MESH_MODE):
-                result = try_shortcut(method, (self, other), None)
-                return at_home(method, (self, other), {}) if result is None else result
         if reflected and isinstance(other, torch.Tensor):
             _refuse_in_place(sys._getframe(1))
         result = inherited(self, other)
@@ -65,8 +52,11 @@ def _define(name: str, named: Function, reflected: bool = False) -> None:
             return named(self, other)
         return result
 
-    operator.__name__ = operator.__qualname__ = name
-    setattr(WithOperators, name, operator)
+    defined: Operator = operator
+    if name in _DIRECT:
+        defined = as_operator(getattr(TensorBase, _DIRECT[name]), MESH_MODE, operator)
+    defined.__name__ = defined.__qualname__ = name
+    setattr(WithOperators, name, defined)
 
 
 def _refuse_in_place(frame: FrameType) -> None:

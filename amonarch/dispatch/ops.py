@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,10 +11,12 @@ from amonarch.dispatch.arguments import Arguments, Template
 from amonarch.dispatch.inference import Inferred, infer
 from amonarch.dispatch.local_tensors import PACKING_CODE, called_from, upload_locals
 from amonarch.dispatch.plan import Plan
-from amonarch.dispatch.special_ops import SPECIAL, restride, round_trip
-from amonarch.dispatch.traits import Traits, traits_of
+from amonarch.dispatch.special_ops import SPECIAL, alias, restride, round_trip
+from amonarch.dispatch.traces import SeenOp, ids_of
+from amonarch.dispatch.traits import Traits, known_traits, traits_of
 from amonarch.handles.backward import place_in_backward
 from amonarch.handles.caches import remember
+from amonarch.handles.capture import unrepeatable, witness
 from amonarch.handles.handle import (
     HANDLE_TYPES,
     Handle,
@@ -27,6 +28,7 @@ from amonarch.handles.handle import (
 )
 from amonarch.handles.issue import check_access, common_place
 from amonarch.handles.place import Place, Signature
+from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN, Meta
 from amonarch.shipping import trees
@@ -39,6 +41,7 @@ from amonarch.torch_compat.private import (
     Kwargs,
     NoDispatchHooks,
     NoFunctionHooks,
+    NoSubclassHooks,
     OpOverload,
     count_dispatch_modes,
     pop_dispatch_mode,
@@ -46,18 +49,14 @@ from amonarch.torch_compat.private import (
     run_composite,
 )
 
+T = TypeVar("T")
+
 PLANS = 8192
 
 _LIFT = torch.ops.aten.lift_fresh.default
 _ZEROS = torch.ops.aten._efficientzerotensor.default
 
 
-class _ThreadsObserver(threading.local):
-    #: If a list, it gets the plan, arguments and result of each op.
-    observed: list[tuple[Plan, Arguments, object] | None] | None = None
-
-
-thread = _ThreadsObserver()
 _inferred: dict[Hashable, Inferred] = {}
 
 
@@ -121,15 +120,40 @@ def home_of(place: Place) -> Home:
     return place.home
 
 
+def first_of(values: Iterable[object], kind: type[T]) -> T | None:
+    """Ops cannot afford the walker of trees."""
+    for value in values:
+        if isinstance(value, kind):
+            return value
+        if isinstance(value, (list, tuple)) and (found := first_of(value, kind)) is not None:
+            return found
+    return None
+
+
+def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
+    """Composite ops make tensors of their own, which must land beside the arguments."""
+    handle: Any = args[0] if args and type(args[0]) in HANDLE_TYPES else first_of(args, Handle)
+    if handle is None:
+        handle = first_of(kwargs.values(), Handle)
+    with NoSubclassHooks():
+        if handle is None:  # in a container that torch looks into and we do not
+            return function(*args, **kwargs)
+        place = ref_of(handle).signature.place
+        result = (place.home or home_of(place)).call(function, args, kwargs)
+    return with_short_chains(result) if overgrown else result
+
+
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
-    traits = traits_of(op)
+    traits = known_traits(id(op)) or traits_of(op)
     if traits.positional and type(args[0]) in HANDLE_TYPES:
         return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
         whole = op, args, kwargs
         return run_composite(*whole) if home is None else home.call(run_composite, whole, {})
-    if id(op) in SPECIAL and isinstance(args[0], Handle):
-        result = SPECIAL[id(op)](*args, **kwargs)
+    if id(op) in SPECIAL and type(args[0]) in HANDLE_TYPES:
+        if (handler := SPECIAL[id(op)]) is not alias:
+            unrepeatable()
+        result = handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
     arguments = Arguments(traits, args, kwargs)
@@ -137,25 +161,29 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
     if not handles:
         place = _place_for_factory(traits, arguments, args, kwargs, home)
         if place is None:
+            unrepeatable()
             return _run_locally(op, args, kwargs, arguments)
         if op is _LIFT:
+            unrepeatable()
             return upload(place, args[0], args[0].device.type)
     else:
         place = ref_of(handles[0]).signature.place
         if arguments.foreign:
+            unrepeatable()
             with NoFunctionHooks():
                 args, kwargs = upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
     if traits.keyed_further:
+        unrepeatable()
         key += [source_of(op), *map(offset_of, handles), *map(shown_offset_of, handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
         with NoFunctionHooks():
             return _plan_and_run(place, traits, args, kwargs, arguments, 0)
     result = plan.run(handles, arguments.scalars, 0, arguments.generator)
-    if thread.observed is not None:
-        thread.observed.append((plan, arguments, result))
+    if witness.seen is not None:
+        witness.seen.append(SeenOp(plan, ids_of(handles), arguments.scalars, ids_of(result)))
     return result
 
 
@@ -163,8 +191,7 @@ def _plan_and_run(
     place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
 ) -> object:
     handles, scalars = arguments.handles, arguments.scalars
-    if thread.observed is not None:
-        thread.observed.append(None)
+    unrepeatable()
     if _to_meta(kwargs):
         shapes = trees.replace((args, kwargs), Handle, lambda h: whole_meta_of(h).empty("meta"))
         return traits.op(*shapes[0], **shapes[1])
@@ -242,7 +269,10 @@ def _select_or_slice(
         scalars, first, length = [start, end], start, end - start
     key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
-        return plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
+        view = plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
+        if witness.seen is not None:
+            witness.seen.append(SeenOp(plan, ids_of(tensor), scalars, ids_of(view)))
+        return view
     args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)

@@ -1,22 +1,26 @@
 """Calls that skip torch's dispatcher, which costs more than all the rest of an op.
 
-A shortcut is learned by watching: a function that turned into the one op of its own name, with its
-arguments passed straight through, will do so again. It applies only while autograd, autocast and
-other modes have nothing to do.
+A shortcut is learned by watching. A function of torch's that turned into some ops, and read no
+value, will turn into the same ones for the same signatures and constants. It applies only while
+autograd, autocast and other modes have nothing to do. A function that returns a view has none,
+because autograd must see every view.
 """
 
 from __future__ import annotations
 
 import types
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.dispatch.ops import PLANS, home_of, thread
+from amonarch.dispatch.ops import PLANS, at_home
 from amonarch.dispatch.plan import Plan
+from amonarch.dispatch.traces import SeenOp, ids_of, repeat
 from amonarch.dispatch.traits import traits_of
 from amonarch.handles.caches import remember
+from amonarch.handles.capture import unrepeatable, witness
 from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
@@ -24,133 +28,225 @@ from amonarch.torch_compat.private import (
     Args,
     Function,
     Kwargs,
-    NoSubclassHooks,
+    OpOverload,
     OpOverloadPacket,
     any_autocast,
     any_requires_grad,
     bump_versions,
     count_dispatch_modes,
+    count_function_modes,
     forward_ad_active,
+    function_mode_at,
+    has_autocast_rule,
     transforms_active,
 )
 from amonarch.torch_compat.settings import current_settings
 
-_PLAIN = frozenset({bool, str, type(None), torch.dtype})
+Operator = Callable[[Handle, object], object]
+
+_PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.device, torch.memory_format})
+_SEQUENCES = frozenset({list, tuple, torch.Size})
+_LONGEST_SEQUENCE = 8
+#: These call `to`, and have no op of their own.
+_CASTS = {"float", "double", "half", "bfloat16", "long", "int", "bool"}
 _is_grad_enabled = torch.is_grad_enabled
+
+
+@dataclass(slots=True)
+class _Shortcut:
+    """`run` returns `None` to decline. `floats` are the places of the call's among `scalars`."""
+
+    run: Callable[..., object]
+    scalars: list[object] = field(default_factory=list)
+    floats: Sequence[int] = ()
+    #: The op, if it is the one of the function's own name. Such a shortcut never declines.
+    plan: Plan | None = None
+    writes: bool = False
+
+
+_NONE = _Shortcut(lambda *_: None)
+#: The call had to make plans, and so could not tell.
+_COLD = _Shortcut(_NONE.run)
+#: The floats may decide which ops run, so there is a shortcut for each value.
+_BY_VALUE = _Shortcut(_NONE.run)
+#: It returns its first argument, as `to` and `contiguous` often do.
+_SAME = _Shortcut(lambda handles, _: handles[0])
+
+#: The functions that are always one op, and those of them that autocast leaves alone.
+_single_ops: set[Function] = set()
+_never_cast: set[Function] = set()
 
 
 def _op_name(function: Function) -> str:
     return str(function.__name__).removeprefix("__").removesuffix("__")
 
 
-def may_have_shortcuts(function: Function) -> bool:
-    if not isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
-        return False
+def _overloads(function: Function) -> list[OpOverload]:
     packet = getattr(torch.ops.aten, _op_name(function), None)
     if not isinstance(packet, OpOverloadPacket):
+        return []
+    # Torch 2.11 has overloads for named dimensions, which handles do not have.
+    return [getattr(packet, name) for name in packet.overloads() if "name" not in name.lower()]
+
+
+def may_have_shortcuts(function: Function) -> bool:
+    if isinstance(function, types.FunctionType):
+        return function.__module__ == torch.nn.functional.__name__
+    if not isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
         return False
-    overloads = (getattr(packet, name) for name in packet.overloads())
-    return any(
-        traits.makes_tensors and not traits.composite and (traits.writes or not any(traits.aliases))
-        for traits in map(traits_of, overloads)
-    )
+    making = [traits for traits in map(traits_of, _overloads(function)) if traits.makes_tensors]
+    if any(traits.itemwise for traits in making):
+        return False
+    if _op_name(function) in _CASTS or any(traits.composite for traits in making):
+        return True
+    _single_ops.add(function)
+    if not any(has_autocast_rule(traits.op) for traits in making):
+        _never_cast.add(function)
+    return any(traits.writes or not any(traits.aliases) for traits in making)
 
 
-def try_shortcut(
-    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any] | None
-) -> object:
-    """The call's result, or `None` if it must go the long way."""
-    key: tuple[object, ...]
-    floats: list[float] = []
-    if len(args) == 2 and not kwargs and type(args[0]) is type(args[1]) in HANDLE_TYPES:
-        handles, signature = args, ref_of(args[0]).signature  # the commonest call, with no loop
-        key = function, current_settings(), signature, ref_of(args[1]).signature
-    else:
-        parts, handles = [function, current_settings()], []
-        if kwargs:
-            parts += kwargs
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(value)
-            if kind in HANDLE_TYPES:
-                parts.append(signature := ref_of(value).signature)
-                handles.append(value)
-            elif kind is float:
-                parts.append(float)
-                floats.append(value)
-            elif kind is int:
-                parts.append(value)
-            elif kind in _PLAIN:
-                parts.append((value,))
-            else:
-                return None
-        key = tuple(parts)
+def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+    """Calls a function for which `may_have_shortcuts`, the long way if it must."""
+    key, handles, floats = [function, current_settings()], [], []
+    values = [*args]
+    if kwargs:
+        key += kwargs
+        values += kwargs.values()
+    for value in values:
+        kind = type(value)
+        if kind in HANDLE_TYPES:
+            key.append(signature := ref_of(value).signature)
+            handles.append(value)
+        elif kind is int:
+            key.append(value)
+        elif kind is float:
+            key.append(float)
+            floats.append(value)
+        elif kind in _PLAIN:
+            key.append((value,))
+        elif kind in _SEQUENCES and len(value) <= _LONGEST_SEQUENCE:
+            key.append((kind, len(value)))
+            values += value
+            if len(values) > _LONGEST_SEQUENCE**2:
+                return at_home(function, args, kwargs)
+        else:
+            return at_home(function, args, kwargs)
+    tracked = _is_grad_enabled() and any_requires_grad(*handles)
     if (
         not handles
-        or (_is_grad_enabled() and any_requires_grad(*handles))
-        or any_autocast()
+        or (tracked and function in _single_ops)
+        or (function not in _never_cast and any_autocast())
         or count_dispatch_modes()
         or transforms_active()
         or forward_ad_active()
     ):
-        return None
-    shortcut = signature.place.shortcuts.get(key)
-    if shortcut is None:
-        return _learn(signature.place, key, handles, floats, function, args, kwargs or {})
-    if not shortcut:
-        return None
+        return at_home(function, args, kwargs)
+    if tracked:
+        key.append(None)  # it may yet be `_SAME`
 
-    plan, scalars, float_positions = shortcut
-    if floats:
+    shortcuts = signature.place.shortcuts
+    shortcut = shortcuts.get(tuple(key))
+    if shortcut is _BY_VALUE:
+        key += map(float.hex, floats)  # which tells 0.0 from -0.0, and finds a NaN again
+        shortcut, floats = shortcuts.get(tuple(key)), []
+    if shortcut is None or shortcut is _COLD:
+        call = _WatchedCall(function, signature.place, handles, floats, tracked)
+        result, learned = call.learn(args, kwargs, is_first=shortcut is None)
+        remember(shortcuts, tuple(key), learned, PLANS)
+        return result
+
+    scalars = shortcut.scalars
+    if shortcut.floats:
         scalars = scalars.copy()
-        for position in float_positions:
+        for position in shortcut.floats:
             scalars[position] = floats.pop()
-    if plan.only_result is not None:
-        return plan.run(handles, scalars)
-    if not is_writable(handles[0]):
-        return None  # for torch to refuse
-    result = plan.run(handles, scalars)
-    bump_versions((result,))  # which autograd does, the long way
-    return result
+    if not shortcut.writes:
+        result = shortcut.run(handles, scalars)
+    elif is_writable(handles[0]):
+        result = shortcut.run(handles, scalars)
+        bump_versions((result,))  # which autograd does, the long way
+    else:
+        result = None  # for torch to refuse
+    return at_home(function, args, kwargs) if result is None else result
 
 
-def _learn(
-    place: Place,
-    key: Hashable,
-    handles: Sequence[Handle],
-    floats: list[float],
-    function: Function,
-    args: Args,
-    kwargs: Kwargs,
-) -> object:
-    outer, thread.observed = thread.observed, []
-    observed = thread.observed
-    try:
-        with NoSubclassHooks():
-            result = home_of(place).call(function, args, kwargs)
-    finally:
-        thread.observed = outer
-    if observed == [None] or len(set(floats)) < len(floats):
-        return result  # this call cannot tell, but a later one may
-    shortcut: tuple[Plan, list[object], list[int]] | tuple[()] = ()
-    if len(observed) == 1 and observed[0]:
-        plan, arguments, returned = observed[0]
-        scalars = arguments.scalars
-        sent = {value: at for at, value in enumerate(scalars) if type(value) is float}
+def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Operator:
+    """`method` for Python's `+` and the like, with `by_shortcut` spelled out for two handles.
+
+    Torch would parse the arguments only to hand them to our hook, at a third of the cost.
+    """
+    is_bare = may_have_shortcuts(method) and method in _never_cast and method.__name__[-1] != "_"
+
+    def operator(self: Handle, other: Any) -> object:
+        modes = count_function_modes()
+        if modes and (modes > 1 or function_mode_at(0) is not own_mode):
+            return otherwise(self, other)  # another's mode wants to see the call
+        if type(other) is not type(self):
+            if type(other) is float or type(other) is int:
+                return by_shortcut(method, (self, other), {})
+            return otherwise(self, other)
+        if _is_grad_enabled() and any_requires_grad(self, other):
+            return at_home(method, (self, other), {})
+        signature = ref_of(self).signature
+        key = method, current_settings(), signature, ref_of(other).signature
+        shortcut = signature.place.shortcuts.get(key) if is_bare else None
         if (
-            returned is result
-            and _is_plain(plan, function)
-            and list(map(id, arguments.handles)) == list(map(id, handles))
-            and sent.keys() == set(floats)
-            and sum(type(value) is float for value in scalars) == len(floats)
+            shortcut is None
+            or shortcut.plan is None
+            or count_dispatch_modes()
+            or transforms_active()
+            or forward_ad_active()
         ):
-            shortcut = (plan, scalars, [sent[value] for value in reversed(floats)])
-    remember(place.shortcuts, key, shortcut, PLANS)
-    return result
+            return by_shortcut(method, (self, other), {})
+        return shortcut.run((self, other), shortcut.scalars, 0, None, 3)
+
+    return operator
 
 
-def _is_plain(plan: Plan, function: Function) -> bool:
-    if plan.traits.name != _op_name(function) or plan.random:
-        return False
-    if plan.only_result is not None:
-        return not plan.writes
-    return plan.only_writes_first
+class _WatchedCall(NamedTuple):
+    function: Function
+    place: Place
+    handles: Sequence[Handle]
+    floats: list[float]
+    tracked: bool
+
+    def learn(self, args: Args, kwargs: Kwargs, is_first: bool) -> tuple[object, _Shortcut]:
+        unrepeatable()  # if a hook of the user's is running inside another call
+        inputs, outer = ids_of(self.handles), witness.seen
+        seen = witness.seen = []
+        try:
+            result = at_home(self.function, args, kwargs)
+        finally:
+            witness.seen = outer
+        if self.tracked and seen:
+            return result, _NONE
+        if None in seen:
+            return result, _COLD if is_first else _NONE
+        if len(seen) == 1 and (shortcut := self._passed_through(seen[0], inputs, result)):
+            return result, shortcut
+        if self.floats:
+            return result, _BY_VALUE
+        if not seen:
+            is_same = result is self.handles[0] and not _op_name(self.function).endswith("_")
+            return result, _SAME if is_same else _NONE
+        run = repeat(self.place, seen, inputs, result)
+        return result, _NONE if run is None else _Shortcut(run)
+
+    def _passed_through(self, op: SeenOp, inputs: list[int], result: object) -> _Shortcut | None:
+        """If it was the op of its own name, given the same tensors and floats."""
+        plan, floats = op.plan, self.floats
+        is_simple = plan.only_writes_first or (plan.makes_only_one and not plan.writes)
+        if (
+            not (is_simple and isinstance(result, Handle))
+            or (op.operands, op.results) != (inputs, ids_of(result))
+            or plan.random
+            or plan.traits.name != _op_name(self.function)
+        ):
+            return None
+        if len(set(floats)) < len(floats):
+            return _COLD  # this call cannot tell which is which, but a later one may
+        sent = [(value, at) for at, value in enumerate(op.scalars) if type(value) is float]
+        if len(sent) != len(floats) or {*dict(sent)} != {*floats}:
+            return None
+        positions = [dict(sent)[value] for value in reversed(floats)]
+        return _Shortcut(plan.run, op.scalars, positions, plan, bool(plan.writes))

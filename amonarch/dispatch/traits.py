@@ -84,6 +84,19 @@ _BY_VALUE = {
 _PLAIN_KERNELS = {*_OVERWRITERS, "_to_copy", "cat", "stack", "clone"}
 _PLAIN_TAGS = {"pointwise", "reduction"}
 
+# Like pointwise ops and reductions, these follow a pattern: see `patterns.py`.
+_PATTERNED = {
+    *("mm", "bmm", "addmm", "baddbmm", "mv", "cat", "cumsum", "tril", "triu", "index_select"),
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("native_layer_norm", "native_layer_norm_backward", "native_dropout"),
+    *("native_dropout_backward", "gelu_backward", "nll_loss_forward", "nll_loss_backward"),
+    *("embedding", "embedding_dense_backward", "slice_backward", "select_backward"),
+    *("_scaled_dot_product_flash_attention_for_cpu", "masked_fill_", "bernoulli_"),
+    *("_scaled_dot_product_flash_attention_for_cpu_backward", "_to_copy", "copy_", "fill_"),
+    *("zero_", "zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty"),
+    *("zeros_like", "ones_like", "full_like", "empty_like"),
+}
+
 _VARYING_TYPES = {
     *("Tensor", "number", "float", "complex", "List[number]"),
     *("Optional[Tensor]", "Optional[number]", "Optional[float]"),
@@ -140,6 +153,16 @@ class Traits:
         self.aliases = [_aliased_by(result, alias_sets) for result in schema.returns]
         if name in _SECRET_VIEWS:
             self.aliases = [self.names[0]]
+        self.only_views = bool(self.aliases) and all(self.aliases) and not self.writes
+        self.patterned = not (self.custom or self.outs or self.changes_metadata) and (
+            name in _PATTERNED or any(tag.name in _PLAIN_TAGS for tag in op.tags)
+        )
+        #: The arguments that are a size, or a list of them.
+        self.sizes = {
+            argument.name
+            for argument in schema.arguments
+            if argument.name in ("size", "input_sizes", "normalized_shape", "num_weights")
+        }
         #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
         self.settings = frozenset(self._settings_read(schema))
 
@@ -148,7 +171,7 @@ class Traits:
         name = self.name
         if self.custom:
             return NAMES
-        if self.aliases and all(self.aliases) and not self.writes:
+        if self.only_views:
             return ()
         if "empty" in name:
             return DETERMINISM
@@ -185,6 +208,8 @@ def _aliased_by(result: torch.Argument, alias_sets: Mapping[str, set[str]]) -> s
 
 
 _traits: dict[int, Traits] = {}
+#: By the op's id, for those who cannot afford a call of `traits_of`.
+known_traits = _traits.get
 
 
 def traits_of(op: OpOverload) -> Traits:

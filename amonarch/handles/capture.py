@@ -220,7 +220,23 @@ def capturing(capture: Capture) -> Iterator[None]:
         capture.owner = None
 
 
+class _Witness(threading.local):
+    #: While a shortcut is being learned, a list that gets each op, and `None` for anything that
+    #: another call might not repeat.
+    seen: list[Any] | None = None
+
+
+witness = _Witness()
+
+
+def unrepeatable() -> None:
+    if witness.seen is not None:
+        witness.seen.append(None)
+
+
 def refuse_read(what: str) -> None:
+    """Called before any value is read."""
+    unrepeatable()
     if (capture := open_capture()) is not None:
         raise UsageError(
             f"{what} needs a value from the workers, but nothing inside {capture.name} has been "

@@ -115,6 +115,13 @@ def is_composite(op: OpOverload) -> bool:
     )
 
 
+def has_autocast_rule(op: OpOverload) -> bool:
+    name, has_kernel = op.name(), _native._dispatch_has_kernel_for_dispatch_key
+    return bool(_native._dispatch_has_kernel(name)) and any(
+        has_kernel(name, key) for key in ("AutocastCPU", "AutocastCUDA")
+    )
+
+
 def run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 

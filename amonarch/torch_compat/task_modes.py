@@ -12,6 +12,7 @@ from amonarch.torch_compat.private import (
     NoDispatchHooks,
     NoFunctionHooks,
     any_autocast,
+    count_dispatch_modes,
     no_dispatch_modes,
     usual_dispatch_keys,
 )
@@ -65,7 +66,7 @@ def local() -> Iterator[None]:
 def undisturbed() -> Iterator[None]:
     """Plain torch, as a new thread would find it."""
     with (
-        no_dispatch_modes(),
+        no_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext(),
         NoFunctionHooks(),
         InferenceGuard(False),
         usual_dispatch_keys(),

@@ -1,0 +1,113 @@
+"""`F.linear` as one node of autograd's graph, whose forward and backward each take a shortcut.
+
+Torch's own is four nodes, and twelve calls of our dispatch hook for its three matrix products.
+That is a third of a transformer's calls. The workers get the same products either way.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from amonarch.dispatch.shortcuts import by_shortcut
+from amonarch.handles import scope
+from amonarch.handles.handle import HANDLE_TYPES, ref_of
+from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.private import (
+    Function,
+    Kwargs,
+    any_autocast,
+    any_requires_grad,
+    count_dispatch_modes,
+    forward_ad_active,
+    saved_tensors_hooks,
+    transforms_active,
+)
+
+aten = torch.ops.aten
+Grads = tuple[torch.Tensor | None, ...]
+
+
+def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
+    if not kwargs and torch.is_grad_enabled() and _is_usual(*args):
+        return _apply(*args) if len(args) == 3 else _apply(*args, None)
+    return by_shortcut(function, args, kwargs)
+
+
+def _is_usual(*tensors: Any) -> bool:
+    """Whether autograd has work to do, and nothing else could tell one node from four."""
+    metas, stream = [], scope.current().direct
+    for tensor in tensors if tensors[-1] is not None else tensors[:2]:
+        if type(tensor) not in HANDLE_TYPES:
+            return False
+        signature, storage = (ref := ref_of(tensor)).signature, ref.storage
+        if signature.place.stream_name != stream or (storage is not None and storage.guarded):
+            return False
+        if metas and signature.sharded:  # the rules for split weights follow torch's own ops
+            return False
+        metas.append(signature.whole)
+    return (
+        any_requires_grad(*tensors)
+        and _is_one_product(*metas)
+        and not (any_autocast() or count_dispatch_modes() or transforms_active())
+        and not forward_ad_active()
+        and saved_tensors_hooks() is None
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_one_product(x: Meta, weight: Meta, bias: Meta | None = None) -> bool:
+    return (
+        len(x.shape) >= 2
+        and x == Meta.contiguous(x.shape, weight.dtype, weight.device)
+        and x.dtype.is_floating_point
+        and weight.shape[1:] == x.shape[-1:]
+        and x.numel * weight.numel > 0
+        and bias in (None, Meta.contiguous(weight.shape[:1], x.dtype, x.device))
+    )
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def _shaped(rows: torch.Tensor, like: torch.Tensor) -> Any:
+    """Not as a view, since autograd would refuse a write to that."""
+    shape = [*like.shape[:-1], rows.shape[1]]
+    return rows if len(shape) == 2 else aten._unsafe_view.default(rows, shape)
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
+    rows, columns = _rows(x), weight.t()
+    return _shaped(rows.mm(columns) if bias is None else bias.addmm(rows, columns), x)
+
+
+def _gradients(
+    grad: torch.Tensor, x: torch.Tensor | None, weight: torch.Tensor | None, of_bias: bool
+) -> Grads:
+    """`x` is there if the weight needs a gradient, and `weight` if `x` does."""
+    rows = _rows(grad)
+    of_weight = None if x is None else rows.t().mm(_rows(x))
+    of_x = None if weight is None else _shaped(rows.mm(weight), grad)
+    return of_x, of_weight, rows.sum(0) if of_bias else None
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: object) -> object:
+        of_x, of_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
+        ctx.set_materialize_grads(False)
+        return by_shortcut(_product, (x, weight, bias), {})
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> object:  # type: ignore[override]
+        if grad is None:
+            return None, None, None
+        return by_shortcut(_gradients, (grad, *ctx.saved_tensors, ctx.needs_input_grad[2]), {})
+
+
+# Torch's wrapper around this only serves `torch.func`, and costs as much as an op.
+_apply = super(torch.autograd.Function, Linear).apply

@@ -1,0 +1,156 @@
+"""A function that is repeated from what it was seen to do must still do what torch does."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same
+
+import amonarch
+from amonarch import distribute, inspect
+from amonarch.dispatch import ops
+
+REPEATS = 4  # to make plans, to learn, and twice by the shortcut
+
+
+@pytest.fixture
+def dispatched(monkeypatch):
+    """The ops that came through torch's dispatcher."""
+    seen, dispatch = [], ops.dispatch
+    monkeypatch.setattr(ops, "dispatch", lambda op, *rest: seen.append(op) or dispatch(op, *rest))
+    return seen
+
+
+def operands():
+    return torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.randn(5, 4), torch.randn(5)
+
+
+COMPOSITES = {
+    "linear": lambda x, y, w, b: F.linear(x, w),
+    "linear with a bias": lambda x, y, w, b: F.linear(x, w, b),
+    "cat": lambda x, y, w, b: torch.cat((x, y), dim=-1),
+    "layer_norm": lambda x, y, w, b: F.layer_norm(x, (4,), eps=0.1),
+    "max": lambda x, y, w, b: x.max(1),
+    "where": lambda x, y, w, b: torch.where(x > 0, y, 0.5),
+    "cast": lambda x, y, w, b: x.double(),
+    "attention": lambda x, y, w, b: F.scaled_dot_product_attention(x, y, y * 2),
+}
+
+
+@pytest.mark.parametrize("place", [distribute, lambda t, mesh: _split_batch(t, mesh)])
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_a_composite_is_repeated_without_the_dispatcher(pair, dispatched, name, place):
+    for _ in range(REPEATS):
+        local = operands()
+        remote = place(local, pair)
+        dispatched.clear()
+        result, expected = COMPOSITES[name](*remote), COMPOSITES[name](*local)
+        assert isinstance(result, torch.Tensor) or type(result) is type(expected)
+        was_dispatched = [*dispatched]
+        torch.testing.assert_close(amonarch.fetch(result).result(), expected)
+    assert was_dispatched == []
+
+
+def _split_batch(tensors, mesh):
+    return *amonarch.shard(tensors[:2], mesh, **{mesh.names[0]: 0}), *distribute(tensors[2:], mesh)
+
+
+def test_a_composite_follows_its_floats(one):
+    local = torch.randn(3)
+    x = distribute(local, one)
+    for value in [0.0] * REPEATS + [-0.0, 1.0, float("nan"), 0.0]:
+        result, expected = torch.where(x > 9, x, value), torch.where(local > 9, local, value)
+        assert str(inspect(result)) == str(expected)
+    for p in [0.0] * REPEATS + [1.0] * REPEATS:
+        assert_same(inspect(F.dropout(x, p)), F.dropout(local, p))
+
+
+def test_a_random_composite_draws_anew(one):
+    x = distribute(torch.ones(64), one)
+    draws = inspect([F.dropout(x, 0.5) for _ in range(2 * REPEATS)])
+    assert not any(itertools.starmap(torch.equal, itertools.combinations(draws, 2)))
+
+
+def test_a_function_that_reads_a_value_reads_it_each_time(one):
+    local = torch.arange(6.0)
+    x = distribute(local, one)
+    for k in [2] * REPEATS + [3, 1]:
+        assert_same(inspect(x.topk(distribute(torch.tensor(k), one)).values), local.topk(k).values)
+        classes = torch.tensor([0, k])
+        assert_same(inspect(F.one_hot(distribute(classes, one))), F.one_hot(classes))
+
+
+def test_one_tensor_given_twice_is_not_taken_for_two(one):
+    a, b = distribute((torch.zeros(7), torch.ones(7)), one)
+    for _ in range(REPEATS):
+        torch.stack((a, a))
+    assert inspect(torch.stack((a, b)))[:, 0].tolist() == [0, 1]
+
+
+def test_a_result_that_is_a_view_stays_one(one):
+    x = distribute(torch.zeros(2, 3), one)
+    with torch.no_grad():
+        for count in range(1, REPEATS + 1):
+            x.reshape(6).add_(1)
+            x.contiguous().add_(1)
+            assert (x._version, inspect(x)[0, 0]) == (2 * count, 2 * count)
+
+
+def test_a_repeated_composite_leaves_nothing_on_the_worker(one):
+    x, _, w, b = distribute(operands(), one)
+
+    def tensors_held():
+        import gc
+
+        return sum(type(value) is torch.Tensor for value in gc.get_objects())
+
+    counts = []
+    for _ in range(2):
+        for _ in range(25):
+            F.linear(x, w, b)
+        with one.activate():
+            counts.append(amonarch.remote(tensors_held).call_on_shard_and_fetch().result())
+    assert counts[1] <= counts[0]
+
+
+def test_autocast_is_obeyed_after_a_shortcut_was_learned(one):
+    x, _, w, _ = distribute(operands(), one)
+    for _ in range(REPEATS):
+        assert F.linear(x, w).dtype == x[0].mm(w.t()).dtype == torch.float32
+    with torch.autocast("cpu"):
+        assert F.linear(x, w).dtype == x[0].mm(w.t()).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4), (4,), (0, 4)])
+def test_linear_has_torchs_gradients(one, shape):
+    def gradients(x, w, b):
+        wanted = [tensor for tensor in (x, w, b) if tensor.requires_grad]
+        y = F.linear(x, w, b).relu_()
+        first = torch.autograd.grad(y.pow(3).sum(), wanted, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in first), wanted)
+        F.linear(x, w, b).transpose(0, -1).square().sum().backward()
+        return [t.detach() for t in (y, *first, *second, *(t.grad for t in wanted))]
+
+    for needs in [(True, True, True)] * REPEATS + [*itertools.permutations((True, False, False))]:
+        local = torch.randn(shape), torch.randn(5, 4), torch.randn(5)
+        remote = distribute(local, one)
+        for tensor, need in zip((*local, *remote), needs * 2, strict=True):
+            tensor.requires_grad_(need)
+        torch.testing.assert_close(inspect(gradients(*remote)), gradients(*local))
+
+
+def test_linear_has_batched_gradients(one):
+    def jacobian(x, w):
+        return torch.autograd.functional.jacobian(lambda x: F.linear(x, w), x, vectorize=True)
+
+    local = torch.randn(2, 3, 4), torch.randn(5, 4)
+    torch.testing.assert_close(inspect(jacobian(*distribute(local, one))), jacobian(*local))
+
+
+def test_linear_notices_a_write_to_what_its_backward_needs(one):
+    x, _, w, _ = distribute(operands(), one)
+    y = F.linear(x, w.requires_grad_())
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
