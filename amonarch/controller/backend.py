@@ -87,6 +87,10 @@ class Backend(Protocol):
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
         """The short path, for one command that carries no data."""
 
+    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site) -> None:
+        """The same for several, deletes among them, with nothing in between."""
+        self.submit([Entry(lane, command, site) for command in commands])
+
     def submit(self, entries: Sequence[Entry], future: Future[object] | None = None) -> None:
         """Issues all of `entries` in one batch. `future` gets the answers to their fetches."""
         askers = future and {at: future for at, e in enumerate(entries) if type(e.command) is Fetch}

@@ -62,16 +62,31 @@ class Controller(Backend):
         outbox = self._outbox
         with self._lock:
             if lane is not outbox.lane:
-                if lane in self._crowded:
-                    self._wait_for_room(lane)
-                self.check_open()
-                outbox.turn_to(lane)
-                self.network.work_pending()
+                self._turn_to(lane)
             lane.pending.append((command, site))
             outbox.room -= 1
             if outbox.room <= 0:
                 with Uninterrupted():
                     self._send_batches(steady=True)
+
+    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site) -> None:
+        outbox = self._outbox
+        items = [command if type(command) is int else (command, site) for command in commands]
+        with self._lock:
+            if lane is not outbox.lane:
+                self._turn_to(lane)
+            lane.pending.extend(items)
+            outbox.room -= (len(items) + 1) // 2  # about half are deletes, which take no room
+            if outbox.room <= 0:
+                with Uninterrupted():
+                    self._send_batches(steady=True)
+
+    def _turn_to(self, lane: Lane) -> None:
+        if lane in self._crowded:
+            self._wait_for_room(lane)
+        self.check_open()
+        self._outbox.turn_to(lane)
+        self.network.work_pending()
 
     def define(self, ref: Numbered, entry: Entry, needs: object = None) -> None:
         with self._lock:
