@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).with_name("helpers")))
 import conformance
 import torch
 from conformance import Case, compare, is_random, map_tensors, name_of, op_db, tensors_in
-from global_samples import EXTRAS
+from global_samples import EXTRAS, FIXED_STRIDES
 from strategies_in_process import Ranks
 
 import amonarch
@@ -172,7 +172,8 @@ def with_strides_reversed(tensor):
 
 def trials_of(case, meshes, rng, title, every_mesh):
     """Each layout goes to one of the meshes, in turn, unless it is to go to `every_mesh`."""
-    tensors, backwards = [], rng.random() < 0.25
+    tensors, is_extra = [], isinstance(case.op, Extra)
+    backwards = rng.random() < 0.25 and case.op.name not in FIXED_STRIDES
 
     def move(tensor):
         tensors.append(tensor)
@@ -182,6 +183,8 @@ def trials_of(case, meshes, rng, title, every_mesh):
         case.arguments = map_tensors(plain, case.arguments)
         expected = case.run(move)
     except Exception:
+        if is_extra:  # or it would pass unseen
+            raise
         return
     inputs = tensors_in((case.arguments, case.outs if case.variant == "out" else ()))
     layouts = layouts_of(tensors[: len(inputs)], rng)

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 #: By name, a function and its arguments. Gradients are taken of those that are floats.
 EXTRAS = {}
+#: Those that torch itself rejects with other strides.
+FIXED_STRIDES = {"experts", "write.flat"}
 _generator = torch.Generator().manual_seed(0)
 
 
@@ -54,8 +56,8 @@ WRITES = {
     "transposed": lambda x, y: x.t().add_(y.t()),
     "flat": lambda x, y: x.view(-1)[3:17].sub_(y.view(-1)[:14]),
     "diagonal": lambda x, y: x.diagonal().copy_(y[0]),
-    "chunk": lambda x, y: x.chunk(2, 1)[1].neg_(),
-    "unbound": lambda x, y: x.unbind()[4].copy_(y[1]),
+    "chunk": lambda x, y: x.detach().chunk(2, 1)[1].neg_(),
+    "unbound": lambda x, y: x.detach().unbind()[4].copy_(y[1].detach()),
     "mask": lambda x, y: x.__setitem__(y > 0, 1.5),
     "indices": lambda x, y: x.__setitem__(torch.tensor([4, 0]), y[:2]),
     "view_of_view": lambda x, y: x[1:][:, 1:].t()[0].relu_(),
@@ -109,6 +111,11 @@ for _heads, _groups in ((9, 3), (4, 2), (3, 1)):
 def batch_norm_in_training(x, weight, bias, mean, variance):
     mean, variance = mean.detach().clone(), variance.detach().clone()
     return F.batch_norm(x, mean, variance, weight, bias, training=True), mean, variance
+
+
+@extra(floats(7, 8), floats(3, 16, 8), torch.tensor([2, 2, 7], dtype=torch.int32))
+def experts(tokens, weights, offsets):
+    return F.grouped_mm(tokens, weights.mT, offs=offsets)
 
 
 @extra(below(7, 3, 4), floats(7, 5))

@@ -132,11 +132,11 @@ def train(model, batch, steps=2):
     return seen, dict(model.state_dict())
 
 
-def assert_trains_alike(mesh, make, fsdp):
+def assert_trains_alike(mesh, make, fsdp, tp="tp"):
     model, batch, plan = make()
     expected = train(copy.deepcopy(model), batch)
-    mesh = mesh if fsdp else mesh.slice(dp=0)
-    parallelize(model, mesh, fsdp=fsdp, tp="tp", plan=plan)
+    mesh = mesh if fsdp or tp != "tp" else mesh.slice(dp=0)
+    parallelize(model, mesh, fsdp=fsdp, tp=tp, plan=plan)
     with mesh.activate():
         result = train(model, shard(batch, mesh, {fsdp: 0} if fsdp else {}))
     torch.testing.assert_close(fetch(result).result(), expected, rtol=1e-4, atol=1e-5)
@@ -151,6 +151,12 @@ def test_training_and_generating_equal_one_process(mesh, name, fsdp):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("fsdp", "tp"), [("tp", "dp"), (None, ("dp", "tp"))])
+def test_tp_along_the_first_mesh_dimension(mesh, fsdp, tp):
+    assert_trains_alike(mesh, USUAL["plain"], fsdp, tp)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_other_shipped_plans(mesh, name):
     assert_trains_alike(mesh, ARCHITECTURES[name], None)
@@ -158,6 +164,7 @@ def test_other_shipped_plans(mesh, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fsdp", [None, "dp"])
+@pytest.mark.timeout(600)
 def test_a_pretrained_model_whose_heads_the_ranks_do_not_divide(mesh, fsdp):
     cls, name = transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
@@ -241,6 +248,17 @@ def test_the_loss_never_gathers_the_vocabulary(mesh):
     )
     for few, many in zip(small, large, strict=True):
         assert [item.nbytes for item in few] == [item.nbytes for item in many]
+
+
+@pytest.mark.slow
+def test_experts_stay_split_and_share_out_the_tokens(mesh):
+    model = decoder("mixtral", num_local_experts=16, intermediate_size=64)
+    parallelize(model, mesh, tp="tp")
+    with mesh.activate(), mesh.traffic() as traffic:
+        model(**shard(text(), mesh, dp=0)).loss.backward()
+    smallest_part = model.model.layers[0].mlp.experts.down_proj.nbytes // 2
+    assert max(item.nbytes for item in traffic if item.kind == "all_gather") < smallest_part
+    assert ("reduce_scatter", ("dp",)) in {(item.kind, item.dims) for item in traffic}
 
 
 def shardings(model):

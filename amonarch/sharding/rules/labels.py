@@ -65,6 +65,8 @@ class Labels:
     once: Collection[Hashable] = ()
     #: Whether the kernel may see padding at all.
     pads: bool = True
+    #: Labels along which it may not.
+    even: Collection[Hashable] = ()
     #: The argument that gives the first result's shape.
     sized_by: str | None = None
     op: OpOverload | None = None
@@ -195,10 +197,12 @@ class _Problem:
         earlier = [cut for cut in self.ways if isinstance(cut, _Cut) and cut.label == way.label]
         if isinstance(way.label, tuple) and way.label[0] in labels.once:
             return False
+        label = way.label[0] if isinstance(way.label, tuple) else way.label
+        pads = labels.pads and label not in labels.even
         return (
             way.before == (earlier[-1].after if earlier else self.units[way.label])
             and not (earlier and way.label in labels.once)
-            and (labels.pads or way.after * self.call.sizes[at] == way.before)
+            and (pads or way.after * self.call.sizes[at] == way.before)
         )
 
     def _cost(self, way: _Way, at: int) -> tuple[bool, bool, float]:

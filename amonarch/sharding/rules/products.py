@@ -7,7 +7,7 @@ import re
 
 import torch.nn.functional as F
 
-from amonarch.handles.spread import part_shape
+from amonarch.handles.spread import Copies, Partial, Split, part_shape
 from amonarch.sharding.rules.calls import Named, Question, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Parts
@@ -99,14 +99,58 @@ def _with_own_bias(call: Question, plan: OnParts, repeats: list[int]) -> Recipe:
 
 
 @rule("_grouped_mm")
-def _grouped_product(call: Question) -> Labels | None:
-    """The experts of a mixture. The dimension that the offsets divide into groups stays whole."""
+def _grouped_product(call: Question) -> OnParts | Recipe | None:
+    """The experts of a mixture. Offsets divide the rows into groups, and each rank takes a run."""
     a, b = call["self"], call["mat2"]
     if call["bias"] is not None or a.ndim != 2:
         return None
-    if b.ndim == 2:
-        return Labels({a: "m", b: [None, "n"]}, [[None, "m", "n"]], pads=False)
-    return Labels({a: [None, "k"], b: [None, "k", "n"]}, [[None, "n"]], pads=False)
+
+    def planned(rows: str | None) -> OnParts:
+        if b.ndim == 2:  # the gradient of the experts' weights
+            inputs, result = {a: ["m", rows], b: [rows, "n"]}, [None, "m", "n"]
+        else:
+            inputs, result = {a: [rows, "k"], b: [None, "k", "n"]}, [rows, "n"]
+        unread = dict.fromkeys(inputs)  # padding lies past the last offset
+        return solve(call, Labels(inputs, [result], fills=unread, once=["rows"], even=[*"mkn"]))
+
+    plan = planned("rows")
+    rows = {"self": 1, "mat2": 0} if b.ndim == 2 else {"self": 0}
+    widths = [
+        size * a.meta.dtype.itemsize
+        for name, x, spread in zip(("self", "mat2"), (a, b), plan.inputs, strict=False)
+        for dim, size in enumerate(part_shape(x.shape, spread, call.sizes)[-2:])
+        if dim != rows.get(name)
+    ]
+    if not a.meta.numel or any(width % _ALIGNMENT for width in widths):
+        return planned(None)
+    if is_split(plan.inputs[0], [rows["self"]]):
+        return _on_runs_of_rows(call, plan, rows)
+    # Tokens that were looked up in a split batch. Summed whole, every rank would do all the work.
+    shared = [axis for axis, now in enumerate(a.spread) if now == Partial() and b.ndim == 3]
+    shared = [axis for axis in shared if b.spread[axis] is Copies.EQUAL and call.sizes[axis] > 1]
+    if not shared or is_split(a.spread, [0]):
+        return plan
+    spread = tuple(Split(0) if axis == shared[0] else now for axis, now in enumerate(a.spread))
+
+    def recipe(parts: Parts, given: Named) -> object:
+        tokens = parts.join(parts.of(given["self"], spread), spread, a.shape)
+        return call.op(tokens, given["mat2"], given["offs"], None, given["out_dtype"])
+
+    return recipe
+
+
+def _on_runs_of_rows(call: Question, plan: OnParts, rows: dict[str, int]) -> Recipe:
+    def recipe(parts: Parts, given: Named) -> object:
+        held = dict(on_parts(parts, call, plan, given))
+        whole = parts.join(held["self"], plan.inputs[0], given["self"].shape)
+        start, length = parts.offset(whole, rows["self"]), held["self"].shape[rows["self"]]
+        for name, dim in rows.items():  # so that no stride depends on the number of rows
+            held[name] = held[name].transpose(0, dim).contiguous().transpose(0, dim)
+        offsets = (held["offs"] - start).clamp_(0, length)
+        made = call.op(held["self"], held["mat2"], offsets, None, held["out_dtype"])
+        return parts.join(made, plan.outputs[0], call.result.shape)
+
+    return recipe
 
 
 @rule("convolution _convolution convolution_backward")
