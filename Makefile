@@ -8,7 +8,7 @@ CUDA_TORCH ?= torch==2.14.1
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install test-cluster test-notebooks test-cuda test-gpu chaos lint bench conformance soak
+.PHONY: demo test test-slow test-install test-cluster test-notebooks test-cuda test-gpu chaos lint bench conformance conformance-handles conformance-global soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
@@ -49,8 +49,13 @@ lint: .venv/.dev
 bench: .venv/.dev .venv/.peers
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)
 
-conformance: .venv/.dev
+conformance: conformance-handles conformance-global
+
+conformance-handles: .venv/.dev
 	$(BIN)/python tests/conformance.py $(ARGS)
+
+conformance-global: .venv/.dev
+	$(BIN)/python tests/global_conformance.py $(ARGS)
 
 soak: .venv/.dev
 	PYTHONPATH=tests $(BIN)/python -m random_programs $(ARGS)

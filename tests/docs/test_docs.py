@@ -17,7 +17,7 @@ from amonarch import fetch_all, fetch_shard
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
 WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
-    *("notebooks", "installing", "global-tensors", "weights"),
+    *("notebooks", "installing", "global-tensors", "tensor-parallelism", "weights"),
     "clusters",  # in tests/cluster
 }
 
@@ -53,9 +53,10 @@ def test_a_page_can_be_pasted_at_pythons_prompt(page):
     assert not typed
 
 
-async def test_the_page_on_global_tensors_prints_what_it_says(capsys):
-    await manual.run(*manual.snippets("global-tensors"))
-    page = (ROOT / "docs/global-tensors.md").read_text()
+@pytest.mark.parametrize("name", ["global-tensors", "tensor-parallelism"])
+async def test_a_page_prints_what_it_says(name, capsys):
+    await manual.run(*manual.snippets(name))
+    page = (ROOT / f"docs/{name}.md").read_text()
     assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
 
 
