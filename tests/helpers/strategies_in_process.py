@@ -140,8 +140,12 @@ class Ranks:
         if tensors[0].spread is None:
             example, made = self.on_each(op, call, [tensor.parts for tensor in tensors])
             return rebuilt(example, [self.own(list(parts)) for parts in made])
-        wholes = tree_map_only(Spreadout, zeros_like, call)  # enough to learn the results' shapes
-        example = op(*wholes[0], **wholes[1])
+        try:  # zeros keep the strides, and most kernels accept them
+            wholes = tree_map_only(Spreadout, zeros_like, call)
+            example = op(*wholes[0], **wholes[1])
+        except RuntimeError:
+            wholes = tree_map_only(Spreadout, self.whole, call)
+            example = op(*wholes[0], **wholes[1])
         metas = [Meta.of(r) if torch.is_tensor(r) else None for r in flatten_returns(example)]
         asked = tree_map_only(Spreadout, lambda t: Operand(t.meta, t.spread, t.parameter), call)
         strategy = choose(op, *asked, metas, self.sizes)
