@@ -152,6 +152,21 @@ async def test_a_failure_spoils_its_own_tensor_on_every_rank(four, length):
         await failed.slice_mesh(n=0)
 
 
+async def test_a_tensor_too_large_to_exist_fails_at_once_and_alone(four):
+    with four.activate():
+        good, huge = torch.ones(4, 900), torch.empty(4, 1 << 56, dtype=torch.uint8)
+    for reduction, scatter in itertools.product(["sum", "stack"], [False, True]):
+        failed, spared, bad = amonarch.reduce(
+            [huge, good, fail_on(2, good)], "n", reduction, scatter
+        )
+        expected = expected_of(torch.ones(4, 4, 900), reduction, scatter)
+        assert_same(await fetch_all(spared), expected)
+        with pytest.raises(RuntimeError, match="allocate"):
+            await failed
+        with pytest.raises(ValueError, match="planned failure on 2"):
+            await bad.slice_mesh(n=0)
+
+
 async def test_sends_of_any_layout(four):
     def layouts(x):
         views = [x, x.permute(2, 0, 1), x[:, ::2], x.conj(), x.conj().imag, x[1].expand(2, 9, 11)]

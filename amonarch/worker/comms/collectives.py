@@ -15,7 +15,7 @@ from amonarch.torch_compat.private import storage_key
 from amonarch.worker.comms import folds
 from amonarch.worker.comms.between_hosts import GlooExchange, reduce_large
 from amonarch.worker.comms.groups import Broken, Group
-from amonarch.worker.comms.rounds import Round, flat, is_plain, pack, rounds_of, unpack
+from amonarch.worker.comms.rounds import NO_ROUND, Round, flat, is_plain, pack, rounds_of, unpack
 from amonarch.worker.context import Context
 from amonarch.worker.shared_memory.exchange import SharedExchange
 
@@ -23,6 +23,8 @@ from amonarch.worker.shared_memory.exchange import SharedExchange
 BUCKET_BYTES = 8 << 20
 #: Up to this size of all members' rows together, each folds them all, which saves a trip.
 _ONE_TRIP_BYTES = 128 << 10
+#: From this size members first ask what has failed, since a failed tensor may be of any size.
+_ASKING_BYTES = 64 << 20
 
 Failures = list[Failure | None]
 Exchange = SharedExchange | GlooExchange
@@ -67,7 +69,7 @@ def leave(context: Context, group: Group, failure: Failure) -> None:
 
 
 class _Reduction:
-    """One command. A member makes every trip, whatever fails, and has `None` for what has failed.
+    """One command. A member makes every trip that its peers do, and has `None` for what has failed.
 
     Each trip also says whether anything has failed anywhere. If so, the causes follow at the end.
     """
@@ -123,12 +125,20 @@ class _Reduction:
             metas = reduce_large(group, command, self._sources, self._results)
             if not any(metas):
                 return
+        if sum([meta.nbytes for meta in metas if meta]) >= _ASKING_BYTES:
+            self._run_round(exchange, NO_ROUND)
+            self._share_failures(exchange)
+            metas = tuple(None if f else meta for meta, f in zip(metas, self.failures, strict=True))
         capacity = min(exchange.capacity, BUCKET_BYTES)
         itemsize = 4 if command.reduction == "avg" else 1  # integers come back as floats
         for each in rounds_of(metas, group.size, command.scatter, capacity, itemsize):
             self._run_round(exchange, each)
+        self._share_failures(exchange)
+
+    def _share_failures(self, exchange: Exchange) -> None:
         if self._any_has_failed:
-            theirs = group.gather_failures(self.failures, functools.partial(_gather, exchange))
+            gather = functools.partial(_gather, exchange)
+            theirs = self._group.gather_failures(self.failures, gather)
             self.failures = [min(filter(None, c), default=None) for c in zip(*theirs, strict=True)]
 
     def _run_round(self, exchange: Exchange, each: Round) -> None:

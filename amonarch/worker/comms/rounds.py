@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,11 @@ class Stretch(NamedTuple):
 class Round(NamedTuple):
     dtype: torch.dtype
     width: int
-    stretches: Sequence[Stretch]
+    stretches: list[Stretch]
+
+
+#: Its trip carries only the members' flags.
+NO_ROUND = Round(torch.uint8, 0, [])
 
 
 @functools.lru_cache(maxsize=256)
@@ -58,7 +62,7 @@ def rounds_of(
         _, width, stretches = filling.get(dtype) or (dtype, 0, [])
         stretches.append(Stretch(position, 0, count, width))
         filling[dtype] = Round(dtype, width + count, stretches)
-    return [*rounds, *filling.values()] or [Round(torch.uint8, 0, [])]
+    return [*rounds, *filling.values()] or [NO_ROUND]
 
 
 def pack(tensor: torch.Tensor, stretch: Stretch, box: torch.Tensor) -> None:
