@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
@@ -29,6 +29,7 @@ RECORDINGS = 64
 _RECORDINGS_IN_A_ROW = 16
 _BACKENDS = (None, "inductor", "cudagraphs")
 _MOVE_IT = "Do that outside the function, or keep the state in a tensor on the mesh"
+_LOSES_COUNT = "does more than arithmetic with an optimizer's count of steps"
 _STEADY_IT = (
     "That is slower than running it eagerly. Pass values that change as tensors, and pad shapes "
     "that change to a few sizes. If it reads gradients made outside, keep them with "
@@ -58,6 +59,7 @@ class Compiled(Generic[P, T]):
         self._recordings: dict[Hashable, list[Recording]] = {}
         self._count = 0
         self._varying = {"lr"}
+        self._compiling = False
         self._in_a_row = 0
         self._warned = False
         self._attribute = f"_compiled_{id(self)}"
@@ -176,12 +178,18 @@ class Compiled(Generic[P, T]):
             return first, grads
         if grads != first.first_grads and (first.verified or second.uses_other_grads(first)):
             return self._keep(key, second)
-        if first.trace.values and not first.divergence(self._record(arguments, first.trace.values)):
-            # It does more with a setting than tracing follows, so each value needs a recording.
-            self._varying.clear()
+        if second.trace.inputs and self._loses_track(second, arguments):
+            # It does more with a number than tracing follows, so each value needs a recording.
+            counts, self._varying = not self._varying, set()
             self._recordings, self._count = {}, 0
-            return self._keep(key, self._record(arguments))
+            second = self._record(arguments)
+            second.trace.has_escaped |= counts
+            return self._keep(key, second)
         raise self._diverges(where, "It depends on state that no guard sees")
+
+    def _loses_track(self, recording: Recording, arguments: CallArguments) -> bool:
+        """Whether the same stand-ins give the same ops, where others did not."""
+        return not recording.divergence(self._record(arguments, recording.trace.seed))
 
     def _diverges(self, where: str, cause: str) -> RuntimeError:
         return RuntimeError(
@@ -190,17 +198,29 @@ class Compiled(Generic[P, T]):
             "pass it as an argument. To let a variable make new recordings, use verify=False"
         )
 
-    def _record(self, arguments: CallArguments, stand_ins: Sequence[float] = ()) -> Recording:
-        recorder = Recorder(
-            self._name, arguments.handles, self._varying, HyperparameterTrace(stand_ins)
-        )
+    def _record(self, arguments: CallArguments, seed: int | None = None) -> Recording:
+        trace = HyperparameterTrace(seed)
+        recorder = Recorder(self._name, arguments.handles, self._varying, trace, self._compiling)
         try:
             args, kwargs = arguments.filled(recorder.formals)
             with recorder.running():
                 returned = recorder.run(self._fn, self._name, args, kwargs)
                 return Recording(recorder, returned, arguments.handles)
+        except UsageError as error:
+            asked = recorder.was_refused_a_read and recorder.answers.was_asked_if_compiling
+            if self._compiling or not asked or recorder.footprint.unguarded:
+                raise
+            recorder.rewind()
+            refusal = error
         finally:
             recorder.close()
+        # It may leave that read out, if it is told that it is being compiled.
+        self._compiling = True
+        try:
+            return self._record(arguments, seed)
+        except Exception:
+            self._compiling = False
+            raise refusal from None
 
     def _keep(
         self, key: Hashable, recording: Recording, spent: Recording | None = None
@@ -212,9 +232,11 @@ class Compiled(Generic[P, T]):
                 "backend='cudagraphs' needs a mesh on CUDA, and this one is on the CPU; "
                 "use backend='inductor', or none"
             )
-        if recording.trace.has_escaped:  # so each value of a setting needs a recording
+        if recording.trace.has_escaped and self._varying:  # each value needs a recording
             self._varying.clear()
             recording.trace.branches.append(lambda: False)
+        elif recording.trace.has_escaped:
+            recording.run_eagerly(_LOSES_COUNT)
         if not recording.rewound:
             recording.define(backend)
         # A body that deletes a variable could not run a second time.

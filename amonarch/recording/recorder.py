@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -14,13 +14,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from amonarch.controller.sites import describe
+from amonarch.controller.future import Future
+from amonarch.controller.sites import Site, describe
 from amonarch.errors import UsageError
-from amonarch.handles.capture import Capture, capturing, open_capture
+from amonarch.handles.capture import Capture, Step, capturing, open_capture
 from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of, ref_of, wrap
 from amonarch.handles.loans import Phase
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref, Storage
+from amonarch.recording.answers import Answers, answering
 from amonarch.recording.guards import ARGUMENT, Guards, names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.seeds import SeedTracer
@@ -33,9 +35,9 @@ from amonarch.recording.signature import (
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
 from amonarch.recording.state.reads import Reads
-from amonarch.recording.state.tracing import BodyTracer
+from amonarch.recording.state.tracing import BodyTracer, is_ours
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
-from amonarch.recording.training import OptimizerTracer, refusing_schedulers
+from amonarch.recording.training import OptimizerTracer
 from amonarch.sharding.ops.mirrors import refresh
 from amonarch.shipping import trees
 from amonarch.torch_compat.patches import Patch
@@ -57,6 +59,7 @@ class Recorder(Capture):
         arguments: Sequence[AnyHandle],
         varying: Collection[str],
         trace: HyperparameterTrace,
+        compiling: bool,
     ) -> None:
         super().__init__()
         self.name = f"the compiled function {name}"
@@ -64,6 +67,8 @@ class Recorder(Capture):
         self.footprint = Footprint(self._met)
         self.seeds = SeedTracer()
         self.optimizers = OptimizerTracer(self.guards, varying, trace)
+        self.answers = Answers(self.optimizers, compiling)
+        self.was_refused_a_read = False
         self.seen: dict[int, Handle] = {}
         self.entry_grads: dict[int, torch.Tensor | None] = {}
         #: The signatures that refs from outside had, if the body has changed their spreads.
@@ -94,7 +99,7 @@ class Recorder(Capture):
         # Autocast keeps casts of weights, which must pass neither in nor out.
         torch.clear_autocast_cache()
         try:
-            with capturing(self), refusing_schedulers(lambda: _recorder() is not None):
+            with capturing(self), answering(_answers, self.footprint):
                 for optimizer in _optimizers:
                     self.optimizers.watch(optimizer)
                     self._note_grads(_parameters_of(optimizer))
@@ -129,6 +134,9 @@ class Recorder(Capture):
     def _met(self, value: object) -> None:
         if isinstance(value, Optimizer):
             self.follow(value)
+        elif isinstance(value, torch.nn.Module) and is_ours(type(value)):
+            # The wrapper of `torch.compile`, whose own code is not followed.
+            self.footprint.found(tuple(value.children()), self.footprint.name_of(value) or "")
         elif isinstance(value, torch.Generator):
             self.seeds.watch(value)
         elif isinstance(value, Handle) and self.is_outside(value):
@@ -171,11 +179,7 @@ class Recorder(Capture):
         needed = bool(leaves_tensors or misled)
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
         if (needed and possible) or holders or behind:
-            self.footprint.undo()
-            with NoFunctionHooks():
-                for key, handle in self.seen.items():
-                    if handle.is_leaf and handle.grad is not self.entry_grads[key]:
-                        handle.grad = self.entry_grads[key]
+            self.rewind()
         if holders and not possible:
             raise UsageError(
                 f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
@@ -190,6 +194,14 @@ class Recorder(Capture):
             log.is_read = True
         return needed and possible
 
+    def rewind(self) -> None:
+        """Puts back the variables and the gradients that the body has set."""
+        self.footprint.undo()
+        with NoFunctionHooks():
+            for key, handle in self.seen.items():
+                if handle.is_leaf and handle.grad is not self.entry_grads[key]:
+                    handle.grad = self.entry_grads[key]
+
     def has_own_tensors(self, tree: object, objects: bool = True) -> bool:
         formals = set(self.formal_refs)
         handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle), objects=objects)
@@ -198,6 +210,11 @@ class Recorder(Capture):
     def _check_finished(self) -> None:
         self.optimizers.check_settings()
         self.optimizers.restore()
+        if not self.optimizers.counters.finish():
+            raise UsageError(
+                f"an optimizer in {self.name} reads a value of its state that depends on the "
+                "gradients, which only the workers have; step it after each call"
+            )
         for loan in self.loans:
             if loan.phase is not Phase.RETURNED:
                 raise UsageError(
@@ -244,8 +261,18 @@ class Recorder(Capture):
         key = id(handle)
         return key in self.seen and _version_of(self.seen[key]) != self._versions[key]
 
+    def add(self, steps: Iterable[Step], site: Site, future: Future[Any] | None) -> None:
+        steps = list(steps)
+        super().add(steps, site, future)
+        for step in steps:
+            self.optimizers.counters.note(step, self.optimizers.stepping)
+
+    def number_in(self, handle: Handle) -> float | None:
+        return self.optimizers.counters.read(handle) if self.optimizers.stepping else None
+
     def read_hint(self) -> str:
-        return ", or make the optimizer with fused=True" * self.optimizers.stepping
+        self.was_refused_a_read = True
+        return ", or step this optimizer after each call" * self.optimizers.stepping
 
     def drawing_from(self, generator: torch.Generator) -> None:
         self.seeds.drawing_from(generator)
@@ -295,6 +322,11 @@ def _never_sent(ref: int) -> None:
 def _recorder() -> Recorder | None:
     capture = open_capture()
     return capture if isinstance(capture, Recorder) else None
+
+
+def _answers() -> Answers | None:
+    recorder = _recorder()
+    return recorder and recorder.answers
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:

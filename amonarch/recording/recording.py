@@ -118,6 +118,7 @@ class Recording:
         #: Why it can serve no call but the one that recorded it, if so.
         self.obstacle = self.guards.obstacle
         self.trace = recorder.optimizers.trace
+        self._counters = recorder.optimizers.counters
         self._inputs = self.trace.inputs
         self._settings = self._read_settings()
         refs = (*recorder.formal_refs, *self._captures)
@@ -145,7 +146,7 @@ class Recording:
         )
 
     def fits(self, arguments: Sequence[AnyHandle]) -> bool:
-        return self._takes(arguments) and self.guards.hold()
+        return self._takes(arguments) and self.guards.hold() and self._branches_hold()
 
     def _takes(self, arguments: Sequence[AnyHandle]) -> bool:
         return (
@@ -153,10 +154,21 @@ class Recording:
             and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
             and self._entry_signatures == [*map(_signature_of, self._captures)]
             and self.guards.tensors_and_settings_hold()
-            and all(map(operator.call, self.trace.branches))
             and not (self._logs and any(log.is_read for log in self._logs))
             and not (self._counts and any(type(value_of(n)) is not int for n, _ in self._counts))
         )
+
+    def _branches_hold(self) -> bool:
+        try:
+            self._counters.look_ahead()
+            return all(map(operator.call, self.trace.branches))
+        except ArithmeticError:  # the body will avoid it, or meet it where the user can see it
+            return False
+
+    def run_eagerly(self, why: str) -> None:
+        """Keeps this recording only to show that the body has to run."""
+        self.obstacle = self.guards.unguarded = why
+        self.trace.branches.clear()
 
     def skip_body(self) -> None:
         for count, step in self._counts:
@@ -167,7 +179,8 @@ class Recording:
     def surprises(self, arguments: Sequence[AnyHandle]) -> list[Guard]:
         """The variables that have changed, unless the model or the arguments have too."""
         changed = self.guards.changed() if self._takes(arguments) else []
-        return [] if any(map(is_about_the_model, changed)) else changed
+        is_usual = not changed or any(map(is_about_the_model, changed))
+        return [] if is_usual or not self._branches_hold() else changed
 
     def grads_now(self) -> GradStates:
         if not self._leaves:
@@ -259,6 +272,7 @@ class Recording:
             refs, serial = [*map(ref_of, arguments)], controller.new_id()
             submit(controller, [p.step(refs, made, (*parameters,), serial) for p in self._parts])
             note_replay(controller, self.script.entries)
+        self._counters.advance()
         for key, spread in self._respreads:
             respread_ref(ref_of(arguments[key]) if isinstance(key, int) else key, spread)
         if self._bumped or self._bumped_arguments:

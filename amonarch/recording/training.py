@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
+from amonarch.dispatch.activation import activated
 from amonarch.errors import UsageError
 from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.upload import upload
+from amonarch.recording.counters import Counters
 from amonarch.recording.guards import Guards
-from amonarch.recording.hyperparameters import HyperparameterTrace
+from amonarch.recording.hyperparameters import HyperparameterTrace, Traced
 from amonarch.recording.signature import value_key
-from amonarch.torch_compat.patches import Patch
 
 _NOT_SETTINGS = ("params", "param_names")
-_SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the next replay"
+SET_OUTSIDE = "Do that after each call: a changed learning rate reaches the next replay"
 
 
 class OptimizerTracer:
@@ -32,6 +30,7 @@ class OptimizerTracer:
         self, guards: Guards, varying: Collection[str], trace: HyperparameterTrace
     ) -> None:
         self.trace = trace
+        self.counters = Counters(trace)
         self._guards = guards
         self._varying = varying
         self._settings: dict[Optimizer, object] = {}
@@ -61,7 +60,17 @@ class OptimizerTracer:
         if optimizer in self._states:  # a subclass's step calls its parent's
             return
         _upload_counters(optimizer)
+        for values in optimizer.state.values():
+            for value in values.values():
+                if isinstance(value, Handle):
+                    self.counters.watch(value)
         self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
+
+    def tensor_of(self, value: Traced, **options: Any) -> torch.Tensor:
+        """One that an op fills with the value of the moment, beside the parameters."""
+        parameter = next(iter(self._states)).param_groups[0]["params"][0]
+        with activated(place_of(parameter).mesh):
+            return torch.full((), value, **options)
 
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._states:
@@ -70,7 +79,7 @@ class OptimizerTracer:
             raise UsageError(
                 f"{type(optimizer).__name__}.step() made or replaced its state while it was being "
                 "recorded, and every replay would do so again. Let the first step run eagerly, "
-                "with compile(warmup=1); if it counts steps in Python, use a fused optimizer"
+                "with compile(warmup=1); if it counts steps in Python, step it after each call"
             )
         del self._states[optimizer]
 
@@ -79,7 +88,7 @@ class OptimizerTracer:
             if _settings_of(optimizer) != settings:
                 raise UsageError(
                     "an optimizer's settings were changed inside a compiled function, where a "
-                    f"replay would not repeat it. {_SET_OUTSIDE}"
+                    f"replay would not repeat it. {SET_OUTSIDE}"
                 )
 
     def restore(self) -> None:
@@ -132,35 +141,3 @@ def _upload_counters(optimizer: Optimizer) -> None:
             if is_local and isinstance(parameter, Handle):
                 with scope.changed(capture=None):
                     values[name] = upload(place_of(parameter), value, value.device.type)
-
-
-_recordings: list[object] = []  # of all threads
-_lock = threading.Lock()
-
-
-@contextlib.contextmanager
-def refusing_schedulers(is_recording: Callable[[], bool]) -> Iterator[None]:
-    """Schedulers have no hook, and one may go many steps without changing a thing."""
-
-    def refuse_or_step(step: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if is_recording():
-            raise UsageError(
-                "a scheduler was stepped inside a compiled function, where a replay would "
-                f"not step it again. {_SET_OUTSIDE}"
-            )
-        return step(*args, **kwargs)
-
-    with _lock:
-        kinds: list[type] = [] if _recordings else [LRScheduler]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if "step" in vars(kind):
-                Patch.SCHEDULERS.wrap(kind, "step", refuse_or_step)
-        _recordings.append(is_recording)
-    try:
-        yield
-    finally:
-        with _lock:
-            _recordings.pop()
-            if not _recordings:
-                Patch.SCHEDULERS.undo()

@@ -55,6 +55,7 @@ def warming_up(optimizer):
 
 CASES = {
     "fused AdamW": (fused, warming_up, 3),
+    "default AdamW": (AdamW, warming_up, 3),
     "local tensor lr": (lambda p: AdamW(p, lr=torch.tensor(0.01), fused=True), warming_up, 3),
     "SGD": (lambda p: SGD(p, lr=0.1, momentum=0.9, weight_decay=0.1), warming_up, 3),
     "foreach SGD": (lambda p: SGD(p, lr=0.1, momentum=0.9, foreach=True), warming_up, 3),
@@ -126,7 +127,7 @@ def test_a_change_between_steps_takes_effect(pair, change, recordings):
     [
         (fused, 0, "warmup=1"),
         (lambda p: SGD(p, lr=0.1, momentum=0.9), 0, "warmup=1"),
-        (AdamW, 1, "fused=True"),
+        (AdamW, 0, "warmup=1|after each call"),
     ],
 )
 def test_a_step_that_a_replay_would_get_wrong_is_refused(pair, make_optimizer, warmup, fix, inside):

@@ -94,6 +94,10 @@ class Footprint:
     def leave_to_others(self, table: Mapping[str, object]) -> None:
         self._unguarded_tables.add(id(table))
 
+    def leave_out(self, variable: Variable) -> None:
+        """It needs no guard."""
+        self._touches[_key_of(variable)] = Touch(Use.SHOWN, Guard(variable, None, ""))
+
     def found(self, value: Any, name: str) -> None:
         kind = type(value)
         if kind in ATOMS or id(value) in self._outside:

@@ -322,7 +322,7 @@ def _opens_objects(function: object) -> bool:
 def _hides_a_float(function: object) -> bool:
     """Whether it may round a traced setting, so that not even a second recording shows its use."""
     module = getattr(function, "__module__", None)
-    is_listed = function in (int, round, torch.tensor, torch.as_tensor, torch.asarray)
+    is_listed = function in (int, round, torch.tensor, torch.asarray)
     return is_listed or module in ("math", "numpy")
 
 
