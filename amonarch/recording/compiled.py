@@ -6,12 +6,13 @@ import functools
 import inspect
 import types
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_all_gradients
 from amonarch.handles.capture import open_capture
+from amonarch.handles.handle import AnyHandle
 from amonarch.recording.guards import names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.recorder import Recorder, note_optimizers, watch_optimizers
@@ -57,7 +58,7 @@ class Compiled(Generic[P, T]):
         self._eager_calls = warmup
         self._needs_warmup: Callable[[], bool] = lambda: False
         self._recordings: dict[Hashable, list[Recording]] = {}
-        self._count = 0
+        self._count = self._recorded = 0
         self._varying = {"lr"}
         self._compiling = False
         self._in_a_row = 0
@@ -91,23 +92,41 @@ class Compiled(Generic[P, T]):
         if isinstance(capture, Recorder):
             capture.footprint.found(self._fn, self._name)
             return enter(self._fn, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> T:
         claim_all_gradients()
-        arguments = CallArguments(self._name, args, kwargs)
+        return self._call(self._arguments(args, kwargs))
+
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> CallArguments:
+        return CallArguments(self._name, args, kwargs)
+
+    def _call(self, arguments: CallArguments) -> T:
         if self._needs_warmup():
             self._eager_calls = self._options[1]
         if self._eager_calls:
-            result = self._fn(*args, **kwargs)
+            result = self._run_eagerly(arguments)
             self._eager_calls -= 1
             self._needs_warmup = note_optimizers()
             return result
         recording, grads = self._recording_for(arguments)
         if recording.rewound or grads is None:
             before = recording.guards.restless_values()
-            result = self._fn(*args, **kwargs)
+            result = self._run_eagerly(arguments)
             if not recording.guards.unguarded and alike(before, recording.guards.restless_values()):
                 self._forget(arguments.key, recording)  # it has settled, so a new one may last
             return result
-        return recording.replay(arguments.handles, grads)  # type: ignore[return-value]
+        return self._replay(recording, arguments.handles, grads)
+
+    def _run_eagerly(self, arguments: CallArguments) -> T:
+        args, kwargs = arguments.tree
+        return self._fn(*args, **kwargs)  # type: ignore[arg-type]
+
+    def _replay(self, recording: Recording, given: Sequence[AnyHandle], grads: GradStates) -> T:
+        return recording.replay(given, grads)  # type: ignore[return-value]
+
+    def _recorder(self, arguments: CallArguments, trace: HyperparameterTrace) -> Recorder:
+        return Recorder(self._name, arguments.handles, self._varying, trace, self._compiling)
 
     def _recording_for(self, arguments: CallArguments) -> tuple[Recording, GradStates | None]:
         """A recording that fits, and the state of the gradients as the call found them.
@@ -134,7 +153,7 @@ class Compiled(Generic[P, T]):
         if unconfirmed is not None:
             return self._confirm(unconfirmed, arguments)
         if spent is not None and spent.persists:
-            self._note_no_reuse(f"runs eagerly, because it {spent.obstacle}. {_MOVE_IT}", 4)
+            self._note_no_reuse(f"runs eagerly, because it {spent.obstacle}. {_MOVE_IT}", 6)
             return spent, None
         if len(candidates) == 1 and self._awaits_first_reuse(first := candidates[0]):
             changed = first.surprises(arguments.handles)
@@ -199,8 +218,8 @@ class Compiled(Generic[P, T]):
         )
 
     def _record(self, arguments: CallArguments, seed: int | None = None) -> Recording:
-        trace = HyperparameterTrace(seed)
-        recorder = Recorder(self._name, arguments.handles, self._varying, trace, self._compiling)
+        recorder = self._recorder(arguments, HyperparameterTrace(seed))
+        self._recorded += 1
         try:
             args, kwargs = arguments.filled(recorder.formals)
             with recorder.running():
@@ -254,7 +273,7 @@ class Compiled(Generic[P, T]):
             self._in_a_row = _RECORDINGS_IN_A_ROW
         changed = earlier[0].guards.changed() if earlier else []
         cause = f", last because {names_of(changed)} changed" if changed else ""
-        self._note_no_reuse(f"keeps being recorded anew{cause}. {_STEADY_IT}", 5)
+        self._note_no_reuse(f"keeps being recorded anew{cause}. {_STEADY_IT}", 7)
         return recording, recording.first_grads
 
     def _forget(self, key: Hashable, recording: Recording) -> None:
@@ -269,29 +288,3 @@ class Compiled(Generic[P, T]):
         if self._in_a_row >= _RECORDINGS_IN_A_ROW and not self._warned:
             self._warned = True
             warnings.warn(f"{self._name} {complaint}", RuntimeWarning, stacklevel=stacklevel)
-
-
-@overload
-def compile(
-    fn: Callable[P, T], *, verify: bool = True, warmup: int = 0, backend: str | None = None
-) -> Compiled[P, T]: ...
-@overload
-def compile(
-    *, verify: bool = True, warmup: int = 0, backend: str | None = None
-) -> Callable[[Callable[P, T]], Compiled[P, T]]: ...
-def compile(
-    fn: Callable[P, T] | None = None,
-    *,
-    verify: bool = True,
-    warmup: int = 0,
-    backend: str | None = None,
-) -> object:
-    """Records `fn` once for each signature, and then replays it with one message.
-
-    The first `warmup` calls run eagerly. With `verify`, the first reuse of a recording records
-    again and compares. `backend="inductor"` compiles the runs of pure ops, and "cudagraphs"
-    captures the whole step as one CUDA graph.
-    """
-    if fn is None:
-        return functools.partial(compile, verify=verify, warmup=warmup, backend=backend)
-    return Compiled(fn, verify, warmup, backend)

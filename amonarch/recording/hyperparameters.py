@@ -37,6 +37,11 @@ class HyperparameterTrace:
         self.inputs.append(read)
         return Traced(read(), read, self, counts)
 
+    def inherit(self, seed: int, read: Formula) -> None:
+        """A seed of another recording, which `read` gives as that one's replay had it."""
+        self.inputs.append(read)
+        self.formulas[seed] = read
+
     def value_for(self, exact: float, formula: Formula) -> float:
         """Nearly `exact`, and equal to no other float in the program."""
         if not math.isfinite(exact):

@@ -34,6 +34,7 @@ from amonarch.recording.signature import (
 )
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
+from amonarch.recording.state.logs import Log
 from amonarch.recording.state.reads import Reads
 from amonarch.recording.state.tracing import BodyTracer, is_ours
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
@@ -52,6 +53,8 @@ class Recorder(Capture):
     """`formals` stand for the arguments. `seen` has the other handles from outside."""
 
     recording = True
+    #: Whether its replays are a node of the caller's graph, which then sees to the gradients.
+    under_autograd = False
 
     def __init__(
         self,
@@ -75,12 +78,15 @@ class Recorder(Capture):
         self.entry_signatures: dict[Ref, Signature] = {}
         self._frozen: list[Handle] = []
         self._versions: dict[int, int] = {}
-        stand_ins = {id(handle): self._formal(handle) for handle in arguments}
+        stand_ins: dict[int, AnyHandle] = {}
+        for at, handle in enumerate(arguments):
+            if id(handle) not in stand_ins:
+                stand_ins[id(handle)] = self._formal(handle, at)
         self.formals = [stand_ins[id(handle)] for handle in arguments]
         self.formal_refs = [ref_of(formal) for formal in self.formals]
         self.saw(self.formals)
 
-    def _formal(self, handle: AnyHandle) -> AnyHandle:
+    def _formal(self, handle: AnyHandle, at: int) -> AnyHandle:
         """With a ref of its own, so that it is told from a capture of the same tensor."""
         controller = place_of(handle).controller
         self.admit(controller)
@@ -149,7 +155,8 @@ class Recorder(Capture):
                 elif value.is_leaf:
                     flag = (getattr, value, "requires_grad", ABSENT)
                     self.footprint.read(flag, f"{name}.requires_grad")
-                    self.footprint.read((hooks_of, value), f"the hooks of {name}")
+                    if not self.under_autograd:
+                        self.footprint.read((hooks_of, value), f"the hooks of {name}")
 
     def guard_on_frozen(self) -> list[Guard]:
         """One for all the tensors that did not require grad, which are most of them."""
@@ -165,7 +172,15 @@ class Recorder(Capture):
             self.footprint.leave_to_others(group)
         self.saw(_parameters_of(optimizer))
 
-    def rewind_if_needed(self, grads: Sequence[object]) -> bool:
+    def hand_over(self, results: Sequence[AnyHandle], new: Sequence[Ref]) -> list[Ref]:
+        """The refs that each replay must leave behind, beside the `new` ones of its results."""
+        return []
+
+    def objection(self, logs: Sequence[Log]) -> str | None:
+        """Why not even this call may be a replay, to follow the function's name."""
+        return None
+
+    def rewind_if_needed(self, grads: Sequence[object], logs: Sequence[Log]) -> bool:
         """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
         It has left tensors for its next run, which would be dropped, or has computed with the
@@ -176,8 +191,10 @@ class Recorder(Capture):
         holders = [guard for guard in restless if self.has_own_tensors(_kept_in(guard))]
         leaves_tensors = holders or (restless and self.has_own_tensors(grads))
         misled = self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
-        needed = bool(leaves_tensors or misled)
+        needed = bool(leaves_tensors or misled or (restless and self.under_autograd))
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
+        if objection := self.objection(logs):
+            self.guards.unguarded, needed, possible = objection, True, True
         if (needed and possible) or holders or behind:
             self.rewind()
         if holders and not possible:

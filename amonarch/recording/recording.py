@@ -67,6 +67,8 @@ class Recording:
     def __init__(
         self, recorder: Recorder, returned: object, arguments: Sequence[AnyHandle]
     ) -> None:
+        #: A module's, whose backward is recorded from it later.
+        self.recorder = recorder if recorder.under_autograd else None
         self.script = script = Script(recorder)
         guards, assignments, self._counts, self._logs = recorder.footprint.finish()
         self.results = Results(recorder, script, returned, assignments)
@@ -106,13 +108,13 @@ class Recording:
         #: Whether the recording before it had an obstacle too, so that it is no cache being filled.
         self.persists = False
         with NoFunctionHooks():
-            self._leaves = [handle for handle in seen if handle.is_leaf and handle.requires_grad]
+            self._leaves = [h for h in seen if h.is_leaf and h.requires_grad and not self.recorder]
             found = [recorder.entry_grads[id(leaf)] for leaf in self._leaves]
             pairs = zip(self._leaves, found, strict=True)
             self.grads_set = [(leaf, leaf.grad) for leaf, grad in pairs if leaf.grad is not grad]
         self.first_grads = self._grads(found)
         #: Whether its call was undone, to be run eagerly.
-        self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set])
+        self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set], self._logs)
         if (kind := self.results.uncopied) and not self.guards.obstacle:
             self.guards.unguarded = f"returns or assigns a new local {kind.__name__}"
         #: Why it can serve no call but the one that recorded it, if so.
@@ -260,6 +262,15 @@ class Recording:
                 )
 
     def replay(self, arguments: Sequence[AnyHandle], grads: GradStates) -> object:
+        made, _ = self.launch(arguments)
+        if grads_set := self.verified.get(grads, self.grads_set):
+            with NoFunctionHooks():
+                for leaf, grad in grads_set:
+                    leaf.grad = grad
+        return self.results.assemble(self.results.handles(made, arguments))
+
+    def launch(self, arguments: Sequence[AnyHandle]) -> tuple[list[Ref], list[float]]:
+        """Issues a replay. Gives the refs that it makes, and its seeds and settings."""
         self.check(arguments)
         if self._inputs and (settings := self._read_settings()) != self._settings:
             self._settings, self._floats = settings, [formula() for formula in self.script.formulas]
@@ -277,8 +288,4 @@ class Recording:
             respread_ref(ref_of(arguments[key]) if isinstance(key, int) else key, spread)
         if self._bumped or self._bumped_arguments:
             bump_versions([*self._bumped, *[arguments[at] for at in self._bumped_arguments]])
-        if grads_set := self.verified.get(grads, self.grads_set):
-            with NoFunctionHooks():
-                for leaf, grad in grads_set:
-                    leaf.grad = grad
-        return self.results.deliver(made, arguments)
+        return made, parameters

@@ -95,8 +95,14 @@ class Results:
             # Only a copy of the container can have each call's own.
             old = {key: v for key, v in old.items() if not isinstance(v, (*CONTAINERS, ByValue))}
             leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
+        self._variables = [variable for variable, _ in assignments]
+        both = [returned, *(value for _, value in assignments)]
+        assigned, self._skeleton = trees.extract_new(both, _LEAVES, old)
+        # A module gives out tensors by assigning them too, as a hook or a router's loss does.
+        self._under_autograd = recorder.under_autograd
+        leaves = assigned if recorder.under_autograd else leaves
         handles = [leaf for leaf in leaves if not isinstance(leaf, Traced)]
-        _check(recorder.name, self._returned, handles)
+        _check(recorder, self._returned, handles)
         self.captures: list[AnyHandle] = []
         self._results: list[_Result] = []
         known = _Known()
@@ -118,12 +124,14 @@ class Results:
             (r.slot, r.signature) for r in self._results if r.slot is not None and r.signature
         ]
 
-        self._variables = [variable for variable, _ in assignments]
-        both = [returned, *(value for _, value in assignments)]
-        leaves, self._skeleton = trees.extract_new(both, _LEAVES, old)
+        refs = [
+            ref_of(h) for h, r in zip(handles, self._results, strict=True) if r.slot is not None
+        ]
+        self.made += [(script.slot(r.id), r.signature) for r in recorder.hand_over(handles, refs)]
+
         #: The leaves that are no results. A handle that is only assigned stays as it is.
         results = set(map(id, handles))
-        self._others = [(at, leaf) for at, leaf in enumerate(leaves) if id(leaf) not in results]
+        self._others = [(at, leaf) for at, leaf in enumerate(assigned) if id(leaf) not in results]
         self._is_handle = isinstance(returned, AnyHandle)
         new = (v for v in self._skeleton.constants if type(v) not in ATOMS and id(v) not in old)
         self.uncopied = next(map(type, filter(recorder.footprint.hides_data, new)), None)
@@ -165,8 +173,8 @@ class Results:
         results = [result[:-1] for result in self._results]
         return skeleton_key(self._returned), *settings, *results, *map(ref_of, self.captures)
 
-    def deliver(self, refs: Sequence[Ref], arguments: Sequence[AnyHandle]) -> object:
-        """Repeats the assignments, and gives the call's result. `refs` follow `made`."""
+    def handles(self, refs: Sequence[Ref], arguments: Sequence[AnyHandle]) -> list[Any]:
+        """Those of one call. `refs` follow `made`."""
         handles: list[Any] = []
         kinds = {"arguments": arguments, "captures": self.captures, "results": handles}
         new = iter(refs)
@@ -181,9 +189,13 @@ class Results:
                 if result.groups or result.leads:
                     handles[-1].groups, handles[-1].leads = result.groups, result.leads
             else:
-                handles.append(_view(next(new), base, result))
+                handles.append(_view(next(new), base, result, self._under_autograd))
         for at, (kind, position) in self._severed:
             sever(handles[at], kinds[kind][position])
+        return handles
+
+    def assemble(self, handles: list[Any]) -> object:
+        """Repeats the assignments, and gives the call's result."""
         for at, leaf in self._others:
             handles.insert(at, current(leaf))
         if not self._variables:
@@ -194,23 +206,27 @@ class Results:
         return returned
 
 
-def _view(ref: Ref, base: Handle, result: _Result) -> Handle:
+def _view(ref: Ref, base: Handle, result: _Result, tracked: bool) -> Handle:
     storage: Storage = ref_of(base).shared_storage()
     storage.admit(ref)
     forget_constant(ref)
-    view = base.detach()  # so that autograd sees one version counter for both
+    # Autograd sees one version counter for both. If it is `tracked`, torch refuses to
+    # differentiate a write to either, as for any view that a custom function returns.
+    view = torch.ops.aten.alias.default(base.detach()) if tracked else base.detach()
     assert isinstance(view, Handle)
     offsets = offset_of(base) + result.offset, shown_offset_of(base) + result.shown_offset
     rebind(view, wrap(ref, *offsets), noted=False)
     return view
 
 
-def _check(name: str, skeleton: trees.Skeleton, handles: list[AnyHandle]) -> None:
+def _check(recorder: Recorder, skeleton: trees.Skeleton, handles: list[AnyHandle]) -> None:
+    name = recorder.name
     check_access(handles, [f"a result of {name}"] * len(handles))
-    if any_requires_grad(*handles):
+    if not recorder.under_autograd and any_requires_grad(*handles):
         raise RequiresGrad(
             f"a result of {name} requires grad, and autograd cannot see into a replay. Call "
-            "backward() inside and return a detach(), or call it under torch.no_grad()"
+            "backward() inside and return a detach(), call it under torch.no_grad(), or "
+            "compile a module"
         )
     for leaf in skeleton.constants:
         if isinstance(leaf, Future | torch.Tensor):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -46,7 +46,7 @@ class Script:
         formals = {ref.id for ref in recorder.formal_refs}
         held = [e for e in recorder.entries if type(e.command) not in (int, Fetch)]
         seeds = {seed[0] for entry in held if (seed := self._seed_of(entry.command))}
-        self.draws, self._seed_positions = recorder.seeds.finish(recorder.name, seeds)
+        self.draws, self.seed_positions = recorder.seeds.finish(recorder.name, seeds)
         self._traced = recorder.optimizers.trace.formulas
         self._first_formula = sum(draws.number for draws in self.draws)
         self._formula_positions: dict[float, int] = {}
@@ -70,12 +70,16 @@ class Script:
         return command.seed if isinstance(command, Call) else None
 
     def _general_seed(self, seed: Seed) -> tuple[Any, tuple[Variation, ...]]:
-        position = self._seed_positions.get(seed[0])
+        if seed[0] in self._traced:
+            return self._parameter_for(seed[0]), seed[1]
+        position = self.seed_positions.get(seed[0])
         return seed if position is None else (Parameter(position), seed[1])
 
     def _general_scalar(self, value: object) -> object:
-        if type(value) is not float or value not in self._traced:
-            return value
+        is_traced = type(value) is float and value in self._traced
+        return self._parameter_for(cast(float, value)) if is_traced else value
+
+    def _parameter_for(self, value: float) -> Parameter:
         if value not in self._formula_positions:
             self._formula_positions[value] = self._first_formula + len(self.formulas)
             self.formulas.append(self._traced[value])

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy
 import torch
@@ -137,26 +138,51 @@ def attributes_of(handle: AnyHandle) -> dict[str, object]:
 class CallArguments:
     """One call's arguments. Calls with equal `key` differ only in which tensors `handles` are."""
 
-    __slots__ = ("handles", "key", "tree")
+    __slots__ = ("handles", "key", "objects", "tree")
 
-    def __init__(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        name: str,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        under_autograd: bool = False,
+        mesh: Hashable = None,
+    ) -> None:
+        """A call `under_autograd` counts as made with `mesh` active."""
         self.tree = args, kwargs
+        #: The arguments that count by their identity.
+        self.objects: list[object] = []
         if (plain := _plain_key(args, kwargs)) is not None:
             self.handles, key = plain
         else:
             self.handles, skeleton = split(self.tree)
             self._refuse_local_tensors(name, skeleton)
             key = [skeleton_key(skeleton)]
-        if any_requires_grad(*self.handles):
+            self.objects = [v for v in skeleton.constants if _is_plain_object(v)]
+        if under_autograd:
+            key += map(any_requires_grad, self.handles)
+        elif any_requires_grad(*self.handles):
             raise RequiresGrad(
                 f"an argument of {name} requires grad, and autograd cannot see into a replay. Pass "
                 "a detach(), or let the function capture the tensor and call backward() inside"
             )
+        around = mesh if under_autograd else (scope.active_mesh(), saved_tensors_hooks())
+        self._finish(*key, around)
+
+    @classmethod
+    def of_backward(cls, grads: Sequence[Any], saved: Sequence[Handle]) -> CallArguments:
+        """These are too many for the usual walk."""
+        self = cls.__new__(cls)
+        self.tree, self.objects = ((grads, saved), {}), []
+        self.handles = [*(grad for grad in grads if grad is not None), *saved]
+        self._finish(*(grad is None for grad in grads))
+        return self
+
+    def _finish(self, *key: Hashable) -> None:
         active = scope.current()
         self.key: Hashable = (
             *key,
             *_keys_of(self.handles),
-            scope.active_mesh(),
             active.stream,
             active.variations,
             active.watch,
@@ -164,7 +190,6 @@ class CallArguments:
             torch.is_inference_mode_enabled(),
             any_autocast() and tuple(autocast_state()),
             current_settings(),
-            saved_tensors_hooks(),
         )
 
     def filled(self, stand_ins: Sequence[AnyHandle]) -> tuple[Sequence[object], dict[str, object]]:
@@ -185,6 +210,10 @@ class CallArguments:
                         f"an argument of {name} is a local tensor of shape {tuple(tensor.shape)}; "
                         "upload it with distribute(tensor, mesh)"
                     )
+
+
+def _is_plain_object(value: object) -> bool:
+    return type(value) not in _PLAIN and hasattr(value, "__dict__") and not callable(value)
 
 
 def _plain_key(

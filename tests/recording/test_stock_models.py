@@ -100,3 +100,28 @@ def test_a_whole_training_step_records(pair, name, kind, layout):
     expected, _ = train(local, kind)
     torch.testing.assert_close(amonarch.fetch(outcome).result(), expected, rtol=1e-4, atol=1e-4)
     assert bodies == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "layout", "blocks"),
+    [
+        ("llama", "padded", "fsdp", False),
+        slow("llama", "packed", "fsdp", True),
+        slow("llama", "padded", "tp", True),
+        slow("gpt2", "padded", "copies", False),
+    ],
+)
+def test_a_compiled_model_trains_in_an_eager_loop(pair, name, kind, layout, blocks):
+    local = stock(name)
+    place = on_mesh(model := copy.deepcopy(local), pair, layout)
+    if blocks:
+        model.model.layers = torch.nn.ModuleList(map(amonarch.compile, model.model.layers))
+        model.gradient_checkpointing_enable()
+    bodies = []
+    innermost = next(module for path, module in model.named_modules() if path.endswith("0.mlp"))
+    innermost.register_forward_pre_hook(lambda *_: bodies.append(None))
+    with pair.activate():
+        outcome, _ = train(model if blocks else amonarch.compile(model), kind, place)
+    expected, _ = train(local, kind)
+    torch.testing.assert_close(amonarch.fetch(outcome).result(), expected, rtol=1e-4, atol=1e-4)
+    assert len(bodies) == 2

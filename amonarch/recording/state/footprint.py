@@ -88,6 +88,16 @@ class Footprint:
         known = self._outside.get(id(value))
         return known and known[1]
 
+    def objects(self) -> dict[int, tuple[object, str]]:
+        """Those from outside that another footprint need not meet for itself, with their names."""
+        kinds = (torch.Tensor, torch.Generator, torch.optim.Optimizer, types.FunctionType)
+        return {key: pair for key, pair in self._outside.items() if not isinstance(pair[0], kinds)}
+
+    def go_on_from(self, objects: Mapping[int, tuple[object, str]], cells: set[int]) -> None:
+        """For a backward, which reaches the forward's objects and closures through C code."""
+        self._outside.update(objects)
+        self.new_cells.update(cells)
+
     def missed(self, what: str) -> None:
         self.unguarded = self.unguarded or f"reads {what}"
 
