@@ -24,7 +24,7 @@ from amonarch.shipping.op_names import find_op
 from amonarch.torch_compat.task_modes import undisturbed
 
 
-class _Link(NamedTuple):
+class _CounterOp(NamedTuple):
     """One op. A cell is one value that a tensor has had, so a write makes a new cell."""
 
     compute: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -37,7 +37,7 @@ class Counters:
 
     def __init__(self, trace: HyperparameterTrace) -> None:
         self._trace = trace
-        self._links: list[_Link] = []
+        self._links: list[_CounterOp] = []
         #: By cell, the position of the link that makes it, or the counter whose first value it is.
         self._sources: list[int | Handle] = []
         #: Each storage's latest cell, or `None` once only the workers know its value.
@@ -65,7 +65,7 @@ class Counters:
         link = None
         if stepping and changed and all(map(_is_scalar, changed)):
             if isinstance(command, Upload):
-                link = _Link(lambda _: [command.data.tensor], (), ())
+                link = _CounterOp(lambda _: [command.data.tensor], (), ())
             elif type(command) is tuple:
                 link = self._link_for(step)
         if link is None:
@@ -76,7 +76,7 @@ class Counters:
         self._links.append(link._replace(outputs=cells))
         self._cells.update(zip(map(Ref.shared_storage, changed), cells, strict=True))
 
-    def _link_for(self, step: Step) -> _Link | None:
+    def _link_for(self, step: Step) -> _CounterOp | None:
         definition, *reads = step.reads
         spec: OpSpec = definition.signature
         inputs = [self._cell_of(ref) for ref in reads]
@@ -85,7 +85,7 @@ class Counters:
             return None
         scalars = unpack_op(cast(tuple[object, ...], step.command), spec).scalars
         formulas = [self._trace.formulas.get(s) if type(s) is float else None for s in scalars]
-        return _Link(_computing(spec, scalars, formulas), cast(list[int], inputs), ())
+        return _CounterOp(_computing(spec, scalars, formulas), cast(list[int], inputs), ())
 
     def _cell_of(self, ref: Ref) -> int | None:
         return self._cells.get(ref.shared_storage()) if _is_scalar(ref) else None

@@ -36,7 +36,7 @@ _signature_of = operator.attrgetter("signature")
 GradStates = tuple[int | None, ...]
 
 
-class _Part(NamedTuple):
+class _StreamPart(NamedTuple):
     """What one stream does in a replay. The last three are positions."""
 
     lane: Lane
@@ -76,7 +76,7 @@ class Recording:
         self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
         self._name = recorder.name
         self._controller = recorder.controller
-        self._parts: list[_Part] = []
+        self._parts: list[_StreamPart] = []
         self._captures = [r for r in script.outside.values() if isinstance(r.signature, Signature)]
         self._written = {ref.id for ref in self._captures if ref.storage in recorder.written}
         self._written_arguments = {
@@ -238,7 +238,7 @@ class Recording:
                 controller.define(ref, Entry(lane, extend, caller(), data + 64 * len(chunk)))
             self._parts.append(part)
 
-    def _part(self, lane: Lane, definition: Ref) -> _Part:
+    def _part(self, lane: Lane, definition: Ref) -> _StreamPart:
         def is_here(signature: Signature) -> bool:
             return signature.place.stream_name == lane.stream
 
@@ -247,7 +247,7 @@ class Recording:
         given = [at for at, s in enumerate(self._formal_signatures) if is_here(s)]
         changed = [at for at in given if at in self._written_arguments]
         results = [at for at, (_, s) in enumerate(self.results.made) if is_here(s)]
-        return _Part(lane, definition, captures, written, given, changed, results)
+        return _StreamPart(lane, definition, captures, written, given, changed, results)
 
     def check(self, arguments: Sequence[AnyHandle]) -> None:
         for position, handle in enumerate(arguments):

@@ -32,7 +32,7 @@ class _Ends:
         self.leaving: dict[int, torch.Tensor | None] = {}
 
 
-class _Argument(torch.autograd.Function):
+class _Entrance(torch.autograd.Function):
     """Unlike a leaf, it takes a gradient in whatever sharding that comes."""
 
     @staticmethod
@@ -48,7 +48,7 @@ class _Argument(torch.autograd.Function):
         return None, None, None, None
 
 
-class _Root(torch.autograd.Function):
+class _GraphRoot(torch.autograd.Function):
     """Holds the graph, and none of the results."""
 
     @staticmethod
@@ -61,7 +61,7 @@ class _Root(torch.autograd.Function):
         return None, *ctx.ends.entering
 
 
-class _Saved:
+class _Packed:
     """Torch checks no versions under hooks. This checks for writes by the forward itself."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -94,7 +94,7 @@ class ForwardGraph:
         self.parameters: Sequence[float] = ()
         self._ends = _Ends()
         self._root: torch.Tensor | None = None
-        self._saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
+        self._saved: weakref.WeakSet[_Packed] = weakref.WeakSet()
 
     def parameter(self, at: int) -> float:
         return self.parameters[at]
@@ -103,23 +103,23 @@ class ForwardGraph:
         self.arguments.append(at)
         with NoFunctionHooks():
             anchor = _local_zero().requires_grad_()
-        return cast(Handle, _Argument.apply(anchor, self._ends, at, [formal]))
+        return cast(Handle, _Entrance.apply(anchor, self._ends, at, [formal]))
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
         """It also keeps the caller's hooks out, which are for the tensors of a replay."""
         everything = self._saved
 
-        def pack(tensor: torch.Tensor) -> _Saved:
-            everything.add(saved := _Saved(tensor))
+        def pack(tensor: torch.Tensor) -> _Packed:
+            everything.add(saved := _Packed(tensor))
             return saved
 
         vars(pack)["only_watches"] = True
-        return torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack)
+        return torch.autograd.graph.saved_tensors_hooks(pack, _Packed.unpack)
 
     def end_in(self, results: Sequence[object], positions: list[int]) -> set[Storage]:
         """Gives the storages that were saved."""
         self.results = positions
-        self._root = _Root.apply(self._ends, *(results[at] for at in positions))
+        self._root = _GraphRoot.apply(self._ends, *(results[at] for at in positions))
         for saved in self._saved:
             saved.was_written = version_of(saved.tensor) != saved.version
         handles = (saved.tensor for saved in self._saved if isinstance(saved.tensor, Handle))

@@ -26,16 +26,16 @@ from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks, forward_ad_active, transforms_active
 
 
-class _Backward(Compiled[[Grads, Sequence[Handle]], Grads]):
+class _BackwardPass(Compiled[[Grads, Sequence[Handle]], Grads]):
     """That of one recording of forward. It has a recording for each set of incoming gradients."""
 
-    def __init__(self, forward: Compiled[..., object], recording: Recording) -> None:
+    def __init__(self, name: str, verify: bool, backend: str | None, recording: Recording) -> None:
         recorder = cast(ForwardRecorder, recording.recorder)
         assert recorder.handover is not None
         self.graph, self._handover = recorder.graph, recorder.handover
         self.checked = self._handover.checked
-        super().__init__(self.graph.backward, forward._options[0], 0, forward._options[2])
-        self._name = f"the backward of {forward._name}"
+        super().__init__(self.graph.backward, verify, 0, backend)
+        self.name = self._name = f"the backward of {name}"
         self._seeds = recording.script.seed_positions
         self._draws_again = False
         # The recording is over, so only the graph keeps these alive.
@@ -66,8 +66,8 @@ class _Backward(Compiled[[Grads, Sequence[Handle]], Grads]):
             return super()._run_eagerly(arguments)
 
 
-class _Call(NamedTuple):
-    backward: _Backward
+class _IssuedForward(NamedTuple):
+    backward: _BackwardPass
     parameters: Sequence[float]
     results: list[Handle]
     saved: list[Handle]
@@ -78,7 +78,7 @@ class CompiledModule(torch.autograd.Function):
     """The forward has been issued already. This gives its results their place in the graph."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Handle) -> tuple[Handle, ...]:
+    def forward(ctx: Any, call: _IssuedForward, *inputs: Handle) -> tuple[Handle, ...]:
         ctx.set_materialize_grads(False)
         check_access(call.checked, ["a tensor that backward needs"] * len(call.checked))
         ctx.save_for_backward(*call.saved, *call.checked)
@@ -90,20 +90,20 @@ class CompiledModule(torch.autograd.Function):
         backward, parameters = ctx.call[:2]
         if torch.is_grad_enabled():
             raise UsageError(
-                f"{backward._name} is a replay, which autograd cannot differentiate again; for "
+                f"{backward.name} is a replay, which autograd cannot differentiate again; for "
                 "create_graph=True, call the module that was given to compile()"
             )
         saved = ctx.saved_tensors[: len(backward.sources)]
         return None, *backward.run(grads, saved, parameters)
 
 
-class Forward(Compiled[..., object]):
+class ForwardPass(Compiled[..., object]):
     """A call that cannot be replayed runs eagerly, whatever the reason."""
 
     def __init__(self, module: nn.Module, verify: bool, warmup: int, backend: str | None) -> None:
         super().__init__(module.forward, verify, warmup, backend)
         self._module, self._name = module, type(module).__name__
-        self._backwards = weakref.WeakKeyDictionary[Recording, _Backward]()
+        self._backwards = weakref.WeakKeyDictionary[Recording, _BackwardPass]()
         self._refusal: str | None = None
         #: The classes of arguments in which it has been seen to keep tensors, such as a cache.
         self._keepers: set[type] = set()
@@ -155,26 +155,30 @@ class Forward(Compiled[..., object]):
     def _confirm(self, first: Recording, arguments: CallArguments) -> tuple[Recording, GradStates]:
         return (first, ()) if in_backward() else super()._confirm(first, arguments)
 
-    def _replay(self, recording: Recording, given: Sequence[AnyHandle], _: GradStates) -> object:
+    def _replay(
+        self, recording: Recording, given: Sequence[AnyHandle], grads: GradStates
+    ) -> object:
         self._was_eager = self._was_eager and in_backward()
         made, parameters = recording.launch(given)
         results = recording.results.handles(made, given)
         if cast(ForwardRecorder, recording.recorder).handover is not None:
             if (backward := self._backwards.get(recording)) is None:
-                backward = self._backwards[recording] = _Backward(self, recording)
+                verify, _, backend = self._options
+                backward = _BackwardPass(self._name, verify, backend, recording)
+                self._backwards[recording] = backward
             _attach(backward, parameters, given, made, results)
         return recording.results.assemble(results)
 
 
 def _attach(
-    backward: _Backward,
+    backward: _BackwardPass,
     parameters: Sequence[float],
     given: Sequence[Any],
     made: Sequence[Ref],
     results: list[Any],
 ) -> None:
     graph, refs, passed = backward.graph, [*map(ref_of, given), *made], [*given, *results]
-    call = _Call(
+    call = _IssuedForward(
         backward,
         parameters,
         [results[at] for at in graph.results],

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from amonarch.recording.modules.passes import Forward
+from amonarch.recording.modules.passes import ForwardPass
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,16 +23,16 @@ def compile_module(module: Model, verify: bool, warmup: int, backend: str | None
         **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
         "__slots__": ("_replayed_forward",),
         "__reduce_ex__": lambda *_: (compile_module, (module, *options)),
-        "forward": _Forwarding(),
+        "forward": _TwinForward(),
     }
     twins = types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
     twin: Model = object.__new__(twins)
     object.__setattr__(twin, "__dict__", vars(module))
-    object.__setattr__(twin, "_replayed_forward", Forward(module, *options))
+    object.__setattr__(twin, "_replayed_forward", ForwardPass(module, *options))
     return twin
 
 
-class _Forwarding:
+class _TwinForward:
     """Finds a twin's `forward`, which the shared `__dict__` must not hold.
 
     Lightning and accelerate assign a wrapper of it, and that goes beside it too.
