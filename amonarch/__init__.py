@@ -50,8 +50,9 @@ from amonarch.movement.transfers import MeshSlice, slice_mesh, to_mesh
 from amonarch.movement.upload import distribute
 from amonarch.notebook import Shard, Shards, load_ipython_extension, show
 from amonarch.protocol.versions import VERSION
+from amonarch.recording.api import compile
 from amonarch.recording.coalescing import coalescing
-from amonarch.recording.compiled import Compiled, compile
+from amonarch.recording.compiled import Compiled
 from amonarch.sharding.placing import assemble, local, shard
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.simulator.api import Hardware, Report, Simulator, Workload

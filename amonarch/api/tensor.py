@@ -16,6 +16,7 @@ from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles import addresses
+from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import (
     OWN_ATTRIBUTES,
     Handle,
@@ -171,6 +172,8 @@ class Tensor(WithOperators):
             raise RuntimeError(
                 f"a Tensor with {whole_meta_of(self).numel} elements cannot be converted to Scalar"
             )
+        if (capture := open_capture()) and (number := capture.number_in(self)) is not None:
+            return number
         return item(self)
 
     # `torch.tensor([a, b])` calls these with dispatch to Python switched off.

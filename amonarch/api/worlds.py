@@ -16,6 +16,7 @@ from amonarch.handles import scope
 from amonarch.handles.handle import OpaqueHandle
 from amonarch.handles.mesh import Facades, StandIns, World
 from amonarch.movement.fetch import ready
+from amonarch.recording.torch_compile import run_torch_compile_eagerly
 from amonarch.sharding.ops.routes import run_global
 from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.torch_compat.patches import Patch, after_fork
@@ -42,6 +43,7 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     after_fork(scope.forget_after_fork)
     host_reads.install()
     nans.follow_anomaly_mode()
+    run_torch_compile_eagerly()
     teach_cloudpickle()
     facades = Facades(DeviceMesh, Stream, tensor, AwaitableOpaque, run_global)
     return facade_of(World(controller, device, facades, stand_ins).mesh(controller.layout))

@@ -91,6 +91,9 @@ class Capture:
     def saw(self, handles: Sequence[object]) -> None:
         """Called with the handles of each command."""
 
+    def number_in(self, handle: Handle) -> float | None:
+        """What `item()` gives, if the block has a way to know."""
+
     def read_hint(self) -> str:
         """Another repair for a refused read."""
         return ""

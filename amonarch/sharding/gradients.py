@@ -58,6 +58,18 @@ def after_backward(callback: Callable[[], None]) -> None:
         _running.endings.callback(callback)
 
 
+@contextlib.contextmanager
+def apart_from_backward() -> Iterator[None]:
+    """A pass that starts inside is finished inside, even in the course of another one."""
+    outer = _running.buckets, _running.endings
+    try:
+        with contextlib.ExitStack() as _running.endings:
+            _running.buckets = None
+            yield
+    finally:
+        _running.buckets, _running.endings = outer
+
+
 def _run_backward(engine: Callable[..., Grads], *args: Roots, **options: object) -> Grads:
     if _running.endings is not None:
         return _run_hooked(engine, *args, **options)
@@ -154,7 +166,7 @@ def _ahead_of_hooks(buckets: Buckets, leaf: Handle) -> Iterator[None]:
 def _accumulating(buckets: Buckets, leaf: Handle, grads: Grads) -> Grads | None:
     """Torch would copy or add the gradient, which reads it. So unless a hook waits, we do that."""
     (grad,) = grads
-    if (wanted := _aim(leaf, grad)) is None:
+    if _running.buckets not in (buckets, None) or (wanted := _aim(leaf, grad)) is None:
         return None
     assert isinstance(grad, Handle)
     with NoFunctionHooks():

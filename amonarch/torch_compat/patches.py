@@ -95,6 +95,14 @@ class Patch(enum.Enum):
         "`torch.set_anomaly_enabled` is wrapped",
         "So that anomaly mode looks for NaNs on the workers",
     )
+    DYNAMO = (
+        "torch_compat.compiler",
+        _FIRST_MESH,
+        "`torch.compile`, and two methods through which its tracer takes a frame or a value, "
+        "are wrapped",
+        "So that it runs code on remote tensors eagerly. Code on local tensors is compiled as "
+        "before",
+    )
     PICKLED_OPS = (
         "shipping.custom_ops",
         "With the first mesh, and in each worker",
@@ -161,11 +169,14 @@ class Patch(enum.Enum):
         "Hooks around every optimizer's step",
         "So that a replay uses the hyperparameters of the moment",
     )
-    SCHEDULERS = (
-        "recording.training",
+    ANSWERS = (
+        "recording.answers",
         "While a function is recorded",
-        "Each scheduler's `step` is wrapped",
-        "To refuse a learning rate that a replay would miss",
+        "Each scheduler's `step`, `torch.cuda.is_current_stream_capturing`, "
+        "`torch.compiler.is_compiling`, `torch.as_tensor` "
+        "and torch's check of a tensor are wrapped",
+        "To refuse a learning rate that a replay would miss, and so that libraries read no "
+        "values. Other tasks and threads get torch's own answers",
     )
     TRACING = (
         "recording.state.tracing recording.state.stepping",

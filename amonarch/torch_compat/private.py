@@ -142,8 +142,9 @@ def hooks_of(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def saved_tensors_hooks() -> object:
-    """The pair that `torch.autograd.graph.saved_tensors_hooks` has set, if any."""
-    return _native._autograd._top_saved_tensors_default_hooks(True)
+    """The pair that torch's `saved_tensors_hooks` has set, unless it `only_watches`."""
+    hooks = _native._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None or hasattr(hooks[0], "only_watches") else hooks
 
 
 def generator_key(generator: Any) -> int:

@@ -6,9 +6,11 @@ Nothing is swapped in or out, so there is nothing to put back when forward raise
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -70,6 +72,16 @@ def _is_on_stack(wanted: FrameType) -> bool:
 class ParameterTable(dict[str, Any]):
     gatherer: Gatherer
     seat: Seat
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        """For a recording of the module's `forward` alone, which has a residence of its own."""
+        residence = self.gatherer.residence()
+        residence.enter(self.seat)
+        try:
+            yield
+        finally:
+            residence.leave()
 
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)

@@ -21,7 +21,7 @@ from amonarch.movement.collectives import reduce_
 from amonarch.movement.fetch import ready
 from amonarch.movement.upload import distribute
 from amonarch.protocol.geometry import Layout
-from amonarch.recording.compiled import compile
+from amonarch.recording.api import compile
 from amonarch.simulator.calibration import kernels, probes
 from amonarch.simulator.model.costs import Spread, collective_seconds
 from amonarch.simulator.model.graph import TaskGraph
