@@ -179,9 +179,10 @@ class Remote(Generic[P, T, Called]):
         return call.by_value(call.place.layout)
 
     def _call_cached(self, call: Invocation) -> Any:
-        signatures = tuple(ref_of(handle).signature for handle in call.handles)
+        # Not their spreads: how ranks relate does not change the shapes that a function returns.
+        metas = tuple(ref_of(handle).signature.meta for handle in call.handles)
         modes = (current_settings(), torch.is_autocast_enabled(call.place.mesh.device.type))
-        key = (call.place.mesh, call.arguments, signatures, modes)
+        key = (call.place.mesh, call.arguments, metas, modes)
         promise = self._promises.get(key)
         if promise is not None:
             return call.promised(promise) if promise.slots else call.learned()
