@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -23,9 +25,19 @@ from amonarch.models.weights import listed
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import Args, DispatchMode, Kwargs, OpOverload, schema_of
+from amonarch.torch_compat.private import (
+    Args,
+    DispatchMode,
+    Kwargs,
+    OpOverload,
+    schema_of,
+    version_of,
+)
+from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
+#: A shape, strides and an offset.
+_View = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _FILLS = frozenset({aten.fill_, aten.zero_, aten.copy_})
 _IN_PLACE = {aten.rand_like: aten.uniform_.default, aten.randn_like: aten.normal_.default}
@@ -47,7 +59,7 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
         _run_own_code(copy)
     # The code may have put new tensors in place of those that it was given.
     after = {slot.path: slot.tensor for slot in slots_of(copy)}
-    results, left = {}, []
+    results, left, unrepeated = {}, [], []
     for slot in slots_of(model):
         if id(slot.tensor) in wanted and id(slot.tensor) not in results:
             value = after.get(slot.path)
@@ -55,12 +67,22 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
                 results[id(slot.tensor)] = upload_parts(place, value, wanted[id(slot.tensor)])
             elif isinstance(value, Handle) and watcher.has_values(value):
                 results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
+                is_ours = ref_of(value) is ref_of(handles[id(slot.tensor)])
+                if is_ours and version_of(value) < version_of(slot.tensor):
+                    unrepeated.append(slot.path)
             else:
                 left.append(slot.path)
     if left:
         raise UsageError(
             f"these tensors are on `meta`, and would stay uninitialised: {listed(left)}. Fill each "
             "in its module's reset_parameters(), make it on the CPU, or put it in `weights`"
+        )
+    if unrepeated:  # a tensor on `meta` counts the writes to it, and keeps nothing else of them
+        warnings.warn(
+            f"the model's __init__ seems to initialise {listed(unrepeated)} in a way that its "
+            "reset_parameters() and init_weights() do not repeat. On `meta` that is lost; move "
+            "such code into one of those methods",
+            stacklevel=4,
         )
     placed = redistribute([*results.values()], [wanted[at] for at in results])
     return dict(zip(results, placed, strict=True))
@@ -112,17 +134,31 @@ def _beside(handle: Handle, value: object) -> object:
     return upload(place_of(handle), value, handle.device.type) if value.dim() else value
 
 
+def _cover(views: set[_View], size: int) -> bool:
+    """Whether views of a tensor of `size` elements, which may overlap, have all of them."""
+    counts = [math.prod(shape) for shape, _, _ in views]
+    if sum(counts) < size or size in counts or not size:
+        return size in counts or not size
+    with local():
+        marks = torch.zeros(size, dtype=torch.bool, device="cpu")
+        for view in views:
+            marks.as_strided(*view).fill_(True)
+        return bool(marks.all())
+
+
 class _Initialising(DispatchMode):
-    """Draws random values by their place in the whole, and counts the elements that are filled."""
+    """Draws random values by their place in the whole, and notes the elements that are filled."""
 
     def __init__(self, blank: list[Handle]) -> None:
         super().__init__()
-        self._unfilled = {ref_of(handle).id: handle.numel() for handle in blank}
-        self._bases = {ref: ref for ref in self._unfilled}
+        self._sizes = {ref_of(handle).id: handle.numel() for handle in blank}
+        self._bases = {ref: ref for ref in self._sizes}
+        self._filled: dict[int, set[_View]] = {ref: set() for ref in self._sizes}
         self._seeds: dict[object, int] = {}
 
     def has_values(self, handle: Handle) -> bool:
-        return self._unfilled.get(self._bases.get(ref_of(handle).id, -1), 0) <= 0
+        base = self._bases.get(ref_of(handle).id)
+        return base is None or _cover(self._filled[base], self._sizes[base])
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -139,7 +175,9 @@ class _Initialising(DispatchMode):
         if (base := self._bases.get(ref_of(first).id)) is None:
             return result
         if writes and (is_random or "out" in kwargs or op.overloadpacket in _FILLS):
-            self._unfilled[base] -= first.numel()
+            self._filled[base].add(
+                (tuple(first.shape), first.stride(), int(first.storage_offset()))
+            )
         elif op.is_view:
             self._bases |= {ref_of(view).id: base for view in trees.find(result, Handle)}
         return result

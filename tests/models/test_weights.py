@@ -146,7 +146,8 @@ async def test_a_meta_model_is_initialised_by_its_own_code_alike_on_any_mesh(mes
 def test_what_would_stay_uninitialised_is_named(mesh):
     class Forgetful(Initialised):
         def init_weights(self):
-            self.halves[:3].fill_(2)
+            self.halves[:4].fill_(2)
+            self.halves[1:5].normal_()
             self.halves.mul_(2)
 
     model = on_meta(Forgetful)
@@ -154,6 +155,17 @@ def test_what_would_stay_uninitialised_is_named(mesh):
     with pytest.raises(UsageError, match=r"uninitialised: halves, norm\.mask\."):
         parallelize(model, mesh, fsdp="dp")
     assert all(tensor.is_meta for tensor in model.state_dict().values())
+
+
+def test_what_a_constructor_wrote_over_the_default_is_named(pair):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        nn.init.zeros_(model[1].weight)
+        return model
+
+    with pytest.warns(UserWarning, match=r"initialise 1\.weight in") as caught:
+        parallelize(on_meta(make), pair, fsdp="dp")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
