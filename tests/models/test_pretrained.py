@@ -22,10 +22,16 @@ MODELS = {
     "gpt2": ("AutoModelForCausalLM", SMALL | {"vocab_size": 23, "n_positions": 8}),
     "vit": ("AutoModelForImageClassification", SMALL | {"image_size": 8, "patch_size": 4}),
 }
+RARER = {
+    "gpt_oss": ("AutoModelForCausalLM", DECODER | {"num_local_experts": 5, "head_dim": 4}),
+    "mamba": ("AutoModelForCausalLM", SMALL | {"vocab_size": 23}),
+    "roberta": ("AutoModelForMaskedLM", SMALL | {"vocab_size": 23, "intermediate_size": 10}),
+    "t5": ("AutoModelForSeq2SeqLM", SMALL | {"vocab_size": 23, "d_ff": 8, "num_decoder_layers": 1}),
+}
 
 
 def stock(kind):
-    name, options = MODELS[kind]
+    name, options = (MODELS | RARER)[kind]
     cls = getattr(transformers, name)
     return cls, cls.from_config(transformers.AutoConfig.for_model(kind, **options))
 
@@ -39,7 +45,9 @@ def weights_in(folder):
     return dict(sorted(item for file in files for item in file.items()))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    "kind", [*MODELS, *(pytest.param(k, marks=pytest.mark.slow) for k in RARER)]
+)
 async def test_a_model_loads_and_exports_as_transformers_does(mesh, tmp_path, kind):
     cls, model = stock(kind)
     model.save_pretrained(tmp_path, max_shard_size=2000)
@@ -122,6 +130,16 @@ async def test_a_stock_model_on_meta_is_initialised_by_its_own_code(mesh, one):
     assert_same(*states)
     for name, expected in (await everything(local)).items():
         torch.testing.assert_close(states[0][name].std(), expected.std(), atol=0, rtol=0.5)
+
+
+async def test_weights_that_tp_splits_by_columns_load_and_export(mesh, tmp_path):
+    cls, local = stock("llama")
+    local.save_pretrained(base := tmp_path / "base")
+    model = await from_pretrained(cls, base, mesh, fsdp="dp", tp="tp")
+    assert model.model.layers[0].mlp.down_proj.weight.sharding["tp"] == 1
+    assert_same(await fetch(model.state_dict()), local.state_dict())
+    await save_pretrained(model, tmp_path / "out")
+    assert_same(weights_in(tmp_path / "out"), weights_in(base))
 
 
 async def test_an_adapter_is_exported_as_peft_does(pair, tmp_path):

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import resource
+import signal
 
 import numpy
 import psutil
@@ -252,6 +253,24 @@ async def test_a_failed_export_leaves_the_good_one(pair, tmp_path):
         await save_pretrained(model, tmp_path)
     assert os.listdir(tmp_path) == ["model.safetensors"]
     assert (tmp_path / "model.safetensors").read_bytes() == good
+
+
+@pytest.mark.slow
+async def test_an_export_that_loses_a_worker_leaves_weights_that_mend_the_model(tmp_path):
+    local = nn.Linear(5, 3)
+    async with amonarch.local_mesh(dp=2, device="cpu") as mesh:
+        await save_pretrained(model := parallelize(copy.deepcopy(local), mesh, fsdp="dp"), tmp_path)
+        model.weight.detach().zero_()
+        os.kill(pid := (await mesh.status())[1].pid, signal.SIGSTOP)
+        exporting = save_pretrained(model, tmp_path)
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(amonarch.WorkerLost):
+            await exporting
+        await mesh.restart()
+        await save_pretrained(parallelize(model, mesh, fsdp="dp", weights=tmp_path), tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert_same(saved, dict(local.state_dict()))
 
 
 async def test_ties_through_data_and_tables_from_numpy(pair):

@@ -48,6 +48,31 @@ def test_every_dense_optimizer(mesh):
     assert_as_local(mesh, train, nn.Linear(4, 5, bias=False), torch.randn(7, 4), tp=0)
 
 
+@pytest.mark.parametrize("foreach", [True, False])
+def test_clipping_sees_the_whole_gradient(mesh, foreach):
+    def clip(model, x):
+        model(x).square().sum().backward()
+        parameters = list(model.parameters())
+        norms = [
+            nn.utils.clip_grad_norm_(parameters, 1, kind, error_if_nonfinite=True, foreach=foreach)
+            for kind in (torch.inf, 2, 1)
+        ]
+        nn.utils.clip_grad_value_(parameters, 0.05, foreach=foreach)
+        return norms, [parameter.grad for parameter in parameters]
+
+    assert_as_local(mesh, clip, nn.Linear(4, 5), torch.randn(7, 4), tp=0)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_batch_norm_with_ranks_that_have_one_row_or_none(mesh, rows):
+    def train(model, x):
+        (y := model(x)).sin().sum().backward()
+        return y, model.weight.grad, dict(model.state_dict())
+
+    model, x = nn.SyncBatchNorm(3, momentum=None), torch.randn(rows, 3, 2) + 5
+    assert_as_local(mesh.flatten("dp"), train, model, x)
+
+
 def test_all_ranks_skip_the_step_in_which_one_overflows(mesh):
     def train(model, x):
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -72,6 +97,18 @@ def test_metrics_see_every_row(pair):
         return [kind(task="multiclass", num_classes=3)(scores, labels) for kind in kinds]
 
     assert_as_local(pair, measure, [], torch.randn(11, 3), torch.arange(11) % 3)
+
+
+def test_metrics_keep_their_state_over_batches(pair):
+    metrics = pytest.importorskip("torchmetrics")
+
+    def measure(kinds, scores, labels):
+        kinds.update(scores[:5], labels[:5])
+        return kinds(scores[5:], labels[5:]), kinds.compute()
+
+    options = {"task": "multiclass", "num_classes": 3}
+    kinds = metrics.MetricCollection([metrics.AUROC(**options), metrics.F1Score(**options)])
+    assert_as_local(pair, measure, kinds, torch.randn(12, 3), torch.arange(12) % 3)
 
 
 def test_generation_with_rows_that_end_at_different_steps(pair):
@@ -133,3 +170,10 @@ def test_random_programs_agree_with_one_device(mesh, monkeypatch):
     with pytest.raises(AssertionError, match="not equal"):
         for seed in range(20):
             global_programs.check(mesh, seed, ["eager"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Tensor.mT")
+@pytest.mark.parametrize("seed", range(20, 50))
+def test_more_random_programs(mesh, seed):
+    global_programs.check(mesh if seed % 2 else mesh.flatten("dp").slice(dp=slice(3)), seed)
