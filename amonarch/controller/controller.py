@@ -50,6 +50,8 @@ class Controller(Backend):
         self._held_back = 0
         #: Lanes whose window was full after a flush. The next command for one waits first.
         self._crowded: set[Lane] = set()
+        #: The questions in what is being sent, each with the ranks that will answer it.
+        self.asking: dict[int, Sequence[int]] = {}
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         with self._lock:
@@ -111,6 +113,7 @@ class Controller(Backend):
                         part[outbox.next_ident - 1] = entry.lane.ranks
                 for future, part in parts.items():
                     self.inbox.expect(Question(future, part))
+                self.asking = {i: ranks for part in parts.values() for i, ranks in part.items()}
                 if not (now or askers or outbox.room <= 0):
                     self.network.work_pending()
                     return
@@ -145,11 +148,16 @@ class Controller(Backend):
             self._send_batches(steady=False)
             ident = next(self._control_idents)
             self.inbox.expect(Question(future, {ident: ranks}))
-            self.network.send(ranks, message(ident))
+            self.asking = {ident: ranks}
+            try:
+                self.network.send(ranks, message(ident))
+            finally:
+                self.asking = {}
         return future
 
     def tell(self, rank: int, message: Message) -> None:
-        self.network.send([rank], message)
+        with Uninterrupted():
+            self.network.send([rank], message)
 
     def site_of(self, rank: int, ident: int) -> Site | None:
         with self._lock:
@@ -193,6 +201,7 @@ class Controller(Backend):
                     tracer.sent(runs, began)
         finally:
             self._flushing = False
+            self.asking = {}
 
     def _wait_for_room(self, lane: Lane) -> None:
         while self._ledger.window_is_full(lane):

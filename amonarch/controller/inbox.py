@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from amonarch.controller.backend import Backend
@@ -81,19 +81,26 @@ class Inbox:
         elif isinstance(reply, Event):
             self.output.write_all()
             self._backend.observer.received(rank, reply)
+        elif isinstance(reply, Answer | Progress):
+            self.received_alike([rank], reply)
         else:
             with self.lock:
-                if isinstance(reply, Answer):
-                    self._deliver(self._ledger.answered(rank, reply.ident, reply.value))
-                elif isinstance(reply, Progress):
-                    self._ledger.progressed(rank, reply.first_uncompleted_ident)
-                    self.changed.notify_all()
-                elif isinstance(reply, Failed):
+                if isinstance(reply, Failed):
                     self._backend.shortages += Unreceived.WORDS in reply.failure.text
                     self._note(reply.failure)
                 else:
                     abort = AbortGroup(reply, self._membership.next_epoch())
                     self._network.send(reply.members, abort)
+
+    def received_alike(self, ranks: Sequence[int], reply: Answer | Progress) -> None:
+        """From all these ranks, which then share an answer's value."""
+        with self.lock:
+            if isinstance(reply, Answer):
+                self._deliver(self._ledger.answered_alike(ranks, reply.ident, reply.value))
+            else:
+                for rank in ranks:
+                    self._ledger.progressed(rank, reply.first_uncompleted_ident)
+                self.changed.notify_all()
 
     def worker_started(self, rank: int) -> None:
         with self.lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from amonarch.controller.relays import Relay
 from amonarch.protocol.supervision import Vitals
 from amonarch.transport.link import Link
 
@@ -21,6 +22,8 @@ class Launcher(Protocol):
     device: str
     #: Set by the controller. Takes a rank, and words such as "exited with code 1".
     exited: Callable[[int, str], None]
+    #: Set by the controller. Takes a rank, its new worker's relay if any, and its serial.
+    relayed: Callable[[int, Relay | None, int], None]
 
     def shared_memory(self, rank: int) -> memoryview | None:
         """For the rank's link, if it runs on this machine."""

@@ -13,6 +13,9 @@ from amonarch.protocol.replies import Failure
 
 WINDOW_COMMANDS = 1 << 16
 WINDOW_BYTES = 256 << 20
+# On a lane with this many ranks, short runs are joined, up to this part of the window.
+_MANY_RANKS = 8
+_JOINED_SHARE = 32
 
 Answers = list[dict[int, Any]]
 
@@ -86,22 +89,58 @@ class Ledger:
 
     def __init__(self, size: int, lost: Mapping[int, Failure]) -> None:
         self.lost = lost
-        self._backlogs: list[dict[str, _Backlog]] = [{} for _ in range(size)]
+        self._entered: list[dict[str, _Backlog]] = [{} for _ in range(size)]
+        #: The latest runs of one lane. They are entered as one, since that takes a step a rank.
+        self._joined: Run | None = None
+        #: Whether its lane has been found to have room, which only an entry can change.
+        self._has_room = False
         self._questions: dict[int, Question] = {}
         #: Those that have had work and are not retired, with the latest last.
         self.streams: dict[str, None] = {}
 
+    @property
+    def _backlogs(self) -> list[dict[str, _Backlog]]:
+        self._enter_joined()
+        return self._entered
+
     def sent(self, runs: Iterable[Run]) -> None:
+        if not (runs := [run for run in runs if run.sites]):
+            return
+        if len(runs[0].lane.ranks) >= _MANY_RANKS and len({run.lane for run in runs}) == 1:
+            for run in runs:
+                self._join(run)
+        else:
+            self._enter_joined()
+            self._enter(runs)
+
+    def _join(self, run: Run) -> None:
+        if self._joined is None or self._joined.lane is not run.lane:
+            self._enter_joined()
+            self._joined = Run(run.lane, run.first, 0, [], [])
+        joined = self._joined = self._joined._replace(nbytes=self._joined.nbytes + run.nbytes)
+        joined.sites.extend(run.sites)
+        if (
+            len(joined.sites) * _JOINED_SHARE >= WINDOW_COMMANDS
+            or joined.nbytes * _JOINED_SHARE >= WINDOW_BYTES
+            or self.lost  # whose successors must not be charged with it
+        ):
+            self._enter_joined()
+
+    def _enter_joined(self) -> None:
+        if self._joined is not None:
+            run, self._joined = self._joined, None
+            self._enter([run])
+
+    def _enter(self, runs: list[Run]) -> None:
+        self._has_room = False
         company: set[str] = set()
         for run in runs:
-            if not run.sites:
-                continue
             span, stream = _Span(run.first, run.nbytes, run.sites, company), run.lane.stream
             company.add(stream)
             self.streams[stream] = self.streams.pop(stream, None)
             for rank in run.lane.ranks:
                 if rank not in self.lost:
-                    backlogs = self._backlogs[rank]
+                    backlogs = self._entered[rank]
                     if stream not in backlogs:
                         backlogs[stream] = _Backlog()
                     backlogs[stream].add(span)
@@ -125,8 +164,14 @@ class Ledger:
             backlog.trim(first_uncompleted_ident.get(stream, 0))
 
     def window_is_full(self, lane: Lane) -> bool:
-        backlogs = (self._backlogs[rank].get(lane.stream) for rank in lane.ranks)
-        return any(backlog is not None and backlog.full for backlog in backlogs)
+        is_joining = self._joined is not None and lane is self._joined.lane
+        if is_joining and self._has_room:
+            return False
+        backlogs = (self._entered[rank].get(lane.stream) for rank in lane.ranks)
+        if any(backlog is not None and backlog.full for backlog in backlogs):
+            return True
+        self._has_room |= is_joining
+        return False
 
     def site_of(self, rank: int, ident: int) -> Site | None:
         """Known until the rank reports that it is past the command."""
@@ -174,6 +219,9 @@ class Ledger:
         return []
 
     def answered(self, rank: int, ident: int, value: object) -> list[Question]:
+        return self.answered_alike([rank], ident, value)
+
+    def answered_alike(self, ranks: Sequence[int], ident: int, value: object) -> list[Question]:
         """A failure waits for the other ranks too: one of them may know an earlier cause."""
         question = self._questions.get(ident)
         if question is None:
@@ -182,8 +230,8 @@ class Ledger:
             question.failure = value
         elif type(value) is MemoryError:
             question.shortage = value
-        question.answers[ident][rank] = value
-        question.missing -= 1
+        question.answers[ident].update(dict.fromkeys(ranks, value))
+        question.missing -= len(ranks)
         return [] if question.missing else self._settle([question])
 
     def worker_lost(self, failure: Failure) -> list[Question]:

@@ -9,10 +9,12 @@ import functools
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
+import torch
 
 from amonarch.controller import exits
 from amonarch.controller.controller import Controller
@@ -20,12 +22,15 @@ from amonarch.controller.future import Future, on_settled, settle
 from amonarch.controller.interrupts import reach_tasks_that_do_not_await
 from amonarch.controller.launcher import Launcher, not_launched
 from amonarch.controller.liveness import Pulse, check_interval
+from amonarch.controller.relays import Paths, Relay, Router
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
 from amonarch.protocol.codec import Garbled, decode, encode
 from amonarch.protocol.data import Unreceived, landing_zone
+from amonarch.protocol.debugging import Event
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.messages import Exit, Message
-from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Progress
+from amonarch.protocol.messages import Batch, Exit, Message
+from amonarch.protocol.relaying import Unpark
+from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Progress, Reply
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import Link, LinkError
 
@@ -37,12 +42,19 @@ _EXIT_CODE_PATIENCE = 0.3
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
 
 
-class _Peer:
+class _Peer(Paths):
     """One worker. Its replacement is another, with another link, so nothing late can reach that."""
 
     def __init__(self, rank: int, lost_after: float) -> None:
         self.rank = rank
-        self.link: Link
+        #: Its supervisor's, from the start. It is sent to once the worker has greeted.
+        self.replies_through: Relay | None = None
+        #: How many of the link's messages have been read.
+        self.heard = 0
+        #: Replies that came through the relay, each with how many messages it must wait for.
+        self.early: deque[tuple[int, bytes]] = deque()
+        #: Long answers, by ident, until the relay says that it is their turn.
+        self.parked: dict[int, Answer] = {}
         #: Those that the loop watches, by what it calls. nng opens each when first asked for it.
         self.descriptors: dict[Callable[[_Peer], None], int] = {}
         self.polling = False
@@ -74,6 +86,10 @@ class Shell:
         self._peers: list[_Peer] = []
         #: Those that the launcher knows of. It hears of a replacement a moment later.
         self._launched: dict[int, _Peer] = {}
+        self._router = Router()
+        self._relayed_bytes = 0
+        self._relays: set[Relay] = set()
+        self._by_serial: dict[int, _Peer] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop: anyio.Event | None = None
         self._stopping = False
@@ -97,24 +113,32 @@ class Shell:
 
     @property
     def frames_sent(self) -> int:
-        return sum(peer.link.frames_sent for peer in self._peers)
+        relayed = sum(relay.messages_sent for relay in list(self._relays))
+        return relayed + sum(peer.link.frames_sent for peer in self._peers)
 
     @property
     def bytes_received(self) -> int:
-        return sum(peer.link.bytes_received for peer in self._peers)
+        return self._relayed_bytes + sum(peer.link.bytes_received for peer in self._peers)
 
     def send(self, ranks: Sequence[int], message: Message) -> None:
         try:
             body, attachments = encode(message)
+            asked = self._asked_by(message, ranks) if self._relays else []
+            self._router.send(map(self._peers.__getitem__, ranks), body, attachments, asked)
         except MemoryError:
             # Large data takes no memory to encode, so there is none left at all. A worker that
             # went on without the message would give wrong answers.
             for peer in (self._peers[rank] for rank in ranks):
+                peer.relay = None
                 peer.link.stop_sending()
                 self._soon(self._lose, peer, "missed a message, as the controller had no memory,")
-            return
-        for rank in ranks:
-            self._peers[rank].link.send(body, attachments)
+
+    def _asked_by(self, message: Message, ranks: Sequence[int]) -> list[int]:
+        """A relay holds the answers to these until it has them all. It passes others on at once."""
+        asking = self.controller.asking
+        if type(message) is Batch:  # whose ranks all get the same commands
+            return [ident for ident, asked in asking.items() if ranks[0] in asked]
+        return [ident for ident in [getattr(message, "ident", None)] if ident in asking]
 
     def work_pending(self) -> None:
         if self._idle:
@@ -151,6 +175,9 @@ class Shell:
     def disown(self) -> None:
         """In a forked child, which has neither the loop's thread nor workers to stop."""
         self.controller.disown()
+        self._router = Router()
+        for peer in self._peers:
+            peer.relay = None
         self._loop, self._stopped = None, Future(_raise_if_error)
         settle(self._stopped, None)
 
@@ -185,6 +212,7 @@ class Shell:
 
         loop.set_exception_handler(on_fault)
         self._launcher.exited = lambda rank, how: self._lose(self._launched[rank], how)
+        self._launcher.relayed = self._relayed
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._launcher.run)
@@ -235,6 +263,9 @@ class Shell:
             for descriptor in peer.descriptors.values():
                 self._loop.remove_reader(descriptor)
             peer.link.close()
+            peer.relay = None
+            peer.parked.clear()
+            self._by_serial.pop(peer.serial, None)
 
     def _send_rest(self, peer: _Peer) -> None:
         assert self._loop is not None
@@ -266,22 +297,73 @@ class Shell:
             reply = decode(body, attachments)
             if attachments and isinstance(reply, Answer) and Unreceived in map(type, attachments):
                 reply = Answer(reply.ident, _no_room(peer.rank, sum(map(len, attachments))))
-            if isinstance(reply, Hello):
-                peer.greeted = True
-                self.controller.inbox.worker_started(peer.rank)
-                if all(other.greeted for other in self._peers):
-                    settle(self.started, None)
-            elif isinstance(reply, Drained):
-                peer.drained = True
-                self._halt_if_drained()
-            elif isinstance(reply, Crashed):
-                self._lose(peer, reply.how)
+            peer.heard += 1
+            if peer.replies_through is not None and isinstance(reply, Answer):
+                peer.parked[reply.ident] = reply
             else:
-                if isinstance(reply, Printed):
-                    peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
-                self.controller.inbox.received(peer.rank, reply)
-                if isinstance(reply, Progress):
-                    self._retire_streams()
+                self._take(peer, reply)
+            while peer.early and peer.early[0][0] <= peer.heard and not peer.lost:
+                self._take_relayed([peer], peer.early.popleft()[1])
+
+    def _take(self, peer: _Peer, reply: Reply | Event) -> None:
+        if isinstance(reply, Hello):
+            peer.greeted, peer.relay = True, peer.replies_through
+            self.controller.inbox.worker_started(peer.rank)
+            if all(other.greeted for other in self._peers):
+                settle(self.started, None)
+        elif isinstance(reply, Drained):
+            peer.drained = True
+            self._halt_if_drained()
+        elif isinstance(reply, Crashed):
+            self._lose(peer, reply.how)
+        else:
+            if isinstance(reply, Printed):
+                peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
+            self.controller.inbox.received(peer.rank, reply)
+            if isinstance(reply, Progress):
+                self._retire_streams()
+
+    def _relayed(self, rank: int, relay: Relay | None, serial: int) -> None:
+        peer = self._by_serial[serial] = self._launched[rank]
+        peer.replies_through, peer.serial = relay, serial
+        if relay is not None and relay not in self._relays:
+            relay.heard = self._receive_merged
+            self._relays = {relay, *(other for other in self._relays if not other.is_cut)}
+
+    def _receive_merged(self, body: bytes, counts: dict[int, int]) -> None:
+        self._relayed_bytes += len(body)
+        in_turn = []
+        for serial, count in counts.items():
+            if (peer := self._by_serial.get(serial)) is None:
+                continue  # it is lost
+            if count > peer.heard or peer.early:
+                peer.early.append((count, body))
+            else:
+                in_turn.append(peer)
+        if in_turn:
+            self._take_relayed(in_turn, body)
+
+    def _take_relayed(self, peers: list[_Peer], body: bytes) -> None:
+        """One reply, which all of `peers` gave."""
+        try:
+            reply = decode(body, ())
+        except Garbled as error:
+            for peer in peers:
+                self._lose(peer, f"sent a garbled message ({error})", hear_out=False)
+            return
+        if isinstance(reply, Progress):
+            for peer in peers:
+                peer.pulse.relayed = True
+            self.controller.inbox.received_alike([peer.rank for peer in peers], reply)
+            self._retire_streams()
+        elif isinstance(reply, Unpark):
+            for peer in peers:
+                self._take(peer, peer.parked.pop(reply.ident))
+        elif isinstance(reply, Answer) and _can_be_shared(reply.value):
+            self.controller.inbox.received_alike([peer.rank for peer in peers], reply)
+        else:
+            for peer in peers:  # each gets a value of its own, which the program may write
+                self._take(peer, reply if peer is peers[0] else decode(body, ()))
 
     def _retire_streams(self) -> None:
         if (now := time.monotonic()) - self._last_retiring > _RETIRING_PERIOD:
@@ -295,6 +377,8 @@ class Shell:
     def _lose(self, peer: _Peer, how: str, epitaph: bool = True, hear_out: bool = True) -> None:
         if hear_out:
             self._receive(peer)  # its last words may explain it
+            if peer.replies_through is not None:
+                peer.replies_through.hear_out()
         if peer.lost or self._stopping:
             return
         self._disconnect(peer)
@@ -341,16 +425,21 @@ class Shell:
                 self._lose(self._launched[rank], how, epitaph=False)
 
     def _wake(self) -> None:
-        assert self._timer is not None
+        assert self._timer is not None and self._loop is not None
         self._timer.cancel()
         self._tick_length = _SHORTEST_TICK
-        self._tick()
+        if self._relays:  # a fetch may be about to take the work along, which saves a message
+            self._timer = self._loop.call_later(_SHORTEST_TICK, self._tick)
+        else:
+            self._tick()
 
     def _tick(self) -> None:
         assert self._loop is not None
         now = time.monotonic()
         # Set before the flush: work that this flush misses will then wake us.
         self._idle = now - self._last_work > _IDLE_TICK
+        # Many workers take many ticks to answer, and one wake costs less than those.
+        self._idle |= bool(self._relays) and self._tick_length == _SHORTEST_TICK
         if self.controller.flush_due():
             self._idle, self._last_work = False, now
             delay, self._tick_length = self._tick_length, min(2 * self._tick_length, _LONGEST_TICK)
@@ -372,6 +461,11 @@ class Shell:
     def _halt(self) -> None:
         assert self._stop is not None
         self._stop.set()
+
+
+def _can_be_shared(value: object) -> bool:
+    """Of fetched tensors, `fetch_all` copies those that several ranks share."""
+    return value is None or (type(value) is list and {*map(type, value)} == {torch.Tensor})
 
 
 def _no_room(rank: int, nbytes: int) -> MemoryError:

@@ -8,10 +8,11 @@ import fcntl
 import mmap
 import os
 import signal
+import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import numpy
@@ -23,10 +24,22 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    """Forks. `inherited` are the supervisor's descriptors, which the worker must not hold open."""
+    """Forks. `inherited` are the supervisor's descriptors, which the worker must not hold open.
 
-    def __init__(self, start: Start, memory: int | None, inherited: Sequence[int]) -> None:
+    `variables` are added to its environment.
+    """
+
+    def __init__(
+        self,
+        start: Start,
+        memory: int | None,
+        relay: socket.socket | None,
+        variables: Mapping[str, str],
+        inherited: Sequence[int],
+    ) -> None:
         self.start = start
+        self._relay = relay
+        self._variables = variables
         self._frames_sent = memoryview(mmap.mmap(-1, 8)).cast("Q")
         self._outputs = [_nameless_file(), _nameless_file()]
         lifeline, self._lifeline = os.pipe()
@@ -93,7 +106,8 @@ class Child:
                 os.dup2(descriptor, standard)
             sys.stdout.reconfigure(line_buffering=True, encoding="utf-8")  # type: ignore[union-attr]
             numpy.random.seed()
-            Process(self.start, self._outputs, memory, self._frames_sent).run()
+            os.environ.update(self._variables)
+            Process(self.start, self._outputs, memory, self._frames_sent, self._relay).run()
         except BaseException:
             traceback.print_exc()
         finally:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import socket
 import ssl
 import sys
 import time
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
 
 from amonarch.errors import AmonarchError
 from amonarch.host.supervisor import ControllerLine, Supervisor
-from amonarch.protocol.supervision import Admit, Ask, Join, Leave, Versions
+from amonarch.protocol.relaying import FEWEST_RELAYED
+from amonarch.protocol.supervision import Admit, Ask, ForRelay, Join, Leave, Ping, Versions
 from amonarch.protocol.versions import versions
 from amonarch.transport.access import fail_when_unreachable, format_address, tls_context
 
@@ -24,51 +27,73 @@ T = TypeVar("T")
 _RETRY = 0.2
 _CONNECT_PATIENCE = 5.0
 _QUIET_WAIT = 10.0
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class NotServing(AmonarchError):
     """The supervisor was refused, or could not reach its controller, or lost it."""
 
 
+class Seat(NamedTuple):
+    """One rank that a supervisor serves. `variables` are added to its workers' environment."""
+
+    rank: int
+    local_rank: int | None
+    variables: Mapping[str, str]
+
+
 def serve(
     controller: tuple[str, int],
     key: str,
-    rank: int,
-    local_rank: int | None,
+    seats: Sequence[Seat],
     interface: str | None,
     timeout: float,
 ) -> None:
-    """Runs the rank's workers until the mesh closes."""
-    where = format_address(*controller)
+    """Runs the ranks' workers until the mesh closes."""
+    where, who = format_address(*controller), _name(seats)
     if interface is not None:
         _address_of(interface, socket.AF_UNSPEC)
-    gpus, deadline = _gpus(), time.monotonic() + timeout
-    line = _connect(controller, tls_context(key, server=False), deadline)
+    gpus = [_gpus(seat.variables.get(_VISIBLE_GPUS)) for seat in seats]
+    context, deadline = tls_context(key, server=False), time.monotonic() + timeout
+    line = _connect(controller, context, deadline)
     try:
-        line.send(Versions(rank, versions()))
-        asked = _answer(line, rank, Ask)
+        line.send(Versions(seats[0].rank, versions()))
+        asked = _answer(line, who, Ask)
         address = _own_address(line.connection, interface or asked.interface)
-        cores = sorted(os.sched_getaffinity(0))
-        line.send(Join(socket.gethostname(), os.getpid(), address, local_rank, gpus, cores))
-        _settle_in(line, _answer(line, rank, Admit))
-        print(f"amonarch: rank {rank} has joined {where}", file=sys.stderr, flush=True)
-        _check_welcome(Supervisor(line).run(), rank)
+        relay = None
+        if len(seats) >= FEWEST_RELAYED:
+            second = _connect(line.connection.getpeername()[:2], context, deadline)
+            second.send(ForRelay(asked.ticket))
+            _answer(second, who, Ping)
+            relay = second.connection
+        here, cores = (socket.gethostname(), os.getpid(), address), sorted(os.sched_getaffinity(0))
+        for seat, seen in zip(seats, gpus, strict=True):
+            line.send(Join(*here, seat.local_rank, seen, cores, seat.rank, len(seats)))
+        _settle_in(line, _answer(line, who, Admit))
+        print(f"amonarch: {who} has joined {where}", file=sys.stderr, flush=True)
+        variables = {seat.rank: seat.variables for seat in seats}
+        _check_welcome(Supervisor(line, relay, variables).run(), who)
     except OSError as error:
-        raise NotServing(f"rank {rank} lost its controller at {where}: {error}") from None
+        raise NotServing(f"{who} lost its controller at {where}: {error}") from None
 
 
-def _answer(line: ControllerLine, rank: int, expected: type[T]) -> T:
+def _name(seats: Sequence[Seat]) -> str:
+    ranks = ", ".join(str(seat.rank) for seat in seats)
+    return f"rank {ranks}" if len(seats) == 1 else f"the supervisor of ranks {ranks}"
+
+
+def _answer(line: ControllerLine, who: str, expected: type[T]) -> T:
     if isinstance(order := line.receive(), Leave):
-        _check_welcome(order, rank)
-        raise NotServing(f"the mesh closed while rank {rank} was joining")
+        _check_welcome(order, who)
+        raise NotServing(f"the mesh closed while {who} was joining")
     if not isinstance(order, expected):
         raise ConnectionError(f"the controller's line is garbled: {order} came out of turn")
     return order
 
 
-def _check_welcome(leave: Leave, rank: int) -> None:
+def _check_welcome(leave: Leave, who: str) -> None:
     if leave.refusal:
-        raise NotServing(f"rank {rank} was refused: {leave.refusal}")
+        raise NotServing(f"{who} was refused: {leave.refusal}")
 
 
 def _connect(
@@ -131,13 +156,16 @@ def _address_of(interface: str, family: int) -> str:
     return str(min(known[interface], key=lambda entry: entry.family != family).address)
 
 
-def _gpus() -> list[str]:
+@functools.cache
+def _gpus(visible: str | None) -> list[str]:
     """Asked in a child, since a process that has touched CUDA cannot fork workers that use it."""
     if not torch.backends.cuda.is_built():
         return []
     read, write = os.pipe()
     if (child := os.fork()) == 0:
         try:
+            if visible is not None:
+                os.environ[_VISIBLE_GPUS] = visible
             for index in range(torch.cuda.device_count()):
                 os.write(write, f"{torch.cuda.get_device_properties(index).uuid}\n".encode())
         finally:

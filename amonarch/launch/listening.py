@@ -9,19 +9,19 @@ import os
 import secrets
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import anyio
 import torch
-from anyio.abc import ByteStream
 
+from amonarch.controller.relays import Relay
 from amonarch.launch import placement
-from amonarch.launch.door import Door
+from amonarch.launch.door import Door, Entrant
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
 from amonarch.launch.supervision import Supervised, SupervisorLine
 from amonarch.protocol.geometry import Layout
-from amonarch.protocol.supervision import Admit, Ask, Join, Versions
+from amonarch.protocol.supervision import Admit, Ask, ForRelay, Join, Ping, Versions
 from amonarch.protocol.versions import versions
 from amonarch.transport.link import Link, LinkError
 
@@ -64,7 +64,7 @@ def layout_for(sizes: Mapping[str, int] | None, dims: Mapping[str, int]) -> Layo
 
 @dataclasses.dataclass
 class _Guest:
-    """A supervisor that was let in. It keeps its `gpu` from one worker to the next."""
+    """A rank whose supervisor was let in. It keeps its `gpu` from one worker to the next."""
 
     line: SupervisorLine
     join: Join
@@ -89,6 +89,8 @@ class Listening(Supervised):
             raise TypeError(f"`interface` is a name such as 'eth0', not {interface!r}")
         self.device = ""  # until all have joined
         self.guests: dict[int, _Guest] = {}
+        #: The lines of supervisors that may yet open a relay.
+        self._tickets: dict[str, SupervisorLine] = {}
         self._interface = interface
         self._ports = _checked_ports(ports, size)
         path = [os.path.abspath(entry) for entry in sys.path]
@@ -133,76 +135,94 @@ class Listening(Supervised):
     def awaited(self, ranks: Sequence[int]) -> Sequence[int]:
         return [rank for rank in ranks if rank not in self.guests] or ranks
 
-    async def _receive(self, stream: ByteStream) -> None:
-        line = SupervisorLine(stream, self.options.lost_after)
+    async def _receive(self, entrant: Entrant) -> None:
+        line = SupervisorLine(entrant, self.options.lost_after)
         with anyio.fail_after(_JOINING_PATIENCE):
             greeting = await line.receive()
-            if not isinstance(greeting, Versions) or [*map(type, greeting)] != [int, dict]:
+            if isinstance(greeting, ForRelay) and greeting.ticket in self._tickets:
+                await line.send(Ping())
+                if (owner := self._tickets.pop(greeting.ticket, None)) is not None:
+                    owner.relay = Relay(entrant.detach())
                 return
-            rank, refusal = greeting.rank, _mismatch(greeting.versions)
-            if refusal is None:
-                await line.send(Ask(self._interface))
-                if not isinstance(answer := await line.receive(), Join):
-                    return
-                join = answer
-                await self._hear_from_holder(rank)
-                refusal = self._objection(rank, join)
-        if refusal is not None:
-            self._note(f"A worker for rank {rank} was refused: {refusal}")
-            await line.dismiss(refusal)
+        if not isinstance(greeting, Versions) or [*map(type, greeting)] != [int, dict]:
             return
-        await self._host(rank, _Guest(line, join, anyio.CancelScope()))
+        ticket = secrets.token_hex()
+        try:
+            if (refusal := _mismatch(greeting.versions)) is None:
+                self._tickets[ticket] = line
+                joins = await self._interview(line, ticket)
+                if (refusal := self._objection(joins)) is None:
+                    await self._host(line, joins)
+                    return
+            self._note(f"A worker for rank {greeting.rank} was refused: {refusal}")
+            await line.dismiss(refusal)
+        finally:
+            self._tickets.pop(ticket, None)
+            if line.relay is not None:
+                line.relay.close()
 
-    async def _hear_from_holder(self, rank: int) -> None:
+    async def _interview(self, line: SupervisorLine, ticket: str) -> dict[int, Join]:
+        joins: dict[int, Join] = {}
+        with anyio.fail_after(_JOINING_PATIENCE):
+            await line.send(Ask(self._interface, ticket))
+            while isinstance(join := await line.receive(), Join) and join.rank not in joins:
+                joins[join.rank] = join
+                if len(joins) >= join.workers:
+                    await self._hear_from_holders(joins)
+                    return joins
+        raise ValueError(f"a supervisor that was joining sent {type(join).__name__}")
+
+    async def _hear_from_holders(self, ranks: Collection[int]) -> None:
         """A successor is no duplicate if the supervisor before it is about to be given up."""
         with anyio.move_on_after(_RIVAL_PATIENCE):
-            while rank in self.guests and self.guests[rank].line.silence:
+            while any(rank in self.guests and self.guests[rank].line.silence for rank in ranks):
                 await anyio.sleep(0.05)
 
-    async def _host(self, rank: int, guest: _Guest) -> None:
-        if rank in self.guests:  # which has no worker, and makes way
-            self.guests[rank].stay.cancel()
-        self.guests[rank] = guest
-        guest.line.order(self._admit)
+    async def _host(self, line: SupervisorLine, joins: Mapping[int, Join]) -> None:
+        stay = anyio.CancelScope()
+        displaced = {self.guests[rank].stay for rank in joins if rank in self.guests}
+        self.guests |= {rank: _Guest(line, join, stay) for rank, join in joins.items()}
+        # Those had no workers for these ranks. They leave unless they serve others.
+        for scope in displaced - {guest.stay for guest in self.guests.values()}:
+            scope.cancel()
+        line.order(self._admit)
         try:
-            with guest.stay:
+            with stay:
                 self._fill_vacancies()
-                await guest.line.attend(self.heard, until_silent=True)
+                await line.attend(self.heard, until_silent=True)
                 silent = f"was silent for {self.options.lost_after:g} s (lost_after)"
-                how = silent if guest.line.is_silent else "lost its supervisor"
-                self._forget(rank, guest)
-                post = self.posts[rank]
-                if post.line is guest.line and post.pid is None and not post.over:
-                    post.line = None  # it never took the order, which waits for its successor
-                self.line_cut(guest.line, how)
+                self.guests = {r: g for r, g in self.guests.items() if g.line is not line}
+                for post in map(self.posts.__getitem__, joins):
+                    if post.line is line and post.pid is None and not post.over:
+                        post.line = None  # it never took the order, which waits for its successor
+                self.line_cut(line, silent if line.is_silent else "lost its supervisor")
                 return
         except BaseException:
-            await guest.line.dismiss()
+            await line.dismiss()
             raise
-        await guest.line.dismiss()
+        await line.dismiss()
 
-    def _forget(self, rank: int, guest: _Guest) -> None:
-        if self.guests.get(rank) is guest:
-            del self.guests[rank]
-
-    def _objection(self, rank: int, join: Join) -> str | None:
-        if not 0 <= rank < self.size:
-            return f"the mesh has ranks 0 to {self.size - 1}; start {self.size} workers"
-        if rank in self.guests and not self.posts[rank].over:
-            holder = self.guests[rank].join
-            return (
-                f"pid {join.pid} on {join.host} asks for rank {rank}, which pid {holder.pid} on "
-                f"{holder.host} has; give each worker a rank of its own"
-            )
-        others = {r: guest for r, guest in self.guests.items() if r != rank}
+    def _objection(self, joins: Mapping[int, Join]) -> str | None:
+        for rank, join in joins.items():
+            if not 0 <= rank < self.size:
+                asked = f", and it asks for rank {rank}" * (len(joins) > 1)
+                return f"the mesh has ranks 0 to {self.size - 1}{asked}; start {self.size} workers"
+            if rank in self.guests and not self.posts[rank].over:
+                holder = self.guests[rank].join
+                return (
+                    f"pid {join.pid} on {join.host} asks for rank {rank}, which pid {holder.pid} "
+                    f"on {holder.host} has; give each worker a rank of its own"
+                )
+        others = {rank: guest for rank, guest in self.guests.items() if rank not in joins}
+        their_joins = {rank: guest.join for rank, guest in others.items()}
         if "cuda" in (self.device, self.options.device):
-            gpus = _assign_gpus({r: g.join for r, g in others.items()} | {rank: join}, others)
+            gpus = _assign_gpus({**their_joins, **joins}, others)
             if None in gpus.values():
                 return (
                     f"the mesh is on CUDA, and of the {len(join.gpus)} GPUs that it sees on "
                     f"{join.host} none is free; start fewer workers there, or pass device='cpu'"
                 )
-        return placement.unreachable(join, {r: guest.join for r, guest in others.items()})
+        return placement.unreachable(join, their_joins)
 
     def _fill_vacancies(self) -> None:
         """The first workers wait for each other, since their shares depend on who else comes."""

@@ -17,10 +17,12 @@ import torch
 from anyio.abc import UNIXSocketStream
 
 from amonarch.controller.launcher import not_launched
+from amonarch.controller.relays import Relay
 from amonarch.launch.opening import Opening
 from amonarch.launch.options import Options
 from amonarch.launch.supervision import Supervised, SupervisorLine, keep_from_forks
 from amonarch.protocol.geometry import Layout
+from amonarch.protocol.relaying import FEWEST_RELAYED
 from amonarch.protocol.replies import how_it_ended
 from amonarch.protocol.supervision import LAST_WORDS
 from amonarch.transport.link import SHARED_BYTES, Link, map_shared
@@ -127,12 +129,18 @@ class _LocalLauncher(Supervised):
 
     async def _supervise(self) -> None:
         ours, theirs = socket.socketpair()
-        with ours, tempfile.TemporaryFile() as stderr:
-            with theirs:
-                supervisor = self._spawn(theirs.fileno(), stderr.fileno())
+        with ours, theirs, tempfile.TemporaryFile() as stderr, contextlib.ExitStack() as stack:
+            relay, their_relay = None, None
+            if self.size >= FEWEST_RELAYED:
+                our_relay, their_relay = map(stack.enter_context, socket.socketpair())
+                stack.callback((relay := Relay(keep_from_forks(our_relay))).close)
+            with theirs, their_relay or contextlib.nullcontext():
+                descriptors = theirs.fileno(), their_relay and their_relay.fileno()
+                supervisor = self._spawn(*descriptors, stderr.fileno())
             try:
                 stream = await UNIXSocketStream.from_socket(keep_from_forks(ours))
                 line = self._line = SupervisorLine(stream, self.options.lost_after)
+                line.relay = relay
                 self._fill_vacancies()
                 try:
                     await line.attend(self.heard)
@@ -146,6 +154,8 @@ class _LocalLauncher(Supervised):
             finally:
                 supervisor.kill()
                 how = how_it_ended(supervisor.wait())
+            if relay is not None and line.is_silent:
+                how = f"was silent for {self.options.lost_after:g} s (lost_after)"
             stderr.seek(0)
             for post in self.posts.values():
                 if post.pid is None:
@@ -153,10 +163,10 @@ class _LocalLauncher(Supervised):
                     stderr.seek(0)
             self.line_cut(line, f"lost its supervisor, which {how},")
 
-    def _spawn(self, line: int, stderr: int) -> subprocess.Popen[bytes]:
+    def _spawn(self, line: int, relay: int | None, stderr: int) -> subprocess.Popen[bytes]:
         assert self._memory is not None
         config = {"line": line, "memory": self._memory, "directory": self._directory}
-        config |= {"controller": os.getpid(), "path": self._path}
+        config |= {"controller": os.getpid(), "path": self._path, "relay": relay}
         with tempfile.TemporaryFile() as stdin:
             stdin.write(json.dumps(config).encode())
             stdin.seek(0)
@@ -167,6 +177,6 @@ class _LocalLauncher(Supervised):
                 stdout=stderr,
                 stderr=stderr,
                 env=self._environment,
-                pass_fds=[line, self._memory],
+                pass_fds=[fd for fd in (line, relay, self._memory) if fd is not None],
                 start_new_session=True,
             )

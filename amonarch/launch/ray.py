@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import ModuleType
 
 import torch
@@ -27,6 +27,7 @@ from amonarch.transport.access import KEY_VARIABLE, format_address
 
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _QUIET_WAIT = 2.0
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -91,7 +92,11 @@ def _connected_ray(cpus: int) -> ModuleType:
 
 
 class _Ray:
-    """A task in each bundle runs the supervisor. Ray ends both if this process is killed."""
+    """A scout finds each bundle's node and GPUs. Then a task on each node runs its supervisor.
+
+    That task is in the node's first bundle, and the group keeps the others reserved. Ray ends the
+    task and the supervisor if this process is killed.
+    """
 
     name = "Ray"
     longest_pause = 0.5
@@ -106,32 +111,67 @@ class _Ray:
         self._strategy = strategy
         self._group: object = None
         self._tasks: dict[int, object] = {}
+        self._scouts: dict[int, object] = {}
+        self._command: list[str] = []
+        self._key = ""
         self._asked_at = 0.0
 
-    def place(self, commands: Mapping[int, list[str]], key: str) -> None:
+    def place(self, ranks: Sequence[int], command: list[str], key: str) -> None:
         ray = self._still_connected()
         if self._group is None:
             if self._gpus is None:
                 self._gpus = int(ray.cluster_resources().get("GPU", 0) >= self._size)
             self._bundle |= {"GPU": self._gpus} if self._gpus else {}
             self._group = ray.util.placement_group([self._bundle] * self._size, self._strategy)
-        self._asked_at = time.monotonic()
-        task = ray.remote(max_retries=0, max_calls=1)(_supervising_task())
-        needs = {"num_cpus": self._bundle["CPU"], "num_gpus": self._gpus}
-        for rank, command in commands.items():
-            if rank in self._tasks:  # which may be stopped or cut off, and holds the bundle
-                ray.cancel(self._tasks[rank], force=True)
-            where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(
-                self._group, rank
-            )
-            placed = task.options(name=f"amonarch rank {rank}", scheduling_strategy=where, **needs)
-            self._tasks[rank] = placed.remote(command, key, str(IMPORTED_FROM), bool(self._gpus))
+        self._asked_at, self._command, self._key = time.monotonic(), command, key
+        # These may be stopped or cut off, and hold their bundles.
+        for task in {self._tasks.pop(rank) for rank in ranks if rank in self._tasks}:
+            ray.cancel(task, force=True)
+        for rank in ranks:
+            if rank in self._scouts:
+                ray.cancel(self._scouts[rank], force=True)
+            self._scouts[rank] = self._run_in(rank, f"amonarch scout {rank}", _scouting_task())
 
     def look(self, ranks: Sequence[int]) -> Standing:
-        ray = self._still_connected()
-        tasks = {self._tasks[rank]: rank for rank in ranks}
-        ended, _ = ray.wait(list(tasks), num_returns=len(tasks), timeout=0)
-        return Standing({tasks[task]: self._failure(task) for task in ended}, self._waiting())
+        self._still_connected()
+        failures = self._start_supervisors([rank for rank in ranks if rank in self._scouts])
+        ended = self._ended({self._tasks[rank] for rank in ranks if rank in self._tasks})
+        how = {task: self._failure(task) for task in ended}
+        failures |= {rank: how[self._tasks[rank]] for rank in ranks if self._tasks.get(rank) in how}
+        return Standing({r: failures[r] for r in ranks if r in failures}, self._waiting())
+
+    def _start_supervisors(self, ranks: list[int]) -> dict[int, FailedStart]:
+        """Once all their scouts are back. It returns the ranks whose scouts failed."""
+        if len(self._ended([self._scouts[rank] for rank in ranks])) < len(ranks):
+            return {}
+        failures: dict[int, FailedStart] = {}
+        nodes: dict[str, dict[int, str]] = {}
+        for rank in sorted(ranks):
+            try:
+                node, visible = self._ray.get(self._scouts.pop(rank))
+            except self._ray.exceptions.RayError as error:
+                failures[rank] = FailedStart("failed in Ray before it joined.", str(error))
+            else:
+                nodes.setdefault(node, {})[rank] = visible if self._gpus else ""
+        for gpus in nodes.values():
+            command = [*self._command, "--rank=" + ",".join(map(str, gpus))]
+            command += [f"--env={rank}:{_VISIBLE_GPUS}={own}" for rank, own in gpus.items()]
+            first, arguments = min(gpus), (command, self._key, str(IMPORTED_FROM))
+            task = self._run_in(first, f"amonarch rank {first}", _supervising_task(), *arguments)
+            self._tasks |= dict.fromkeys(gpus, task)
+        return failures
+
+    def _run_in(
+        self, bundle: int, name: str, function: Callable[..., object], *arguments: object
+    ) -> object:
+        ray = self._ray
+        where = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, bundle)
+        needs = {"num_cpus": self._bundle["CPU"], "num_gpus": self._gpus}
+        task = ray.remote(max_retries=0, max_calls=1)(function)
+        return task.options(name=name, scheduling_strategy=where, **needs).remote(*arguments)
+
+    def _ended(self, tasks: Collection[object]) -> list[object]:
+        return self._ray.wait(list(tasks), num_returns=len(tasks), timeout=0)[0] if tasks else []
 
     def release(self) -> None:
         if self._group is not None and self._ray.is_initialized():
@@ -163,14 +203,22 @@ class _Ray:
         )
 
 
+def _scouting_task() -> Callable[[], tuple[str, str]]:
+    """Nested for the same reason as the next."""
+
+    def scout() -> tuple[str, str]:
+        node = sys.modules["ray"].get_runtime_context().get_node_id()
+        return node, os.environ.get(_VISIBLE_GPUS, "")
+
+    return scout
+
+
 def _supervising_task() -> Callable[..., tuple[int, str]]:
     """Nested, so that it travels by value and Ray's process need not import torch too."""
 
-    def supervise(command: list[str], key: str, fallback: str, gpus: bool) -> tuple[int, str]:
+    def supervise(command: list[str], key: str, fallback: str) -> tuple[int, str]:
         path = os.pathsep.join([*filter(None, sys.path), fallback])
         environment = os.environ | {KEY_VARIABLE: key, "PYTHONPATH": path}
-        if not gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
         prctl = ctypes.CDLL(None).prctl
         with tempfile.TemporaryFile() as output:
             code = subprocess.call(

@@ -48,8 +48,11 @@ class Engine(Protocol):
     #: The most seconds between looks. They are more frequent at first.
     longest_pause: float
 
-    def place(self, commands: Mapping[int, list[str]], key: str) -> None:
-        """Runs Python with each rank's arguments, in place of what ran for that rank before."""
+    def place(self, ranks: Sequence[int], command: list[str], key: str) -> None:
+        """Has one supervisor on each host serve `ranks`, in place of what ran for them before.
+
+        `command` is Python's arguments for that, but for `--rank` and `--env`.
+        """
 
     def look(self, ranks: Sequence[int]) -> Standing:
         """How it stands with those that have yet to join."""
@@ -104,15 +107,17 @@ class Scheduled(Listening):
 
     async def _keep_placed(self, thread: _EngineThread) -> None:
         placed: dict[int, int] = {}
+        absent: dict[int, int] = {}
         placed_at = next_look = 0.0
         while True:
             await anyio.sleep(_TICK)
-            absent = self._absent()
+            before, absent = absent, self._absent()
+            if absent != before:
+                continue  # a restart may be halfway through a host's ranks
             try:
                 if fresh := dict(absent.items() - placed.items()):
                     placed |= fresh
-                    commands = {rank: self._command(rank) for rank in sorted(fresh)}
-                    await thread.call(self._engine.place, commands, self._key)
+                    await thread.call(self._engine.place, sorted(fresh), self._command(), self._key)
                     placed_at = next_look = anyio.current_time()
                 elif absent and anyio.current_time() >= next_look:
                     self._take(await thread.call(self._engine.look, list(absent)), absent)
@@ -125,8 +130,8 @@ class Scheduled(Listening):
                 failure = FailedStart(how, str(error).strip() or repr(error))
                 self._take(Standing(dict.fromkeys(fresh or absent, failure)), absent)
 
-    def _command(self, rank: int) -> list[str]:
-        options = [f"--connect={self.address}", f"--rank={rank}", f"--timeout={_CONNECT_PATIENCE}"]
+    def _command(self) -> list[str]:
+        options = [f"--connect={self.address}", f"--timeout={_CONNECT_PATIENCE}"]
         return ["-P", "-m", "amonarch", "worker", *options]
 
     def _take(self, standing: Standing, asked: Mapping[int, int]) -> None:

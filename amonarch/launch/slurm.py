@@ -43,8 +43,12 @@ _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "FORGOTTEN", "NODE_FAIL"),
     *("OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
 }
-# Slurm tells nothing of one task's end while the job's others go on.
-_NOTE_EXIT = '"$@"; code=$?; echo $code > "$0/${SLURM_JOB_ID}_$SLURM_PROCID.exit"; exit $code'
+# A node's first task serves the ranks of all its tasks, and the others end at once. It notes its
+# exit for each, since Slurm tells nothing of one task's end while the job's others go on.
+_ONE_FOR_ALL = (
+    '[ "$SLURM_LOCALID" = 0 ] || exit 0; "$@"; code=$?; IFS=,; for task in $SLURM_GTIDS; do '
+    'echo $code $SLURM_PROCID > "$0/${SLURM_JOB_ID}_$task.exit"; done; exit $code'
+)
 # Its input ends when this process does, however that happens.
 _CANCEL_AT_END = 'jobs=$(cat); [ -z "$jobs" ] || scancel --quiet $jobs; [ -z "$1" ] || rm -rf "$1"'
 
@@ -71,7 +75,7 @@ def slurm_mesh(
     start_timeout: float = 600.0,
     **dims: int,
 ) -> Opening:
-    """A mesh in a Slurm job, with a task for each rank. Time in the queue is not limited.
+    """A mesh in a Slurm job, with a supervisor on each node. Time in the queue is not limited.
 
     `time` is in minutes, or as sbatch takes it. A worker has one GPU if `device` is "cuda".
     `sbatch` has further options, such as `{"account": "lab"}`, and `setup` has shell lines that
@@ -166,18 +170,18 @@ class _Slurm:
         #: The option that names the first job's cluster, if Slurm chose one. Later jobs join it.
         self._where: list[str] = []
 
-    def place(self, commands: Mapping[int, list[str]], key: str) -> None:
+    def place(self, ranks: Sequence[int], command: list[str], key: str) -> None:
         if self._canceller is None:
             self._parent.mkdir(parents=True, exist_ok=True)
             # For this user alone, since the job runs what it finds there.
             self._folder = Path(tempfile.mkdtemp(prefix="amonarch-slurm-", dir=self._parent))
             self._canceller = _Canceller(None if self._keep_logs else self._folder)
         before = self._jobs()
-        self._tasks = {rank: task for rank, task in self._tasks.items() if rank not in commands}
+        self._tasks = {rank: task for rank, task in self._tasks.items() if rank not in ranks}
         self._cancel(before - self._jobs())
         with _exported(key) as exported:
-            job = self._submit(list(commands.values()), exported)
-        self._tasks |= {rank: _Task(job, number) for number, rank in enumerate(commands)}
+            job = self._submit(list(ranks), command, exported)
+        self._tasks |= {rank: _Task(job, number) for number, rank in enumerate(ranks)}
         self._canceller.add(*self._where, job)
 
     def look(self, ranks: Sequence[int]) -> Standing:
@@ -187,9 +191,10 @@ class _Slurm:
         failures = {}
         for rank in ranks:
             job, number = self._tasks[rank]
-            if code := self._read(f"{job}_{number}.exit").strip():
+            if noted := self._read(f"{job}_{number}.exit").split():
+                code, first = noted
                 how = f"exited with code {code} in Slurm job {job} before it joined."
-                failures[rank] = FailedStart(how, self._read(f"{job}_{number}_log.out"))
+                failures[rank] = FailedStart(how, self._read(f"{job}_{first}_log.out"))
             elif (state := states[job][0]) in _ENDED:
                 # The script's own output goes with the first task's.
                 output = self._read(f"{job}_{number}_log.out") or self._read(f"{job}_0_log.out")
@@ -237,8 +242,8 @@ class _Slurm:
             if answer.returncode and answer.stderr:
                 raise RuntimeError(f"scancel {' '.join(jobs)}: {answer.stderr}")
 
-    def _submit(self, commands: list[list[str]], exported: str) -> str:
-        tasks = len(commands)
+    def _submit(self, ranks: list[int], command: list[str], exported: str) -> str:
+        tasks = len(ranks)
         shape: dict[str, object] = {"nodes": f"1-{tasks}", "use-min-nodes": True}
         if most := self._workers_per_node:
             shape = {"nodes": math.ceil(tasks / most), "ntasks-per-node": min(most, tasks)}
@@ -247,12 +252,13 @@ class _Slurm:
         ours = {"ntasks": tasks, "export-file": exported}
         flags = lasting | shape | self._flags | ours
         step = ["--export=ALL", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+        step.append("--cpu-bind=none")  # or a node's workers would share its first task's cores
         if cpus := flags.get("cpus-per-task"):  # which some releases' srun does not inherit
             step.append(f"--cpus-per-task={cpus}")
         # NCCL is faster between GPUs that see each other, so each task is shown all of the job's.
         # With --gpu-bind=none, some releases would show it other jobs' as well.
         unbind = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK"
-        python = shlex.join(["sh", "-c", _NOTE_EXIT, str(self._folder), sys.executable])
+        python = shlex.join(["sh", "-c", _ONE_FOR_ALL, str(self._folder), sys.executable])
         executor = self._submitit.SlurmExecutor(self._folder, python=python)
         executor.update_parameters(
             job_name="amonarch",
@@ -273,7 +279,7 @@ class _Slurm:
         # These two are what submitit's plugins override. It has no option for either.
         executor._make_submission_command = lambda path: [*_sbatch(flags), *self._where, str(path)]
         executor._get_job_id_from_submission_command = note_cluster
-        return str(executor.submit(_supervising_task(), commands).job_id)
+        return str(executor.submit(_supervising_task(), ranks, command).job_id)
 
 
 def _sbatch(flags: Mapping[str, object]) -> list[str]:
@@ -333,11 +339,16 @@ def _exported(key: str) -> Iterator[str]:
         yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
-def _supervising_task() -> Callable[[list[list[str]]], None]:
+def _supervising_task() -> Callable[[list[int], list[str]], None]:
     """Nested, so that it travels by value and submitit's process need not import torch too."""
 
-    def supervise(commands: list[list[str]]) -> None:
-        os.execv(sys.executable, [sys.executable, *commands[int(os.environ["SLURM_PROCID"])]])
+    def supervise(ranks: list[int], command: list[str]) -> None:
+        tasks = [int(task) for task in os.environ["SLURM_GTIDS"].split(",")]
+        options = ["--rank=" + ",".join(str(ranks[task]) for task in tasks)]
+        for local, task in enumerate(tasks):
+            options.append(f"--env={ranks[task]}:SLURM_PROCID={task}")
+            options.append(f"--env={ranks[task]}:SLURM_LOCALID={local}")
+        os.execv(sys.executable, [sys.executable, *command, *options])
 
     return supervise
 

@@ -16,6 +16,7 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from amonarch.controller.liveness import check_interval
+from amonarch.controller.relays import Relay
 from amonarch.launch.options import Options
 from amonarch.protocol import supervision
 from amonarch.protocol.replies import how_it_ended
@@ -32,10 +33,16 @@ _Listener = Callable[[Started | Ended | Vitals], None]
 
 
 class SupervisorLine:
-    """The connection to one supervisor. `silence` is how long it has owed an answer."""
+    """The connection to one supervisor. `silence` is how long it has owed an answer.
+
+    A `relay` is part of it: if either fails, the supervisor is given up with all its workers.
+    """
 
     def __init__(self, stream: ByteStream, lost_after: float) -> None:
         self.silence = 0.0
+        self.relay: Relay | None = None
+        self._has_spoken = False
+        self._relay_arrivals, self._relay_silence = 0, 0.0
         self._stream = stream
         self._reader = BufferedByteReceiveStream(stream)
         self._lost_after = lost_after
@@ -46,7 +53,7 @@ class SupervisorLine:
 
     @property
     def is_silent(self) -> bool:
-        return self.silence + 3 * self._interval >= self._lost_after
+        return max(self.silence, self._relay_silence) + 3 * self._interval >= self._lost_after
 
     def order(self, order: supervision.Order) -> None:
         self._unsent.append(order)
@@ -83,12 +90,21 @@ class SupervisorLine:
     async def _read(self, heard: _Listener) -> None:
         while True:
             report = await self.receive()
+            self._has_spoken, self.silence = True, 0.0  # it may be forking many workers
             if isinstance(report, Pong):
-                self._asked, self.silence = False, 0.0
+                self._asked = False
+                self._check_relay()
             elif isinstance(report, Started | Ended | Vitals):
                 heard(report)
             else:
                 raise ValueError(f"a supervisor that has joined sent {type(report).__name__}")
+
+    def _check_relay(self) -> None:
+        """Something comes through it for each `Pong`."""
+        if self.relay is not None:
+            before, self._relay_arrivals = self._relay_arrivals, self.relay.arrivals
+            unheard = before == self._relay_arrivals
+            self._relay_silence = self._relay_silence + self._interval if unheard else 0.0
 
     async def _write(self) -> None:
         while True:
@@ -101,7 +117,8 @@ class SupervisorLine:
 
     async def _ping(self, until_silent: bool) -> None:
         # A supervisor speaks when spoken to, so nothing piles up while the controller is stopped.
-        while not (until_silent and self.is_silent):
+        # Workers can go on beside a silent supervisor, unless their commands pass through it.
+        while not (self.is_silent and (until_silent or (self.relay and self._has_spoken))):
             if self._asked:
                 self.silence += self._interval
             else:
@@ -133,6 +150,7 @@ class Supervised:
         self.options = options
         self.posts: dict[int, Post] = {}
         self.exited: Callable[[int, str], None] = lambda rank, how: None
+        self.relayed: Callable[[int, Relay | None, int], None] = lambda rank, relay, serial: None
         self._serials = itertools.count()
 
     def post(self, rank: int, address: str, secret: str = "") -> None:
@@ -158,6 +176,7 @@ class Supervised:
             lost_after=options.lost_after,
             **placement,
         )
+        self.relayed(rank, line.relay, post.serial)
         line.order(start)
 
     def heard(self, report: Started | Ended | Vitals) -> None:

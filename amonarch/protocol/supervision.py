@@ -24,7 +24,10 @@ class Versions(NamedTuple):
 
 
 class Join(NamedTuple):
-    """`address` is where other workers reach this one, and `gpus` has its devices' UUIDs."""
+    """One for each of a supervisor's `workers`.
+
+    `address` is where other workers reach this one, and `gpus` has its devices' UUIDs.
+    """
 
     host: str
     pid: int
@@ -32,6 +35,14 @@ class Join(NamedTuple):
     local_rank: int | None
     gpus: list[str]
     cores: list[int]
+    rank: int
+    workers: int
+
+
+class ForRelay(NamedTuple):
+    """The first words on a supervisor's second connection. A `Ping` says that it was taken."""
+
+    ticket: str
 
 
 class Started(NamedTuple):
@@ -58,13 +69,14 @@ class Vitals(NamedTuple):
 
 
 class Pong(NamedTuple):
-    """Follows the `Vitals` of each worker."""
+    """Follows the `Vitals` that have changed."""
 
 
 class Ask(NamedTuple):
-    """For the `Join` of a supervisor whose versions are right."""
+    """For the `Join`s of a supervisor whose versions are right. `ticket` is for its relay."""
 
     interface: str | None
+    ticket: str
 
 
 class Admit(NamedTuple):
@@ -109,7 +121,7 @@ class Leave(NamedTuple):
     refusal: str = ""
 
 
-Report = Versions | Join | Started | Ended | Vitals | Pong
+Report = Versions | Join | ForRelay | Started | Ended | Vitals | Pong
 Order = Ask | Admit | Start | End | Ping | Leave
 
 _KINDS = {kind.__name__: kind for kind in get_args(Report | Order)}

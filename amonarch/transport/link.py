@@ -175,6 +175,10 @@ class Link:
             raise LinkError(f"cannot open a descriptor: {error}") from None
 
     @property
+    def messages_sent(self) -> int:
+        return self._messages_sent
+
+    @property
     def mark(self) -> int:
         """Stands for all that has been queued so far."""
         with self._lock:

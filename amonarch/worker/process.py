@@ -8,36 +8,50 @@ import gc
 import os
 import select
 import signal
+import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from amonarch.protocol.codec import decode, encode
 from amonarch.protocol.data import landing_zone
 from amonarch.protocol.debugging import Event
-from amonarch.protocol.replies import Answer, Crashed, Hello, Printed, Reply
+from amonarch.protocol.relaying import HEARTBEAT, LAST, LONGEST_REPLY, NOTE, Unpark
+from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Reply
 from amonarch.protocol.supervision import Start
 from amonarch.shipping import opaque
 from amonarch.shipping.custom_ops import teach_cloudpickle
-from amonarch.transport.link import Link, map_shared
+from amonarch.transport.link import Link, Received, map_shared
+from amonarch.transport.wire import Wire, framed
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
 from amonarch.worker.devices import Cuda, Device
 from amonarch.worker.output import OutputRelay
+from amonarch.worker.paths import Arrivals
 from amonarch.worker.worker import Worker
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _UNSENT_OUTPUT_BYTES = 4 << 20
 _MESSAGE_BYTES = 200  # what one takes in a queue, beside its text
+# Routers forget a connection that has been idle for some minutes.
+_LONGEST_QUIET = 60.0
 
 
 class Process:
-    """`outputs` are the files behind stdout and stderr. The supervisor reads `frames_sent`."""
+    """`outputs` are the files behind stdout and stderr. The supervisor reads `frames_sent`.
+
+    `relay` leads to the supervisor, if that relays for its workers.
+    """
 
     def __init__(
-        self, start: Start, outputs: Sequence[int], memory: int | None, frames_sent: memoryview
+        self,
+        start: Start,
+        outputs: Sequence[int],
+        memory: int | None,
+        frames_sent: memoryview,
+        relay: socket.socket | None,
     ) -> None:
         rank, size = start.rank, start.size
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(start.local_rank), WORLD_SIZE=str(size))
@@ -50,6 +64,9 @@ class Process:
         self._frames_sent = frames_sent
         shared_memory = None if memory is None else map_shared(memory, rank)
         self._link = Link(_leave, self._wake_to_flush, landing_zone, shared_memory)
+        self._wire = relay and Wire(relay, self._wake_to_flush)
+        self._arrivals = Arrivals()
+        self._heartbeat_mark, self._link_quiet_until = 0, 0.0
         self._backed_up, self._signal_backed_up = os.pipe()
         os.set_blocking(self._signal_backed_up, False)
         self._output = OutputRelay(outputs, self._send_output, self._has_room_for_output)
@@ -58,7 +75,7 @@ class Process:
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         if memory is not None and not device.asynchronous:
-            shared.reply_borrowed = lambda reply: self._link.send_borrowed(*self._encode(reply))
+            shared.reply_borrowed = lambda reply: self._send(reply, self._link.send_borrowed)
         self._board = shared.board
         runner.install(shared.board)
         preempt.make_waits_preemptible(runner.in_function)
@@ -75,7 +92,25 @@ class Process:
 
     def _reply(self, reply: Reply | Event) -> None:
         # Sent by the thread that has it: handing it to this one would add to every round trip.
-        self._link.send(*self._encode(reply))
+        self._send(reply, self._link.send)
+
+    def _send(
+        self, reply: Reply | Event, by_link: Callable[[bytes, list[memoryview]], None]
+    ) -> None:
+        body, attachments = self._encode(reply)
+        if self._wire is None or not isinstance(reply, Answer | Drained):
+            by_link(body, attachments)
+        elif isinstance(reply, Drained):
+            self._note(LAST, body)
+        elif attachments or len(body) > LONGEST_REPLY:
+            by_link(body, attachments)
+            self._note(reply.ident, encode(Unpark(reply.ident))[0])
+        else:
+            self._note(reply.ident, body)
+
+    def _note(self, ident: int, body: bytes) -> None:
+        assert self._wire is not None
+        self._wire.send(framed(NOTE.pack(ident, self._link.messages_sent) + body))
 
     def _reply_uninterrupted(self, reply: Reply) -> None:
         """On a function's thread, an interrupt could land halfway through the message."""
@@ -105,35 +140,60 @@ class Process:
             os.write(self._signal_backed_up, b"!")
 
     def _serve(self) -> None:
-        link = self._link
+        link, wire = self._link, self._wire
         readable, writable = link.readable_fd, link.writable_fd
         poller = select.poll()
         poller.register(readable, select.POLLIN)
         poller.register(self._backed_up, select.POLLIN)
-        next_heartbeat, last_heartbeat = 0.0, link.mark
+        if wire is not None:
+            poller.register(wire.descriptor, select.POLLIN)
+        next_heartbeat = 0.0
         while True:
             now = time.monotonic()
             if now >= next_heartbeat:
                 next_heartbeat = now + self._start.heartbeat
                 self._output.forward(flush=False)
-                if link.has_sent(last_heartbeat):  # or they would pile up for a stopped controller
-                    self._worker.report_progress()
-                    last_heartbeat = link.mark
+                self._send_heartbeat(now)
                 self._frames_sent[0] = link.frames_sent
                 self._worker.tick()
                 if opaque.wants_collection:
                     opaque.wants_collection = False
                     gc.collect()
-            for ready, _ in poller.poll(1000 * (next_heartbeat - now)):
+            for ready, events in poller.poll(1000 * (next_heartbeat - now)):
                 if ready == readable:
                     self._receive()
                     continue
+                if wire is not None and ready == wire.descriptor:
+                    self._handle(self._arrivals.from_relay(wire.receive()))
+                    if wire.is_cut:
+                        _leave()
+                    if not events & select.POLLOUT:
+                        continue
                 if ready == self._backed_up:
                     os.read(ready, 4096)
                 poller.register(writable, 0 if link.flush() else select.POLLIN)
+                if wire is not None:
+                    sending = 0 if wire.flush() else select.POLLOUT
+                    poller.register(wire.descriptor, select.POLLIN | sending)
+
+    def _send_heartbeat(self, now: float) -> None:
+        """Not behind an earlier one, or they would pile up for a stopped controller."""
+        link, wire = self._link, self._wire
+        if wire is not None and now < self._link_quiet_until:
+            if not wire.is_backed_up:
+                self._note(HEARTBEAT, encode(self._worker.heartbeat())[0])
+        elif link.has_sent(self._heartbeat_mark):
+            self._worker.report_progress()
+            self._heartbeat_mark = link.mark
+            # Some take the link even if there is a relay, so that a cut of the link alone shows.
+            self._link_quiet_until = now + min(self._start.lost_after / 4, _LONGEST_QUIET)
 
     def _receive(self) -> None:
         for message in self._link.receive():
+            self._handle([message] if self._wire is None else self._arrivals.from_link(message))
+
+    def _handle(self, messages: Iterable[Received]) -> None:
+        for message in messages:
             self._worker.handle(decode(*message))
 
 

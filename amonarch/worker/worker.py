@@ -98,7 +98,10 @@ class Worker:
 
     def report_progress(self) -> None:
         self._unreported_commands = self._unreported_bytes = self._unreported_streams = 0
-        self._shared.reply(Progress(self._progress()))
+        self._shared.reply(self.heartbeat())
+
+    def heartbeat(self) -> Progress:
+        return Progress(self._progress())
 
     def _progress(self) -> dict[str, int]:
         return {name: s.first_uncompleted_ident for name, s in list(self._streams.items())}

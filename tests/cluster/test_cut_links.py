@@ -17,6 +17,7 @@ from supervisors import KEY, assert_works, family
 from support import Gate, assert_same, call_on_all, eventually, is_gone, pids_of
 
 from amonarch import WorkerLost, distribute, fetch_all, fetch_shard, listen_mesh, remote
+from amonarch.protocol.relaying import FEWEST_RELAYED
 
 LOST_AFTER = 4
 PATIENCE = 4 * LOST_AFTER
@@ -188,3 +189,31 @@ def test_a_large_transfer_over_a_slow_link_is_not_a_death(new_host, processes):
         assert time.monotonic() - started > 2 * LOST_AFTER  # or the link was not slow
         assert_same(back, local + 1)
         assert pids_of(mesh) == pids
+
+
+@pytest.mark.parametrize("what", ["host", "relay", "link"])
+def test_a_cut_of_any_connection_of_a_relaying_host(new_host, processes, stopwatch, what):
+    opening, host, many = listening(n=FEWEST_RELAYED), new_host(), f"--workers={FEWEST_RELAYED}"
+    supervisor = processes.worker(opening.address, 0, many, first=host.enter)
+    with opening as mesh:
+        assert_works(mesh)
+        pids = pids_of(mesh)
+        if what == "host":
+            host.cut()
+        else:
+            process = psutil.Process(supervisor.pid if what == "relay" else pids[-1])
+            ours = [c for c in process.net_connections() if c.raddr and c.raddr.ip == HERE]
+            port = max(ours, key=lambda each: each.fd).laddr.port
+            rule = f"ip rule add ipproto tcp sport {port} blackhole"
+            subprocess.run(host.command(*rule.split()), check=True)
+        total = fetch_all(distribute(torch.ones(1 << 16), mesh).sum())
+        stopwatch(PATIENCE, raised=total.done)
+        with pytest.raises(WorkerLost, match="was silent"):
+            total.result()
+        if what != "link":
+            eventually(lambda: all(map(is_gone, pids)), PATIENCE)
+            assert supervisor.wait() == 1
+            processes.worker(opening.address, 0, many, first=new_host().enter)
+        mesh.restart().result(60)
+        assert_works(mesh)
+        assert (pids_of(mesh)[:-1] == pids[:-1]) == (what == "link")

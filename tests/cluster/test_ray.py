@@ -52,6 +52,7 @@ async def test_it_trains_in_a_placement_group_with_the_gpus_that_ray_assigns(loc
         assert sorted(visible_gpus(mesh)) == ["0", "1"] and str(mesh.device) == "cpu"
         assert "GPU" not in ray.available_resources()
         pids = pids_of(mesh)
+        assert len({psutil.Process(pid).ppid() for pid in pids}) == 1
     eventually(lambda: all(map(is_gone, pids)))
 
 
@@ -67,7 +68,7 @@ def test_restart_replaces_a_worker_a_supervisor_or_rays_own_process():
                 ready(mesh.rank("n").reduce("n")).result()
             mesh.restart().result()
             assert_works(mesh)
-            assert pids_of(mesh)[0] == first
+            assert (pids_of(mesh)[0] == first) == (generations == 0)  # they share a supervisor
 
 
 def test_the_key_is_in_no_command_line_or_log_of_rays():

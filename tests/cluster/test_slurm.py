@@ -74,7 +74,8 @@ async def test_time_in_the_queue_does_not_count_and_giving_up_cancels(caplog):
 def test_restart_keeps_the_job_for_a_worker_and_submits_another_for_a_supervisor():
     with slurm_mesh(n=2, workers_per_node=2, cpus_per_worker=1) as mesh:
         for generations in range(2):
-            first, last = pids_of(mesh)
+            (first, last), job = pids_of(mesh), jobs()
+            assert psutil.Process(first).ppid() == psutil.Process(last).ppid()
             worker = psutil.Process(last)
             [worker, *worker.parents()][generations].kill()
             eventually(lambda last=last: is_gone(last))
@@ -82,7 +83,7 @@ def test_restart_keeps_the_job_for_a_worker_and_submits_another_for_a_supervisor
                 ready(mesh.rank("n").reduce("n")).result()
             mesh.restart().result()
             assert_works(mesh)
-            assert pids_of(mesh)[0] == first and len(jobs()) == 1 + generations
+            assert (pids_of(mesh)[0] == first) == (jobs() == job) == (generations == 0)
     assert not jobs()
 
 

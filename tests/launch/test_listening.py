@@ -27,6 +27,7 @@ from amonarch.cli import main
 from amonarch.host import joining
 from amonarch.launch import door
 from amonarch.protocol import supervision, versions
+from amonarch.protocol.relaying import FEWEST_RELAYED
 from amonarch.transport.access import parse_address, tls_context
 from amonarch.transport.link import Link
 
@@ -101,6 +102,31 @@ def test_a_port_in_use_is_passed_over_and_the_lack_of_one_is_told(processes):
             assert_works(mesh)
             connections = sockets(pids_of(mesh), psutil.CONN_ESTABLISHED)
             assert ports[1] in {each.raddr.port for each in connections}
+
+
+def test_supervisors_with_several_workers_and_their_replacement(processes):
+    opening, many = listening(n=FEWEST_RELAYED + 2), f"--workers={FEWEST_RELAYED}"
+    few = processes.worker(opening.address, 0, "--workers=2", "--env=1:OWN=yes")
+    relaying = processes.worker(opening.address, 2, many)
+    with opening as mesh:
+        parents = [psutil.Process(pid).ppid() for pid in pids_of(mesh)]
+        assert parents == [few.pid] * 2 + [relaying.pid] * FEWEST_RELAYED
+        seen = call_on_all(mesh, lambda: (os.environ.get("OWN"), os.environ["LOCAL_RANK"]))
+        assert seen[:3] == [(None, "0"), ("yes", "1"), (None, "2")]
+        assert opening._launcher.guests[2].line.relay and not opening._launcher.guests[0].line.relay
+        short = [amonarch.distribute(torch.full((15_000,), n), mesh).sum() for n in range(20)]
+        assert amonarch.fetch(short).result() == [15_000 * n for n in range(20)]
+        for first, told in [(1, "asks for rank 1, which pid"), (-1, "asks for rank -1; start")]:
+            rival = processes.worker(opening.address, first, many)
+            assert rival.wait() == 1 and told in rival.output
+
+        relaying.kill()
+        for n in range(2, mesh.size()):
+            assert isinstance(mesh.slice(n=n).status().exception(60), WorkerLost)
+        successor = processes.worker(opening.address, 2, many)
+        mesh.restart().result(60)
+        assert_works(mesh)
+    assert [few.wait(), successor.wait()] == [0, 0]
 
 
 def test_a_duplicate_rank_is_refused_with_both_processes(served, processes, caplog):
@@ -213,7 +239,14 @@ def test_the_door_reads_only_short_json_even_from_one_who_has_the_key(served, tm
     mesh, address, _ = served
     port, context = parse_address(address)[1], tls_context(KEY, server=False)
     endless = bytes(supervision.LONGEST_LINE + (1 << 17))
-    wrong = [b"[]\n", b'["Pong"]\n', b'["Versions", 0, 7]\n', b"[" * 100_000 + b"\n", b"\xff\n"]
+    wrong = [
+        b'["ForRelay", "guess"]\n',
+        b"[]\n",
+        b'["Pong"]\n',
+        b'["Versions", 0, 7]\n',
+        b"[" * 100_000 + b"\n",
+        b"\xff\n",
+    ]
     for data in (endless, messages(tmp_path / "trap")[1], *wrong):
         assert answer_to(port, data, context) == b""
     assert_works(mesh)
