@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,8 @@ class Controller(Backend):
         self._ledger = Ledger(len(layout.ranks), self._membership.lost)
         self.inbox = Inbox(self, network, self._ledger, self._membership)
         self._lock = self.inbox.lock
+        #: Held while a supervisor's workers are lost one by one, so that a restart finds them all.
+        self.losing = threading.RLock()
         self._control_idents = itertools.count(-2, -1)
         self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()
@@ -227,7 +230,7 @@ class Controller(Backend):
             self._outbox.prune()
 
     def restart(self, ranks: Sequence[int], inventories: Inventories) -> Future[None]:
-        with self._lock, Uninterrupted():
+        with self.losing, self._lock, Uninterrupted():
             self.check_open()
             self._send_batches(steady=False)
             if lost := [loss for rank, loss in self._membership.lost.items() if rank in ranks]:
@@ -289,7 +292,7 @@ class Controller(Backend):
     def disown(self) -> None:
         """In a forked child."""
         self.inbox.start_afresh()
-        self._lock = self.inbox.lock
+        self._lock, self.losing = self.inbox.lock, threading.RLock()
         self._outbox.lane = None
         self._crowded.clear()
         self.obligations.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from amonarch.controller.relays import Relay
@@ -22,6 +23,8 @@ class Launcher(Protocol):
     device: str
     #: Set by the controller. Takes a rank, and words such as "exited with code 1".
     exited: Callable[[int, str], None]
+    #: Set by the controller. No restart comes between the losses that are told inside it.
+    together: AbstractContextManager[object]
     #: Set by the controller. Takes a rank, its new worker's relay if any, and its serial.
     relayed: Callable[[int, Relay | None, int], None]
 

@@ -212,6 +212,7 @@ class Shell:
 
         loop.set_exception_handler(on_fault)
         self._launcher.exited = lambda rank, how: self._lose(self._launched[rank], how)
+        self._launcher.together = self.controller.losing
         self._launcher.relayed = self._relayed
         try:
             async with anyio.create_task_group() as tasks:

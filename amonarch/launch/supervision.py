@@ -151,6 +151,7 @@ class Supervised:
         self.posts: dict[int, Post] = {}
         self.exited: Callable[[int, str], None] = lambda rank, how: None
         self.relayed: Callable[[int, Relay | None, int], None] = lambda rank, relay, serial: None
+        self.together: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         self._serials = itertools.count()
 
     def post(self, rank: int, address: str, secret: str = "") -> None:
@@ -192,9 +193,10 @@ class Supervised:
             self.exited(report.rank, how_it_ended(report.code))
 
     def line_cut(self, line: SupervisorLine, how: str) -> None:
-        for rank, post in list(self.posts.items()):
-            if post.line is line and not post.over:
-                self.exited(rank, how)
+        with self.together:
+            for rank, post in list(self.posts.items()):
+                if post.line is line and not post.over:
+                    self.exited(rank, how)
 
     def vitals(self, rank: int) -> Vitals | None:
         post = self.posts[rank]

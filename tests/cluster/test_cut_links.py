@@ -4,6 +4,7 @@ The run ends by printing how long each fault took to show.
 """
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -201,9 +202,10 @@ def test_a_cut_of_any_connection_of_a_relaying_host(new_host, processes, stopwat
         if what == "host":
             host.cut()
         else:
-            process = psutil.Process(supervisor.pid if what == "relay" else pids[-1])
-            ours = [c for c in process.net_connections() if c.raddr and c.raddr.ip == HERE]
-            port = max(ours, key=lambda each: each.fd).laddr.port
+            pid = supervisor.pid if what == "relay" else pids[-1]
+            listed = subprocess.check_output(host.command("ss", "-tnp", "dst", HERE), text=True)
+            found = re.findall(rf":(\d+) +{HERE}:.*pid={pid},fd=(\d+)", listed)
+            port, _ = max(found, key=lambda each: int(each[1]))  # a relay's is the later one
             rule = f"ip rule add ipproto tcp sport {port} blackhole"
             subprocess.run(host.command(*rule.split()), check=True)
         total = fetch_all(distribute(torch.ones(1 << 16), mesh).sum())
