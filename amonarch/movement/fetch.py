@@ -109,7 +109,7 @@ def fetch_all(tree: object) -> Future[list[Any]]:
             for at in range(len(meshes[0].ranks))
         ]
 
-    return _fetch("fetch_all()", leaves, layouts, _ranks, _parts, each)
+    return _fetch("fetch_all()", leaves, layouts, _ranks, _own_parts, each)
 
 
 @overload
@@ -243,6 +243,17 @@ def _parts(signature: Signature, values: Received) -> list[torch.Tensor]:
         for rank, value in values.items():
             part = value[tuple(slice(len(rows)) for rows in region_of(signature, rank))]
             parts.append(value if part.shape == value.shape else part.clone())
+    return parts
+
+
+def _own_parts(signature: Signature, values: Received) -> list[torch.Tensor]:
+    """Ranks that sent the same bytes may share one tensor, and the program may write each part."""
+    parts, seen = _parts(signature, values), set()
+    with local():
+        for at, part in enumerate(parts):
+            if id(part) in seen:
+                parts[at] = part.clone()
+            seen.add(id(part))
     return parts
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import statistics
 import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -42,6 +43,46 @@ def global_adds() -> dict[str, float]:
 
 def adds_on_eight() -> dict[str, float]:
     return _adds(8)
+
+
+def _cpu_us(work: Callable[[], object], count: int) -> float:
+    times = []
+    for _ in range(1 + 5):
+        start = time.process_time()
+        work()
+        times.append(time.process_time() - start)
+    return statistics.median(times[1:]) / count * 1e6
+
+
+def _controller_cpu(workers: int) -> dict[str, float]:
+    """The time of all the controller's threads."""
+    ops, fetches = 4000, 100
+
+    def add() -> None:
+        total = a
+        for _ in range(ops):
+            total = total + x
+        assert amonarch.inspect(total)[0] == ops
+
+    async def fetch() -> None:
+        for _ in range(fetches):
+            await amonarch.fetch_shard(x)
+
+    opening = amonarch.local_mesh(rank=workers, device="cpu", threads=1)
+    with opening as mesh, asyncio.Runner() as loop:
+        a, x = amonarch.distribute((torch.zeros(4), torch.ones(4)), mesh)
+        return {
+            "op_us": _cpu_us(add, ops),
+            "fetch_us": _cpu_us(lambda: loop.run(fetch()), fetches),
+        }
+
+
+def cpu_on_one() -> dict[str, float]:
+    return _controller_cpu(1)
+
+
+def cpu_on_64() -> dict[str, float]:
+    return _controller_cpu(64)
 
 
 def transfers() -> dict[str, float]:

@@ -10,6 +10,7 @@ import sys
 from harness import HERE, Target, compare
 
 ONE, EIGHT = "engine:adds_on_one", "engine:adds_on_eight"
+CPU_64_AND_1 = "engine:cpu_on_64", "engine:cpu_on_one"
 LOCAL, MONARCH = "peers:local", "peers:monarch_engine"
 REPLAY, INDUCTOR = "Replay of 100 adds, per op", 'GPT step with `backend="inductor"`'
 
@@ -98,6 +99,8 @@ TARGETS = [
     *_llama("Tiny Llama's step under `compile`", "compiled_steps", 0.9),
     *_llama("Tiny Llama's forward and backward by `compile(model)`", "compiled_models", 1.2),
     _same("Controller CPU per op, 8 workers", EIGHT, ONE, "cpu_us", 1.5, "1 worker"),
+    _same("Controller CPU per op, 64 workers", *CPU_64_AND_1, "op_us", 2, "1 worker"),
+    _same("Controller CPU per fetch, 64 workers", *CPU_64_AND_1, "fetch_us", 2, "1 worker"),
     _rpc("`await fetch_shard` of 4 floats", "trip", 1.2, "µs"),
     _rpc("Fetch of 64 MiB", "fetch", 1, "ms"),
     _rpc("Upload of 64 MiB", "upload", 1, "ms"),
