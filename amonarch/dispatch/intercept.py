@@ -13,7 +13,7 @@ from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.nans import anomalies_on_workers
 from amonarch.dispatch.ops import NOWHERE, at_home, first_of, home_of
 from amonarch.dispatch.shortcuts import by_shortcut, may_have_shortcuts
-from amonarch.dispatch.totals import TOTALS, keep_gradient_split
+from amonarch.dispatch.totals import TOTALS, keep_gradient_split, keep_table_split
 from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import scope
@@ -88,6 +88,12 @@ def _total(function: Function, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
+def _embedding(function: Function, args: Args, kwargs: Kwargs) -> object:
+    result = at_home(function, args, kwargs)
+    keep_table_split(args[1], result)
+    return result
+
+
 def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
     kind = type(args[1])
@@ -118,6 +124,7 @@ _routes: dict[Function, Route] = {
     vars(TensorBase)["grad"].__set__: _grad,
     torch.Tensor.__getitem__: _index,
     **dict.fromkeys(TOTALS, _total),
+    torch.nn.functional.embedding: _embedding,
     torch.nn.functional.batch_norm: _batch_norm,
 }
 

@@ -45,3 +45,15 @@ def test_an_index_outside_a_split_vocabulary_is_reported(pair, index):
     for result in (F.embedding(indices, table), F.nll_loss(table.t(), indices)):
         with pytest.raises(amonarch.RemoteException, match="out of"):
             amonarch.fetch(result).result()
+
+
+@pytest.mark.parametrize("rows", [{}, {"dp": 0}])
+def test_no_rank_makes_the_gradient_of_a_whole_vocabulary(mesh, rows):
+    table, words = torch.randn(7, 2, requires_grad=True), torch.tensor([6, 0, 4, 3, 6])
+    split, seen = amonarch.shard(table.detach(), mesh, tp=0).requires_grad_(), []
+    found = F.embedding(amonarch.shard(words, mesh, rows), split, padding_idx=4)
+    found.grad_fn.register_hook(lambda grads, _: seen.append(grads[0].sharding["tp"]))
+    found.exp().sum().backward()
+    F.embedding(words, table, padding_idx=4).exp().sum().backward()
+    assert seen == [0]
+    torch.testing.assert_close(amonarch.fetch(split.grad).result(), table.grad)
