@@ -23,9 +23,9 @@ def compile_module(module: Model, verify: bool, warmup: int, backend: str | None
         **{name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")},
         "__slots__": ("_replayed_forward",),
         "__reduce_ex__": lambda *_: (compile_module, (module, *options)),
-        "forward": _TwinForward(),
     }
     twins = types.new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
+    type.__setattr__(twins, "forward", _TwinForward())  # or `__init_subclass__` may wrap it
     twin: Model = object.__new__(twins)
     object.__setattr__(twin, "__dict__", vars(module))
     object.__setattr__(twin, "_replayed_forward", ForwardPass(module, *options))
