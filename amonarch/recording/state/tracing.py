@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType, FunctionType, MethodType
-from typing import Protocol, TypeVar
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any, Protocol, TypeVar
 
 from amonarch.recording.state.bytecode import Access, cell_slots, listing_of
 from amonarch.recording.state.interpreter import SUPPORTED, Slots
@@ -31,6 +33,7 @@ class Follow(enum.Enum):
     NOR_CALLEES = enum.auto()
 
 
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _MODULES = dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY) | {
     module: policy
     for modules, policy in [
@@ -72,6 +75,12 @@ def policy_of(module: str | None) -> Follow:
     return policy_of(module.rpartition(".")[0]) if module else Follow.ALWAYS
 
 
+def _module_of(code: CodeType, variables: dict[str, Any]) -> str | None:
+    """The code that amonarch generates has a file, but no module."""
+    name: str | None = variables.get("__name__")
+    return "amonarch" if name is None and code.co_filename.startswith(_PACKAGE) else name
+
+
 def is_program(module: str | None) -> bool:
     """Whether it is the script or one of the user's own modules, and no library."""
     is_imported = getattr(sys.modules.get(module or ""), "__spec__", None) is not None
@@ -94,7 +103,7 @@ def is_output(function: object) -> bool:
 def is_followed(function: object) -> bool:
     if type(function) is not FunctionType:
         return False
-    return policy_of(function.__globals__.get("__name__")) is not Follow.NEVER
+    return policy_of(_module_of(function.__code__, function.__globals__)) is not Follow.NEVER
 
 
 class Witness(Protocol):
@@ -164,7 +173,7 @@ class BodyTracer:
         theirs = self._outer and self._pass_on(self._outer, frame, event, arg)
         if self._muted_by is not None:
             return theirs
-        code, module = frame.f_code, frame.f_globals.get("__name__")
+        code, module = frame.f_code, _module_of(frame.f_code, frame.f_globals)
         policy = Follow.NOR_CALLEES if (module, code.co_qualname) in _OUTPUTS else policy_of(module)
         if policy is Follow.NEVER and code is not enter.__code__:
             return theirs
