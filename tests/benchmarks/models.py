@@ -55,7 +55,8 @@ def _step_of(model: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
 
 def ours(mesh: amonarch.DeviceMesh, how: str, compiled: bool) -> Step:
     """`how` is "fsdp" or "tp"."""
-    model, tokens = llama()
+    with amonarch.no_mesh.activate():
+        model, tokens = llama()
     step = _step_of(amonarch.parallelize(model, mesh, **{how: "gpu"}))
     step = amonarch.compile(step, warmup=1) if compiled else step
 
@@ -140,7 +141,7 @@ def peak_memory() -> dict[str, float]:
     """Rank 0's, in MiB, counted from before the model is made."""
     peaks = {}
     for figure in ("eager", "compiled"):
-        with amonarch.local_mesh(gpu=2, device="cpu", threads=1) as mesh:
+        with amonarch.local_mesh(gpu=2, device="cpu", threads=1) as mesh, mesh.activate():
             allocator.watch.call_on_shard_and_fetch().result()
             step = ours(mesh, "fsdp", compiled=figure == "compiled")
             step()
