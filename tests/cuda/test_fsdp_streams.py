@@ -10,7 +10,7 @@ from torch import nn
 
 import amonarch
 
-LAYERS, WIDTH = 12, 2048
+LAYERS, WIDTH = 10, 1536
 BLOCK_BYTES = 4 * WIDTH**2
 
 
@@ -93,5 +93,5 @@ def test_memory_stays_bounded_while_the_device_lags(two, dtype, compiled):
     amonarch.ready(model).result()
     peak, reserved_now = call_on_all(two, allocator_peaks)[0]
     gradients = LAYERS * BLOCK_BYTES // 2
-    assert peak - idle <= gradients + 6 * BLOCK_BYTES
+    assert peak - idle <= gradients + 5 * BLOCK_BYTES
     assert reserved_now - reserved <= 2 * BLOCK_BYTES

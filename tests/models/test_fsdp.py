@@ -109,3 +109,19 @@ async def test_greedy_generation(pair, keep_gathered):
     with pair.activate():
         tokens = model.generate(shard(prompt, pair, dp=0), **options)
     assert torch.equal(await fetch(tokens), local.generate(prompt, **options))
+
+
+@pytest.mark.slow
+async def test_a_pretrained_model_trains_and_generates_as_in_one_process(pair):
+    cls, name = transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"
+    local = cls.from_pretrained(name, dtype=torch.float32)
+    model = await amonarch.from_pretrained(cls, name, pair, fsdp="dp", torch_dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    texts = ["The capital of France is", "One, two, three,", "Water boils at"]
+    batch = dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    await check_training(local, model, pair, [batch | {"labels": labels}] * 2, 1e-3, lr=0.01)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    with pair.activate():
+        tokens = model.generate(**shard(batch, pair, dp=0), **options)
+    assert torch.equal(await fetch(tokens), local.generate(**batch, **options))

@@ -192,11 +192,11 @@ def simulated_peak(count, how):
     """In blocks, over what the parameters and gradients take."""
     simulator = amonarch.Simulator(dp=64)
     with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(count)))
+        model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(count)))
     parallelize(model, simulator.mesh, fsdp="dp")
     model.requires_grad_(how != "frozen")
     with simulator.mesh.activate():
-        x = shard(torch.zeros(64, 4096, device="cuda"), simulator.mesh, dp=0).requires_grad_()
+        x = shard(torch.zeros(64, 512, device="cuda"), simulator.mesh, dp=0).requires_grad_()
 
     def step():
         with torch.set_grad_enabled(how != "no_grad"):
@@ -207,11 +207,11 @@ def simulated_peak(count, how):
         model.zero_grad()
 
     (amonarch.compile(step) if how == "compiled" else step)()
-    return simulator.report().peak_memory / (4 * 4096**2) - 2 * count / 64
+    return simulator.report().peak_memory / (4 * 512**2) - 2 * count / 64
 
 
 @pytest.mark.parametrize(
-    ("how", "blocks"), [("no_grad", 2), ("frozen", 3), ("eager", 5), ("compiled", 5)]
+    ("how", "blocks"), [("no_grad", 2), ("frozen", 3), ("eager", 4), ("compiled", 4)]
 )
 def test_memory_does_not_grow_with_the_number_of_blocks(how, blocks):
     assert simulated_peak(16, how) <= blocks + 0.1

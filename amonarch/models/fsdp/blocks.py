@@ -21,9 +21,12 @@ class ModuleGroup:
     roots: list[nn.Module]
     members: list[nn.Module]
 
+    def parameters(self) -> list[nn.Parameter]:
+        return [p for module in self.members for p in module.parameters(recurse=False)]
+
     @property
     def size(self) -> int:
-        return sum(p.numel() for module in self.members for p in module.parameters(recurse=False))
+        return sum(parameter.numel() for parameter in self.parameters())
 
 
 def find_blocks(model: nn.Module) -> list[ModuleGroup]:

@@ -28,7 +28,7 @@ from amonarch.models.fsdp.copies import (
     vacant_copy,
 )
 from amonarch.models.fsdp.forms import Form, form_of
-from amonarch.sharding.gradients import after_backward
+from amonarch.sharding.gradients import after_backward, limit_buckets
 from amonarch.torch_compat.private import running_autograd_node, saved_tensors_hooks
 
 
@@ -46,10 +46,14 @@ class Seat(NamedTuple):
 
 
 class Gathering(NamedTuple):
-    """What `parallelize` settled. A block is a list of modules' seats, with their parameters."""
+    """What `parallelize` settled. A block is a list of modules' seats, with their parameters.
+
+    `largest_bytes` is the most that a block gathers, in its parameters' dtypes.
+    """
 
     dims: tuple[str, ...]
     keep_gathered: bool
+    largest_bytes: int
     blocks: list[list[tuple[Seat, dict[str, object]]]]
 
 
@@ -222,6 +226,8 @@ class Residence:
         if not self._in_backward:
             self._in_backward = True
             after_backward(self._after_backward)
+            if self._gathering.largest_bytes:  # whole gradients take no more room than a block
+                limit_buckets(self._gathering.largest_bytes)
             if self._gathering.keep_gathered:  # what autograd has saved stays until it is used
                 self._awaited = self._recomputed & self.held.keys()
                 assign(self, held={block: self.held[block] for block in self._awaited})

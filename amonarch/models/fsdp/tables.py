@@ -20,7 +20,8 @@ from torch import nn
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import Handle
 from amonarch.handles.issue import in_backward
-from amonarch.models.fsdp.blocks import find_blocks
+from amonarch.models.fsdp.blocks import ModuleGroup, find_blocks
+from amonarch.models.fsdp.forms import form_of
 from amonarch.models.fsdp.residence import Gathering, Residence, Seat
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.torch_compat.private import module_tables, remove_forward_hooks, set_parameter_table
@@ -126,6 +127,11 @@ def _leaving(module: nn.Module, args: object, result: object) -> None:
             calls.pop().residence.leave()
 
 
+def _gathered_bytes(group: ModuleGroup, dims: tuple[str, ...]) -> int:
+    forms = (form_of(parameter, dims, None) for parameter in group.parameters())
+    return sum(form.signature.meta.nbytes for form in forms if form is not None)
+
+
 def gather_when_called(
     model: nn.Module, dims: tuple[str, ...], dtype: torch.dtype | None, keep_gathered: bool
 ) -> None:
@@ -138,7 +144,8 @@ def gather_when_called(
     if not dims and dtype is None:
         return
     groups = find_blocks(model)
-    gatherer = Gatherer(Gathering(dims, keep_gathered, [[] for _ in groups]))
+    largest = max((_gathered_bytes(group, dims) for group in groups), default=0)
+    gatherer = Gatherer(Gathering(dims, keep_gathered, largest, [[] for _ in groups]))
     blocks = {id(module): at for at, group in enumerate(groups) for module in group.members}
     needs: dict[int, tuple[int, ...]] = {}
     for at, group in enumerate(groups):
