@@ -1,13 +1,16 @@
 """A model under `fsdp` gives what it gives in one process."""
 
 import copy
+import re
 
+import manual
 import peft
 import pytest
 import torch
 import transformers
 from torch import nn
 
+import amonarch
 from amonarch import fetch, parallelize, shard
 
 SMALL = {"hidden_size": 12, "num_hidden_layers": 3, "num_attention_heads": 3}
@@ -112,9 +115,57 @@ async def test_greedy_generation(pair, keep_gathered):
 
 
 @pytest.mark.slow
+async def test_the_guide(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    local, loader = stock("llama").eval(), [batch_for("llama", rows) for rows in (4, 3)]
+    local.save_pretrained("base")
+    await manual.run(*manual.snippets("sharding-a-model"), name="base", loader=loader)
+    optimizer, losses = torch.optim.AdamW(local.parameters()), []
+    for batch in loader:
+        losses.append(local(**batch).loss)
+        losses[-1].backward()
+        nn.utils.clip_grad_norm_(local.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    printed = capsys.readouterr().out
+    seen = [*map(float, re.findall(r"tensor\((.*)\)", printed))]
+    assert seen == pytest.approx([loss.item() for loss in losses], abs=2e-4)
+    assert printed.endswith("torch.Size([64, 64]) {'dp': 0}\n7 {'dp': 0}\n")
+    tuned = transformers.AutoModelForCausalLM.from_pretrained("tuned")
+    torch.testing.assert_close(tuned.state_dict(), local.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+async def test_a_stock_model_is_replayed(pair, whole_step):
+    local = stock("llama")
+    model = parallelize(copy.deepcopy(local), pair, fsdp="dp")
+    optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.1) for each in (local, model)}
+
+    def step(model, call, batch):
+        loss = call(**batch, use_cache=False).loss
+        loss.backward()
+        optimizers[model].step()
+        optimizers[model].zero_grad()
+        return loss.detach()
+
+    run = amonarch.compile(step, warmup=1) if whole_step else step
+    call = model if whole_step else amonarch.compile(model)
+    for batch in [batch_for("llama", 3) for _ in range(5)]:
+        with pair.activate():
+            loss = run(model, call, shard(batch, pair, dp=0))
+        torch.testing.assert_close(await fetch(loss), step(local, local, batch))
+    torch.testing.assert_close(await fetch(model.state_dict()), local.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
 async def test_a_pretrained_model_trains_and_generates_as_in_one_process(pair):
     cls, name = transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"
-    local = cls.from_pretrained(name, dtype=torch.float32)
+    try:
+        local = cls.from_pretrained(name, dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
     model = await amonarch.from_pretrained(cls, name, pair, fsdp="dp", torch_dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
     texts = ["The capital of France is", "One, two, three,", "Water boils at"]
