@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -56,6 +57,8 @@ class Buckets:
         #: The ids of the refs that are yet to be written.
         self._unwritten: set[int] = set()
         self._busy = False
+        #: With a limit, no bucket waits to grow past it, and only one may pass it in flight.
+        self.limit: float = math.inf
 
     def add(self, source: Handle, like: Handle, total: Handle | None = None) -> Handle:
         """A tensor laid out as `like` is, which will have the value of `source`.
@@ -80,7 +83,8 @@ class Buckets:
         bucket.targets.append(target)
         bucket.totals.append(total)
         bucket.nbytes += meta_of(source).nbytes
-        if bucket.nbytes >= min(max(SMALLEST_BYTES, self._sent_bytes // 4), LARGEST_BYTES):
+        usual = min(max(SMALLEST_BYTES, self._sent_bytes // 4), LARGEST_BYTES)
+        if bucket.nbytes >= min(usual, self.limit):
             with self._working():
                 self._send(bucket)
         return target
@@ -107,8 +111,11 @@ class Buckets:
         bucket.sources = []
         self._sent.append(self._filling.pop(bucket.place))
         self._sent_bytes += bucket.nbytes
-        if len(self._sent) > IN_FLIGHT:
+        while len(self._sent) > (IN_FLIGHT if self._are_light() else 1):
             self._land()
+
+    def _are_light(self) -> bool:
+        return sum(bucket.nbytes for bucket in self._sent) <= self.limit
 
     def _land(self) -> None:
         bucket = self._sent[0]

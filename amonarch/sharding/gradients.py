@@ -50,6 +50,12 @@ def gradient_spread(leaf: Spread, grad: Spread) -> Spread:
     return tuple(now if is_own(now) else Copies.EQUAL if is_own(r) else r for r, now in pairs)
 
 
+def limit_buckets(nbytes: int) -> None:
+    """For the rest of this pass, about so many bytes of gradients may be on the second stream."""
+    if (buckets := _running.buckets) is not None:
+        buckets.limit = min(buckets.limit, nbytes)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """It is called when this thread's outermost pass ends, even by an exception."""
     if _running.endings is None:  # the engine was called past us

@@ -19,6 +19,7 @@ WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
     *("notebooks", "installing", "global-tensors", "tensor-parallelism", "weights"),
     "clusters",  # in tests/cluster
+    "sharding-a-model",  # in tests/models
 }
 
 
