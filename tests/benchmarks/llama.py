@@ -53,7 +53,8 @@ def _step(model: nn.Module, place: Place, compiled: bool) -> Work:
         optimizer.step()
         optimizer.zero_grad()
 
-    run = amonarch.compile(step) if compiled and isinstance(tokens, amonarch.Tensor) else step
+    records = compiled and isinstance(tokens, amonarch.Tensor)
+    run = amonarch.compile(step, warmup=1) if records else step
 
     def steps() -> None:
         for _ in range(_STEPS):
