@@ -143,7 +143,7 @@ def test_backward_gets_a_lent_tensor_that_forward_only_saved(x, how):
         with amonarch.coalescing() if how == "coalesced" else contextlib.nullcontext():
             lent, borrow = side.borrow(scale.detach().requires_grad_())
             with borrow, side.activate(), x.mesh.activate():
-                leaf = torch.ones(4, requires_grad=True)
+                leaf = torch.ones(4, device=x.device, requires_grad=True)
                 loss = ScalesItsGradient.apply(leaf, lent).sum()
         with side.activate():
             return torch.autograd.grad(loss, leaf)[0]

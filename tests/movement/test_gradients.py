@@ -340,7 +340,7 @@ class _Twins(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, first, second):
-        return first * 2 + second * 3 + torch.zeros(4, 4)
+        return first * 2 + second * 3 + torch.zeros(4, 4, device=first.device)
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -392,9 +392,9 @@ def test_checkpoint_around_a_change_of_mesh_and_stream(mesh, check, reentrant):
 
     def both_stages(x):
         with first.activate(), MAIN.activate():
-            moved = (x + torch.arange(3)).sin().to_mesh(second, SIDE)
+            moved = (x + torch.arange(3, device=x.device)).sin().to_mesh(second, SIDE)
         with second.activate(), SIDE.activate():
-            return (moved * torch.arange(1, 4)).sin()
+            return (moved * torch.arange(1, 4, device=x.device)).sin()
 
     x, local = leaf(first, 3)
     expected = ((local + torch.arange(3)).sin() * torch.arange(1, 4)).sin()
