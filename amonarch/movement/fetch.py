@@ -196,6 +196,8 @@ def _differences(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.dtype is torch.complex32:  # which torch cannot compare
+        a, b = a.cfloat(), b.cfloat()
     return torch.equal(a, b) or not _differences(a, b).any()
 
 

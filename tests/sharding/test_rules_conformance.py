@@ -10,7 +10,7 @@ import amonarch
 OPS = global_conformance.OPS
 SLICE = [
     *("addmm", "argmax", "gather", "nonzero", "softmax", "var_mean", "view", "write.column"),
-    *("cross_entropy.rows.mean.True.0.1", "fewer_rows_than_ranks", "unscaled"),
+    *("cross_entropy.rows.mean.True.0.1", "fewer_rows_than_ranks", "unscaled", "chalf"),
 ]
 
 
