@@ -1,23 +1,28 @@
-"""What an op will return, worked out on shape-only tensors. Slow, so plans remember it."""
+"""What an op will return, worked out from its pattern, or else on shape-only tensors."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from amonarch.dispatch.arguments import Template
+from amonarch.dispatch.patterns import Outline, Pattern
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
+from amonarch.handles.caches import remember
 from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.fake_kernels import fake_kernel_of
-from amonarch.torch_compat.private import fake_tensor, has_fake_kernel
+from amonarch.torch_compat.private import fake_tensor, has_fake_kernel, kernel_of
 from amonarch.torch_compat.task_modes import undisturbed
 
+_VIEW = torch.ops.aten.view.default
+_PATTERNS = 4096
 _REAL_RUN_ELEMENTS = 1 << 22
 _NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
@@ -48,6 +53,9 @@ class Inferred(NamedTuple):
     reshaped: dict[int, tuple[Meta, int]]
 
 
+_by_pattern: dict[Hashable, tuple[list[Any], list[object] | None]] = {}
+
+
 def infer(
     traits: Traits,
     template: Template,
@@ -60,6 +68,53 @@ def infer(
         return Inferred([Constant(None)], None, {})
     if traits.custom and not has_fake_kernel(traits.op):
         return None
+    if traits.only_views and not traits.keyed_further and len(metas) == 1:
+        # Torch's own code for views needs no data, and is twenty times as fast as a fake tensor.
+        with contextlib.suppress(Exception), undisturbed():
+            return _run_shape_only(traits, template, metas[0], scalars)
+    if not traits.patterned:
+        return _infer_anew(traits, template, metas, offsets, scalars)
+
+    pattern = Pattern(traits, template, metas, scalars)
+    if (known := _by_pattern.get(pattern.key)) is not None:
+        results = [Output(pattern.filled(r)) if type(r) is Outline else r for r in known[0]]
+        return Inferred(results, known[1], {})
+    inferred = _infer_anew(traits, template, metas, offsets, scalars)
+    if inferred is not None and not inferred.reshaped:
+        outlines = [_outline(pattern, result) for result in inferred.results]
+        if None not in outlines:
+            remember(_by_pattern, pattern.key, (outlines, inferred.structure), _PATTERNS)
+    return inferred
+
+
+def _outline(pattern: Pattern, result: Output | Same | Constant) -> object:
+    if isinstance(result, Output):
+        return pattern.outline(result.meta) if result.storage is None else None
+    return result if isinstance(result, Same) or result.value is None else None
+
+
+def _run_shape_only(
+    traits: Traits, template: Template, meta: Meta, scalars: Sequence[object]
+) -> Inferred:
+    args, kwargs = fill_arguments((template.args, template.kwargs), [meta.empty("meta")], scalars)
+    # Torch replaces the meta kernel of a view that does not say that it is one.
+    op = _VIEW if traits.name == "_unsafe_view" else traits.op
+    returned = kernel_of(op)(*args, **kwargs)
+    results: list[Output | Same | Constant] = []
+    for view in flatten_returns(returned):
+        flags = view.is_conj(), view.is_neg()
+        seen = Meta((*view.shape,), view.stride(), view.dtype, meta.device, *flags)
+        results.append(Output(seen, 0, view.storage_offset()))
+    return Inferred(results, structure_of(returned), {})
+
+
+def _infer_anew(
+    traits: Traits,
+    template: Template,
+    metas: Sequence[Meta],
+    offsets: Sequence[int],
+    scalars: Sequence[object],
+) -> Inferred | None:
     try:
         with fake_mode(one_op=True):
             return _run_fake(traits, template, metas, offsets, scalars)

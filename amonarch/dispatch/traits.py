@@ -154,9 +154,8 @@ class Traits:
         if name in _SECRET_VIEWS:
             self.aliases = [self.names[0]]
         self.only_views = bool(self.aliases) and all(self.aliases) and not self.writes
-        self.patterned = not (self.custom or self.outs or self.changes_metadata) and (
-            name in _PATTERNED or any(tag.name in _PLAIN_TAGS for tag in op.tags)
-        )
+        self.arithmetic = not self.custom and any(tag.name in _PLAIN_TAGS for tag in op.tags)
+        self.patterned = (self.arithmetic or name in _PATTERNED) and not self.outs
         #: The arguments that are a size, or a list of them.
         self.sizes = {
             argument.name
@@ -179,7 +178,7 @@ class Traits:
             name in _PLAIN_KERNELS
             or self.takes_only_shape
             or name.startswith("_foreach")
-            or any(tag.name in _PLAIN_TAGS for tag in self.op.tags)
+            or self.arithmetic
             or not any("Tensor" in str(argument.type) for argument in schema.arguments)
         ):
             return [FLUSH_DENORMAL]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NoReturn
 
 import torch
 
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import DispatchMode, OpOverload, binding_spaces, kernel_of
+
+_found: dict[Hashable, Callable[..., object]] = {}
 
 
 class _Reached(Exception):
@@ -38,9 +40,32 @@ class _Probe(DispatchMode):
 def fastest(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Callable[..., object]:
-    """A function that is seen to dispatch these arguments exactly as `op` does."""
+    """A function that is seen to dispatch arguments like these exactly as `op` does."""
+    if op.namespace != "aten":
+        return kernel_of(op)
+    key = op, *kwargs, *map(_kind, (*args, *kwargs.values()))
+    return _found.get(key) or _found.setdefault(key, _search(op, args, kwargs))
+
+
+def _kind(value: object) -> Hashable:
+    """All that decides which overload a binding takes a value for."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.dim() > 0, value.numel() == 1
+    if isinstance(value, list):
+        return frozenset(map(_kind, value)), min(len(value), 8)
+    # A binding may swap a value for its default, or take another overload for it.
+    return type(value), None if _is_any_number(value) else value
+
+
+def _is_any_number(value: object) -> bool:
+    return isinstance(value, int | float | complex) and value not in (-1, 0, 1, 2)
+
+
+def _search(
+    op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Callable[..., object]:
     kernel: Callable[..., object] = kernel_of(op)
-    if op.namespace != "aten" or not (expected := _dispatched(kernel, args, kwargs)):
+    if not (expected := _dispatched(kernel, args, kwargs)):
         return kernel
     bindings = (getattr(space, op.overloadpacket.__name__, None) for space in binding_spaces())
     return next((f for f in bindings if f and _dispatched(f, args, kwargs) == expected), kernel)

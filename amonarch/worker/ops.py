@@ -6,7 +6,9 @@ which eager calls and replays both use.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -273,8 +275,13 @@ class Op:
             *(f"env[{result}_ref] = {result}" for result in results),
         ]
         text = "def run(env, command):\n    " + "\n    ".join(lines)
-        exec(compile(text, __file__, "exec"), constants)
+        exec(_compiled(text), constants)
         return constants.pop("run")  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> CodeType:
+    return compile(text, __file__, "exec")
 
 
 def _may_not_block(op: OpOverload) -> bool:

@@ -1,0 +1,76 @@
+"""Carries what an op returned for some sizes over to other sizes, with no run on fake tensors.
+
+Many ops only ask which of their sizes are equal, which are 0 or 1, and in what order the dimensions
+lie. Each size of their results is one of those given. Calls that agree in all that have one
+pattern, and so one answer.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from amonarch.dispatch.arguments import Template
+from amonarch.dispatch.traits import Traits
+from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.settings import current_settings
+
+
+class Outline(NamedTuple):
+    """A dense tensor whose sizes are given by their numbers in a `Pattern`."""
+
+    numbers: tuple[int, ...]
+    innermost_first: Sequence[int]
+    like: Meta
+
+
+class Pattern:
+    """Numbers a call's sizes in the order in which they first appear. 0 and 1 keep theirs."""
+
+    def __init__(
+        self, traits: Traits, template: Template, metas: Sequence[Meta], scalars: Sequence[object]
+    ) -> None:
+        numbers = self._numbers = {0: 0, 1: 1}
+
+        def numbered(sizes: Any) -> object:
+            if type(sizes) is list or type(sizes) is tuple:
+                return tuple([n if n < 0 else numbers.setdefault(n, len(numbers)) for n in sizes])
+            return numbered([sizes]) if type(sizes) is int else sizes
+
+        key: list[object] = [traits, current_settings(), *map(type, scalars)]
+        for meta in metas:
+            key += numbered(meta.shape), _layout(meta)
+        for name, value in template.bound.items():
+            key += name, numbered(value) if name in traits.sizes else repr(value)
+        if traits.name == "cat":
+            key.append(numbered(_joined_size(metas, template.bound.get("dim", 0))))
+        self.key: Hashable = tuple(key)
+        self._sizes = [*numbers]
+
+    def outline(self, meta: Meta) -> Outline | None:
+        shape, stride = meta.shape, meta.stride
+        if not self._numbers.keys() >= {*shape}:
+            return None
+        order = sorted(range(len(shape)), key=lambda dim: (stride[dim], shape[dim] > 1))
+        outline = Outline(tuple(self._numbers[size] for size in shape), order, meta)
+        return outline if self.filled(outline) == meta else None
+
+    def filled(self, outline: Outline) -> Meta:
+        shape = tuple([self._sizes[number] for number in outline.numbers])
+        strides, step = [1] * len(shape), 1
+        for dim in outline.innermost_first:
+            strides[dim] = step
+            step *= shape[dim] or 1
+        return Meta(shape, tuple(strides), *outline.like[2:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(meta: Meta) -> Hashable:
+    steps = sorted({0, 1, *meta.stride})
+    return *map(steps.index, meta.stride), meta.is_dense, *meta[2:]
+
+
+def _joined_size(metas: Sequence[Meta], dim: Any) -> int:
+    """`cat` skips an empty vector, whatever the dimension."""
+    return sum(meta.shape[dim] for meta in metas if -len(meta.shape) <= dim < len(meta.shape))
