@@ -15,6 +15,7 @@ from amonarch.dispatch.operators import WithOperators
 from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
+from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import addresses
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import (
@@ -30,12 +31,21 @@ from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
 from amonarch.protocol.geometry import Dims
 from amonarch.sharding import placing
-from amonarch.torch_compat.private import Args, Kwargs, NoFunctionHooks, OpOverload, TensorBase
+from amonarch.torch_compat.private import (
+    Args,
+    Kwargs,
+    NoFunctionHooks,
+    OpOverload,
+    TensorBase,
+    function_hooks_active,
+)
 from amonarch.torch_compat.task_modes import local
 
 if TYPE_CHECKING:
     from amonarch.api.mesh import DeviceMesh
     from amonarch.api.stream import Stream
+
+_GRAD = vars(TensorBase)["grad"]
 
 
 class Tensor(WithOperators):
@@ -128,6 +138,30 @@ class Tensor(WithOperators):
 
     def dim(self) -> int:
         return len(ref_of(self).signature.size)
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(ref_of(self).signature.size)
+
+    is_sparse = False
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if function_hooks_active():  # unless it is our own code that asks
+            claim_gradient(self)
+        with NoFunctionHooks():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if function_hooks_active():
+            claim_gradient(self)
+        with NoFunctionHooks():
+            _GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def __hash__(self) -> int:
         return id(self)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from amonarch.controller.sites import Site
 from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.messages import Batch
 
-# The first batch after a pause is small, so that workers start at once; a steady flow doubles it.
+# The first batch after a pause is small, so that workers start at once; a steady flow grows it.
+# Slowly, since a fetch waits while the workers run the last batch.
 SMALLEST_BATCH = 16
 LARGEST_BATCH = 2048
 BATCH_BYTES = 1 << 20
@@ -103,8 +105,8 @@ class Outbox:
         if self.lane is None or not self.lane.pending:
             return
         # Finalizers may append meanwhile, so take a fixed number.
-        take = self.lane.pending.popleft
-        items = [take() for _ in range(len(self.lane.pending))]
+        pending = self.lane.pending
+        items = [*map(deque.popleft, itertools.repeat(pending, len(pending)))]
         commands = [item if type(item) is int else item[0] for item in items]
         sites = [item[1] for item in items if type(item) is not int]
         self._runs.append(Run(self.lane, self.next_ident, self._nbytes, commands, sites))
@@ -119,7 +121,8 @@ class Outbox:
                 self.lane = lane
                 self.seal()
         self.lane = None
-        self._batch_size = min(2 * self._batch_size, LARGEST_BATCH) if steady else SMALLEST_BATCH
+        grown = self._batch_size * 9 // 8 + 2 * SMALLEST_BATCH
+        self._batch_size = min(grown, LARGEST_BATCH) if steady else SMALLEST_BATCH
         self.room = self._batch_size
         runs, self._runs = self._runs, []
         return runs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -83,17 +83,21 @@ class Template:
         self.kwargs = {name: self._mark(name, value) for name, value in kwargs.items()}
         self.bound = dict(zip(traits.names, self.args, strict=False)) | self.kwargs
 
-    def positions(self, names: Container[str]) -> tuple[int, ...]:
-        return tuple(position for position, name in enumerate(self.names) if name in names)
+    def positions(self, names: Collection[str]) -> tuple[int, ...]:
+        if not names:
+            return ()
+        return tuple([position for position, name in enumerate(self.names) if name in names])
 
     def labels(self) -> list[str]:
         return [f"argument {name!r} of {self._traits.label}" for name in self.names]
 
     def _mark(self, name: str, value: object) -> object:
-        if isinstance(value, Handle):
+        if type(value) in HANDLE_TYPES:
             self.names.append(name)
             return Input(len(self.names) - 1)
-        if type(value) in _NUMBERS and name in self._traits.varies:
+        if type(value) in _NUMBERS:
+            if name not in self._traits.varies:
+                return value
             self.scalars += 1
             return Scalar(self.scalars - 1)
         if isinstance(value, list | tuple):

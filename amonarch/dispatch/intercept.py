@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,12 +13,12 @@ from torch.overrides import TorchFunctionMode
 from amonarch.dispatch.linear import linear
 from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.nans import anomalies_on_workers
-from amonarch.dispatch.ops import NOWHERE, at_home, first_of, home_of
+from amonarch.dispatch.ops import NOWHERE, at_home, directly, first_of, home_of
 from amonarch.dispatch.shortcuts import by_shortcut, may_have_shortcuts
 from amonarch.dispatch.totals import TOTALS, keep_gradient_split, keep_table_split
 from amonarch.errors import UsageError
-from amonarch.functions.gradients import claim_gradient
 from amonarch.handles import scope
+from amonarch.handles.backward import forget_engine
 from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, spread_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.spread import Copies
@@ -25,9 +27,11 @@ from amonarch.torch_compat.private import (
     Args,
     Function,
     Kwargs,
+    NoFunctionHooks,
     NoSubclassHooks,
     TensorBase,
     count_function_modes,
+    function_mode_at,
     transforms_active,
     under_transforms,
 )
@@ -40,14 +44,9 @@ _DIRECT = {
     *("element_size", "storage_offset", "requires_grad_", "__len__", "__hash__", "detach"),
     *("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
 }
+_BASIC = frozenset({int, slice, types.NoneType, types.EllipsisType})
 _REMEMBERED = 4096
 _QUICK_TOTALS = set(filter(may_have_shortcuts, TOTALS))
-
-
-def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
-    with NoSubclassHooks():
-        result = function(*args, **kwargs)
-    return with_short_chains(result) if overgrown else result
 
 
 def _backward(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -57,13 +56,10 @@ def _backward(function: Function, args: Args, kwargs: Kwargs) -> object:
         scope.changed(backward=True),
         anomalies_on_workers(),
     ):
-        return at_home(function, args, kwargs)
-
-
-def _grad(function: Function, args: Args, kwargs: Kwargs) -> object:
-    if isinstance(args[0], Handle):
-        claim_gradient(args[0])
-    return directly(function, args, kwargs)
+        try:
+            return at_home(function, args, kwargs)
+        finally:
+            forget_engine()
 
 
 def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -96,8 +92,9 @@ def _embedding(function: Function, args: Args, kwargs: Kwargs) -> object:
 
 def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
-    kind = type(args[1])
-    if kind is not int and kind is not slice:
+    index: Any = args[1]
+    kind = type(index)
+    if kind not in _BASIC and not (kind is tuple and _BASIC.issuperset(map(type, index))):
         return at_home(function, args, kwargs)
     # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
     with NoSubclassHooks():
@@ -120,8 +117,6 @@ _routes: dict[Function, Route] = {
     torch.Tensor.backward: _backward,
     torch.autograd.backward: _backward,
     torch.autograd.grad: _backward,
-    vars(TensorBase)["grad"].__get__: _grad,
-    vars(TensorBase)["grad"].__set__: _grad,
     torch.Tensor.__getitem__: _index,
     **dict.fromkeys(TOTALS, _total),
     torch.nn.functional.embedding: _embedding,
@@ -172,6 +167,21 @@ class ActiveMeshMode(TorchFunctionMode):
 
 
 MESH_MODE = ActiveMeshMode()
+
+
+def as_method(name: str) -> Function:
+    """Torch's method would parse its arguments only to hand them to our hook."""
+    function = getattr(TensorBase, name)
+
+    @functools.wraps(function, assigned=("__name__", "__doc__"), updated=())
+    def method(*args: object, **kwargs: object) -> object:
+        modes = count_function_modes()
+        if modes and (modes > 1 or function_mode_at(0) is not MESH_MODE):
+            return function(*args, **kwargs)  # another's mode wants to see the call
+        with NoFunctionHooks():
+            return _routes.get(function, _first_call)(function, args, kwargs)
+
+    return method
 
 
 def _no_local_gpu() -> bool:

@@ -32,7 +32,7 @@ Grads = tuple[torch.Tensor | None, ...]
 
 def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
     if not kwargs and torch.is_grad_enabled() and _is_usual(*args):
-        return _apply(*args) if len(args) == 3 else _apply(*args, None)
+        return _apply(args[2] if len(args) == 3 else None, *args[:2])
     return by_shortcut(function, args, kwargs)
 
 
@@ -91,13 +91,15 @@ def _gradients(
     rows = _rows(grad)
     of_weight = None if x is None else rows.t().mm(_rows(x))
     of_x = None if weight is None else _shaped(rows.mm(weight), grad)
-    return of_x, of_weight, rows.sum(0) if of_bias else None
+    return rows.sum(0) if of_bias else None, of_x, of_weight
 
 
 class Linear(torch.autograd.Function):
+    """The bias is first, as in `addmm`, so that gradients accumulate in torch's order."""
+
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: object) -> object:
-        of_x, of_weight, _ = ctx.needs_input_grad
+    def forward(ctx: Any, bias: object, x: torch.Tensor, weight: torch.Tensor) -> object:
+        _, of_x, of_weight = ctx.needs_input_grad
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
         ctx.set_materialize_grads(False)
         return by_shortcut(_product, (x, weight, bias), {})
@@ -106,7 +108,7 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor | None) -> object:  # type: ignore[override]
         if grad is None:
             return None, None, None
-        return by_shortcut(_gradients, (grad, *ctx.saved_tensors, ctx.needs_input_grad[2]), {})
+        return by_shortcut(_gradients, (grad, *ctx.saved_tensors, ctx.needs_input_grad[0]), {})
 
 
 # Torch's wrapper around this only serves `torch.func`, and costs as much as an op.

@@ -1,7 +1,7 @@
-"""Python's operators on handles.
+"""Python's operators on handles, and their commonest methods.
 
-Torch's own turn any `TypeError`, and so any `UsageError`, into `NotImplemented`. `a + b` would then
-lose its message, and `a == b` would silently be `False`.
+Torch's operators turn any `TypeError`, and so any `UsageError`, into `NotImplemented`. `a + b`
+would then lose its message, and `a == b` would silently be `False`.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from types import FrameType
 
 import torch
 
-from amonarch.dispatch.intercept import MESH_MODE
+from amonarch.dispatch.intercept import MESH_MODE, as_method
 from amonarch.dispatch.shortcuts import Operator, as_operator
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
@@ -31,6 +31,11 @@ _DIRECT = {
     for prefix, suffix in (("", ""), ("i", "_"))
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+#: Those that models and optimizers call most.
+_METHODS = (
+    *("view", "reshape", "transpose", "permute", "unsqueeze", "expand", "contiguous", "to"),
+    *("float", "pow", "mean", "sqrt", "mul_", "add_", "lerp_", "addcmul_", "addcdiv_"),
+)
 _BINARY_OP = dis.opmap["BINARY_OP"]
 _IN_PLACE_ARGUMENTS = range(13, 26)
 
@@ -80,3 +85,5 @@ for _name, _function in _ARITHMETIC.items():
         _define(f"__i{_name}__", getattr(torch.Tensor, f"{_function}_"))
 for _name in _COMPARISONS:
     _define(f"__{_name}__", getattr(torch, _name))
+for _name in _METHODS:
+    setattr(WithOperators, _name, as_method(_name))

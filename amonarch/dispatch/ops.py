@@ -44,6 +44,7 @@ from amonarch.torch_compat.private import (
     NoSubclassHooks,
     OpOverload,
     count_dispatch_modes,
+    dispatch_mode_at,
     pop_dispatch_mode,
     push_dispatch_mode,
     run_composite,
@@ -128,6 +129,18 @@ def first_of(values: Iterable[object], kind: type[T]) -> T | None:
         if isinstance(value, (list, tuple)) and (found := first_of(value, kind)) is not None:
             return found
     return None
+
+
+def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
+    """For a function that makes no tensor of its own, and so needs no home."""
+    with NoSubclassHooks():
+        result = function(*args, **kwargs)
+    return with_short_chains(result) if overgrown else result
+
+
+def others_are_watching(modes: int) -> bool:
+    """Whether so many dispatch modes are more than the home under which backward runs."""
+    return modes > 1 or not isinstance(dispatch_mode_at(0), Home)
 
 
 def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -229,7 +242,7 @@ def infer_once(
     offsets: Sequence[int],
 ) -> Inferred | None:
     """Meshes that run the same code, as the stages of a pipeline do, share what is inferred."""
-    anywhere = (Signature if type(part) is Signature else part for part in arguments.key)
+    anywhere = [Signature if type(part) is Signature else part for part in arguments.key]
     question = (*anywhere, *metas, *offsets, *arguments.scalars)
     inferred = _inferred.get(question)
     if inferred is None:

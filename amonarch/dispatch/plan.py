@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,7 +35,7 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand
 from amonarch.shipping.custom_ops import source_of
-from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
+from amonarch.torch_compat.private import NoFunctionHooks, bump_versions, kernel_of
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import local
 
@@ -66,6 +67,10 @@ class Plan:
         made = [output for output in outputs if output is not None]
         metas, spreads = [s.meta for s in inputs], [s.spread for s in inputs]
         relations = relations or relate(place, traits, template, spreads, len(made))
+        if 1 in place.layout.sizes:
+            pairs = zip(made, relations.made, strict=True)
+            alone = [s if o.storage is not None else place.summed_alone(s) for o, s in pairs]
+            relations = relations._replace(made=alone)
         self.outputs = [
             Made(
                 place.interned(output.meta, spread, whole and whole[0]),
@@ -188,35 +193,38 @@ class Plan:
         assert self.definition is not None
         reads = [ref_of(handle) for handle in handles]
         writes = [reads[position] for position in self.writes]
-        known = self._constant_results(reads, scalars)
+        first = reads[0].storage if reads else None
+        is_known = first is not None and first.constant is not None
+        known = self._constant_results(reads, scalars) if is_known else ()
         step = Step(self.place.lane, command, [self.definition, *reads], writes, made)
         with NoFunctionHooks():
             submit(self.place.controller, [step])
-        for ref, value in zip([*writes, *made], known, strict=False):
+        for ref, value in zip([*writes, *made], known) if known else ():  # noqa: B905
             ref.shared_storage().update(constant=value)
 
     def _constant_results(self, reads: list[Ref], scalars: list[object]) -> list[object]:
         """Optimizers count their steps in tensors, and read them. Counting along saves the trip."""
-        if not reads or reads[0].storage is None or reads[0].storage.constant is None:
+        values = [ref.storage and ref.storage.constant for ref in reads]
+        if not self._can_count or any(value is None for value in values) or open_capture():
             return []
-        values = [ref.storage.constant if ref.storage else None for ref in reads]
-        outputs = [out for out in self.spec.outputs if out is not None]
-        if (
-            any(value is None for value in values)
-            or any(out.meta.shape or out.meta.device != "cpu" for out in outputs)
-            or any(out.storage is not None for out in outputs)
-            or self.random
-            or not self.traits.name
-            or "empty" in self.traits.name
-            or open_capture() is not None
-        ):
-            return []
-        args, kwargs = fill_arguments((self.spec.args, self.spec.kwargs), values, scalars)
+        spec = self.spec
+        args = fill_arguments(spec.args, values, scalars)
+        kwargs = spec.kwargs and fill_arguments(spec.kwargs, values, scalars)
         with contextlib.suppress(Exception), local():
-            returned = flatten_returns(self.traits.op(*args, **kwargs))
-            new = [value for value, out in zip(returned, self.spec.outputs, strict=True) if out]
+            returned = flatten_returns(kernel_of(self.traits.op)(*args, **kwargs))
+            new = [value for value, out in zip(returned, spec.outputs, strict=True) if out]
             return [*(values[position] for position in self.writes), *new]
         return []
+
+    @functools.cached_property
+    def _can_count(self) -> bool:
+        name, outputs = self.traits.name, filter(None, self.spec.outputs)
+        if self.random or not name or "empty" in name:
+            return False
+        return all(
+            out.storage is None and not out.meta.shape and out.meta.device == "cpu"
+            for out in outputs
+        )
 
 
 def nest(structure: object, flat: Iterator[object]) -> object:

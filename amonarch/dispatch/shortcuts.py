@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.dispatch.ops import PLANS, at_home
+from amonarch.dispatch.ops import PLANS, at_home, directly, others_are_watching
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traces import SeenOp, ids_of, repeat
 from amonarch.dispatch.traits import traits_of
@@ -28,6 +28,7 @@ from amonarch.torch_compat.private import (
     Args,
     Function,
     Kwargs,
+    NoFunctionHooks,
     OpOverload,
     OpOverloadPacket,
     any_autocast,
@@ -38,6 +39,7 @@ from amonarch.torch_compat.private import (
     forward_ad_active,
     function_mode_at,
     has_autocast_rule,
+    saved_tensors_hooks,
     transforms_active,
 )
 from amonarch.torch_compat.settings import current_settings
@@ -69,12 +71,16 @@ _NONE = _Shortcut(lambda *_: None)
 _COLD = _Shortcut(_NONE.run)
 #: The floats may decide which ops run, so there is a shortcut for each value.
 _BY_VALUE = _Shortcut(_NONE.run)
+#: It only takes views, and so needs no home.
+_VIEWS = _Shortcut(_NONE.run)
 #: It returns its first argument, as `to` and `contiguous` often do.
 _SAME = _Shortcut(lambda handles, _: handles[0])
 
 #: The functions that are always one op, and those of them that autocast leaves alone.
 _single_ops: set[Function] = set()
 _never_cast: set[Function] = set()
+#: Those that are a pointwise op or a reduction.
+_arithmetic: set[Function] = set()
 
 
 def _op_name(function: Function) -> str:
@@ -100,6 +106,8 @@ def may_have_shortcuts(function: Function) -> bool:
     if _op_name(function) in _CASTS or any(traits.composite for traits in making):
         return True
     _single_ops.add(function)
+    if any(traits.arithmetic for traits in making):
+        _arithmetic.add(function)
     if not any(has_autocast_rule(traits.op) for traits in making):
         _never_cast.add(function)
     return any(traits.writes or not any(traits.aliases) for traits in making)
@@ -107,6 +115,8 @@ def may_have_shortcuts(function: Function) -> bool:
 
 def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
     """Calls a function for which `may_have_shortcuts`, the long way if it must."""
+    if function in _arithmetic and _is_grad_enabled() and any_requires_grad(*args):
+        return _under_autograd(function, args, kwargs)
     key, handles, floats = [function, current_settings()], [], []
     values = [*args]
     if kwargs:
@@ -136,7 +146,7 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
         not handles
         or (tracked and function in _single_ops)
         or (function not in _never_cast and any_autocast())
-        or count_dispatch_modes()
+        or ((modes := count_dispatch_modes()) and others_are_watching(modes))
         or transforms_active()
         or forward_ad_active()
     ):
@@ -155,6 +165,8 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
         remember(shortcuts, tuple(key), learned, PLANS)
         return result
 
+    if shortcut is _VIEWS:
+        return directly(function, args, kwargs)
     scalars = shortcut.scalars
     if shortcut.floats:
         scalars = scalars.copy()
@@ -168,6 +180,15 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     else:
         result = None  # for torch to refuse
     return at_home(function, args, kwargs) if result is None else result
+
+
+def _under_autograd(function: Function, args: Args, kwargs: Kwargs) -> object:
+    """Arithmetic needs a home only for what hooks, modes and transforms might make."""
+    is_watched = count_dispatch_modes() or transforms_active() or forward_ad_active()
+    if is_watched or saved_tensors_hooks():
+        return at_home(function, args, kwargs)
+    with NoFunctionHooks():
+        return function(*args, **kwargs)
 
 
 def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Operator:
@@ -186,7 +207,7 @@ def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Oper
                 return by_shortcut(method, (self, other), {})
             return otherwise(self, other)
         if _is_grad_enabled() and any_requires_grad(self, other):
-            return at_home(method, (self, other), {})
+            return _under_autograd(method, (self, other), {})
         signature = ref_of(self).signature
         key = method, current_settings(), signature, ref_of(other).signature
         shortcut = signature.place.shortcuts.get(key) if is_bare else None
@@ -218,10 +239,12 @@ class _WatchedCall(NamedTuple):
             result = at_home(self.function, args, kwargs)
         finally:
             witness.seen = outer
-        if self.tracked and seen:
-            return result, _NONE
         if None in seen:
             return result, _COLD if is_first else _NONE
+        if seen and not self.floats and all(op.plan.traits.only_views for op in seen):
+            return result, _VIEWS
+        if self.tracked and seen:
+            return result, _NONE
         if len(seen) == 1 and (shortcut := self._passed_through(seen[0], inputs, result)):
             return result, shortcut
         if self.floats:

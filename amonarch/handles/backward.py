@@ -1,16 +1,38 @@
-"""Some backward formulas make tensors from nothing. These belong where the forward ran."""
+"""Where an op of backward belongs: at which line, and, if it has no operands, at which place."""
 
 from __future__ import annotations
 
+import sys
+from types import FrameType
 from typing import Any
 
+from amonarch.controller.sites import Site, caller
 from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of
 from amonarch.handles.mesh import place_on
 from amonarch.handles.place import Place
-from amonarch.torch_compat.private import running_autograd_node
+from amonarch.torch_compat.private import ENGINE_CODE, running_autograd_node
 
 _KEY = "amonarch.place"
+
+
+#: The frame that runs autograd's engine, and the user's line above it.
+_engine_site: list[tuple[FrameType | None, Any]] = [(None, None)]
+
+
+def caller_in_backward(skip: int) -> Site:
+    """As `caller`, which would climb the same dozen frames for each op."""
+    frame, (known, site) = sys._getframe(skip), _engine_site[0]
+    if frame is not known:
+        site = caller(skip + 1)
+        if frame.f_code is ENGINE_CODE:
+            _engine_site[0] = frame, site
+    return site  # type: ignore[no-any-return]
+
+
+def forget_engine() -> None:
+    """Its frame holds the graph's roots."""
+    _engine_site[0] = None, None
 
 
 def mark_crossing(node: Any, place: Place) -> None:

@@ -15,6 +15,7 @@ import torch
 
 from amonarch.controller.sites import caller
 from amonarch.handles import scope
+from amonarch.handles.backward import caller_in_backward
 from amonarch.handles.handle import Handle, wrap
 from amonarch.handles.issue import forget_constant
 from amonarch.handles.place import Place, Signature
@@ -104,6 +105,7 @@ def _binder(form: Form, flagged: bool) -> Callable[..., Issuer]:
     ]
     known = {"Ref": Ref, "caller": caller, "make_wrapper": make_wrapper, "wrap": wrap}
     known |= {"current_scope": scope.current, "view": _view}
+    known["caller_in_backward"] = caller_in_backward
     exec(compile("\n  ".join(lines), __file__, "exec"), known)
     return known["bind"]  # type: ignore[return-value]
 
@@ -113,7 +115,7 @@ def _body(form: Form, flagged: bool) -> Iterator[str]:
     yield f"{_listed('handle', inputs)} = handles"
     yield from (f"ref{at} = handle{at}._ref" for at in inputs)
     guarded = (f"(ref{at}.storage is not None and ref{at}.storage.guarded)" for at in inputs)
-    restricted = " or ".join(["current_scope().direct != stream", *guarded])
+    restricted = " or ".join(["(active := current_scope()).direct != stream", *guarded])
     if form.checks:
         yield f"if checked := {restricted}: owner.check(handles)"
     else:
@@ -126,7 +128,10 @@ def _body(form: Form, flagged: bool) -> Iterator[str]:
 
     refs = _listed("ref", handed)
     # A thread of autograd's has no frames but ours.
-    site = ["try: site = caller(skip)", "except ValueError: site = caller()"]
+    site = [
+        "try: site = caller_in_backward(skip) if active.backward else caller(skip)",
+        "except ValueError: site = caller()",
+    ]
     if form.checks:
         yield f"seed = {'owner.seed(generator)' if form.random else None}"
         yield f"command = {next(_commands(form))}"

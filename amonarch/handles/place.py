@@ -11,7 +11,7 @@ import torch
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
 from amonarch.handles.refs import Ref
-from amonarch.handles.spread import Copies, Split, Spread, is_global
+from amonarch.handles.spread import Copies, Partial, Split, Spread, is_global
 from amonarch.handles.streams import NamedStream
 from amonarch.protocol.commands import Define, Spec
 from amonarch.protocol.geometry import Layout
@@ -118,6 +118,13 @@ class Place:
         """One rank is equal to itself."""
         return tuple(
             Copies.EQUAL if size == 1 and isinstance(relation, Copies) else relation
+            for relation, size in zip(spread, self.layout.sizes, strict=True)
+        )
+
+    def summed_alone(self, spread: Spread) -> Spread:
+        """The only term of a sum is the sum, so no reduction need be left pending."""
+        return tuple(
+            Copies.EQUAL if size == 1 and isinstance(relation, Partial) else relation
             for relation, size in zip(spread, self.layout.sizes, strict=True)
         )
 

@@ -82,9 +82,10 @@ class Ref(Generic[S]):
 
     def shared_storage(self) -> Storage:
         if self.storage is None:
-            self.storage = Storage()
-            self.storage.first = self.signature if hasattr(self.signature, "meta") else None
-            self.storage.admit(self)
+            storage = Storage()
+            storage.first = self.signature if hasattr(self.signature, "meta") else None
+            storage.members[self.id] = _watch(self)
+            self.storage = storage
         return self.storage
 
 

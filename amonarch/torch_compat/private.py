@@ -46,11 +46,13 @@ InferenceGuard = _native._InferenceMode
 
 no_dispatch_modes = _disable_current_modes
 
+function_hooks_active = _native._is_torch_function_enabled
 count_function_modes = _native._len_torch_function_stack
 function_mode_at = _native._get_function_stack_at
 push_function_mode = _native._push_on_torch_function_stack
 pop_function_mode = _native._pop_torch_function_stack
 count_dispatch_modes = _native._len_torch_dispatch_stack
+dispatch_mode_at = _native._get_dispatch_stack_at
 push_dispatch_mode = _native._push_on_torch_dispatch_stack
 pop_dispatch_mode = _native._pop_torch_dispatch_stack
 
@@ -58,6 +60,7 @@ running_backward_id = _native._current_graph_task_id
 running_autograd_node = _native._current_autograd_node
 transforms_active = _native._are_functorch_transforms_active
 
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 NATIVE_FILE: str = _native.__file__
 #: Code in these files makes tensors for the controller's own use, whatever mesh is active.
 LOCAL_CODE = tuple(

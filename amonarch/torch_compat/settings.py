@@ -7,6 +7,7 @@ and on a worker that has been replaced.
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 import threading
 import weakref
@@ -148,7 +149,7 @@ class Settings:
         return settings_of, (self._row,)
 
     def only(self, names: Collection[str]) -> Settings:
-        return settings_of(tuple(self.values.get(n) if n in names else None for n in NAMES))
+        return _only(self, frozenset(names))
 
     def joined(self, other: Settings) -> Settings | None:
         """Those of both, or `None` if they disagree."""
@@ -163,6 +164,11 @@ _interned: weakref.WeakValueDictionary[tuple[object, ...], Settings] = weakref.W
 def settings_of(row: tuple[object, ...]) -> Settings:
     """`row` has a value for each of `NAMES`, with `None` for those that do not matter."""
     return _interned.get(row) or _interned.setdefault(row, Settings(row))
+
+
+@functools.lru_cache(maxsize=256)
+def _only(settings: Settings, names: frozenset[str]) -> Settings:
+    return settings_of(tuple(settings.values.get(n) if n in names else None for n in NAMES))
 
 
 NO_SETTINGS = settings_of((None,) * len(NAMES))

@@ -55,11 +55,21 @@ def _set_autocast(state: list[tuple[bool, torch.dtype]]) -> None:
     torch.clear_autocast_cache()
 
 
-@contextlib.contextmanager
-def local() -> Iterator[None]:
-    """For our own work on local tensors, which no mode may see or send away."""
-    with NoFunctionHooks(), NoDispatchHooks():
-        yield
+class _LocalWork:
+    __slots__ = ("_dispatch", "_function")
+
+    def __enter__(self) -> None:
+        self._function, self._dispatch = NoFunctionHooks(), NoDispatchHooks()
+        self._function.__enter__()
+        self._dispatch.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._dispatch.__exit__(*error)
+        self._function.__exit__(*error)
+
+
+#: A context for our own work on local tensors, which no mode may see or send away.
+local = _LocalWork
 
 
 @contextlib.contextmanager
