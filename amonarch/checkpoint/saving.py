@@ -145,7 +145,7 @@ class _Contents:
         for axis in self._replicated_axes(tensor):
             spread[axis] = Copies.EQUAL
         at, host = list(self.meshes).index(mesh), meta.device != mesh.device.type
-        constant = (storage := ref_of(tensor).storage) and storage.constant
+        constant = storage.constant if (storage := ref_of(tensor).storage) else None
         with local():
             known = b"" if constant is None else bytes(bytes_of(constant))
         return StoredTensor(meta.dtype, meta.shape, at, host, known, tuple(spread))

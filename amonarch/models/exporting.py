@@ -179,6 +179,7 @@ def _files_of(model: nn.Module, numbers: dict[str, int], draft: str) -> dict[str
             if (recipe.shape, recipe.dtype) != ((1,), torch.int64):
                 raise _computes(model, key)
         files[name] = {key: int(whole_of(recipe)) for key, recipe in found.items()}
+        os.unlink(os.path.join(draft, name))  # a temporary file's mode would keep others out
     if not files:
         raise _computes(model, "its weights")
     return files

@@ -140,6 +140,7 @@ async def test_weights_that_tp_splits_by_columns_load_and_export(mesh, tmp_path)
     assert_same(await fetch(model.state_dict()), local.state_dict())
     await save_pretrained(model, tmp_path / "out")
     assert_same(weights_in(tmp_path / "out"), weights_in(base))
+    assert len({file.stat().st_mode for file in (tmp_path / "out").iterdir()}) == 1
 
 
 async def test_an_adapter_is_exported_as_peft_does(pair, tmp_path):
