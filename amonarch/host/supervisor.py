@@ -71,7 +71,7 @@ class Supervisor:
         parent: int | None = None,
     ) -> None:
         self._poller = select.poll()  # `select.select` takes no descriptor above 1,023
-        self._relay = relay and HostRelay(relay, self._poller, self._end_serial)
+        self._relay = None if relay is None else HostRelay(relay, self._poller, self._end_serial)
         self._variables = variables
         self._told: dict[int, Vitals] = {}
         self._line = line

@@ -135,7 +135,7 @@ class _LocalLauncher(Supervised):
                 our_relay, their_relay = map(stack.enter_context, socket.socketpair())
                 stack.callback((relay := Relay(keep_from_forks(our_relay))).close)
             with theirs, their_relay or contextlib.nullcontext():
-                descriptors = theirs.fileno(), their_relay and their_relay.fileno()
+                descriptors = theirs.fileno(), None if their_relay is None else their_relay.fileno()
                 supervisor = self._spawn(*descriptors, stderr.fileno())
             try:
                 stream = await UNIXSocketStream.from_socket(keep_from_forks(ours))

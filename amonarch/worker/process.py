@@ -64,7 +64,7 @@ class Process:
         self._frames_sent = frames_sent
         shared_memory = None if memory is None else map_shared(memory, rank)
         self._link = Link(_leave, self._wake_to_flush, landing_zone, shared_memory)
-        self._wire = relay and Wire(relay, self._wake_to_flush)
+        self._wire = None if relay is None else Wire(relay, self._wake_to_flush)
         self._arrivals = Arrivals()
         self._heartbeat_mark, self._link_quiet_until = 0, 0.0
         self._backed_up, self._signal_backed_up = os.pipe()
