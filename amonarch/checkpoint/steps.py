@@ -76,7 +76,7 @@ def run(
     )
     signatures = [r if isinstance(r, Signature) else place.signature(r) for r in results]
     skeleton, _ = lift([_PromisedTensor() for _ in results], (_PromisedTensor,))
-    promise = Promise(skeleton, tuple(Output(cast(Meta, s.meta)) for s in signatures))
+    promise = Promise(skeleton, tuple(Output(s.meta) for s in signatures))
     refs = list(map(ref_of, call.promised(promise)))
     for ref, signature in zip(refs, signatures, strict=True):
         ref.signature = signature  # nothing else has seen the ref yet

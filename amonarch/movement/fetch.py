@@ -197,7 +197,7 @@ def _differences(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.dtype is torch.complex32:  # which torch cannot compare
-        a, b = a.cfloat(), b.cfloat()
+        a, b = a.to(torch.cfloat), b.to(torch.cfloat)
     return torch.equal(a, b) or not _differences(a, b).any()
 
 

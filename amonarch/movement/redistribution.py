@@ -44,7 +44,8 @@ def redistribute(
     With `into`, whose handles have those spreads already, the values are written there. Along a
     mesh dimension where ranks have values of their own, nothing can change.
     """
-    journeys = [*map(_Journey, handles, spreads, into or [None] * len(handles))]
+    outs: Sequence[Handle | None] = into or [None for _ in handles]
+    journeys = [*map(_Journey, handles, spreads, outs)]
     with NoFunctionHooks():
         while groups := _by_hop(journeys):
             for (place, hop, _), members in groups.items():

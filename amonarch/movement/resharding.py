@@ -165,8 +165,9 @@ def _alias(original: Handle, other: Handle) -> Handle:
         return other
     with NoFunctionHooks():
         alias = aten.alias.default(original) if original.requires_grad else original.detach()
+    assert isinstance(alias, Handle)
     rebind(alias, other, noted=False)
-    return alias  # type: ignore[no-any-return]
+    return alias
 
 
 class _Assembled(threading.local):

@@ -162,5 +162,6 @@ def _is_live(handle: Handle) -> bool:
 def _forget_dropped(bucket: _Bucket) -> None:
     """A hook may have dropped a `.grad`."""
     live = [*map(_is_live, bucket.targets)]
-    for items in (bucket.sources, bucket.targets, bucket.totals):
-        items[:] = itertools.compress(items, live)  # type: ignore[assignment]
+    bucket.sources = [*itertools.compress(bucket.sources, live)]
+    bucket.targets = [*itertools.compress(bucket.targets, live)]
+    bucket.totals = [*itertools.compress(bucket.totals, live)]

@@ -76,12 +76,14 @@ def apart_from_backward() -> Iterator[None]:
         _running.buckets, _running.endings = outer
 
 
-def _run_backward(engine: Callable[..., Grads], *args: Roots, **options: object) -> Grads:
+def _run_backward(
+    engine: Callable[..., Grads], roots: Roots, *args: object, **options: object
+) -> Grads:
     if _running.endings is not None:
-        return _run_hooked(engine, *args, **options)
+        return _run_hooked(engine, roots, *args, **options)
     with contextlib.ExitStack() as _running.endings:
         try:
-            return _run_hooked(engine, *args, **options)
+            return _run_hooked(engine, roots, *args, **options)
         finally:
             _running.endings = None
 

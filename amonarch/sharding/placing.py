@@ -39,7 +39,7 @@ from amonarch.torch_compat.private import NoFunctionHooks
 T = TypeVar("T")
 aten = torch.ops.aten
 
-_RELATIONS = {"partial": Partial(), "equal": Copies.EQUAL}
+_RELATIONS: dict[str, Relation] = {"partial": Partial(), "equal": Copies.EQUAL}
 
 
 def shard(
