@@ -93,7 +93,7 @@ def respread(handle: Handle, spread: Spread) -> None:
 
 
 def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
-    before, first = ref.signature.spread, ref.storage and ref.storage.first
+    before, first = ref.signature.spread, ref.storage.first if ref.storage else None
     is_piece = first is not None and ref.signature.meta.nbytes < first.meta.nbytes
     changes = {(old, new) for old, new in zip(before, spread, strict=True) if old != new}
     if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL), (Copies.UNKNOWN, Copies.DIFFER)}:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -37,9 +37,9 @@ class Signature:
 
     def __init__(self, place: Place, meta: Meta | None, spread: Spread, whole: Meta | None) -> None:
         self.place = place
-        self.meta = meta
+        self.meta = cast(Meta, meta)  # only an opaque handle's is `None`
         self.spread = spread
-        self.whole = meta = whole or meta
+        self.whole = meta = whole or self.meta
         self.sharded = whole is not None or is_global(spread)
         if meta is not None:
             self.size = torch.Size(meta.shape)
