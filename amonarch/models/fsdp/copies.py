@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -21,9 +21,12 @@ from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import (
     OWN_ATTRIBUTES,
     Handle,
+    offset_of,
     rebind,
     ref_of,
     spread_of,
+    stand_for,
+    whole_meta_of,
     wrap,
 )
 from amonarch.handles.issue import check_access, submit
@@ -31,7 +34,6 @@ from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.views import wrap_view
 from amonarch.models.fsdp.forms import Form, converted, start_gathering
-from amonarch.movement.linear import LinearMap
 from amonarch.movement.parts import run
 from amonarch.protocol.commands import Restride
 from amonarch.sharding.ops.mirrors import Mirror
@@ -51,7 +53,7 @@ class Keeper(Protocol):
 
 def assign(holder: object, **values: object) -> None:
     """Sets attributes, which a block that is rolled back sets back."""
-    if (capture := open_capture()) is not None:
+    if scope.current().capture is not None and (capture := open_capture()) is not None:
         before = {name: getattr(holder, name) for name in values}
         capture.undo.append(functools.partial(vars(holder).update, before))
     vars(holder).update(values)
@@ -97,18 +99,6 @@ class GatheredCopy(Mirror):
         if self.stale and not self.busy:
             self.keeper.outdated(self)
 
-    def fill(self) -> None:
-        """Waits for what was gathered, if anything, and gives each ref its view of that."""
-        if self.arrival is None:
-            return
-        (base, delivery), place, steps = self.arrival, self.place, []
-        delivery.wait()
-        for ref in _alive(self.vacancies):
-            view = Restride((base.id,), (ref.id,), ref.signature.meta, getattr(ref, "offset", 0))
-            steps.append(Step(place.lane, view, [base], results=[ref]))
-        submit(place.controller, steps)
-        assign(self, vacancies=[], arrival=None)
-
     def vacate(self) -> None:
         """Not while an op is being issued, whose command has the old ids already."""
         if self.arrival is not None:
@@ -125,6 +115,22 @@ class GatheredCopy(Mirror):
             _renumber(ref, place.controller.new_id())
         submit(place.controller, steps)
         assign(self, vacancies=[*map(weakref.ref, refs)])
+
+
+def fill(copies: Iterable[GatheredCopy]) -> None:
+    """Waits for what was gathered for them, if anything, and gives each ref its view of that."""
+    steps, arrived = [], [copy for copy in copies if copy.arrival is not None]
+    for copy in arrived:
+        assert copy.arrival is not None
+        base, delivery = copy.arrival
+        delivery.wait()
+        for ref in _alive(copy.vacancies):
+            view = Restride((base.id,), (ref.id,), ref.signature.meta, getattr(ref, "offset", 0))
+            steps.append(Step(copy.place.lane, view, [base], results=[ref]))
+    if steps:
+        submit(arrived[0].place.controller, steps)
+    for copy in arrived:
+        assign(copy, vacancies=[], arrival=None)
 
 
 def _alive(watchers: list[weakref.ref[Ref[Signature]]]) -> list[Ref[Signature]]:
@@ -170,30 +176,36 @@ def _push(copy: Handle, parameter: Handle) -> None:
 
 def in_place_of(parameter: Handle, copy: Ref[Signature], keeper: Keeper) -> Handle:
     """The copy, with the parameter's attributes, and a gradient that goes to the parameter."""
-    dtype = parameter.dtype
-
-    def issue(_: Sequence[Handle]) -> list[torch.Tensor]:
-        # With one version counter, backward refuses a parameter that was written since forward.
-        alias = parameter.detach()
-        assert isinstance(alias, Handle)
-        rebind(alias, wrap_view(copy, parameter, 0), noted=False)
-        return [alias]
-
-    def adjoint(grads: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        keeper.in_backward()
-        return [grad if grad.dtype is dtype else grad.to(dtype) for grad in grads]
-
     with NoFunctionHooks():
-        (result,) = (linear := LinearMap(issue, adjoint))([parameter])
-    linear.issue = _no_tangents  # the graph keeps this, and must not keep the copy
-    assert isinstance(result, Handle)
+        result: Handle = _show(parameter, copy, keeper)
     result.__class__ = type(parameter)
     vars(result).update(item for item in vars(parameter).items() if item[0] not in OWN_ATTRIBUTES)
     return result
 
 
-def _no_tangents(handles: Sequence[Handle]) -> list[torch.Tensor]:
-    raise AssertionError("a parameter that has a tangent is given no copy")
+class _Shown(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Handle, copy: Ref[Signature], keeper: Keeper) -> Handle:
+        ctx.keeper = keeper
+        ctx.set_materialize_grads(False)
+        # With one version counter, backward refuses a parameter that was written since forward.
+        alias = parameter.detach()
+        assert isinstance(alias, Handle)
+        if copy.signature.whole == whole_meta_of(parameter) and not offset_of(parameter):
+            stand_for(alias, copy)
+        else:
+            rebind(alias, wrap_view(copy, parameter, 0), noted=False)
+        return alias
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Handle | None) -> tuple[Handle | None, ...]:
+        """Autograd gives the gradient the parameter's dtype, and the buckets its spread."""
+        ctx.keeper.in_backward()
+        return *grads, None, None
+
+
+# Torch's wrapper around this only serves `torch.func`, and costs as much as an op.
+_show = super(torch.autograd.Function, _Shown).apply
 
 
 def carry_data_back(shown: Handle, copy: Ref[Signature], parameter: Handle) -> None:

@@ -24,6 +24,7 @@ from amonarch.models.fsdp.copies import (
     assign,
     carry_data_back,
     copy_behind,
+    fill,
     in_place_of,
     vacant_copy,
 )
@@ -64,6 +65,10 @@ _Copy = Ref[Signature]
 
 def _key(parameter: Handle, form: Form) -> _Key:
     return id(ref_of(parameter)), form.signature
+
+
+def _copies(refs: Iterable[_Copy]) -> list[GatheredCopy]:
+    return [copy for ref in refs if (copy := copy_behind(ref)) is not None]
 
 
 class Residence:
@@ -115,7 +120,7 @@ class Residence:
         if self._running and not self._in_backward:
             self._shown[key, tracked] = shown, copy, parameter
         if key not in self.held.get(block, ()):
-            self._note_leaving([copy_behind(copy)])
+            self._note_leaving(_copies([copy]))
         return shown
 
     def _turn_to(self, block: int) -> None:
@@ -151,7 +156,7 @@ class Residence:
             self.in_backward()
         elif not self._running:  # forward has returned it, or a view of it
             self._gather([copy])
-            copy.fill()
+            fill([copy])
             return
         is_first = block == self.ahead or block not in self.held or copy.arrival is None
         if is_first:
@@ -163,7 +168,7 @@ class Residence:
         if copy.arrival is None:
             self._gather([copy])
             self._note_leaving([copy])
-        copy.fill()
+        fill([copy, *_copies(self.held[block].values())])
         if is_first and (ahead := self._next(block, backward)) is not None:
             self._hold(ahead, whole=not backward or ahead in self._recomputed)
             assign(self, ahead=ahead)
@@ -192,7 +197,7 @@ class Residence:
         else:
             copies = dict(self._saved_in(block))
         assign(self, held=self.held | {block: self.held.get(block, {}) | copies})
-        self._gather(filter(None, map(copy_behind, copies.values())))
+        self._gather(_copies(copies.values()))
 
     def _parameters_in(self, block: int) -> Iterator[tuple[Handle, Form]]:
         """A submodule that is called by itself needs none but its own."""
@@ -251,20 +256,22 @@ class Residence:
         refs = {key: ref for block in blocks for key, ref in self.held[block].items()}
         if self.ahead in blocks:
             assign(self, ahead=None)
-        for copy in filter(None, map(copy_behind, refs.values())):
+        copies = _copies(refs.values())
+        fill(copies if kept else ())
+        for copy in copies:
             if copy.arrival is not None:
-                copy.fill() if kept else copy.arrival[1].wait()
+                copy.arrival[1].wait()
         self._forget_shown([entry for entry in self._shown if entry[0] in refs])
         if not kept:
-            assign(self, held={b: copies for b, copies in self.held.items() if b not in blocks})
-            self._note_leaving(map(copy_behind, refs.values()))
+            assign(self, held={at: its for at, its in self.held.items() if at not in blocks})
+            self._note_leaving(copies)
 
     def _forget_shown(self, entries: Iterable[tuple[_Key, bool]]) -> None:
         for entry in [*entries]:
             carry_data_back(*self._shown.pop(entry))
 
-    def _note_leaving(self, copies: Iterable[GatheredCopy | None]) -> None:
-        assign(self, leaving=(*self.leaving, *map(weakref.ref, filter(None, copies))))
+    def _note_leaving(self, copies: Iterable[GatheredCopy]) -> None:
+        assign(self, leaving=(*self.leaving, *map(weakref.ref, copies)))
 
     def _sweep(self) -> None:
         """Not while an op is being issued."""

@@ -24,7 +24,12 @@ from amonarch.models.fsdp.blocks import ModuleGroup, find_blocks
 from amonarch.models.fsdp.forms import form_of
 from amonarch.models.fsdp.residence import Gathering, Residence, Seat
 from amonarch.movement.linear import handle_in, is_transformed
-from amonarch.torch_compat.private import module_tables, remove_forward_hooks, set_parameter_table
+from amonarch.torch_compat.private import (
+    module_tables,
+    remove_forward_hooks,
+    set_parameter_table,
+    transforms_active,
+)
 
 
 class _Call(NamedTuple):
@@ -89,7 +94,7 @@ class ParameterTable(dict[str, Any]):
         is_recomputing = in_backward() and torch.is_grad_enabled()
         if value is None or not (self.gatherer.calls() or is_recomputing):
             return value
-        if is_transformed([value]):  # by `torch.func`; each op then gathers what it needs
+        if transforms_active() or is_transformed([value]):  # each op then gathers what it needs
             return _cast(value, self.seat.dtype)
         return self.gatherer.residence().show(value, self.seat)
 
