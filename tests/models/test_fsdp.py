@@ -69,7 +69,7 @@ async def test_stock_models_train_as_in_one_process(pair, kind):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("keep_gathered", [False, True])
+@pytest.mark.parametrize("keep_gathered", [False, pytest.param(True, marks=pytest.mark.slow)])
 async def test_checkpointing_with_accumulation(pair, reentrant, keep_gathered):
     local = stock("llama")
     local.gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -136,6 +136,7 @@ async def test_the_guide(tmp_path, monkeypatch, capsys):
     torch.testing.assert_close(tuned.state_dict(), local.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole_step", [False, True])
 async def test_a_stock_model_is_replayed(pair, whole_step):
     local = stock("llama")

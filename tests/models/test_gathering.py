@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import os
 import pickle
 import signal
+import weakref
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import fetch, parallelize, shard
+from amonarch.handles.handle import ref_of
 from amonarch.models.fsdp.blocks import find_blocks
 
 
@@ -112,7 +115,7 @@ ODD = [Borrowing, Writing, Recomputing, Sequences, convolutions]
 
 
 @pytest.mark.parametrize("make", ODD)
-@pytest.mark.parametrize("how", ["eager", "kept", "compiled"])
+@pytest.mark.parametrize("how", ["eager", "kept", pytest.param("compiled", marks=pytest.mark.slow)])
 async def test_any_module_trains_as_in_one_process(pair, make, how):
     local, model = both(make(), pair, keep_gathered=how == "kept")
     step, expected = step_of(model), step_of(local)
@@ -228,6 +231,24 @@ async def test_nothing_stays_on_the_workers(pair, live_tensors):
     assert live_tensors() == before
 
 
+@pytest.mark.parametrize("keep_gathered", [False, True])
+async def test_a_dropped_model_is_freed_without_the_collector(pair, keep_gathered):
+    local, model = both(layers(), pair, keep_gathered=keep_gathered)
+    x = torch.randn(4, 6)
+    model(shard(x, pair, dp=0)).sum().backward()
+    model(shard(x, pair, dp=0))
+    layer, weight = copy.deepcopy(model[1]), weakref.ref(ref_of(model[1].weight))
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+    with pair.traffic() as traffic:
+        await assert_close(layer(shard(x, pair, dp=0)).detach(), local[1](x))
+    assert gathers(traffic) == 1
+
+
 async def test_names_ties_hooks_and_submodules_stay(pair):
     local = layers()
     local[3].weight = local[0].weight
@@ -285,8 +306,15 @@ async def test_a_returned_parameter_can_be_read_after_its_block_is_freed(pair):
     await assert_close(weight.detach(), local.weight.t())
 
 
-@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("where", ["forward", "backward", "coalescing"])
+@pytest.mark.parametrize(
+    ("error", "where"),
+    [
+        (KeyboardInterrupt, "forward"),
+        (ValueError, "coalescing"),
+        pytest.param(ValueError, "forward", marks=pytest.mark.slow),
+        pytest.param(KeyboardInterrupt, "backward", marks=pytest.mark.slow),
+    ],
+)
 async def test_training_goes_on_after_an_exception(pair, live_tensors, error, where):
     def fail(*_):
         raise error

@@ -119,7 +119,7 @@ class GatheredCopy(Mirror):
 
 def fill(copies: Iterable[GatheredCopy]) -> None:
     """Waits for what was gathered for them, if anything, and gives each ref its view of that."""
-    steps, arrived = [], [copy for copy in copies if copy.arrival is not None]
+    steps, arrived = [], [copy for copy in dict.fromkeys(copies) if copy.arrival is not None]
     for copy in arrived:
         assert copy.arrival is not None
         base, delivery = copy.arrival

@@ -48,6 +48,7 @@ class Seat(NamedTuple):
 
 class Gathering(NamedTuple):
     """What `parallelize` settled. A block is a list of modules' seats, with their parameters.
+    It holds those weakly, so that a model that is dropped is freed at once.
 
     `largest_bytes` is the most that a block gathers, in its parameters' dtypes.
     """
@@ -55,7 +56,7 @@ class Gathering(NamedTuple):
     dims: tuple[str, ...]
     keep_gathered: bool
     largest_bytes: int
-    blocks: list[list[tuple[Seat, dict[str, object]]]]
+    blocks: list[list[tuple[Seat, weakref.ref[dict[str, object]]]]]
 
 
 #: A parameter's ref, with the signature of its copy.
@@ -160,8 +161,8 @@ class Residence:
             return
         is_first = block == self.ahead or block not in self.held or copy.arrival is None
         if is_first:
-            assign(self, ahead=None)
             self._let_go(self._idle(block), kept=self._keeps())
+            assign(self, ahead=None)
             self._hold(block, whole=bool(self._running))
             if backward:
                 _before_next_node(self)
@@ -204,7 +205,7 @@ class Residence:
         span = self._running[0].span if self._running and not self._in_backward else None
         for seat, table in self._gathering.blocks[block]:
             if span is None or seat.span.start in span:
-                for parameter in table.values():
+                for parameter in (table() or {}).values():
                     if (form := form_of(parameter, self._gathering.dims, seat.dtype)) is not None:
                         yield cast(Handle, parameter), form
 
@@ -253,22 +254,22 @@ class Residence:
         """This frees the copies that nothing else holds. `_sweep` frees the rest."""
         if not blocks:
             return
-        refs = {key: ref for block in blocks for key, ref in self.held[block].items()}
-        if self.ahead in blocks:
+        if (ahead := self.ahead) is not None and ahead in blocks:
             assign(self, ahead=None)
-        copies = _copies(refs.values())
-        fill(copies if kept else ())
-        for copy in copies:
+            fill(_copies(self.held[ahead].values()) if kept else ())
+        if kept:
+            return
+        refs = {key: ref for block in blocks for key, ref in self.held[block].items()}
+        for copy in (copies := _copies(refs.values())):
             if copy.arrival is not None:
                 copy.arrival[1].wait()
         self._forget_shown([entry for entry in self._shown if entry[0] in refs])
-        if not kept:
-            assign(self, held={at: its for at, its in self.held.items() if at not in blocks})
-            self._note_leaving(copies)
+        assign(self, held={at: its for at, its in self.held.items() if at not in blocks})
+        self._note_leaving(copies)
 
     def _forget_shown(self, entries: Iterable[tuple[_Key, bool]]) -> None:
-        for entry in [*entries]:
-            carry_data_back(*self._shown.pop(entry))
+        for shown in [*map(self._shown.pop, [*entries])]:  # all first, as a write leads back here
+            carry_data_back(*shown)
 
     def _note_leaving(self, copies: Iterable[GatheredCopy]) -> None:
         assign(self, leaving=(*self.leaving, *map(weakref.ref, copies)))

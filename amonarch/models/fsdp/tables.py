@@ -47,10 +47,15 @@ class Gatherer:
         self._residences: weakref.WeakKeyDictionary[object, Residence] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> Gathering:
-        return self.gathering
+        """Each table that is copied adds itself, so a copy of a layer takes no others along."""
+        return self.gathering._replace(blocks=[[] for _ in self.gathering.blocks])
 
     def __setstate__(self, gathering: Gathering) -> None:
         Gatherer.__init__(self, gathering)
+
+    def __del__(self) -> None:
+        for residence in self._residences.values():  # what `keep_gathered` holds is in a cycle
+            residence.held = {}
 
     def residence(self) -> Residence:
         """A recording has its own, so that no copy passes into it or out of it."""
@@ -78,6 +83,14 @@ def _is_on_stack(wanted: FrameType) -> bool:
 class ParameterTable(dict[str, Any]):
     gatherer: Gatherer
     seat: Seat
+
+    def join(self, gatherer: Gatherer, seat: Seat) -> None:
+        self.gatherer, self.seat = gatherer, seat
+        if seat.block is not None:
+            gatherer.gathering.blocks[seat.block].append((seat, weakref.ref(self)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.join(**state)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -163,12 +176,9 @@ def gather_when_called(
         span = range(numbers[id(module)], 1 + max(numbers[id(m)] for m in module.modules()))
         # Running statistics keep their dtype, and their kernels want weights of the same.
         own_dtype = None if getattr(module, "track_running_stats", False) else dtype
-        block = blocks.get(id(module))
         table = ParameterTable(module_tables(module)[0])
-        table.gatherer = gatherer
-        table.seat = Seat(span, block, needs.get(id(module), ()), own_dtype)
-        if block is not None:
-            gatherer.gathering.blocks[block].append((table.seat, table))
+        seat = Seat(span, blocks.get(id(module)), needs.get(id(module), ()), own_dtype)
+        table.join(gatherer, seat)
         set_parameter_table(module, table)
         module.register_forward_pre_hook(_entering, prepend=True, with_kwargs=True)
         module.register_forward_hook(_leaving, always_call=True)
