@@ -7,7 +7,7 @@ to it. What the optimizer reads is then a traced float, like its learning rate.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -18,16 +18,20 @@ from amonarch.handles.handle import Handle, ref_of
 from amonarch.handles.refs import Ref, Storage
 from amonarch.movement.fetch import agreed_value
 from amonarch.protocol.commands import OpSpec, Upload, fill_arguments, flatten_returns
-from amonarch.protocol.op_commands import unpack_op
+from amonarch.protocol.op_commands import OpCommand, unpack_op
 from amonarch.recording.hyperparameters import Formula, HyperparameterTrace, Traced
 from amonarch.shipping.op_names import find_op
-from amonarch.torch_compat.task_modes import undisturbed
+from amonarch.torch_compat.task_modes import local, undisturbed
+
+_Compute = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+_WHAT = "reading an optimizer's count of steps"
 
 
 class _CounterOp(NamedTuple):
     """One op. A cell is one value that a tensor has had, so a write makes a new cell."""
 
-    compute: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+    compute: _Compute
     inputs: Sequence[int]
     outputs: Sequence[int]
 
@@ -37,55 +41,69 @@ class Counters:
 
     def __init__(self, trace: HyperparameterTrace) -> None:
         self._trace = trace
-        self._links: list[_CounterOp] = []
-        #: By cell, the position of the link that makes it, or the counter whose first value it is.
-        self._sources: list[int | Handle] = []
+        self._ops: list[_CounterOp] = []
+        #: By cell, the position of the op that makes it, or the counters whose first value it is.
+        self._sources: list[int | list[Handle]] = []
         #: Each storage's latest cell, or `None` once only the workers know its value.
         self._cells: dict[Storage, int | None] = {}
         self._values: dict[int, torch.Tensor] = {}
         #: The cells that were read, with their values.
         self._numbers: dict[int, float] = {}
-        self._counters: dict[int, Handle] = {}
+        self._traced: dict[int, Traced] = {}
+        #: The cells of each counter's value and of each op's results, which equal ones share.
+        self._known: dict[Hashable, Sequence[int]] = {}
+        self._counters: dict[int, list[Handle]] = {}
         self._finals: list[tuple[Storage, int]] = []
 
-    def watch(self, counter: Handle) -> None:
+    def watch(self, name: str, counter: Handle) -> None:
+        """Counters of one name and value share their cells, as those of most parameters do."""
         storage = ref_of(counter).shared_storage()
-        if storage not in self._cells and _is_scalar(ref_of(counter)):
-            self._cells[storage] = cell = len(self._sources)
-            self._sources.append(counter)
-            if storage.constant is not None:
-                self._values[cell] = storage.constant
-                if (capture := open_capture()) is not None:  # which sends none of its writes
-                    capture.undo.append(
-                        functools.partial(storage.update, constant=storage.constant)
-                    )
+        if storage in self._cells or not _is_scalar(ref_of(counter)):
+            return
+        cell, value = len(self._sources), storage.constant
+        if value is not None:
+            with local():
+                (cell,) = self._known.setdefault((name, value.dtype, value.item()), [cell])
+            self._values[cell] = value
+            if (capture := open_capture()) is not None:  # which sends none of its writes
+                capture.undo.append(functools.partial(storage.update, constant=value))
+        if cell == len(self._sources):
+            self._sources.append([])
+        cast(list[Handle], self._sources[cell]).append(counter)
+        self._cells[storage] = cell
 
     def note(self, step: Step, stepping: bool) -> None:
         command, changed = step.command, [*step.writes, *step.results]
-        link = None
+        cells = None
         if stepping and changed and all(map(_is_scalar, changed)):
             if isinstance(command, Upload):
-                link = _CounterOp(lambda _: [command.data.tensor], (), ())
+                cells = self._add(lambda _: [command.data.tensor], (), 1)
             elif type(command) is tuple:
-                link = self._link_for(step)
-        if link is None:
+                cells = self._follow(step, command, len(changed))
+        if cells is None:
             self._cells.update((ref.shared_storage(), None) for ref in step.writes)
-            return
-        cells = range(len(self._sources), len(self._sources) + len(changed))
-        self._sources += [len(self._links)] * len(changed)
-        self._links.append(link._replace(outputs=cells))
-        self._cells.update(zip(map(Ref.shared_storage, changed), cells, strict=True))
+        else:
+            self._cells.update(zip(map(Ref.shared_storage, changed), cells, strict=True))
 
-    def _link_for(self, step: Step) -> _CounterOp | None:
+    def _add(self, compute: _Compute, inputs: Sequence[int], count: int) -> Sequence[int]:
+        cells = range(len(self._sources), len(self._sources) + count)
+        self._sources += [len(self._ops)] * count
+        self._ops.append(_CounterOp(compute, inputs, cells))
+        return cells
+
+    def _follow(self, step: Step, command: OpCommand, count: int) -> Sequence[int] | None:
         definition, *reads = step.reads
         spec: OpSpec = definition.signature
-        inputs = [self._cell_of(ref) for ref in reads]
+        inputs = [cell for cell in map(self._cell_of, reads) if cell is not None]
         is_view = any(output and output.storage is not None for output in spec.outputs)
-        if None in inputs or is_view or spec.random or spec.source or "empty" in spec.name:
+        is_odd = is_view or spec.random or spec.source or "empty" in spec.name
+        if len(inputs) < len(reads) or is_odd:
             return None
-        scalars = unpack_op(cast(tuple[object, ...], step.command), spec).scalars
-        formulas = [self._trace.formulas.get(s) if type(s) is float else None for s in scalars]
-        return _CounterOp(_computing(spec, scalars, formulas), cast(list[int], inputs), ())
+        scalars = unpack_op(command, spec).scalars
+        if (key := (definition.id, *inputs, repr(scalars))) not in self._known:
+            formulas = [self._trace.formulas.get(s) if type(s) is float else None for s in scalars]
+            self._known[key] = self._add(_computing(spec, scalars, formulas), inputs, count)
+        return self._known[key]
 
     def _cell_of(self, ref: Ref) -> int | None:
         return self._cells.get(ref.shared_storage()) if _is_scalar(ref) else None
@@ -94,18 +112,21 @@ class Counters:
         cell = self._cell_of(ref_of(handle))
         if cell is None or not handle.dtype.is_floating_point:
             return None
-        with undisturbed():
-            self._numbers[cell] = self._value_of(cell).item()
-        return self._trace.stand_in(functools.partial(self._numbers.__getitem__, cell), counts=True)
+        if cell not in self._traced:
+            with undisturbed():
+                self._numbers[cell] = self._value_of(cell).item()
+            read = functools.partial(self._numbers.__getitem__, cell)
+            self._traced[cell] = self._trace.stand_in(read, counts=True)
+        return self._traced[cell]
 
     def _value_of(self, cell: int) -> torch.Tensor:
         if cell not in self._values:
             source = self._sources[cell]
-            if isinstance(source, Handle):
+            if isinstance(source, list):
                 with scope.changed(capture=None):  # the workers still have its first value
-                    self._values[cell] = agreed_value(source, "an optimizer's count of steps")
+                    self._values[cell] = agreed_value(source[0], _WHAT)
             else:
-                compute, inputs, outputs = self._links[source]
+                compute, inputs, outputs = self._ops[source]
                 made = compute([*map(self._value_of, inputs)])
                 self._values.update(zip(outputs, made, strict=True))
         return self._values[cell]
@@ -115,51 +136,60 @@ class Counters:
         needed, pending = set[int](), [*self._numbers]
         while pending:
             source = self._sources[cell := pending.pop()]
-            if not isinstance(source, Handle):
-                pending += () if source in needed else self._links[source].inputs
+            if isinstance(source, int):
+                pending += () if source in needed else self._ops[source].inputs
                 needed.add(source)
             elif cell not in self._counters:
-                self._counters[cell], storage = source, ref_of(source).shared_storage()
-                if (final := self._cells[storage]) is None:
-                    return False
-                self._finals.append((storage, final))
-                pending.append(final)
+                self._counters[cell] = source
+                for storage in (ref_of(counter).shared_storage() for counter in source):
+                    if (final := self._cells[storage]) is None:
+                        return False
+                    self._finals.append((storage, final))
+                    pending.append(final)
         with undisturbed():
             for _, final in self._finals:
                 self._value_of(final)
-        self._links = [self._links[at] for at in sorted(needed)]
-        self._sources, self._cells = [], {}
+        self._ops = [self._ops[at] for at in sorted(needed)]
+        self._sources, self._cells, self._known = [], {}, {}
         return True
 
-    def look_ahead(self) -> None:
-        """Works out what the next replay reads, and changes no counter."""
+    def look_ahead(self) -> bool:
+        """Works out what the next replay reads, unless counters that were equal no longer are."""
         if not self._counters:
-            return
+            return True
         values, numbers = self._values, self._numbers
-        for cell, counter in self._counters.items():
-            storage = ref_of(counter).shared_storage()
-            if storage.constant is None:  # as after a load
-                storage.update(constant=agreed_value(counter, "an optimizer's count of steps"))
-            values[cell] = storage.constant
+        firsts = {cell: [*map(_constant_of, some)] for cell, some in self._counters.items()}
         with undisturbed():
-            self._read_among(self._counters)
-            for compute, inputs, outputs in self._links:
+            for cell, (value, *others) in firsts.items():
+                values[cell], first = value, value.item()
+                if any(other.item() != first for other in others):
+                    return False
+                if cell in numbers:
+                    numbers[cell] = first
+            for compute, inputs, outputs in self._ops:
                 for cell, value in zip(outputs, compute([values[i] for i in inputs]), strict=True):
                     values[cell] = value
                     if cell in numbers:
                         numbers[cell] = value.item()
-
-    def _read_among(self, cells: Iterable[int]) -> None:
-        for cell in self._numbers.keys() & cells:
-            self._numbers[cell] = self._values[cell].item()
+        return True
 
     def advance(self) -> None:
         """Called once a replay has been issued."""
-        capture = open_capture() if self._finals else None
-        for storage, cell in self._finals:
-            storage.update(constant=self._values[cell])
-            if capture is not None:
-                capture.undo.append(functools.partial(storage.update, constant=None))
+        if not self._finals:
+            return
+        capture = open_capture()
+        with local():
+            for storage, cell in self._finals:
+                storage.update(constant=self._values[cell].clone())  # an eager op writes to it
+                if capture is not None:
+                    capture.undo.append(functools.partial(storage.update, constant=None))
+
+
+def _constant_of(counter: Handle) -> torch.Tensor:
+    storage = ref_of(counter).shared_storage()
+    if (value := storage.constant) is None:  # as after a load
+        storage.update(constant=(value := agreed_value(counter, _WHAT)))
+    return value
 
 
 def _is_scalar(ref: Ref) -> bool:
@@ -171,7 +201,7 @@ def _is_scalar(ref: Ref) -> bool:
 
 def _computing(
     spec: OpSpec, scalars: Sequence[object], formulas: Sequence[Formula | None]
-) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+) -> _Compute:
     """A function that gives what the op writes and then what it makes, and changes no input."""
     op = find_op(spec.name)
     template = spec.args, {name: v for name, v in spec.kwargs.items() if name != "device"}

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 import operator
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import cast
 
 Formula = Callable[[], float]
 
@@ -31,6 +32,8 @@ class HyperparameterTrace:
         self.is_exposed = False
         #: Whether one has certainly gone where tracing cannot follow.
         self.has_escaped = False
+        #: So that the same arithmetic for each of many parameters is done once in a replay.
+        self.known: dict[Hashable, object] = {}
         self._random = random.Random(self.seed)
 
     def stand_in(self, read: Formula, counts: bool = False) -> Traced:
@@ -88,8 +91,11 @@ class Traced(float):
         return int(self.exact)
 
     def _then(self, function: Callable[[float], float]) -> Traced:
-        ours = self.formula
-        return Traced(function(self.exact), lambda: function(ours()), self.trace, self.counts)
+        ours, known, key = self.formula, self.trace.known, (function, self.real)
+        if key not in known:
+            exact = function(self.exact)
+            known[key] = Traced(exact, lambda: function(ours()), self.trace, self.counts)
+        return cast(Traced, known[key])
 
 
 def current(value: object) -> object:
@@ -98,7 +104,7 @@ def current(value: object) -> object:
 
 
 def _formula(function: Callable[[float, float], float], a: float, b: float) -> Formula:
-    """One of the two is traced. Adam has several of these for each parameter."""
+    """One of the two is traced."""
     if not isinstance(a, Traced):
         second = b.formula  # type: ignore[attr-defined]
         return lambda: function(a, second())
@@ -123,7 +129,9 @@ def _arithmetic(function: Callable[[float, float], float], swapped: bool) -> Cal
             self.trace.has_escaped = True
             return exact
         counts = self.counts or (isinstance(other, Traced) and other.counts)
-        return Traced(exact, _formula(function, a, b), self.trace, counts)
+        if (key := (function, repr(a.real), repr(b.real))) not in self.trace.known:
+            self.trace.known[key] = Traced(exact, _formula(function, a, b), self.trace, counts)
+        return self.trace.known[key]
 
     return method
 
@@ -133,7 +141,9 @@ def _comparison(function: Callable[[float, float], bool]) -> Callable[..., objec
         if not isinstance(other, int | float):
             return NotImplemented
         outcome, again = function(self.exact, _exact(other)), _formula(function, self, other)
-        self.trace.branches.append(lambda: again() == outcome)
+        if (key := (function, self.real, other.real)) not in self.trace.known:
+            self.trace.known[key] = outcome
+            self.trace.branches.append(lambda: again() == outcome)
         return outcome
 
     return method

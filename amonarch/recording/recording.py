@@ -162,8 +162,7 @@ class Recording:
 
     def _branches_hold(self) -> bool:
         try:
-            self._counters.look_ahead()
-            return all(map(operator.call, self.trace.branches))
+            return self._counters.look_ahead() and all(map(operator.call, self.trace.branches))
         except ArithmeticError:  # the body will avoid it, or meet it where the user can see it
             return False
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import inspect
+import operator
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ _KEYED_ELEMENTS = 64
 _PLAIN_VALUES = 256
 _HANDLES = (Handle, OpaqueHandle)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
+_signature_of = operator.attrgetter("signature")
 
 
 class Identity:
@@ -174,8 +176,10 @@ class CallArguments:
         """These are too many for the usual walk."""
         self = cls.__new__(cls)
         self.tree, self.objects = ((grads, saved), {}), []
-        self.handles = [*(grad for grad in grads if grad is not None), *saved]
-        self._finish(*(grad is None for grad in grads))
+        self.handles = [grad for grad in grads if grad is not None]
+        # How the saved ones alias is the same for every replay of their forward.
+        self._finish(*(grad is None for grad in grads), *map(_signature_of, map(ref_of, saved)))
+        self.handles += saved
         return self
 
     def _finish(self, *key: Hashable) -> None:

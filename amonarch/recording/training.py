@@ -61,9 +61,9 @@ class OptimizerTracer:
             return
         _upload_counters(optimizer)
         for values in optimizer.state.values():
-            for value in values.values():
+            for name, value in values.items():
                 if isinstance(value, Handle):
-                    self.counters.watch(value)
+                    self.counters.watch(name, value)
         self._states[optimizer] = {p: dict(values) for p, values in optimizer.state.items()}
 
     def tensor_of(self, value: Traced, **options: Any) -> torch.Tensor:

@@ -490,3 +490,16 @@ def test_seeding_and_forking_inside_draw_what_eager_code_would(one):
             return inspect([function() for _ in CALLS])
 
     assert_same(run(compile(body)), run(body))
+
+
+def test_equal_views_and_numbers_give_what_eager_ops_do(one):
+    def body(x, counts):
+        doubled = x.t().t().view(2, 3).mul_(2)  # a write through views that a replay leaves out
+        flat, again = (y := doubled / 3 + 0.1).view(6), y.view(3, 2).view(6)
+        return flat, again, y.t().t(), counts * 0.5, y.double() * 0.1, x.t().sum(0) - 2**40
+
+    compiled, local = compile(body), torch.arange(6.0).view(2, 3)
+    x, counts = distribute((local, torch.arange(3)), one)
+    for _ in range(5):
+        results = compiled(x, counts)
+        torch.testing.assert_close(inspect(results), body(local, torch.arange(3)), rtol=0, atol=0)

@@ -313,3 +313,43 @@ def test_it_is_the_same_module_in_all_else(one):
     for _ in range(5):
         model(x), other(x)
     assert len(bodies) == 4 + 5 + 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_trains_it(pair, tmp_path):
+    lightning = pytest.importorskip("pytorch_lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self, model, place):
+            super().__init__()
+            self.model, self.place = model, place
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return self.place(batch)
+
+        def training_step(self, x):
+            return self.model(x).square().mean()
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+
+    torch.manual_seed(0)
+    local = Block()
+    remote = compile(amonarch.parallelize(copy.deepcopy(local), pair, fsdp="dp"))
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    data = [batch(step) for step in range(6)]
+    for task in (Task(local, lambda x: x), Task(remote, lambda x: amonarch.shard(x, pair, dp=0))):
+        bodies.clear()
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=2,
+            gradient_clip_val=0.5,
+            default_root_dir=tmp_path,
+            **quiet,
+        )
+        trainer.fit(task, data, data[:2])
+    torch.testing.assert_close(amonarch.fetch(remote.state_dict()).result(), local.state_dict())
+    assert len(bodies) <= 4

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from amonarch.protocol.commands import Reclaim
+import torch
+
+from amonarch.errors import UsageError
+from amonarch.protocol.commands import Input, Parameter, Reclaim, Scalar
 from amonarch.protocol.op_commands import unpack_op
-from amonarch.torch_compat.private import BelowAutograd, usual_dispatch_keys
+from amonarch.torch_compat.private import BelowAutograd, no_view_tracking, usual_dispatch_keys
+from amonarch.torch_compat.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
+from amonarch.worker import settings
 from amonarch.worker.context import Context
+from amonarch.worker.ops import Op
 from amonarch.worker.replay.fusion import FusedRun, fused_runs
 from amonarch.worker.replay.program import Instruction, Program, bind, is_parameter
 
 RunStep = Callable[[Instruction, dict[int, object]], None]
 
+#: Torch would make a tensor of the number at each call, which takes longer than a small op.
+WITH_A_NUMBER = {
+    f"aten.{name}{in_place}.{overload}": f"{name}{in_place}"
+    for name in ("add", "sub", "mul", "div")
+    for in_place in ("", "_")
+    for overload in ("Tensor", "Scalar")
+}
+
 
 class _Tainted(Exception):
-    """A command that does not raise has made or written a value that failed."""
+    """A command has run, and the interpreter must go on, as when it made a value that failed."""
 
     def __init__(self, values: dict[int, object]) -> None:
         self.values = values
@@ -67,10 +82,16 @@ class Generated:
         self._steps, self._deaths, self._fixed = program.steps, program.deaths, program.fixed
         self._context = context
         self._inputs = [*program.captures, *program.arguments]
-        self._runs = fused_runs(program)
+        self._runs, self._float_steps = fused_runs(program), program.float_steps
+        #: The positions of the parameters that the function also takes as tensors.
+        self._numbers: set[int] = set()
+        shared = None if self._runs else _shared_settings(program.steps)
+        self._hold = settings.SettingsHold(shared or NO_SETTINGS)
+        self._is_held = shared is not None
         self._globals = _Globals()
         variables = _Locals(self._inputs)
-        head = f"def replay({', '.join(['parameters', 'run_step', *variables.names.values()])}):"
+        names = ["parameters", "numbers", "run_step", *variables.names.values()]
+        head = f"def replay({', '.join(names)}):"
         lines = list(self._lines(variables))
         self._first_steps, body = [index for index, _ in lines], [line for _, line in lines]
         results = (
@@ -84,12 +105,20 @@ class Generated:
         self, inputs: dict[int, object], parameters: Sequence[object], run_step: RunStep
     ) -> tuple[int, dict[int, object]]:
         """The step at which the interpreter must go on, and the values that are live there."""
+        given = [inputs[slot] for slot in self._inputs]
+        numbers = {at: _as_tensor(parameters[at]) for at in self._numbers}
         try:
-            given = [inputs[slot] for slot in self._inputs]
-            with BelowAutograd():  # which has nothing to do here, and takes a tenth of a small op
-                return len(self._steps), self._function(parameters, run_step, *given)
+            self._hold.take()
+        except UsageError:  # which the op that needs the setting will meet again
+            return 0, inputs
+        try:
+            # Autograd has nothing to do here, and takes a third of a small op.
+            with BelowAutograd(), no_view_tracking():
+                return len(self._steps), self._function(parameters, numbers, run_step, *given)
         except BaseException as error:
             return self._hand_over(error, parameters)
+        finally:
+            self._hold.release()
 
     def _hand_over(
         self, error: BaseException, parameters: Sequence[object]
@@ -123,24 +152,51 @@ class Generated:
         while index < len(self._steps):
             run = self._runs.get(index)
             end = run.end if run else index + 1
-            line = self._fused(run, variables) if run else self._line(self._steps[index], variables)
+            line = self._fused(run, variables) if run else self._line(index, variables)
             dead = variables.release([s for at in range(index, end) for s in self._deaths[at]])
             yield index, line + (f"; del {', '.join(dead)}" if dead else "")
             index = end
 
-    def _line(self, step: Instruction, variables: _Locals) -> str:
-        name = self._globals.name
+    def _line(self, index: int, variables: _Locals) -> str:
+        step, name = self._steps[index], self._globals.name
         reads = [variables.names.get(slot) or name(self._fixed[slot]) for slot in step.reads]
         results = variables.assign(step.results)
         if step.op is None:
             command = f"{name(self._command)}({', '.join(['run_step', name(step), *reads])})"
             return f"[{', '.join(results)}] = {command}"
         parts = unpack_op(step.command, step.op.spec)
-        *scalars, seed = (
-            f"{name(bind)}({name(value)}, parameters)" if is_parameter(value) else name(value)
-            for value in (*parts.scalars, parts.seed)
-        )
-        return step.op.source(results, reads, scalars, seed, name)
+        if index in self._float_steps and (number := self._number(step.op, parts.scalars)):
+            call = f"{reads[0]}.{WITH_A_NUMBER[step.op.spec.name]}({number})"
+            return f"{results[0]} = {call}" if results else call
+        *scalars, seed = map(self._value, (*parts.scalars, parts.seed))
+        line = step.op.source(results, reads, scalars, seed, self._unheld)
+        needs = step.op.spec.settings.values
+        if DEFAULT_DTYPE in needs or (needs and not step.op.keeps_its_promise):
+            # It takes a hold of its own, and might wait there for a stream that waits for ours.
+            return f"{name(self._hold)}.release(); {line}; {name(self._hold)}.take()"
+        return line
+
+    def _value(self, value: object) -> str:
+        name = self._globals.name
+        if isinstance(value, Parameter):
+            return f"parameters[{value.position}]"
+        return f"{name(bind)}({name(value)}, parameters)" if is_parameter(value) else name(value)
+
+    def _number(self, op: Op, scalars: Sequence[object]) -> str | None:
+        """The op's second operand as a tensor, if it is a number and the op takes no other."""
+        kinds = [*map(type, op.spec.args)]
+        if kinds != [Input, Scalar] or op.spec.kwargs or not op.keeps_its_promise:
+            return None
+        if settings.under(op.spec.settings, id) is not id:  # as when it flushes denormals
+            return None
+        if isinstance(number := scalars[0], Parameter):
+            self._numbers.add(number.position)
+            return f"numbers[{number.position}]"
+        return self._globals.name(_as_tensor(number)) if type(number) in (int, float) else None
+
+    def _unheld(self, value: object) -> str:
+        """Names a kernel without its own hold on the settings, if the whole function has one."""
+        return self._globals.name(getattr(value, "unheld", value) if self._is_held else value)
 
     def _fused(self, run: FusedRun, variables: _Locals) -> str:
         reads = [variables.names[slot] for slot in run.reads]
@@ -149,10 +205,27 @@ class Generated:
 
     def _command(self, run_step: RunStep, step: Instruction, *reads: object) -> list[object]:
         values = dict(zip(step.reads, reads, strict=True))
+        self._hold.release()  # it may wait for a stream that needs other settings
         with usual_dispatch_keys():
             run_step(step, values)
         # A borrower may have failed the tensor that `Reclaim` takes back without naming it.
         poison = self._context.poison
         if poison.marks and (isinstance(step.command, Reclaim) or poison.first(values.values())):
             raise _Tainted(values)
+        try:
+            self._hold.take()
+        except UsageError:
+            raise _Tainted(values) from None
         return [values.get(slot) for slot in step.results]
+
+
+def _as_tensor(number: Any) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float32, device="cpu")
+
+
+def _shared_settings(steps: Sequence[Instruction]) -> Settings | None:
+    """Those of all the ops, if one hold can serve them. A custom op may run for long."""
+    shared: Settings | None = NO_SETTINGS
+    for spec in (step.op.spec for step in steps if step.op is not None):
+        shared = None if shared is None or spec.source else shared.joined(spec.settings)
+    return shared and shared.only({*shared.values} - {DEFAULT_DTYPE})

@@ -60,6 +60,9 @@ class Program:
         self.generated: Any = None
         self.graphs: Any = None
         self.integer_steps: set[int] = set()
+        #: The steps that combine a `float32` tensor on the host with a number.
+        self.float_steps: set[int] = set()
+        self.is_pruned = False
         self._positions = {slot: at for at, slot in enumerate(spec.arguments)}
 
     def extend(self, lines: Sequence[Line], rank: int, env: dict[int, Any]) -> None:

@@ -9,15 +9,17 @@ import torch
 
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.op_commands import OpCommand
+from amonarch.torch_compat.private import bump_versions
 from amonarch.worker.comms.collectives import give_up
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import NO_DOUBTS
 from amonarch.worker.nccl.collectives import expect
 from amonarch.worker.nccl.verdicts import Standing, earliest
 from amonarch.worker.poison import carrier_of
-from amonarch.worker.replay.codegen import Generated, RunStep
+from amonarch.worker.replay.codegen import WITH_A_NUMBER, Generated, RunStep
 from amonarch.worker.replay.graphs import Graphs
 from amonarch.worker.replay.program import Instruction, Program
+from amonarch.worker.replay.pruning import without_idle_views
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
 _INTERPRETED_REPLAYS = 2
@@ -44,6 +46,9 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
         era = context.shared.groups.era(range(context.shared.size), context.epoch)
         if era != program.era:
             program.era, program.replays = era, 0
+    elif not program.is_pruned:
+        program.steps = without_idle_views(program, {} if poison.first(inputs) else values)
+        program.is_pruned = True
     context.replay, context.first_failure = command.serial, None
     try:
         start = 0
@@ -60,6 +65,7 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
         elif is_ready:
             program.generated = program.generated or Generated(program, context)
             start, values = program.generated.run(values, parameters, run_step)
+            bump_versions([value for value in written if isinstance(value, torch.Tensor)])
         if start < len(program.steps):
             _interpret(program, start, values, run_step)
         program.replays += 1
@@ -106,9 +112,15 @@ def _interpret(
             and any(map(_is_exact, (values[s] for s in step.reads)))
         ):
             program.integer_steps.add(index)
+        if step.op and step.op.spec.name in WITH_A_NUMBER and _is_host_float(values[step.reads[0]]):
+            program.float_steps.add(index)
         run_step(step, values)
         for slot in deaths[index]:
             values.pop(slot, None)
+
+
+def _is_host_float(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype is torch.float32
 
 
 def _is_exact(value: object) -> bool:
