@@ -58,6 +58,11 @@ class Op:
         self._needs_checks = spec.random
         self._kwargs, self._settings = spec.kwargs, spec.settings
 
+    @property
+    def keeps_its_promise(self) -> bool:
+        """Whether its first calls have shown that its results need no more checks."""
+        return self._kernel is not None
+
     def run_doubted(self, env: dict[int, torch.Tensor], command: OpCommand) -> None:
         """The path for when some value on this worker is in doubt, or has failed."""
         spec, context = self.spec, self._context

@@ -34,10 +34,10 @@ _defaults = {name: setting.read() for name, setting in PROCESS_WIDE.items()}
 _asked = dict(_defaults)
 #: Those that are known to need no change.
 _met: set[Settings] = set()
-_claims: list[_SettingsHold] = []
+_claims: list[SettingsHold] = []
 
 
-class _SettingsHold:
+class SettingsHold:
     """A kernel ends by itself. Users' code could be waiting for a stream that it holds up, so
     after `patience` seconds, that stream's command fails."""
 
@@ -55,6 +55,10 @@ class _SettingsHold:
             _claims.remove(self)
             while not self._switch():
                 time.sleep(10 * _POLL)
+
+    def release(self) -> None:
+        if self in _claims:
+            _claims.remove(self)
 
     def _switch(self) -> bool:
         """False if a function is in the way. Its stream, and others, go on meanwhile."""
@@ -89,7 +93,7 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
         kernel = _flushing_denormals()(kernel)
     if settings.values.keys() <= {FLUSH_DENORMAL}:
         return kernel
-    claim = _SettingsHold(settings)
+    claim = SettingsHold(settings)
 
     def run(*args: object, **kwargs: object) -> T:
         claim.take()
@@ -101,12 +105,14 @@ def under(settings: Settings, kernel: Callable[..., T]) -> Callable[..., T]:
             raise _conflict(DEFAULT_DTYPE, claim.dtype)
         return result
 
+    if not claim.dtype:
+        vars(run)["unheld"] = kernel  # for a caller that holds the settings itself
     return run
 
 
 @contextlib.contextmanager
 def for_function(settings: Settings, patience: float) -> Iterator[None]:
-    claim = _SettingsHold(settings, patience)
+    claim = SettingsHold(settings, patience)
     claim.take()
     try:
         flushes = settings.values.get(FLUSH_DENORMAL)
