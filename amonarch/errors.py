@@ -6,7 +6,6 @@ import contextlib
 import functools
 import pickle
 import types
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 
@@ -123,7 +122,8 @@ class RemoteException(AmonarchError):
     rank: int
     exception: BaseException
     _text: str
-    _post_mortem: Callable[[], object] | None = None
+    #: The debugger of the mesh that raised it, and the failure as that knows it.
+    _origin: tuple[Any, object] | None = None
 
     def __new__(cls, text: str, rank: int, exception: BaseException) -> RemoteException:
         original: Any = type(exception)
@@ -154,12 +154,12 @@ class RemoteException(AmonarchError):
 
     def post_mortem(self) -> Any:
         """A `Future` of a `DebugSession` in the frame that raised, while the worker keeps it."""
-        if self._post_mortem is None:
+        if self._origin is None:
             raise UsageError(
                 "this error has no mesh to ask: it was copied, or raised at close. "
                 "Await the failed work and call post_mortem() on the error that this raises"
             )
-        return self._post_mortem()
+        return self._origin[0].post_mortem(self._origin[1])
 
     def __repr__(self) -> str:
         return f"RemoteException(rank={self.rank}, exception={self.exception!r})"
@@ -173,8 +173,13 @@ class RemoteException(AmonarchError):
         return RemoteException, (self._text, self.rank, exception)
 
 
-def offer_post_mortem(error: RemoteException, open_session: Callable[[], object]) -> None:
-    error._post_mortem = open_session
+def offer_post_mortem(error: RemoteException, observer: object, failure: object) -> None:
+    error._origin = observer, failure
+
+
+def origin_of_error(error: BaseException) -> tuple[object, object] | None:
+    """What `offer_post_mortem` was given."""
+    return error._origin if isinstance(error, RemoteException) else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -83,7 +83,10 @@ class Future(Generic[T_co]):
         if error is None:
             return self._value
         try:
-            raise error.with_traceback(None)
+            raise error
+        except BaseException:
+            error.__traceback__ = None  # a bare `raise` adds no frame, so users see only theirs
+            raise
         finally:
             del error, self  # or the traceback would hold the caller's tensors in a cycle
 
@@ -122,15 +125,22 @@ class Future(Generic[T_co]):
             if self._before_waiting is not None:
                 self._before_waiting()
             woken, wake = _waiter()
-            self._listen(wake, wake)
+            waits.add(wait := Wait(self, woken if isinstance(woken, asyncio.Future) else None))
             try:
+                self._listen(wake, wake)
                 with parked():
                     yield from woken.__await__()
             except BaseException:
                 self.remove_done_callback(wake)
                 raise
+            finally:
+                waits.discard(wait)
+                del wait
         try:
             return self.result()
+        except BaseException as error:
+            error.__traceback__ = None
+            raise
         finally:
             del self
 
@@ -158,8 +168,9 @@ class Future(Generic[T_co]):
             self._before_waiting()
         settled = threading.Lock()
         settled.acquire()
-        self._listen(settled, settled.release)
+        waits.add(wait := Wait(self, None))
         try:
+            self._listen(settled, settled.release)
             if timeout is not None:
                 if not settled.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
                     raise TimeoutError(f"no result after {timeout} s; the work goes on")
@@ -168,7 +179,22 @@ class Future(Generic[T_co]):
                 if self._while_blocked is not None:
                     self._while_blocked(self)
         finally:
+            waits.discard(wait)
             self.remove_done_callback(settled)
+
+
+class Wait:
+    """Somebody's wait for `future`: a task of asyncio's, which `woken` wakes, or else a thread."""
+
+    __slots__ = ("context", "future", "thread", "woken")
+
+    def __init__(self, future: Future[object], woken: asyncio.Future[None] | None) -> None:
+        self.future, self.woken = future, woken
+        self.thread, self.context = threading.get_ident(), contextvars.copy_context()
+
+
+#: Those now going on. The debugger looks here for a cell that waits for paused work.
+waits: set[Wait] = set()
 
 
 class OnDemand(Future[T]):

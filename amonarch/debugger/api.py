@@ -41,6 +41,18 @@ class Debugger:
         self._table.set_mode(mode)
 
     @property
+    def post_mortem(self) -> bool:
+        """Whether a `RemoteException` that nothing catches opens the prompt in the worker's frame.
+
+        It starts as true if `AMONARCH_POST_MORTEM` is 1.
+        """
+        return self._table.post_mortem
+
+    @post_mortem.setter
+    def post_mortem(self, on: bool) -> None:
+        self._table.post_mortem = bool(on)
+
+    @property
     def sessions(self) -> list[DebugSession]:
         """Those paused now, in rank order."""
         self._table.driven()
@@ -64,6 +76,12 @@ class Debugger:
             return by_rank
 
         return combine([session._send(line, str) for session in sessions], finish)
+
+    def console(self) -> Future[None]:
+        """Opens the prompt in the terminal or notebook, until the ranks paused now have gone on."""
+        if not (sessions := self._matching({})):
+            raise UsageError("no rank is paused; mesh.debugger.pause() breaks into what is running")
+        return combine([session.console() for session in sessions], lambda _: None)
 
     def resume_all(self) -> Future[None]:
         return combine([session.resume() for session in self.sessions], lambda _: None)

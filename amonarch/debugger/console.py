@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import textwrap
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from amonarch.controller.future import Future
+from amonarch.controller.future import Future, combine
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
 from amonarch.debugger.stacks import ask_each, collect, name_ranks, waits_on
 from amonarch.errors import AmonarchError
-from amonarch.protocol.debugging import AskActivity, Kind, WayOut
+from amonarch.protocol.debugging import AskActivity, Kind, Unfinished, WayOut
 
 HELP = """\
 Commands for many ranks
@@ -32,6 +33,12 @@ _LONGEST_WAIT = 120.0
 _COORDS = r"(?:\w+=-?\d*:?-?\d+:?[ ,]*)"
 
 
+_COMMANDS = ("cast", "rank", "ranks")
+
+#: Given a line so far, the words that its last one could be.
+Complete = Callable[[str], list[str]]
+
+
 class Withdrawn(Exception):
     """The prompt was taken back before a line came."""
 
@@ -39,16 +46,24 @@ class Withdrawn(Exception):
 class Screen(Protocol):
     def write(self, text: str) -> None: ...
 
-    def read(self, prompt: str, wanted: Callable[[], bool]) -> str | None:
+    def read(self, prompt: str, wanted: Callable[[], bool], complete: Complete) -> str | None:
         """A line, or `None` at the end of input. Raises `Withdrawn` once it is not `wanted`."""
+
+    def wait(self, done: Callable[[], bool], interrupt: Callable[[], None]) -> None:
+        """Passes on Ctrl-C until a command is `done`, which takes a moment to tell."""
 
 
 class Console:
-    """`visible` gives the sessions that it may talk to."""
+    """`visible` gives the sessions that it may talk to, for as long as a prompt is `wanted`."""
 
     def __init__(
-        self, table: Sessions, screen: Screen, visible: Callable[[], list[DebugSession]]
+        self,
+        table: Sessions,
+        screen: Screen,
+        visible: Callable[[], list[DebugSession]],
+        wanted: Callable[[], bool] = lambda: True,
     ) -> None:
+        self._wanted = wanted
         self._table = table
         self._screen = screen
         self._visible = visible
@@ -66,20 +81,24 @@ class Console:
         if session is None:
             return
         try:
-            line = self._screen.read(self._prompt(session), lambda: session in self._ready())
+            line = self._screen.read(
+                self._prompt(session),
+                lambda: session in self._ready() and self._wanted(),
+                functools.partial(_endings, session),
+            )
             self._run(session, line)
         except Withdrawn:
-            self._screen.write("\n")
+            pass
         except (AmonarchError, ValueError, IndexError) as error:
             self._screen.write(f"*** {error}\n")
 
     def _ready(self) -> list[DebugSession]:
-        return [session for session in self._visible() if not session._inputs]
+        return [session for session in self._visible() if not session._is_busy]
 
     def _choose(self) -> DebugSession | None:
         if self._current is None or not self._current.paused:
             time.sleep(2 * POLL)  # ranks tend to pause together, and are announced together
-        ready = self._ready()
+        ready = self._ready() if self._wanted() else []
         self._announced &= set(self._visible())
         if new := [session for session in ready if session not in self._announced]:
             hint = " `ranks` lists them; `help` has more." if len(ready) > 1 else ""
@@ -107,7 +126,7 @@ class Console:
         text = line.strip() if line is not None and "Pdb" in session._prompt else ""
         if text == "ranks":
             for each in self._visible():
-                state = " (running a command)" if each._inputs else ""
+                state = " (running a command)" if each._is_busy else ""
                 self._screen.write(f"{'*' if each is session else ' '} {each._describe()}{state}\n")
         elif match := re.fullmatch(rf"rank +(\d+|{_COORDS}+)", text):
             matching = self._select(match[1])
@@ -139,24 +158,42 @@ class Console:
         self, sessions: list[DebugSession], line: str | WayOut | None, labelled: bool = False
     ) -> None:
         sent = [(session, session._send(line, str)) for session in sessions]
-        deadline = time.monotonic() + _LONGEST_WAIT
-        for session, future in sent:
-            while not future.done() and time.monotonic() < deadline:
-                with contextlib.suppress(TimeoutError):
-                    future.exception(_ANSWER_PATIENCE)
-                if not future.done() and self._waits_for_a_prompt(session):
-                    deadline = 0
+        self._await_answers(sent)
         late = [pair for pair in sent if not pair[1].done()]
         self._write_answers([pair for pair in sent if pair not in late], labelled)
         self._late += late
-        if late and self._ready():
+        if late and self._ready() and self._wanted():
             who = self._name([session for session, _ in late])
             self._screen.write(f"amonarch: {who} still running; it may wait for a paused rank.\n")
 
-    def _waits_for_a_prompt(self, session: DebugSession) -> bool:
+    def _await_answers(self, sent: list[tuple[DebugSession, Future[str]]]) -> None:
+        answered = combine([future for _, future in sent], list)
+        start = checked = time.monotonic()
+        given_up = False
+
+        def running() -> list[DebugSession]:
+            return [session for session, future in sent if not future.done()]
+
+        def done() -> bool:
+            nonlocal checked, given_up
+            with contextlib.suppress(TimeoutError):
+                answered.exception(POLL)
+            if not answered.done() and time.monotonic() - checked > _ANSWER_PATIENCE:
+                given_up = checked - start > _LONGEST_WAIT or self._wait_for_a_prompt(running())
+                checked = time.monotonic()
+            return given_up or answered.done() or not self._wanted()
+
+        def interrupt() -> None:
+            for session in running():
+                session._interrupt()
+
+        with contextlib.suppress(Withdrawn):  # the answers are then written when they come
+            self._screen.wait(done, interrupt)
+
+    def _wait_for_a_prompt(self, sessions: list[DebugSession]) -> bool:
         survey = collect(ask_each(self._table.controller, AskActivity), _ANSWER_PATIENCE)
         at_prompts = [other for other in self._table.paused() if not other._inputs]
-        return waits_on(survey, held_by([session]), held_by(at_prompts))
+        return waits_on(survey, held_by(sessions), held_by(at_prompts))
 
     def write_late(self) -> None:
         done = [pair for pair in self._late if pair[1].done()]
@@ -175,6 +212,14 @@ class Console:
 
     def _name(self, sessions: list[DebugSession]) -> str:
         return name_ranks(self._table.controller, sorted({session.rank for session in sessions}))
+
+
+def _endings(session: DebugSession, line: str) -> list[str]:
+    words = [word for word in _COMMANDS if word.startswith(line)]
+    with contextlib.suppress(TimeoutError, AmonarchError):
+        command = re.sub(rf"^cast +{_COORDS}*", "", line)
+        words += session._send(Unfinished(command), str.split).result(5 * _ANSWER_PATIENCE)
+    return sorted(words)
 
 
 def _index(text: str) -> int | slice:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from amonarch.debugger import rendezvous
-from amonarch.debugger.console import POLL, Console, Withdrawn
+from amonarch.debugger.console import POLL, Complete, Console, Withdrawn
 from amonarch.debugger.rendezvous import Wire
 from amonarch.debugger.sessions import Sessions
 from amonarch.debugger.stacks import ask_each, collect, describe_all
@@ -46,17 +46,26 @@ class _Client:
     def write(self, text: str) -> None:
         self._wire.send(text=text)
 
-    def read(self, prompt: str, wanted: Callable[[], bool]) -> str | None:
+    def read(self, prompt: str, wanted: Callable[[], bool], complete: Complete) -> str | None:
         self._wire.send(prompt=prompt)
         while wanted():
-            if (message := self._wire.receive(POLL)) is not None:
+            message = self._wire.receive(POLL) or {}
+            if "line" in message:
                 return None if message["line"] is None else str(message["line"])
+            if "complete" in message:
+                self._wire.send(words=complete(message["complete"]))
         self._wire.send(withdrawn=True)
         raise Withdrawn
 
+    def wait(self, done: Callable[[], bool], interrupt: Callable[[], None]) -> None:
+        while not done():
+            if "interrupt" in (self._wire.receive(0) or {}):
+                interrupt()
+
 
 class Server:
-    def __init__(self, table: Sessions) -> None:
+    def __init__(self, table: Sessions, last_failure: Callable[[int], str | None]) -> None:
+        self._last_failure = last_failure
         self._table = table
         self._controller = table.controller
         self._listening: tuple[socket.socket, Path] | None = None
@@ -167,4 +176,6 @@ class Server:
                 facts += [f"{status['tensor_bytes'] / 2**20:.1f}", "; ".join(doing) or "idle"]
             rows.append([str(rank), controller.coords_of(rank), *facts])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        failures = ((rank, self._last_failure(rank)) for rank in controller.layout.ranks)
+        return "\n".join(lines + [f"rank {rank} failed: {text}" for rank, text in failures if text])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import logging
+import os
 import threading
 import time
 import weakref
@@ -13,14 +14,25 @@ from typing import TypeVar
 
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, OnDemand, is_awaited, on_settled, settle
+from amonarch.controller.sites import name_cells
 from amonarch.errors import AmonarchError, MeshClosed, UsageError
-from amonarch.protocol.debugging import DebugInput, Kind, Prompted, Resumed, SessionId, WayOut
+from amonarch.protocol.debugging import (
+    CtrlC,
+    DebugInput,
+    Kind,
+    Prompted,
+    Resumed,
+    SessionId,
+    Unfinished,
+    WayOut,
+)
 
 T = TypeVar("T")
 
 _log = logging.getLogger("amonarch")
 
 MakeError = Callable[[], AmonarchError]
+_Input = str | WayOut | Unfinished | None
 
 
 def _outcome(outcome: T | MakeError) -> T:
@@ -50,11 +62,13 @@ class DebugSession:
         self._kind = first.kind
         #: The program has taken it, so no console opens for it.
         self._claimed = first.kind is Kind.POST_MORTEM
-        self._invited = self._spoken_to = False
+        self._invited = self._spoken_to = self._announced = False
+        #: Stands for its prompt among the places that a future can wait for.
+        self._place = rank, f"session {first.session}"
         self._ended: Future[None] = Future(_outcome)
         self._error: MakeError | None = None
         #: Lines and their futures. The first is with the worker.
-        self._inputs: deque[tuple[str | WayOut | None, Future[object]]] = deque()
+        self._inputs: deque[tuple[_Input, Future[object]]] = deque()
         self._note(first)
 
     def __repr__(self) -> str:
@@ -84,15 +98,23 @@ class DebugSession:
         """Hands the session to the prompt of the terminal or notebook, until it is over."""
         self._claimed, self._invited = False, True
         self._table.on_pause()
-        ended: Future[None] = Future(_outcome)
+        blocked = self._table.controller.observer.blocked
+        ended: Future[None] = Future(_outcome, lambda _: blocked(lambda: [self._place]))
         on_settled(self._ended, lambda: settle(ended, None))
         return ended
+
+    @property
+    def _is_busy(self) -> bool:
+        return any(not isinstance(line, Unfinished) for line, _ in list(self._inputs))
+
+    def _interrupt(self) -> None:
+        self._table.controller.tell(self.rank, DebugInput(self._id, CtrlC()))
 
     def _describe(self) -> str:
         who = f"rank {self.rank} ({self._table.controller.coords_of(self.rank)})"
         part = f"stream {self.stream}" if self._kind is Kind.STREAM else self.stream
         part = "post-mortem" if self._kind is Kind.POST_MORTEM else part
-        return f"{who}, {part}, in {self.function} at {self.filename}:{self.lineno}"
+        return name_cells(f"{who}, {part}, in {self.function} at {self.filename}:{self.lineno}")
 
     @property
     def _location(self) -> str:
@@ -109,7 +131,7 @@ class DebugSession:
         self.output, self._prompt = prompted.output, prompted.prompt
         self._prompted_at = time.monotonic()
 
-    def _send(self, line: str | WayOut | None, finish: Callable[[str], T]) -> Future[T]:
+    def _send(self, line: _Input, finish: Callable[[str], T]) -> Future[T]:
         future = Future(lambda outcome: finish(_outcome(outcome)))
         with self._table.changed:
             if self.paused:
@@ -124,8 +146,9 @@ class DebugSession:
         self._table.controller.tell(self.rank, DebugInput(self._id, self._inputs[0][0]))
 
     def _prompted(self, prompted: Prompted) -> None:
-        self._note(prompted)
-        self._spoken_to = True
+        if not (self._inputs and isinstance(self._inputs[0][0], Unfinished)):
+            self._note(prompted)
+            self._spoken_to = True
         if self._inputs:
             settle(self._inputs.popleft()[1], prompted.output)
         if self._inputs:
@@ -154,6 +177,7 @@ class Sessions:
         self.on_pause = on_pause
         self.changed = threading.Condition()
         self.mode = "auto"
+        self.post_mortem = os.environ.get("AMONARCH_POST_MORTEM", "0") not in ("", "0")
         #: Set when nobody is left to answer a pause.
         self.running_on = False
         self.drivers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()

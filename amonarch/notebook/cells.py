@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 
 from amonarch.api.mesh import DeviceMesh
 from amonarch.controller import output
+from amonarch.debugger import attention
+from amonarch.debugger.screens import await_no_prompt
+from amonarch.notebook.errors import follow_errors
 from amonarch.notebook.replacement import Meshes
 from amonarch.shipping import reloads
 
@@ -58,15 +61,20 @@ class Cells:
         self._autoreloaded: dict[str, float] = {}
         shell.events.register("pre_run_cell", self._before)
         shell.events.register("post_run_cell", self._after)
+        follow_errors(shell)
         self._before(None)  # the cell that starts the first mesh has already begun
 
     def _before(self, info: ExecutionInfo | None) -> None:
         self._info = info
+        attention.cell = attention.Cell()
         output.context = contextvars.copy_context()
         _let_interrupts_end_waits()
         self._follow_autoreload()
 
     def _after(self, result: ExecutionResult | None) -> None:
+        if attention.cell is not None:
+            attention.cell.running = False
+        await_no_prompt()
         info = result.info if result else self._info  # an interrupted cell may have no result
         cell = {getattr(info, name, None) for name in ("raw_cell", "cell_id")}
         self.meshes.cell_ended(set(filter(None, cell)), variables_of(self._shell))

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import cmd
 import shutil
+import sys
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,7 +43,8 @@ def show(
     """When awaited, displays each rank's statistics, NaN count and heat map, and returns them.
 
     The workers compute these, so the tensor stays where it is. Coordinates narrow the mesh.
-    Of a split tensor, it also draws how the parts tile the whole.
+    Of a split tensor, it also draws how the parts tile the whole. At a debugger's prompt, where
+    nothing can be awaited, it displays at once.
     """
     leaves, layouts, _ = flatten(tensor) if isinstance(tensor, Handle | Selection) else ([], [], 0)
     if len(leaves) != 1 or layouts[0] is None or not isinstance(leaves[0], Handle):
@@ -74,7 +78,20 @@ def show(
         shards._display()
         return shards
 
-    return combine([measured], finish)
+    shown = combine([measured], finish)
+    if _at_a_debuggers_prompt():
+        shown.result()
+    return shown
+
+
+def _at_a_debuggers_prompt() -> bool:
+    """That of pdb or one built on it, or an editor's debug console."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_code is cmd.Cmd.cmdloop.__code__
+        or frame.f_code.co_filename.endswith("pydevd_vars.py")
+        for frame in callers
+    )
 
 
 class Shards(Sequence[Shard]):
@@ -126,7 +143,12 @@ class Shards(Sequence[Shard]):
         for start in range(0, len(panels), across):
             rows = zip(*panels[start : start + across], strict=True)
             lines += ["", *("".join(text.ljust(width) for text in row).rstrip() for row in rows)]
-        return "\n".join([*lines, "", self._scale.text_legend()])
+        lines += ["", self._scale.text_legend()]
+        for shard in filter(lambda shard: shard.values, self._drawn):
+            lines.append(
+                f"{_name(shard)}: {shard.values}".replace("\n", "\n  " + " " * len(_name(shard)))
+            )
+        return "\n".join(lines)
 
     def _text_panel(self, shard: Shard) -> list[str]:
         numbers = _numbers(shard) | {"NaN": f"{shard.nans:,}", "inf": f"{shard.infs:,}"}
@@ -158,6 +180,8 @@ class Shards(Sequence[Shard]):
             height = min(128, max(24, 128 * len(shard.cells) // len(shard.cells[0])))
             style = f"{_PIXELS};display:block;margin-top:4px;width:128px;height:{height}px"
             parts.append(tag("img", src=self._scale.picture(shard.cells), alt="", style=style))
+        if shard.values:
+            parts.append(tag("pre", shard.values, style="margin:4px 0 0"))
         border = ";border-color:#e5383b" if shard.nans or shard.infs else ""
         return tag("div", *parts, fields({**_numbers(shard), **counts}), style=BOX + border)
 

@@ -10,6 +10,7 @@ import torch
 
 _CHUNK = 1 << 20  # elements widened to float64 at a time
 _SIDE = 32
+_LISTED = 32  # the most elements that are written out
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Shard:
 
     `cells` holds the means of up to 32 by 32 blocks, with the last dimension across and the others
     down. A block with a NaN in it is NaN; failing that, one with an infinity is infinite.
-    `region` has the indices of the whole that the rank holds, if the tensor is split.
+    `region` has the indices of the whole that the rank holds, if the tensor is split. `values` is
+    the shard as text, if it is small.
     """
 
     rank: int
@@ -31,6 +33,7 @@ class Shard:
     std: float | None
     cells: list[list[float]] = field(repr=False)
     region: tuple[range, ...] | None = None
+    values: str | None = field(default=None, repr=False)
 
 
 def measure_part(
@@ -65,6 +68,7 @@ def measure(tensor: torch.Tensor) -> dict[str, Any]:
         "nans": int(nans.sum()),
         "infs": int(infs.sum()),
         "cells": cells.view(rows, columns).tolist(),
+        "values": str(tensor.cpu()) if tensor.numel() <= _LISTED else None,
     }
 
 

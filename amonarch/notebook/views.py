@@ -112,4 +112,9 @@ def status_view(status: list[RankStatus]) -> str:
 
     header = ("rank", "coordinates", "host", "pid", "tensors", "memory", "running")
     summary = f"{sum(bool(rank.running) for rank in status)} of {len(status)} busy"
-    return card("Status", summary, table(header, map(row, status)))
+    failures = [
+        tag("div", tag("span", f"rank {rank.rank} failed: ", style=ALARM), rank.failure)
+        for rank in status
+        if rank.failure
+    ]
+    return card("Status", summary, table(header, map(row, status)), *failures)

@@ -5,9 +5,11 @@ import bdb
 import multiprocessing
 import os
 import pdb
+import re
 import sys
 import threading
 import time
+import traceback
 import weakref
 
 import debug_nan
@@ -504,3 +506,32 @@ async def test_a_runaway_command_in_a_post_mortem_can_be_interrupted(one):
     eventually(lambda: one.interrupt().result())
     assert "KeyboardInterrupt" in await running
     await session.resume()
+
+
+@amonarch.remote(propagate=torch.clone)
+def refuse(x):
+    try:
+        {}["missing"]
+    except KeyError as error:
+        raise ValueError("no good") from error
+
+
+async def test_a_traceback_has_none_of_amonarchs_frames(one):
+    y = refuse(one.rank())
+    with pytest.raises(ValueError) as awaited:
+        await y
+    with pytest.raises(ValueError) as blocked:
+        amonarch.fetch(y).result()
+    for caught in (awaited, blocked):
+        text = "".join(traceback.format_exception(caught.value))
+        assert set(re.findall(r'File "(.*?)"', text)) == {__file__}
+
+
+async def test_the_status_has_a_failure_that_ended_a_background_task(mesh):
+    async def train():
+        await refuse(mesh(dp=1, tp=0).rank())
+
+    await asyncio.wait([task := asyncio.create_task(train())])
+    failure = (await mesh.status())[2].failure
+    assert re.fullmatch(rf"ValueError: no good, issued at {__file__}:\d+, \d+ s ago", failure)
+    assert failure in (await mesh.status())._repr_html_() and task.exception()

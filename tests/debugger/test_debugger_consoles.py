@@ -1,6 +1,7 @@
 """The prompts that a person uses: a real pseudo-terminal, the command line and a real kernel."""
 
 import contextlib
+import io
 import os
 import queue
 import re
@@ -53,8 +54,8 @@ PROMPT = r"\[rank (\d)[^\]]*\] \(Pdb\) "
 
 
 @contextlib.contextmanager
-def terminal(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "dumb"}
+def terminal(*arguments, **variables):
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "dumb"} | variables
     child = pexpect.spawn(sys.executable, [*arguments], env=environment, encoding="utf-8")
     child.timeout = 90
     try:
@@ -244,3 +245,81 @@ def test_lines_typed_behind_a_slow_command_stay_with_its_rank(pair, address):
     command = [sys.executable, "-m", "amonarch", "debug", address]
     subprocess.run(command, input=lines, capture_output=True, text=True, cwd=ROOT, check=True)
     assert amonarch.fetch_all(y).result() == [11, 3]
+
+
+def edit_lines(child, gate):
+    """On a terminal that takes escape codes, at a prompt in a frame where `x` is a tensor."""
+
+    def press(keys, answer):
+        child.send(keys)
+        child.expect(answer)
+        child.expect(r"\(Pdb\)")
+
+    child.expect(r"\(Pdb\)")
+    press("long_name = 6 * 7; print(long_name + 1)\r", "43")
+    child.send("p 1000 + long_n\t")
+    child.expect("ame")
+    press("\r", "1042")
+    press("\x1b[A\x01" + "\x1b[C" * 2 + "5\r", "51042")  # up, home, right, right
+    child.send("p x.is_floating_p\t")
+    child.expect("oint")
+    press("()\r", "False")
+    press("raise SystemExit\x03", r"\n")
+    child.send(f"open({str(gate)!r}, 'w').close() or __import__('time').sleep(600)\r")
+    eventually(gate.exists)
+    child.sendintr()
+    child.expect("KeyboardInterrupt")
+    child.expect(r"\(Pdb\)")
+    press("p long_name * 2\r", "84")
+
+
+@pytest.mark.slow
+def test_the_attached_prompt_edits_and_completes_lines(one, address, tmp_path):
+    y = paused(per_rank(one, torch.tensor([7])))
+    with terminal("-m", "amonarch", "debug", address, TERM="xterm") as child:
+        edit_lines(child, tmp_path / "gate")
+        child.sendline("c")
+        child.expect("Waiting for a breakpoint")
+        child.sendintr()
+        child.expect(pexpect.EOF)
+    assert y.item() == 8
+
+
+FAILING = """
+    import sys, torch, amonarch
+
+    @amonarch.remote(propagate=torch.clone)
+    def broken(x):
+        secret = 41
+        raise ValueError("no good")
+
+    def main(mesh, wait):
+        y = broken(mesh.rank())
+        if wait:
+            y.item()
+
+    opening = amonarch.local_mesh(dp=1, device="cpu")
+    if sys.argv[1] == "never closed":
+        main(opening.__enter__(), True)
+    with opening as mesh:
+        main(mesh, sys.argv[1] == "raised")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["raised", "never awaited", "never closed"])
+def test_a_script_stops_in_the_frame_that_failed(tmp_path, how):
+    (script := tmp_path / "program.py").write_text(textwrap.dedent(FAILING))
+    with terminal(str(script), how, AMONARCH_POST_MORTEM="1", TERM="xterm") as child:
+        child.logfile_read = shown = io.StringIO()
+        if how == "raised":
+            edit_lines(child, tmp_path / "gate")
+        else:
+            child.expect(r"post-mortem\] \(Pdb\)")
+        child.sendline("p secret * 100")
+        child.expect("4100")
+        child.sendline("c")
+        child.expect(pexpect.EOF)
+        assert child.getecho() and child.wait() == 1
+    assert "RemoteException: rank 0 (dp=0) failed: ValueError: no good" in shown.getvalue()
+    assert str(ROOT / "amonarch") not in shown.getvalue()

@@ -10,14 +10,17 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from amonarch.protocol.debugging import (
+    CtrlC,
     DebugInput,
     Event,
     Kind,
     Prompted,
     Resumed,
     SessionId,
+    Unfinished,
     WayOut,
 )
 from amonarch.protocol.replies import Reply
@@ -89,21 +92,28 @@ class Relay:
             return None
 
 
+class Prompter(Protocol):
+    """The debugger that a channel belongs to."""
+
+    def where(self) -> tuple[str, int, str]: ...
+    def endings(self, line: str) -> list[str]: ...
+    def ctrl_c(self) -> None:
+        """Called on another thread."""
+
+
 class Channel(io.TextIOBase):
     """A session begins with the first read, and lasts until `end`.
 
     Once `leaving` is set every read finds the end of input, which unwinds nested prompts.
     """
 
-    def __init__(
-        self, board: Switchboard, kind: Kind, stream: str, where: Callable[[], tuple[str, int, str]]
-    ) -> None:
+    def __init__(self, board: Switchboard, kind: Kind, stream: str, owner: Prompter) -> None:
         self.session: SessionId | None = None
         self.leaving: WayOut | None = None
         self.reading = False
         #: Set once the prompt is on its way.
         self.waiting = threading.Event()
-        self._board, self._kind, self._stream, self._where = board, kind, stream, where
+        self._board, self._kind, self._stream, self._owner = board, kind, stream, owner
         self._written: list[str] = []
         self._inbox: queue.SimpleQueue[DebugInput] = queue.SimpleQueue()
 
@@ -116,20 +126,27 @@ class Channel(io.TextIOBase):
             return ""
         if self.session is None:
             self.session, self._inbox = self._board.new_id(), queue.SimpleQueue()
-            self._board.routes[self.session] = self._inbox.put
+            self._board.routes[self.session] = self._deliver
         output, newline, prompt = self._take().rpartition("\n")
-        place = (self.session, self._kind, self._stream, self._where())
+        place = (self.session, self._kind, self._stream, self._owner.where())
         try:
             self.reading = True  # first, or pdb would swallow an interrupt that answers the prompt
             self._board.post(Prompted(*place, output + newline, prompt))
             self.waiting.set()
-            line = self._inbox.get().line
+            while isinstance(line := self._inbox.get().line, Unfinished):
+                self._board.post(Prompted(*place, " ".join(self._owner.endings(line.line)), prompt))
         finally:
             self.reading = False
             self.waiting.clear()
         if isinstance(line, WayOut):
             self.leaving = line
         return line + "\n" if isinstance(line, str) else ""
+
+    def _deliver(self, message: DebugInput) -> None:
+        if not isinstance(message.line, CtrlC):
+            self._inbox.put(message)
+        elif not self.reading:
+            self._owner.ctrl_c()
 
     def close(self) -> None:
         """Stays open: `exit()` in `interact` closes stdin."""
@@ -162,6 +179,11 @@ class Channel(io.TextIOBase):
             yield
         finally:
             _divert(self, False)
+
+
+def is_prompting() -> bool:
+    """Whether this thread is in a session, as it is when it runs one of its commands."""
+    return _diverted.channel is not None
 
 
 def _divert(channel: Channel, on: bool) -> None:

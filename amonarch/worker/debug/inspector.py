@@ -78,6 +78,8 @@ class Inspector:
                     answer(None)
 
                 self._aside(release)
+            case debugging.AwaitStreams():
+                self._after_streams(lambda: answer(None), None)
             case debugging.AskActivity():
                 found = [self._watchdog.activity(*item) for item in streams.items()]
                 answer([activity for activity in found if activity is not None])

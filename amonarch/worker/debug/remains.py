@@ -14,7 +14,6 @@ import torch
 from amonarch.protocol.debugging import Kind, SessionId
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import is_ours, outwards
-from amonarch.worker.debug.preempt import Target
 from amonarch.worker.debug.remote_pdb import RemotePdb
 from amonarch.worker.debug.runner import Runner
 
@@ -52,11 +51,11 @@ class OwnFrames(NamedTuple):
         debugger = RemotePdb(board, Kind.POST_MORTEM, self.stream)
 
         def examine() -> None:
-            _examining[debugger] = Target()
+            _examining.add(debugger)
             try:
                 debugger.post_mortem(self.error, self.trace)
             finally:
-                del _examining[debugger]
+                _examining.remove(debugger)
 
         try:
             threading.Thread(target=examine, daemon=True).start()
@@ -66,14 +65,14 @@ class OwnFrames(NamedTuple):
         return debugger.channel.session
 
 
-_examining: dict[RemotePdb, Target] = {}
+_examining: set[RemotePdb] = set()
 
 
 def interrupt_post_mortems() -> list[str]:
     """Ends the commands that post-mortems are running."""
-    busy = [target for pdb, target in list(_examining.items()) if pdb.evaluating]
-    for target in busy:
-        target.throw(KeyboardInterrupt)
+    busy = [debugger for debugger in list(_examining) if debugger.evaluating]
+    for debugger in busy:
+        debugger.ctrl_c()
     return ["post-mortem"] * len(busy)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bdb
+import builtins
 import contextlib
 import ctypes
+import functools
 import inspect
 import pdb
 import re
@@ -17,6 +19,7 @@ from typing import Any
 from amonarch.protocol.debugging import Kind, WayOut
 from amonarch.worker.debug.channel import Channel, Switchboard
 from amonarch.worker.debug.frames import called_by, is_library, is_ours, nearest_of_ours
+from amonarch.worker.debug.preempt import Target
 
 # The other backend allows one debugger in a process, and streams pause side by side.
 _BACKEND: dict[str, Any] = {"backend": "settrace"} if sys.version_info >= (3, 14) else {}
@@ -31,12 +34,14 @@ class RemotePdb(pdb.Pdb):
     def __init__(
         self, board: Switchboard, kind: Kind, stream: str, entry: FrameType | None = None
     ) -> None:
-        self.channel = Channel(board, kind, stream, self._where)
+        self.channel = Channel(board, kind, stream, self)
         file: Any = self.channel
         super().__init__(stdin=file, stdout=file, nosigint=True, readrc=False, **_BACKEND)
         self.entry = entry
         self.interacting = self.evaluating = False
         self._kind = kind
+        #: The thread that prompts.
+        self.target: Target | None = None
         self._breaking_in = False
         self._abort: tuple[type[BaseException], tuple[str, ...]] | None = None
 
@@ -102,7 +107,7 @@ class RemotePdb(pdb.Pdb):
         return [stack[at] for at in shown], max(0, sum(at <= index for at in shown) - 1)
 
     def interaction(self, frame: FrameType | None, trace: TracebackType | None) -> None:
-        self.interacting = True
+        self.interacting, self.target = True, Target()
         try:
             with self.channel.as_standard_streams():
                 super().interaction(frame, trace)
@@ -124,7 +129,7 @@ class RemotePdb(pdb.Pdb):
         # Pdb's own swaps the whole process's stdout, and with it that of the other streams.
         frame = self.curframe
         assert frame is not None
-        names = frame.f_locals if sys.version_info >= (3, 13) else self.curframe_locals
+        names = self._locals()
         try:
             source = line.removeprefix("!").strip() + "\n"
             try:
@@ -183,7 +188,32 @@ class RemotePdb(pdb.Pdb):
     def _is_users(self, frame: FrameType) -> bool:
         return not is_ours(frame) and nearest_of_ours(frame) is self.entry
 
-    def _where(self) -> tuple[str, int, str]:
+    def _locals(self) -> Any:
+        assert self.curframe is not None
+        return self.curframe.f_locals if sys.version_info >= (3, 13) else self.curframe_locals
+
+    def endings(self, line: str) -> list[str]:
+        """The names, attributes or commands that the last word of `line` could be."""
+        assert self.curframe is not None
+        *path, start = re.split(r"[^\w.]", line)[-1].split(".")
+        names = vars(builtins) | self.curframe.f_globals | dict(self._locals())
+        try:
+            words = dir(functools.reduce(getattr, path[1:], names[path[0]])) if path else [*names]
+        except Exception:
+            return []
+        if line == start:
+            words += [name[3:] for name in self.get_names() if name.startswith("do_")]
+        shown = (word for word in words if start or not word.startswith("_"))
+        return sorted({word for word in shown if word.startswith(start)})
+
+    def ctrl_c(self) -> None:
+        """As in plain pdb, it ends an expression, and breaks into a step."""
+        if self.target is not None and self.evaluating:
+            self.target.throw(KeyboardInterrupt)
+        elif self.target is not None and not self.interacting:
+            self.target.call(lambda frame: self.break_in(frame) if self.channel.session else None)
+
+    def where(self) -> tuple[str, int, str]:
         frame, line = self.stack[self.curindex]
         return frame.f_code.co_filename, line, frame.f_code.co_name
 

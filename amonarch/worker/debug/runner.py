@@ -17,7 +17,7 @@ from typing import TypeVar
 from amonarch.protocol.debugging import Kind, WayOut
 from amonarch.torch_compat.patches import Patch, after_fork
 from amonarch.worker.debug import preempt
-from amonarch.worker.debug.channel import Switchboard
+from amonarch.worker.debug.channel import Switchboard, is_prompting
 from amonarch.worker.debug.frames import nearest_of_ours
 from amonarch.worker.debug.remote_pdb import RemotePdb
 
@@ -128,7 +128,7 @@ def _take_interrupt() -> None:
 
 
 def in_function() -> bool:
-    return _thread.runner is not None and _thread.runner.entry is not None
+    return (_thread.runner is not None and _thread.runner.entry is not None) or is_prompting()
 
 
 def bind(runner: Runner) -> None:
@@ -155,8 +155,17 @@ def _disconnect() -> None:
 
 
 def _set_trace(*, header: str | None = None, commands: Iterable[str] | None = None) -> None:
-    if debugger := _prepared(frame := sys._getframe(1), header, commands):
+    frame = sys._getframe(1)
+    if _editor_is_attached():
+        sys.modules["pydevd"].settrace(stop_at_frame=frame, trace_only_current_thread=True)
+    elif debugger := _prepared(frame, header, commands):
         debugger.set_trace(frame)
+
+
+def _editor_is_attached() -> bool:
+    """debugpy puts only its engine, pydevd, into the processes that a program starts."""
+    engine = sys.modules["pydevd"].get_global_debugger() if "pydevd" in sys.modules else None
+    return bool(getattr(engine, "is_attached", bool)())
 
 
 async def _set_trace_async(
