@@ -35,7 +35,10 @@ from amonarch.protocol.messages import AskStatus
 
 @dataclasses.dataclass(frozen=True)
 class RankStatus:
-    """`tensors` and `tensor_bytes` count what is live. `running` has the streams that are busy."""
+    """`tensors` and `tensor_bytes` count what is live. `running` has the streams that are busy.
+
+    `failure` describes the latest error on the rank, whether or not anything has awaited it.
+    """
 
     rank: int
     coords: dict[str, int]
@@ -45,6 +48,7 @@ class RankStatus:
     tensor_bytes: int
     first_uncompleted_ident: dict[str, int]
     running: dict[str, str]
+    failure: str | None = None
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -94,8 +98,10 @@ class DeviceMesh(Mesh):
         layout = layout_of(self)
 
         def finish(answers: Answers) -> list[RankStatus]:
+            failure_on = desk_of(self).last_failure
             return MeshStatus(
-                RankStatus(r, layout.coords(r), **answers[0][r]) for r in layout.ranks
+                RankStatus(r, layout.coords(r), **answers[0][r], failure=failure_on(r))
+                for r in layout.ranks
             )
 
         return controller_of(self).ask(layout.ranks, AskStatus, finish)

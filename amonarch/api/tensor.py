@@ -258,7 +258,7 @@ class Tensor(WithOperators):
         with local():
             fields += ["requires_grad=True"] * self.requires_grad
         fields += ["dropped"] * bool(storage and storage.dropped)
-        return f"amonarch.Tensor({', '.join(fields)})"
+        return f"amonarch.Tensor({', '.join(fields)}; amonarch.show() has its values)"
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
         if not self.is_leaf:

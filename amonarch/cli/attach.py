@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
-import select
 import socket
 import sys
 from typing import NamedTuple
 
 from amonarch.debugger import rendezvous
+from amonarch.debugger.client import Conversation
 from amonarch.debugger.rendezvous import Wire
 
 _GREETING_PATIENCE = 5.0
-_POLL = 0.05
 
 
 class _Found(NamedTuple):
@@ -87,47 +85,8 @@ def _controllers(wanted: str | None) -> list[_Found]:
 
 def _converse(found: _Found) -> int:
     print(found.title, flush=True)
-    keyboard, prompted = _Keyboard(), False
     with contextlib.closing(found.wire) as wire, contextlib.suppress(ConnectionError):
-        while True:
-            if prompted and keyboard.has_line():
-                wire.send(line=keyboard.take())
-                prompted = False
-            if (message := wire.receive(_POLL if prompted else None)) is None:
-                continue
-            if "error" in message:
-                return _fail(message["error"])
-            print(message.get("text", message.get("prompt", "")), end="", flush=True)
-            prompted = "prompt" in message
-            if "done" in message or ("idle" in message and keyboard.is_spent()):
-                return 0
+        error = Conversation(wire).hold()
+        return 0 if error is None else _fail(error)
     print("The program has ended.")
     return 0
-
-
-class _Keyboard:
-    """Lines from stdin, without blocking, since the controller may take a prompt back."""
-
-    def __init__(self) -> None:
-        self._unread = b""
-        self._ended = False
-
-    def has_line(self) -> bool:
-        if b"\n" not in self._unread and select.select([0], [], [], 0)[0]:
-            data = os.read(0, 1 << 16)
-            self._unread += data
-            self._ended = not data
-        return self._ended or b"\n" in self._unread
-
-    def take(self) -> str | None:
-        """`None` at the end of input."""
-        line, newline, self._unread = self._unread.partition(b"\n")
-        self._ended = False
-        text = line.decode(errors="replace")
-        if not (newline and os.isatty(0)):
-            print(text)  # no terminal has echoed it
-        return text if line or newline else None
-
-    def is_spent(self) -> bool:
-        """Whether piped commands have run out."""
-        return not os.isatty(0) and self.has_line() and not self._unread

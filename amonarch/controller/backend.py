@@ -143,10 +143,6 @@ class Backend(Protocol):
         """The line that issued a command which the rank has not finished."""
         return None
 
-    def is_awaited(self) -> bool:
-        """Whether some thread or task is waiting for the workers."""
-        return False
-
     # What only running the work would give
 
     def check_runs(self, what: str, remedy: str) -> None:

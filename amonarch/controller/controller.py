@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import TypeVar
 
 from amonarch.controller.backend import Backend, Inventories, Numbered
-from amonarch.controller.future import BLOCKED_POLL, Future, is_awaited, settle
+from amonarch.controller.future import BLOCKED_POLL, Future, settle
 from amonarch.controller.inbox import Inbox
 from amonarch.controller.interrupts import Uninterrupted
 from amonarch.controller.ledger import Answers, Ledger, Question
@@ -50,7 +50,6 @@ class Controller(Backend):
         self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()
         self._ended = self._flushing = False
-        self._held_back = 0
         #: Lanes whose window was full after a flush. The next command for one waits first.
         self._crowded: set[Lane] = set()
         #: The questions in what is being sent, each with the ranks that will answer it.
@@ -166,11 +165,6 @@ class Controller(Backend):
         with self._lock:
             return self._ledger.site_of(rank, ident)
 
-    def is_awaited(self) -> bool:
-        with self._lock:
-            waiting = self._held_back > 0 or self.closed is not None
-            return waiting or any(map(is_awaited, self._ledger.askers()))
-
     def check_runs(self, what: str, remedy: str) -> None:
         pass
 
@@ -208,12 +202,8 @@ class Controller(Backend):
 
     def _wait_for_room(self, lane: Lane) -> None:
         while self._ledger.window_is_full(lane):
-            self._held_back += 1
-            try:
-                self.inbox.changed.wait(BLOCKED_POLL)
-                self.observer.blocked(lambda: self._ledger.filling(lane))
-            finally:
-                self._held_back -= 1
+            self.inbox.changed.wait(BLOCKED_POLL)
+            self.observer.blocked(lambda: self._ledger.filling(lane))
         self._crowded.discard(lane)
 
     def retire_streams(self) -> None:

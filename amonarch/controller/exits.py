@@ -48,8 +48,8 @@ def close_at_exit() -> None:
                     backend.stop(drain=False).result()
             else:
                 backend.stop(drain=True).result()
-        except AmonarchError:
-            traceback.print_exc()
+        except AmonarchError as error:
+            traceback.print_exception(error.with_traceback(None))
             failed = True
     if failed:
         for stream in (sys.stdout, sys.stderr):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from amonarch.controller.sites import Site, describe
+from amonarch.controller.sites import Site, describe, name_cells
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
 from amonarch.protocol.replies import LOST, Failure
 from amonarch.shipping.objects import fill, text_of
@@ -43,6 +43,9 @@ class Failures:
         _, site = self._unseen.pop(_key(failure), (failure, self._sites.get(_key(failure))))
         return site
 
+    def first_unseen(self) -> Failure | None:
+        return min((failure for failure, _ in list(self._unseen.values())), default=None)
+
     def take_unseen(self) -> list[tuple[Failure, Site | None]]:
         unseen, self._unseen = self._unseen, {}
         return [unseen[key] for key in sorted(unseen)]
@@ -63,9 +66,8 @@ def error_for(
     issued = describe(failure.origin or site or ())
     if failure.origin and site and issued != describe(site):
         issued += f"\nand replayed it at:\n{describe(site)}"
-    return RemoteException(
-        f"{who} failed: {type(original).__name__}: {text_of(original)}\n\n"
-        f"The controller issued the work at:\n{issued}\n\nOn the worker:\n{failure.text.rstrip()}",
-        failure.rank,
-        original,
-    )
+    summary = f"{type(original).__name__}: {text_of(original)}"
+    text = f"{who} failed: {summary}\n\nThe controller issued the work at:\n{issued}"
+    if failure.text.strip() != summary.strip():  # an op has no frames there
+        text += f"\n\nOn the worker:\n{failure.text.rstrip()}"
+    return RemoteException(name_cells(text), failure.rank, original)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -88,6 +87,8 @@ class Inbox:
                 if isinstance(reply, Failed):
                     self._backend.shortages += Unreceived.WORDS in reply.failure.text
                     self._note(reply.failure)
+                    site = self._ledger.site_of(reply.failure.rank, reply.failure.ident)
+                    self._backend.observer.failed(reply.failure, site)
                 else:
                     abort = AbortGroup(reply, self._membership.next_epoch())
                     self._network.send(reply.members, abort)
@@ -147,7 +148,7 @@ class Inbox:
             replaced = failure != self._membership.lost.get(failure.rank)
         error = error_for(failure, site, self._backend.coords_of(failure.rank), replaced)
         if isinstance(error, RemoteException):
-            offer_post_mortem(error, functools.partial(self._backend.observer.post_mortem, failure))
+            offer_post_mortem(error, self._backend.observer, failure)
         return error
 
     def _note(self, failure: Failure) -> None:

@@ -184,10 +184,6 @@ class Ledger:
                     return stream, span.sites[ident - span.first]
         return None, None
 
-    def askers(self) -> list[Future[object]]:
-        """Those who wait for work, rather than for a control message."""
-        return [question.asker for ident, question in self._questions.items() if ident >= 0]
-
     def holding_up(self, asker: Future[object]) -> list[tuple[int, str | None]]:
         """The ranks and streams that owe `asker` an answer. No stream means a pipe."""
         return [

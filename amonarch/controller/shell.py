@@ -100,6 +100,8 @@ class Shell:
         self._last_work = self._last_retiring = 0.0
         self._idle = False
         self._thread = threading.Thread(target=self._run, name="amonarch-controller", daemon=True)
+        # An editor's debugger holds every other thread at a breakpoint, where `show` needs answers.
+        vars(self._thread)["pydev_do_not_trace"] = True
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -154,7 +156,9 @@ class Shell:
             self._soon(self._launch, peer)
 
     def stop(self, *, drain: bool) -> Future[None]:
-        self.controller.refuse_more(_CLOSED)
+        controller = self.controller
+        controller.observer.ending(controller.inbox.failures.first_unseen if drain else None)
+        controller.refuse_more(_CLOSED)
         if drain and self.started.done():
             self._soon(self._drain)
         else:

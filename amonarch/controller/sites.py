@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 import os
+import re
 import sys
 from types import CodeType
 
@@ -21,6 +22,27 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
 )
+
+
+# A file as a traceback names it, as pdb does, and as in `file:line`.
+_FILE = re.compile(r'File "([^"\n]+)"(?=, line \d)|(?<![^\s])([/<][^\s(:]+)(?=[(:]\d)')
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS) and not filename.startswith(_DEMO)
+
+
+def name_cells(text: str) -> str:
+    """With IPython's names for its cells, such as `Cell In[3]`, in place of their files."""
+    ipython = sys.modules.get("IPython")
+    if (shell := ipython and ipython.get_ipython()) is None:
+        return text
+
+    def name(found: re.Match[str]) -> str:
+        words = shell.compile.format_code_name(found[1] or found[2])
+        return " ".join(words) if words else found[0]
+
+    return _FILE.sub(name, text)
 
 
 class _LibraryFiles(dict[str, bool]):
@@ -54,4 +76,5 @@ def describe(where: Site | Origin) -> str:
         return "  (a line that is no longer remembered)"
     filename, line, function = where
     source = linecache.getline(filename, line).strip()
-    return f'  File "{filename}", line {line}, in {function}\n    {source}'.rstrip()
+    place = name_cells(f'File "{filename}", line {line}, in {function}')
+    return f"  {place}\n    {source}".rstrip()

@@ -20,11 +20,21 @@ class WayOut(enum.Enum):
     INTERRUPT = enum.auto()
 
 
+class Unfinished(NamedTuple):
+    """A line so far. It is answered by a `Prompted` with the words that could end it."""
+
+    line: str
+
+
+class CtrlC(NamedTuple):
+    """For a session that is running a command: it prompts again as soon as it can."""
+
+
 class DebugInput(NamedTuple):
     """The answer to a `Prompted`. `None` is the end of input."""
 
     session: SessionId
-    line: str | WayOut | None
+    line: str | WayOut | Unfinished | CtrlC | None
 
 
 class Pause(NamedTuple):
@@ -43,6 +53,12 @@ class OpenPostMortem(NamedTuple):
 
 
 class ReleaseFrames(NamedTuple):
+    ident: int
+
+
+class AwaitStreams(NamedTuple):
+    """Answered when the streams have run what they hold."""
+
     ident: int
 
 
@@ -67,6 +83,7 @@ Request = (
     | Interrupt
     | OpenPostMortem
     | ReleaseFrames
+    | AwaitStreams
     | AskActivity
     | StartTrace
     | StopTrace

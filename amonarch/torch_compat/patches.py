@@ -65,6 +65,24 @@ class Patch(enum.Enum):
         "To close the meshes of a cell that runs again, to let an interrupt end a wait, and for "
         "tracebacks",
     )
+    IPYTHON_ERRORS = (
+        "notebook.errors",
+        "With the first mesh or `%load_ext`, in IPython",
+        "The shell's `showtraceback` and `debugger` are wrapped",
+        "To leave amonarch's frames out of a traceback, and to take `%debug` to the worker's frame",
+    )
+    UNCAUGHT = (
+        "debugger.aftermath",
+        _FIRST_MESH,
+        "`sys.excepthook` is wrapped",
+        "To leave amonarch's frames out of a traceback, and for `post_mortem`",
+    )
+    INPUT = (
+        "debugger.screens",
+        "While a paused rank's prompt is in the terminal",
+        "`input` and `sys.breakpointhook` are wrapped",
+        "So that the prompt gives way to your own, and to the controller's pdb",
+    )
     EXIT = (
         "controller.exits launch.ray",
         _FIRST_MESH,

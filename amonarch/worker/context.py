@@ -185,7 +185,10 @@ def _is_shortage(error: BaseException) -> bool:
 def format_error(error: BaseException) -> str:
     try:
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [at for at in report.stack if not at.filename.startswith(OUR_FILES)]
+        parts = [report]
+        for part in parts:
+            part.stack[:] = [at for at in part.stack if not at.filename.startswith(OUR_FILES)]
+            parts += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
         return "".join(report.format())
     except Exception:  # it runs the error's own code, and needs memory
         return f"{type(error).__name__}: {text_of(error)}\n"
