@@ -17,7 +17,7 @@ from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.directory import resolve
 from amonarch.checkpoint.leaves import identity, one_controller
 from amonarch.checkpoint.manifest import Manifest, StoredTensor, shard_name
-from amonarch.checkpoint.pieces import Tiling, own_coordinates, storable
+from amonarch.checkpoint.pieces import Partition, own_coordinates, storable
 from amonarch.checkpoint.targets import Matched, match
 from amonarch.checkpoint.tensor_files import Box, box_shape, cut, overlap, within
 from amonarch.controller.backend import Backend
@@ -190,7 +190,7 @@ def _issue_reads(
         reads, results = [], []
         for number, _, spread in wants:
             entry = manifest.tensors[number]
-            reads.append((number, tiling := Tiling(entry.shape, spread, place.layout.sizes)))
+            reads.append((number, tiling := Partition(entry.shape, spread, place.layout.sizes)))
             results.append(steps.signature_of(place, tiling, entry.dtype, "cpu"))
         after = None if commit is None else steps.spread(commit, place)
         args = (directory, slim, reads, place.layout, steps.position(place), after)
@@ -207,7 +207,7 @@ def _issue_reads(
 def _read(
     directory: str,
     manifest: Manifest,
-    reads: list[tuple[int, Tiling]],
+    reads: list[tuple[int, Partition]],
     layout: Layout,
     position: torch.Tensor,
     _committed: torch.Tensor | None,

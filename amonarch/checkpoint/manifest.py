@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from amonarch.checkpoint import values
-from amonarch.checkpoint.pieces import Tiling
+from amonarch.checkpoint.pieces import Partition
 from amonarch.errors import CheckpointError, UsageError
 from amonarch.handles.spread import Copies, Relation, Split, Spread, is_own
 
@@ -58,10 +58,10 @@ class Manifest:
     def paths(self) -> dict[values.Path, int]:
         return values.tensor_paths(self.tree)
 
-    def tiling(self, number: int) -> Tiling:
+    def tiling(self, number: int) -> Partition:
         entry = self.tensors[number]
         assert entry.mesh is not None
-        return Tiling(entry.shape, entry.spread, tuple(self.meshes[entry.mesh].values()))
+        return Partition(entry.shape, entry.spread, tuple(self.meshes[entry.mesh].values()))
 
     def relations(self, entry: StoredTensor) -> dict[str, Relation]:
         """By the name of the saved mesh's dimension."""

@@ -21,7 +21,7 @@ def storable(spread: Spread) -> Spread:
     )
 
 
-class Tiling(NamedTuple):
+class Partition(NamedTuple):
     """A tensor of `shape` on a mesh of `sizes`. A rank goes by its row-major position."""
 
     shape: tuple[int, ...]

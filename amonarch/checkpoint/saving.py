@@ -14,7 +14,7 @@ from amonarch.checkpoint import pending, shards, steps, values
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
 from amonarch.checkpoint.manifest import NAME, Manifest, StoredTensor, shard_name
-from amonarch.checkpoint.pieces import Tiling, storable
+from amonarch.checkpoint.pieces import Partition, storable
 from amonarch.checkpoint.tensor_files import bytes_of
 from amonarch.controller.future import Future, combine
 from amonarch.errors import RanksDisagree
@@ -85,7 +85,7 @@ class MeshShare(NamedTuple):
 
     number: int
     layout: Layout
-    tilings: dict[int, Tiling]
+    tilings: dict[int, Partition]
     labels: list[str]
     compared: set[int]
 

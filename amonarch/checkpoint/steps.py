@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 import torch
 
 from amonarch.api.stream import Stream
-from amonarch.checkpoint.pieces import Tiling, storable
+from amonarch.checkpoint.pieces import Partition, storable
 from amonarch.controller.future import Future
 from amonarch.errors import UsageError
 from amonarch.functions.calls import Invocation, pickled
@@ -83,7 +83,7 @@ def run(
     return list(map(wrap, refs))
 
 
-def signature_of(place: Place, tiling: Tiling, dtype: torch.dtype, device: str) -> Signature:
+def signature_of(place: Place, tiling: Partition, dtype: torch.dtype, device: str) -> Signature:
     part, whole = (Meta.contiguous(s, dtype, device) for s in (tiling.part_shape, tiling.shape))
     return place.signature(part, tiling.spread, whole)
 

@@ -21,7 +21,7 @@ from amonarch.checkpoint import directory as disk
 from amonarch.checkpoint import pending, shards, steps
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
-from amonarch.checkpoint.pieces import Tiling, storable
+from amonarch.checkpoint.pieces import Partition, storable
 from amonarch.checkpoint.saving import MeshShare, check_replicas
 from amonarch.checkpoint.tensor_files import (
     DTYPE_NAMES,
@@ -209,7 +209,7 @@ def _issue(
         tilings = {}
         for number, handle in some.items():
             spread = tuple(Copies.EQUAL if is_own(r) else r for r in storable(spread_of(handle)))
-            tilings[number] = Tiling(tuple(handle.shape), spread, layout.sizes)
+            tilings[number] = Partition(tuple(handle.shape), spread, layout.sizes)
         compared = {n for n, handle in some.items() if any(map(is_own, spread_of(handle)))}
         shares.append(MeshShare(0, layout, tilings, [labels[n] for n in some], compared))
         digests = Meta.contiguous((len(some), shards.DIGEST_BYTES), torch.uint8, "cpu")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from amonarch.checkpoint import steps
-from amonarch.checkpoint.pieces import Tiling
+from amonarch.checkpoint.pieces import Partition
 from amonarch.checkpoint.tensor_files import (
     Box,
     FileTensor,
@@ -181,13 +181,15 @@ def make(place: Place, recipes: Sequence[Recipe], spreads: Sequence[Spread]) -> 
     if not recipes:
         return []
     sizes, device = place.layout.sizes, place.mesh.device.type
-    work = [(s, Tiling(s.shape, spread, sizes)) for s, spread in zip(recipes, spreads, strict=True)]
+    work = [
+        (s, Partition(s.shape, spread, sizes)) for s, spread in zip(recipes, spreads, strict=True)
+    ]
     results = [steps.signature_of(place, tiling, recipe.dtype, device) for recipe, tiling in work]
     return steps.run(place, _read_weights, results, work, device, steps.position(place))
 
 
 def _read_weights(
-    work: list[tuple[Recipe, Tiling]], device: str, position: torch.Tensor
+    work: list[tuple[Recipe, Partition]], device: str, position: torch.Tensor
 ) -> list[torch.Tensor]:
     """Runs on the workers."""
     parts = []

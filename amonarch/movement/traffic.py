@@ -62,7 +62,7 @@ def table_of(traffic: Traffic) -> list[tuple[str, ...]]:
     return [*rows, ("total", "", "", f"{len(traffic):,}", f"{nbytes.total():,}")]
 
 
-class _Watch:
+class _TrafficWatch:
     """A child task may inherit it, and outlive its block."""
 
     def __init__(self, mesh: Mesh) -> None:
@@ -70,12 +70,12 @@ class _Watch:
         self.ranks, self.traffic = set(layout_of(mesh).ranks), Traffic()
 
 
-_watches = ContextVar[tuple[_Watch, ...]]("amonarch.traffic", default=())
+_watches = ContextVar[tuple[_TrafficWatch, ...]]("amonarch.traffic", default=())
 
 
 @contextlib.contextmanager
 def watching(mesh: Mesh) -> Iterator[Traffic]:
-    watch = _Watch(mesh)
+    watch = _TrafficWatch(mesh)
     _watches.set((*_watches.get(), watch))
     try:
         yield watch.traffic
