@@ -58,6 +58,7 @@ class _Part(NamedTuple):
 class _Reducing(NamedTuple):
     context: Context
     step: Instruction
+    tensors: int
     communicator: Communicator | None
 
 
@@ -76,7 +77,7 @@ class Graphs:
     def __init__(self, program: Program, context: Context) -> None:
         self._context = context
         self._draws: SharedDraws | None = None
-        self._reduces: list[tuple[int, Instruction]] = []
+        self._reduces: list[tuple[int, Instruction, Reduce]] = []
         self._graph: _Graph | None = None
         self._survey: Survey | None = None
         self._addresses: dict[int, int] = {}
@@ -132,15 +133,16 @@ class Graphs:
             return None
         if self._communicators is None:
             steps = in_order([part.program for part in parts])
-            self._reduces = [(at, step) for at, step in steps if isinstance(step.command, Reduce)]
+            self._reduces = [(at, s, s.command) for at, s in steps if isinstance(s.command, Reduce)]
         inputs = {slot: value for part in parts for slot, value in part.inputs.items()}
         for slot in (slot for part in parts for slot in part.program.arguments):
             address = inputs[slot].data_ptr() if isinstance(inputs[slot], torch.Tensor) else 0
             if self._addresses.setdefault(slot, address) != address:
                 self._moving.add(slot)
         reduces = [
-            _Reducing(context := parts[at].context, step, communicator_for(context, step.command))
-            for at, step in self._reduces
+            _Reducing(context, step, len(command.metas), communicator_for(context, command))
+            for at, step, command in self._reduces
+            for context in [parts[at].context]
         ]
         communicators = [each.communicator for each in reduces]
         if communicators != self._communicators:  # they connect in a replay without the graph
@@ -233,7 +235,8 @@ class _Graph:
         if context.poison.first(constants.values()):
             raise NotCapturable("one of its constants could not be made")
         self._constants, given = constants, inputs | self._copies
-        values, loans = given | survey.fixed, _Loans()
+        values: Values = given | survey.fixed
+        loans = _Loans()
         with _capturing(self._graph, context, self._draws.distinct()), _branching(parts):
             for (at, step), deaths in zip(survey.steps, survey.deaths, strict=True):
                 with torch.cuda.stream(parts[at].stream):
@@ -369,12 +372,12 @@ class _Loans:
 
 def _expect(reducing: _Reducing, parts: Sequence[_Part]) -> None:
     """One launch for each `Reduce`, since a peer may be running them one by one."""
-    context, step, communicator = reducing
+    context, step, count, communicator = reducing
     if communicator is not None:
         context.step, context.origin = step.number, step.origin
         doubts = NO_DOUBTS.union(*(part.context.doubts for part in parts))
         try:
-            expect(context, communicator, [(None, doubts)] * len(step.command.metas))
+            expect(context, communicator, [(None, doubts)] * count)
         except Exception as error:
             context.first_failure = communicator.give_up(error, context.fail)
 
