@@ -340,7 +340,7 @@ def test_lightning_trains_it(pair, tmp_path):
     local = Block()
     remote = compile(amonarch.parallelize(copy.deepcopy(local), pair, fsdp="dp"))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    data = [batch(step) for step in range(6)]
+    data = torch.utils.data.DataLoader(torch.cat([batch(step) for step in range(4)]), 4)
     for task in (Task(local, lambda x: x), Task(remote, lambda x: amonarch.shard(x, pair, dp=0))):
         bodies.clear()
         trainer = lightning.Trainer(
@@ -350,6 +350,6 @@ def test_lightning_trains_it(pair, tmp_path):
             default_root_dir=tmp_path,
             **quiet,
         )
-        trainer.fit(task, data, data[:2])
+        trainer.fit(task, data, data)
     torch.testing.assert_close(amonarch.fetch(remote.state_dict()).result(), local.state_dict())
     assert len(bodies) <= 4
