@@ -147,7 +147,7 @@ TARGETS = [
         "The demo's replayed step on global tensors, 2 ranks",
         ("gradients:demo", "global"),
         ("gradients:demo", "by hand"),
-        1.03,  # the same work, to within the noise of a run
+        1,
         "ms",
         "`reduce_` by hand",
     ),

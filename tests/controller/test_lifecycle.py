@@ -130,7 +130,9 @@ def test_a_forked_child_waits_for_nothing_of_its_parents(one, tmp_path):
 
 
 def test_a_local_mesh_listens_on_loopback_alone(mesh):
-    amonarch.ready(mesh.rank("dp").reduce(())).result()
+    # Only a hosted group uses gloo within a host.
+    barrier = remote(lambda group: group.barrier().wait())
+    barrier.call_on_all_and_fetch(mesh.process_group("dp")).result()
     sockets = [s for pid in pids_of(mesh) for s in psutil.Process(pid).net_connections()]
     assert sockets and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
 
