@@ -345,7 +345,7 @@ def test_another_user_is_given_no_segment():
             return socket.recv_fds(stranger, 1, 1)[:2]
 
     with socket.socket(socket.AF_UNIX) as door:
-        name, seat = segments.open_door(door, 2), segments.Seat(0, 2, 2, lambda: None)
+        name, seat = segments.open_door(door, 2), segments.SegmentSeat(0, 2, 2, lambda: None)
         serving = threading.Thread(target=SharedExchange.create, args=[door, seat])
         assert call(name) == (b"", [])
         assert SharedExchange.join(name, seat._replace(member=1)).capacity

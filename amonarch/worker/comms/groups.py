@@ -292,7 +292,7 @@ class Group:
                 cards = self._meet(store, (host, name))
                 if any(theirs != host for theirs, _ in cards):
                     return None
-                seat = segments.Seat(self.index, self.size, ranks, self.check)
+                seat = segments.SegmentSeat(self.index, self.size, ranks, self.check)
                 return kind.join(cards[0][1], seat) if self.index else kind.create(door, seat)
         except (RuntimeError, ConnectionError):
             self._ask_why()

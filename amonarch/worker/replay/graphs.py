@@ -33,7 +33,7 @@ from amonarch.worker.replay import scalars
 from amonarch.worker.replay.codegen import RunStep
 from amonarch.worker.replay.draws import SharedDraws, seed_of
 from amonarch.worker.replay.program import Instruction, Program
-from amonarch.worker.replay.survey import NotCapturable, Survey, in_order
+from amonarch.worker.replay.survey import GraphSurvey, NotCapturable, in_order
 
 Values = dict[int, Any]
 Parameters = Sequence[Any]
@@ -79,7 +79,7 @@ class Graphs:
         self._draws: SharedDraws | None = None
         self._reduces: list[tuple[int, Instruction, Reduce]] = []
         self._graph: _Graph | None = None
-        self._survey: Survey | None = None
+        self._survey: GraphSurvey | None = None
         self._addresses: dict[int, int] = {}
         self._moving: set[int] = set()
         self._communicators: list[Communicator | None] | None = None
@@ -166,7 +166,7 @@ class Graphs:
         context, self._captures = self._context, self._captures + 1
         communicators = {each for each in self._communicators or () if each}
         try:
-            self._survey = self._survey or Survey([part.program for part in parts], inputs)
+            self._survey = self._survey or GraphSurvey([part.program for part in parts], inputs)
             if self._captures > _MOST_CAPTURES:
                 raise NotCapturable(
                     "a setting of its optimizer, or where its arguments lie, keeps changing"
@@ -197,7 +197,12 @@ class Graphs:
 
 class _Graph:
     def __init__(
-        self, context: Context, survey: Survey, draws: SharedDraws, inputs: Values, moving: set[int]
+        self,
+        context: Context,
+        survey: GraphSurvey,
+        draws: SharedDraws,
+        inputs: Values,
+        moving: set[int],
     ) -> None:
         self.replays = 0
         self._context, self._survey, self._draws = context, survey, draws

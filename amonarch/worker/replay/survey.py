@@ -18,7 +18,7 @@ class NotCapturable(Exception):
     """Its text goes on from "because"."""
 
 
-class Survey:
+class GraphSurvey:
     """Of all the parts of a recording, one for each stream.
 
     Slots stand for their storages: `root` gives the slot that made or brought each one's.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from amonarch.worker.shared_memory.segments import Seat, Segment
+from amonarch.worker.shared_memory.segments import Segment, SegmentSeat
 
 _KEPT_VIEWS = 2048
 
@@ -27,7 +27,7 @@ class SharedExchange(Segment):
     has read that half. `capacity` is the most bytes that an outbox can have.
     """
 
-    def __init__(self, descriptor: int, seat: Seat) -> None:
+    def __init__(self, descriptor: int, seat: SegmentSeat) -> None:
         super().__init__(descriptor, seat)
         index, size = self.index, self.size
         self._halves = self.data.chunk(2)

@@ -6,7 +6,7 @@ import ctypes
 
 import torch
 
-from amonarch.worker.shared_memory.segments import Seat, Segment
+from amonarch.worker.shared_memory.segments import Segment, SegmentSeat
 
 _SLOTS = 8
 
@@ -17,7 +17,7 @@ class SlotRing(Segment):
     A message is a contiguous tensor of bytes, and starts in a new slot.
     """
 
-    def __init__(self, descriptor: int, seat: Seat) -> None:
+    def __init__(self, descriptor: int, seat: SegmentSeat) -> None:
         super().__init__(descriptor, seat)
         self._free, self._filled = self.semaphore(0), self.semaphore(1)
         self._slot_bytes = len(self.data) // _SLOTS

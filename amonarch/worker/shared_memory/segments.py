@@ -39,7 +39,7 @@ _holding = threading.Lock()
 Check = Callable[[], None]
 
 
-class Seat(NamedTuple):
+class SegmentSeat(NamedTuple):
     """This process is `member` of a group of `size`, and there are at most `ranks` on its host."""
 
     member: int
@@ -63,7 +63,7 @@ def host_identity() -> str:
 class Segment:
     """Semaphores, two bytes of flags for each member, and then `data`."""
 
-    def __init__(self, descriptor: int, seat: Seat) -> None:
+    def __init__(self, descriptor: int, seat: SegmentSeat) -> None:
         self.index, self.size, ranks, self.check = seat
         self.mapping = mmap.mmap(descriptor, 0)
         whole = torch.frombuffer(self.mapping, dtype=torch.uint8)
@@ -92,7 +92,7 @@ class Segment:
             self.semaphore(number).create()
 
     @classmethod
-    def create(cls, door: socket.socket, seat: Seat) -> Self:
+    def create(cls, door: socket.socket, seat: SegmentSeat) -> Self:
         """Makes one, and waits until every other member has come to `door` for it."""
         _, size, _, check = seat
         with _holding:
@@ -116,7 +116,7 @@ class Segment:
         return segment
 
     @classmethod
-    def join(cls, door: str, seat: Seat) -> Self:
+    def join(cls, door: str, seat: SegmentSeat) -> Self:
         """Raises `ConnectionError` if the first member has left."""
         with socket.socket(socket.AF_UNIX) as connection:
             # Unlike Python's timeouts, this one waits for room in a listener's full queue.
