@@ -161,6 +161,22 @@ def test_a_block_is_gathered_once_each_way(pair, keep_gathered, again):
         assert {item.kind for item in backward} <= {"all_gather", "reduce_scatter"}
 
 
+def test_the_order_of_the_blocks_is_learned(pair):
+    class Reversed(nn.Sequential):
+        def forward(self, x):
+            for layer in reversed(self):
+                x = layer(x)
+            return x
+
+    model = parallelize(Reversed(*layers()), pair, fsdp="dp")
+    x, counts = shard(torch.randn(4, 6), pair, dp=0), []
+    for _ in range(2):
+        with pair.traffic() as traffic:
+            model(x)
+        counts.append(gathers(traffic))
+    assert counts == [7, 4]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("keep_gathered", "total"), [(False, 8), (True, 4)])
 def test_a_recomputation_gathers_for_its_backward_too(pair, reentrant, keep_gathered, total):

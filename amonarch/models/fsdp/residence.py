@@ -1,8 +1,8 @@
 """When blocks are gathered and freed.
 
 A block is gathered when one of its copies is first read, so any order of use is right. The order
-only decides which block is gathered ahead: in forward the one that the model defines next, and in
-backward the one that ran before.
+only decides which block is gathered ahead: in forward the one that came next last time, or else
+the one that the model defines next; and in backward the one that ran before.
 """
 
 from __future__ import annotations
@@ -75,8 +75,10 @@ def _copies(refs: Iterable[_Copy]) -> list[GatheredCopy]:
 class Residence:
     """The copies of one model's parameters, for one thread or one recording."""
 
-    def __init__(self, gathering: Gathering) -> None:
+    def __init__(self, gathering: Gathering, after: dict[int, int | None]) -> None:
         self._gathering = gathering
+        #: For each block, the one that last followed it in forward.
+        self._after = after
         self._latest: weakref.WeakValueDictionary[_Key, _Copy] = weakref.WeakValueDictionary()
         #: The block through which each copy was last asked for.
         self._homes: weakref.WeakKeyDictionary[GatheredCopy, int] = weakref.WeakKeyDictionary()
@@ -98,8 +100,10 @@ class Residence:
         self._running.append(seat)
 
     def leave(self) -> None:
-        self._running.pop()
+        outermost = self._running.pop()
         if not self._running and not in_backward():
+            if self._current is not None and outermost.span.start == 0:
+                self._after[self._current] = None
             self._current = None
             self._forget_shown(self._shown)
             self._let_go(self._idle(None), kept=self._gathering.keep_gathered)
@@ -130,7 +134,7 @@ class Residence:
             self._awaited.discard(block)
         else:
             if self._current is not None:
-                self._before[block] = self._current
+                self._before[block], self._after[self._current] = self._current, block
             if torch.is_grad_enabled() and saved_tensors_hooks() is None:
                 self._recomputed.discard(block)
             else:  # as under a checkpoint
@@ -178,7 +182,7 @@ class Residence:
         """The nearest block that has anything to gather."""
         passed = {block}
         while True:
-            following = self._before.get(block) if backward else block + 1
+            following = self._before.get(block) if backward else self._after.get(block, block + 1)
             if following is None or following in passed or following >= len(self._gathering.blocks):
                 return None
             passed.add(block := following)

@@ -44,6 +44,8 @@ class Gatherer:
     def __init__(self, gathering: Gathering) -> None:
         self.gathering = gathering
         self._thread = threading.local()
+        self._order: dict[int, int | None] = {}
+        self._recorded_order: dict[int, int | None] | None = None
         self._residences: weakref.WeakKeyDictionary[object, Residence] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> Gathering:
@@ -62,8 +64,15 @@ class Gatherer:
         capture = open_capture()
         owner = capture if capture is not None and capture.recording else threading.current_thread()
         if (found := self._residences.get(owner)) is None:
-            found = self._residences[owner] = Residence(self.gathering)
+            order = self._order_to_record() if owner is capture else self._order
+            found = self._residences[owner] = Residence(self.gathering, order)
         return found
+
+    def _order_to_record(self) -> dict[int, int | None]:
+        """Recordings of one function must be alike, so all start from what the first one knew."""
+        if self._recorded_order is None:
+            self._recorded_order = dict(self._order)
+        return dict(self._recorded_order)
 
     def calls(self) -> list[_Call]:
         """This thread's. Torch runs no hook when Ctrl-C ends one, so the stack is asked."""
