@@ -33,7 +33,7 @@ from amonarch.handles.issue import check_access, submit
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.views import wrap_view
-from amonarch.models.fsdp.forms import Form, converted, start_gathering
+from amonarch.models.fsdp.forms import GatheredForm, converted, start_gathering
 from amonarch.movement.parts import run
 from amonarch.protocol.commands import Restride
 from amonarch.sharding.ops.mirrors import Mirror
@@ -59,7 +59,7 @@ def assign(holder: object, **values: object) -> None:
     vars(holder).update(values)
 
 
-def vacant_copy(parameter: Handle, form: Form, keeper: Keeper) -> Ref[Signature]:
+def vacant_copy(parameter: Handle, form: GatheredForm, keeper: Keeper) -> Ref[Signature]:
     """Its `GatheredCopy` lives for as long as it, or a view of it, does."""
     place = form.signature.place
     ref: Ref[Signature] = place.ref_for(form.signature)
@@ -77,14 +77,14 @@ def copy_behind(ref: Ref[Signature]) -> GatheredCopy | None:
 class GatheredCopy(Mirror):
     """As with any mirror, a write to it reaches the parameter, and a write to that reaches it."""
 
-    def __init__(self, copy: Handle, parameter: Handle, form: Form, keeper: Keeper) -> None:
+    def __init__(self, copy: Handle, parameter: Handle, form: GatheredForm, keeper: Keeper) -> None:
         super().__init__(copy, parameter, _pull, _push)
         self.keeper = keeper
         self.form, self.place = form, form.signature.place
         #: The refs that have no values. A view that is being taken is not among them.
         self.vacancies = [weakref.ref(ref_of(copy))]
         #: The memory that is being gathered into, if it is vacant.
-        self.arrival: tuple[Ref[Signature], Delivery] | None = None
+        self.arrival: tuple[Ref[Signature], BlockDelivery] | None = None
         self._members = ref_of(copy).shared_storage().members
 
     def refresh(self, member: Ref[Signature]) -> None:
@@ -144,7 +144,7 @@ def _renumber(ref: Ref[Signature], id: int) -> None:
     storage.admit(ref)
 
 
-class Delivery:
+class BlockDelivery:
     """Starts to gather vacant copies, which share a place."""
 
     def __init__(self, copies: Sequence[GatheredCopy]) -> None:

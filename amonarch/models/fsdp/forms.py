@@ -25,7 +25,7 @@ from amonarch.torch_compat.settings import current_settings
 aten = torch.ops.aten
 
 
-class Form(NamedTuple):
+class GatheredForm(NamedTuple):
     """If the ranks' parts need only be laid end to end, `stack` is that, along the mesh's `dim`."""
 
     signature: Signature
@@ -33,18 +33,22 @@ class Form(NamedTuple):
     dim: str = ""
 
 
-def form_of(parameter: object, dims: tuple[str, ...], dtype: torch.dtype | None) -> Form | None:
+def form_of(
+    parameter: object, dims: tuple[str, ...], dtype: torch.dtype | None
+) -> GatheredForm | None:
     """Whole along `dims`, and in `dtype`. `None` if it is so already, or is no remote tensor."""
     if not isinstance(parameter, Handle):
         return None
     stored: Signature = ref_of(parameter).signature
-    if (known := stored.place.plans.get(key := (Form, stored, dims, dtype))) is None:
+    if (known := stored.place.plans.get(key := (GatheredForm, stored, dims, dtype))) is None:
         keep_plan(stored.place, key, known := [_form_of(stored, dims, dtype)])
-    form: Form | None = known[0]
+    form: GatheredForm | None = known[0]
     return form
 
 
-def _form_of(stored: Signature, dims: tuple[str, ...], dtype: torch.dtype | None) -> Form | None:
+def _form_of(
+    stored: Signature, dims: tuple[str, ...], dtype: torch.dtype | None
+) -> GatheredForm | None:
     place, (names, sizes) = stored.place, (stored.place.layout.names, stored.place.layout.sizes)
     dtype = dtype if dtype and stored.meta.dtype.is_floating_point else stored.meta.dtype
     splits = {at: r for at, r in enumerate(stored.spread) if isinstance(r, Split)}
@@ -59,9 +63,9 @@ def _form_of(stored: Signature, dims: tuple[str, ...], dtype: torch.dtype | None
     is_plain = all(split == Split(split.dim) for split in splits.values())
     is_contiguous = _is_contiguous(part) and _is_contiguous(stored.meta)
     if not (axes and axes == last_of_rows and is_plain and is_contiguous):
-        return Form(signature)
+        return GatheredForm(signature)
     stack = reduced_meta(stored.meta._replace(dtype=dtype), sizes[axes[0]], "stack", False)
-    return Form(signature, place.signature(stack, own_spread(spread)), names[axes[0]])
+    return GatheredForm(signature, place.signature(stack, own_spread(spread)), names[axes[0]])
 
 
 def _is_contiguous(meta: Meta) -> bool:
@@ -69,7 +73,7 @@ def _is_contiguous(meta: Meta) -> bool:
 
 
 def start_gathering(
-    parameters: Sequence[Handle], forms: Sequence[Form]
+    parameters: Sequence[Handle], forms: Sequence[GatheredForm]
 ) -> tuple[list[Ref[Signature]], list[Errand]]:
     """The memory that will hold each in its form, once the errands are joined. They share a place.
 

@@ -19,7 +19,7 @@ from amonarch.handles.issue import in_backward
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.models.fsdp.copies import (
-    Delivery,
+    BlockDelivery,
     GatheredCopy,
     assign,
     carry_data_back,
@@ -28,12 +28,12 @@ from amonarch.models.fsdp.copies import (
     in_place_of,
     vacant_copy,
 )
-from amonarch.models.fsdp.forms import Form, form_of
+from amonarch.models.fsdp.forms import GatheredForm, form_of
 from amonarch.sharding.gradients import after_backward, limit_buckets
 from amonarch.torch_compat.private import running_autograd_node, saved_tensors_hooks
 
 
-class Seat(NamedTuple):
+class ModuleSeat(NamedTuple):
     """Where a module stands in its model. Modules are numbered as `modules()` gives them.
 
     `span` has its own number and those below it. `block` is that of its own parameters, and
@@ -56,7 +56,7 @@ class Gathering(NamedTuple):
     dims: tuple[str, ...]
     keep_gathered: bool
     largest_bytes: int
-    blocks: list[list[tuple[Seat, weakref.ref[dict[str, object]]]]]
+    blocks: list[list[tuple[ModuleSeat, weakref.ref[dict[str, object]]]]]
 
 
 #: A parameter's ref, with the signature of its copy.
@@ -64,7 +64,7 @@ _Key = tuple[int, Signature]
 _Copy = Ref[Signature]
 
 
-def _key(parameter: Handle, form: Form) -> _Key:
+def _key(parameter: Handle, form: GatheredForm) -> _Key:
     return id(ref_of(parameter)), form.signature
 
 
@@ -88,7 +88,7 @@ class Residence:
         self.leaving: tuple[weakref.ref[GatheredCopy], ...] = ()
         self.ahead: int | None = None
         self._shown: dict[tuple[_Key, bool], tuple[Handle, _Copy, Handle]] = {}
-        self._running: list[Seat] = []
+        self._running: list[ModuleSeat] = []
         self._current: int | None = None
         self._before: dict[int, int] = {}
         self._recomputed: set[int] = set()
@@ -96,7 +96,7 @@ class Residence:
         self._awaited: set[int] = set()
         self._in_backward = False
 
-    def enter(self, seat: Seat) -> None:
+    def enter(self, seat: ModuleSeat) -> None:
         self._running.append(seat)
 
     def leave(self) -> None:
@@ -109,7 +109,7 @@ class Residence:
             self._let_go(self._idle(None), kept=self._gathering.keep_gathered)
             self._sweep()
 
-    def show(self, parameter: Handle, seat: Seat) -> Handle:
+    def show(self, parameter: Handle, seat: ModuleSeat) -> Handle:
         """What a module's forward gets for one of its parameters. Nothing is gathered yet."""
         block, form = seat.block, form_of(parameter, self._gathering.dims, seat.dtype)
         if block is None or form is None:
@@ -144,7 +144,7 @@ class Residence:
         self._let_go(idle, kept=self._keeps())
         self._sweep()
 
-    def _copy(self, parameter: Handle, form: Form, block: int) -> _Copy:
+    def _copy(self, parameter: Handle, form: GatheredForm, block: int) -> _Copy:
         key = _key(parameter, form)
         ref = self._latest.get(key)
         copy = None if ref is None else copy_behind(ref)
@@ -204,7 +204,7 @@ class Residence:
         assign(self, held=self.held | {block: self.held.get(block, {}) | copies})
         self._gather(_copies(copies.values()))
 
-    def _parameters_in(self, block: int) -> Iterator[tuple[Handle, Form]]:
+    def _parameters_in(self, block: int) -> Iterator[tuple[Handle, GatheredForm]]:
         """A submodule that is called by itself needs none but its own."""
         span = self._running[0].span if self._running and not self._in_backward else None
         for seat, table in self._gathering.blocks[block]:
@@ -225,7 +225,7 @@ class Residence:
             if copy.vacancies and copy.arrival is None:
                 places.setdefault(copy.place, []).append(copy)
         for some in places.values():
-            Delivery(some)
+            BlockDelivery(some)
 
     def outdated(self, copy: GatheredCopy) -> None:
         """Its parameter has been written, as by an optimizer, so it is not worth keeping."""

@@ -22,7 +22,7 @@ from amonarch.handles.handle import Handle
 from amonarch.handles.issue import in_backward
 from amonarch.models.fsdp.blocks import ModuleGroup, find_blocks
 from amonarch.models.fsdp.forms import form_of
-from amonarch.models.fsdp.residence import Gathering, Residence, Seat
+from amonarch.models.fsdp.residence import Gathering, ModuleSeat, Residence
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.torch_compat.private import (
     module_tables,
@@ -91,9 +91,9 @@ def _is_on_stack(wanted: FrameType) -> bool:
 
 class ParameterTable(dict[str, Any]):
     gatherer: Gatherer
-    seat: Seat
+    seat: ModuleSeat
 
-    def join(self, gatherer: Gatherer, seat: Seat) -> None:
+    def join(self, gatherer: Gatherer, seat: ModuleSeat) -> None:
         self.gatherer, self.seat = gatherer, seat
         if seat.block is not None:
             gatherer.gathering.blocks[seat.block].append((seat, weakref.ref(self)))
@@ -134,7 +134,7 @@ def _cast(value: Any, dtype: torch.dtype | None) -> Any:
     return value
 
 
-def _entering(module: nn.Module, args: object, kwargs: object) -> object:
+def _entering(module: nn.Module, args: object, kwargs: object) -> Any:
     table = module_tables(module)[0]
     if not isinstance(table, ParameterTable):
         return None
@@ -186,7 +186,7 @@ def gather_when_called(
         # Running statistics keep their dtype, and their kernels want weights of the same.
         own_dtype = None if getattr(module, "track_running_stats", False) else dtype
         table = ParameterTable(module_tables(module)[0])
-        seat = Seat(span, blocks.get(id(module)), needs.get(id(module), ()), own_dtype)
+        seat = ModuleSeat(span, blocks.get(id(module)), needs.get(id(module), ()), own_dtype)
         table.join(gatherer, seat)
         set_parameter_table(module, table)
         module.register_forward_pre_hook(_entering, prepend=True, with_kwargs=True)
