@@ -32,7 +32,7 @@ from amonarch.torch_compat.private import (
 )
 
 
-class _Call(NamedTuple):
+class _RunningCall(NamedTuple):
     frame: FrameType
     table: ParameterTable
     residence: Residence
@@ -74,9 +74,9 @@ class Gatherer:
             self._recorded_order = dict(self._order)
         return dict(self._recorded_order)
 
-    def calls(self) -> list[_Call]:
+    def calls(self) -> list[_RunningCall]:
         """This thread's. Torch runs no hook when Ctrl-C ends one, so the stack is asked."""
-        calls: list[_Call] = vars(self._thread).setdefault("calls", [])
+        calls: list[_RunningCall] = vars(self._thread).setdefault("calls", [])
         while calls and not _is_on_stack(calls[-1].frame):
             calls.pop().residence.leave()
         return calls
@@ -141,7 +141,7 @@ def _entering(module: nn.Module, args: object, kwargs: object) -> Any:
     calls, residence = table.gatherer.calls(), table.gatherer.residence()
     # A buffer may have widened the activations, and a product takes no mixed dtypes.
     casts = table.seat.dtype is not None and (table or not calls)
-    calls.append(_Call(sys._getframe(1), table, residence))
+    calls.append(_RunningCall(sys._getframe(1), table, residence))
     residence.enter(table.seat)
     return _cast((args, kwargs), table.seat.dtype) if casts else None
 
