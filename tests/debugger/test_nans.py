@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import per_rank
+from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import fetch, fetch_all, shard
@@ -206,3 +208,40 @@ async def test_anomaly_mode_fails_only_where_torch_does_and_names_the_cause(pair
             torch.autograd.grad((logs * weight).sum(), weight)
         with report(0, "MulBackward0 returned a NaN", "given * weight"):
             torch.autograd.grad((given * weight).sum(), weight)
+
+
+class Rooted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        root = (self.weight * x).sqrt()
+        return root * 0
+
+
+@pytest.mark.parametrize("how", ["compiled", "checkpointed", "fsdp"])
+async def test_a_modules_backward_is_watched_however_it_runs(pair, how):
+    model = amonarch.parallelize(Rooted(), pair, fsdp="dp" if how == "fsdp" else None)
+    run = amonarch.compile(model) if how == "compiled" else model
+    if how == "checkpointed":
+        run = functools.partial(checkpoint, model, use_reentrant=False)
+    good, bad = (shard(torch.tensor([[1.0, 1.0], [1.0, v]]), pair, dp=0) for v in (1.0, 0.0))
+    with pair.detect_nan():
+        for _ in range(4):
+            run(good).sum().backward()
+            await fetch(model.weight.grad)
+        run(bad).sum().backward()
+    with report(2, "made a NaN", "SqrtBackward0", "root = (self.weight * x).sqrt()"):
+        await fetch(model.weight.grad)
+
+
+async def test_borrowed_tensors_and_held_back_blocks_are_watched(pair):
+    x, side = on_ranks(pair, [1.0], [-1.0]), amonarch.Stream("side")
+    lent, borrow = side.borrow(x)
+    with borrow, side.activate(), pair.detect_nan(), torch.inference_mode():
+        with amonarch.coalescing():
+            logs = lent.log()
+        with report(2, "logs = lent.log()"):
+            await logs
+    await x

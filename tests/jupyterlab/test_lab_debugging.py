@@ -87,11 +87,12 @@ def test_a_background_task_that_blocks_the_kernel_prompts_in_the_latest_cell(not
     assert notebook.run("await task") == "2"
 
 
-def test_an_interrupt_closes_the_box_and_keeps_the_output(notebook):
-    cell = notebook.start("print('step 1'); y = shift(one.rank()); y.item()")
+@pytest.mark.parametrize("wait", ["y.item()", "await y"])
+def test_an_interrupt_closes_the_box_and_keeps_the_output(notebook, wait):
+    cell = notebook.start(f"print('step 1'); y = shift(one.rank()); {wait}")
     expect(cell.input_box).to_be_visible()
     notebook.interrupt()
-    assert "amonarch/" not in cell.finish().shows("step 1.*KeyboardInterrupt").text
+    assert "amonarch/" not in cell.finish().shows("step 1.*(Interrupt|Cancelled)").text
     expect(notebook.input_boxes).to_have_count(0)
     notebook.screenshot("interrupted")
     assert notebook.start("y.item()").answer("c").finish().text.endswith("\n2")
