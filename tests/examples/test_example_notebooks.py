@@ -33,6 +33,7 @@ def test_the_tour():
 def test_debugging():
     printed, (before, after) = run("debugging.ipynb")
     assert "1 with NaN" in before and "with NaN" not in after
+    assert "aten.div.Tensor made a NaN" in printed
     assert "if shares.isnan().any():" in printed
     assert "empty rows: [5]" in printed
     assert "(5, tensor([nan, nan, nan]" in printed
