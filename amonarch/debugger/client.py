@@ -8,11 +8,11 @@ import select
 from typing import Any
 
 from amonarch.debugger.console import POLL, Withdrawn
-from amonarch.debugger.rendezvous import Wire
+from amonarch.debugger.rendezvous import JsonSocket
 
 
 class Conversation:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: JsonSocket) -> None:
         self._wire = wire
         self._piped = _PipedLines()
         self._early: list[dict[str, Any]] = []

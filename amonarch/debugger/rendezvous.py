@@ -12,10 +12,10 @@ from typing import Any
 
 from amonarch.transport.runtime_directory import directory
 
-__all__ = ["Wire", "directory"]
+__all__ = ["JsonSocket", "directory"]
 
 
-class Wire:
+class JsonSocket:
     """JSON objects, one a line, over a unix socket whose other end is the same user's."""
 
     def __init__(self, connection: socket.socket) -> None:

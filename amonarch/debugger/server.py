@@ -16,7 +16,7 @@ from pathlib import Path
 
 from amonarch.debugger import rendezvous
 from amonarch.debugger.console import POLL, Complete, Console, Withdrawn
-from amonarch.debugger.rendezvous import Wire
+from amonarch.debugger.rendezvous import JsonSocket
 from amonarch.debugger.sessions import Sessions
 from amonarch.debugger.stacks import ask_each, collect, describe_all
 from amonarch.errors import AmonarchError
@@ -40,7 +40,7 @@ def _close_after_fork() -> None:
 class _Client:
     """The screen of an attached `amonarch debug`."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: JsonSocket) -> None:
         self._wire = wire
 
     def write(self, text: str) -> None:
@@ -114,7 +114,7 @@ class Server:
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError, KeyError, AmonarchError):
-            wire = Wire(connection)
+            wire = JsonSocket(connection)
             wire.send(program=" ".join(sys.argv), mesh=str(self._controller.layout))
             request = wire.receive(_ANSWER_PATIENCE) or {}
             if request["command"] == "debug":
@@ -124,7 +124,7 @@ class Server:
                 wire.send(text=report() + "\n")
             wire.send(done=True)
 
-    def _debug(self, wire: Wire, pause: bool) -> None:
+    def _debug(self, wire: JsonSocket, pause: bool) -> None:
         table = self._table
         if not self._attachment.acquire(blocking=False):
             wire.send(error="another `amonarch debug` is attached; leave that one first")

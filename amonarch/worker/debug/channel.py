@@ -53,7 +53,7 @@ class Switchboard:
             send(self._outgoing.get())
 
 
-class Relay:
+class ProducerSessions:
     """Speaks for the sessions of a pipe's producer. `send` takes their input to it."""
 
     def __init__(self, board: Switchboard, send: Callable[[DebugInput], None]) -> None:
