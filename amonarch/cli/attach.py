@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from amonarch.debugger import rendezvous
 from amonarch.debugger.client import Conversation
-from amonarch.debugger.rendezvous import Wire
+from amonarch.debugger.rendezvous import JsonSocket
 
 _GREETING_PATIENCE = 5.0
 
@@ -18,7 +18,7 @@ _GREETING_PATIENCE = 5.0
 class _Found(NamedTuple):
     name: str
     title: str
-    wire: Wire
+    wire: JsonSocket
 
 
 def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -69,7 +69,7 @@ def _controllers(wanted: str | None) -> list[_Found]:
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.connect(str(path))
-            wire = Wire(connection)
+            wire = JsonSocket(connection)
             if (hello := wire.receive(_GREETING_PATIENCE)) is None:
                 raise TimeoutError
         except OSError as error:

@@ -26,7 +26,7 @@ from amonarch.protocol.replies import Failed, Failure, how_it_ended
 from amonarch.shipping.objects import pickle_error
 from amonarch.worker import rng
 from amonarch.worker.context import Context, format_error
-from amonarch.worker.debug.channel import Relay, Switchboard
+from amonarch.worker.debug.channel import ProducerSessions, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
 from amonarch.worker.functions.calls import Bundle, Function, keep_promise
 from amonarch.worker.pipes import spawning
@@ -81,7 +81,7 @@ class _Producer:
         self._closed: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._closer: threading.Thread | None = None
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._relay = Relay(context.shared.board, self.tell)
+        self._relay = ProducerSessions(context.shared.board, self.tell)
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, start: Produce) -> None:
