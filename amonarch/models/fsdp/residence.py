@@ -46,7 +46,7 @@ class ModuleSeat(NamedTuple):
     dtype: torch.dtype | None
 
 
-class Gathering(NamedTuple):
+class BlockScheme(NamedTuple):
     """What `parallelize` settled. A block is a list of modules' seats, with their parameters.
     It holds those weakly, so that a model that is dropped is freed at once.
 
@@ -75,8 +75,8 @@ def _copies(refs: Iterable[_Copy]) -> list[GatheredCopy]:
 class Residence:
     """The copies of one model's parameters, for one thread or one recording."""
 
-    def __init__(self, gathering: Gathering, after: dict[int, int | None]) -> None:
-        self._gathering = gathering
+    def __init__(self, scheme: BlockScheme, after: dict[int, int | None]) -> None:
+        self._scheme = scheme
         #: For each block, the one that last followed it in forward.
         self._after = after
         self._latest: weakref.WeakValueDictionary[_Key, _Copy] = weakref.WeakValueDictionary()
@@ -106,12 +106,12 @@ class Residence:
                 self._after[self._current] = None
             self._current = None
             self._forget_shown(self._shown)
-            self._let_go(self._idle(None), kept=self._gathering.keep_gathered)
+            self._let_go(self._idle(None), kept=self._scheme.keep_gathered)
             self._sweep()
 
     def show(self, parameter: Handle, seat: ModuleSeat) -> Handle:
         """What a module's forward gets for one of its parameters. Nothing is gathered yet."""
-        block, form = seat.block, form_of(parameter, self._gathering.dims, seat.dtype)
+        block, form = seat.block, form_of(parameter, self._scheme.dims, seat.dtype)
         if block is None or form is None:
             return parameter
         if block != self._current:
@@ -183,7 +183,7 @@ class Residence:
         passed = {block}
         while True:
             following = self._before.get(block) if backward else self._after.get(block, block + 1)
-            if following is None or following in passed or following >= len(self._gathering.blocks):
+            if following is None or following in passed or following >= len(self._scheme.blocks):
                 return None
             passed.add(block := following)
             if block in self.held:
@@ -207,10 +207,10 @@ class Residence:
     def _parameters_in(self, block: int) -> Iterator[tuple[Handle, GatheredForm]]:
         """A submodule that is called by itself needs none but its own."""
         span = self._running[0].span if self._running and not self._in_backward else None
-        for seat, table in self._gathering.blocks[block]:
+        for seat, table in self._scheme.blocks[block]:
             if span is None or seat.span.start in span:
                 for parameter in (table() or {}).values():
-                    if (form := form_of(parameter, self._gathering.dims, seat.dtype)) is not None:
+                    if (form := form_of(parameter, self._scheme.dims, seat.dtype)) is not None:
                         yield cast(Handle, parameter), form
 
     def _saved_in(self, block: int) -> Iterator[tuple[_Key, _Copy]]:
@@ -236,9 +236,9 @@ class Residence:
         if not self._in_backward:
             self._in_backward = True
             after_backward(self._after_backward)
-            if self._gathering.largest_bytes:  # whole gradients take no more room than a block
-                limit_buckets(self._gathering.largest_bytes)
-            if self._gathering.keep_gathered:  # what autograd has saved stays until it is used
+            if self._scheme.largest_bytes:  # whole gradients take no more room than a block
+                limit_buckets(self._scheme.largest_bytes)
+            if self._scheme.keep_gathered:  # what autograd has saved stays until it is used
                 self._awaited = self._recomputed & self.held.keys()
                 assign(self, held={block: self.held[block] for block in self._awaited})
 
@@ -248,7 +248,7 @@ class Residence:
         self._sweep()
 
     def _keeps(self) -> bool:
-        return self._gathering.keep_gathered and not self._in_backward
+        return self._scheme.keep_gathered and not self._in_backward
 
     def _idle(self, but: int | None) -> list[int]:
         needed = {but}.union(self._awaited, *(seat.needs for seat in self._running))

@@ -22,7 +22,7 @@ from amonarch.handles.handle import Handle
 from amonarch.handles.issue import in_backward
 from amonarch.models.fsdp.blocks import ModuleGroup, find_blocks
 from amonarch.models.fsdp.forms import form_of
-from amonarch.models.fsdp.residence import Gathering, ModuleSeat, Residence
+from amonarch.models.fsdp.residence import BlockScheme, ModuleSeat, Residence
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.torch_compat.private import (
     module_tables,
@@ -32,7 +32,7 @@ from amonarch.torch_compat.private import (
 )
 
 
-class _RunningCall(NamedTuple):
+class _ModuleCall(NamedTuple):
     frame: FrameType
     table: ParameterTable
     residence: Residence
@@ -41,19 +41,19 @@ class _RunningCall(NamedTuple):
 class Gatherer:
     """One model's. A copy of the model gets its own."""
 
-    def __init__(self, gathering: Gathering) -> None:
-        self.gathering = gathering
+    def __init__(self, scheme: BlockScheme) -> None:
+        self.scheme = scheme
         self._thread = threading.local()
         self._order: dict[int, int | None] = {}
         self._recorded_order: dict[int, int | None] | None = None
         self._residences: weakref.WeakKeyDictionary[object, Residence] = weakref.WeakKeyDictionary()
 
-    def __getstate__(self) -> Gathering:
+    def __getstate__(self) -> BlockScheme:
         """Each table that is copied adds itself, so a copy of a layer takes no others along."""
-        return self.gathering._replace(blocks=[[] for _ in self.gathering.blocks])
+        return self.scheme._replace(blocks=[[] for _ in self.scheme.blocks])
 
-    def __setstate__(self, gathering: Gathering) -> None:
-        Gatherer.__init__(self, gathering)
+    def __setstate__(self, scheme: BlockScheme) -> None:
+        Gatherer.__init__(self, scheme)
 
     def __del__(self) -> None:
         for residence in self._residences.values():  # what `keep_gathered` holds is in a cycle
@@ -65,7 +65,7 @@ class Gatherer:
         owner = capture if capture is not None and capture.recording else threading.current_thread()
         if (found := self._residences.get(owner)) is None:
             order = self._order_to_record() if owner is capture else self._order
-            found = self._residences[owner] = Residence(self.gathering, order)
+            found = self._residences[owner] = Residence(self.scheme, order)
         return found
 
     def _order_to_record(self) -> dict[int, int | None]:
@@ -74,9 +74,9 @@ class Gatherer:
             self._recorded_order = dict(self._order)
         return dict(self._recorded_order)
 
-    def calls(self) -> list[_RunningCall]:
+    def calls(self) -> list[_ModuleCall]:
         """This thread's. Torch runs no hook when Ctrl-C ends one, so the stack is asked."""
-        calls: list[_RunningCall] = vars(self._thread).setdefault("calls", [])
+        calls: list[_ModuleCall] = vars(self._thread).setdefault("calls", [])
         while calls and not _is_on_stack(calls[-1].frame):
             calls.pop().residence.leave()
         return calls
@@ -96,7 +96,7 @@ class ParameterTable(dict[str, Any]):
     def join(self, gatherer: Gatherer, seat: ModuleSeat) -> None:
         self.gatherer, self.seat = gatherer, seat
         if seat.block is not None:
-            gatherer.gathering.blocks[seat.block].append((seat, weakref.ref(self)))
+            gatherer.scheme.blocks[seat.block].append((seat, weakref.ref(self)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.join(**state)
@@ -141,7 +141,7 @@ def _entering(module: nn.Module, args: object, kwargs: object) -> Any:
     calls, residence = table.gatherer.calls(), table.gatherer.residence()
     # A buffer may have widened the activations, and a product takes no mixed dtypes.
     casts = table.seat.dtype is not None and (table or not calls)
-    calls.append(_RunningCall(sys._getframe(1), table, residence))
+    calls.append(_ModuleCall(sys._getframe(1), table, residence))
     residence.enter(table.seat)
     return _cast((args, kwargs), table.seat.dtype) if casts else None
 
@@ -172,7 +172,7 @@ def gather_when_called(
         return
     groups = find_blocks(model)
     largest = max((_gathered_bytes(group, dims) for group in groups), default=0)
-    gatherer = Gatherer(Gathering(dims, keep_gathered, largest, [[] for _ in groups]))
+    gatherer = Gatherer(BlockScheme(dims, keep_gathered, largest, [[] for _ in groups]))
     blocks = {id(module): at for at, group in enumerate(groups) for module in group.members}
     needs: dict[int, tuple[int, ...]] = {}
     for at, group in enumerate(groups):
