@@ -14,7 +14,7 @@ from amonarch.torch_compat.private import Args, Kwargs, OpOverload
 
 
 @dataclass(frozen=True, slots=True)
-class Described:
+class TensorArgument:
     """A tensor argument. `dim` is the dimension that is split, if any."""
 
     shape: Sequence[int]
@@ -26,7 +26,7 @@ class Described:
 def split_with(
     op: OpOverload, args: Args, kwargs: Kwargs, ranks: int
 ) -> tuple[list[int | None], list[int | None]] | None:
-    """The split dimension of each `Described` argument and of each result, as DTensor wants them.
+    """The split dimension of each `TensorArgument` and of each result, as DTensor wants them.
 
     `None` if it has no rule, or if its plan takes more than running the same call on the parts.
     """
@@ -40,7 +40,7 @@ def split_with(
     mesh = DeviceMesh("cpu", torch.arange(ranks), _init_backend=False, _rank=0)
 
     def spec(value: object) -> object:
-        if not isinstance(value, Described):
+        if not isinstance(value, TensorArgument):
             return value
         meta = TensorMeta(torch.Size(value.shape), tuple(value.stride), value.dtype)
         return DTensorSpec(mesh, (Replicate() if value.dim is None else Shard(value.dim),), meta)

@@ -75,8 +75,8 @@ def run_global(
             return run_global(place, traits, args, kwargs, arguments)
     if traits.op is aten.add.Tensor and not kwargs and (terms := _as_terms(arguments.handles)):
         return dispatch(traits.op, terms, {}, None)
-    route = place.plans.get((Route, *arguments.key))
-    return (route or Route(place, traits, args, kwargs, arguments)).run(args, kwargs, arguments)
+    route = place.plans.get((OpRoute, *arguments.key))
+    return (route or OpRoute(place, traits, args, kwargs, arguments)).run(args, kwargs, arguments)
 
 
 def _as_terms(handles: Sequence[Handle]) -> list[Handle] | None:
@@ -108,7 +108,7 @@ class _Way:
     plans: dict[Hashable, Plan] = field(default_factory=dict)
 
 
-class Route:
+class OpRoute:
     """An op for one signature. Its way also depends on which of its operands are parameters."""
 
     def __init__(
@@ -164,7 +164,7 @@ class Route:
                 shift, shown_shift = self._shifts(args)
                 return plan.run(handles, scalars, shift, arguments.generator, 4, shown_shift)
             remember(self._ways, key, way, _WAYS)
-            keep_plan(self._place, (Route, *self._key), self)
+            keep_plan(self._place, (OpRoute, *self._key), self)
         if isinstance(way.strategy, Composed):
             result = run_composed(way.strategy, traits.op, args, kwargs, handles, way.wholes)
         elif way.wholes is None or not (traits.aliases or self._writes):

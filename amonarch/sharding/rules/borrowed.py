@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from amonarch.handles.spread import Split
-from amonarch.sharding.rules.calls import Question
+from amonarch.sharding.rules.calls import OpCall
 from amonarch.sharding.rules.labels import Labels
 from amonarch.sharding.rules.strategies import Operand
 from amonarch.sharding.rules.table import rule
-from amonarch.torch_compat.dtensor import Described, split_with
+from amonarch.torch_compat.dtensor import TensorArgument, split_with
 from amonarch.torch_compat.task_modes import undisturbed
 
 
@@ -22,7 +22,7 @@ from amonarch.torch_compat.task_modes import undisturbed
     linalg_lu_solve linalg_pinv lu_unpack
     grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
 """)
-def _borrowed(call: Question) -> Labels | None:
+def _borrowed(call: OpCall) -> Labels | None:
     positional = call.operands == [arg for arg in call.args if isinstance(arg, Operand)]
     if not positional or not all(x.meta.numel for x in call.operands):
         return None
@@ -51,10 +51,10 @@ def _borrowed(call: Question) -> Labels | None:
 
 
 def _ask(
-    call: Question, split: Operand, dim: int, ranks: int
+    call: OpCall, split: Operand, dim: int, ranks: int
 ) -> tuple[list[int | None], list[int | None]] | None:
     args = [
-        Described(x.shape, x.meta.stride, x.meta.dtype, dim if x is split else None)
+        TensorArgument(x.shape, x.meta.stride, x.meta.dtype, dim if x is split else None)
         if isinstance(x, Operand)
         else x
         for x in call.args

@@ -32,7 +32,7 @@ def operands_in(values: Iterable[object]) -> list[Operand]:
     return [each for each in flat if isinstance(each, Operand)]
 
 
-class Question:
+class OpCall:
     """`name` is that of the op's plain variant, and `call[name]` an argument or `None`."""
 
     def __init__(

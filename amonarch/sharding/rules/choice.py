@@ -19,7 +19,7 @@ from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
     reductions,
     shapes,
 )
-from amonarch.sharding.rules.calls import Question, named
+from amonarch.sharding.rules.calls import OpCall, named
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import Composed, OnParts, Parts, Strategy
 from amonarch.sharding.rules.table import RULES, Recipe
@@ -37,7 +37,7 @@ def choose(
 
     `results` are the flat results of the op on the wholes, or `None` if they depend on the data.
     """
-    call = Question(op, args, kwargs, results or (), sizes)
+    call = OpCall(op, args, kwargs, results or (), sizes)
     rule = RULES.get(call.name) or pointwise.rule_for(call)
     answer = rule(call) if rule and results is not None and call.inputs else None
     if answer is None:
@@ -47,14 +47,14 @@ def choose(
     return answer if isinstance(answer, OnParts) else _composed(call, answer)
 
 
-def _gathered(call: Question) -> OnParts:
+def _gathered(call: OpCall) -> OnParts:
     whole, count = (Copies.EQUAL,) * len(call.sizes), len(call.operands)
     gathers = any(isinstance(r, Split) for x in call.operands if x.meta.numel for r in x.spread)
     outputs = (whole,) * len(call.results)
     return OnParts(call.op, (whole,) * count, (None,) * count, outputs, gathers=gathers)
 
 
-def _composed(call: Question, recipe: Recipe) -> Composed:
+def _composed(call: OpCall, recipe: Recipe) -> Composed:
     op, results, out_names = call.op, call.results, call.out_names
 
     def run(parts: Parts, *args: object, **kwargs: object) -> object:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
@@ -31,7 +31,7 @@ def localized(
 
 
 def _looked_up(
-    call: Question,
+    call: OpCall,
     labels: Labels,
     dim: int,
     look: Callable[[Named, Callable[[torch.Tensor], torch.Tensor]], torch.Tensor],
@@ -67,7 +67,7 @@ def _looked_up(
 
 
 @rule("embedding")
-def _embedding(call: Question) -> OnParts | Recipe | None:
+def _embedding(call: OpCall) -> OnParts | Recipe | None:
     weight, indices = call.inputs
     rows = range(indices.ndim)
     labels = Labels({weight: [INDEXED, "width"], indices: rows}, [[*rows, "width"]])
@@ -77,7 +77,7 @@ def _embedding(call: Question) -> OnParts | Recipe | None:
 
 
 @rule("embedding_dense_backward")
-def _embedding_backward(call: Question) -> Labels:
+def _embedding_backward(call: OpCall) -> Labels:
     gradient, indices = call.inputs
     rows = [None] * indices.ndim if call["scale_grad_by_freq"] else range(indices.ndim)
     inputs = {gradient: [*rows, "width"], indices: rows}
@@ -89,7 +89,7 @@ def _replacing(ndim: int, dim: int, label: Hashable) -> list[Hashable]:
 
 
 @rule("index_select")
-def _index_select(call: Question) -> OnParts | Recipe | None:
+def _index_select(call: OpCall) -> OnParts | Recipe | None:
     x, index = call.inputs
     if not x.ndim:
         return None
@@ -106,7 +106,7 @@ def _index_select(call: Question) -> OnParts | Recipe | None:
 
 
 @rule("gather")
-def _gather(call: Question) -> OnParts | Recipe | None:
+def _gather(call: OpCall) -> OnParts | Recipe | None:
     x, index = call.inputs
     if x.ndim != index.ndim or not x.ndim:
         return None
@@ -117,7 +117,7 @@ def _gather(call: Question) -> OnParts | Recipe | None:
 
 
 @rule("scatter scatter_add scatter_reduce")
-def _scatter(call: Question) -> Labels | None:
+def _scatter(call: OpCall) -> Labels | None:
     x, index, ndim = call.first, call["index"], call.first.ndim
     if any(each.ndim != ndim for each in call.inputs):
         return None
@@ -134,7 +134,7 @@ def _adds(x: Operand) -> bool:
 
 
 @rule("index_add index_copy index_reduce index_fill")
-def _at_index(call: Question) -> Labels | None:
+def _at_index(call: OpCall) -> Labels | None:
     x, index, sources = call.first, call["index"], call.operands_named("source")
     if not x.ndim or any(source.ndim != x.ndim for source in sources):
         return None
@@ -147,7 +147,7 @@ def _at_index(call: Question) -> Labels | None:
 
 
 def _advanced(
-    call: Question,
+    call: OpCall,
 ) -> tuple[dict[Operand, Sequence[Hashable]], list[Hashable], list[int]]:
     """The labels of a tensor and its integer indices; those of what they select, and its shape."""
     x, indices = call.first, call["indices"]
@@ -164,12 +164,12 @@ def _advanced(
     return inputs, [*kept[:at], *picked, *kept[at:]], [*sizes[:at], *shape, *sizes[at:]]
 
 
-def _masks(call: Question) -> list[Operand]:
+def _masks(call: OpCall) -> list[Operand]:
     return [x for x in call.operands_named("indices") if x.meta.dtype in (torch.bool, torch.uint8)]
 
 
 @rule("index _unsafe_index")
-def _index(call: Question) -> Labels | OnParts | Recipe | None:
+def _index(call: OpCall) -> Labels | OnParts | Recipe | None:
     x, indices = call.first, call.operands_named("indices")
     if _masks(call) or not indices or not x.meta.numel:
         return None
@@ -194,7 +194,7 @@ def _index(call: Question) -> Labels | OnParts | Recipe | None:
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
-def _index_put(call: Question) -> Labels | None:
+def _index_put(call: OpCall) -> Labels | None:
     x, indices, values = call.first, call.operands_named("indices"), call["values"]
     if not indices or not x.meta.numel or not isinstance(values, Operand):
         return None
@@ -211,6 +211,6 @@ def _index_put(call: Question) -> Labels | None:
 
 
 @rule("bucketize isin")
-def _each_against_all(call: Question) -> Labels:
+def _each_against_all(call: OpCall) -> Labels:
     dims = range(len(call.result.shape))
     return Labels(dict.fromkeys(call.operands_named("self", "elements"), dims), [dims])

@@ -17,7 +17,7 @@ import torch
 
 from amonarch.handles.place import laid_out_like
 from amonarch.handles.spread import Copies, Partial, Relation, Split, Spread, part_shape
-from amonarch.sharding.rules.calls import Question
+from amonarch.sharding.rules.calls import OpCall
 from amonarch.sharding.rules.strategies import OnParts, Operand
 from amonarch.torch_compat.private import OpOverload
 
@@ -85,7 +85,7 @@ _Way = _Cut | Partial | Copies
 _Factors = list[list[Factor]]
 
 
-def solve(call: Question, labels: Labels) -> OnParts:
+def solve(call: OpCall, labels: Labels) -> OnParts:
     problem = _Problem(call, labels, call.operands, [r and r.shape for r in call.results])
     inputs, fills, outputs = problem.spreads()
     replaced = dict(labels.replaced)
@@ -100,7 +100,7 @@ def solve(call: Question, labels: Labels) -> OnParts:
     return OnParts(op, inputs, fills, outputs, replaced, scales, problem.gathers)
 
 
-def solve_each(call: Question, groups: Sequence[Labels]) -> OnParts:
+def solve_each(call: OpCall, groups: Sequence[Labels]) -> OnParts:
     """For an op on lists, which is one op for each position. Other operands are wanted whole."""
     whole = (EQUAL,) * len(call.sizes)
     wanted: dict[Operand, tuple[Spread, float | None]] = {}
@@ -135,7 +135,7 @@ class _Problem:
 
     def __init__(
         self,
-        call: Question,
+        call: OpCall,
         labels: Labels,
         operands: Sequence[Operand],
         shapes: Sequence[tuple[int, ...] | None],

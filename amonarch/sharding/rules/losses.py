@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from amonarch.handles.spread import Copies, is_global
-from amonarch.sharding.rules.calls import Named, Question, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, is_split
 from amonarch.sharding.rules.indexing import INDEXED, localized
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.pointwise import elementwise
@@ -28,7 +28,7 @@ _ELEMENTWISE = (
 
 @rule("binary_cross_entropy_with_logits")
 @rule(" ".join(f"{name} {name}_backward" for name in _ELEMENTWISE))
-def _elementwise_loss(call: Question) -> Labels | Recipe | None:
+def _elementwise_loss(call: OpCall) -> Labels | Recipe | None:
     backward, reduction = call.name.endswith("_backward"), call["reduction"]
     if not call["self"].meta.numel or call["self"].shape != call["target"].shape:
         return None
@@ -47,7 +47,7 @@ def _elementwise_loss(call: Question) -> Labels | Recipe | None:
 
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def _negative_log_likelihood(call: Question) -> OnParts | Recipe | None:
+def _negative_log_likelihood(call: OpCall) -> OnParts | Recipe | None:
     """A rank ignores the targets that are padding, and those whose class is another rank's."""
     x, target, reduction = call["self"], call["target"], call["reduction"]
     if x.ndim < 2 or not x.meta.numel or target.meta.dtype is not torch.int64:

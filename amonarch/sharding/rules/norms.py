@@ -8,7 +8,7 @@ import math
 import torch
 
 from amonarch.handles.spread import Copies, part_shape
-from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Parts
 from amonarch.sharding.rules.table import Recipe, along, precise, rule
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 @rule("_softmax _log_softmax _safe_softmax")
-def _softmax(call: Question) -> Labels | Recipe:
+def _softmax(call: OpCall) -> Labels | Recipe:
     dims, name = dims_of(call["dim"], call.first.ndim), call.name
     if not is_split(call.first.spread, dims) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
@@ -38,7 +38,7 @@ def _softmax(call: Question) -> Labels | Recipe:
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
-def _softmax_backward(call: Question) -> Labels | Recipe:
+def _softmax_backward(call: OpCall) -> Labels | Recipe:
     dims, of_log = dims_of(call["dim"], call.first.ndim), "log" in call.name
     if not any(is_split(x.spread, dims) for x in call.inputs) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
@@ -54,14 +54,14 @@ def _softmax_backward(call: Question) -> Labels | Recipe:
 
 
 @rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
-def _layer_norm(call: Question) -> Labels:
+def _layer_norm(call: OpCall) -> Labels:
     rows = range(call["input"].ndim - len(call["normalized_shape"]))
     inputs = dict.fromkeys(call.operands_named("input", "grad_out", "mean", "rstd"), rows)
     return Labels(inputs, [rows, ()] if call.name.endswith("_backward") else [rows])
 
 
 @rule("native_group_norm native_group_norm_backward")
-def _group_norm(call: Question) -> OnParts:
+def _group_norm(call: OpCall) -> OnParts:
     inputs = dict.fromkeys(call.operands_named("input", "grad_out", "mean", "rstd"), "n")
     plan = solve(call, Labels(inputs, ["n", ()] if call.name.endswith("_backward") else ["n"]))
     rows = part_shape(call.first.shape, plan.inputs[0], call.sizes)[0]
@@ -79,7 +79,7 @@ _PER_CHANNEL = (
 )
 
 
-def _by_channel(call: Question, others: bool) -> Labels:
+def _by_channel(call: OpCall, others: bool) -> Labels:
     """With `others`, the dimensions that the statistics are taken over can be split too."""
     x = call["input"]
     dims = range(x.ndim) if others else [None, 1]
@@ -89,7 +89,7 @@ def _by_channel(call: Question, others: bool) -> Labels:
     return Labels(inputs, [dims, *per_channel, None])
 
 
-def _crosses_ranks(call: Question) -> bool:
+def _crosses_ranks(call: OpCall) -> bool:
     x = call["input"]
     tensors = call.operands_named("input", "grad_out", "grad_output")
     return bool(x.meta.numel) and any(is_split(t.spread, {*range(x.ndim)} - {1}) for t in tensors)
@@ -104,7 +104,7 @@ def _channel_view(x: torch.Tensor) -> tuple[list[int], list[int], int]:
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update
 """)
-def _batch_norm(call: Question) -> Labels | Recipe:
+def _batch_norm(call: OpCall) -> Labels | Recipe:
     training = call["training"] or call.name == "_batch_norm_with_update"
     if not (training and _crosses_ranks(call)):
         return _by_channel(call, others=not training)
@@ -130,7 +130,7 @@ def _batch_norm(call: Question) -> Labels | Recipe:
 
 
 @rule("native_batch_norm_backward cudnn_batch_norm_backward batch_norm_backward")
-def _batch_norm_backward(call: Question) -> Labels | Recipe:
+def _batch_norm_backward(call: OpCall) -> Labels | Recipe:
     training = call.arguments.get("train", call.arguments.get("update", True))
     if not (training and _crosses_ranks(call)):
         return _by_channel(call, others=not training)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.handles.spread import Copies, Partial, Split
-from amonarch.sharding.rules.calls import Question, operands_in
+from amonarch.sharding.rules.calls import OpCall, operands_in
 from amonarch.sharding.rules.labels import Labels, solve_each
 from amonarch.sharding.rules.strategies import OnParts, Operand
 from amonarch.sharding.rules.table import Rule, broadcast, keeps_sums, rule
@@ -23,7 +23,7 @@ _CHOOSY = {
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 
 
-def rule_for(call: Question) -> Rule | None:
+def rule_for(call: OpCall) -> Rule | None:
     """For the ops that are known by a tag or a prefix."""
     if not _is_tagged(call.name.removeprefix("_foreach_")):
         return None
@@ -52,7 +52,7 @@ def _broadcasting(operands: Sequence[Operand], shape: Sequence[int]) -> Labels:
     normal_functional uniform random exponential cauchy geometric log_normal poisson binomial
     _standard_gamma _standard_gamma_grad
 """)
-def elementwise(call: Question) -> Labels:
+def elementwise(call: OpCall) -> Labels:
     labels = _broadcasting(call.inputs, call.result.shape)
     if call.name in _CHOOSY or "polynomial" in call.name:
         labels.fills = dict.fromkeys(call.inputs, 1)
@@ -64,7 +64,7 @@ def elementwise(call: Question) -> Labels:
     return labels
 
 
-def _is_linear(call: Question) -> bool:
+def _is_linear(call: OpCall) -> bool:
     if call.name in ("add", "sub", "copy"):
         return len(call.inputs) == 2
     if call.name in ("mul", "div"):
@@ -74,7 +74,7 @@ def _is_linear(call: Question) -> bool:
 
 
 @rule("log_sigmoid_forward log_sigmoid_backward")
-def _log_sigmoid(call: Question) -> Labels:
+def _log_sigmoid(call: OpCall) -> Labels:
     """Its buffer has the input's shape on the CPU, and is empty on a GPU."""
     shape = call["self"].shape
     labels = _broadcasting([x for x in call.inputs if x.shape == shape], shape)
@@ -83,7 +83,7 @@ def _log_sigmoid(call: Question) -> Labels:
 
 
 @rule("empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
-def _like(call: Question) -> Labels | None:
+def _like(call: OpCall) -> Labels | None:
     if call.outs:
         return None
     return Labels(
@@ -92,7 +92,7 @@ def _like(call: Question) -> Labels | None:
 
 
 @rule("new_empty new_zeros new_ones new_full new_empty_strided")
-def _new(call: Question) -> Labels | None:
+def _new(call: OpCall) -> Labels | None:
     """Any spread would be right. That of the dimensions which look alike is the likeliest use."""
     old, new = call.first.shape, call.result.shape
     if call.outs:
@@ -105,7 +105,7 @@ def _new(call: Question) -> Labels | None:
 
 
 @rule("_foreach_copy _foreach_zero _fused_adam _fused_adamw _fused_sgd _fused_adagrad")
-def in_lists(call: Question) -> OnParts | None:
+def in_lists(call: OpCall) -> OnParts | None:
     lists = [each for value in call.arguments.values() if isinstance(value, list | tuple)
              if (each := operands_in(value))]  # fmt: skip
     if call.outs or len([r for r in call.results if r]) not in (0, len(lists[0])):
@@ -119,7 +119,7 @@ def in_lists(call: Question) -> OnParts | None:
 
 
 @rule("_amp_foreach_non_finite_check_and_unscale")
-def _unscale(call: Question) -> OnParts | None:
+def _unscale(call: OpCall) -> OnParts | None:
     """Each rank looks at its parts, and all learn whether any found an infinity."""
     if not call.written or call.outs or not call["self"]:
         return None

@@ -8,7 +8,7 @@ import re
 import torch.nn.functional as F
 
 from amonarch.handles.spread import Copies, Partial, Split, part_shape
-from amonarch.sharding.rules.calls import Named, Question, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Parts
 from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
@@ -25,7 +25,7 @@ _PRODUCTS = {
 
 
 @rule(" ".join(_PRODUCTS))
-def _product(call: Question) -> Labels:
+def _product(call: OpCall) -> Labels:
     left, right, result = _PRODUCTS[call.name].split(" ")
     *addends, a, b = call.inputs
     added = {x: broadcast(x, call.result.shape, result) for x in addends}
@@ -37,7 +37,7 @@ _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention",
 
 
 @rule(" ".join(f"_scaled_dot_product_{k}{end}" for k in _KERNELS for end in ("", "_backward")))
-def _attention(call: Question) -> OnParts | Recipe | None:
+def _attention(call: OpCall) -> OnParts | Recipe | None:
     """Rows and heads are independent. Several query heads may share a key head, or all one."""
     query = call["query"]
     if query.ndim != 4 or call["return_debug_mask"] or call["q_descale"] is not None:
@@ -78,7 +78,7 @@ def _attention(call: Question) -> OnParts | Recipe | None:
     return plan if as_it_lies and not shrinks else _with_own_bias(call, plan, repeats)
 
 
-def _with_own_bias(call: Question, plan: OnParts, repeats: list[int]) -> Recipe:
+def _with_own_bias(call: OpCall, plan: OnParts, repeats: list[int]) -> Recipe:
     """A GPU's kernels want a bias with aligned rows. Along `repeats` it is held only once."""
 
     def recipe(parts: Parts, given: Named) -> tuple[object, ...]:
@@ -99,7 +99,7 @@ def _with_own_bias(call: Question, plan: OnParts, repeats: list[int]) -> Recipe:
 
 
 @rule("_grouped_mm")
-def _grouped_product(call: Question) -> OnParts | Recipe | None:
+def _grouped_product(call: OpCall) -> OnParts | Recipe | None:
     """The experts of a mixture. Offsets divide the rows into groups, and each rank takes a run."""
     a, b = call["self"], call["mat2"]
     if call["bias"] is not None or a.ndim != 2:
@@ -139,7 +139,7 @@ def _grouped_product(call: Question) -> OnParts | Recipe | None:
     return recipe
 
 
-def _on_runs_of_rows(call: Question, plan: OnParts, rows: dict[str, int]) -> Recipe:
+def _on_runs_of_rows(call: OpCall, plan: OnParts, rows: dict[str, int]) -> Recipe:
     def recipe(parts: Parts, given: Named) -> object:
         held = dict(on_parts(parts, call, plan, given))
         whole = parts.join(held["self"], plan.inputs[0], given["self"].shape)
@@ -154,7 +154,7 @@ def _on_runs_of_rows(call: Question, plan: OnParts, rows: dict[str, int]) -> Rec
 
 
 @rule("convolution _convolution convolution_backward")
-def _convolution(call: Question) -> OnParts:
+def _convolution(call: OpCall) -> OnParts:
     """The batch can be split, and so can the channels that come out, unless they are in groups."""
     out = "o" if call["groups"] == 1 else None
     batch, made = ["n"], ["n", out]
@@ -181,7 +181,7 @@ _IMAGE_OPS = [
 
 @rule("max_unpool2d max_unpool3d")
 @rule(" ".join(f"{name} {name}_backward" for name in _IMAGE_OPS))
-def _each_image(call: Question) -> Labels:
+def _each_image(call: OpCall) -> Labels:
     ndim, spatial = call.first.ndim, int(re.findall(r"(\d)d", call.name)[0])
     labels = along(call, range(ndim - spatial, ndim), ndim)
     labels.sized_by = "input_size" if call["input_size"] else None
@@ -189,11 +189,11 @@ def _each_image(call: Question) -> Labels:
 
 
 @rule("pixel_shuffle pixel_unshuffle")
-def _shuffle(call: Question) -> Labels:
+def _shuffle(call: OpCall) -> Labels:
     return along(call, range(call.first.ndim - 3, call.first.ndim), call.first.ndim)
 
 
 @rule("im2col col2im channel_shuffle")
-def _each_row(call: Question) -> Labels | None:
+def _each_row(call: OpCall) -> Labels | None:
     batched = call.first.ndim > (2 if call.name != "im2col" else 3)
     return Labels({call.first: "n"}, ["n"]) if batched else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from amonarch.handles.spread import Copies, Partial, Split, Spread, is_global
-from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import Parts
 from amonarch.sharding.rules.table import Recipe, Rule, along, keeps_sums, precise, rule
@@ -23,7 +23,7 @@ _REDUCTIONS = {
 }
 
 
-def _dims(call: Question) -> set[int]:
+def _dims(call: OpCall) -> set[int]:
     if call["dim"] == [] and call.name in ("any", "all"):
         return set()
     return dims_of(call["dim"], call.first.ndim)
@@ -42,18 +42,18 @@ def _extreme(reduction: str, dtype: torch.dtype) -> float:
     cumsum cumprod cummax cummin logcumsumexp _logcumsumexp sort topk kthvalue median nanmedian
     mode norm glu glu_backward _fft_c2c _fft_c2r _fft_r2c
 """)
-def _along(call: Question) -> Labels:
+def _along(call: OpCall) -> Labels:
     return along(call, _dims(call), call.first.ndim)
 
 
 @rule("multinomial")
-def _multinomial(call: Question) -> Labels:
+def _multinomial(call: OpCall) -> Labels:
     labels = along(call, [call.first.ndim - 1], call.first.ndim)
     labels.fills = {call.first: 1}
     return labels
 
 
-def _reducing(call: Question, reduction: str) -> Labels:
+def _reducing(call: OpCall, reduction: str) -> Labels:
     labels = _along(call)
     labels.inputs, labels.reduction = {call.first: range(call.first.ndim)}, reduction
     if reduction in ("sum", "prod") or "any" in call.name or "all" in call.name:
@@ -64,7 +64,7 @@ def _reducing(call: Question, reduction: str) -> Labels:
 
 
 @rule(" ".join(_REDUCTIONS))
-def _reduce(call: Question) -> Labels | Recipe | None:
+def _reduce(call: OpCall) -> Labels | Recipe | None:
     if len(call.inputs) > 1:
         return None
     if len(call.results) > 1:
@@ -81,7 +81,7 @@ def _reduce(call: Question) -> Labels | Recipe | None:
 
 
 @rule("argmax argmin")
-def _position(call: Question) -> Labels | Recipe:
+def _position(call: OpCall) -> Labels | Recipe:
     """Each rank finds its best. The first of those that equal the best of all wins."""
     x, dims = call.first, _dims(call)
     if len(dims) != 1 or not is_split(x.spread, dims) or not x.meta.numel:
@@ -112,7 +112,7 @@ def _position(call: Question) -> Labels | Recipe:
 def _across_ranks(function: Callable[[torch.Tensor, list[int], Named], object]) -> Rule:
     """The rule of a reduction that is made of simpler ones where it crosses a split."""
 
-    def its_rule(call: Question) -> Labels | Recipe:
+    def its_rule(call: OpCall) -> Labels | Recipe:
         dims = sorted(_dims(call))
         if not is_split(call.first.spread, dims) or not call.first.meta.numel:
             labels = _along(call)
@@ -184,7 +184,7 @@ def _vector_norm(x: torch.Tensor, dims: list[int], given: Named) -> torch.Tensor
 
 
 @rule("_foreach_norm")
-def _norms(call: Question) -> Recipe | None:
+def _norms(call: OpCall) -> Recipe | None:
     """One collective serves all the tensors that are split along the same mesh dimensions."""
     if not any(is_global(x.spread) for x in call.inputs):
         return None

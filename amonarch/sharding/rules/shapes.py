@@ -10,7 +10,7 @@ from collections.abc import Hashable
 import torch
 
 from amonarch.handles.spread import Split, factors_of, part_shape, unfolded
-from amonarch.sharding.rules.calls import Named, Question, dims_of, is_split
+from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.labels import Dims, Factor, Labels
 from amonarch.sharding.rules.strategies import Parts
 from amonarch.sharding.rules.table import Recipe, along, broadcast, keeps_sums, rule
@@ -19,41 +19,41 @@ from amonarch.sharding.rules.table import Recipe, along, broadcast, keeps_sums, 
 _FEW = 4
 
 
-def _rearranging(call: Question, labels: Labels) -> Labels:
+def _rearranging(call: OpCall, labels: Labels) -> Labels:
     alike = all(x.meta.dtype == call.result.dtype for x in call.inputs)
     labels.linear, labels.rearranges = call.inputs if alike else (), True
     return labels
 
 
-def _permuted(call: Question, order: Dims) -> Labels:
+def _permuted(call: OpCall, order: Dims) -> Labels:
     return _rearranging(call, Labels({call.first: range(call.first.ndim)}, [order]))
 
 
 @rule("alias alias_copy detach detach_copy lift_fresh lift_fresh_copy _lazy_clone")
-def _same(call: Question) -> Labels:
+def _same(call: OpCall) -> Labels:
     return _permuted(call, range(call.first.ndim))
 
 
 @rule("_conj _conj_copy _neg_view _neg_view_copy view_as_real view_as_real_copy")
-def _signed(call: Question) -> Labels:
+def _signed(call: OpCall) -> Labels:
     return Labels(
         {call.first: range(call.first.ndim)}, [range(call.first.ndim)], linear=call.inputs
     )
 
 
 @rule("view_as_complex view_as_complex_copy")
-def _paired(call: Question) -> Labels:
+def _paired(call: OpCall) -> Labels:
     dims = range(call.first.ndim - 1)
     return Labels({call.first: dims}, [dims], linear=call.inputs)
 
 
 @rule("permute permute_copy")
-def _permute(call: Question) -> Labels:
+def _permute(call: OpCall) -> Labels:
     return _permuted(call, [dim % call.first.ndim for dim in call["dims"] if call.first.ndim])
 
 
 @rule("t t_copy transpose transpose_copy")
-def _transpose(call: Question) -> Labels:
+def _transpose(call: OpCall) -> Labels:
     order = list(range(call.first.ndim))
     if len(order) > 1:
         a, b = call.arguments.get("dim0", 0), call.arguments.get("dim1", 1)
@@ -62,7 +62,7 @@ def _transpose(call: Question) -> Labels:
 
 
 @rule("view view_copy _unsafe_view _reshape_copy")
-def _view(call: Question) -> Labels:
+def _view(call: OpCall) -> Labels:
     if call["dtype"] is None:
         labels = _reshaped(call)
         labels.sized_by = "size"
@@ -72,7 +72,7 @@ def _view(call: Question) -> Labels:
     return Labels({call.first: dims}, [dims])
 
 
-def _reshaped(call: Question) -> Labels:
+def _reshaped(call: OpCall) -> Labels:
     """A split goes to the place in the new shape that as many elements lie outside of."""
     x, shape = call.first, call.result.shape
     sizes, spread = unfolded(x.shape, x.spread)
@@ -108,7 +108,7 @@ def _reshaped(call: Question) -> Labels:
 
 
 @rule("squeeze squeeze_copy")
-def _squeeze(call: Question) -> Labels:
+def _squeeze(call: OpCall) -> Labels:
     """The dimensions are named, since a part may have length 1 where the whole has not."""
     x = call.first
     asked = () if call["dim"] == [] else dims_of(call["dim"], x.ndim)
@@ -127,20 +127,20 @@ def _squeeze(call: Question) -> Labels:
 
 
 @rule("unsqueeze unsqueeze_copy stack")
-def _new_dimension(call: Question) -> Labels:
+def _new_dimension(call: OpCall) -> Labels:
     ndim = len(call.result.shape)
     return _rearranging(call, along(call, dims_of(call["dim"], ndim), ndim))
 
 
 @rule("expand expand_copy")
-def _expand(call: Question) -> Labels:
+def _expand(call: OpCall) -> Labels:
     dims = broadcast(call.first, call.result.shape)
     result = [dim if dim in dims else None for dim in range(len(call.result.shape))]
     return Labels({call.first: dims}, [result], sized_by="size")
 
 
 @rule("repeat")
-def _repeat(call: Question) -> Labels:
+def _repeat(call: OpCall) -> Labels:
     labels = _expand(call)
     labels.sized_by = None
     return labels
@@ -150,7 +150,7 @@ def _repeat(call: Question) -> Labels:
     unbind unbind_copy split split_copy split_with_sizes split_with_sizes_copy unsafe_split
     unsafe_split_with_sizes narrow_copy slice_scatter
 """)
-def _cut(call: Question) -> Labels | None:
+def _cut(call: OpCall) -> Labels | None:
     if not any(call.results):
         return None
     ndim = call.first.ndim
@@ -158,7 +158,7 @@ def _cut(call: Question) -> Labels | None:
 
 
 @rule("select select_copy slice slice_copy")
-def _slice(call: Question) -> Labels | Recipe | None:
+def _slice(call: OpCall) -> Labels | Recipe | None:
     """A few positions of a split dimension are looked up, lest a loop over them gather it all."""
     x, dim, shape = call.first, call["dim"], call.result.shape
     if shape == x.shape and call["step"] == 1:  # such bounds take everything of a part too
@@ -181,7 +181,7 @@ def _slice(call: Question) -> Labels | Recipe | None:
 
 
 @rule("select_scatter")
-def _select_scatter(call: Question) -> Labels | Recipe | None:
+def _select_scatter(call: OpCall) -> Labels | Recipe | None:
     x, dim = call.first, call["dim"] % call.first.ndim
     if not is_split(x.spread, [dim]):
         return _cut(call)
@@ -196,7 +196,7 @@ def _select_scatter(call: Question) -> Labels | Recipe | None:
 
 
 @rule("select_backward slice_backward")
-def _uncut(call: Question) -> Labels:
+def _uncut(call: OpCall) -> Labels:
     ndim = len(call.result.shape)
     whole = call.result.shape == call.first.shape and call["step"] == 1
     labels = along(call, () if whole else dims_of(call["dim"], ndim), ndim)
@@ -205,7 +205,7 @@ def _uncut(call: Question) -> Labels:
 
 
 @rule("cat")
-def _cat(call: Question) -> Labels:
+def _cat(call: OpCall) -> Labels:
     ndim = len(call.result.shape)
     joined = [x for x in call.inputs if x.shape != (0,)]  # torch skips these, whatever the shape
     labels = along(call, dims_of(call["dim"], ndim), ndim, joined)
@@ -214,38 +214,38 @@ def _cat(call: Question) -> Labels:
 
 
 @rule("flip roll rot90")
-def _reorder(call: Question) -> Labels:
+def _reorder(call: OpCall) -> Labels:
     ndim = call.first.ndim
     return _rearranging(call, along(call, dims_of(call["dims"], ndim), ndim))
 
 
 @rule("tril triu")
-def _triangle(call: Question) -> Labels:
+def _triangle(call: OpCall) -> Labels:
     return along(call, dims_of((-2, -1), call.first.ndim), call.first.ndim)
 
 
 @rule("constant_pad_nd")
-def _pad(call: Question) -> Labels:
+def _pad(call: OpCall) -> Labels:
     ndim = call.first.ndim
     return along(call, {ndim - 1 - at // 2 for at, n in enumerate(call["pad"]) if n}, ndim)
 
 
 @rule("unfold unfold_copy")
-def _unfold(call: Question) -> Labels:
+def _unfold(call: OpCall) -> Labels:
     cut = dims_of(call["dimension"], call.first.ndim)
     dims = [None if dim in cut else dim for dim in range(call.first.ndim)]
     return Labels({call.first: dims}, [dims])
 
 
 @rule("unfold_backward")
-def _fold(call: Question) -> Labels:
+def _fold(call: OpCall) -> Labels:
     ndim = len(call.result.shape)
     dims = [None if dim in dims_of(call["dim"], ndim) else dim for dim in range(ndim)]
     return Labels({call.first: dims}, [dims], sized_by="input_sizes")
 
 
 @rule("diagonal diagonal_copy diagonal_scatter diagonal_backward diag_embed")
-def _diagonal(call: Question) -> Labels:
+def _diagonal(call: OpCall) -> Labels:
     """The diagonal's own dimension comes after the others."""
     ndim = max(len(x.shape) for x in (*call.inputs, call.result))
     square = dims_of((call["dim1"], call["dim2"]), ndim)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 import torch
 
 from amonarch.protocol.metadata import Meta
-from amonarch.sharding.rules.calls import Named, Question
+from amonarch.sharding.rules.calls import Named, OpCall
 from amonarch.sharding.rules.labels import Labels
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 
@@ -15,7 +15,7 @@ from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 #: `out=` are seen to afterwards.
 Recipe = Callable[[Parts, Named], object]
 #: `None` means that the op has to gather.
-Rule = Callable[[Question], Labels | OnParts | Recipe | None]
+Rule = Callable[[OpCall], Labels | OnParts | Recipe | None]
 
 RULES: dict[str, Rule] = {}
 
@@ -42,7 +42,7 @@ def broadcast(
 
 
 def along(
-    call: Question, dims: Collection[int], ndim: int, operands: Sequence[Operand] | None = None
+    call: OpCall, dims: Collection[int], ndim: int, operands: Sequence[Operand] | None = None
 ) -> Labels:
     """For an op that works along `dims` of `ndim`, and on each position of the others alone.
 
@@ -83,7 +83,7 @@ def precise(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def on_parts(parts: Parts, call: Question, plan: OnParts, given: Named) -> Named:
+def on_parts(parts: Parts, call: OpCall, plan: OnParts, given: Named) -> Named:
     """The arguments without any `out=`, and with each tensor's part as the plan wants it."""
     wanted = dict(zip(call.operands, zip(plan.inputs, plan.fills, strict=True), strict=True))
 
