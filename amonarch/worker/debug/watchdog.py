@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -13,12 +14,12 @@ from amonarch.protocol.debugging import Activity, Stalled
 from amonarch.protocol.geometry import receivers_of, sender_of
 from amonarch.worker.comms import transfers
 from amonarch.worker.comms.groups import Group
-from amonarch.worker.debug.frames import called_by, is_library, nearest_of_ours, outwards
+from amonarch.worker.debug.frames import OUR_FILES, called_by, is_library, nearest_of_ours, outwards
 
 if TYPE_CHECKING:
     from amonarch.worker.stream import StreamServer
 
-_GROUP_METHODS = {Group.finish.__code__, Group._connect.__code__}
+_COLLECTIVES = tuple(os.path.join(OUR_FILES, "worker", name) for name in ("comms", "shared_memory"))
 _DEEPEST_STACK = 40
 
 
@@ -45,7 +46,7 @@ class Watchdog:
         if sighting is None:
             return None
         frame = sys._current_frames().get(stream.work.thread.ident or 0)
-        group: Group | None = _local(frame, _GROUP_METHODS, "self")
+        group: Group | None = _group_in_use(frame)
         waits_for: list[tuple[int, str | None]] = [
             (rank, name)
             for hosted in list(context.hosted_groups.values())
@@ -97,6 +98,16 @@ def _local(frame: FrameType | None, functions: set[CodeType], name: str) -> Any:
     """A variable of the innermost of these functions on the stack."""
     found = (each.f_locals.get(name) for each in outwards(frame) if each.f_code in functions)
     return next(found, None)
+
+
+def _group_in_use(frame: FrameType | None) -> Group | None:
+    """The one that the stream is waiting for, whether on sockets or on shared memory."""
+    for each in outwards(frame):
+        if each.f_code.co_filename.startswith(_COLLECTIVES):
+            for name in ("self", "group"):
+                if isinstance(found := each.f_locals.get(name), Group):
+                    return found
+    return None
 
 
 def _is_waiting(frame: FrameType | None) -> bool:
