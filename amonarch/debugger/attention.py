@@ -81,14 +81,14 @@ def _waiting_for(first: asyncio.Future[None]) -> Iterator[object]:
 
 class _Inquiry(threading.local):
     #: Who is asking what a future waits for, and the answers so far.
-    asker: Attention | None = None
+    asker: WaitTracker | None = None
     places: list[Place]
 
 
 _inquiry = _Inquiry()
 
 
-class Attention:
+class WaitTracker:
     """For one controller's sessions. Only the console's thread asks it."""
 
     def __init__(self, table: Sessions) -> None:

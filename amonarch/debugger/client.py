@@ -11,7 +11,7 @@ from amonarch.debugger.console import POLL, Withdrawn
 from amonarch.debugger.rendezvous import JsonSocket
 
 
-class Conversation:
+class AttachedPrompt:
     def __init__(self, wire: JsonSocket) -> None:
         self._wire = wire
         self._piped = _PipedLines()

@@ -35,7 +35,7 @@ class Desk(Observer):
         self.sessions = Sessions(controller, self._attend)
         self._controller = controller
         self._server = Server(self.sessions, self.last_failure)
-        self._attention = attention.Attention(self.sessions)
+        self._attention = attention.WaitTracker(self.sessions)
         self._failures: dict[int, tuple[Failure, Site | None, float]] = {}
         self._examined: Failure | None = None
         self._stalls = Stalls(self.sessions)

@@ -28,7 +28,7 @@ from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import part_region, part_shape, unfolded
 from amonarch.protocol import nans
-from amonarch.protocol.commands import Call, Fetch, OpSpec, Probe
+from amonarch.protocol.commands import Call, Fetch, NanProbe, OpSpec
 from amonarch.protocol.op_commands import OpCommand, unpack_op
 from amonarch.torch_compat.lineage import Lineage, after_backward, set_anomaly_mode
 from amonarch.torch_compat.patches import Patch
@@ -120,7 +120,7 @@ def _probing_anomalies() -> Iterator[None]:
     while _thread.lanes:  # as in torch, it is `backward()` that raises
         lane, controller = _thread.lanes.popitem()
         outcome = Ref(controller.new_id(), lane.pending.append, None)
-        last = Probe((), (outcome.id,), nans.Sought(lane.ranks, False), nans.AfterBackward())
+        last = NanProbe((), (outcome.id,), nans.Sought(lane.ranks, False), nans.AfterBackward())
         submit(controller, [Step(lane, last, results=[outcome])])
         future = controller.future(lambda _: None, forecast=lambda: None)
         if open_capture() is None and not future.done():
@@ -241,7 +241,7 @@ def _inexact(refs: Iterable[Ref]) -> list[Ref]:
 
 
 def _probe(lane: Lane, sought: nans.Sought, moment: nans.Moment, reads: Sequence[Ref] = ()) -> Step:
-    return Step(lane, Probe(tuple(ref.id for ref in reads), (), sought, moment), reads)
+    return Step(lane, NanProbe(tuple(ref.id for ref in reads), (), sought, moment), reads)
 
 
 _paddings: weakref.WeakKeyDictionary[Signature, nans.Unpadded] = weakref.WeakKeyDictionary()

@@ -15,7 +15,7 @@ import torch
 from torch.autograd.graph import Node
 
 from amonarch.protocol import nans
-from amonarch.protocol.commands import Probe, flatten_returns
+from amonarch.protocol.commands import NanProbe, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.torch_compat.lineage import Lineage
@@ -100,7 +100,7 @@ class _Notes:
 _notes: weakref.WeakKeyDictionary[Context, _Notes] = weakref.WeakKeyDictionary()
 
 
-def probe(context: Context, command: Probe, *tensors: torch.Tensor) -> Sequence[object]:
+def probe(context: Context, command: NanProbe, *tensors: torch.Tensor) -> Sequence[object]:
     notes, moment = _notes.setdefault(context, _Notes()), command.moment
     if isinstance(moment, nans.AfterBackward):
         failure, notes.anomaly = notes.anomaly, None
