@@ -9,7 +9,7 @@ import sys
 from typing import NamedTuple
 
 from amonarch.debugger import rendezvous
-from amonarch.debugger.client import Conversation
+from amonarch.debugger.client import AttachedPrompt
 from amonarch.debugger.rendezvous import JsonSocket
 
 _GREETING_PATIENCE = 5.0
@@ -86,7 +86,7 @@ def _controllers(wanted: str | None) -> list[_Found]:
 def _converse(found: _Found) -> int:
     print(found.title, flush=True)
     with contextlib.closing(found.wire) as wire, contextlib.suppress(ConnectionError):
-        error = Conversation(wire).hold()
+        error = AttachedPrompt(wire).hold()
         return 0 if error is None else _fail(error)
     print("The program has ended.")
     return 0

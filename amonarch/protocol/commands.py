@@ -366,7 +366,7 @@ class ClosePipe(NamedTuple):
     results: Refs = ()
 
 
-class Probe(NamedTuple):
+class NanProbe(NamedTuple):
     """Looks for NaNs in what it reads, and fails the tensors in which an op has made one."""
 
     reads: Refs
@@ -432,7 +432,7 @@ Command = (
     | PipeClaim
     | Collect
     | ClosePipe
-    | Probe
+    | NanProbe
     | Extend
     | Replay
 )

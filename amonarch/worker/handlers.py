@@ -141,7 +141,7 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.PipeClaim: pipes.claim,
     commands.Collect: pipes.collect,
     commands.ClosePipe: pipes.close,
-    commands.Probe: probe,
+    commands.NanProbe: probe,
     commands.Extend: extend,
 }
 

@@ -224,7 +224,7 @@ HANDLERS: dict[type, Callable[..., None]] = {
     commands.PipeClaim: _bookkeeping,
     commands.Collect: _collect,
     commands.ClosePipe: _bookkeeping,
-    commands.Probe: _bookkeeping,
+    commands.NanProbe: _bookkeeping,
     commands.Extend: replays.extend,
     commands.Replay: lambda machine, issued: replays.replay(machine, issued, execute),
 }
