@@ -123,6 +123,7 @@ class Plan:
                 checks=True,
                 random=self.random,
                 finishes=finishes,
+                writes=self.writes,
             )
             # A cycle would keep the definition on the workers until the collector came by.
             self._issue = issuer(place, form, weakref.proxy(self), [self.definition], self.outputs)

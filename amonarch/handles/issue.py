@@ -128,6 +128,7 @@ def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None 
                 tether = ref.storage.tether or tether
         for ref in step.writes:
             forget_constant(ref)
+            tether = (ref.storage and ref.storage.tether) or tether
     finish = tether and tether.prepare(steps)
     if (watch := scope.current().watch) is not None:
         steps = watch.around(controller, steps, site)

@@ -65,6 +65,8 @@ class Form(NamedTuple):
     #: Whether the op takes `owner.seed(generator)`, and whether `owner.finish` follows it.
     random: bool = False
     finishes: bool = False
+    #: The inputs that it writes.
+    writes: tuple[int, ...] = ()
 
 
 def issuer(
@@ -115,7 +117,8 @@ def _body(form: Form, flagged: bool) -> Iterator[str]:
     yield f"{_listed('handle', inputs)} = handles"
     yield from (f"ref{at} = handle{at}._ref" for at in inputs)
     guarded = (f"(ref{at}.storage is not None and ref{at}.storage.guarded)" for at in inputs)
-    restricted = " or ".join(["(active := current_scope()).direct != stream", *guarded])
+    tethered = (f"(ref{at}.storage is not None and ref{at}.storage.tether)" for at in form.writes)
+    restricted = " or ".join(["(active := current_scope()).direct != stream", *guarded, *tethered])
     if form.checks:
         yield f"if checked := {restricted}: owner.check(handles)"
     else:

@@ -102,11 +102,12 @@ class Storage:
     and `readers` are those that read it. `pending` issues the command that makes it.
     `first` is the signature of the tensor that it was made for, which gives its size.
     `terms` says that an alias reads the terms of a partial value, which must then stay as they are.
+    While it is `dormant`, its `tether` need only hear of writes.
     """
 
     __slots__ = (
         *("__weakref__", "capture", "constant", "dropped", "first", "guarded", "inference"),
-        *("loan", "loans", "members", "pending", "readers", "terms", "tether"),
+        *("loan", "loans", "members", "pending", "readers", "terms", "tether", "dormant"),
     )
 
     def __init__(self) -> None:
@@ -121,7 +122,7 @@ class Storage:
         self.capture: OpenBlock | None = None
         self.readers: tuple[OpenBlock, ...] = ()
         self.pending: Callable[[], None] | None = None
-        self.terms = False
+        self.terms = self.dormant = False
         self.tether: Tether | None = None
 
     def admit(self, ref: Ref) -> None:
@@ -132,7 +133,8 @@ class Storage:
         for name, value in fields.items():
             setattr(self, name, value)
         restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
-        self.guarded = bool(restricted or self.pending or self.tether or self.constant is not None)
+        tethered = self.tether and not self.dormant
+        self.guarded = bool(restricted or self.pending or tethered or self.constant is not None)
 
     def lend(self, loan: Loan) -> None:
         self.update(loans=(*self.loans, loan))
