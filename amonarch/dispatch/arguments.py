@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,20 +27,28 @@ class Arguments:
 
     __slots__ = ("foreign", "generator", "handles", "key", "scalars")
 
-    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, traits: Traits, args: Sequence[Any], kwargs: Kwargs) -> None:
         self.handles: list[Handle] = []
         self.scalars: list[object] = []
         self.generator: torch.Generator | None = None
         self.foreign = False
         self.key: list[object]
         key = self.key = [traits, current_settings()]
-        for value in args:  # most calls have nothing but handles
-            if type(value) not in HANDLE_TYPES:
-                done = len(key) - 2
-                self._scan(args[done:], traits.varies_at[done:])
+        at = 0
+        for value in args:  # the commonest cases of `_scan`, spelled out
+            kind = type(value)
+            if kind in HANDLE_TYPES:
+                self.handles.append(value)
+                key.append(ref_of(value).signature)
+            elif kind in _NUMBERS:
+                key.append(kind)
+                (self.scalars if traits.varies_at[at] else key).append(value)
+            elif kind is list and value and type(value[0]) is int and not traits.varies_at[at]:
+                key.append(tuple(value))
+            else:
+                self._scan(args[at:], traits.varies_at[at:])
                 break
-            self.handles.append(value)  # type: ignore[arg-type]
-            key.append(ref_of(value).signature)  # type: ignore[arg-type]
+            at += 1  # noqa: SIM113  (`enumerate` costs more)
         if kwargs:
             key += kwargs
             self._scan(kwargs.values(), [name in traits.varies for name in kwargs])

@@ -171,7 +171,7 @@ MESH_MODE = ActiveMeshMode()
 
 def as_method(name: str) -> Function:
     """Torch's method would parse its arguments only to hand them to our hook."""
-    function = getattr(TensorBase, name)
+    function, is_direct = getattr(TensorBase, name), name in _DIRECT
 
     @functools.wraps(function, assigned=("__name__", "__doc__"), updated=())
     def method(*args: object, **kwargs: object) -> object:
@@ -179,7 +179,10 @@ def as_method(name: str) -> Function:
         if modes and (modes > 1 or function_mode_at(0) is not MESH_MODE):
             return function(*args, **kwargs)  # another's mode wants to see the call
         with NoFunctionHooks():
-            return _routes.get(function, _first_call)(function, args, kwargs)
+            if not is_direct:
+                return _routes.get(function, _first_call)(function, args, kwargs)
+            result = function(*args, **kwargs)
+        return with_short_chains(result) if overgrown else result
 
     return method
 

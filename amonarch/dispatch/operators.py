@@ -34,6 +34,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 #: Those that models and optimizers call most.
 _METHODS = (
     *("view", "reshape", "transpose", "permute", "unsqueeze", "expand", "contiguous", "to"),
+    *("t", "size", "numel", "neg", "rsqrt", "clone"),
     *("float", "pow", "mean", "sqrt", "mul_", "add_", "lerp_", "addcmul_", "addcdiv_"),
 )
 _BINARY_OP = dis.opmap["BINARY_OP"]
@@ -87,3 +88,4 @@ for _name in _COMPARISONS:
     _define(f"__{_name}__", getattr(torch, _name))
 for _name in _METHODS:
     setattr(WithOperators, _name, as_method(_name))
+WithOperators.__neg__ = WithOperators.neg  # type: ignore[method-assign]

@@ -74,7 +74,7 @@ _BY_VALUE = _Shortcut(_NONE.run)
 #: It only takes views, and so needs no home.
 _VIEWS = _Shortcut(_NONE.run)
 #: It returns its first argument, as `to` and `contiguous` often do.
-_SAME = _Shortcut(lambda handles, _: handles[0])
+_SAME = _Shortcut(_NONE.run)
 
 #: The functions that are always one op, and those of them that autocast leaves alone.
 _single_ops: set[Function] = set()
@@ -159,14 +159,16 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     if shortcut is _BY_VALUE:
         key += map(float.hex, floats)  # which tells 0.0 from -0.0, and finds a NaN again
         shortcut, floats = shortcuts.get(tuple(key)), []
+    if shortcut is _SAME:
+        return handles[0]
+    if shortcut is _VIEWS:
+        return directly(function, args, kwargs)
     if shortcut is None or shortcut is _COLD:
         call = _WatchedCall(function, signature.place, handles, floats, tracked)
         result, learned = call.learn(args, kwargs, is_first=shortcut is None)
         remember(shortcuts, tuple(key), learned, PLANS)
         return result
 
-    if shortcut is _VIEWS:
-        return directly(function, args, kwargs)
     scalars = shortcut.scalars
     if shortcut.floats:
         scalars = scalars.copy()

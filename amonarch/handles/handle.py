@@ -24,6 +24,7 @@ HANDLE_TYPES: set[type[Handle]] = set()
 class Handle(torch.Tensor):
     """The data of `Tensor`, without its methods. A `detach()` shares its original's `_ref`."""
 
+    __slots__ = ("_ref",)  # most handles then need no dict
     _ref: Ref
     _offset = 0
     #: The offset that it shows, less its part's.
@@ -45,7 +46,7 @@ class Handle(torch.Tensor):
         return (meta.torch_device,)
 
 
-OWN_ATTRIBUTES = ("_ref", "_offset", "_skew", "_chain", "_writable")
+OWN_ATTRIBUTES = ("_offset", "_skew", "_chain", "_writable")
 
 
 class OpaqueHandle(OpaqueRef[Any]):

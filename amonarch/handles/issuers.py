@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,9 +21,11 @@ from amonarch.handles.handle import Handle, wrap
 from amonarch.handles.issue import forget_constant
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.views import wrap_view
+from amonarch.handles.views import LONGEST_CHAIN, is_inference, wrap_view
 from amonarch.protocol.op_commands import pack_op
 from amonarch.torch_compat.private import make_wrapper
+
+_in_inference_mode = torch.is_inference_mode_enabled
 
 
 class Issuer(Protocol):
@@ -192,10 +195,20 @@ def _listed(prefix: str, numbers: Iterable[int]) -> str:
 
 
 def _view(ref: Ref[Signature], base: Handle, offset: int, shown: int | None, shift: int) -> Handle:
-    storage = base._ref.storage or base._ref.shared_storage()
-    storage.admit(ref)
+    """Half of all ops are views, so this spells out `admit` and the usual case of `wrap_view`."""
+    storage = ref.storage = base._ref.storage or base._ref.shared_storage()
+    storage.members[ref.id] = weakref.ref(ref)
     if storage.guarded:
         forget_constant(ref)
+    if storage.inference is None:
+        storage.inference = is_inference(base)
+    offset += base._offset
     if shown is not None:
         shown += shift + base._offset + base._skew
-    return wrap_view(ref, base, base._offset + offset, shown)
+    chain, signature = base._chain + 1, ref.signature
+    is_usual = storage.inference is _in_inference_mode() and chain < LONGEST_CHAIN
+    if offset or shown or signature.flagged or not is_usual:
+        return wrap_view(ref, base, offset, shown)
+    view: Handle = make_wrapper(*signature.arguments)
+    view._ref, view._chain = ref, chain
+    return view

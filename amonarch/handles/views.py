@@ -30,7 +30,7 @@ from amonarch.torch_compat.private import (
 aten = torch.ops.aten
 _in_inference_mode = torch.is_inference_mode_enabled
 
-_LONGEST_CHAIN = 32
+LONGEST_CHAIN = 32
 
 #: The ids of new views whose chains are too long. The call that made them passes its result to
 #: `with_short_chains`. If another thread empties this first, the next view of each is caught.
@@ -64,7 +64,7 @@ def wrap_view(ref: Ref, base: Handle, offset: int, shown_offset: int | None = No
         with InferenceGuard(inference):
             view = wrap(ref, offset, shown_offset)
     view._chain = chain = base._chain + 1
-    if chain >= _LONGEST_CHAIN:
+    if chain >= LONGEST_CHAIN:
         overgrown.add(id(view))
     return view
 
