@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from amonarch.protocol.metadata import STAND_IN, not_a_handle
 from amonarch.torch_compat.private import Args, Kwargs
 from amonarch.torch_compat.settings import current_settings
 
-_NUMBERS = frozenset({int, float, bool, complex})
+NUMBERS = frozenset({int, float, bool, complex})
 _PLAIN = frozenset(
     {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme}
 )
@@ -27,37 +27,22 @@ class Arguments:
 
     __slots__ = ("foreign", "generator", "handles", "key", "scalars")
 
-    def __init__(self, traits: Traits, args: Sequence[Any], kwargs: Kwargs) -> None:
+    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs) -> None:
         self.handles: list[Handle] = []
         self.scalars: list[object] = []
         self.generator: torch.Generator | None = None
         self.foreign = False
-        self.key: list[object]
-        key = self.key = [traits, current_settings()]
-        at = 0
-        for value in args:  # the commonest cases of `_scan`, spelled out
-            kind = type(value)
-            if kind in HANDLE_TYPES:
-                self.handles.append(value)
-                key.append(ref_of(value).signature)
-            elif kind in _NUMBERS:
-                key.append(kind)
-                (self.scalars if traits.varies_at[at] else key).append(value)
-            elif kind is list and value and type(value[0]) is int and not traits.varies_at[at]:
-                key.append(tuple(value))
-            else:
-                self._scan(args[at:], traits.varies_at[at:])
-                break
-            at += 1  # noqa: SIM113  (`enumerate` costs more)
+        self.key: list[object] = [traits, current_settings()]
+        self._scan(args, traits.varies_at)
         if kwargs:
-            key += kwargs
+            self.key += kwargs
             self._scan(kwargs.values(), [name in traits.varies for name in kwargs])
 
     def _scan(self, values: Iterable[Any], varies_at: Iterable[bool]) -> None:
         key = self.key
         for value, varies in zip(values, varies_at):  # noqa: B905  (a keyword doubles its cost)
             kind = type(value)
-            if kind in _NUMBERS:
+            if kind in NUMBERS:
                 # 1, 1.0 and True are one dict key and three dtypes.
                 key.append(kind)
                 (self.scalars if varies else key).append(value)
@@ -103,7 +88,7 @@ class Template:
         if type(value) in HANDLE_TYPES:
             self.names.append(name)
             return Input(len(self.names) - 1)
-        if type(value) in _NUMBERS:
+        if type(value) in NUMBERS:
             if name not in self._traits.varies:
                 return value
             self.scalars += 1

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from amonarch.dispatch.arguments import Arguments, Template
+from amonarch.dispatch.arguments import NUMBERS, Arguments, Template
 from amonarch.dispatch.inference import Inferred, infer
 from amonarch.dispatch.local_tensors import PACKING_CODE, called_from, upload_locals
 from amonarch.dispatch.plan import Plan
@@ -24,6 +24,7 @@ from amonarch.handles.handle import (
     offset_of,
     ref_of,
     shown_offset_of,
+    signature_of,
     whole_meta_of,
 )
 from amonarch.handles.issue import check_access, common_place
@@ -49,6 +50,7 @@ from amonarch.torch_compat.private import (
     push_dispatch_mode,
     run_composite,
 )
+from amonarch.torch_compat.settings import current_settings
 
 T = TypeVar("T")
 
@@ -157,7 +159,33 @@ def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
 
 
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
+    """For plain arguments, the key of `Arguments` is made here, at half the cost."""
     traits = known_traits(id(op)) or traits_of(op)
+    if kwargs or traits.positional or id(op) in SPECIAL:
+        return _dispatch_any(traits, args, kwargs, home)
+    key: list[object] = [traits, current_settings()]
+    handles, scalars, at = [], [], 0
+    for value in args:
+        kind = type(value)
+        if kind in HANDLE_TYPES:
+            handles.append(value)
+            key.append(signature := signature_of(value))
+        elif kind in NUMBERS:
+            key.append(kind)
+            (scalars if traits.varies_at[at] else key).append(value)
+        elif kind is list and value and type(value[0]) is int and not traits.varies_at[at]:
+            key.append(tuple(value))
+        else:
+            return _dispatch_any(traits, args, kwargs, home)
+        at += 1  # noqa: SIM113  (`enumerate` costs more)
+    plan = signature.place.plans.get(tuple(key)) if handles else None
+    if plan is None or witness.seen is not None:
+        return _dispatch_any(traits, args, kwargs, home)
+    return plan.run(handles, scalars)
+
+
+def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
+    op = traits.op
     if traits.positional and type(args[0]) in HANDLE_TYPES:
         return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
@@ -194,7 +222,7 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
     if plan is None:
         with NoFunctionHooks():
             return _plan_and_run(place, traits, args, kwargs, arguments, 0)
-    result = plan.run(handles, arguments.scalars, 0, arguments.generator)
+    result = plan.run(handles, arguments.scalars, 0, arguments.generator, 5)
     if witness.seen is not None:
         witness.seen.append(SeenOp(plan, ids_of(handles), arguments.scalars, ids_of(result)))
     return result
@@ -282,7 +310,7 @@ def _select_or_slice(
         scalars, first, length = [start, end], start, end - start
     key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
-        view = plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
+        view = plan.run((tensor,), scalars, shift, None, 6, first * signature.whole.stride[dim])
         if witness.seen is not None:
             witness.seen.append(SeenOp(plan, ids_of(tensor), scalars, ids_of(view)))
         return view

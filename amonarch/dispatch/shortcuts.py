@@ -21,7 +21,7 @@ from amonarch.dispatch.traces import SeenOp, ids_of, repeat
 from amonarch.dispatch.traits import traits_of
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import unrepeatable, witness
-from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, signature_of
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
 from amonarch.torch_compat.private import (
@@ -36,7 +36,7 @@ from amonarch.torch_compat.private import (
     bump_versions,
     count_dispatch_modes,
     count_function_modes,
-    forward_ad_active,
+    forward_ad_level,
     function_mode_at,
     has_autocast_rule,
     saved_tensors_hooks,
@@ -66,15 +66,19 @@ class _Shortcut:
     writes: bool = False
 
 
-_NONE = _Shortcut(lambda *_: None)
+def _decline(*_: object) -> None:
+    pass
+
+
+_UNSEEN, _NONE = _Shortcut(_decline), _Shortcut(_decline)
 #: The call had to make plans, and so could not tell.
-_COLD = _Shortcut(_NONE.run)
+_COLD = _Shortcut(_decline)
 #: The floats may decide which ops run, so there is a shortcut for each value.
-_BY_VALUE = _Shortcut(_NONE.run)
+_BY_VALUE = _Shortcut(_decline)
 #: It only takes views, and so needs no home.
-_VIEWS = _Shortcut(_NONE.run)
+_VIEWS = _Shortcut(_decline)
 #: It returns its first argument, as `to` and `contiguous` often do.
-_SAME = _Shortcut(_NONE.run)
+_SAME = _Shortcut(_decline)
 
 #: The functions that are always one op, and those of them that autocast leaves alone.
 _single_ops: set[Function] = set()
@@ -125,7 +129,7 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
     for value in values:
         kind = type(value)
         if kind in HANDLE_TYPES:
-            key.append(signature := ref_of(value).signature)
+            key.append(signature := signature_of(value))
             handles.append(value)
         elif kind is int:
             key.append(value)
@@ -148,24 +152,24 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
         or (function not in _never_cast and any_autocast())
         or ((modes := count_dispatch_modes()) and others_are_watching(modes))
         or transforms_active()
-        or forward_ad_active()
+        or forward_ad_level() >= 0
     ):
         return at_home(function, args, kwargs)
     if tracked:
         key.append(None)  # it may yet be `_SAME`
 
     shortcuts = signature.place.shortcuts
-    shortcut = shortcuts.get(tuple(key))
+    shortcut = shortcuts.get(tuple(key), _UNSEEN)
     if shortcut is _BY_VALUE:
         key += map(float.hex, floats)  # which tells 0.0 from -0.0, and finds a NaN again
-        shortcut, floats = shortcuts.get(tuple(key)), []
-    if shortcut is _SAME:
-        return handles[0]
-    if shortcut is _VIEWS:
-        return directly(function, args, kwargs)
-    if shortcut is None or shortcut is _COLD:
+        shortcut, floats = shortcuts.get(tuple(key), _UNSEEN), []
+    if shortcut.run is _decline:
+        if shortcut is _SAME:
+            return handles[0]
+        if shortcut is _VIEWS or shortcut is _NONE:
+            return (directly if shortcut is _VIEWS else at_home)(function, args, kwargs)
         call = _WatchedCall(function, signature.place, handles, floats, tracked)
-        result, learned = call.learn(args, kwargs, is_first=shortcut is None)
+        result, learned = call.learn(args, kwargs, is_first=shortcut is _UNSEEN)
         remember(shortcuts, tuple(key), learned, PLANS)
         return result
 
@@ -186,7 +190,7 @@ def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, An
 
 def _under_autograd(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Arithmetic needs a home only for what hooks, modes and transforms might make."""
-    is_watched = count_dispatch_modes() or transforms_active() or forward_ad_active()
+    is_watched = count_dispatch_modes() or transforms_active() or forward_ad_level() >= 0
     if is_watched or saved_tensors_hooks():
         return at_home(function, args, kwargs)
     with NoFunctionHooks():
@@ -210,15 +214,15 @@ def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Oper
             return otherwise(self, other)
         if _is_grad_enabled() and any_requires_grad(self, other):
             return _under_autograd(method, (self, other), {})
-        signature = ref_of(self).signature
-        key = method, current_settings(), signature, ref_of(other).signature
+        signature = signature_of(self)
+        key = method, current_settings(), signature, signature_of(other)
         shortcut = signature.place.shortcuts.get(key) if is_bare else None
         if (
             shortcut is None
             or shortcut.plan is None
             or count_dispatch_modes()
             or transforms_active()
-            or forward_ad_active()
+            or forward_ad_level() >= 0
         ):
             return by_shortcut(method, (self, other), {})
         return shortcut.run((self, other), shortcut.scalars, 0, None, 3)

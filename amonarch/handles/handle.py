@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from amonarch.handles.place import Place
+from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import Spread
 from amonarch.protocol.metadata import Meta
@@ -79,6 +79,7 @@ def place_of(handle: AnyHandle) -> Place:
 
 # Not attributes, which users would see on their tensors; and in C, as every op calls them.
 ref_of: Callable[[AnyHandle], Ref] = operator.attrgetter("_ref")
+signature_of: Callable[[AnyHandle], Signature] = operator.attrgetter("_ref.signature")
 offset_of: Callable[[Handle], int] = operator.attrgetter("_offset")
 
 

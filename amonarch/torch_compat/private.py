@@ -175,6 +175,10 @@ def no_view_tracking() -> AbstractContextManager[object]:
     return _native._ExcludeDispatchKeyGuard(keys)
 
 
+#: It is -1 outside forward-mode AD. In C, for the per-op path.
+forward_ad_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
+
+
 def forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
 
