@@ -14,6 +14,7 @@ from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.relations import Relations, relate
 from amonarch.dispatch.traits import Traits
+from amonarch.handles import scope
 from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import Handle, ref_of
@@ -140,7 +141,8 @@ class Plan:
     def check(self, handles: Sequence[Handle]) -> None:
         if handles:
             with NoFunctionHooks():
-                common_place(handles, self.labels)
+                if scope.current().direct != self.place.stream_name:
+                    common_place(handles, self.labels)
                 check_access(handles, self.labels, self.writes)
 
     def seed(self, generator: torch.Generator | None) -> Seed:
