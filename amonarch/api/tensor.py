@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 import numpy
 import torch
 
+from amonarch.api import addresses
 from amonarch.dispatch.intercept import call_on_handles
 from amonarch.dispatch.operators import WithOperators
 from amonarch.dispatch.ops import dispatch
 from amonarch.dispatch.special_ops import item, point_at
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.functions.gradients import claim_gradient
-from amonarch.handles import addresses
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import (
     OWN_ATTRIBUTES,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.dispatch.arguments import Template
-from amonarch.dispatch.patterns import Outline, Pattern
+from amonarch.dispatch.patterns import Outline, SizePattern
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
 from amonarch.handles.caches import remember
@@ -75,7 +75,7 @@ def infer(
     if not traits.patterned:
         return _infer_anew(traits, template, metas, offsets, scalars)
 
-    pattern = Pattern(traits, template, metas, scalars)
+    pattern = SizePattern(traits, template, metas, scalars)
     if (known := _by_pattern.get(pattern.key)) is not None:
         results = [Output(pattern.filled(r)) if type(r) is Outline else r for r in known[0]]
         return Inferred(results, known[1], {})
@@ -87,7 +87,7 @@ def infer(
     return inferred
 
 
-def _outline(pattern: Pattern, result: Output | Same | Constant) -> object:
+def _outline(pattern: SizePattern, result: Output | Same | Constant) -> object:
     if isinstance(result, Output):
         return pattern.outline(result.meta) if result.storage is None else None
     return result if isinstance(result, Same) or result.value is None else None

@@ -13,7 +13,8 @@ import torch
 
 from amonarch.dispatch.shortcuts import by_shortcut
 from amonarch.handles import scope
-from amonarch.handles.handle import HANDLE_TYPES, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, offset_of, ref_of, shown_offset_of, wrap
+from amonarch.handles.refs import Ref
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.private import (
     Function,
@@ -22,11 +23,13 @@ from amonarch.torch_compat.private import (
     any_requires_grad,
     count_dispatch_modes,
     forward_ad_active,
+    graph_is_retained,
     saved_tensors_hooks,
     transforms_active,
 )
 
 aten = torch.ops.aten
+Memory = tuple[Ref[Any], int, int]
 Grads = tuple[torch.Tensor | None, ...]
 
 
@@ -38,7 +41,8 @@ def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
 
 def _is_usual(*tensors: Any) -> bool:
     """Whether autograd has work to do, and nothing else could tell one node from four."""
-    metas, stream = [], scope.current().direct
+    metas: list[Meta] = []
+    stream = scope.current().direct
     for tensor in tensors if tensors[-1] is not None else tensors[:2]:
         if type(tensor) not in HANDLE_TYPES:
             return False
@@ -94,6 +98,18 @@ def _gradients(
     return rows.sum(0) if of_bias else None, of_x, of_weight
 
 
+def _memory(handle: Any) -> Memory:
+    return ref_of(handle), offset_of(handle), shown_offset_of(handle)
+
+
+def _as_it_was(saved: Any, memory: Memory | None) -> object:
+    if not memory or memory[0] is ref_of(saved):
+        return saved
+    old = wrap(*memory)
+    # A second derivative must still reach `saved`.
+    return old + (saved - saved.detach()) if torch.is_grad_enabled() else old
+
+
 class Linear(torch.autograd.Function):
     """The bias is first, as in `addmm`, so that gradients accumulate in torch's order."""
 
@@ -101,14 +117,19 @@ class Linear(torch.autograd.Function):
     def forward(ctx: Any, bias: object, x: torch.Tensor, weight: torch.Tensor) -> object:
         _, of_x, of_weight = ctx.needs_input_grad
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
+        # Torch saves views of these, which an assignment to `.data` before backward leaves alone.
+        ctx.memory = [_memory(x) if of_weight and x.dim() > 2 else None, of_x and _memory(weight)]
         ctx.set_materialize_grads(False)
         return by_shortcut(_product, (x, weight, bias), {})
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> object:  # type: ignore[override]
+        saved = [*map(_as_it_was, ctx.saved_tensors, ctx.memory)]
+        if not graph_is_retained():
+            ctx.memory = ()
         if grad is None:
             return None, None, None
-        return by_shortcut(_gradients, (grad, *ctx.saved_tensors, ctx.needs_input_grad[0]), {})
+        return by_shortcut(_gradients, (grad, *saved, ctx.needs_input_grad[0]), {})
 
 
 # Torch's wrapper around this only serves `torch.func`, and costs as much as an op.

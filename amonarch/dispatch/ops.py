@@ -164,7 +164,8 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
     if kwargs or traits.positional or id(op) in SPECIAL:
         return _dispatch_any(traits, args, kwargs, home)
     key: list[object] = [traits, current_settings()]
-    handles, scalars, at = [], [], 0
+    scalars: list[object] = []
+    handles, at = [], 0
     for value in args:
         kind = type(value)
         if kind in HANDLE_TYPES:

@@ -18,14 +18,14 @@ from amonarch.torch_compat.settings import current_settings
 
 
 class Outline(NamedTuple):
-    """A dense tensor whose sizes are given by their numbers in a `Pattern`."""
+    """A dense tensor whose sizes are given by their numbers in a `SizePattern`."""
 
     numbers: tuple[int, ...]
     innermost_first: Sequence[int]
     like: Meta
 
 
-class Pattern:
+class SizePattern:
     """Numbers a call's sizes in the order in which they first appear. 0 and 1 keep theirs."""
 
     def __init__(

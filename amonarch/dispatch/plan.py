@@ -19,7 +19,7 @@ from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import Handle, ref_of
 from amonarch.handles.issue import check_access, common_place, submit
-from amonarch.handles.issuers import Form, Made, issuer
+from amonarch.handles.issuers import IssuerForm, Made, issuer
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.rng import draw_seed, spread_of_draws, varied
@@ -116,7 +116,7 @@ class Plan:
 
         if self.definition is not None:
             count = len(inputs)
-            form = Form(
+            form = IssuerForm(
                 inputs=count,
                 ops=(((*range(count),), len(made), template.scalars),),
                 handed=tuple(enumerate((output.storage for output in made), count)),

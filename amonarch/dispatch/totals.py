@@ -18,6 +18,7 @@ from amonarch.movement.redistribution import redistribute
 from amonarch.torch_compat.private import (
     Args,
     DispatchMode,
+    Function,
     Kwargs,
     NoFunctionHooks,
     OpOverload,
@@ -28,7 +29,7 @@ from amonarch.torch_compat.private import (
 aten = torch.ops.aten
 
 #: The functions whose last op may be such a sum or mean, of a tensor like their first argument.
-TOTALS = (
+TOTALS: tuple[Function, ...] = (
     *(torch.sum, torch.mean, torch.Tensor.sum, torch.Tensor.mean),
     *(F.l1_loss, F.kl_div, F.poisson_nll_loss, F.gaussian_nll_loss, F.hinge_embedding_loss),
 )

@@ -6,11 +6,11 @@ Only its results get handles. The values between them exist on the workers alone
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amonarch.dispatch.plan import Plan
 from amonarch.handles.handle import Handle, offset_of, ref_of, shown_offset_of
-from amonarch.handles.issuers import Form, Issuer, Made, issuer
+from amonarch.handles.issuers import Issuer, IssuerForm, Made, issuer
 from amonarch.handles.place import Place
 from amonarch.protocol.commands import flatten_returns
 
@@ -62,7 +62,7 @@ def repeat(
             sizes.append(made.signature.meta.nbytes)
         ops.append((reads, len(new), len(scalars)))
 
-    results = [*result] if isinstance(result, tuple | list) else [result]
+    results: list[Any] = [*result] if isinstance(result, tuple | list) else [result]
     handed: dict[int, Made] = {}
     for item in results:
         if item is None:
@@ -84,7 +84,7 @@ def repeat(
     only = order[0] if isinstance(result, Handle) else None
     return issuer(
         place,
-        Form(len(inputs), tuple(ops), tuple((value, None) for value in order), only),
+        IssuerForm(len(inputs), tuple(ops), tuple((value, None) for value in order), only),
         _Several(type(result), at),
         [op.plan.definition for op in seen if op.plan.definition is not None],
         [handed[value] for value in order],

@@ -223,13 +223,13 @@ def capturing(capture: Capture) -> Iterator[None]:
         capture.owner = None
 
 
-class _Witness(threading.local):
+class _ShortcutWitness(threading.local):
     #: While a shortcut is being learned, a list that gets each op, and `None` for anything that
     #: another call might not repeat.
     seen: list[Any] | None = None
 
 
-witness = _Witness()
+witness = _ShortcutWitness()
 
 
 def unrepeatable() -> None:

@@ -1,7 +1,7 @@
 """Writes the function that issues an op, or the few ops of a composite such as `linear`.
 
 A loop over arguments, or one more call, costs a twentieth of what the whole op may. So the function
-is straight-line code. Its text depends only on its `Form`, of which a program has a few dozen.
+is straight-line code. Its text depends only on its form, of which a program has a few dozen.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Made(NamedTuple):
     shown_offset: int | None = None
 
 
-class Form(NamedTuple):
+class IssuerForm(NamedTuple):
     """Values are numbered: first the inputs, and then the results of each op in turn."""
 
     inputs: int
@@ -74,7 +74,7 @@ class Form(NamedTuple):
 
 def issuer(
     place: Place,
-    form: Form,
+    form: IssuerForm,
     owner: object,
     definitions: Iterable[Ref[Any]],
     made: Sequence[Made],
@@ -94,7 +94,7 @@ def issuer(
 
 
 @functools.lru_cache(maxsize=256)
-def _binder(form: Form, flagged: bool) -> Callable[..., Issuer]:
+def _binder(form: IssuerForm, flagged: bool) -> Callable[..., Issuer]:
     names = ["owner", "stream", "lane", "release", "new_id", "issue"]
     names += _names("definition", range(len(form.ops)))
     names += [
@@ -115,7 +115,7 @@ def _binder(form: Form, flagged: bool) -> Callable[..., Issuer]:
     return known["bind"]  # type: ignore[return-value]
 
 
-def _body(form: Form, flagged: bool) -> Iterator[str]:
+def _body(form: IssuerForm, flagged: bool) -> Iterator[str]:
     inputs, handed = range(form.inputs), dict(form.handed)
     yield f"{_listed('handle', inputs)} = handles"
     yield from (f"ref{at} = handle{at}._ref" for at in inputs)
@@ -166,7 +166,7 @@ def _handing(value: int, source: int | None, flagged: bool) -> Iterator[str]:
         yield f"{handle} = make_wrapper(*arguments{value}); {handle}._ref = {ref}"
 
 
-def _commands(form: Form) -> Iterator[str]:
+def _commands(form: IssuerForm) -> Iterator[str]:
     """Each op, and the deletes of the values with no handle that it is the last to need."""
     values, scalars = itertools.count(form.inputs), itertools.count()
     last_read = {value: at for at, (reads, *_) in enumerate(form.ops) for value in reads}

@@ -83,7 +83,8 @@ class Ref(Generic[S]):
     def shared_storage(self) -> Storage:
         if self.storage is None:
             storage = Storage()
-            storage.first = self.signature if hasattr(self.signature, "meta") else None
+            signature: Any = self.signature
+            storage.first = signature if hasattr(signature, "meta") else None
             storage.members[self.id] = _watch(self)
             self.storage = storage
         return self.storage

@@ -57,6 +57,7 @@ push_dispatch_mode = _native._push_on_torch_dispatch_stack
 pop_dispatch_mode = _native._pop_torch_dispatch_stack
 
 running_backward_id = _native._current_graph_task_id
+graph_is_retained = _native._autograd._get_current_graph_task_keep_graph
 running_autograd_node = _native._current_autograd_node
 transforms_active = _native._are_functorch_transforms_active
 

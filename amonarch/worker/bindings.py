@@ -17,7 +17,7 @@ class _Reached(Exception):
     pass
 
 
-class _Probe(DispatchMode):
+class _DispatchProbe(DispatchMode):
     """Stops a call at the dispatcher, and notes what arrived there."""
 
     arrived: object = None
@@ -74,7 +74,7 @@ def _search(
 def _dispatched(
     function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> object:
-    with _Probe() as probe:
+    with _DispatchProbe() as probe:
         try:
             function(*args, **kwargs)
         except Exception:

@@ -1,6 +1,7 @@
 """A function that is repeated from what it was seen to do must still do what torch does."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import assert_same
 import amonarch
 from amonarch import distribute, inspect
 from amonarch.dispatch import ops
+from amonarch.handles.handle import ref_of
 
 REPEATS = 4  # to make plans, to learn, and twice by the shortcut
 
@@ -154,3 +156,25 @@ def test_linear_notices_a_write_to_what_its_backward_needs(one):
     x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_linear_differentiates_the_data_that_its_forward_read(one):
+    def gradients(x, _, w, b):
+        y = F.linear(x.requires_grad_(), w.requires_grad_(), b)
+        x.data, w.data = x.data * 2, w.data * 3
+        y.sum().backward(retain_graph=True)
+        y.sum().backward()
+        return x.grad, w.grad
+
+    local = operands()
+    remote = distribute(local, one)
+    torch.testing.assert_close(inspect(gradients(*remote)), gradients(*local))
+
+
+def test_linear_lets_go_of_its_input_in_backward(one):
+    x, _, w, _ = distribute(operands(), one)
+    y, watcher = F.linear(x, w.requires_grad_()), weakref.ref(ref_of(x))
+    del x
+    assert watcher() is not None
+    y.sum().backward()
+    assert watcher() is None

@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from amonarch.handles.handle import Handle, shown_offset_of, whole_meta_of
+from amonarch.handles.handle import Handle, ref_of, shown_offset_of, whole_meta_of
 from amonarch.handles.refs import Storage
 from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.task_modes import local
@@ -19,7 +19,7 @@ _storages: weakref.WeakKeyDictionary[Storage, torch.UntypedStorage] = weakref.We
 
 def storage_of(handle: Handle) -> torch.UntypedStorage:
     """One object for all aliases. It has a size and an address; torch refuses to touch its data."""
-    storage, meta = handle._ref.shared_storage(), whole_meta_of(handle)
+    storage, meta = ref_of(handle).shared_storage(), whole_meta_of(handle)
     while storage.loan is not None and storage.loan.owned is not None:
         storage = storage.loan.owned.shared_storage()
     whole = (storage.first and storage.first.whole) or meta
@@ -29,7 +29,7 @@ def storage_of(handle: Handle) -> torch.UntypedStorage:
     )
     known = _storages.get(storage)
     if known is None or known.nbytes() < nbytes:  # it may have been resized
-        layout_and_device = handle._ref.signature.arguments[6:]
+        layout_and_device = ref_of(handle).signature.arguments[6:]
         with local():
             memory = make_wrapper(
                 type(handle), (nbytes,), (1,), 0, None, torch.uint8, *layout_and_device
