@@ -257,7 +257,7 @@ def _keys_of(handles: Sequence[AnyHandle]) -> list[Hashable]:
             keys.append((first, apart, firsts.setdefault(id(handle), position)))
         else:
             firsts[id(handle)] = position
-        if len(vars(handle)) > 1:
+        if vars(handle):
             if attributes := attributes_of(handle):
                 keys.append(value_key(attributes))
             if isinstance(handle, OpaqueHandle):
