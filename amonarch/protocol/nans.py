@@ -1,4 +1,4 @@
-"""What a `NanProbe` asks for. Probes are issued only around the commands that are watched for NaNs."""
+"""What a `NanProbe` asks for. Probes are issued only around commands that are being watched."""
 
 from __future__ import annotations
 
