@@ -343,7 +343,7 @@ def _recorder() -> Recorder | None:
 
 def _answers() -> Answers | None:
     recorder = _recorder()
-    return recorder and recorder.answers
+    return None if recorder is None else recorder.answers
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:

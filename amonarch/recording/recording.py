@@ -84,10 +84,12 @@ class Recording:
         }
         entry = recorder.entry_signatures
         self._entry_signatures = [entry.get(ref, ref.signature) for ref in self._captures]
+        keyed: list[tuple[Ref | int, Ref]] = [*enumerate(recorder.formal_refs)]
+        keyed += [(ref, ref) for ref in self._captures]
         #: The spreads that a replay changes, by a ref or by an argument's position.
         self._respreads: list[tuple[Ref | int, Spread]] = [
             (key, ref.signature.spread)
-            for key, ref in (*enumerate(recorder.formal_refs), *((r, r) for r in self._captures))
+            for key, ref in keyed
             if entry.get(ref, ref.signature) is not ref.signature
         ]
         self._returned_captures = [ref_of(handle) for handle in self.results.captures]

@@ -97,6 +97,7 @@ class Results:
             leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
         self._variables = [variable for variable, _ in assignments]
         both = [returned, *(value for _, value in assignments)]
+        assigned: list[AnyHandle | Traced]
         assigned, self._skeleton = trees.extract_new(both, _LEAVES, old)
         # A module gives out tensors by assigning them too, as a hook or a router's loss does.
         self._under_autograd = recorder.under_autograd

@@ -8,7 +8,7 @@ import inspect
 import operator
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy
 import torch
@@ -189,7 +189,7 @@ class CallArguments:
             *_keys_of(self.handles),
             active.stream,
             active.variations,
-            active.watch,
+            cast(Hashable, active.watch),
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             any_autocast() and tuple(autocast_state()),

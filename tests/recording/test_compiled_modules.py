@@ -353,3 +353,27 @@ def test_lightning_trains_it(pair, tmp_path):
         trainer.fit(task, data, data)
     torch.testing.assert_close(amonarch.fetch(remote.state_dict()).result(), local.state_dict())
     assert len(bodies) <= 4
+
+
+def test_a_failure_in_forward_reaches_the_gradients_and_no_later_call(one):
+    model = compile(distribute(nn.Sequential(nn.Embedding(3, 2), nn.Tanh()), one))
+    for index in (0, 1, 2, 0, 7, 1):
+        model.zero_grad()
+        model(distribute(torch.tensor([index]), one)).sum().backward()
+        with pytest.raises(amonarch.RemoteException) if index == 7 else contextlib.nullcontext():
+            assert amonarch.inspect(model[0].weight.grad).sum(1).nonzero().item() == index
+
+
+def test_the_simulator_charges_a_compiled_module_and_adam_as_it_does_eager_ones():
+    seconds = []
+    for wrap in (lambda fn, **_: fn, compile):
+        simulator = amonarch.Simulator(dp=2, hardware="h100")
+        with simulator.mesh.activate(), torch.device("cuda"):
+            model, x = wrap(Block()), torch.randn(4, 4)
+            update = wrap(torch.optim.AdamW(model.parameters()).step, warmup=1)
+            for _ in range(4):
+                model.zero_grad(set_to_none=False)
+                model(x).sum().backward()
+                update()
+        seconds.append(simulator.report().ranks[0].compute)
+    assert seconds[1] == pytest.approx(seconds[0], rel=0.1) and seconds[0] > 0

@@ -214,3 +214,15 @@ def test_torch_compile_still_compiles_local_code(one):
         assert inspect(double(hidden)).tolist() == double(torch.ones(2)).tolist() == [2, 2]
     assert inspect(torch.compile(lambda: find() * 3, backend=backend)()).tolist() == [3, 3]
     assert len(graphs) == 1
+
+
+def test_a_compiled_step_goes_on_from_a_checkpoint(one, tmp_path):
+    ours, local = Training(optim.AdamW, one), Training(optim.AdamW)
+    ours.steps(4), local.steps(4)
+    parts = (ours.model, ours.optimizer, ours.scheduler)
+    amonarch.save([part.state_dict() for part in parts], tmp_path / "saved").result()
+    ours.steps(3)
+    states = amonarch.load(tmp_path / "saved", one).result()
+    for part, state in zip(parts, states, strict=True):
+        part.load_state_dict(state)
+    assert_close(ours.steps(5), local.steps(5))

@@ -183,7 +183,7 @@ def _attach(
         parameters,
         [results[at] for at in graph.results],
         [wrap(refs[at], getattr(refs[at], "offset", 0)) for at in backward.sources],
-        [passed[at] if type(at) is int else at for at in backward.checked],
+        [passed[at] if isinstance(at, int) else at for at in backward.checked],
     )
     with NoFunctionHooks():
         CompiledModule.apply(call, *(given[at] for at in graph.arguments), *graph.leaves)

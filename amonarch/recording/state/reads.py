@@ -69,7 +69,7 @@ _ASKS = re.compile(r"(get|is)_?[A-Za-z]|current_")
 
 
 class Reads:
-    """The `Witness` of a body's run."""
+    """The `BodyWitness` of a body's run."""
 
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint

@@ -106,7 +106,7 @@ def is_followed(function: object) -> bool:
     return policy_of(_module_of(function.__code__, function.__globals__)) is not Follow.NEVER
 
 
-class Witness(Protocol):
+class BodyWitness(Protocol):
     def entered(self, frame: FrameType, first: object) -> None:
         """`first` is the first argument."""
 
@@ -131,7 +131,7 @@ class BodyTracer:
     This is `Patch.TRACING`.
     """
 
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, witness: BodyWitness) -> None:
         self._witness = witness
         self._outer: TraceFunction | None = None
         self._followed: set[FrameType] = set()

@@ -86,8 +86,8 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
             spared = {*map(id, map(carrier_of, inputs))} - {*map(id, map(carrier_of, written))}
             touched = [value for value in touched if id(carrier_of(value)) not in spared]
             poison.doubts.cast(doubts, touched)
-            for value in touched if failure is not None else ():
-                if not poison.is_failed_view(value):
+            for value in touched:
+                if failure is not None and not poison.is_failed_view(value):
                     poison.mark(value, failure)
         env.update(results)
     finally:
