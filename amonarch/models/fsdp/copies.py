@@ -85,7 +85,7 @@ class GatheredCopy(Mirror):
         self.vacancies = [weakref.ref(ref_of(copy))]
         #: The memory that is being gathered into, if it is vacant.
         self.arrival: tuple[Ref[Signature], BlockDelivery] | None = None
-        self._members = ref_of(copy).shared_storage().members
+        self._storage = weakref.ref(ref_of(copy).shared_storage())
 
     def refresh(self, member: Ref[Signature]) -> None:
         if self.vacancies:
@@ -93,9 +93,18 @@ class GatheredCopy(Mirror):
             with NoFunctionHooks(), scope.changed(stream=self.place.stream_name):
                 self.keeper.reading(self)
         super().refresh(member)
+        self.watch_reads()
+
+    def watch_reads(self) -> None:
+        """Only while there is something to do for them, since a watched op costs far more."""
+        if (storage := self._storage()) is not None:
+            storage.update(dormant=not (self.vacancies or self.stale))
+            if storage.dormant and (capture := open_capture()) is not None:
+                capture.undo.append(functools.partial(storage.update, dormant=False))
 
     def outdate(self) -> None:
         super().outdate()
+        self.watch_reads()
         if self.stale and not self.busy:
             self.keeper.outdated(self)
 
@@ -104,8 +113,10 @@ class GatheredCopy(Mirror):
         if self.arrival is not None:
             self.arrival[1].wait()
             assign(self, arrival=None)
-        refs = [] if self.vacancies else _alive([*self._members.values()])
-        if not refs or (storage := refs[0].shared_storage()).loans or storage.dropped:
+        storage = self._storage()
+        if self.vacancies or storage is None or storage.loans or storage.dropped:
+            return
+        if not (refs := _alive([*storage.members.values()])):
             return
         place, capture, steps = self.place, open_capture(), []
         for ref in refs:
@@ -115,6 +126,7 @@ class GatheredCopy(Mirror):
             _renumber(ref, place.controller.new_id())
         submit(place.controller, steps)
         assign(self, vacancies=[*map(weakref.ref, refs)])
+        self.watch_reads()
 
 
 def fill(copies: Iterable[GatheredCopy]) -> None:
@@ -131,6 +143,7 @@ def fill(copies: Iterable[GatheredCopy]) -> None:
         submit(arrived[0].place.controller, steps)
     for copy in arrived:
         assign(copy, vacancies=[], arrival=None)
+        copy.watch_reads()
 
 
 def _alive(watchers: list[weakref.ref[Ref[Signature]]]) -> list[Ref[Signature]]:
