@@ -8,7 +8,7 @@ import os
 import re
 import sys
 
-from amonarch.host.joining import NotServing, Posting, serve
+from amonarch.host.joining import NotServing, ServedRank, serve
 from amonarch.transport.access import KEY_VARIABLE, parse_address
 
 # Innermost first: torchrun or mpirun may run inside a Slurm job, whose variables it then inherits.
@@ -58,7 +58,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 def _run(options: argparse.Namespace) -> int:
     try:
         controller = parse_address(options.connect)
-        postings = _postings(options.rank, options.workers, options.env)
+        served = _served_ranks(options.rank, options.workers, options.env)
         if not options.timeout >= 0:
             raise ValueError(f"--timeout is a number of seconds, not {options.timeout}")
         if not (key := _take_key()):
@@ -67,7 +67,7 @@ def _run(options: argparse.Namespace) -> int:
         print(f"amonarch worker: {error}", file=sys.stderr)
         return 2
     try:
-        serve(controller, key, postings, options.interface, min(options.timeout, 1e8))
+        serve(controller, key, served, options.interface, min(options.timeout, 1e8))
     except NotServing as error:
         print(f"amonarch worker: {error}", file=sys.stderr)
         return 1
@@ -83,7 +83,9 @@ def _rank_list(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"give a rank such as 0, or 0,2,4, not {text!r}") from None
 
 
-def _postings(given: list[int] | None, workers: int | None, settings: list[str]) -> list[Posting]:
+def _served_ranks(
+    given: list[int] | None, workers: int | None, settings: list[str]
+) -> list[ServedRank]:
     count = len(given or [0]) if workers is None else workers
     if not 1 <= count <= _MOST_WORKERS:
         raise ValueError(f"--workers is a number from 1 to {_MOST_WORKERS}, not {count}")
@@ -102,7 +104,7 @@ def _postings(given: list[int] | None, workers: int | None, settings: list[str])
             raise ValueError(f"--env is RANK:NAME=VALUE for a rank served here, not {setting!r}")
         variables[int(parts[1])][parts[2]] = parts[3]
     return [
-        Posting(rank, None if local_first is None else local_first + at, variables[rank])
+        ServedRank(rank, None if local_first is None else local_first + at, variables[rank])
         for at, rank in enumerate(ranks)
     ]
 

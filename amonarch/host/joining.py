@@ -34,7 +34,7 @@ class NotServing(AmonarchError):
     """The supervisor was refused, or could not reach its controller, or lost it."""
 
 
-class Posting(NamedTuple):
+class ServedRank(NamedTuple):
     """One rank that a supervisor serves. `variables` are added to its workers' environment."""
 
     rank: int
@@ -45,41 +45,41 @@ class Posting(NamedTuple):
 def serve(
     controller: tuple[str, int],
     key: str,
-    postings: Sequence[Posting],
+    served: Sequence[ServedRank],
     interface: str | None,
     timeout: float,
 ) -> None:
     """Runs the ranks' workers until the mesh closes."""
-    where, who = format_address(*controller), _name(postings)
+    where, who = format_address(*controller), _name(served)
     if interface is not None:
         _address_of(interface, socket.AF_UNSPEC)
-    gpus = [_gpus(posting.variables.get(_VISIBLE_GPUS)) for posting in postings]
+    gpus = [_gpus(each.variables.get(_VISIBLE_GPUS)) for each in served]
     context, deadline = tls_context(key, server=False), time.monotonic() + timeout
     line = _connect(controller, context, deadline)
     try:
-        line.send(Versions(postings[0].rank, versions()))
+        line.send(Versions(served[0].rank, versions()))
         asked = _answer(line, who, Ask)
         address = _own_address(line.connection, interface or asked.interface)
         relay = None
-        if len(postings) >= FEWEST_RELAYED:
+        if len(served) >= FEWEST_RELAYED:
             second = _connect(line.connection.getpeername()[:2], context, deadline)
             second.send(ForRelay(asked.ticket))
             _answer(second, who, Ping)
             relay = second.connection
         here, cores = (socket.gethostname(), os.getpid(), address), sorted(os.sched_getaffinity(0))
-        for posting, seen in zip(postings, gpus, strict=True):
-            line.send(Join(*here, posting.local_rank, seen, cores, posting.rank, len(postings)))
+        for each, seen in zip(served, gpus, strict=True):
+            line.send(Join(*here, each.local_rank, seen, cores, each.rank, len(served)))
         _settle_in(line, _answer(line, who, Admit))
         print(f"amonarch: {who} has joined {where}", file=sys.stderr, flush=True)
-        variables = {posting.rank: posting.variables for posting in postings}
+        variables = {each.rank: each.variables for each in served}
         _check_welcome(Supervisor(line, relay, variables).run(), who)
     except OSError as error:
         raise NotServing(f"{who} lost its controller at {where}: {error}") from None
 
 
-def _name(postings: Sequence[Posting]) -> str:
-    ranks = ", ".join(str(posting.rank) for posting in postings)
-    return f"rank {ranks}" if len(postings) == 1 else f"the supervisor of ranks {ranks}"
+def _name(served: Sequence[ServedRank]) -> str:
+    ranks = ", ".join(str(each.rank) for each in served)
+    return f"rank {ranks}" if len(served) == 1 else f"the supervisor of ranks {ranks}"
 
 
 def _answer(line: ControllerLine, who: str, expected: type[T]) -> T:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from amonarch.handles.spread import Copies, Partial, Relation, Split, Spread, is_folded
 
 
-class Way(enum.Enum):
+class HopKind(enum.Enum):
     SLICE = enum.auto()  # equal to split, with no traffic
     DILUTE = enum.auto()  # equal to partial, with no traffic
     SCATTER = enum.auto()  # partial to split
@@ -21,12 +21,12 @@ class Way(enum.Enum):
 class Hop(NamedTuple):
     """One change, along the mesh's `axes`. Tensors that make the same hop share a command."""
 
-    way: Way
+    way: HopKind
     axes: tuple[int, ...]
     reduction: str = "stack"
 
     def applied(self, spread: Spread, target: Spread) -> Spread:
-        joins = self.way in (Way.COMBINE, Way.GATHER)
+        joins = self.way in (HopKind.COMBINE, HopKind.GATHER)
         return tuple(
             now if at not in self.axes else Copies.EQUAL if joins else target[at]
             for at, now in enumerate(spread)
@@ -49,23 +49,23 @@ def next_hop(spread: Spread, target: Spread) -> Hop | None:
     changing = [(at, now) for at, now in enumerate(spread) if now != target[at]]
     for axis, now in changing:
         if now is Copies.EQUAL and may_split(axis):
-            return Hop(Way.SLICE, (axis,))
+            return Hop(HopKind.SLICE, (axis,))
     pending = [(axis, now.reduction) for axis, now in changing if isinstance(now, Partial)]
     for axis, reduction in pending:
         if may_split(axis):
-            return Hop(Way.SCATTER, (axis,), reduction)
+            return Hop(HopKind.SCATTER, (axis,), reduction)
     if pending := [entry for entry in pending if not isinstance(target[entry[0]], Split)]:
         reduction = pending[-1][1]
-        return Hop(Way.COMBINE, tuple(at for at, how in pending if how == reduction), reduction)
+        return Hop(HopKind.COMBINE, tuple(at for at, how in pending if how == reduction), reduction)
     joining = [at for at, now in enumerate(spread) if isinstance(now, Split) and must_join(at, now)]
     for axis in () if is_folded(spread + target) else joining:
         if may_split(axis):
-            return Hop(Way.EXCHANGE, (axis,))
+            return Hop(HopKind.EXCHANGE, (axis,))
     if joining:
-        return Hop(Way.GATHER, (joining[-1],))
+        return Hop(HopKind.GATHER, (joining[-1],))
     for axis, now in changing:
         if now is Copies.EQUAL and isinstance(wanted := target[axis], Partial):
-            return Hop(Way.DILUTE, (axis,), wanted.reduction)
+            return Hop(HopKind.DILUTE, (axis,), wanted.reduction)
     if not all(isinstance(target[at], Copies) for at, _ in changing):
         raise AssertionError(f"ranks' own values cannot go from {spread} to {target}")
     return None

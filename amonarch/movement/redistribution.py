@@ -14,7 +14,7 @@ from amonarch.handles.issue import check_access, common_place, submit
 from amonarch.handles.place import Place, laid_out_like
 from amonarch.handles.selections import leaf_names
 from amonarch.handles.spread import Copies, Partial, Split, Spread, part_shape, unfolded
-from amonarch.movement.hops import Hop, Way, next_hop
+from amonarch.movement.hops import Hop, HopKind, next_hop
 from amonarch.movement.parts import (
     advanced,
     counting,
@@ -121,7 +121,7 @@ def _make(place: Place, hop: Hop, journeys: list[_Journey]) -> None:
     shapes = [part_shape(j.shape, now, sizes) for j, now in zip(journeys, after, strict=True)]
     if (
         size == 1
-        and way is not Way.DILUTE
+        and way is not HopKind.DILUTE
         and shapes == [meta_of(j.handle).shape for j in journeys]
     ):
         for journey, spread in zip(journeys, after, strict=True):
@@ -131,24 +131,24 @@ def _make(place: Place, hop: Hop, journeys: list[_Journey]) -> None:
     handles = []
     for journey, spread in zip(journeys, after, strict=True):
         handle = journey.handle
-        if way is Way.DILUTE:
+        if way is HopKind.DILUTE:
             handle = _diluted(part_of(handle), axis, hop.reduction)
-        elif way not in (Way.COMBINE, Way.GATHER):
+        elif way not in (HopKind.COMBINE, HopKind.GATHER):
             cut = _Chunking.of(journey.shape, spread, axis, sizes)
-            if way is Way.EXCHANGE:  # the other split is still there
+            if way is HopKind.EXCHANGE:  # the other split is still there
                 cut = cut._replace(outer=meta_of(handle).shape)
             handle = viewed(part_of(handle), cut.outer)
-            if way is Way.SLICE:
+            if way is HopKind.SLICE:
                 handle = _own_chunk(handle, cut, axis, size, indices)
             else:
                 handle = _chunks(handle, cut, size)
         handles.append(handle)
-    if way not in (Way.SLICE, Way.DILUTE):
+    if way not in (HopKind.SLICE, HopKind.DILUTE):
         handles = _collective(place, hop, journeys, handles, after)
     for journey, handle, spread, shape in zip(journeys, handles, after, shapes, strict=True):
-        if way in (Way.GATHER, Way.EXCHANGE):
+        if way in (HopKind.GATHER, HopKind.EXCHANGE):
             cut = _Chunking.of(journey.shape, journey.spread, axis, sizes)
-            handle = _joined(handle, cut._replace(outer=shape) if way is Way.EXCHANGE else cut)
+            handle = _joined(handle, cut._replace(outer=shape) if way is HopKind.EXCHANGE else cut)
         if meta_of(handle).shape != shape:  # folded again
             handle = viewed(handle if meta_of(handle).is_dense else _contiguous(handle), shape)
         journey.handle, journey.spread = handle, spread
@@ -164,7 +164,7 @@ def _collective(
         check_access(handles, names)
         check_access(outs, names, range(len(outs)))
     dims = tuple(place.layout.names[axis] for axis in hop.axes)
-    size, scatter = place.layout.size(dims), hop.way in (Way.SCATTER, Way.EXCHANGE)
+    size, scatter = place.layout.size(dims), hop.way in (HopKind.SCATTER, HopKind.EXCHANGE)
     metas, writes, results = tuple(map(meta_of, handles)), [*map(ref_of, outs)], []
     for journey, meta, spread in () if outs else zip(journeys, metas, after, strict=True):
         meta = reduced_meta(meta, size, hop.reduction, scatter)

@@ -8,7 +8,7 @@ import torch
 import amonarch
 from amonarch.handles.handle import spread_of
 from amonarch.handles.spread import Copies, Partial, Split, part_region, part_shape, unfolded
-from amonarch.movement.hops import Way, next_hop
+from amonarch.movement.hops import HopKind, next_hop
 from amonarch.movement.parts import mask_padding, part_of, part_offset, whole_of
 from amonarch.movement.redistribution import redistribute
 
@@ -81,7 +81,9 @@ def test_every_way_ends_and_no_collective_is_wasted():
             spread = hop.applied(spread, target)
             ways.append(hop.way)
         assert spread == target
-        assert sum(way not in (Way.SLICE, Way.DILUTE) for way in ways) <= 3 - start.count(EQUAL)
+        assert sum(way not in (HopKind.SLICE, HopKind.DILUTE) for way in ways) <= 3 - start.count(
+            EQUAL
+        )
 
 
 def test_tensors_share_a_command(pair):

@@ -64,7 +64,7 @@ def _role(route: Route, rank: int) -> _Role:
     )
 
 
-class _Shipment(NamedTuple):
+class _Freight(NamedTuple):
     """Dense tensors that stay as they are from `event` on. `None` stands for lack of memory."""
 
     tensors: Sequence[torch.Tensor | None]
@@ -73,11 +73,11 @@ class _Shipment(NamedTuple):
 
 
 class Outlet:
-    """Where a stream leaves shipments for another thread. It waits if too many are unfinished."""
+    """Where a stream leaves freights for another thread. It waits if too many are unfinished."""
 
     def __init__(self) -> None:
         self.unfinished = BoundedQueue[None]()
-        self.shipments = queue.SimpleQueue[_Shipment]()
+        self.freights = queue.SimpleQueue[_Freight]()
         self.jobs: queue.SimpleQueue[Job | None] | None = None
 
 
@@ -99,7 +99,7 @@ def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
         # On one stream the receive is the next command, so nothing can write the tensors first.
         is_steady = route.source_stream == route.target_stream
         outlet = _outlet(context.shared, route)
-        outlet.shipments.put(_ship(context, outlet, command.metas, tensors, is_steady))
+        outlet.freights.put(_ship(context, outlet, command.metas, tensors, is_steady))
     if role.receivers and role.sender is None:
         _send_ahead(context, command, role, tensors)
     else:
@@ -109,7 +109,7 @@ def send(context: Context, command: Send, *tensors: torch.Tensor) -> tuple[()]:
 
 def _ship(
     context: Context, outlet: Outlet, metas: Sequence[Meta], tensors: Tensors, is_steady: bool
-) -> _Shipment:
+) -> _Freight:
     if not is_steady:
         outlet.unfinished.wait_for_room()
         outlet.unfinished.put(None, sum(meta.nbytes for meta in metas))
@@ -126,7 +126,7 @@ def _ship(
         except Exception as error:
             copies.append(None)
             inputs[at] = failure or context.fail(error), doubts
-    return _Shipment(copies, inputs, None if is_steady else context.device.record())
+    return _Freight(copies, inputs, None if is_steady else context.device.record())
 
 
 def _send_ahead(context: Context, command: Send, role: _Role, tensors: Tensors) -> None:
@@ -176,10 +176,10 @@ def _start_courier(context: Context) -> queue.SimpleQueue[Job | None]:
     return jobs
 
 
-def _launch(nccl: Nccl, role: _Role, shipment: _Shipment | None, results: Tensors) -> None:
-    sent = [] if shipment is None else [each for each in shipment.tensors if each is not None]
-    if shipment is not None and len(sent) < len(shipment.tensors):
-        raise Broken(min(failure for failure, _ in shipment.inputs if failure))
+def _launch(nccl: Nccl, role: _Role, freight: _Freight | None, results: Tensors) -> None:
+    sent = [] if freight is None else [each for each in freight.tensors if each is not None]
+    if freight is not None and len(sent) < len(freight.tensors):
+        raise Broken(min(failure for failure, _ in freight.inputs if failure))
     outgoing, incoming = ([raw(each) for each in side if each.numel()] for side in (sent, results))
     if not (outgoing or incoming):
         return
@@ -199,14 +199,14 @@ def receive(context: Context, command: Receive) -> Tensors:
     role, outlet = _role(route, context.rank), _outlet(context.shared, route)
     if not (role.keeps or role.receivers):
         return _from_peer(context, command, role, None)
-    shipment = outlet.shipments.get()
-    context.device.wait(shipment.event)
+    freight = outlet.freights.get()
+    context.device.wait(freight.event)
     if role.keeps:
-        results = _from_self(context, metas, shipment)
+        results = _from_self(context, metas, freight)
     else:
-        results = _from_peer(context, command, role, shipment)
-    if shipment.event is not None:
-        held = [shipment]  # since the sender's stream reuses its memory
+        results = _from_peer(context, command, role, freight)
+    if freight.event is not None:
+        held = [freight]  # since the sender's stream reuses its memory
 
         def release() -> None:
             held.clear()
@@ -224,9 +224,9 @@ def _made(context: Context, meta: Meta, fill: Callable[[torch.Tensor], object]) 
     return made
 
 
-def _from_self(context: Context, metas: Sequence[Meta], shipment: _Shipment) -> Tensors:
+def _from_self(context: Context, metas: Sequence[Meta], freight: _Freight) -> Tensors:
     results = []
-    for meta, tensor, (failure, doubts) in zip(metas, *shipment[:2], strict=True):
+    for meta, tensor, (failure, doubts) in zip(metas, *freight[:2], strict=True):
         if failure is None:
             result = _made(context, meta, functools.partial(torch.Tensor.copy_, other=tensor))
         else:
@@ -238,16 +238,16 @@ def _from_self(context: Context, metas: Sequence[Meta], shipment: _Shipment) -> 
 
 
 def _from_peer(
-    context: Context, command: Receive, role: _Role, shipment: _Shipment | None
+    context: Context, command: Receive, role: _Role, freight: _Freight | None
 ) -> Tensors:
     communicator, poison = _communicator(context, command.route, role), context.poison
-    inputs = shipment.inputs if shipment else [(None, NO_DOUBTS)] * len(command.metas)
+    inputs = freight.inputs if freight else [(None, NO_DOUBTS)] * len(command.metas)
     context.shared.turnstile.wait(context.ticket)
     try:
         communicator.check()
         results = [meta.empty() for meta in command.metas]
         with communicator.launching(None if role.is_broadcast else command.route) as nccl:
-            _launch(nccl, role, shipment, results)
+            _launch(nccl, role, freight, results)
         doubts = expect(context, communicator, inputs, role.sender)
     except Exception as error:
         cause = communicator.give_up(error, context.fail)
