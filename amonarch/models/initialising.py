@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import cast
 
 import torch
@@ -19,7 +18,8 @@ from amonarch.handles.handle import Handle, place_of, ref_of, spread_of
 from amonarch.handles.place import Place
 from amonarch.handles.rng import draw_values
 from amonarch.handles.spread import Spread
-from amonarch.models import recipes
+from amonarch.models import pretrained, recipes
+from amonarch.models.journal import INIT, RESET, View, Write, early_writes, journal_of, view_of
 from amonarch.models.slots import blank_like, dressed_like, is_blank, slots_of, upload_parts
 from amonarch.models.weights import listed
 from amonarch.movement.redistribution import redistribute
@@ -30,14 +30,13 @@ from amonarch.torch_compat.private import (
     DispatchMode,
     Kwargs,
     OpOverload,
+    module_tables,
     schema_of,
     version_of,
 )
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten
-#: A shape, strides and an offset.
-_View = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _FILLS = frozenset({aten.fill_, aten.zero_, aten.copy_})
 _IN_PLACE = {aten.rand_like: aten.uniform_.default, aten.randn_like: aten.normal_.default}
@@ -55,8 +54,15 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
     copy = skeleton.fill([_stand_in(tensor, handles.get(id(tensor))) for tensor in tensors])
     for module in copy.modules():
         vars(module).pop(_DONE, None)
+    noted = _holders_of(model, wanted)
+    slots = {id(slot.tensor): slot for slot in slots_of(model) if id(slot.tensor) in noted}
+    early = {s.path: (s.tensor, early_writes(s.tensor, noted[at])) for at, s in slots.items()}
+    late = {s.path: (s.tensor, journal_of(s.tensor).late or []) for s in slots.values()}
     with activated(place.mesh), torch.no_grad(), _Initialising(made) as watcher:
-        _run_own_code(copy)
+        _reset(copy)
+        watcher.repeat(copy, early)
+        _initialise_whole(copy)
+        watcher.repeat(copy, late)
     # The code may have put new tensors in place of those that it was given.
     after = {slot.path: slot.tensor for slot in slots_of(copy)}
     results, left, unrepeated = {}, [], []
@@ -68,7 +74,8 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
             elif isinstance(value, Handle) and watcher.has_values(value):
                 results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
                 is_ours = ref_of(value) is ref_of(handles[id(slot.tensor)])
-                if is_ours and version_of(value) < version_of(slot.tensor):
+                seen = max(version_of(value), journal_of(slot.tensor).count)
+                if is_ours and id(slot.tensor) in noted and seen < version_of(slot.tensor):
                     unrepeated.append(slot.path)
             else:
                 left.append(slot.path)
@@ -78,14 +85,26 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
             "in its module's reset_parameters(), make it on the CPU, or put it in `weights`"
         )
     if unrepeated:  # a tensor on `meta` counts the writes to it, and keeps nothing else of them
-        warnings.warn(
-            f"the model's __init__ seems to initialise {listed(unrepeated)} in a way that its "
-            "reset_parameters() and init_weights() do not repeat. On `meta` that is lost; move "
-            "such code into one of those methods",
-            stacklevel=4,
+        raise UsageError(
+            f"what was written to {listed(unrepeated)} is lost, since it was on `meta` and outside "
+            "a `with torch.device('meta'):` block. Build and initialise the model in such a block, "
+            "or move that code into reset_parameters() or init_weights()"
         )
     placed = redistribute([*results.values()], [wanted[at] for at in results])
     return dict(zip(results, placed, strict=True))
+
+
+def _holders_of(model: nn.Module, wanted: Container[int]) -> dict[int, list[nn.Module]]:
+    """By id, but for a transformers model's tensors: its `init_weights()` is all that they need."""
+    tops = filter(pretrained.is_pretrained, model.modules())
+    complete = {module for top in tops for module in top.modules()}
+    holders: dict[int, list[nn.Module]] = {}
+    for module in model.modules():
+        for table in () if module in complete else module_tables(module):
+            for value in table.values():
+                if id(value) in wanted:
+                    holders.setdefault(id(value), []).append(module)
+    return holders
 
 
 def _stand_in(tensor: torch.Tensor, handle: Handle | None) -> torch.Tensor:
@@ -93,25 +112,26 @@ def _stand_in(tensor: torch.Tensor, handle: Handle | None) -> torch.Tensor:
     return blank_like(tensor) if handle is None else dressed_like(tensor, handle)
 
 
-def _run_own_code(model: nn.Module) -> None:
-    """Each module resets itself, children first as when they were made. Then the whole does."""
+def _reset(model: nn.Module) -> None:
+    """Each module resets itself, children first as when they were made."""
     reset: set[int] = set()
 
     def reset_one(module: nn.Module) -> None:
-        if id(module) not in reset and (method := _method(module, "reset_parameters")):
+        if id(module) not in reset and (method := _method(module, RESET)):
             reset.add(id(module))
             method()
 
-    def initialise_whole(module: nn.Module) -> None:
-        if method := _method(module, "init_weights"):
-            method()
-        elif method := _method(module, "init_weights", module):
-            module.apply(method)
-        else:
-            for child in module.children():
-                initialise_whole(child)
+    model.apply(reset_one)
 
-    initialise_whole(model.apply(reset_one))
+
+def _initialise_whole(module: nn.Module) -> None:
+    if method := _method(module, INIT):
+        method()
+    elif method := _method(module, INIT, module):
+        module.apply(method)
+    else:
+        for child in module.children():
+            _initialise_whole(child)
 
 
 def _method(module: nn.Module, name: str, *args: object) -> Callable[..., None] | None:
@@ -134,7 +154,7 @@ def _beside(handle: Handle, value: object) -> object:
     return upload(place_of(handle), value, handle.device.type) if value.dim() else value
 
 
-def _cover(views: set[_View], size: int) -> bool:
+def _cover(views: set[View], size: int) -> bool:
     """Whether views of a tensor of `size` elements, which may overlap, have all of them."""
     counts = [math.prod(shape) for shape, _, _ in views]
     if sum(counts) < size or size in counts or not size:
@@ -153,12 +173,27 @@ class _Initialising(DispatchMode):
         super().__init__()
         self._sizes = {ref_of(handle).id: handle.numel() for handle in blank}
         self._bases = {ref: ref for ref in self._sizes}
-        self._filled: dict[int, set[_View]] = {ref: set() for ref in self._sizes}
+        self._filled: dict[int, set[View]] = {ref: set() for ref in self._sizes}
         self._seeds: dict[object, int] = {}
 
     def has_values(self, handle: Handle) -> bool:
         base = self._bases.get(ref_of(handle).id)
         return base is None or _cover(self._filled[base], self._sizes[base])
+
+    def repeat(
+        self, model: nn.Module, writes: Mapping[str, tuple[torch.Tensor, list[Write]]]
+    ) -> None:
+        """`writes` has, by path, a tensor on `meta` and what was done to it."""
+        for path, _, _, value in slots_of(model):
+            if path not in writes or not isinstance(value, Handle):
+                continue
+            blank, steps = writes[path]
+            for view, function, args, kwargs in steps:
+                is_whole = view == view_of(blank)
+                if function is not None and (is_whole or view_of(value) == view_of(blank)):
+                    function(value if is_whole else value.as_strided(*view), *args, **kwargs)
+                elif (base := self._bases.get(ref_of(value).id)) is not None:
+                    self._filled[base].clear()
 
     def __torch_dispatch__(
         self, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -175,9 +210,7 @@ class _Initialising(DispatchMode):
         if (base := self._bases.get(ref_of(first).id)) is None:
             return result
         if writes and (is_random or "out" in kwargs or op.overloadpacket in _FILLS):
-            self._filled[base].add(
-                (tuple(first.shape), first.stride(), int(first.storage_offset()))
-            )
+            self._filled[base].add(view_of(first))
         elif op.is_view:
             self._bases |= {ref_of(view).id: base for view in trees.find(result, Handle)}
         return result

@@ -138,6 +138,7 @@ async def test_a_meta_model_is_initialised_by_its_own_code_alike_on_any_mesh(mes
     state = states[0]
     assert state["mix.weight"].abs().max() <= 2 and abs(state["mix.weight"].std() - 0.88) < 0.01
     assert len(state["mix.weight"].unique(dim=0)) == 300
+    assert not state["head.weight"][7].any() and abs(state["head.weight"].std() - 0.95) < 0.05
     square = state["attention.out_proj.weight"]
     torch.testing.assert_close(square @ square.t(), torch.eye(6))
     assert (state["halves"][:3] == 2).all() and (state["halves"][3:].floor() == 5).all()
@@ -158,15 +159,50 @@ def test_what_would_stay_uninitialised_is_named(mesh):
     assert all(tensor.is_meta for tensor in model.state_dict().values())
 
 
-def test_what_a_constructor_wrote_over_the_default_is_named(pair):
-    def make():
-        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-        nn.init.zeros_(model[1].weight)
-        return model
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.square, self.out = nn.LSTMCell(3, 3), nn.Linear(5, 5), nn.Linear(3, 3)
+        self.cell.bias_ih.data.zero_()
+        self.cell.bias_ih.data[3:6] = 1
+        nn.init.orthogonal_(self.square.weight, gain=2)
+        nn.init.constant_(self.square.bias, 7)
+        self.init_weights()
+        self.out.bias.data.mul_(2)
+        self.twin = copy.deepcopy(self.square).double()
 
-    with pytest.warns(UserWarning, match=r"initialise 1\.weight in") as caught:
-        parallelize(on_meta(make), pair, fsdp="dp")
-    assert caught[0].filename == __file__
+    def init_weights(self):
+        nn.init.ones_(self.square.bias)
+        nn.init.ones_(self.out.bias)
+
+
+async def test_what_a_constructor_wrote_over_the_defaults_is_repeated(pair):
+    local, model = Overwriting().double(), on_meta(Overwriting).double()
+    got = await fetch(parallelize(model, pair, fsdp="dp"))
+    for name in ("cell.bias_ih", "square.bias", "out.bias"):
+        assert torch.equal(got.get_parameter(name), local.get_parameter(name))
+    for weight in (got.square.weight, got.twin.weight):
+        torch.testing.assert_close(weight @ weight.t(), 4 * torch.eye(5).double())
+
+
+def test_a_meta_block_leaves_torchs_own_ways_to_fill_a_model_open():
+    model = on_meta(lambda: nn.Linear(2, 2))
+    assert not vars(model.weight)
+    torch.utils.swap_tensors(model.weight, nn.Parameter(torch.ones(2, 2)))
+    assert model.weight.sum() == 4
+
+
+def test_a_write_that_cannot_be_repeated_is_refused(pair):
+    with torch.device("meta"):
+        computed = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        computed[0].weight.data.copy_(torch.eye(2))
+        computed[1].bias.data = torch.zeros(2)
+        computed[1].weight = nn.Parameter(torch.ones(2, 2))
+    with pytest.raises(UsageError, match=r"uninitialised: 0\.weight, 1\.weight, 1\.bias\."):
+        parallelize(computed, pair, fsdp="dp")
+    nn.init.zeros_((unseen := on_meta()).mix.weight)
+    with pytest.raises(UsageError, match=r"written to mix\.weight is lost"):
+        parallelize(unseen, pair, fsdp="dp")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,179 @@
+"""What is written to tensors in a `torch.device("meta")` block, to be repeated on the mesh.
+
+A layer's `reset_parameters()` can be called again, but the `__init__` that wrote over its defaults
+cannot, and a tensor on `meta` keeps nothing of a write. So those writes are noted as they happen.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from amonarch.handles.caches import remember
+from amonarch.shipping import trees
+from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.private import (
+    Args,
+    DeviceContext,
+    Function,
+    Kwargs,
+    NoFunctionHooks,
+    transforms_active,
+    version_of,
+)
+
+RESET, INIT = "reset_parameters", "init_weights"
+#: A shape, strides and an offset.
+View = tuple[tuple[int, ...], tuple[int, ...], int]
+
+_NO_WRITES = frozenset({"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_"})
+_COPIES = frozenset({"clone", "to", "float", "double", "half", "bfloat16"})
+_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
+
+
+class Write(NamedTuple):
+    """`function(target, *args, **kwargs)`. It has no function if it wrote a tensor's values."""
+
+    view: View
+    function: Function | None
+    args: Args
+    kwargs: Kwargs
+
+
+@dataclass
+class Journal:
+    """The writes to one storage, but those of an `init_weights()`.
+
+    `defaults` are those of a `reset_parameters()`. Of the rest, `early` came before the last write
+    of an `init_weights()`, and `late` after it; `late` is `None` if there was no such write.
+    `count` counts all writes, as torch's version counter does.
+    """
+
+    defaults: list[Write] = field(default_factory=list)
+    early: list[Write] = field(default_factory=list)
+    late: list[Write] | None = None
+    count: int = 0
+
+
+_journals = WeakIdKeyDictionary()  # by storage
+#: A parameter gets another storage when its module is cast. Torch cannot swap one that has a weak
+#: reference, and libraries pass its attributes on, so it is known by the id of its `__dict__`.
+_of_parameters: dict[int, tuple[object, Journal]] = {}
+_REMEMBERED = 1 << 16
+
+
+def journal_of(tensor: torch.Tensor) -> Journal:
+    _, older = _of_parameters.get(id(vars(tensor)), (None, None))
+    return _journals.get(tensor.untyped_storage()) or older or Journal()
+
+
+def early_writes(tensor: torch.Tensor, holders: list[nn.Module]) -> list[Write]:
+    """What follows the `reset_parameters()` of the modules that hold the tensor."""
+    journal = journal_of(tensor)
+    is_unwritten = id(vars(tensor)) in _of_parameters and journal == Journal()
+    if is_unwritten and all(type(m).__module__.startswith("torch.nn.") for m in holders):
+        return [Write(view_of(tensor), None, (), {})]  # it has replaced the layer's own
+    if len(holders) > 1 and all(write.function for write in journal.defaults):
+        return journal.defaults + journal.early  # only one of them made it
+    return journal.early
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+@Patch.META_WRITES.once
+def follow_meta_blocks() -> None:
+    Patch.META_WRITES.wrap(DeviceContext, "__init__", _make_context)
+
+
+def _make_context(make: Function, context: DeviceContext, device: object) -> None:
+    make(context, device)
+    if context.device.type == "meta":  # the blocks of other devices stay as they are
+        vars(context)["__torch_function__"] = types.MethodType(_call, context)
+
+
+def _call(
+    context: DeviceContext,
+    function: Function,
+    kinds: object,
+    args: Args = (),
+    kwargs: Kwargs | None = None,
+) -> object:
+    kwargs = dict(kwargs or {})
+    target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+    if torch.compiler.is_compiling() or not _is_blank(target):
+        return DeviceContext.__torch_function__(context, function, kinds, args, kwargs)
+    assert isinstance(target, torch.Tensor)
+    name, caller, before = getattr(function, "__name__", ""), sys._getframe(1), version_of(target)
+    result = DeviceContext.__torch_function__(context, function, kinds, args, kwargs)
+    with NoFunctionHooks():
+        if isinstance(target, nn.Parameter) and function != _SET_DATA:
+            journal = _journals.setdefault(target.untyped_storage(), journal_of(target))
+            remember(_of_parameters, id(vars(target)), (vars(target), journal), _REMEMBERED)
+        if name in _COPIES and _is_blank(result) and result is not target:
+            _copy(target, result)  # type: ignore[arg-type]
+        elif function == _SET_DATA and isinstance(value := args[1], torch.Tensor):
+            if _is_blank(value) and value.untyped_storage() not in _journals:
+                _note(target, caller, Write(view_of(target), None, (), {}), 0)
+        elif name == "__get__" and result is True and caller.f_globals is vars(nn.init):
+            # Such as `orthogonal_`, which asks whether its tensor is on `meta`, and returns.
+            code = caller.f_code
+            _, *rest = (caller.f_locals[key] for key in code.co_varnames[: code.co_argcount])
+            _note(target, caller, Write(view_of(target), vars(nn.init)[code.co_name], rest, {}), 0)
+        elif (count := version_of(target) - before) and name not in _NO_WRITES:
+            kwargs = {key: value for key, value in kwargs.items() if key != "tensor"}
+            if any(t.is_meta or t.dim() for t in trees.find((args[1:], kwargs), torch.Tensor)):
+                _note(target, caller, Write(view_of(target), None, (), {}), count)
+            else:
+                _note(target, caller, Write(view_of(target), function, args[1:], kwargs), count)
+    return result
+
+
+def _is_blank(value: object) -> bool:
+    if type(value) not in (torch.Tensor, nn.Parameter):
+        return False
+    assert isinstance(value, torch.Tensor)
+    with NoFunctionHooks():
+        is_plain = value.is_meta and value.layout is torch.strided and not value.is_inference()
+        return is_plain and not transforms_active()
+
+
+def _copy(source: torch.Tensor, copy: torch.Tensor) -> None:
+    """As when a layer is cast, or is copied to make a stack."""
+    if view_of(source) == view_of(copy) and (old := _journals.get(source.untyped_storage())):
+        late = None if old.late is None else [*old.late]
+        _journals[copy.untyped_storage()] = Journal([*old.defaults], [*old.early], late, old.count)
+
+
+def _note(target: torch.Tensor, caller: types.FrameType, write: Write, count: int) -> None:
+    journal = _journals.setdefault(target.untyped_storage(), journal_of(target))
+    journal.count += count
+    methods = _methods_running(caller)
+    if INIT in methods:
+        journal.early, journal.late = journal.early + (journal.late or []), []
+    elif RESET not in methods:
+        (journal.early if journal.late is None else journal.late).append(write)
+    else:
+        journal.defaults.append(write)
+        if target.nbytes == target.untyped_storage().nbytes():
+            journal.early, journal.late = [], None
+
+
+def _methods_running(frame: types.FrameType | None) -> set[str]:
+    found = set()
+    while frame is not None:
+        name = frame.f_code.co_name.removeprefix("_")
+        if name in (RESET, INIT) and isinstance(frame.f_locals.get("self"), nn.Module):
+            found.add(name)
+        frame = frame.f_back
+    return found
+
+
+follow_meta_blocks()
