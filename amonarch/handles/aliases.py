@@ -100,8 +100,11 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
         return  # as below, but a buffer with many views is not searched at each write
     aliases = aliases_of(ref)
     covered = not is_piece and covers(ref, aliases)
+    differs = not covered and _leaves_one_value(ref, aliases)
     after = [
-        _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
+        Copies.DIFFER
+        if differs and _still_differs(ref, old, new)
+        else _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
         for at, (old, new) in enumerate(zip(before, spread, strict=True))
     ]
     capture = open_capture()
@@ -114,6 +117,20 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
                 capture.respreading(alias)
                 capture.undo.append(functools.partial(setattr, alias, "signature", signature))
             alias.signature = changed
+
+
+def _leaves_one_value(ref: Ref[Signature], aliases: list[Ref[Signature]]) -> bool:
+    """Whether the memory is one tensor, such as a batch, and not a buffer that many lie in."""
+    first, ours = ref.storage.first if ref.storage else None, _bytes(ref)
+    meet = (span.start < ours.stop and ours.start < span.stop for span in map(_bytes, aliases))
+    return first is not None and len(first.meta.shape) > 1 and all(meet)
+
+
+def _still_differs(ref: Ref[Signature], old: Relation, new: Relation) -> bool:
+    """Runs of memory may be made equal one by one, as a collective's chunks are; columns not."""
+    if old is Copies.EQUAL:
+        return new is Copies.DIFFER
+    return old is Copies.DIFFER and new is Copies.EQUAL and not ref.signature.meta.is_dense
 
 
 def _after_write(old: Relation, new: Relation, covered: bool, others: set[Relation]) -> Relation:

@@ -36,6 +36,8 @@ class Layout(NamedTuple):
 
     def dims(self, dims: Dims | None) -> tuple[str, ...]:
         """Checks names, and expands `None` or `()` to all of them."""
+        if dims and not isinstance(dims, Iterable):
+            raise TypeError(f"{dims!r} is not a dimension's name; use one of {list(self.names)}")
         names = (dims,) if isinstance(dims, str) else tuple(dims or self.names)
         for name in names:
             self.axis(name)

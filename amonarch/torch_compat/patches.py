@@ -57,6 +57,12 @@ class Patch(enum.Enum):
         "`sys.modules` gets a few names under `amonarch.simulator` that have no file",
         "So that `pickle.load` can read a workload or a report that an earlier release wrote",
     )
+    META_WRITES = (
+        "models.journal",
+        AT_IMPORT,
+        '`torch.device("meta")` blocks note the writes to tensors on `meta`',
+        "So that `parallelize` can repeat what an `__init__` wrote over its layers' defaults",
+    )
     CELLS = (
         "notebook.cells notebook.remote_cells",
         "With the first mesh or `%load_ext`, in IPython",

@@ -102,6 +102,16 @@ def test_copies_draw_alike_in_a_buffer_that_also_holds_values_that_differ(mesh):
     assert not differs_along(flat[64:].normal_()) and not differs_along(F.dropout(flat[64:]))
 
 
+def test_a_batch_that_differs_in_part_draws_differently(mesh):
+    with mesh.activate():
+        tokens, padded = torch.ones(4, 32), torch.ones(4, 32)
+    tokens[:, 1:] = rows(mesh, 4, 31)
+    tokens[:, 0] = 2
+    padded[:3] = rows(mesh, 3, 32)
+    for batch in (tokens, padded):
+        assert differs_along(F.dropout(batch + 1)) == OWN
+
+
 def test_draws_under_another_mesh_are_known_to_differ(mesh):
     with mesh.activate(), mesh.rename(dp="data").vary_rng("data"):
         drawn = torch.rand(8)
