@@ -50,7 +50,7 @@ def _broadcasting(operands: Sequence[Operand], shape: Sequence[int]) -> Labels:
     mish_backward softplus_backward softshrink_backward rrelu_with_noise_backward _prelu_kernel
     _prelu_kernel_backward _add_relu _masked_scale native_dropout _fused_dropout bernoulli normal
     normal_functional uniform random exponential cauchy geometric log_normal poisson binomial
-    _standard_gamma _standard_gamma_grad
+    _standard_gamma _standard_gamma_grad leaky_relu
 """)
 def elementwise(call: OpCall) -> Labels:
     labels = _broadcasting(call.inputs, call.result.shape)
