@@ -160,6 +160,11 @@ def _equal(a: Entry, b: Entry, ours: Mapping[int, Ref], theirs: Mapping[int, Ref
         with local():
             data = [c.data.tensor.contiguous().view(-1).view(torch.uint8) for c in (first, second)]
             return first._replace(data=None) == second._replace(data=None) and torch.equal(*data)
+    if type(first) is tuple:  # counters share a parameter only once they are known to be equal
+        first, second = (
+            tuple(Parameter(0) if isinstance(field, Parameter) else field for field in command)
+            for command in (first, second)
+        )
     if first != second and not same(first, second):
         return False
     if type(first) is tuple:

@@ -225,4 +225,6 @@ def test_a_compiled_step_goes_on_from_a_checkpoint(one, tmp_path):
     states = amonarch.load(tmp_path / "saved", one).result()
     for part, state in zip(parts, states, strict=True):
         part.load_state_dict(state)
+    ours.bodies.clear()
     assert_close(ours.steps(5), local.steps(5))
+    assert len(ours.bodies) <= 2
