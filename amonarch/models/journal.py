@@ -33,7 +33,7 @@ RESET, INIT = "reset_parameters", "init_weights"
 View = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _NO_WRITES = frozenset({"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_"})
-_COPIES = frozenset({"clone", "to", "float", "double", "half", "bfloat16"})
+_COPIES = frozenset({"clone", "contiguous", "type", "to", "float", "double", "half", "bfloat16"})
 _SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
 
 
@@ -147,9 +147,18 @@ def _is_blank(value: object) -> bool:
 
 def _copy(source: torch.Tensor, copy: torch.Tensor) -> None:
     """As when a layer is cast, or is copied to make a stack."""
-    if view_of(source) == view_of(copy) and (old := _journals.get(source.untyped_storage())):
-        late = None if old.late is None else [*old.late]
-        _journals[copy.untyped_storage()] = Journal([*old.defaults], [*old.early], late, old.count)
+    before, now = view_of(source), view_of(copy)
+
+    def moved(writes: list[Write]) -> list[Write]:
+        """In another memory format, only a write to the whole still means the same."""
+        if before == now:
+            return [*writes]
+        return [Write(now, w.function if w.view == before else None, *w[2:]) for w in writes]
+
+    if old := _journals.get(source.untyped_storage()):
+        late = None if old.late is None else moved(old.late)
+        new = Journal(moved(old.defaults), moved(old.early), late, old.count)
+        _journals[copy.untyped_storage()] = new
 
 
 def _note(target: torch.Tensor, caller: types.FrameType, write: Write, count: int) -> None:

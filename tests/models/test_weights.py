@@ -170,6 +170,9 @@ class Overwriting(nn.Module):
         self.init_weights()
         self.out.bias.data.mul_(2)
         self.twin = copy.deepcopy(self.square).double()
+        self.conv = nn.Conv2d(2, 2, 2)
+        nn.init.constant_(self.conv.weight, 3)
+        self.conv.to(memory_format=torch.channels_last)
 
     def init_weights(self):
         nn.init.ones_(self.square.bias)
@@ -179,7 +182,7 @@ class Overwriting(nn.Module):
 async def test_what_a_constructor_wrote_over_the_defaults_is_repeated(pair):
     local, model = Overwriting().double(), on_meta(Overwriting).double()
     got = await fetch(parallelize(model, pair, fsdp="dp"))
-    for name in ("cell.bias_ih", "square.bias", "out.bias"):
+    for name in ("cell.bias_ih", "square.bias", "out.bias", "conv.weight"):
         assert torch.equal(got.get_parameter(name), local.get_parameter(name))
     for weight in (got.square.weight, got.twin.weight):
         torch.testing.assert_close(weight @ weight.t(), 4 * torch.eye(5).double())
