@@ -114,9 +114,6 @@ def _call(
     name, caller, before = getattr(function, "__name__", ""), sys._getframe(1), version_of(target)
     result = DeviceContext.__torch_function__(context, function, kinds, args, kwargs)
     with NoFunctionHooks():
-        if isinstance(target, nn.Parameter) and function != _SET_DATA:
-            journal = _journals.setdefault(target.untyped_storage(), journal_of(target))
-            remember(_of_parameters, id(vars(target)), (vars(target), journal), _REMEMBERED)
         if name in _COPIES and _is_blank(result) and result is not target:
             _copy(target, result)  # type: ignore[arg-type]
         elif function == _SET_DATA and isinstance(value := args[1], torch.Tensor):
@@ -133,6 +130,9 @@ def _call(
                 _note(target, caller, Write(view_of(target), None, (), {}), count)
             else:
                 _note(target, caller, Write(view_of(target), function, args[1:], kwargs), count)
+        if isinstance(target, nn.Parameter) and _is_blank(target):
+            journal = _journals.setdefault(target.untyped_storage(), journal_of(target))
+            remember(_of_parameters, id(vars(target)), (vars(target), journal), _REMEMBERED)
     return result
 
 
