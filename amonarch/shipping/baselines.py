@@ -281,7 +281,7 @@ class Survey:
             if node not in seen:
                 seen.add(node)
                 self._visit(node)
-        self._buffers = {node for node in seen if node.memory is not ABSENT}
+        self._arrays = {node for node in seen if node.memory is not ABSENT}
         self.covered = {id(node.value) for node in seen if callable(node.value)}
         self.variables = {(node.holder, node.variable()) for node in seen}
         self.seal()
@@ -291,7 +291,7 @@ class Survey:
         for other in others:
             self.bindings |= other.bindings
             self._nodes |= other._nodes
-            self._buffers |= other._buffers
+            self._arrays |= other._arrays
             self._parcels |= other._parcels
 
     def seal(self) -> None:
@@ -301,13 +301,13 @@ class Survey:
         """Whether a new survey would find the same."""
         return (
             self._seal.is_intact()
-            and not any(map(Baseline.is_replaced, self._buffers))
+            and not any(map(Baseline.is_replaced, self._arrays))
             and all(map(_NewValue.has_same_code, self._parcels))
         )
 
     def advance_generators(self) -> None:
         """The workers draw from the state that they have, so the controller must leave it."""
-        for node in self._buffers:
+        for node in self._arrays:
             if isinstance(node.value, AnyGenerator) and not node.is_drawn_from:
                 node.is_drawn_from = True
                 if not reduce_shared(node.value):
