@@ -177,7 +177,9 @@ class Simulator:
             raise TypeError(f"placeholder must be a number or None, not {placeholder!r}")
         layout = Layout.of({**(sizes or {}), **dims} or {"gpu": 1})
         self._hardware = _as_hardware(hardware)
-        self._controller, self.mesh = simulate(layout, str(device), self._hardware, placeholder)
+        self._controller, self.mesh = simulate(
+            layout, str(device), self._hardware, lambda _: placeholder
+        )
 
     def __repr__(self) -> str:
         return f"Simulator({self._controller.layout}, hardware={self.hardware.name!r})"

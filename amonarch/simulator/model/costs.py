@@ -10,6 +10,8 @@ import torch
 from amonarch.simulator.model.spec import HardwareSpec, check_seconds
 from amonarch.simulator.model.work import Free, FunctionWork, Local, OpWork, Pattern
 
+_FUSED_ATTENTION = "aten._scaled_dot_product_"
+
 
 class Spread(NamedTuple):
     """A group of `size` ranks on so many `hosts`, each of which has `per_host` of them or more."""
@@ -37,7 +39,10 @@ def local_seconds(hardware: HardwareSpec, work: Local) -> float:
 
 
 def op_seconds(hardware: HardwareSpec, op: OpWork) -> float:
-    computing = op.flops / (flop_rate(hardware, op.dtype) * hardware.flops_efficiency)
+    efficiency = hardware.flops_efficiency
+    if hardware.attention_efficiency is not None and op.name.startswith(_FUSED_ATTENTION):
+        efficiency = hardware.attention_efficiency * (2 if op.causal else 1)
+    computing = op.flops / (flop_rate(hardware, op.dtype) * efficiency)
     moving = op.nbytes / (hardware.memory_bandwidth * hardware.memory_efficiency)
     crossing = op.host_bytes / hardware.host_bandwidth
     return hardware.launch_overhead + max(computing, moving, crossing)

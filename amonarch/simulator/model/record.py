@@ -101,9 +101,12 @@ class Record:
         self._allocations = array("q")
         self._releases = array("q")
 
-    def add(self, work: int, lane: int, origin: int, after: int | None = None) -> int:
-        task = self.task_count
-        self._tasks.extend((work, lane, origin, 0 if after is None else task - after, self._issued))
+    def add(
+        self, work: int, lane: int, origin: int, after: int | None = None, goes_on: bool = False
+    ) -> int:
+        """A task that `goes_on` is a further part of the command before it."""
+        task, issued = self.task_count, 0 if goes_on else self._issued
+        self._tasks.extend((work, lane, origin, 0 if after is None else task - after, issued))
         self.task_count = task + 1
         return task
 

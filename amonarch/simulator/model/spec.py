@@ -20,6 +20,8 @@ class HardwareSpec:
     """Per device, in FLOP/s, bytes and seconds. What is not given is free or unlimited.
 
     `flops` is one rate, or one for each dtype; a dtype that is left out gets the lowest.
+    `attention_efficiency` is the share of that rate which fused attention reaches, on the half
+    that a causal mask leaves. Without it, attention is timed as any op is, mask or no mask.
     `link_*` is between devices of one host and `network_*` between hosts, each in one direction.
     Consecutive ranks share a host. `host_bandwidth` is between a device and its host's memory.
     `launch_overhead` is added to each op, and `collective_overhead` to each collective or send.
@@ -34,6 +36,7 @@ class HardwareSpec:
     name: str = "custom hardware"
     flops: float | Mapping[torch.dtype, float] = math.inf
     flops_efficiency: float = 1.0
+    attention_efficiency: float | None = None
     memory: float = math.inf
     memory_bandwidth: float = math.inf
     memory_efficiency: float = 1.0
@@ -57,7 +60,7 @@ class HardwareSpec:
         for name, value in vars(self).items():
             if name.endswith(("_latency", "_overhead")):
                 check_seconds(name, value)
-            elif name.endswith("_efficiency"):
+            elif name.endswith("_efficiency") and (name, value) != ("attention_efficiency", None):
                 if not (_is_number(value) and 0 < value <= 1):
                     raise ValueError(f"{name} must be above 0 and at most 1, not {value!r}")
             elif name.endswith("_bandwidth") or name == "memory":
@@ -81,7 +84,11 @@ class HardwareSpec:
         object.__setattr__(self, "op_costs", {str(op): cost for op, cost in self.op_costs.items()})
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HardwareSpec) and vars(self) == vars(other)
+        """By fields, since an old pickle lacks the later ones, and has their defaults."""
+        names = [field.name for field in dataclasses.fields(self)]
+        return isinstance(other, HardwareSpec) and all(
+            getattr(self, name) == getattr(other, name) for name in names
+        )
 
     def _check_flops(self) -> None:
         if not isinstance(self.flops, Mapping):
@@ -139,7 +146,7 @@ A100 = HardwareSpec(
     network_bandwidth=12.5e9,
     network_latency=5e-6,
     issue_overhead=15e-6,
-    # As tests/benchmarks/fit_a100.py prints them.
+    # As tests/benchmarks/published/fit_a100.py prints them.
     link_efficiency=0.92,
     link_latency=0.5e-6,
     collective_overhead=63.6e-6,
@@ -151,7 +158,7 @@ A100 = HardwareSpec(
     network_efficiency=0.95,
 )
 
-# Not fitted: its own rates, with the A100's efficiencies, latencies and overheads.
+# Its own rates, with the A100's constants for links, collectives and launches.
 H100 = A100.replace(
     name="h100",
     flops=_rates(wide=67e12, half=989e12, float8=1979e12, int8=1979e12),
@@ -160,6 +167,10 @@ H100 = A100.replace(
     link_bandwidth=450e9,
     network_bandwidth=50e9,
     collective_bandwidth=A100.collective_bandwidth * 450e9 / A100.link_bandwidth,
+    # As tests/benchmarks/published/h100.py --fit prints them.
+    flops_efficiency=0.568,
+    attention_efficiency=0.184,
+    memory_efficiency=0.53,
 )
 
 PRESETS = {hardware.name: hardware for hardware in (A100, H100)}

@@ -13,7 +13,8 @@ class OpWork:
     """One op for one signature, as a function in `Hardware.op_costs` gets it.
 
     `nbytes` are read or written in device memory, and `host_bytes` in the host's. `shapes` are
-    those of the tensor arguments, and `dtype` is the one that it computes in.
+    those of the tensor arguments, and `dtype` is the one that it computes in. An attention that is
+    `causal` skips half of its `flops`.
     """
 
     name: str
@@ -22,6 +23,7 @@ class OpWork:
     host_bytes: int = 0
     dtype: torch.dtype = torch.float32
     shapes: tuple[tuple[int, ...], ...] = ()
+    causal: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from amonarch.controller.sites import describe
 from amonarch.errors import NoValues
 from amonarch.protocol.commands import Fetch
+from amonarch.protocol.replies import Origin
 from amonarch.shipping.objects import lift
 from amonarch.simulator.recording.handlers import Returned
 from amonarch.simulator.recording.machine import Issued, Machine, Value
@@ -20,15 +21,16 @@ from amonarch.torch_compat.task_modes import undisturbed
 _CHECK = "aten._linalg_check_errors.default"
 #: Each sender's values, by its rank.
 Sent = dict[int, Sequence[object]]
+#: The number that a line's reads give, if any.
+Placeholder = Callable[[Origin], float | None]
 
 
-def answer_fetch(
-    machine: Machine, issued: Issued[Fetch], placeholder: float | None
-) -> Sent | NoValues:
+def answer_fetch(machine: Machine, issued: Issued[Fetch], read: Placeholder) -> Sent | NoValues:
     if not issued.command.senders:
         return {}
     first = machine.env[issued.command.reads[0]]
-    where = describe(machine.tables.origins.items[issued.origin])
+    origin = machine.tables.origins.items[issued.origin]
+    where, placeholder = describe(origin), read(origin)
     if isinstance(first, Returned):
         if first.name == _CHECK:
             return defaultdict(lambda: [(lift(None, ())[0], [])])

@@ -30,7 +30,7 @@ from amonarch.simulator.model.graph import TaskGraph
 from amonarch.simulator.model.record import Record, Tables
 from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.model.work import Awaiting
-from amonarch.simulator.recording.answers import Sent, answer_fetch, statuses
+from amonarch.simulator.recording.answers import Placeholder, Sent, answer_fetch, statuses
 from amonarch.simulator.recording.handlers import execute
 from amonarch.simulator.recording.machine import Issued, Machine
 from amonarch.simulator.recording.ordering import AWAITS, Ordering
@@ -65,7 +65,7 @@ def _answered(result: Callable[[], T]) -> Future[T]:
 
 class SimulatedController(Backend):
     def __init__(
-        self, layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None
+        self, layout: Layout, device: str, hardware: HardwareSpec, placeholder: Placeholder
     ) -> None:
         super().__init__(layout)
         self.machine = Machine(Tables(), Record(), device)
@@ -196,6 +196,11 @@ class SimulatedController(Backend):
                 answer if isinstance(answer, NoValues) else (task, answer)
             )
 
+    def task_count(self) -> int:
+        """Of all that was issued so far."""
+        self.drain()
+        return self.machine.record.task_count
+
     def graph(self) -> TaskGraph:
         with self._lock:
             self.drain()
@@ -247,7 +252,7 @@ class SimulatedController(Backend):
 
 
 def simulate(
-    layout: Layout, device: str, hardware: HardwareSpec, placeholder: float | None = None
+    layout: Layout, device: str, hardware: HardwareSpec, placeholder: Placeholder = lambda _: None
 ) -> tuple[SimulatedController, DeviceMesh]:
     controller = SimulatedController(layout, device, hardware, placeholder)
     return controller, controller.mesh

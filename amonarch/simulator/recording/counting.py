@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -57,6 +58,7 @@ def count(
         host_bytes=sum(nbytes for on, nbytes in traffic if on != device),
         dtype=computed.dtype if computed else torch.float32,
         shapes=tuple(meta.shape for meta in inputs),
+        causal=bound.get("is_causal") is True,
     )
 
 
@@ -104,6 +106,10 @@ def metas_in(value: object) -> list[Meta]:
 def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -> int:
     from torch.utils.flop_counter import flop_registry  # slow to import, and few programs simulate
 
+    if traits.name == "_grouped_mm":  # however the groups fall, each row or column is in one
+        left, right = metas_in(given[0])[:2]
+        rows = left.numel if len(right.shape) == 3 else math.prod(left.shape[-2:])
+        return 2 * rows * right.shape[-1]
     twin = _SAME_FLOPS.get(traits.name)
     formula = flop_registry.get(getattr(torch.ops.aten, twin) if twin else traits.op.overloadpacket)
     if formula is None:

@@ -9,21 +9,14 @@ from typing import NamedTuple, Protocol
 import torch
 
 from amonarch.protocol import commands
-from amonarch.protocol.commands import GroupSpec, Output, reduced_meta
+from amonarch.protocol.commands import GroupSpec, Output
 from amonarch.protocol.lending import Lending, LoanCommand, meet
 from amonarch.protocol.metadata import Meta
 from amonarch.simulator.model import work
 from amonarch.simulator.model.work import FunctionWork, OpWork, Pattern
-from amonarch.simulator.recording import replays
+from amonarch.simulator.recording import reductions, replays
 from amonarch.simulator.recording.counting import storage_bytes
 from amonarch.simulator.recording.machine import CountedOp, Issued, Machine, Value
-
-_PATTERNS = {
-    (False, False): Pattern.ALL_REDUCE,
-    (False, True): Pattern.REDUCE_SCATTER,
-    (True, False): Pattern.ALL_GATHER,
-    (True, True): Pattern.ALL_TO_ALL,
-}
 
 
 class Returned(NamedTuple):
@@ -112,9 +105,7 @@ def _call(machine: Machine, issued: Issued[commands.Call]) -> None:
         among = machine.get(command.reads[1 + position], GroupSpec)
         name = f"{pattern} in {spec.name}"
         machine.task(issued, work.Collective(name, among, Pattern(pattern), nbytes))
-    if scratch:
-        record = machine.record
-        record.release(record.allocate(scratch, task), issued.lane, record.task_count)
+    machine.scratch(scratch, task, issued.lane)
 
 
 def _keep_promise(
@@ -144,22 +135,12 @@ def _collect(machine: Machine, issued: Issued[commands.Collect]) -> None:
     _keep_promise(machine, issued, issued.command.promise.slots, [], _note(machine, issued))
 
 
-def _reduce(machine: Machine, issued: Issued[commands.Reduce]) -> None:
-    command = issued.command
-    size = command.layout.size(command.dims)
-    pattern = _PATTERNS[command.reduction == "stack", command.scatter]
-    nbytes = sum(meta.nbytes for meta in command.metas)
-    nbytes *= size if pattern is Pattern.ALL_GATHER else 1
-    name = f"reduce {command.reduction} over {', '.join(command.dims)}"
-    collective = work.Collective(name, GroupSpec(command.layout, command.dims), pattern, nbytes)
-    inputs = command.metas if command.results else ()
-    made = [reduced_meta(meta, size, command.reduction, command.scatter) for meta in inputs]
-    _make(machine, issued, made, machine.task(issued, collective))
-
-
 def _send(machine: Machine, issued: Issued[commands.Send]) -> None:
     route, nbytes = issued.command.route, sum(meta.nbytes for meta in issued.command.metas)
     task = machine.task(issued, work.Sending("Send", route, nbytes))
+    if machine.device == "cuda":  # NCCL sends from a copy
+        copied = (meta.nbytes for meta in issued.command.metas if meta.device == "cuda")
+        machine.scratch(sum(copied), task, issued.lane)
     machine.sends.setdefault(route, deque()).append(task)
 
 
@@ -184,6 +165,8 @@ def _lend(machine: Machine, issued: Issued[commands.Lend]) -> None:
     machine.env[end] = meet(machine.loans, end, Lending())
     for value in owned:
         value.storage.released = value.storage.released or {}
+    if machine.device == "cuda":
+        machine.kept[end] = [Value(v.meta, v.storage, issued.lane) for v in owned]
     _advance(machine, issued, end, [Value(v.meta, v.storage, issued.lane) for v in owned])
 
 
@@ -199,7 +182,8 @@ def _first_use(machine: Machine, issued: Issued[commands.FirstUse]) -> None:
 
 
 def _go_on(machine: Machine, issued: Issued[commands.Used | commands.Reclaim]) -> None:
-    for unused in _advance(machine, issued, issued.command.reads[0]):
+    end = issued.command.reads[0]
+    for unused in (*_advance(machine, issued, end), *machine.kept.pop(end, ())):
         machine.release(unused)
 
 
@@ -211,7 +195,7 @@ HANDLERS: dict[type, Callable[..., None]] = {
     commands.Fetch: _bookkeeping,
     commands.Call: _call,
     commands.Unbundle: _unbundle,
-    commands.Reduce: _reduce,
+    commands.Reduce: reductions.reduce,
     commands.Send: _send,
     commands.Receive: _receive,
     commands.Lend: _lend,

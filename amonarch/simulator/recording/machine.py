@@ -71,6 +71,8 @@ class Machine:
         #: Loans of which one end exists so far, and the tasks of sends that await their receives.
         self.loans: dict[int, Lending[Value, int]] = {}
         self.sends: dict[Route, deque[int]] = {}
+        #: By the owner's end of a loan, what a CUDA worker keeps until that end is reclaimed.
+        self.kept: dict[int, list[Value]] = {}
         #: For each replay under way, its parts that have come, and how many of them have run.
         self.replays: dict[int, dict[int, Issued[Replay]]] = {}
         self.parts_run: Counter[int] = Counter()
@@ -80,8 +82,17 @@ class Machine:
         assert isinstance(held, kind), (held, kind)
         return held
 
-    def task(self, issued: Issued[object], work: Work, after: int | None = None) -> int:
-        return self.record.add(self.tables.works.number(work), issued.lane, issued.origin, after)
+    def task(
+        self, issued: Issued[object], work: Work, after: int | None = None, goes_on: bool = False
+    ) -> int:
+        number = self.tables.works.number(work)
+        return self.record.add(number, issued.lane, issued.origin, after, goes_on)
+
+    def scratch(self, nbytes: int, task: int, lane: int) -> None:
+        """Memory that is held from the start of `task` to the end of the latest one."""
+        if nbytes:
+            record = self.record
+            record.release(record.allocate(nbytes, task), lane, record.task_count)
 
     def allocate(self, device: str, nbytes: int, task: int) -> Buffer:
         on_device = nbytes and device == self.device
@@ -124,7 +135,7 @@ class Machine:
         if type(value) is Value:
             self.release(value)
         elif type(value) is Lending:
-            for offered in value.withdraw():
+            for offered in (*value.withdraw(), *self.kept.pop(ref, ())):
                 self.release(offered)
 
     def release(self, value: Value) -> None:

@@ -61,6 +61,15 @@ class RankReport:
     peak_holders: list[MemoryHolder] = dataclasses.field(repr=False)
 
 
+class TimeSpent(NamedTuple):
+    """The `seconds` that some tasks add to a program's time. For `busy` of them a rank's main
+    stream works, and for `exposed` it communicates and does not compute, at most."""
+
+    seconds: float
+    busy: float
+    exposed: float
+
+
 class Cohort:
     """Ranks with one timeline."""
 
@@ -138,6 +147,21 @@ class Outcome:
 
     def cohort_of(self, rank: int) -> Cohort:
         return self.cohorts[self.timing.cohorts.of_rank[rank]]
+
+    def span(self, first: int, last: int) -> TimeSpent:
+        """Of the tasks from `first` up to `last`."""
+        start = end = busy = exposed = 0.0
+        for cohort in self.cohorts:
+            working, computing = [], []
+            for track in cohort.tracks.values():
+                start = max(start, track.end[track.tasks < first].max(initial=0.0))
+                end = max(end, track.end[track.tasks < last].max(initial=0.0))
+                inside = (first <= track.tasks) & (track.tasks < last)
+                working.append((track, inside))
+                computing.append((track, inside & ~cohort.communicates(track)))
+            exposed = max(exposed, _covered(working) - _covered(computing))
+            busy = max(busy, _covered(working[:1]))
+        return TimeSpent(float(end - start), busy, exposed)
 
     @functools.cached_property
     def fullest(self) -> Cohort:

@@ -112,9 +112,9 @@ def _is_op(name: str) -> bool:
 
 
 def text(outcome: Outcome) -> str:
-    parts = [summary(outcome), _aligned([HEADER, *rows(outcome)], right=range(1, len(HEADER)))]
+    parts = [summary(outcome), aligned([HEADER, *rows(outcome)], right=range(1, len(HEADER)))]
     if outcome.fullest.changes.peak:
-        lines = map(_clipped, _aligned(holders(outcome.fullest), right=[0]).splitlines())
+        lines = map(_clipped, aligned(holders(outcome.fullest), right=[0]).splitlines())
         parts.append("\n".join([f"At the peak ({outcome.fullest.label}):", *lines]))
     return "\n\n".join([*parts, *notes(outcome)])
 
@@ -125,7 +125,7 @@ def _clipped(line: str) -> str:
     return f"{line[: width - 3]}..." if 3 < width < len(line) else line
 
 
-def _aligned(lines: Sequence[Sequence[str]], right: Sequence[int]) -> str:
+def aligned(lines: Sequence[Sequence[str]], right: Sequence[int]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
