@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import json
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import allocator
@@ -15,7 +20,7 @@ import pipeline
 import tensor_parallel
 import torch
 import train_gpt
-from harness import in_turns
+from harness import in_turns, median_seconds
 from local_run import small_job
 
 import amonarch
@@ -61,6 +66,32 @@ def scale() -> dict[str, float]:
         for upload in (False, True)
     }
     return {name: 1e3 * seconds for name, seconds in in_turns(works, 7).items()}
+
+
+def _planning(shape: tuple[int, int, int], flags: str, bound: float) -> dict[str, float]:
+    """The whole command in a new process, for a model shaped like Llama 3."""
+    layers, width, inner = shape
+    config = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192}
+    config |= {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner}
+    config |= {"num_attention_heads": width // 128, "num_key_value_heads": 8}
+
+    def seconds(*arguments: str) -> float:
+        command = [sys.executable, *arguments]
+        return median_seconds(lambda: subprocess.check_output(command), 1, warmup=0)
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        took = seconds("-m", "amonarch", "plan", folder, "--seq", "4096", *flags.split())
+    return {"seconds": took, "import_torch": seconds("-c", "import torch"), "bound": bound}
+
+
+def one_plan() -> dict[str, float]:
+    flags = "--gpus 512 --fsdp 512 --tp 1 --micro-batch 1 --accumulation 8"
+    return _planning((80, 8192, 28672), f"{flags} --recompute --no-keep-gathered", 15)
+
+
+def search() -> dict[str, float]:
+    return _planning((32, 4096, 14336), "--gpus 64", 120)
 
 
 async def _data_parallel(mesh, model, batches) -> None:

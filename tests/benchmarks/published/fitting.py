@@ -1,16 +1,16 @@
-"""Fits the constants of the a100 preset to the rows that `a100.py` leaves out, and prints them."""
+"""Fits constants of a `Hardware` to measured times."""
 
 from __future__ import annotations
 
-import argparse
-import gc
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy
-from a100 import ALL_REDUCE, MANY_NODES, ONE_NODE, Part, recorded
 
 import amonarch
+
+
+class Timed(Protocol):
+    def seconds(self, hardware: amonarch.Hardware) -> float: ...
 
 
 class Constant(NamedTuple):
@@ -26,19 +26,6 @@ class Constant(NamedTuple):
         return value if self.name.endswith(("_latency", "_overhead")) else 1 / value
 
 
-OF_LINKS = [
-    Constant("link_efficiency", 0.8, 0.5, 0.92),
-    Constant("link_latency", 2e-6, 0.5e-6, 10e-6),
-    Constant("collective_overhead", 30e-6, 5e-6, 100e-6),
-    Constant("collective_bandwidth", 1e12, 2e11, 2e12),
-]
-OF_STEPS = [
-    Constant("flops_efficiency", 0.8, 0.5, 0.9),
-    Constant("memory_efficiency", 0.7, 0.4, 0.9),
-    Constant("launch_overhead", 5e-6, 1e-6, 8e-6),
-    Constant("dispatch_overhead", 35e-6, 5e-6, 60e-6),
-    Constant("network_efficiency", 0.7, 0.3, 0.95),
-]
 _NUDGE = 0.03
 _NOISE = 0.01  # errors below this count by their squares
 
@@ -46,12 +33,12 @@ _NOISE = 0.01  # errors below this count by their squares
 def fit(
     hardware: amonarch.Hardware,
     constants: list[Constant],
-    parts: list[Part],
-    options: argparse.Namespace,
+    parts: dict[str, list[tuple[Timed, float]]],
+    rounds: int,
 ) -> amonarch.Hardware:
     """Gauss-Newton on the sum of the parts' mean errors."""
-    rows = [part.fitted(options.folder) for part in parts]
-    steps = [(recorded(row, options.cache), row.seconds) for some in rows for row in some]
+    rows = list(parts.values())
+    steps = [step for some in rows for step in some]
     weights = numpy.concatenate([numpy.full(len(some), 1 / len(some)) for some in rows])
     unit = numpy.array([c.linear(c.guess) for c in constants])
     bounds = numpy.sort([[c.linear(c.least), c.linear(c.most)] for c in constants]) / unit[:, None]
@@ -65,12 +52,12 @@ def fit(
 
     def show(errors: numpy.ndarray) -> None:
         each = numpy.split(abs(errors), numpy.cumsum([len(some) for some in rows])[:-1])
-        print(*(f"{p.name}: {e.mean():.1%}." for p, e in zip(parts, each, strict=True)))
+        print(*(f"{p}: {e.mean():.1%}." for p, e in zip(parts, each, strict=True)))
         print(*(f"  {c.name}={getattr(at(point), c.name):.3g}," for c in constants), flush=True)
 
     point = numpy.ones(len(constants))
     show(errors := errors_on(at(point)))
-    for _ in range(options.rounds):
+    for _ in range(rounds):
         nudged = point + _NUDGE * numpy.eye(len(point))
         slopes = numpy.array([errors_on(at(near)) - errors for near in nudged]) / _NUDGE
         point = _descend(point, errors, slopes, weights, bounds)
@@ -88,18 +75,3 @@ def _descend(point, errors, slopes, weights, bounds) -> numpy.ndarray:
                 best = numpy.clip(point[at] - pull @ errors / (pull @ slope), *bounds[at])
                 errors, point[at] = errors + (best - point[at]) * slope, best
     return point
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--cache", type=Path, help="a folder of your own that keeps the workloads")
-    options = parser.parse_args()
-    gc.set_threshold(100_000)
-    hardware = fit(amonarch.Hardware.preset("a100"), OF_LINKS, [ALL_REDUCE], options)
-    fit(hardware, OF_STEPS, [ONE_NODE, MANY_NODES], options)
-
-
-if __name__ == "__main__":
-    main()

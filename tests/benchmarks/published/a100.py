@@ -23,7 +23,7 @@ import torch
 
 import amonarch
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "examples"))
 
 from plan_gpt import Job, Plan, Step, record_step
 from sharded_gpt import Model

@@ -1,0 +1,160 @@
+"""`amonarch plan`, as a user runs it, on tiny configurations."""
+
+import json
+
+import pytest
+
+import amonarch
+from amonarch.cli import main
+from amonarch.planner import trials
+from amonarch.planner.blueprints import Blueprint
+from amonarch.planner.jobs import Choices
+from amonarch.planner.script import script_for
+
+LLAMA = {
+    "model_type": "llama",
+    **{"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 1000},
+}
+GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 32}
+FIXED = "--micro-batch 2 --no-recompute --no-keep-gathered"
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """Gives the exit status, and all that was printed."""
+
+    def run(config, flags):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return main(["plan", str(tmp_path), *flags.split()]), "".join(capsys.readouterr())
+
+    return run
+
+
+def best_of(result):
+    status, text = result
+    assert status == 0, text
+    return json.loads(text.splitlines()[-1])
+
+
+def test_the_search_ranks_plans_that_all_take_the_batch(plan):
+    result = plan(LLAMA, "--gpus 2 --seq 64 --batch 4 --json")
+    best = best_of(result)
+    plans, rates = best["plans"], [each["tokens_per_second"] for each in best["plans"]]
+    assert rates == sorted(rates, reverse=True) and best == plans[0] | {"plans": plans}
+    for each in plans:
+        assert each["dp"] * each["fsdp"] * each["tp"] == 2
+        assert each["dp"] * each["fsdp"] * each["micro_batch"] * each["accumulation"] == 4
+        assert each["tokens_per_second"] * each["step_ms"] == pytest.approx(4 * 64e3)
+        assert each["fits"] and 0 < each["mfu"] < 1 and 0 < each["exposed_ms"] < each["step_ms"]
+    for choice in ("fsdp", "tp", "micro_batch", "recompute", "keep_gathered"):
+        assert len({each[choice] for each in plans}) > 1, choice
+    assert "amonarch.parallelize(model, mesh, " in result[1]
+
+
+@pytest.mark.parametrize(
+    "choices", [Choices(2, 2, 2, 2, 5, True, False), Choices(1, 4, 1, 1, 1, False, True)], ids=str
+)
+def test_the_printed_program_has_the_time_and_the_memory_of_its_plan(
+    choices, tmp_path, monkeypatch
+):
+    """It issues every micro-batch, where the plan simulates two."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    blueprint, hardware = Blueprint(str(tmp_path)), amonarch.Hardware.preset("h100")
+    figures = trials.run_trial(blueprint, choices, 512).figures(hardware)
+    simulator, reports = amonarch.Simulator(choices.dims, placeholder=1), []
+    monkeypatch.setattr(
+        amonarch, "local_mesh", lambda **dims: dims == choices.dims and simulator.mesh
+    )
+    script = script_for(blueprint, choices, 512, 8).replace("range(3)", "range(2)")
+    exec(script, {"print": lambda *_: reports.append(simulator.report())})
+    assert reports[1].time - reports[0].time == pytest.approx(figures.seconds, rel=0.02)
+    assert reports[1].peak_memory == pytest.approx(figures.peak, rel=0.02)
+    assert sum(figures.holders.values()) == figures.peak
+
+
+@pytest.mark.slow
+def test_the_printed_program_trains_on_workers(plan, capsys):
+    _, text = plan(LLAMA | {"hidden_size": 32}, f"--gpus 2 --seq 8 --fsdp 2 {FIXED}")
+    exec(text[text.index("import torch") :], {})
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
+    assert losses == pytest.approx([6.9] * 3, abs=0.2)  # of random tokens, among 1,000
+
+
+def test_more_micro_batches_issue_no_more_commands(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    blueprint = Blueprint(str(tmp_path))
+    few, many = (
+        trials.run_trial(blueprint, Choices(1, 2, 1, 1, count, False, False), 16)
+        for count in (2, 10**6)
+    )
+    assert len(few.graph.tasks.work) == len(many.graph.tasks.work)
+
+
+def test_mfu_counts_neither_recomputation_nor_what_ranks_repeat(plan):
+    def flops_per_token(flags):
+        best = best_of(plan(LLAMA, f"--gpus 3 --seq 64 --micro-batch 1 --fsdp 1 --json {flags}"))
+        return best["mfu"] * 3 * 989e12 / best["tokens_per_second"]
+
+    weights = 2 * (256 * (256 + 128 + 128 + 256) + 3 * 256 * 512) + 256 * 1000
+    expected = 6 * weights + 12 * 2 * 256 * 64
+    assert flops_per_token("--tp 1 --recompute") == pytest.approx(expected, rel=0.02)
+    assert flops_per_token("--tp 3 --no-recompute") == pytest.approx(expected, rel=0.02)
+
+
+def test_if_nothing_fits_it_says_why_and_how_many_gpus_would_do(plan):
+    wide = GPT2 | {"n_embd": 12288, "n_layer": 6, "n_head": 96}
+    result = plan(wide, f"--gpus 1 --seq 32 --json {FIXED}")
+    best, text = best_of(result), result[1]
+    assert not best["fits"] and "import torch" not in text
+    assert best["memory_gb"]["optimizer state"] == pytest.approx(8 * 11.49, rel=0.01)
+    assert f"fewest GPUs that would do are {best['fewest_gpus']}" in text
+    for gpus, fits in ((best["fewest_gpus"], True), (best["fewest_gpus"] - 1, False)):
+        flags = f"--gpus {gpus} --fsdp {gpus} --seq 32 --json {FIXED}"
+        assert best_of(plan(wide, flags))["fits"] is fits
+
+
+def test_it_says_when_more_gpus_would_not_help(plan):
+    result = plan(GPT2 | {"n_positions": 1 << 20}, f"--gpus 8 --fsdp 8 --seq 1000000 {FIXED}")
+    assert "More GPUs would not help" in result[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "said"),
+    [
+        (LLAMA, "--hardware tpu", "give --hardware a100 or h100"),
+        (LLAMA, "--fsdp 3 --tp 2", "--fsdp 3 times --tp 2 does not divide --gpus 8"),
+        (LLAMA, "--tp 1 --batch 12", "a multiple of 8"),
+        (LLAMA, "--tp 1 --batch 8 --micro-batch 2 --accumulation 2", "Make it 32"),
+        (GPT2, "--batch 4", "a multiple of 8"),
+        (GPT2, "--tp 2", "leave out --tp"),
+        (GPT2 | {"n_positions": 8}, "", "Lower --seq"),
+        (GPT2 | {"n_head": 7}, "", "config.json"),
+        ({"model_type": "lama"}, "", "such as 'llama'"),
+        ({"model_type": "vit"}, "", "only language models"),
+        ([], "", "config.json"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "", "is quantized"),
+        (
+            LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "",
+            'modeling_rope_utils.py", line ',
+        ),
+    ],
+)
+def test_bad_input_is_told_what_to_do(plan, config, flags, said):
+    status, text = plan(config, f"--gpus 8 --seq 16 {flags}")
+    assert status == 2 and said in text and "Traceback" not in text
+
+
+def test_a_missing_folder_is_named(tmp_path, capsys):
+    assert main(["plan", str(tmp_path / "gone"), "--gpus", "8", "--seq", "16"]) == 2
+    assert "there is no folder" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "status"), [("mine", 2), ("gpt2", 0)])
+def test_a_repositorys_code_is_never_run(plan, tmp_path, kind, status):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
+    config = GPT2 | {"model_type": kind, "auto_map": classes}
+    assert plan(config, f"--gpus 1 --seq 16 {FIXED}")[0] == status
+    assert not (tmp_path / "ran").exists()
