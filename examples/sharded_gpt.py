@@ -64,10 +64,16 @@ class Shard:
         self.causal_mask = future.triu(1).to(model.dtype)
 
     def _enter(self, x: torch.Tensor) -> torch.Tensor:
-        return x.replicated("tp") if self.tp > 1 else x
+        """As `x.replicated("tp")`, but the gradient is summed in place, which saves a copy."""
+        if self.tp > 1 and x.requires_grad:
+            x.register_hook(lambda grad: grad.reduce_("tp"))
+        return x
 
     def _sum(self, x: torch.Tensor) -> torch.Tensor:
-        return x.reduce("tp", grad="identity") if self.tp > 1 else x
+        """As `x.reduce("tp", grad="identity")`, but in place. No op has saved `x`."""
+        if self.tp > 1:
+            x.detach().reduce_("tp")
+        return x
 
     def _drop(self, x: torch.Tensor, generator: torch.Generator, *varying: str) -> torch.Tensor:
         """Dropout, less its scaling, which the next op does for nothing."""
@@ -118,9 +124,9 @@ class Shard:
         at, is_here = self._own(targets, logits.shape[-1])
         at, scale = at.unsqueeze(-1), weight / targets.numel()
         work = logits.to(torch.float32, copy=True)
-        work -= work.amax(-1, keepdim=True).reduce("tp", "max")
-        right = (work.gather(-1, at) * is_here).reduce("tp")
-        total = work.exp_().sum(-1, keepdim=True).reduce("tp")
+        work -= work.amax(-1, keepdim=True).reduce_("tp", "max")
+        right = (work.gather(-1, at) * is_here).reduce_("tp")
+        total = work.exp_().sum(-1, keepdim=True).reduce_("tp")
         work.mul_(scale / total).scatter_add_(-1, at, is_here * -scale)
         return (total.log() - right).sum() * scale, work.to(logits.dtype)
 

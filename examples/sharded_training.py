@@ -183,7 +183,7 @@ class Trainer:
             from_first, from_last = ours.to_mesh(last.mesh), theirs.to_mesh(first.mesh)
             ours += from_last
             theirs += from_first
-        return torch.stack(losses).sum().reduce("dp", "avg")
+        return torch.stack(losses).sum().reduce_("dp", "avg")
 
     def _micro_batches(self, tokens: torch.Tensor, mesh: amonarch.DeviceMesh) -> list[torch.Tensor]:
         own = amonarch.distribute(tokens, mesh, {"dp": 0})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -32,6 +33,17 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 #: For tests: use the stand-in even where there is a GPU.
 forced = False
+
+#: Libraries choose kernels by these, as transformers does for a mixture of experts.
+_H100 = types.SimpleNamespace(
+    name="NVIDIA H100",
+    major=9,
+    minor=0,
+    total_memory=80 << 30,
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+)
 
 _lock = threading.Lock()
 _users = 0
@@ -100,6 +112,7 @@ def _pose_as_gpu() -> None:
     wrap(torch.cuda.amp.common, "amp_definitely_not_available", lambda _: False)
     wrap(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
     wrap(torch.cuda, "current_device", lambda _: 0)
+    wrap(torch.cuda, "get_device_properties", lambda *_, **__: _H100)
     wrap(torch.cuda, "synchronize", lambda *_, **__: None)  # no work is on a GPU here
 
 

@@ -58,11 +58,11 @@ def parallelize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"parallelize() takes an nn.Module, not a {type(model).__name__}")
     found = {} if weights is None else _recipes_in(weights, model)
-    _parallelize(model, place, Parallelism(fsdp, tp, plan, dtype, keep_gathered), found)
+    place_model(model, place, Parallelism(fsdp, tp, plan, dtype, keep_gathered), found)
     return model
 
 
-def _parallelize(
+def place_model(
     model: nn.Module, place: Place, options: Parallelism, found: Mapping[int, recipes.Recipe]
 ) -> None:
     """Everything is checked, and every handle made, before the model is changed."""
@@ -112,7 +112,7 @@ def from_pretrained(
     name = os.path.expanduser(os.fsdecode(name_or_path))
     wait_for_exports(name)
     model, found = pretrained.blank_model(cls, name, strict, ours.dtype, options)
-    _parallelize(model, place, ours, found)
+    place_model(model, place, ours, found)
     return steps.watch([slot.tensor for slot in slots_of(model)], model)  # type: ignore[misc]
 
 

@@ -76,6 +76,14 @@ def _scale(batch: str) -> Target:
     return Target(f"Simulator on 1,024 ranks, batch {batch}", many, few, 2, "ms", "8 ranks")
 
 
+def _planned(work: str, function: str, bound: str) -> list[Target]:
+    name, work = f"simulation:{function}", f"`amonarch plan`, {work}"
+    return [
+        Target(work, (name, "seconds"), (name, "bound"), 1, "s", bound),
+        Target(work, (name, "seconds"), (name, "import_torch"), None, "s", "`import torch`"),
+    ]
+
+
 def _accuracy(example: str, what: str, unit: str, error: float) -> Target:
     ours, real = ((f"simulation:{example}", f"{s}_{unit.lower()}") for s in ("simulated", "real"))
     work = f"Simulator's {what}, {example}=2"
@@ -178,38 +186,44 @@ TARGETS = [
     _noticed("SIGKILL", "second", "one second"),
     _noticed("SIGSTOP", "lost_after", "`lost_after`"),
     *map(_scale, ("made", "uploaded")),
+    *_planned("one plan for 70B on 512 GPUs", "one_plan", "15 s"),
+    *_planned("the search for 8B on 64 GPUs", "search", "2 minutes"),
     *(_accuracy(example, "peak memory", "MiB", 0.02) for example in ("dp", "tp", "pp")),
     *(_accuracy(example, "step time", "ms", 0.2) for example in ("dp", "tp", "pp")),
 ]
 
 
-def _against_a100s(folder: str | None) -> bool:
+def _against_published(gpu: str, folder: str | None) -> bool:
     if folder is None:
-        print("\nA100 runs: skipped. Give their folder with --a100; see docs/planning.md.")
+        print(f"\n{gpu.upper()} runs: skipped. Give --{gpu} FOLDER; see docs/planning.md.")
         return True
     print(flush=True)
-    return subprocess.run([sys.executable, HERE / "a100.py", folder], check=False).returncode == 0
+    command = [sys.executable, HERE / "published" / f"{gpu}.py", folder]
+    return subprocess.run(command, check=False).returncode == 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the rows that contain one of these texts")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
-    parser.add_argument("--a100", metavar="FOLDER", help="published runs, to compare the simulator")
+    for gpu in ("a100", "h100"):
+        parser.add_argument(f"--{gpu}", metavar="FOLDER", help="published runs, for the simulator")
     options = parser.parse_args()
-    if options.a100 is not None and not os.path.isdir(options.a100):
-        parser.error(f"--a100 {options.a100} is not a folder")
+    folders = {"a100": options.a100, "h100": options.h100}
+    for gpu, folder in folders.items():
+        if folder is not None and not os.path.isdir(folder):
+            parser.error(f"--{gpu} {folder} is not a folder")
     chosen = [
         target
         for target in TARGETS
         if any(text in f"{target.work} {target.against}" for text in options.only or [""])
     ]
-    with_a100s = any(text in "A100 runs" for text in options.only or [""])
-    if not (chosen or with_a100s) or options.rounds < 1:
+    gpus = [g for g in folders if any(text in f"{g.upper()} runs" for text in options.only or [""])]
+    if not (chosen or gpus) or options.rounds < 1:
         parser.error("no row matches, or there are no rounds")
     held = compare(chosen, options.rounds) if chosen else True
-    if with_a100s:
-        held &= _against_a100s(options.a100)
+    for gpu in gpus:
+        held &= _against_published(gpu, folders[gpu])
     sys.exit(0 if held else 1)
 
 

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from amonarch.protocol.commands import Reduce, reduced_meta
+from amonarch.protocol.launches import launches
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.nccl import Nccl
 from amonarch.torch_compat.private import storage_key
 from amonarch.worker.comms.folds import fold
 
-#: Smaller tensors share a launch, and whatever needs scratch memory goes in pieces of this size.
+#: Whatever needs scratch memory goes in pieces of this size.
 PIECE_BYTES = 16 << 20
-_LAUNCH_BYTES = 64 << 20
 
 _OP = dist.ReduceOp.RedOpType
 _OPS = {"sum": _OP.SUM, "prod": _OP.PRODUCT, "min": _OP.MIN, "max": _OP.MAX}
@@ -49,7 +49,7 @@ def enqueue(nccl: Nccl | None, command: Reduce, sources: Tensors, targets: Tenso
         for result, source in zip(results, sources, strict=True):
             result.copy_(source.reshape(result.shape))
         return results
-    for positions in _launches(command.metas):
+    for positions in launches(command.metas):
         trip = _Trip(nccl, command.reduction, command.scatter)
         for at in positions:
             trip.add(sources[at], results[at], promised[at], len(sources) + at in tangled)
@@ -61,19 +61,6 @@ def pattern_of(command: Reduce) -> str | None:
     """Of the messages between pairs of members, if it has any."""
     moved = (_native_op(meta.dtype, command.reduction) is None for meta in command.metas)
     return "all to all" if command.scatter and any(moved) else None
-
-
-def _launches(metas: Sequence[Meta]) -> Iterator[list[int]]:
-    positions: list[int] = []
-    nbytes = 0
-    for position, meta in enumerate(metas):
-        if positions and nbytes + meta.nbytes > _LAUNCH_BYTES:
-            yield positions
-            positions, nbytes = [], 0
-        if meta.nbytes:
-            positions.append(position)
-            nbytes += meta.nbytes
-    yield positions
 
 
 def _tangled(sources: Tensors, targets: Tensors) -> set[int]:
