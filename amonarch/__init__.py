@@ -3,7 +3,7 @@
 The names in `__all__` are the public API. Submodules are internal.
 """
 
-from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus, get_active_mesh
+from amonarch.api.mesh import DeviceMesh, get_active_mesh
 from amonarch.api.mock_cuda import mock_cuda
 from amonarch.api.pipe import Pipe, create_pipe, remote_generator
 from amonarch.api.stream import Stream, get_active_stream
@@ -13,6 +13,8 @@ from amonarch.checkpoint.saving import save
 from amonarch.controller.future import Future
 from amonarch.debugger.api import Debugger
 from amonarch.debugger.sessions import DebugSession
+from amonarch.debugger.status.survey import MeshStatus, RankStatus
+from amonarch.debugger.status.watch import Watch
 from amonarch.dispatch.activation import no_mesh, set_default_mesh
 from amonarch.errors import (
     AmonarchError,
@@ -101,6 +103,7 @@ __all__ = [
     "Tensor",
     "Traffic",
     "UsageError",
+    "Watch",
     "WorkerLost",
     "Workload",
     "WouldDeadlock",

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import anyio
 
 from amonarch.api.tensor import Tensor
 from amonarch.controller.future import Future
-from amonarch.controller.ledger import Answers
 from amonarch.debugger import stacks
 from amonarch.debugger.api import Debugger
 from amonarch.debugger.desk import Desk
 from amonarch.debugger.stacks import Stacks
+from amonarch.debugger.status.survey import MeshStatus
+from amonarch.debugger.status.watch import Watch, watch
 from amonarch.debugger.trace import Trace
 from amonarch.dispatch import activation, nans
 from amonarch.errors import UsageError
@@ -31,31 +31,6 @@ from amonarch.movement.traffic import Traffic, watching
 from amonarch.protocol.commands import Variation
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.messages import AskStatus
-
-
-@dataclasses.dataclass(frozen=True)
-class RankStatus:
-    """`tensors` and `tensor_bytes` count what is live. `running` has the streams that are busy.
-
-    `failure` describes the latest error on the rank, whether or not anything has awaited it.
-    """
-
-    rank: int
-    coords: dict[str, int]
-    host: str
-    pid: int
-    tensors: int
-    tensor_bytes: int
-    first_uncompleted_ident: dict[str, int]
-    running: dict[str, str]
-    failure: str | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
-
-
-class MeshStatus(list[RankStatus]):
-    """One entry a rank. A notebook shows it as a table."""
 
 
 class DeviceMesh(Mesh):
@@ -93,18 +68,16 @@ class DeviceMesh(Mesh):
         """In a remote function, this is each rank's `torch.distributed` group along `dims`."""
         return ProcessGroup(self, layout_of(self).dims(dims))
 
-    def status(self) -> Future[list[RankStatus]]:
+    def status(self) -> Future[MeshStatus]:
         """What each rank holds and is doing. It answers while streams are busy."""
-        layout = layout_of(self)
+        layout, chronicle = layout_of(self), desk_of(self).chronicle
+        return controller_of(self).ask(
+            layout.ranks, AskStatus, lambda answers: chronicle.status(layout, answers[0])
+        )
 
-        def finish(answers: Answers) -> list[RankStatus]:
-            failure_on = desk_of(self).last_failure
-            return MeshStatus(
-                RankStatus(r, layout.coords(r), **answers[0][r], failure=failure_on(r))
-                for r in layout.ranks
-            )
-
-        return controller_of(self).ask(layout.ranks, AskStatus, finish)
+    def watch(self) -> Watch:
+        """Shows the status in a notebook, and keeps it up to date while other cells run."""
+        return watch(desk_of(self).chronicle, layout_of(self))
 
     @property
     def debugger(self) -> Debugger:

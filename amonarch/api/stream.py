@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import torch
 
@@ -14,6 +14,8 @@ from amonarch.movement.borrow import Borrow, lend
 
 if TYPE_CHECKING:
     from amonarch.api.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Stream(NamedStream):
@@ -25,11 +27,16 @@ class Stream(NamedStream):
         with scope.changed(stream=self.name, backward_chose_stream=scope.current().backward):
             yield self
 
-    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
-        """Lends `tensor` to this stream.
+    @overload
+    def borrow(self, tensor: torch.Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]: ...
+    @overload
+    def borrow(self, tensor: T, mutable: bool = False) -> tuple[T, Borrow]: ...
+    def borrow(self, tensor: object, mutable: bool = False) -> tuple[Any, Borrow]:
+        """Lends a tensor or an `OpaqueRef` to this stream, or all those in a module or a tree.
 
-        Until the borrow is dropped, both streams may read it and neither may write it. With
-        `mutable`, this stream alone may touch it. The same goes for its aliases.
+        It gives the same structure with handles for this stream, and copies no data. Until the
+        borrow is dropped, both streams may read them and neither may write them. With `mutable`,
+        this stream alone may touch them. The same goes for their aliases.
         """
         return lend(tensor, self.name, bool(mutable))
 

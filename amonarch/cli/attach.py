@@ -29,28 +29,35 @@ def add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     ):
         parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
         parser.add_argument("pid", nargs="?", help="the controller's process id, if several run")
-        parser.set_defaults(run=_run, command=name, pause=False)
+        parser.set_defaults(run=_run, command=name, pause=False, watch=False, all=False)
         if name == "debug":
             parser.add_argument(
                 "--pause", action="store_true", help="break into the functions now running"
             )
+        elif name == "status":
+            parser.add_argument("--watch", action="store_true", help="keep it up to date")
+            parser.add_argument("--all", action="store_true", help="give every rank its own row")
 
 
 def _run(options: argparse.Namespace) -> int:
+    stays = options.command == "debug" or options.watch
     try:
         found = _controllers(options.pid)
         if not found:
             which = f"with process id {options.pid} " if options.pid else ""
             return _fail(f"no program of yours {which}has a mesh open on this machine")
-        if options.command == "debug" and len(found) > 1:
-            listed = "".join(f"\n  amonarch debug {each.name}    # {each.title}" for each in found)
+        if stays and len(found) > 1:
+            command = "status --watch" if options.watch else "debug"
+            listed = "".join(f"\n  amonarch {command} {it.name}    # {it.title}" for it in found)
             return _fail(f"several meshes are open; choose one:{listed}")
         for each in found:
-            each.wire.send(command=options.command, pause=options.pause)
-        return max([_converse(each) for each in found])
+            each.wire.send(
+                command=options.command, pause=options.pause, watch=options.watch, all=options.all
+            )
+        return _watch(found[0]) if options.watch else max([_converse(each) for each in found])
     except KeyboardInterrupt:
         print()
-        return 0 if options.command == "debug" else 130
+        return 0 if stays else 130
     except OSError as error:
         return _fail(str(error))
 
@@ -81,6 +88,15 @@ def _controllers(wanted: str | None) -> list[_Found]:
             continue
         found.append(_Found(path.stem, f"{hello['program']} (pid {pid}; {hello['mesh']})", wire))
     return found
+
+
+def _watch(found: _Found) -> int:
+    from amonarch.cli.live import follow  # its library takes long to import
+
+    with contextlib.closing(found.wire) as wire, contextlib.suppress(ConnectionError):
+        follow(found.title, wire)
+    print("The mesh has closed.")
+    return 0
 
 
 def _converse(found: _Found) -> int:

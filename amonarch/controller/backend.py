@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 from amonarch.controller.future import Future, combine
@@ -169,8 +169,8 @@ class Backend(Protocol):
 
     # Losses and the end
 
-    def lost_ranks(self) -> Container[int]:
-        return ()
+    def lost_ranks(self) -> Mapping[int, Failure]:
+        return {}
 
     def check_not_lost(self, ref: Numbered, ranks: Sequence[int]) -> None:
         """Raises if one of `ranks` has lost the worker that `ref` was made on."""

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from amonarch.controller.backend import Backend, Inventories, Numbered
@@ -24,6 +24,7 @@ from amonarch.errors import MeshClosed
 from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.messages import AskStatus, Message, PeerLost, Replaced, Restore, Retire
+from amonarch.protocol.replies import Failure
 
 T = TypeVar("T")
 
@@ -244,7 +245,7 @@ class Controller(Backend):
                 if new := tuple(rank for rank in ranks if rank in entry.lane.ranks):
                     self._outbox.add(entry._replace(lane=self.lane(new, entry.lane.stream)))
 
-    def lost_ranks(self) -> Container[int]:
+    def lost_ranks(self) -> Mapping[int, Failure]:
         return self._membership.lost
 
     def check_not_lost(self, ref: Numbered, ranks: Sequence[int]) -> None:

@@ -256,10 +256,11 @@ def on_settled(future: Future[object], notify: Callable[[], object]) -> None:
     future._listen(notify, notify)
 
 
-def outlast(future: Future[object]) -> None:
-    """Blocks until it has settled, without looking at how."""
+def outlast(future: Future[object], patience: float | None = None) -> None:
+    """Blocks until it has settled or patience has run out, without looking at how."""
     if not future.done():
-        future._block(None)
+        with contextlib.suppress(TimeoutError):
+            future._block(patience)
 
 
 def is_awaited(future: Future[object]) -> bool:

@@ -77,15 +77,15 @@ def label(layout: Layout, ranks: Sequence[int]) -> str:
     taken = {name: sorted({point[name] for point in points}) for name in layout.names}
     if math.prod(map(len, taken.values())) == len(ranks):
         narrowed = [name for name in taken if len(taken[name]) < layout.size([name])]
-        which = ", ".join(f"{name}={_runs(taken[name])}" for name in narrowed)
+        which = ", ".join(f"{name}={runs_text(taken[name])}" for name in narrowed)
     elif len(ranks) <= _LISTED_RANKS:
         which = "; ".join(map(coords_text, points))
     else:
-        which = _runs(sorted(ranks))
+        which = runs_text(sorted(ranks))
     return f"{len(ranks)} ranks: {which}"
 
 
-def _runs(numbers: list[int]) -> str:
+def runs_text(numbers: list[int]) -> str:
     """`0-2,5` for 0, 1, 2 and 5."""
     runs: list[list[int]] = []
     for number in numbers:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, combine
 from amonarch.controller.observer import Observer
-from amonarch.controller.sites import Site, name_cells, origin_of
+from amonarch.controller.sites import Site, name_cells
 from amonarch.debugger import aftermath, api, attention
 from amonarch.debugger.console import POLL, Console
 from amonarch.debugger.hangs import Deadlocks, Stalls
@@ -21,6 +21,7 @@ from amonarch.debugger.screens import Notebook, Terminal, await_no_prompt
 from amonarch.debugger.server import Server
 from amonarch.debugger.sessions import DebugSession, MakeError, Sessions
 from amonarch.debugger.stacks import Place, ask_each, name_ranks
+from amonarch.debugger.status.survey import Chronicle
 from amonarch.errors import AmonarchError, MeshClosed
 from amonarch.protocol.debugging import AwaitStreams, Event, Stalled
 from amonarch.protocol.replies import LOST, Failure
@@ -34,9 +35,9 @@ class Desk(Observer):
     def __init__(self, controller: Backend) -> None:
         self.sessions = Sessions(controller, self._attend)
         self._controller = controller
-        self._server = Server(self.sessions, self.last_failure)
+        self.chronicle = Chronicle(self.sessions)
+        self._server = Server(self.sessions, self.chronicle)
         self._attention = attention.WaitTracker(self.sessions)
-        self._failures: dict[int, tuple[Failure, Site | None, float]] = {}
         self._examined: Failure | None = None
         self._stalls = Stalls(self.sessions)
         self._deadlocks = Deadlocks(self.sessions, self._is_attended)
@@ -70,17 +71,7 @@ class Desk(Observer):
         session.resume()
 
     def failed(self, failure: Failure, site: Site | None) -> None:
-        brief = failure._replace(text=_summary(failure.text), exception=b"")
-        self._failures[failure.rank] = brief, site, time.monotonic()
-
-    def last_failure(self, rank: int) -> str | None:
-        """One line. A task that awaited it may well have ended with nobody to see that."""
-        if rank not in self._failures:
-            return None
-        failure, site, at = self._failures[rank]
-        origin = failure.origin or (site and origin_of(site))
-        where = name_cells(f", issued at {origin[0]}:{origin[1]}") if origin else ""
-        return f"{failure.text}{where}, {time.monotonic() - at:.0f} s ago"
+        self.chronicle.failed(failure, site)
 
     def uncaught(self, failure: Failure) -> None:
         if self._offers_post_mortem() and failure != self._examined:
@@ -115,6 +106,7 @@ class Desk(Observer):
                 idle.exception(POLL)
 
     def lost(self, rank: int, error: MakeError) -> None:
+        self.chronicle.lost(rank)
         self.sessions.lost(rank, error)
 
     def closing(self) -> None:
@@ -212,9 +204,3 @@ class Desk(Observer):
             here if has_screen and attention.is_interactive() else "To attach, run",
             os.getpid(),
         )
-
-
-def _summary(report: str) -> str:
-    """The error's class and the first line of its message, out of a traceback."""
-    last = report.rpartition("Traceback (most recent call last):\n")[2]
-    return next((line for line in last.splitlines() if line[:1].strip()), "an error")[:200]

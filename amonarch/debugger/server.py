@@ -19,9 +19,10 @@ from amonarch.debugger.console import POLL, Complete, Console, Withdrawn
 from amonarch.debugger.rendezvous import JsonSocket
 from amonarch.debugger.sessions import Sessions
 from amonarch.debugger.stacks import ask_each, collect, describe_all
+from amonarch.debugger.status.sheet import as_text, sheet_of
+from amonarch.debugger.status.survey import Chronicle, Poller
 from amonarch.errors import AmonarchError
 from amonarch.protocol.debugging import AskActivity, Pause, WayOut
-from amonarch.protocol.messages import AskStatus
 from amonarch.torch_compat.patches import after_fork
 
 _log = logging.getLogger("amonarch")
@@ -64,8 +65,8 @@ class _Client:
 
 
 class Server:
-    def __init__(self, table: Sessions, last_failure: Callable[[int], str | None]) -> None:
-        self._last_failure = last_failure
+    def __init__(self, table: Sessions, chronicle: Chronicle) -> None:
+        self._chronicle = chronicle
         self._table = table
         self._controller = table.controller
         self._listening: tuple[socket.socket, Path] | None = None
@@ -119,9 +120,10 @@ class Server:
             request = wire.receive(_ANSWER_PATIENCE) or {}
             if request["command"] == "debug":
                 self._debug(wire, bool(request.get("pause")))
+            elif request["command"] == "status":
+                self._status(wire, bool(request.get("watch")), bool(request.get("all")))
             else:
-                report = {"status": self._status, "stacks": self._stacks}[request["command"]]
-                wire.send(text=report() + "\n")
+                wire.send(text=self._stacks() + "\n")
             wire.send(done=True)
 
     def _debug(self, wire: JsonSocket, pause: bool) -> None:
@@ -157,25 +159,10 @@ class Server:
         paused = [f"Paused: {session._describe()}" for session in self._table.paused()]
         return "\n".join([describe_all(controller, survey, controller.layout.ranks), *paused])
 
-    def _status(self) -> str:
-        controller = self._controller
-        asked = ask_each(controller, AskStatus)
-        survey = collect(ask_each(controller, AskActivity), _ANSWER_PATIENCE)
-        statuses = collect(asked, 1.0)
-        paused = {(session.rank, session.stream) for session in self._table.paused()}
-        rows = [["rank", "coords", "host", "pid", "tensors", "MiB", "doing"]]
-        for rank in controller.layout.ranks:
-            doing = [
-                f"{each.stream}: {'paused in ' * ((rank, each.stream) in paused)}{each.name} "
-                f"for {each.seconds:.1f} s"
-                for each in survey.get(rank, ())
-            ]
-            facts = ["", "", "", "", "no answer"]
-            if status := statuses.get(rank):
-                facts = [str(status[name]) for name in ("host", "pid", "tensors")]
-                facts += [f"{status['tensor_bytes'] / 2**20:.1f}", "; ".join(doing) or "idle"]
-            rows.append([str(rank), controller.coords_of(rank), *facts])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        failures = ((rank, self._last_failure(rank)) for rank in controller.layout.ranks)
-        return "\n".join(lines + [f"rank {rank} failed: {text}" for rank, text in failures if text])
+    def _status(self, wire: JsonSocket, watch: bool, every_rank: bool) -> None:
+        poller = Poller(self._chronicle, self._controller.layout)
+        if not watch:
+            wire.send(text=as_text(sheet_of(poller.look(), every_rank)) + "\n")
+        while watch and self._listening is not None:
+            wire.send(sheet=sheet_of(poller.look(), every_rank))
+            wire.receive(poller.interval())  # raises if the client has gone

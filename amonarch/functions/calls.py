@@ -119,6 +119,13 @@ _NO_LEGACY = _Legacy((), {}, ())
 _kept: weakref.WeakKeyDictionary[Ref, weakref.WeakSet[Storage]] = weakref.WeakKeyDictionary()
 
 
+def _kept_by(ref: Ref) -> weakref.WeakSet[Storage]:
+    """The memory that an `OpaqueRef` may hold. A borrowed one is the same object as its owner's."""
+    while ref.storage and ref.storage.loan and ref.storage.loan.owned:
+        ref = ref.storage.loan.owned
+    return _kept.setdefault(ref, weakref.WeakSet())
+
+
 class Invocation:
     """`handles` fill the slots of `arguments`, `names` label them, and `writes` index them."""
 
@@ -232,7 +239,7 @@ class Invocation:
         found: list[Storage] = []
         for handle in self.handles if self.is_users else ():
             ref = ref_of(handle)
-            found += [ref.shared_storage()] if isinstance(handle, Handle) else _kept.get(ref, ())
+            found += [ref.shared_storage()] if isinstance(handle, Handle) else _kept_by(ref)
         return tuple(map(weakref.ref, found))
 
     def _ask(
@@ -308,7 +315,7 @@ def _forget_relations(written: AnyHandle) -> None:
     """Each rank's function may write what it likes, and to any tensor that an object has kept."""
     refs: list[Ref[Signature] | None] = [ref_of(written)]
     if isinstance(written, OpaqueHandle):
-        storages = _kept.get(ref_of(written), ())
+        storages = _kept_by(ref_of(written))
         refs = [watcher() for storage in storages for watcher in [*storage.members.values()]]
     for ref in filter(None, refs):
         spread, unknown = ref.signature.spread, ref.signature.place.unknown
@@ -382,5 +389,5 @@ def _holding(legacy: _Legacy, handles: list[AnyHandle]) -> list[AnyHandle]:
             handle.groups = tuple(dict.fromkeys((*handle.groups, *legacy.groups)))
             handle.leads = {**handle.leads, **legacy.leads}
             alive = filter(None, (watcher() for watcher in legacy.tensors))
-            _kept.setdefault(ref_of(handle), weakref.WeakSet()).update(alive)
+            _kept_by(ref_of(handle)).update(alive)
     return handles

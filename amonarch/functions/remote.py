@@ -10,7 +10,7 @@ import numbers
 import operator
 import pickle
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import (
     Any,
     Concatenate,
@@ -30,6 +30,7 @@ from amonarch.controller.future import Future, combine
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
 from amonarch.functions.gradients import claim_before_call, expect_gradients, out_of_reach
+from amonarch.functions.iteration import iterate
 from amonarch.functions.packing import Cargo, Packer, bare_skeleton
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
@@ -42,6 +43,7 @@ from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
 from amonarch.movement.resharding import make_whole
 from amonarch.protocol.commands import Output, Promise
+from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import opaque, trees
 from amonarch.shipping.plain_values import ATOMS
@@ -50,6 +52,7 @@ from amonarch.torch_compat.settings import current_settings
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
+Item = TypeVar("Item")
 Plain = TypeVar("Plain", bound=complex | float | int | str | bytes | None)
 Called = TypeVar("Called", default=Any)
 
@@ -81,7 +84,7 @@ class Remote(Generic[P, T, Called]):
     ) -> None:
         if not (callable(fn) or isinstance(fn, str)):
             raise TypeError(f"remote() takes a callable or a dotted path, not {fn!r}")
-        if inspect.iscoroutinefunction(fn):
+        if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
             raise TypeError("a remote function runs on a stream, in order; define it without async")
         if not (propagate is None or callable(propagate) or propagate in _MODES):
             raise ValueError(
@@ -129,7 +132,8 @@ class Remote(Generic[P, T, Called]):
             return _plain(self.fn)(*args, **kwargs)  # type: ignore[return-value]
         if inspect.isgeneratorfunction(self.fn):
             raise TypeError(
-                f"{self.name} yields, so it is for create_pipe() rather than for a call"
+                f"{self.name} yields, so use `async for item in {self.name}.iterate(...)`, or "
+                "give it to create_pipe()"
             )
         call, captures = self._invocation(args, kwargs)
         if self.propagate == "inspect":
@@ -169,9 +173,21 @@ class Remote(Generic[P, T, Called]):
     ) -> Future[T]:
         """Runs on one rank only, and gives its plain result. Omitted coordinates are 0."""
         call, _ = self._invocation(args, kwargs, on_all=False)
-        layout = call.place.layout
-        alone = layout.slice(layout.coords(layout.rank_at(shard or {})))
-        return combine([call.by_value(alone)], lambda results: results[0][0])
+        return combine([call.by_value(_one_rank(call, shard))], lambda results: results[0][0])
+
+    def iterate(
+        self: Remote[P, Iterator[Item], Called],
+        *args: object,
+        shard: Mapping[str, int] | None = None,
+        **kwargs: object,
+    ) -> AsyncGenerator[Item, None]:
+        """Runs a generator function on one rank, and gives its plain items to `async for`.
+
+        The generator stays one item ahead of the loop, and other work of its stream runs between
+        items. Leaving the loop, or cancelling, closes it. Omitted coordinates are 0.
+        """
+        call, _ = self._invocation(args, kwargs, on_all=False)
+        return iterate(call, _one_rank(call, shard))
 
     def call_on_all_and_fetch(self, *args: P.args, **kwargs: P.kwargs) -> Future[list[T]]:
         """Runs on every rank, and gives their plain results in rank order."""
@@ -300,6 +316,11 @@ def active_place(name: str, fallback: Mesh | None = None) -> Place:
             "call it inside mesh.activate()"
         )
     return place_on(mesh, scope.current().stream)
+
+
+def _one_rank(call: Invocation, shard: Mapping[str, int] | None) -> Layout:
+    layout = call.place.layout
+    return layout.slice(layout.coords(layout.rank_at(shard or {})))
 
 
 def _leaves_of(value: object, objects: bool) -> Sequence[object]:

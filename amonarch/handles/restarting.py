@@ -59,6 +59,9 @@ def _inventory(failure: Failure, refs: Iterator[Ref]) -> Restore:
     storages: dict[object, list[LostView]] = {}
     objects, loans = [], {}
     for ref in refs:
+        for loan in ref.storage.loans if ref.storage else ():
+            if loan.owned is ref:
+                loans[loan] = (loan.offer.id, loan.end.id, ref.id, loan.uses)
         meta = ref.signature.meta if isinstance(ref.signature, Signature) else None
         if meta is None:
             objects.append(ref.id)
@@ -66,9 +69,6 @@ def _inventory(failure: Failure, refs: Iterator[Ref]) -> Restore:
         forget_constant(ref)
         view = LostView(ref.id, meta, getattr(ref, "offset", 0))
         storages.setdefault(_owners_storage(ref.storage) or ref.id, []).append(view)
-        for loan in ref.storage.loans if ref.storage else ():
-            if loan.owned is ref:
-                loans[loan] = (loan.offer.id, loan.end.id, ref.id, loan.uses)
     return Restore(failure, list(storages.values()), objects, list(loans.values()))
 
 

@@ -238,6 +238,7 @@ class Listening(Supervised):
                 self.order_start(
                     *(rank, guest.line, guest.join.host),
                     local_rank=placement.local_rank(rank, joins),
+                    local_size=len(placement.neighbours(rank, joins)),
                     host=guest.join.address,
                     gpu=guest.gpu,
                     threads=self.options.threads or placement.threads(rank, joins),

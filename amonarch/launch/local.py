@@ -108,6 +108,7 @@ class _LocalLauncher(Supervised):
             for rank in self.vacant():
                 gpu = rank if self.device == "cuda" else None
                 placement = {"local_rank": rank, "gpu": gpu, "threads": self._threads}
+                placement["local_size"] = self.size
                 self.order_start(
                     rank, self._line, socket.gethostname(), host="127.0.0.1", **placement
                 )

@@ -1,4 +1,4 @@
-"""Lending a tensor to another stream, and freeing one early."""
+"""Lending handles to another stream, and freeing a tensor early."""
 
 from __future__ import annotations
 
@@ -12,7 +12,15 @@ from amonarch.controller.sites import caller
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.backward import mark_crossing
 from amonarch.handles.capture import Step, open_capture
-from amonarch.handles.handle import Handle, place_of, ref_of, stand_for
+from amonarch.handles.handle import (
+    AnyHandle,
+    Handle,
+    OpaqueHandle,
+    place_of,
+    ref_of,
+    stand_for,
+    wrap,
+)
 from amonarch.handles.issue import check_access, check_claim, forget_constant, submit, tracks_grad
 from amonarch.handles.loans import Phase
 from amonarch.handles.mesh import place_on
@@ -21,19 +29,19 @@ from amonarch.handles.refs import Loan, Ref, Storage
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
 from amonarch.protocol.commands import Attach, Lend, Reclaim
+from amonarch.shipping import trees
 
 
 class Borrow:
-    """A loan of a tensor to a stream. It lasts until `drop()`, or the end of `with borrow:`."""
+    """A loan to a stream. It lasts until `drop()`, or the end of `with borrow:`."""
 
-    def __init__(self, loan: Loan, place: Place, lent: Ref[Signature]) -> None:
-        self._loan = loan
-        self._place = place
-        self._lent, self._lent_ref = lent.shared_storage(), weakref.ref(lent)
+    def __init__(self, stream: str, parts: list[_HandleLoan]) -> None:
+        self._stream = stream
+        self._parts = parts
 
     def __repr__(self) -> str:
-        state = "returned" if self._loan.phase is Phase.RETURNED else "out"
-        return f"<Borrow to stream {self._loan.borrower.stream!r}, {state}>"
+        is_out = any(part.loan.phase is not Phase.RETURNED for part in self._parts)
+        return f"<Borrow to stream {self._stream!r}, {'out' if is_out else 'returned'}>"
 
     def __enter__(self) -> Borrow:
         return self
@@ -42,20 +50,45 @@ class Borrow:
         self.drop()
 
     def drop(self) -> None:
-        """Gives the tensor back. Its owner's stream waits for the borrower's last use of it."""
-        loan, lent, controller = self._loan, self._lent, self._place.controller
-        owned = loan.owned
-        if owned is None or controller.closed:
-            return
-        for onward in lent.loans:
+        """Gives everything back. The owner's stream waits for the borrower's last use of it."""
+        parts = [part for part in self._parts if part.is_out()]
+        for part in parts:
+            part.check_return()
+        for part in parts:
+            part.give_back()
+
+
+class _HandleLoan:
+    """The loan of one handle."""
+
+    def __init__(self, loan: Loan, place: Place, lent: Ref[Signature]) -> None:
+        self.loan = loan
+        #: The owner's and the borrower's handles, for an object.
+        self.opaques: tuple[OpaqueHandle, OpaqueHandle] | None = None
+        self._place = place
+        self._lent, self._lent_ref = lent.shared_storage(), weakref.ref(lent)
+
+    def is_out(self) -> bool:
+        return self.loan.owned is not None and not self._place.controller.closed
+
+    def check_return(self) -> None:
+        for onward in self._lent.loans:
             raise onward.still_out("the borrowed tensor")
         capture = open_capture()
-        if capture is not None and capture.recording and loan.capture is not capture:
+        if capture is not None and capture.recording and self.loan.capture is not capture:
             raise UsageError(
                 "a borrow made outside a compiled function cannot end inside it, since each "
                 "replay would end it again; drop it after the call"
             )
-        check_claim(lent, "the borrowed tensor")
+        check_claim(self._lent, "the borrowed tensor")
+
+    def give_back(self) -> None:
+        loan, lent, controller = self.loan, self._lent, self._place.controller
+        owned, capture = loan.owned, open_capture()
+        assert owned is not None
+        if self.opaques is not None:  # the borrower's functions may have given it more code to run
+            (original, borrowed), self.opaques = self.opaques, None
+            original.leads = {**original.leads, **borrowed.leads}
         if loan.saved and loan.phase is Phase.LENT and (ref := self._lent_ref()) is not None:
             # Backward may read what forward only saved, and nothing can be had after the return.
             # Every command that reads the tensor gets it first, and this one does no more.
@@ -77,16 +110,55 @@ class Borrow:
         lent.update(dropped=(why, caller()))
 
 
-def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
-    is_remote = isinstance(tensor, torch.Tensor) and isinstance(handle_in(tensor), Handle)
-    if is_remote and is_transformed([tensor]):
+def lend(tree: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
+    """All of the tree's handles, or none. Local tensors beside them stay as they are."""
+    leaves, skeleton = trees.extract(tree, (torch.Tensor, OpaqueHandle))
+    trees.refuse_iterators(tree, skeleton)
+    handles = _lendable(tree, leaves, mutable)
+    parts: list[_HandleLoan] = []
+    lent: dict[int, Any] = {}
+    by_ref: dict[int, Any] = {}
+    try:
+        for handle in handles:
+            if mutable and (twin := by_ref.get(ref_of(handle).id)) is not None:
+                lent[id(handle)] = twin.detach()  # as tied weights are in a state dict
+                continue
+            lent[id(handle)], part = _lend_one(handle, stream, mutable)
+            by_ref[ref_of(handle).id] = lent[id(handle)]
+            parts.append(part)
+    except BaseException:
+        Borrow(stream, parts).drop()
+        raise
+    return skeleton.fill([lent.get(id(leaf), leaf) for leaf in leaves]), Borrow(stream, parts)
+
+
+def _lendable(tree: object, leaves: list[Any], mutable: bool) -> list[AnyHandle]:
+    handles = [h for h in leaves if isinstance(h, OpaqueHandle) or isinstance(handle_in(h), Handle)]
+    if not handles and (leaves or not isinstance(tree, torch.nn.Module | list | tuple | dict)):
+        raise (LocalTensor if leaves else UsageError)(
+            "borrow() takes a remote tensor, an OpaqueRef, or a module or a tree that holds some, "
+            f"not a local {type(tree).__name__}"
+        )
+    if is_transformed([handle for handle in handles if isinstance(handle, torch.Tensor)]):
         raise UsageError(
             "torch.func and forward-mode AD cannot follow a borrow; copy the tensor to the other "
             "stream with amonarch.to_mesh(tensor, mesh, stream)"
         )
-    if not is_remote:
-        error = LocalTensor if isinstance(tensor, torch.Tensor) else UsageError
-        raise error(f"borrow() takes one remote tensor, not a local {type(tensor).__name__}")
+    if any(isinstance(handle, OpaqueHandle) and handle.groups for handle in handles):
+        raise UsageError(
+            "this OpaqueRef was made or mutated with a process group, and a group belongs to one "
+            "stream; make the object on the stream that uses it"
+        )
+    refs = {ref_of(handle) for handle in handles}
+    if mutable and len({ref.storage or ref for ref in refs}) < len(refs):
+        raise UsageError(
+            "two of the tensors to borrow are views of one memory, which can be lent mutably only "
+            "once; borrow their base, and take the views of the lent tensor"
+        )
+    return handles
+
+
+def _lend_one(tensor: Any, stream: str, mutable: bool) -> tuple[Any, _HandleLoan]:
     owner = place_of(tensor)
     borrower, controller = place_on(owner.mesh, stream), owner.controller
     with torch.no_grad():
@@ -113,8 +185,12 @@ def lend(tensor: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
         capture.undo += [functools.partial(storage.take_back, loan), loan.cancel]
     storage.lend(loan)
     lent.update(loan=loan)
-    handle = _Lent.apply(ref, tensor) if loan.saved else _alias_with(ref, tensor)
-    return handle, Borrow(loan, owner, ref)
+    part = _HandleLoan(loan, owner, ref)
+    if isinstance(tensor, OpaqueHandle):
+        part.opaques = tensor, wrap(ref)
+        part.opaques[1].leads = tensor.leads
+        return part.opaques[1], part
+    return _Lent.apply(ref, tensor) if loan.saved else _alias_with(ref, tensor), part
 
 
 def _alias_with(ref: Ref[Signature], tensor: Handle) -> Handle:

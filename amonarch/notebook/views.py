@@ -6,18 +6,21 @@ import math
 import reprlib
 from typing import Any
 
-from amonarch.api.mesh import DeviceMesh, MeshStatus, RankStatus
+from amonarch.api.mesh import DeviceMesh
 from amonarch.api.tensor import Tensor
 from amonarch.controller.future import Future, unread_outcome
+from amonarch.debugger.status import watch
+from amonarch.debugger.status.survey import MeshStatus, RankStatus
 from amonarch.errors import AmonarchError
 from amonarch.handles.handle import meta_of, ref_of
 from amonarch.handles.mesh import controller_of, layout_of
 from amonarch.movement.traffic import Traffic, table_of
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, table, tag
 from amonarch.notebook.simulation import report_view
+from amonarch.notebook.status import status_view
 from amonarch.protocol.geometry import coords_text
+from amonarch.protocol.metadata import bytes_text
 from amonarch.simulator.api import Report
-from amonarch.simulator.reports.table import bytes_text
 from amonarch.torch_compat.task_modes import local
 
 _DRAWN_RANKS = 64
@@ -39,6 +42,7 @@ def attach() -> None:
     }
     for kind, view in views.items():
         kind._repr_html_ = view
+    watch.formats["text/html"] = status_view
 
 
 def mesh_view(mesh: DeviceMesh) -> str:
@@ -99,22 +103,3 @@ def future_view(future: Future[object]) -> str:
 def traffic_view(traffic: Traffic) -> str:
     header, *rows = table_of(traffic)
     return card("Traffic", "by source line", table(header, rows))
-
-
-def status_view(status: list[RankStatus]) -> str:
-    def row(rank: RankStatus) -> list[object]:
-        busy = ", ".join(f"{stream}: {what}" for stream, what in rank.running.items())
-        return [
-            *(rank.rank, coords_text(rank.coords), rank.host, rank.pid),
-            *(rank.tensors, bytes_text(rank.tensor_bytes)),
-            busy or tag("span", "idle", style=MUTED),
-        ]
-
-    header = ("rank", "coordinates", "host", "pid", "tensors", "memory", "running")
-    summary = f"{sum(bool(rank.running) for rank in status)} of {len(status)} busy"
-    failures = [
-        tag("div", tag("span", f"rank {rank.rank} failed: ", style=ALARM), rank.failure)
-        for rank in status
-        if rank.failure
-    ]
-    return card("Status", summary, table(header, map(row, status)), *failures)

@@ -179,6 +179,7 @@ class Returns(enum.Enum):
     NOTHING = enum.auto()
     VALUE = enum.auto()  # its skeleton and its tensors
     BUNDLE = enum.auto()  # its skeleton and its tensors' metadata; `Unbundle` gives them refs
+    GENERATOR = enum.auto()  # not for fetching: later calls take it first, and advance it
 
 
 class Modes(NamedTuple):

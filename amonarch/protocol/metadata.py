@@ -135,3 +135,11 @@ def not_a_handle(kind: str, remedy: str) -> UsageError:
         f"{kind} tensors cannot be handles; {remedy}, or keep the tensor inside a remote "
         "function, behind an OpaqueRef"
     )
+
+
+def bytes_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

@@ -96,6 +96,7 @@ class Start(NamedTuple):
     serial: int
     size: int
     local_rank: int
+    local_size: int
     address: str
     secret: str
     host: str

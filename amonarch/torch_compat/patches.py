@@ -230,7 +230,8 @@ class Patch(enum.Enum):
     ENVIRONMENT = (
         "host.joining worker.process worker.devices worker.comms.wiring",
         _WORKER,
-        "`RANK`, `LOCAL_RANK`, `WORLD_SIZE`, gloo's and NCCL's variables, and `sys.path` are set",
+        "`RANK`, `LOCAL_RANK`, `WORLD_SIZE`, `LOCAL_WORLD_SIZE`, gloo's and NCCL's variables, and "
+        "`sys.path` are set",
         "So that your code finds its rank, its peers and its modules",
     )
     RESOURCES = (
@@ -272,8 +273,15 @@ class Patch(enum.Enum):
     DEFAULT_GROUP = (
         "worker.comms.hosted_groups",
         "With a worker's first process group",
-        "`torch.distributed` gets a backend and a default group",
-        "So that its functions, DDP and DTensor accept the group",
+        "`torch.distributed` gets a backend and a default group, and `MASTER_ADDR` and "
+        "`OMP_NUM_THREADS` get defaults",
+        "So that its functions, DDP, DTensor and accelerate accept the group",
+    )
+    SPMD = (
+        "worker.comms.spmd",
+        _WORKER,
+        "`init_process_group`, `new_group` and `destroy_process_group` are wrapped",
+        "So that a `torchrun` script uses the groups of the function that runs it",
     )
     BATCHES = (
         "worker.comms.hosted_groups",

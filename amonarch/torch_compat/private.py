@@ -267,6 +267,24 @@ def unregister_group(group: object) -> None:
     world.tags_to_pg[""].remove(group)
 
 
+#: The function of `distributed_c10d` that `new_group` calls, under whatever name it was imported.
+MAKE_GROUP = "_new_group_with_tag"
+
+#: For this thread's function modes and dispatch modes: how many there are, and a push and a pop.
+MODE_STACKS: tuple[tuple[Callable[[], int], Callable[[Any], None], Callable[[], object]], ...] = (
+    (
+        torch._C._len_torch_function_stack,
+        torch._C._push_on_torch_function_stack,
+        torch._C._pop_torch_function_stack,
+    ),
+    (
+        torch._C._len_torch_dispatch_stack,
+        torch._C._push_on_torch_dispatch_stack,
+        lambda: torch._C._pop_torch_dispatch_stack(None),
+    ),
+)
+
+
 def set_default_group(group: torch.distributed.ProcessGroup) -> None:
     torch.distributed.distributed_c10d._update_default_pg(group)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from amonarch.torch_compat.private import (
+    MODE_STACKS,
     InferenceGuard,
     NoDispatchHooks,
     NoFunctionHooks,
@@ -41,6 +42,47 @@ def parked() -> Iterator[None]:
             _set_autocast(autocast or [(False, dtype) for _, dtype in autocast_state()])
         if grad != torch.is_grad_enabled():
             torch.set_grad_enabled(grad)
+
+
+class CarriedModes:
+    """The modes that a generator is inside. Between its items, the thread has none of them."""
+
+    def __init__(self) -> None:
+        self._parked = contextlib.ExitStack()
+        self._nesting = 0
+        self._stacked: list[list[object]] = [[] for _ in MODE_STACKS]
+
+    @contextlib.contextmanager
+    def worn(self) -> Iterator[None]:
+        nesting, heights = _autocast_nesting(), [height() for height, _, _ in MODE_STACKS]
+        self._parked.close()
+        for _ in range(self._nesting):
+            torch.autocast_increment_nesting()
+        for (_, push, _), modes in zip(MODE_STACKS, self._stacked, strict=True):
+            while modes:
+                push(modes.pop())
+        try:
+            yield
+        finally:
+            for (height, _, pop), modes, base in zip(
+                MODE_STACKS, self._stacked, heights, strict=True
+            ):
+                modes += [pop() for _ in range(height() - base)]
+            # Autocast forgets its casts of weights only when the thread's last block ends.
+            self._nesting = _autocast_nesting() - nesting
+            for _ in range(self._nesting):
+                torch.autocast_decrement_nesting()
+            self._parked.enter_context(parked())
+
+    def discard(self) -> None:
+        """Freeing what `parked` holds would put those modes back at some later time."""
+        with InferenceGuard(torch.is_inference_mode_enabled()), parked():
+            self._parked.close()
+
+
+def _autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def autocast_state() -> list[tuple[bool, torch.dtype]]:

@@ -57,6 +57,10 @@ class Device:
     def has_fired(self, event: DeviceEvent) -> bool:
         return event is None or event.query()
 
+    def memory(self) -> dict[str, int]:
+        """What a status says of the device's own memory."""
+        return {}
+
     def land(self, values: Iterable[object]) -> None:
         """Waits for copies that may still be reading or writing the host's tensors among them."""
 
@@ -102,6 +106,14 @@ class Cuda(Device):
         event = torch.cuda.Event(blocking=True)
         event.record()
         return event
+
+    def memory(self) -> dict[str, int]:
+        """As the driver counts it: with torch's cache, NCCL's buffers and other processes."""
+        try:
+            free, total = torch.cuda.mem_get_info(self._index)
+        except RuntimeError:  # the device has faulted, which its streams report
+            return {}
+        return {"device_bytes": total - free, "device_capacity": total}
 
     def land(self, values: Iterable[object]) -> None:
         tensors = (v for v in values if isinstance(v, torch.Tensor) and v.layout is torch.strided)

@@ -26,6 +26,7 @@ from amonarch.protocol.replies import Answer, Failure
 from amonarch.worker import loans
 from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
+from amonarch.worker.debug.load import as_waiting
 from amonarch.worker.debug.nans import probe
 from amonarch.worker.functions import calls as functions
 from amonarch.worker.nccl import routing
@@ -128,9 +129,9 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.Fetch: fetch,
     commands.Call: functions.call,
     commands.Unbundle: functions.unbundle,
-    commands.Reduce: routing.reduce,
-    commands.Send: routing.send,
-    commands.Receive: routing.receive,
+    commands.Reduce: as_waiting(routing.reduce),
+    commands.Send: as_waiting(routing.send),
+    commands.Receive: as_waiting(routing.receive),
     commands.Lend: loans.lend,
     commands.Attach: loans.attach,
     commands.FirstUse: loans.first_use,
@@ -139,7 +140,7 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.OpenPipe: _once_settled(pipes.open_pipe),
     commands.PipeSend: _once_settled(pipes.send),
     commands.PipeClaim: pipes.claim,
-    commands.Collect: pipes.collect,
+    commands.Collect: as_waiting(pipes.collect),
     commands.ClosePipe: pipes.close,
     commands.NanProbe: probe,
     commands.Extend: extend,

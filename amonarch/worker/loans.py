@@ -10,8 +10,10 @@ import torch
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
 from amonarch.protocol.lending import Lending, LoanCommand, meet
 from amonarch.worker.context import Context
+from amonarch.worker.debug.load import meter
 from amonarch.worker.devices import DeviceEvent
 from amonarch.worker.doubts import DoubtSet
+from amonarch.worker.functions.holdings import tensors_held_by
 
 Tensors = Sequence[torch.Tensor]
 
@@ -43,7 +45,9 @@ class LentTensor(Lending[torch.Tensor, tuple[DeviceEvent, DoubtSet]]):
                 context.inherit(point[1] | context.poison.doubts.about(self._kept))
 
         with self._changed:
-            self._changed.wait_for(lambda: self.allows(command))
+            if not self.allows(command):
+                with meter.waiting():
+                    self._changed.wait_for(lambda: self.allows(command))
             released = self.run(command, mark, wait, offered)
             if device.asynchronous:
                 self._keep(context.stream, command, offered)
@@ -55,12 +59,22 @@ class LentTensor(Lending[torch.Tensor, tuple[DeviceEvent, DoubtSet]]):
             self._owner, self._kept = stream, offered
         elif isinstance(command, FirstUse):
             self._borrower = torch.cuda.current_stream()
+            self._share_objects()
         elif isinstance(command, Reclaim) and stream == self._owner:
+            if command.uses:
+                self._share_objects()
             self._kept = ()
+
+    def _share_objects(self) -> None:
+        """A function on this stream may free an object's tensor that the other one allocated."""
+        for value in self._kept:
+            for tensor in () if isinstance(value, torch.Tensor) else tensors_held_by(value):
+                if tensor.is_cuda:
+                    tensor.record_stream(torch.cuda.current_stream())
 
     def __del__(self) -> None:
         for tensor in self._kept:  # it was never given back
-            if tensor.is_cuda and self._borrower is not None:
+            if isinstance(tensor, torch.Tensor) and tensor.is_cuda and self._borrower is not None:
                 tensor.record_stream(self._borrower)
 
 

@@ -24,6 +24,7 @@ from amonarch.shipping import opaque
 from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.transport.link import Link, Received, map_shared
 from amonarch.transport.wire import Wire, framed
+from amonarch.worker.comms import spmd
 from amonarch.worker.comms.groups import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
@@ -55,6 +56,7 @@ class Process:
     ) -> None:
         rank, size = start.rank, start.size
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(start.local_rank), WORLD_SIZE=str(size))
+        os.environ["LOCAL_WORLD_SIZE"] = str(start.local_size)
         torch.set_num_threads(start.threads)
         _keep_freed_memory()
         opaque.in_worker = True
@@ -78,6 +80,7 @@ class Process:
             shared.reply_borrowed = lambda reply: self._send(reply, self._link.send_borrowed)
         self._board = shared.board
         runner.install(shared.board)
+        spmd.install()
         preempt.make_waits_preemptible(runner.in_function)
         self._worker = Worker(shared)
 

@@ -6,13 +6,16 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from amonarch.protocol.commands import Seed
 from amonarch.shipping.generators import reseed
 from amonarch.torch_compat.private import DispatchMode, OpOverload, schema_of
+
+#: Where a function's draws have come to, by type of device.
+States = dict[str, torch.Tensor]
 
 _CPU = torch.device("cpu")
 # Some kernels, and all users' functions, draw from torch's global generators.
@@ -86,27 +89,43 @@ def as_default(generator: torch.Generator) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def seeded_function(seed: int, device: str) -> Iterator[None]:
-    """Seeds the global generators, unless a function on another stream is using them."""
-    if not _one_function.acquire(blocking=False):
-        with _OwnGenerators(seed):
-            yield
-        return
+def seeded_function(seed: int, device: str, states: States | None = None) -> Iterator[None]:
+    """Seeds the global generators, unless a function on another stream is using them.
+
+    One that runs in several goes keeps its place in `states`.
+    """
+    used: dict[str, torch.Generator] = {}
+
+    def start(generator: torch.Generator) -> torch.Generator:
+        used[on := generator.device.type] = generator
+        return (
+            generator.set_state(states[on]) if states and on in states else reseed(generator, seed)
+        )
+
+    has_globals = _one_function.acquire(blocking=False)
     try:
-        with _one_kernel:
-            for generator in _global_generators(device):
-                reseed(generator, seed)
-        yield
+        if has_globals:
+            with _one_kernel:
+                for generator in _global_generators(device):
+                    start(generator)
+            yield
+        else:
+            with _OwnGenerators(start):
+                yield
     finally:
-        _one_function.release()
+        if states is not None:
+            with _one_kernel:
+                states.update({on: generator.get_state() for on, generator in used.items()})
+        if has_globals:
+            _one_function.release()
 
 
 class _OwnGenerators(DispatchMode):
     """Draws what the global generators would have, from generators of its own."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, start: Callable[[torch.Generator], torch.Generator]) -> None:
         super().__init__()
-        self._generator = functools.cache(lambda on: reseed(torch.Generator(on), seed))
+        self._generator = functools.cache(lambda on: start(torch.Generator(on)))
 
     def __torch_dispatch__(
         self,

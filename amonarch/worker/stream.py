@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import threading
 from collections.abc import Callable
 
 import torch
@@ -11,6 +13,7 @@ from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context, Shared
 from amonarch.worker.debug import runner
+from amonarch.worker.debug.load import meter
 from amonarch.worker.replay.running import Execute
 from amonarch.worker.threads import JobQueue, Spare
 
@@ -29,6 +32,9 @@ class StreamServer:
         self._completed_ident = 0
         self._command: AnyCommand | None = None
         self._runs_given = self._runs_finished = 0
+        self._backlog = collections.deque[list[AnyCommand]]()
+        #: The first ident of the run that it is in.
+        self._first: int | None = None
         self.work = JobQueue(f"stream {name}", self._enter, spare)
         self._events = JobQueue(f"events of stream {name}", shared.device.join, spare)
 
@@ -44,12 +50,23 @@ class StreamServer:
             return op.spec.name if op else None
         return None if command is None else self.context.running or type(command).__name__
 
+    def under_way(self) -> int:
+        """How many commands of its present run it has finished."""
+        first, ident = self._first, self.context.ident
+        return 0 if first is None else max(ident - first, 0)
+
+    def queued(self) -> int:
+        """The commands that it has been given and has not finished, without the deletes."""
+        kinds = ([*map(type, commands)] for commands in self._backlog.copy())
+        return sum(len(each) - each.count(int) for each in kinds) + (self._command is not None)
+
     def enqueue(
         self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]
     ) -> None:
         run = functools.partial(self._run, execute, epoch, first, nbytes, commands)
         idle = self._runs_finished == self._runs_given
         self._runs_given += 1
+        self._backlog.append(commands)
         if idle and len(commands) == 1 and self._is_small_fetch(commands[0]):
             run()  # on the caller's thread: waking this stream's would take longer
         else:
@@ -80,7 +97,9 @@ class StreamServer:
         self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]
     ) -> None:
         context, env = self.context, self._shared.env
-        context.epoch, context.ident = epoch, first
+        context.epoch, context.ident, self._first = epoch, first, first
+        meter.working.add(thread := threading.get_ident())
+        meter.change(1)
         # Popped as they run, so that an upload's data is freed with its tensor.
         commands.reverse()
         while commands:
@@ -91,12 +110,15 @@ class StreamServer:
                 self._command = command
                 execute(context, env, command)
                 context.ident += 1
-        self._command = None
+        self._command = self._first = None
+        self._backlog.popleft()
+        meter.working.discard(thread)
         self._when_settled(functools.partial(self._finished, first, context.ident, nbytes))
         self._runs_finished += 1
 
     def _finished(self, first: int, end: int, nbytes: int) -> None:
         self._completed_ident = end
+        meter.change(-1, end - first)
         self._completed(end - first, nbytes)
 
     def _when_settled(self, callback: Callable[[], None]) -> None:

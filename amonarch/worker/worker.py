@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+import psutil
 import torch
 
 from amonarch.protocol.commands import Replay
@@ -27,6 +28,8 @@ from amonarch.protocol.messages import (
 from amonarch.protocol.replies import Answer, Crashed, Drained, Posted, Progress
 from amonarch.worker.context import Shared
 from amonarch.worker.debug.inspector import Inspector
+from amonarch.worker.debug.load import meter
+from amonarch.worker.debug.watchdog import place_of_work
 from amonarch.worker.nccl import transfers
 from amonarch.worker.pipes import pipe as pipes
 from amonarch.worker.restoring import restore
@@ -70,7 +73,8 @@ class Worker:
                 self._take_batch(message)
             case AskStatus():
                 self._after_streams(
-                    lambda: shared.reply(Answer(message.ident, self._status())), _STATUS_PATIENCE
+                    lambda: shared.reply(Answer(message.ident, self._status())),
+                    _STATUS_PATIENCE,
                 )
             case PeerLost():
                 shared.groups.peer_lost(message.failure)
@@ -95,6 +99,7 @@ class Worker:
         """At each heartbeat."""
         self._shared.communicators.review()
         self.inspector.tick()
+        meter.tick(self._under_way())
 
     def report_progress(self) -> None:
         self._unreported_commands = self._unreported_bytes = self._unreported_streams = 0
@@ -189,7 +194,11 @@ class Worker:
         self._shared.forward_output(final=True)
         self._shared.reply(Drained())
 
+    def _under_way(self) -> int:
+        return sum(stream.under_way() for stream in list(self._streams.values()))
+
     def _status(self) -> dict[str, object]:
+        began = time.thread_time()
         tensors = [v for v in list(self._shared.env.values()) if isinstance(v, torch.Tensor)]
         storages = {tensor.untyped_storage() for tensor in tensors if not tensor.is_meta}
         streams = list(self._streams.items())
@@ -200,4 +209,11 @@ class Worker:
             "tensor_bytes": sum(storage.nbytes() for storage in storages),
             "first_uncompleted_ident": {"main": 0} | self._progress(),
             "running": {name: what for name, s in streams if (what := s.running())},
+            "is_working": bool(meter.working),
+            "place": place_of_work(stream for _, stream in streams),
+            "queued": sum(stream.queued() for _, stream in streams),
+            "process_bytes": psutil.Process().memory_info().rss,
+            **self._shared.device.memory(),
+            **meter.report(self._under_way()),
+            "cost": time.thread_time() - began,
         }

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import statistics
 import time
+import types
 from collections.abc import Callable
+from unittest import mock
 
 import psutil
 import torch
@@ -14,6 +17,7 @@ from peers import rpc_server
 from workloads import ADDS, LARGE, add_chain, mlp, mlp_step
 
 import amonarch
+from amonarch.debugger.status import watch
 
 
 def _adds(workers: int, split: bool = False) -> dict[str, float]:
@@ -161,3 +165,37 @@ def memory() -> dict[str, float]:
                 figures[f"{name}_{when}"] = process.memory_info().rss / 2**20
         assert amonarch.inspect(a)[0] == 2_000_000
     return figures
+
+
+def watched_training() -> dict[str, float]:
+    """Small ops, so that the controller is the bottleneck, where the view is drawn too."""
+    pictures: list[str] = []
+    publisher = types.SimpleNamespace(publish=lambda data, **_: pictures.append(json.dumps(data)))
+    kernel = types.SimpleNamespace(display_pub=publisher, execution_count=1)
+    with (
+        amonarch.local_mesh(dp=1, device="cpu", threads=1) as mesh,
+        mock.patch.object(watch, "_kernel_shell", lambda: kernel),
+    ):
+        layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(8)))
+        model, x = amonarch.distribute((layers, torch.randn(16, 32)), mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step_ms() -> float:
+            start, steps = time.perf_counter(), 0
+            while time.perf_counter() - start < 0.9:
+                optimizer.zero_grad()
+                (loss := model(x).square().mean()).backward()
+                optimizer.step()
+                steps += 1
+            loss.item()
+            return (time.perf_counter() - start) / steps * 1e3
+
+        step_ms()
+        turns = []
+        for _ in range(11):
+            plain = step_ms()
+            with mesh.watch():  # it draws at once, so each turn pays for a whole picture
+                turns.append((plain, step_ms()))
+    assert sum("cmd/s" in picture for picture in pictures) >= 11
+    plain = statistics.median(plain for plain, _ in turns)
+    return {"plain": plain, "watched": plain * statistics.median(b / a for a, b in turns)}

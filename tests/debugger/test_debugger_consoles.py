@@ -129,8 +129,10 @@ def test_a_second_terminal_attaches_and_may_vanish(pair, address, caplog, capsys
     eventually(lambda: len(pair.debugger.sessions) == 2)
     assert main(["status", address]) == main(["stacks", address]) == 0
     shown = capsys.readouterr().out
-    assert re.search(r"\n2 +dp=1, tp=0 .* main: paused in paused for", shown)
-    assert re.search(r"\n3 +dp=1, tp=1 .* idle", shown)
+    assert re.search(
+        r"\n2 +dp=1, tp=0 +paused .* test_debugger_consoles.py:\d+ · main: paused", shown
+    )
+    assert re.search(r"\n3 +dp=1, tp=1 +(idle|busy) ", shown)
     assert "ranks 0, 2, stream main: in paused" in shown and "y = paused(x)" in shown
 
     with terminal("-m", "amonarch", "debug", address) as child:

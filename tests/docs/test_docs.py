@@ -15,9 +15,11 @@ import amonarch
 from amonarch import fetch_all, fetch_shard
 
 PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
+PAGES += ["watching"]
 WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
     *("notebooks", "installing", "global-tensors", "tensor-parallelism", "weights"),
+    "services",
     "clusters",  # in tests/cluster
     "sharding-a-model",  # in tests/models
 }
@@ -54,7 +56,7 @@ def test_a_page_can_be_pasted_at_pythons_prompt(page):
     assert not typed
 
 
-@pytest.mark.parametrize("name", ["global-tensors", "tensor-parallelism"])
+@pytest.mark.parametrize("name", ["global-tensors", "tensor-parallelism", "services"])
 async def test_a_page_prints_what_it_says(name, capsys):
     await manual.run(*manual.snippets(name))
     page = (ROOT / f"docs/{name}.md").read_text()

@@ -1,5 +1,7 @@
 """The example notebooks run from top to bottom, and show what they say they do."""
 
+import re
+
 import nbclient
 import nbformat
 from jupyter_kernels import started_manager
@@ -24,8 +26,12 @@ def run(name):
 
 def test_the_tour():
     printed, views = run("tour.ipynb")
-    for view, title in zip(views, ["DeviceMesh", "Tensor", "Shards", "Status"], strict=True):
+    titles = ["DeviceMesh", "Tensor", "Shards", "Status", "Shards"]
+    for view, title in zip(views, titles, strict=True):
         assert f"<b>{title}</b>" in view
+    assert "cmd/s" in views[3]  # which only a redrawing has
+    first, last = map(float, re.search(r"gone from (\S+) to (\S+)", printed).groups())
+    assert last < first / 4
     assert "] replica 1 looks at 128 rows" in printed
     assert "of 128 targets are positive" in printed
 

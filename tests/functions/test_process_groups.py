@@ -194,7 +194,8 @@ def return_early(group):
         (return_early, "rank 0: has returned\n  rank 2: calls allreduce of float32"),
         (lambda g: dist.all_reduce(torch.ones(2 + 99 * g.rank()), group=g), "the same sizes"),
         (lambda g: dist.new_group([0, 1, 2, 3]), "mesh.process_group"),
-        (lambda g: dist.new_group([0, 1, 2, 3], backend="gloo"), "mesh.process_group"),
+        (lambda g: dist.new_group([0, 9], backend="gloo"), "distinct ranks from 0 to 3"),
+        (lambda g: dist.init_process_group("gloo"), "a group of all 4 ranks"),
     ],
 )
 async def test_a_mistake_in_spmd_code_is_an_error_and_no_hang(pair, fn, text):

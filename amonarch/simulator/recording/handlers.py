@@ -151,23 +151,26 @@ def _receive(machine: Machine, issued: Issued[commands.Receive]) -> None:
 
 
 def _advance(
-    machine: Machine, issued: Issued[LoanCommand], end: int, offered: Sequence[Value] = ()
-) -> Sequence[Value]:
+    machine: Machine, issued: Issued[LoanCommand], end: int, offered: Sequence[object] = ()
+) -> Sequence[object]:
     def wait(task: int) -> None:
         machine.task(issued, work.Waiting(type(issued.command).__name__), after=task)
 
-    loan: Lending[Value, int] = machine.get(end, Lending)
+    loan: Lending[object, int] = machine.get(end, Lending)
     return loan.run(issued.command, lambda: _note(machine, issued), wait, offered)
 
 
 def _lend(machine: Machine, issued: Issued[commands.Lend]) -> None:
-    (end,), owned = issued.command.results, [machine.get(r, Value) for r in issued.command.reads]
+    (end,), owned = issued.command.results, [machine.env[ref] for ref in issued.command.reads]
     machine.env[end] = meet(machine.loans, end, Lending())
-    for value in owned:
+    tensors = [value for value in owned if isinstance(value, Value)]  # an OpaqueRef has no memory
+    for value in tensors:
         value.storage.released = value.storage.released or {}
     if machine.device == "cuda":
-        machine.kept[end] = [Value(v.meta, v.storage, issued.lane) for v in owned]
-    _advance(machine, issued, end, [Value(v.meta, v.storage, issued.lane) for v in owned])
+        machine.kept[end] = [Value(v.meta, v.storage, issued.lane) for v in tensors]
+    _advance(
+        machine, issued, end, [Value(v.meta, v.storage, issued.lane) for v in tensors] or owned
+    )
 
 
 def _attach(machine: Machine, issued: Issued[commands.Attach]) -> None:
@@ -177,14 +180,16 @@ def _attach(machine: Machine, issued: Issued[commands.Attach]) -> None:
 def _first_use(machine: Machine, issued: Issued[commands.FirstUse]) -> None:
     offered = _advance(machine, issued, issued.command.reads[0])
     for ref, value in zip(issued.command.results, offered, strict=True):
-        value.lane = issued.lane
+        if isinstance(value, Value):
+            value.lane = issued.lane
         machine.env[ref] = value
 
 
 def _go_on(machine: Machine, issued: Issued[commands.Used | commands.Reclaim]) -> None:
     end = issued.command.reads[0]
     for unused in (*_advance(machine, issued, end), *machine.kept.pop(end, ())):
-        machine.release(unused)
+        if isinstance(unused, Value):
+            machine.release(unused)
 
 
 HANDLERS: dict[type, Callable[..., None]] = {

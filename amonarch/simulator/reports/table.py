@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.dispatch.traits import traits_of
+from amonarch.protocol.metadata import bytes_text
 from amonarch.simulator.model.work import Collective, FunctionWork, OpWork, Sending
 from amonarch.simulator.reports.outcome import Cohort, Outcome
 
@@ -25,14 +26,6 @@ def seconds_text(seconds: float) -> str:
         if seconds * scale >= 1:
             return f"{seconds * scale:.{4 if seconds < 1e4 else 9}g} {unit}"
     return f"{seconds * 1e9:.4g} ns" if seconds else "0 s"
-
-
-def bytes_text(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
-            break
-        count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
 
 
 def summary(outcome: Outcome) -> str:

@@ -4,12 +4,16 @@ Members count their calls, and a connection is named after the call that makes i
 call goes wrong drops its connection, and says so through the controller. That ends the call for
 every peer, and the next one too for a peer that has begun it on the old connection. So no two
 members can be in different calls on one connection, and none has to agree on what happened.
+
+A group that a function makes is a subgroup of one that it was given. It takes part in all of that
+one's calls, and their connections are dropped together, so its members too need not agree.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 import weakref
@@ -29,8 +33,10 @@ from amonarch.torch_compat.patches import Patch
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.collective_terms import COLLECTIVES, POINT_TO_POINT
 from amonarch.worker.comms.conversations import Conversation, Vigil
-from amonarch.worker.comms.groups import Broken, Group
+from amonarch.worker.comms.deadlocks import Need
+from amonarch.worker.comms.groups import Background, Broken, Group
 from amonarch.worker.context import Context, Hosted
+from amonarch.worker.debug.load import meter
 from amonarch.worker.doubts import NO_DOUBTS, DoubtSet
 from amonarch.worker.nccl.communicators import Communicator
 from amonarch.worker.nccl.hosting import Clerk, DeviceConversation
@@ -101,17 +107,21 @@ for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend", nccl.BEGIN_BATCH,
 
 
 class HostedGroup(_Forwarding):
-    def __init__(self, context: Context, members: tuple[int, ...]) -> None:
+    def __init__(self, context: Context, members: tuple[int, ...], within: str = "") -> None:
         shared, device = context.shared, context.device.type
+        name = f"{context.stream} {members}{within}"
         with _registering:
-            _set_default_group(shared.size, context.rank, device)
+            _set_default_group(shared.size, context.rank, device, shared.groups.host)
             _seal_object_collectives()
             if context.device.asynchronous:
                 _watch_batches()
-            super().__init__(f"{context.stream} {members}", members, context.rank, device)
+            super().__init__(name, members, context.rank, device)
         self._context = context
         self._groups = shared.groups
-        self._topic = f"hosted {context.stream} {members}"
+        self._topic = f"hosted {name}"
+        self._subgroups: dict[tuple[int, ...], _Subgroup] = {}
+        #: The call that it is in.
+        self.hosting: Hosting | None = None
         self._era = self._call = self._since = 0
         self.in_call = self._is_retired = False
         self._group: Group | None = None
@@ -132,22 +142,39 @@ class HostedGroup(_Forwarding):
                 "OpaqueRef that was made or mutated with it; pass the group to this one too"
             )
         if method in COLLECTIVES:
-            return conversation.collective(method, args, kwargs)
+            with meter.waiting():
+                return conversation.collective(method, args, kwargs)
         if method in POINT_TO_POINT:
             return conversation.point_to_point(method, *args, *kwargs.values())
         if isinstance(conversation, DeviceConversation):
             if method == nccl.END_BATCH:
                 return conversation.end_batch()
             if method in (nccl.BEGIN_BATCH, _EXPECT_BATCH):
-                return conversation.begin_batch(args[0] if method == _EXPECT_BATCH else 0)
+                conversation.begin_batch(args[0] if method == _EXPECT_BATCH else 0)
+                return None
         return getattr(conversation.inner, method)(*args, **kwargs)
 
-    def count_call(self) -> None:
+    def subgroup(self, members: tuple[int, ...]) -> _Subgroup:
+        if members not in self._subgroups:
+            made = _Subgroup(self, members)
+            with self._lock:
+                self._subgroups[members] = made
+        return self._subgroups[members]
+
+    def connected_subgroups(self) -> list[_Subgroup]:
+        return [each for each in self._subgroups.values() if each._inner is not None]
+
+    def _revive(self) -> None:
         if self._is_retired:
             with _registering:
                 self._register()
             self._is_retired = False
             self._groups.board.subscribe(self._topic, self._hear)
+        for each in self._subgroups.values():
+            each._revive()
+
+    def count_call(self) -> None:
+        self._revive()
         era = self._groups.era(self.members, self._context.epoch)
         if era != self._era or (self._group and self._group.failure):
             self._disconnect()
@@ -155,12 +182,15 @@ class HostedGroup(_Forwarding):
             self.in_call = True
             self._era, self._call = era, self._call + 1 if era == self._era else 1
             if self._group is None:
-                self._since = self._call
-                label = f"{self._topic} {self._since}"
-                self._group = self._groups.get(label, self.members, era, [self._context.stream])
-                if self._context.device.asynchronous:
-                    self._open_communicator(label)
+                self._open(era, self._call)
             self._heed()
+
+    def _open(self, era: int, since: int) -> None:
+        self._era, self._since = era, since
+        label = f"{self._topic} {since}"
+        self._group = self._groups.get(label, self.members, era, [self._context.stream])
+        if self._context.device.asynchronous:
+            self._open_communicator(label)
 
     def _open_communicator(self, label: str) -> None:
         context, name = self._context, (self._era, self._since)
@@ -204,7 +234,7 @@ class HostedGroup(_Forwarding):
 
     def withdraw(self) -> Conversation | None:
         """The function is over. There is no conversation if it could not connect."""
-        conversation, self._conversation = self._conversation, None
+        conversation, self._conversation, self.hosting = self._conversation, None, None
         return conversation
 
     def end(self, conversation: Conversation | None, failure: Failure | None) -> None:
@@ -250,6 +280,8 @@ class HostedGroup(_Forwarding):
         """
         if self._is_retired:
             return
+        for each in self._subgroups.values():
+            each.retire()
         self._groups.board.forget(self._topic)
         with _registering:
             torch_private.unregister_group(self)
@@ -258,7 +290,9 @@ class HostedGroup(_Forwarding):
             self._communicators.clear()
             self._call, self._reports, self._is_retired = 0, {}, True
 
-    def _disconnect(self) -> None:
+    def _disconnect(self, cause: Failure | None = None) -> None:
+        for each in self._subgroups.values():
+            each._disconnect(self._group.failure if self._group else None)
         with self._lock:
             group, self._group, self._inner = self._group, None, None
             communicator, self._communicator = self._communicator, None
@@ -268,7 +302,8 @@ class HostedGroup(_Forwarding):
         self._groups.discard(group)
         if communicator is not None:
             # Only once its launches have their verdicts, or earlier calls would fail too.
-            why = group.failure or Failure(_BLAMELESS, 0, self._context.rank, "it was dropped")
+            dropped = Failure(_BLAMELESS, 0, self._context.rank, "it was dropped")
+            why = group.failure or cause or dropped
 
             def drop() -> None:
                 communicator.leave(why)
@@ -290,15 +325,87 @@ class HostedGroup(_Forwarding):
         since, now = (self._era, self._since), (self._era, self._call)
         self._reports = {call: why for call, why in self._reports.items() if call >= since}
         reasons = [why for call, why in self._reports.items() if call <= now]
-        if reasons and self._group is not None:
-            self._group.abort(min(reasons))
-            if self._communicator is not None and self._inner is None:  # it is still connecting
-                self._communicator.abort(min(reasons))
+        for each in (self, *self._subgroups.values()) if reasons else ():
+            group, communicator = each._group, each._communicator
+            if group is not None:
+                group.abort(min(reasons))
+                if communicator is not None and each._inner is None:  # it is still connecting
+                    communicator.abort(min(reasons))
+
+
+class _Subgroup(HostedGroup):
+    """It connects when it is made, and again at its first use after its parent has."""
+
+    def __init__(self, parent: HostedGroup, members: tuple[int, ...]) -> None:
+        super().__init__(parent._context, members, f" of {parent.members}")
+        self._parent = parent
+
+    def forward(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        self.join_call()
+        return super().forward(method, args, kwargs)
+
+    def join_call(self) -> None:
+        if self.hosting is None and self._parent.hosting is not None:
+            self._parent.hosting.add(self)
+
+    def count_call(self) -> None:
+        parent = self._parent
+        with parent._lock:
+            self.in_call = True
+            if self._group is None:
+                self._open(parent._era, parent._since)
+            parent._heed()
+
+    def connect(self, vigil: Vigil, clerk: Clerk) -> None:
+        group, kind = self._group, f"{self._topic} joined"
+        assert group is not None
+        if self._inner is None:  # a member may never come, which only the vigil can tell
+            need = Need((kind,), vigil.offer(kind), self.members)
+            doing = f"makes a group of ranks {list(self.members)}"
+            with self._guard(group, vigil), meter.waiting():
+                group.finish(Background(group.backend), vigil.waiting(doing, need))
+        super().connect(vigil, clerk)
+
+    def end(self, conversation: Conversation | None, failure: Failure | None) -> None:
+        assert self._group is not None
+        super().end(conversation, failure or (None if conversation else self._group.failure))
+
+    def _report(self, group: Group, failure: Failure) -> None:
+        group.abort(failure)
+        if (whole := self._parent._group) is not None:
+            self._parent._report(whole, failure)
+
+
+def running_groups() -> Sequence[HostedGroup]:
+    """Those that this thread's function was given."""
+    return _thread.groups
+
+
+def is_hosted(group: dist.ProcessGroup | None) -> bool:
+    return isinstance(dist.group.WORLD if group is None else group, _Forwarding)
+
+
+def subgroup(members: tuple[int, ...]) -> HostedGroup:
+    """What `new_group` gives to one of the members. Each of them chooses the same parent."""
+    for parent in sorted(_thread.groups, key=lambda group: group.members != members):
+        if parent.members == members:
+            return parent
+        if set(members) <= set(parent.members):
+            made = parent.subgroup(members)
+            made.join_call()
+            return made
+    raise UsageError(
+        f"a function can make a group of ranks {list(members)} only if it was given one that has "
+        "them all; pass it mesh.process_group(), from a mesh with these ranks"
+    )
 
 
 @Patch.DEFAULT_GROUP.once
-def _set_default_group(size: int, rank: int, device: str) -> None:
+def _set_default_group(size: int, rank: int, device: str, host: str) -> None:
     if not dist.is_initialized():
+        # Nothing listens there. Without these, accelerate refuses to start or changes the threads.
+        os.environ.setdefault("MASTER_ADDR", host)
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
         dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
         torch_private.set_default_group(_Forwarding("default", tuple(range(size)), rank, device))
 
@@ -318,9 +425,6 @@ def _watch_batches() -> None:
 def _seal_object_collectives() -> None:
     """`all_gather_object` and its kin unpickle what they receive."""
 
-    def is_ours(group: dist.ProcessGroup | None) -> bool:
-        return isinstance(dist.group.WORLD if group is None else group, _Forwarding)
-
     def pack(
         plain: Callable[..., tuple[torch.Tensor, torch.Tensor]],
         value: object,
@@ -330,7 +434,7 @@ def _seal_object_collectives() -> None:
         **options: object,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         payload, size = plain(value, device, group, *rest, **options)
-        if is_ours(group):  # a copy, since torch resizes it
+        if is_hosted(group):  # a copy, since torch resizes it
             payload = seals.sealed(payload.cpu().numpy().tobytes()).to(device, copy=True)
         return payload, size.fill_(len(payload))
 
@@ -342,7 +446,7 @@ def _seal_object_collectives() -> None:
         *rest: object,
         **options: object,
     ) -> object:
-        if is_ours(group):
+        if is_hosted(group):
             payload = torch.frombuffer(bytearray(seals.unsealed(payload[:size])), dtype=torch.uint8)
             size = len(payload)
         return plain(payload, size, group, *rest, **options)
@@ -357,8 +461,8 @@ def written_by_collective(storage: int) -> bool:
 
 def _refuse_new_group(*_: object, **__: object) -> NoReturn:
     raise UsageError(
-        "a remote function cannot make process groups, since a failure could not free their "
-        "members; pass it mesh.process_group(dims), and use DeviceMesh.from_group for DTensor"
+        "a remote function's groups have no store and cannot be split; make a group with "
+        "new_group(), or pass the function mesh.process_group(dims)"
     )
 
 
@@ -379,7 +483,8 @@ class Hosting:
 
     def __init__(self, context: Context, groups: Sequence[HostedGroup]) -> None:
         self._context = context
-        self._groups = list(dict.fromkeys(groups))
+        self._given = tuple(dict.fromkeys(groups))
+        self._groups = list(self._given)
         self._vigil: Vigil | None = None
         self._clerk: Clerk | None = None
 
@@ -391,6 +496,10 @@ class Hosting:
         doubts.settle(context.last_call)
         for group in self._groups:
             group.count_call()
+        subgroups = [each for group in self._groups for each in group.connected_subgroups()]
+        for each in subgroups:
+            each.count_call()
+        self._groups += subgroups
         inputs, blame = context.doubts, context.blame()
         try:
             self._vigil = Vigil(context)
@@ -398,17 +507,27 @@ class Hosting:
                 self._vigil, lambda error: self.cause() or doubts.settle(inputs) or blame(error)
             )
             for group in self._groups:
+                group.hosting = self
                 group.connect(self._vigil, self._clerk)
         except Exception as error:
             return self.cause() or context.fail(error)
         return None
+
+    def add(self, group: _Subgroup) -> None:
+        """Connects it in the middle of the function."""
+        assert self._vigil is not None and self._clerk is not None
+        self._clerk.drain()
+        group.count_call()
+        group.hosting = self
+        self._groups.append(group)
+        group.connect(self._vigil, self._clerk)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if (vigil := self._vigil) is None:
             yield
             return
-        _thread.groups, _thread.written = self._groups, vigil.written
+        _thread.groups, _thread.written = self._given, vigil.written
         try:
             yield
             for group in self._groups:
@@ -418,7 +537,8 @@ class Hosting:
 
     def cause(self) -> Failure | None:
         """A peer's failure or a check's, if that may be why this rank's function raised."""
-        causes = [self._clerk and self._clerk.failure, *(group.cause() for group in self._groups)]
+        checked = self._clerk.failure if self._clerk else None
+        causes = [checked, *(group.cause() for group in self._groups)]
         return min(filter(None, causes), default=None)
 
     def end(self, failure: Failure | None) -> DoubtSet:
@@ -459,5 +579,9 @@ class Hosting:
     ) -> None:
         if self._vigil is not None:
             self._vigil.has_returned = True
-        for group, conversation in zip(self._groups, conversations, strict=True):
+        # Subgroups first, since one that breaks takes its parent along. Members must leave the
+        # groups that they share in one order, or they would wait for each other in a cycle.
+        pairs = list(zip(self._groups, conversations, strict=True))
+        given, made = pairs[: len(self._given)], pairs[len(self._given) :]
+        for group, conversation in (*sorted(made, key=lambda pair: pair[0].members), *given):
             group.end(conversation, failure)

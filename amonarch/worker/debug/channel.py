@@ -24,6 +24,7 @@ from amonarch.protocol.debugging import (
     WayOut,
 )
 from amonarch.protocol.replies import Reply
+from amonarch.worker.debug.load import meter
 from amonarch.worker.threads import start_vital
 
 _LONGEST_OUTPUT = 1 << 20
@@ -133,8 +134,10 @@ class Channel(io.TextIOBase):
             self.reading = True  # first, or pdb would swallow an interrupt that answers the prompt
             self._board.post(Prompted(*place, output + newline, prompt))
             self.waiting.set()
-            while isinstance(line := self._inbox.get().line, Unfinished):
-                self._board.post(Prompted(*place, " ".join(self._owner.endings(line.line)), prompt))
+            with meter.waiting():
+                while isinstance(line := self._inbox.get().line, Unfinished):
+                    endings = " ".join(self._owner.endings(line.line))
+                    self._board.post(Prompted(*place, endings, prompt))
         finally:
             self.reading = False
             self.waiting.clear()

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from amonarch.protocol.geometry import receivers_of, sender_of
 from amonarch.worker.comms import transfers
 from amonarch.worker.comms.groups import Group
 from amonarch.worker.debug.frames import OUR_FILES, called_by, is_library, nearest_of_ours, outwards
+from amonarch.worker.debug.load import meter
 
 if TYPE_CHECKING:
     from amonarch.worker.stream import StreamServer
@@ -88,6 +90,29 @@ class Watchdog:
         if sighting is None or sighting.position != position:
             sighting = self._sightings[name] = _Sighting(position)
         return sighting
+
+
+def place_of_work(streams: Iterable[StreamServer]) -> tuple[tuple[object, ...], int | None]:
+    """The user's line that the worker is in, if it knows one; and its present or last command."""
+
+    def urgency(stream: StreamServer) -> tuple[bool, bool, int]:
+        return (
+            stream.work.thread.ident in meter.working,
+            bool(stream.running()),
+            stream.context.ident,
+        )
+
+    if (stream := max(streams, key=urgency, default=None)) is None:
+        return (), None
+    context = stream.context
+    if not stream.running():
+        return (), context.ident - 1
+    if (entry := context.runner.entry) is not None:
+        frames = called_by(entry, sys._current_frames().get(stream.work.thread.ident or 0))
+        for frame in frames:
+            if not is_library(frame):
+                return (frame.f_code.co_filename, frame.f_lineno), context.ident
+    return context.origin, context.ident
 
 
 def _ident(stream: StreamServer) -> int:

@@ -48,6 +48,7 @@ from amonarch.worker.functions.gradients import (
     FailedGradientUsed,
     stand_ins,
 )
+from amonarch.worker.functions.suspended import Suspended
 from amonarch.worker.nccl.verdicts import earliest
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing, Poison
@@ -207,23 +208,26 @@ def _call(
 ) -> Sequence[object]:
     # Detached, so that `requires_grad_()` and `t_()` stay inside the function.
     tensors = {at: slot.detach() for at, slot in enumerate(slots) if isinstance(slot, torch.Tensor)}
-    watches = {at: _Watch(t, compare=at not in command.writes) for at, t in tensors.items()}
+    watches = {at: _WriteCheck(t, compare=at not in command.writes) for at, t in tensors.items()}
     for tensor in tensors.values():
         context.poison.expose(tensor)
     tensors.update(stand_ins(command, tensors, context.poison, context.device.type))
     given = [tensors.get(at, slot) for at, slot in enumerate(slots)]
     declared = {watches[position].storage for position in command.writes if position in watches}
     seed = rng.seed_for(context.rank, command.seed)
-    seeded = rng.seeded_function(seed, context.device.type)
+    states: rng.States | None = {} if command.returns is Returns.GENERATOR else None
+    seeded: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    resumed = seeded
+    if slots and isinstance(slots[0], Suspended):
+        given[0], resumed = slots[0].generator, slots[0].resumed()
+    elif command.seed != NO_SEED:
+        seeded = rng.seeded_function(seed, context.device.type, states)
     try:
         with function.loaded(context.shared.stall_after) as target:
             generators = function.generators(context.rank, command.seed)
             args, kwargs = fill(command.arguments, [*given, *generators], function.copies)
             gradients = ArgumentGradients(command, given)
-            with (
-                contextlib.nullcontext() if command.seed == NO_SEED else seeded,
-                _modes(command.modes, context.shared.stall_after),
-            ):
+            with seeded, _modes(command.modes, context.shared.stall_after), resumed:
                 result = _run(context, target, args, kwargs)
         if context.device.asynchronous:
             context.device.land([*given, *trees.find(result, torch.Tensor)])
@@ -244,6 +248,8 @@ def _call(
             )
     if command.returns is Returns.NOTHING:
         return [Bundle(None)]
+    if states is not None:
+        return [Suspended(function.name, result, seed, context.device.type, states)]
     if command.returns is Returns.VALUE:
         return [_by_value(context, result)]
     skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
@@ -309,7 +315,7 @@ def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[ob
     return results
 
 
-class _Watch:
+class _WriteCheck:
     def __init__(self, tensor: torch.Tensor, compare: bool) -> None:
         self.storage = storage_key(tensor)
         self._tensor = tensor

@@ -1,0 +1,58 @@
+"""Lets a script that was written for `torchrun` set up and end its process groups as usual."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from amonarch.errors import UsageError
+from amonarch.torch_compat import private as torch_private
+from amonarch.torch_compat.patches import Patch
+from amonarch.worker.comms.hosted_groups import is_hosted, running_groups, subgroup
+
+
+@Patch.SPMD.once
+def install() -> None:
+    """Before users' modules are imported, since they may import these functions by name."""
+    for module in (dist, dist.distributed_c10d):
+        Patch.SPMD.wrap(module, "init_process_group", _init)
+        Patch.SPMD.wrap(module, "destroy_process_group", _destroy)
+    Patch.SPMD.wrap(dist.distributed_c10d, torch_private.MAKE_GROUP, _new)
+
+
+def _init(plain: Callable[..., None], *args: object, **kwargs: object) -> None:
+    if not is_hosted(None):
+        return plain(*args, **kwargs)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    if not any(group.size() == size for group in running_groups()):
+        raise UsageError(
+            f"init_process_group() needs a function that was given a group of all {size} ranks; "
+            "pass it mesh.process_group() of the whole mesh"
+        )
+    given = inspect.signature(plain).bind(*args, **kwargs).arguments
+    for name, actual in (("rank", rank), ("world_size", size)):
+        if given.get(name, -1) not in (-1, actual):
+            raise UsageError(
+                f"init_process_group() was given {name}={given[name]}, but this worker has "
+                f"{name}={actual}; leave it out, or read it from ${name.upper()}"
+            )
+
+
+def _destroy(plain: Callable[..., None], group: dist.ProcessGroup | None = None) -> None:
+    """Ours are kept, since later functions use them."""
+    if not is_hosted(group):
+        plain(group)
+
+
+def _new(plain: Callable[..., object], *args: object, **kwargs: object) -> object:
+    if not is_hosted(None):
+        return plain(*args, **kwargs)
+    given, size = inspect.signature(plain).bind(*args, **kwargs).arguments, dist.get_world_size()
+    ranks = [int(rank) for rank in (range(size) if given.get("ranks") is None else given["ranks"])]
+    if len(set(ranks)) < len(ranks) or not all(0 <= rank < size for rank in ranks):
+        raise ValueError(f"new_group() takes distinct ranks from 0 to {size - 1}, not {ranks}")
+    if dist.get_rank() in ranks:
+        return subgroup(tuple(sorted(ranks) if given.get("sort_ranks", True) else ranks))
+    return None if given.get("use_local_synchronization") else dist.GroupMember.NON_GROUP_MEMBER
