@@ -156,8 +156,12 @@ class OpRoute:
                 return self._reshape(wholes, args, kwargs, handles)
             if traits.name in _BY_STRIDES and _is_sharded(handles[0]):
                 return self._by_strides(wholes, args, kwargs)
-            answers = wholes is not None and traits.aliases and not self._writes
-            if answers and all(isinstance(result, Constant) for result in wholes.results):
+            answers = traits.aliases and not self._writes
+            if (
+                wholes
+                and answers
+                and all(isinstance(result, Constant) for result in wholes.results)
+            ):
                 return nest(wholes.structure, (result[0] for result in wholes.results))
             way = _Way(wholes, self._choose(arguments, wholes))
             if (plan := self._direct_plan(way, args, kwargs, arguments)) is not None:
@@ -268,9 +272,10 @@ class OpRoute:
     def _run_moved(self, way: _Way, arguments: Arguments) -> object:
         strategy, wholes, handles = way.strategy, way.wholes, arguments.handles
         assert isinstance(strategy, OnParts) and wholes is not None
-        viewed = {r.storage for r in wholes.results if isinstance(r, Output)} - {None}
+        outputs = (result for result in wholes.results if isinstance(result, Output))
+        viewed = {output.storage for output in outputs if output.storage is not None}
         capture = open_capture()
-        mark = capture and capture.mark()
+        mark = None if capture is None else capture.mark()
         operands = moved(handles, strategy.inputs)
         for at, fill in enumerate(strategy.fills):
             if fill is not None:
@@ -298,7 +303,7 @@ class OpRoute:
                 else:
                     raise
                 way.plans.clear()
-                if capture is not None:  # a recording must not differ from the next one
+                if capture and mark is not None:  # a recording must not differ from the next one
                     capture.roll_back(mark, "it was never made", "it was never sent")
                 return self._run_moved(way, arguments)
         result = plan.run(theirs.handles, theirs.scalars, 0, arguments.generator)

@@ -36,8 +36,8 @@ def _borrowed(call: OpCall) -> Labels | None:
             split = [*answer[0], *answer[1]]
             if len(split) != len(tensors) or split[at] != relation.dim:
                 continue
-            places = [(d, x, dim) for d, x, dim in zip(dims, tensors, split, strict=True) if x]
-            places = [place for place in places if place[2] is not None]
+            every = zip(dims, tensors, split, strict=True)
+            places = [(each, x, dim) for each, x, dim in every if x and dim is not None]
             size = operand.shape[relation.dim]
             # A result that is not split would be taken for a partial sum.
             if all(dim is not None for dim in answer[1]) and all(

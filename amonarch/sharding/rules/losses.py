@@ -7,9 +7,9 @@ import torch
 from amonarch.handles.spread import Copies, is_global
 from amonarch.sharding.rules.calls import Named, OpCall, is_split
 from amonarch.sharding.rules.indexing import INDEXED, localized
-from amonarch.sharding.rules.labels import Labels, solve
+from amonarch.sharding.rules.labels import Dims, Labels, solve
 from amonarch.sharding.rules.pointwise import elementwise
-from amonarch.sharding.rules.strategies import OnParts, Parts
+from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 from amonarch.sharding.rules.table import Recipe, on_parts, rule
 
 aten = torch.ops.aten
@@ -54,7 +54,8 @@ def _negative_log_likelihood(call: OpCall) -> OnParts | Recipe | None:
         return None
     backward, rows = call.name.endswith("_backward"), list(range(target.ndim))
     dims = [0, INDEXED, *rows[1:]]
-    inputs = {x: dims, target: rows} | {w: [INDEXED] for w in call.operands_named("weight")}
+    inputs: dict[Operand, Dims] = {x: dims, target: rows}
+    inputs |= {w: [INDEXED] for w in call.operands_named("weight")}
     if backward:
         inputs[call["grad_output"]] = rows
     results = [dims] if backward else [rows, None] if reduction == _NONE else [()]

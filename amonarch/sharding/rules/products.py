@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from amonarch.handles.spread import Copies, Partial, Split, part_shape
 from amonarch.sharding.rules.calls import Named, OpCall, is_split
-from amonarch.sharding.rules.labels import Labels, solve
-from amonarch.sharding.rules.strategies import OnParts, Parts
+from amonarch.sharding.rules.labels import Dims, Labels, solve
+from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
 
 # An op that has one operand more adds it, the first, to the product.
@@ -159,7 +159,7 @@ def _convolution(call: OpCall) -> OnParts:
     out = "o" if call["groups"] == 1 else None
     batch, made = ["n"], ["n", out]
     weight = [None, out] if call["transposed"] else [out]
-    inputs = {call["input"]: batch, call["weight"]: weight}
+    inputs: dict[Operand, Dims] = {call["input"]: batch, call["weight"]: weight}
     if call.name != "convolution_backward":
         return solve(call, Labels(inputs | {x: [out] for x in call.operands_named("bias")}, [made]))
     plan = solve(call, Labels({**inputs, call["grad_output"]: made}, [batch, weight, [out]]))

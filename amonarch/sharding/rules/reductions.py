@@ -195,7 +195,7 @@ def _norms(call: OpCall) -> Recipe | None:
         groups.setdefault((split, x.meta.dtype, x.meta.device), []).append((at, spread))
 
     def recipe(parts: Parts, given: Named) -> list[torch.Tensor]:
-        tensors, order, norms = given["self"], given["ord"], {}
+        tensors, order, norms = given["self"], given["ord"], dict[int, torch.Tensor]()
         reduction = "sum" if math.isfinite(order) else "max" if order > 0 else "min"
         power = order if math.isfinite(order) and order else 1
         for (split, dtype, _), members in groups.items():

@@ -247,10 +247,10 @@ def _fold(call: OpCall) -> Labels:
 @rule("diagonal diagonal_copy diagonal_scatter diagonal_backward diag_embed")
 def _diagonal(call: OpCall) -> Labels:
     """The diagonal's own dimension comes after the others."""
-    ndim = max(len(x.shape) for x in (*call.inputs, call.result))
+    ndim = max(len(call.result.shape), *(x.ndim for x in call.inputs))
     square = dims_of((call["dim1"], call["dim2"]), ndim)
     full = [None if dim in square else dim for dim in range(ndim)]
-    dims = {ndim: full, ndim - 1: [dim for dim in full if dim is not None]}
+    dims: dict[int, Dims] = {ndim: full, ndim - 1: [dim for dim in full if dim is not None]}
     return Labels(
         {x: dims[x.ndim] for x in call.inputs},
         [dims[len(call.result.shape)]],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -17,13 +18,15 @@ Recipe = Callable[[Parts, Named], object]
 #: `None` means that the op has to gather.
 Rule = Callable[[OpCall], Labels | OnParts | Recipe | None]
 
+SomeRule = TypeVar("SomeRule", bound=Rule)
+
 RULES: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[SomeRule], SomeRule]:
     """A rule serves every overload of the ops, also those that work in place or take `out=`."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: SomeRule) -> SomeRule:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
 
