@@ -2,6 +2,7 @@
 
 import ast
 import codeop
+import doctest
 import re
 
 import manual
@@ -9,17 +10,19 @@ import numpy
 import pytest
 import torch
 from jupyter_kernels import Kernel, started_manager
-from support import ROOT, assert_same, per_rank, run_script
+from support import ROOT, assert_same, run_script
+from torch import nn
 
 import amonarch
-from amonarch import fetch_all, fetch_shard
+from amonarch import fetch_shard
 
-PAGES = ["tutorial", "random-numbers", "remote-functions", "recording", "debugging", "faults"]
-PAGES += ["watching"]
+PAGES = [
+    *("tutorial", "global-tensors", "tensor-parallelism", "recording", "debugging", "faults"),
+    *("parallelism", "remote-functions", "random-numbers", "watching"),
+]
 WITH_TESTS_OF_THEIR_OWN = {
-    *("simulator", "cuda-without-a-gpu", "checkpoints", "parallelism", "torch-support"),
-    *("notebooks", "installing", "global-tensors", "tensor-parallelism", "weights"),
-    "services",
+    *("simulator", "cuda-without-a-gpu", "checkpoints", "torch-support"),
+    *("notebooks", "installing", "weights", "services"),
     "clusters",  # in tests/cluster
     "sharding-a-model",  # in tests/models
 }
@@ -30,9 +33,33 @@ def test_no_page_has_code_that_is_not_run():
     assert pages == {*PAGES, *WITH_TESTS_OF_THEIR_OWN}
 
 
+def assert_prints_what_it_says(page, printed):
+    """A `text` block right after a snippet is its output, in which `...` matches anything."""
+    outputs = re.findall(r"^```\n\n```text\n(.*?)^(?=```)", (ROOT / page).read_text(), re.S | re.M)
+    said = "".join(outputs)
+    if not doctest.OutputChecker().check_output(said, printed, doctest.ELLIPSIS):
+        assert printed == said
+
+
+def test_the_readmes_program_prints_what_one_process_would(tmp_path):
+    result = run_script(tmp_path, *manual.snippets("README"))
+    assert_prints_what_it_says("README.md", result.stdout + result.stderr)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(20):
+        x = torch.randn(15, 8)
+        loss = nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    assert result.stdout == f"loss {loss.item():.3f}\n"
+
+
 @pytest.mark.parametrize("page", PAGES)
-async def test_a_pages_snippets_run_in_order(page):
+async def test_a_pages_snippets_print_what_it_says(page, capsys):
     names = await manual.run(*manual.snippets(page))
+    assert_prints_what_it_says(f"docs/{page}.md", capsys.readouterr().out)
     with pytest.raises(amonarch.MeshClosed):
         names["mesh"].status()
 
@@ -56,11 +83,9 @@ def test_a_page_can_be_pasted_at_pythons_prompt(page):
     assert not typed
 
 
-@pytest.mark.parametrize("name", ["global-tensors", "tensor-parallelism", "services"])
-async def test_a_page_prints_what_it_says(name, capsys):
-    await manual.run(*manual.snippets(name))
-    page = (ROOT / f"docs/{name}.md").read_text()
-    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+async def test_the_page_on_services(capsys):
+    await manual.run(*manual.snippets("services"))
+    assert_prints_what_it_says("docs/services.md", capsys.readouterr().out)
 
 
 def test_the_page_on_installing(tmp_path):
@@ -80,18 +105,6 @@ async def test_the_page_on_checkpoints(pair, tmp_path, monkeypatch):
     assert names["step"] == 7
     stored = await amonarch.load("runs/latest", pair)
     assert_same(await fetch_shard(stored["model"]), await fetch_shard(model.state_dict()))
-
-
-async def test_the_page_on_parallelism():
-    async with amonarch.local_mesh(pp=2, dp=2, device="cpu") as mesh:
-        values = torch.arange(4.0).view(4, 1)
-        x, w = per_rank(mesh.slice(pp=0), values[:2]), per_rank(mesh, values)
-        with mesh.activate():
-            given = {"amonarch": amonarch, "mesh": mesh, "x": x, "w": w, "grad": w}
-            names = await manual.run(*manual.snippets("parallelism"), **given)
-        expected = {"y": [0, 1], "z": [0, 1, 0, 1], "total": [1, 1, 5, 5]}
-        for name, on_ranks in expected.items():
-            assert [value.item() for value in await fetch_all(names[name])] == on_ranks
 
 
 async def test_the_page_on_custom_ops(one):

@@ -1,64 +1,46 @@
-"""The reference page has every public name, with the parameters that it really takes."""
+"""The reference and the chart are what their sources give now. `make docs` rewrites both."""
 
-import contextlib
 import inspect
-import io
 import re
 
+import chart
 import pytest
-import torch
-from support import ROOT
-
-import amonarch
-from amonarch import cli, testing
-
-PAGE = (ROOT / "docs/reference.md").read_text()
-PUBLIC = {name: getattr(home, name) for home in (amonarch, testing) for name in home.__all__}
+import reference
 
 
-def words_in_code(text):
-    return set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text))))
+def test_every_public_name_is_in_one_section():
+    listed = [name for _, names in reference.SECTIONS.values() for name in names.split()]
+    assert sorted(listed) == sorted(reference.PUBLIC), "add it to docs/site/reference.py"
 
 
-def members_of(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("amonarch")]
-    names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
-    if issubclass(kind, torch.Tensor):
-        names -= set(dir(torch.Tensor))
-    return {name for name in names if not name.startswith("_")}
+def test_the_page_is_up_to_date():
+    assert reference.PAGE.read_text() == reference.abridged(), "run python docs/site/reference.py"
 
 
-def test_every_name_and_member_is_there():
-    missing = PUBLIC.keys() - words_in_code(PAGE)
-    sections = [words_in_code(section) for section in PAGE.split("\n## ")]
-    for name, kind in PUBLIC.items():
-        if isinstance(kind, type):
-            nearby = set().union(*(words for words in sections if name in words))
-            missing |= {f"{name}.{member}" for member in members_of(kind) - nearby}
-    assert not missing
+def test_a_docstring_that_lists_parameters_lists_real_ones():
+    checked = []
+    for name in reference.PUBLIC:
+        value = reference.value_of(name)
+        if section := re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(value) or "", re.M):
+            checked += (listed := re.findall(r"^ {4}\**(\w+):", section[1], re.M))
+            assert set(listed) <= inspect.signature(value).parameters.keys(), name
+    assert "lost_after" in checked
 
 
-def test_each_functions_parameters_are_the_real_ones():
-    documented = dict(re.findall(r"(?:^\| |has )`(\w+)\((.*?)\)`", PAGE, re.MULTILINE))
-    shared_options = inspect.signature(amonarch.local_mesh).parameters.keys()
-    assert shared_options - {"sizes"} <= words_in_code(PAGE)
-    for name, function in PUBLIC.items():
-        if inspect.isfunction(function) and name in documented:
-            real = inspect.signature(function).parameters
-            listed = set(re.findall(r"(?:^|, )\**(\w+)", documented[name]))
-            named = {n for n, p in real.items() if p.kind not in (p.POSITIONAL_ONLY, p.VAR_KEYWORD)}
-            assert named - shared_options <= listed <= real.keys(), name
+def test_the_chart_is_up_to_date():
+    rows = list(chart.results(chart.PAGE.read_text()))
+    assert chart.CHART.read_text() == chart.draw(rows), "run python docs/site/chart.py"
 
 
-def usage_of(*command):
-    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit):
-        cli.main([*command, "--help"])
-    return output.getvalue()
+def test_the_chart_reads_what_the_benchmarks_print(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(chart.PAGE.parents[1] / "tests/benchmarks")
+    import harness
 
-
-def test_every_command_is_there_with_its_flags():
-    documented = dict(re.findall(r"^\| `amonarch (\w+)(.*?)`", PAGE, re.MULTILINE))
-    assert set(documented) == set(re.findall(r"^ {4}(\w+)", usage_of(), re.MULTILINE))
-    for command, flags in documented.items():
-        real = re.findall(r"--[\w-]+", usage_of(command).partition("\n\n")[0])
-        assert re.findall(r"--[\w-]+", flags) == real, command
+    figures = {"ours": {"us": 3.0}, "theirs": {"us": 12000.0}, "missing": None}
+    monkeypatch.setattr(harness, "run_contender", figures.get)
+    peers = [("theirs", "DDP"), ("missing", "Monarch"), ("ours", "1 worker")]
+    targets = [harness.Target("`<a>`", ("ours", "us"), (n, "us"), 1, "µs", p) for n, p in peers]
+    harness.compare(targets, rounds=1)
+    rows = list(chart.results(capsys.readouterr().out))
+    assert rows == [("<a>", "DDP", pytest.approx(1 / 4000))]
+    assert "&lt;a&gt;" in chart.draw(rows)
