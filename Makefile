@@ -8,10 +8,16 @@ CUDA_TORCH ?= torch==2.14.1
 # Tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-install test-cluster test-notebooks test-cuda test-gpu chaos lint bench conformance conformance-handles conformance-global soak
+.PHONY: demo docs test test-slow test-install test-cluster test-notebooks test-cuda test-gpu chaos lint bench conformance conformance-handles conformance-global soak
 
 demo: .venv/.examples
 	$(BIN)/amonarch demo $(ARGS)
+
+# Rewrites the reference and the chart, and then builds build/docs/index.html.
+docs: .venv/.docs
+	$(BIN)/python docs/site/reference.py
+	$(BIN)/python docs/site/chart.py
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs/site . build/docs
 
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m 'not slow' $(ARGS)

@@ -24,29 +24,35 @@ class UsageError(AmonarchError, TypeError):
 
 
 class LocalTensor(UsageError):
-    """A local tensor was mixed with remote ones. Upload it::
+    """A local tensor was mixed with remote ones.
 
-    y = x + distribute(local, x.mesh)
+    Upload it::
+
+        y = x + distribute(local, x.mesh)
     """
 
     code = "LOCAL_TENSOR"
 
 
 class WrongMesh(UsageError):
-    """Tensors of different meshes met in one call. Move one::
+    """Tensors of different meshes met in one call.
 
-    z = x + y.to_mesh(x.mesh)
+    Move one::
+
+        z = x + y.to_mesh(x.mesh)
     """
 
     code = "WRONG_MESH"
 
 
 class WrongStream(UsageError):
-    """A tensor was used on a stream that does not own it. Borrow it::
+    """A tensor was used on a stream that does not own it.
 
-    lent, borrow = comms.borrow(grad)
-    with borrow, comms.activate():
-        total = lent.reduce("dp")
+    Borrow it::
+
+        lent, borrow = comms.borrow(grad)
+        with borrow, comms.activate():
+            total = lent.reduce("dp")
     """
 
     code = "WRONG_STREAM"
@@ -77,9 +83,11 @@ class RequiresGrad(UsageError):
 
 
 class NoValues(UsageError):
-    """A value was read where none is computed, as on a simulated mesh. Wait without reading::
+    """A value was read where none is computed, as on a simulated mesh.
 
-    await loss
+    Wait without reading::
+
+        await loss
     """
 
     code = "NO_VALUES"

@@ -67,10 +67,12 @@ class Tensor(WithOperators):
 
     @property
     def mesh(self) -> DeviceMesh:
+        """The mesh whose ranks hold its values."""
         return cast("DeviceMesh", place_of(self).mesh)
 
     @property
     def stream(self) -> Stream:
+        """The stream that owns it."""
         return cast("Stream", place_of(self).stream)
 
     @property
@@ -103,6 +105,7 @@ class Tensor(WithOperators):
     def reduce_(
         self, dims: Dims, reduction: str = "sum", scatter: bool = False, *, grad: str = "adjoint"
     ) -> Self:
+        """`reduce`, in place."""
         return collectives.reduce(self, dims, reduction, scatter, self, grad=grad)
 
     def replicated(self, dims: Dims) -> Self:
@@ -116,6 +119,7 @@ class Tensor(WithOperators):
     def slice_mesh(
         self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
     ) -> transfers.MeshSlice[Self]:
+        """This tensor on a part of its mesh. See `amonarch.slice_mesh`."""
         return transfers.slice_mesh(self, shard, **coords)
 
     def drop(self) -> None:

@@ -1,1 +1,1 @@
-"""`save` and `load`. The stored format is described in docs/checkpoints.md."""
+"""`save` and `load`. The stored format is described in docs/checkpoint-format.md."""

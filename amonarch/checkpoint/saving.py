@@ -32,12 +32,27 @@ _NOT_REPLICATED = "reduce() it first, or leave that dimension out of `replicated
 def save(
     tree: object, directory: str | os.PathLike[str], *, replicated: str | Iterable[str] = ()
 ) -> Future[None]:
-    """Saves the tree's values as they are at this point of the program, while later work goes on.
+    """Saves the tree's values as they are at the call, while later work goes on. Returns a future.
 
     The checkpoint in `directory` is replaced in one step once every worker has written its part,
-    even if the future is not awaited or an exception leaves the mesh's block. Each part of a global
-    tensor is stored once. So are ranks' own values along the mesh dimensions named in `replicated`,
-    where they are checked to be equal.
+    even if the future is not awaited or an exception leaves the mesh's block. Other files there
+    stay. Another program's `manifest.json` makes the save fail, but a checkpoint's is replaced,
+    even if it is damaged or of a newer format. The leftovers of a failed save are removed first.
+
+    Each part of a global tensor is stored once, with no padding and no sum pending. Where each rank
+    has its own value, all are stored. It cannot be called inside `coalescing()` or `compile`.
+
+    Args:
+        tree: It may span streams, and meshes that are views of the same workers. Besides remote and
+            local tensors it may hold `None`, `bool`, `int`, `float` (NaN and infinities too),
+            `str`, `bytes`, `torch.dtype`, `list`, `tuple`, `dict`, `OrderedDict` and `Counter`,
+            with plain values or tuples as keys. Anything else, subclasses included, raises
+            `UsageError` with its path. Plain values and local tensors are limited to 32 MiB in
+            all, so `distribute` large tensors.
+        directory: The controller and all workers must see it under this path. `~` is the
+            controller's home.
+        replicated: Mesh dimensions along which the ranks' own values are stored once. They must be
+            equal bit for bit, or the save fails with `RanksDisagree`.
     """
     steps.refuse_in_block("save()")
     path = disk.resolve(directory)

@@ -25,10 +25,12 @@ _PENDING, _CANCELLED = object(), object()
 
 
 class Future(Generic[T_co]):
-    """Work that is under way. Await it, or call `result()`, as often as you like.
+    """Work that is under way, whether or not you wait for it. Await it, or call `result()`, as
+    often as you like and from any loop or thread.
 
-    It does not declare itself one of asyncio's futures, so `wait_for` and `gather` wrap it in a
-    task, and a timeout cancels that task alone.
+    It works with asyncio's `gather`, `wait`, `wait_for` and `as_completed`, and under uvloop and
+    trio. It does not declare itself one of asyncio's futures, so `wait_for` and `gather` wrap it in
+    a task, and a timeout cancels that task alone.
     """
 
     def __init__(
@@ -68,9 +70,11 @@ class Future(Generic[T_co]):
             )
 
     def done(self) -> bool:
+        """Whether it has succeeded, failed or been cancelled."""
         return self._outcome is not _PENDING
 
     def cancelled(self) -> bool:
+        """Whether it was cancelled."""
         return self._outcome is _CANCELLED
 
     def cancel(self, msg: object = None) -> bool:
@@ -117,6 +121,7 @@ class Future(Generic[T_co]):
         self._listen(callback, lambda: schedule(lambda: run(callback, self)))
 
     def remove_done_callback(self, callback: object) -> int:
+        """Takes back a callback that has not run."""
         with self._lock:
             return len(self._listeners.pop(_key(callback), ()))
 

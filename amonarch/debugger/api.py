@@ -14,7 +14,9 @@ _MODES = ("auto", "manual", "ignore")
 
 
 class Debugger:
-    """The paused ranks of one mesh. Coordinates select as in `mesh.slice`."""
+    """The paused ranks of one mesh, which `mesh.debugger` gives. Its methods return futures, and
+    coordinates select as in `mesh.slice`.
+    """
 
     __slots__ = ("_layout", "_table")
 
@@ -84,6 +86,7 @@ class Debugger:
         return combine([session.console() for session in sessions], lambda _: None)
 
     def resume_all(self) -> Future[None]:
+        """Continues every paused rank of this mesh."""
         return combine([session.resume() for session in self.sessions], lambda _: None)
 
     def pause(self, /, **coords: int | slice) -> Future[list[DebugSession]]:

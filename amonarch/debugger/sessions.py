@@ -42,7 +42,8 @@ def _outcome(outcome: T | MakeError) -> T:
 
 
 class DebugSession:
-    """One pause of one stream. It lasts through stepping, and ends when the code runs on.
+    """One pause of one stream, with its `rank`, `coords` and `stream`. It lasts through stepping,
+    and ends when the code runs on.
 
     `filename`, `lineno` and `function` follow the selected frame. `output` is what pdb wrote last.
     `coords` are those of the whole mesh, whichever view gave the session.
@@ -77,6 +78,7 @@ class DebugSession:
 
     @property
     def paused(self) -> bool:
+        """Whether the stream is still paused in this session."""
         return not self._ended.done()
 
     def command(self, line: str) -> Future[str]:

@@ -100,10 +100,12 @@ class Mesh:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the dimensions, in order."""
         return self._layout.names
 
     @property
     def sizes(self) -> dict[str, int]:
+        """The size of each dimension, by name."""
         return dict(zip(self._layout.names, self._layout.sizes, strict=True))
 
     @property
@@ -112,6 +114,7 @@ class Mesh:
         return self._world.device
 
     def size(self, dims: Dims | None = None) -> int:
+        """The number of ranks along `dims`, or in the whole mesh."""
         return self._layout.size(self._layout.dims(dims))
 
     def slice(
@@ -120,7 +123,9 @@ class Mesh:
         /,
         **coords: int | builtins.slice,
     ) -> Self:
-        """A part of this mesh. An integer removes its dimension, and a `slice` keeps it."""
+        """A view of some of these workers, which `mesh(dp=0)` also gives. An integer removes its
+        dimension, and a Python `slice` keeps it.
+        """
         return self._with(self._layout.slice({**(selection or {}), **coords}))
 
     __call__ = slice
@@ -138,9 +143,11 @@ class Mesh:
         return self._with(self._layout.split(names, sizes))
 
     def flatten(self, name: str) -> Self:
+        """The same workers along one dimension, `name`."""
         return self._with(self._layout.flatten(name))
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> Self:
+        """The same workers with other names for dimensions, as in `rename(host="dp")`."""
         return self._with(self._layout.rename({**(names or {}), **more}))
 
     def _with(self, layout: Layout) -> Self:

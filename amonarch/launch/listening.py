@@ -44,11 +44,20 @@ def listen_mesh(
     start_timeout: float = 600.0,
     **dims: int,
 ) -> Opening:
-    """A mesh over workers that are started with `amonarch worker --connect ADDRESS`.
+    """A mesh of the workers that you start with `amonarch worker --connect ADDRESS`.
 
-    They read `key` from `AMONARCH_KEY`. With port 0, the result's `address` tells the port.
-    Each worker's link takes one more port here, from `ports` if given. `interface` names the
-    network on which the workers reach each other. The rest is as for `local_mesh`.
+    The other options are those of `local_mesh`.
+
+    Args:
+        address: Where to listen, as `HOST:PORT` or `tcp://HOST:PORT`, with an IPv6 host in
+            brackets. `0.0.0.0` is every interface. With port 0 any free port is taken, and the
+            result's `address` tells which before you enter the block.
+        key: A long random secret, equal to the workers' `AMONARCH_KEY`.
+        interface: The network on which workers reach each other, such as "eth1". It also sets
+            `NCCL_SOCKET_IFNAME`. The default is that of `GLOO_SOCKET_IFNAME`, or else the one
+            that reaches the controller.
+        ports: Where to listen for the workers' own links, which take one port each, such as
+            `range(29601, 29700)`. By default, any.
     """
     options = Options(device, threads, stall_after, lost_after, start_timeout)
     layout = layout_for(sizes, dims)

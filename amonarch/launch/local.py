@@ -46,12 +46,24 @@ def local_mesh(
     start_timeout: float = 600.0,
     **dims: int,
 ) -> Opening:
-    """A mesh of worker processes on this machine, with the given dimensions.
+    """Starts worker processes on this machine, and gives their `DeviceMesh`. Like the other
+    launchers, use it with `async with`, `await` or `with`.
 
-    `threads` is each worker's number of torch threads; by default, its share of the cores.
-    A command that runs for `stall_after` seconds is explained on the `amonarch` logger.
-    A stopped worker counts as lost after `lost_after` seconds, and one that has not started after
-    `start_timeout`.
+    Workers have `RANK`, `LOCAL_RANK` and `WORLD_SIZE` set, and this process's `sys.path` and
+    working directory as they are at the start.
+
+    Args:
+        **dims: The size of each dimension, as in `dp=2, tp=4`. Ranks are in row-major order. With
+            none, there is one dimension, `gpu`, with a rank for each GPU, or else two CPU ranks.
+        sizes: The same as a dict.
+        device: "cpu" or "cuda". By default it is CUDA if every rank can have a GPU of its own.
+        threads: Torch's threads in each worker. By default, its share of the host's cores.
+        stall_after: A command that runs for this many seconds is explained on the `amonarch`
+            logger, and goes on.
+        lost_after: A worker that is stopped or cut off for this many seconds counts as lost. A
+            busy one never does.
+        start_timeout: The seconds that workers have to start. Then `WorkerLost` names the ranks
+            that are missing, and those that were refused.
     """
     options = Options(device, threads, stall_after, lost_after, start_timeout)
     if not isinstance(sizes, Mapping | None):

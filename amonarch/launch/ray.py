@@ -49,11 +49,19 @@ def ray_mesh(
     start_timeout: float = 600.0,
     **dims: int,
 ) -> Opening:
-    """A mesh in a placement group, with a bundle for each rank. Calls `ray.init()` if need be.
+    """A mesh in a Ray placement group, with a bundle for each rank.
 
-    A worker has one GPU if `device` is "cuda" or the cluster has enough, and `resources` besides.
-    `address` is where this process listens: by default, its Ray node's, on any port. The rest is
-    as for `listen_mesh`.
+    One task on each node supervises that node's ranks, and each worker sees the GPUs of its own
+    bundle. `restart()` starts a lost supervisor again, wherever its bundles are by then. The other
+    options are those of `listen_mesh` and `local_mesh`.
+
+    Args:
+        cpus_per_worker: The CPUs of each bundle, and the default for `threads`.
+        gpus_per_worker: By default 1 if `device` is "cuda", or if it is not given and the cluster
+            has enough. Ray chooses which GPUs.
+        resources: More for each bundle, such as `{"memory": 2**33}`.
+        strategy: "PACK", "SPREAD", "STRICT_PACK" or "STRICT_SPREAD".
+        address: Where this process listens. By default, on its Ray node's address and any port.
     """
     check_count("cpus_per_worker", cpus_per_worker, 1)
     check_count("gpus_per_worker", gpus_per_worker, 0)

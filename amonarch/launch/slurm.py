@@ -75,13 +75,30 @@ def slurm_mesh(
     start_timeout: float = 600.0,
     **dims: int,
 ) -> Opening:
-    """A mesh in a Slurm job, with a supervisor on each node. Time in the queue is not limited.
+    """A mesh in a Slurm job, which it submits.
 
-    `time` is in minutes, or as sbatch takes it. A worker has one GPU if `device` is "cuda".
-    `sbatch` has further options, such as `{"account": "lab"}`, and `setup` has shell lines that
-    run first. The nodes must see `folder`, which keeps the logs; by default a temporary one is
-    made in the working directory. `address` is where this process listens: by default, under its
-    host's name, on any port. The rest is as for `listen_mesh`.
+    The job has a task for each rank. On each node the first task becomes the supervisor of them
+    all, and the others end at once. A node's workers share the job's cores there, and each has the
+    `SLURM_PROCID` and `SLURM_LOCALID` of its task. They get this process's environment, without
+    the variables of any Slurm job that it runs in.
+
+    Slurm's variables, such as `SBATCH_ACCOUNT` and `SLURM_CLUSTERS`, give defaults for what the
+    call leaves open. `SBATCH_EXPORT`, `SBATCH_OUTPUT`, `SBATCH_ERROR`, `SBATCH_ARRAY_INX` and
+    `SBATCH_WAIT` are ignored. The other options are those of `listen_mesh` and `local_mesh`.
+
+    Args:
+        partition: By default, Slurm's.
+        time: The job's limit in minutes, or as `sbatch` takes it. By default, Slurm's.
+        workers_per_node: By default, the job takes as few nodes as fit.
+        cpus_per_worker: By default, Slurm's. It is also the default for `threads`.
+        gpus_per_worker: By default 1 if `device` is "cuda", and else 0.
+        sbatch: More long options, such as `{"account": "lab", "exclusive": True}`. `False` turns
+            off a default of that name. With `{"clusters": "a,b"}`, the job is watched and
+            cancelled on the cluster that Slurm chose, and later jobs of the mesh go there too.
+        setup: Shell lines that run first, such as `["module load cuda"]`.
+        folder: Where the logs are kept. The nodes must see it, and this process's Python. By
+            default it is a temporary folder in the working directory.
+        address: Where this process listens. By default, under its host's name and on any port.
     """
     check_count("workers_per_node", workers_per_node, 1)
     check_count("cpus_per_worker", cpus_per_worker, 1)

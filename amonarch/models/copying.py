@@ -25,10 +25,12 @@ from amonarch.movement.sending import send
 
 
 def copy_weights(source: nn.Module, target: nn.Module) -> Future[None]:
-    """Copies the parameters and saved buffers of `source` over those of `target`.
+    """Copies the state dict of `source` over that of `target`, from worker to worker, one tensor at
+    a time. Returns a future.
 
-    They may be on any meshes and streams, in any shardings and dtypes. Later work on either module
-    follows the copy, so the future need not be awaited.
+    The modules may be on any views of the same workers and on any streams, in any shardings and
+    dtypes. The source may also be local. Later work on either module follows the copy, so the
+    future need not be awaited.
     """
     steps.refuse_in_block("copy_weights()")
     for module in (source, target):

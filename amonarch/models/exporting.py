@@ -69,10 +69,18 @@ class _Export(NamedTuple):
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Future[None]:
-    """Writes what the model's own `save_pretrained` would, with its weights as they are now.
+    """Writes the files that the model's own `save_pretrained` would, and returns a future. A module
+    that has no such method gets a `model.safetensors` of its state dict.
 
-    Later work goes on meanwhile. Nothing in `directory` is replaced until all has been written.
-    A module that has no such method gets a `model.safetensors` of its state dict.
+    It exports the values as they are at the call, while later work goes on. It is finished even if
+    you do not await it. Exports to one directory end in the order of their calls, and loading from
+    it blocks until they have.
+
+    The files are written and synced in a hidden folder inside `directory`, and only then renamed
+    over the old ones, the weights first. So a failure leaves the old model whole, and the next
+    export removes what it left. Other files, such as a tokenizer's, stay. The shards of an older
+    export are removed. Weights that transformers converts, such as fused experts, are written
+    twice, so they need twice their room for a while.
     """
     steps.refuse_in_block("save_pretrained()")
     if not isinstance(model, nn.Module):

@@ -48,11 +48,44 @@ def parallelize(
     keep_gathered: bool = False,
     weights: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Gives the module global parameters and buffers, in place, and returns it.
+    """Puts a module on a mesh, in place, and returns it. Its parameters and buffers become global
+    tensors, which are copies on every rank unless an option splits them.
 
-    Their values come from `weights`, a safetensors file or a folder of them, of which each worker
-    reads its own part. Otherwise they are the module's own; or where those are on `meta`, they are
-    made on the mesh by the module's `reset_parameters()` and `init_weights()`.
+    Make the optimizer afterwards. If you add parameters later, call it again with the same options.
+
+    Args:
+        fsdp: One mesh dimension or several, along which each parameter's first dimension is split.
+            Buffers and parameters with no dimensions stay whole. If `plan` has taken a weight's
+            first dimension, `fsdp` takes the second, and leaves a "colwise" layer's bias whole.
+            But if `tp` comes before it in the mesh, both split the first.
+        tp: The mesh dimensions along which ranks share the work of the layers that `plan` names.
+        plan: Maps patterns to "colwise" or "rowwise", or to transformers' names of styles, such as
+            "colwise_gather_output". It replaces the plan that a transformers model ships. A
+            pattern is a shell pattern for names from `named_modules()`, in which `*` also matches
+            dots. If it matches no submodule, it is tried on the names of parameters, and then on
+            the ends of names. The parts that peft and torch's checkpoint wrapper add to a name may
+            be left out. Where two layers share a weight, the first pattern decides. A pattern that
+            matches no weight, an unknown style, and two styles for one layer each raise
+            `UsageError` before the model is changed.
+        dtype: The dtype in which parameters are gathered and forward computes. It needs no `fsdp`.
+            The floating-point arguments of the model, and of each submodule that has parameters of
+            its own, are cast to it. Results stay in the dtype in which they were computed. Buffers
+            keep theirs, as do the parameters of a layer with running statistics.
+        keep_gathered: Keeps each block from forward until backward has used it. That saves one
+            gather of two, and takes the memory of the whole model. Calls with no backward, such as
+            those of `generate`, share the blocks until a parameter is written.
+        weights: A safetensors file, an index, or a folder that has one, of which each worker reads
+            its own parts. Its keys are those of `state_dict()`, and one key is enough for tied
+            tensors. Values are converted to the model's dtypes, and a transformers model's own
+            rules apply. Other tensors keep their values, or are initialised if they are on `meta`.
+
+    Raises:
+        FileNotFoundError: There is no safetensors file at `weights`.
+        CheckpointError: Weights are missing, extra or misshapen, tied ones differ, or a file is
+            truncated.
+        UsageError: A tensor on `meta` is filled by neither the weights nor the model's code.
+
+    Each error is raised at the call, names the tensor or file, and leaves the model as it was.
     """
     place = _place_for(mesh, "parallelize()")
     if not isinstance(model, nn.Module):
@@ -98,10 +131,21 @@ def from_pretrained(
     strict: bool = True,
     **options: Any,
 ) -> Future[Any]:
-    """A future of a transformers model, whose weights the workers read in parts.
+    """A future of a transformers model on `mesh`, whose weights the workers read in parts.
 
-    The options of `parallelize` go to it, and the rest to `cls.from_pretrained`. Unless `strict`,
-    extra weights are dropped, and missing or misshapen ones are initialised afresh.
+    The weights must be in safetensors files, and not quantized. The call blocks while it downloads.
+    As with transformers, the model comes in evaluation mode. It raises what `parallelize` does.
+
+    Args:
+        cls: A class such as `AutoModelForCausalLM`.
+        name_or_path: A folder, or a name on the hub.
+        strict: If false, extra weights are dropped, and missing or misshapen ones are initialised
+            on the controller. Use that to add a new head.
+        **options: `fsdp`, `tp`, `plan`, `dtype` and `keep_gathered` are those of `parallelize`.
+            `torch_dtype` is the dtype of the parameters, which by default is the checkpoint's, or
+            `dtype` if that is wider. `ignore_mismatched_sizes=True` initialises only misshapen
+            weights, as for a head with other labels. `device_map`, `tp_plan` and others that would
+            place the weights are refused. The rest, such as `revision`, go to transformers.
     """
     place = _place_for(mesh, "from_pretrained()")
     if not hasattr(cls, "from_pretrained"):

@@ -45,7 +45,8 @@ def fetch_shard(tree: Selection[T], shard: Coords = None, **coords: int) -> Futu
 @overload
 def fetch_shard(tree: T, shard: Coords = None, **coords: int) -> Future[T]: ...
 def fetch_shard(tree: object, shard: Coords = None, **coords: int) -> Future[Any]:
-    """One rank's values, as they are at this point of the program. Omitted coordinates are 0.
+    """A future of one rank's values, on the CPU, as they are at the call. Omitted coordinates are
+    0.
 
     Of a global tensor, that is the rank's part, with no padding and no reduction pending.
     """
@@ -90,7 +91,7 @@ def fetch_all(tree: Selection[T]) -> Future[list[T]]: ...
 @overload
 def fetch_all(tree: T) -> Future[list[T]]: ...
 def fetch_all(tree: object) -> Future[list[Any]]:
-    """Every rank's values, in rank order."""
+    """A future of a list with every rank's values, in rank order."""
     leaves, layouts, rebuild = flatten(tree)
     meshes = [layout for layout in dict.fromkeys(layouts) if layout]
     if len({len(layout.ranks) for layout in meshes}) != 1:
@@ -119,7 +120,7 @@ def fetch(tree: Selection[T]) -> Future[T]: ...
 @overload
 def fetch(tree: T) -> Future[T]: ...
 def fetch(tree: object) -> Future[Any]:
-    """The whole values, on the CPU, as they are at this point of the program.
+    """A future of the whole values, on the CPU, as they are at the call. It takes modules too.
 
     Where ranks have values of their own, those must be the same, or it raises `RanksDisagree`.
     """
@@ -129,7 +130,7 @@ def fetch(tree: object) -> Future[Any]:
 
 
 def ready(tree: T) -> Future[T]:
-    """Waits until the tree's tensors are computed on every rank. No data moves."""
+    """A future of the same tree, once its tensors are computed on every rank. No data moves."""
     leaves, layouts, _ = flatten(tree)
     return _fetch("awaiting a tensor", leaves, layouts, _nobody, None, lambda _: tree)
 
@@ -143,7 +144,7 @@ def inspect(tree: Selection[T], shard: Coords = None, **coords: int) -> T: ...
 @overload
 def inspect(tree: T, shard: Coords = None, **coords: int) -> T: ...
 def inspect(tree: object, shard: Coords = None, **coords: int) -> object:
-    """`fetch_shard(...).result()`. Blocks."""
+    """Blocks, and returns what `fetch_shard` gives."""
     return fetch_shard(tree, shard, **coords).result()
 
 

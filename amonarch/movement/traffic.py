@@ -26,9 +26,14 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Communication:
-    """One collective or send. `nbytes` is what each rank puts in, padding included.
+    """One collective or send.
 
-    `dims` are the mesh dimensions that a collective spans, or all those of a send's target.
+    Attributes:
+        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "send".
+        dims: The mesh dimensions that a collective spans, or all those of a send's target.
+        nbytes: What each rank puts in, padding included.
+        filename: The file of your program that issued it.
+        lineno: The line in that file.
     """
 
     kind: str
@@ -39,7 +44,9 @@ class Communication:
 
 
 class Traffic(list[Communication]):
-    """In the order of issue. It prints as a table, by source line."""
+    """What `mesh.traffic()` gives: a list of `Communication`, in the order of issue. It prints as a
+    table by source line.
+    """
 
     def __repr__(self) -> str:
         rows = table_of(self)

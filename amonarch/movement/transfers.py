@@ -29,11 +29,13 @@ class MeshSlice(Selection[Tree]):
     """Tensors on a part of their mesh: send them with `to_mesh`, fetch them, or await them."""
 
     def to_mesh(self, mesh: Mesh, stream: NamedStream | None = None) -> Tree:
+        """Sends the slice's values to `mesh`. See `amonarch.to_mesh`."""
         return to_mesh(self, mesh, stream)
 
     def slice_mesh(
         self, shard: Mapping[str, int | slice] | None = None, /, **coords: int | slice
     ) -> MeshSlice[Tree]:
+        """Narrows the slice further."""
         return slice_mesh(self, shard, **coords)
 
     def __await__(self) -> Generator[object, None, MeshSlice[Tree]]:

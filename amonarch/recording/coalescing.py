@@ -15,7 +15,13 @@ _NEVER_SENT = "this call was never sent: its coalescing() block raised"
 
 @contextlib.contextmanager
 def coalescing() -> Iterator[None]:
-    """Sends all that is issued inside when the outermost block ends, and nothing if it raises."""
+    """Inside the block, work is held back. It goes as one message when the outermost block ends.
+
+    If the block raises, nothing is sent, its borrows are undone, and the tensors made in it count
+    as dropped. A fetch, a blocking read, `pipe.recv()` and a second controller are refused inside.
+    The block belongs to its task. Until it ends, other tasks may not use what it has written, or
+    write what it has read.
+    """
     if (outer := open_capture()) is not None:
         mark = outer.mark()
         try:

@@ -45,12 +45,15 @@ _RELATIONS: dict[str, Relation] = {"partial": Partial(), "equal": Copies.EQUAL}
 def shard(
     tree: T, mesh: Mesh, split: Mapping[str, int | None] | None = None, **dims: int | None
 ) -> T:
-    """A copy of `tree` with global tensors on `mesh` in place of its tensors.
+    """A copy of `tree` with global tensors on `mesh` in place of its tensors. `dp=0` splits tensor
+    dimension 0 along the mesh's `dp`, whatever its size.
 
-    `dp=0` splits tensor dimension 0 along the mesh's `dp`, whatever its size. Along the other mesh
-    dimensions, every rank has the same. A remote tensor is split anew, and gradients flow back to
-    it; as with `Tensor.to`, the result shares its memory if nothing has to move.
-    Modules are changed in place.
+    Each rank is sent only its part. Along the other mesh dimensions, every rank has the same.
+    Tensors with no dimensions, and leaves that are not tensors, stay whole. Modules are changed in
+    place.
+
+    A remote tensor is split anew, on its own mesh or another, and gradients flow back to it. As
+    with `Tensor.to`, the result shares its memory if nothing has to move.
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"shard() needs a mesh as its second argument, not {mesh!r}")
@@ -130,10 +133,13 @@ def local(tree: T) -> T:
 
 
 def assemble(tree: T, split: Mapping[str, int | str] | None = None, /, **dims: int | str) -> T:
-    """A copy of `tree` in which the ranks' values of each tensor are the parts of one value.
+    """Makes global tensors of the ranks' own values, in a copy of `tree`.
 
-    `dp=0` joins them along tensor dimension 0, and `dp="partial"` sums them. `dp="equal"` is your
-    word that they are the same. Gradients flow through. Modules are changed in place.
+    `dp=0` joins the values along tensor dimension 0, and `dp="partial"` sums them. `dp="equal"`
+    says that they are the same, which is not checked. A dimension that is left out stays as it is,
+    and if ranks have their own values along it, `fetch` checks that they agree.
+
+    Gradients flow through. Modules are changed in place.
     """
     asked: dict[str, Relation] = {}
     for name, how in _named("assemble()", split, dims).items():

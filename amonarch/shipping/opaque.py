@@ -30,6 +30,7 @@ class OpaqueRef(Generic[T]):
 
     @value.setter
     def value(self, value: T) -> None:
+        """The object itself, which only a remote function can reach."""
         _check_in_worker()
         self._value = value
 

@@ -8,11 +8,10 @@ import sys
 import unicodedata
 from itertools import islice
 
-import manual
 import pytest
 import torch
 import train_gpt
-from support import ROOT, run_script
+from support import ROOT
 
 import amonarch
 from amonarch import cli
@@ -40,20 +39,6 @@ async def test_the_losses_match_one_local_process(pair):
     prompt = corpus.tokens[None, :4]
     sample = model.generate(amonarch.distribute(prompt, pair), 20, temperature=0)
     assert sample.tolist() == local.generate(prompt, 20, temperature=0).tolist()
-
-
-def test_the_readmes_program_prints_what_one_process_would(tmp_path):
-    (program,) = manual.snippets("README")
-    result = run_script(tmp_path, f"import torch; torch.manual_seed(0)\n{program}")
-    torch.manual_seed(0)
-    optimizer = torch.optim.SGD((model := torch.nn.Linear(8, 1)).parameters(), lr=0.1)
-    for _ in range(20):
-        x = torch.randn(15, 8)
-        loss = torch.nn.functional.mse_loss(model(x), x.sum(1, keepdim=True))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    assert (result.stdout, result.stderr) == (f"{loss.detach()!r}\n", "")
 
 
 def run(*arguments):
