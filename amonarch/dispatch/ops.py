@@ -161,6 +161,8 @@ def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
     """For plain arguments, the key of `Arguments` is made here, at half the cost."""
     traits = known_traits(id(op)) or traits_of(op)
+    if traits.positional and type(args[0]) in HANDLE_TYPES:
+        return _select_or_slice(traits, *args)
     if kwargs or traits.positional or id(op) in SPECIAL:
         return _dispatch_any(traits, args, kwargs, home)
     key: list[object] = [traits, current_settings()]
@@ -187,8 +189,6 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
 
 def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
     op = traits.op
-    if traits.positional and type(args[0]) in HANDLE_TYPES:
-        return _select_or_slice(traits, *args)
     if traits.composite:  # these arrive whole under inference mode
         whole = op, args, kwargs
         return run_composite(*whole) if home is None else home.call(run_composite, whole, {})
@@ -311,7 +311,7 @@ def _select_or_slice(
         scalars, first, length = [start, end], start, end - start
     key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
-        view = plan.run((tensor,), scalars, shift, None, 6, first * signature.whole.stride[dim])
+        view = plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
         if witness.seen is not None:
             witness.seen.append(SeenOp(plan, ids_of(tensor), scalars, ids_of(view)))
         return view

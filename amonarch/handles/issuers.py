@@ -207,8 +207,12 @@ def _view(ref: Ref[Signature], base: Handle, offset: int, shown: int | None, shi
         shown += shift + base._offset + base._skew
     chain, signature = base._chain + 1, ref.signature
     is_usual = storage.inference is _in_inference_mode() and chain < LONGEST_CHAIN
-    if offset or shown or signature.flagged or not is_usual:
+    if not is_usual:
         return wrap_view(ref, base, offset, shown)
-    view: Handle = make_wrapper(*signature.arguments)
-    view._ref, view._chain = ref, chain
+    if offset or shown or signature.flagged:
+        view: Handle = wrap(ref, offset, shown)
+    else:
+        view = make_wrapper(*signature.arguments)
+        view._ref = ref
+    view._chain = chain
     return view
