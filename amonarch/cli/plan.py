@@ -16,10 +16,18 @@ from amonarch.planner.jobs import Choices, Request, Unplannable
 from amonarch.simulator.api import Hardware
 from amonarch.simulator.model.spec import PRESETS
 
+_EPILOG = (
+    "The JSON is the best plan, with its choices, batch, tokens_per_second, step_ms, mfu, "
+    "exposed_ms, peak_gb, memory_gb and fits, and with all simulated plans under plans. If nothing "
+    "fits, it also has fewest_gpus, and the exit status is still 0. Bad input gives status 2."
+)
+
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     summary = "rank the ways to shard a transformers model, by simulating a training step"
-    parser = commands.add_parser("plan", help=summary, description=f"R{summary[1:]}.")
+    parser = commands.add_parser(
+        "plan", help=summary, description=f"R{summary[1:]}.", epilog=_EPILOG
+    )
     count = functools.partial(parser.add_argument, type=_positive)
     parser.add_argument("model", metavar="MODEL", help="a name on the hub, or a folder")
     count("--gpus", metavar="N", required=True, help="how many GPUs train it")
@@ -27,9 +35,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--hardware", default="h100", help="a100 or h100 (the default)")
     count("--batch", metavar="B", help="sequences in a step, on all GPUs together")
     parser.add_argument("--json", action="store_true", help="end with a line of JSON")
-    fixed = parser.add_argument_group("choices, which the search makes unless you give them")
+    fixed = parser.add_argument_group(
+        "choices, which the search makes unless you give them",
+        "What --fsdp times --tp leaves of --gpus is plain data parallelism.",
+    )
     count = functools.partial(fixed.add_argument, type=_positive)
-    count("--fsdp", metavar="N", help="GPUs that share one copy of the model; 1 for none")
+    count("--fsdp", metavar="N", help="GPUs that split the weights between them; 1 for none")
     count("--tp", metavar="N", help="GPUs that share each layer's work; 1 for none")
     count("--micro-batch", metavar="M", help="sequences on a GPU at a time")
     count("--accumulation", metavar="A", help="micro-batches in a step")

@@ -23,7 +23,7 @@ from amonarch.planner.blueprints import Blueprint, first_line
 from amonarch.planner.jobs import Choices, Figures, Unplannable
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.replies import Origin
-from amonarch.sharding.placing import shard
+from amonarch.sharding.placing import assemble
 from amonarch.simulator.model.graph import TaskGraph
 from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.recording.controller import simulate
@@ -166,11 +166,12 @@ def _train(
         optimizer.step()
         optimizer.zero_grad()
         ready(torch.empty(())).result()
-    marks = Marks(parameters, mark(), [], [])
-    tokens = torch.empty(choices.rows, seq + 1, dtype=torch.int64)
+    marks, splits = Marks(parameters, mark(), [], []), choices.splits
     for _ in range(min(choices.accumulation, 2)):
-        inputs, targets = shard((tokens[:, :-1], tokens[:, 1:]), mesh, **choices.splits)
         with mesh.activate():
+            # Made on the mesh, since the batch of thousands of GPUs may not fit in this process.
+            own = torch.empty(2, choices.micro_batch, seq, dtype=torch.int64, device="cuda")
+            inputs, targets = assemble(own.unbind(), **splits) if splits else own.unbind()
             logits = model(**dict.fromkeys(blueprint.inputs, inputs), use_cache=False).logits
             losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
             del logits

@@ -88,7 +88,13 @@ class _Ranks(Sequence[RankReport]):
 
 
 class Report:
-    """`time` is the seconds until all that was issued has run. `ranks` has a `RankReport` each."""
+    """The time and the memory of a simulated program. It prints as a table, and it pickles.
+
+    Attributes:
+        time: The seconds until all that was issued has run.
+        ranks: A `RankReport` for each rank.
+        hardware: What it was timed on.
+    """
 
     def __init__(self, graph: TaskGraph, hardware: Hardware) -> None:
         self._outcome = outcome = Outcome(graph, hardware)
@@ -103,11 +109,12 @@ class Report:
 
     @property
     def peak_memory(self) -> int:
-        """That of the fullest rank."""
+        """The most bytes that any rank holds at once."""
         return self._outcome.fullest.changes.peak
 
     @property
     def fits(self) -> bool:
+        """Whether the hardware has `peak_memory` bytes."""
         return self.peak_memory <= self.hardware.memory
 
     def save_trace(self, path: str | os.PathLike[str], ranks: Iterable[int] | None = None) -> None:
@@ -153,10 +160,19 @@ class Workload:
 
 
 class Simulator:
-    """Its `mesh` has the given dimensions, starts no process and computes no values.
+    """Tells a program's time and memory on a mesh that you need not have.
 
-    `hardware` is "a100", "h100" or a `Hardware`. Reading a tensor's value raises `NoValues`,
-    unless there is a `placeholder`: then every element reads as that number.
+    Args:
+        sizes: The mesh's dimensions, if you do not give them as keywords.
+        hardware: "a100", "h100" or a `Hardware`.
+        device: The mesh's device, "cuda" or "cpu".
+        placeholder: The number that every element of a tensor reads as. With `None`, a read
+            raises `NoValues`.
+        **dims: The size of each mesh dimension, as in `dp=64`.
+
+    Attributes:
+        mesh: It takes the same program as a real mesh, but starts no process and computes no
+            values.
     """
 
     def __init__(
@@ -186,6 +202,7 @@ class Simulator:
 
     @property
     def hardware(self) -> Hardware:
+        """What `report()` times the program on, unless it is given another."""
         return self._hardware
 
     def report(self, hardware: Hardware | str | None = None) -> Report:

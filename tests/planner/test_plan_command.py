@@ -91,6 +91,21 @@ def test_more_micro_batches_issue_no_more_commands(tmp_path):
     assert len(few.graph.tasks.work) == len(many.graph.tasks.work)
 
 
+def test_the_batch_of_many_gpus_is_never_made_in_this_process(plan):
+    config = GPT2 | {"n_positions": 1 << 15}
+    flags = "--gpus 4096 --fsdp 8 --seq 32768 --micro-batch 1024 --recompute --no-keep-gathered"
+    assert best_of(plan(config, f"{flags} --json"))["batch"] == 4096 * 1024  # a TB of tokens
+
+
+def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_uses(plan):
+    def flops_per_token(used):
+        config = LLAMA | {"model_type": "mixtral", "num_experts_per_tok": used}
+        best = best_of(plan(config, f"--gpus 1 --seq 64 --json {FIXED}"))
+        return best["mfu"] * 989e12 / best["tokens_per_second"]
+
+    assert flops_per_token(3) - flops_per_token(2) == pytest.approx(6 * 2 * 3 * 256 * 512)
+
+
 def test_mfu_counts_neither_recomputation_nor_what_ranks_repeat(plan):
     def flops_per_token(flags):
         best = best_of(plan(LLAMA, f"--gpus 3 --seq 64 --micro-batch 1 --fsdp 1 --json {flags}"))

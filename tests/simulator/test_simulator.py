@@ -328,3 +328,15 @@ def test_a_workload_pickles_and_is_timed_again_on_other_hardware():
 def test_bad_input_is_refused(make, text):
     with pytest.raises((TypeError, ValueError), match=text):
         make()
+
+
+@pytest.mark.parametrize(
+    ("efficiency", "causal", "share"), [(0.25, False, 0.25), (0.25, True, 0.5), (None, True, 0.8)]
+)
+def test_fused_attention_has_its_own_efficiency_and_skips_what_is_masked(efficiency, causal, share):
+    hardware = Hardware(flops=1e9, flops_efficiency=0.8, attention_efficiency=efficiency)
+    sim = amonarch.Simulator(hardware=hardware)
+    with sim.mesh.activate():
+        q = torch.empty(1, 2, 128, 64, dtype=torch.bfloat16, device="cuda")
+        nn.functional.scaled_dot_product_attention(q, q, q, is_causal=causal)
+    assert sim.report().time == pytest.approx(4 * 2 * 128 * 128 * 64 / (1e9 * share))

@@ -19,18 +19,34 @@ OpCost = float | Callable[[OpWork], float]
 class HardwareSpec:
     """Per device, in FLOP/s, bytes and seconds. What is not given is free or unlimited.
 
-    `flops` is one rate, or one for each dtype; a dtype that is left out gets the lowest.
-    `attention_efficiency` is the share of that rate which fused attention reaches, on the half
-    that a causal mask leaves. Without it, attention is timed as any op is, mask or no mask.
-    `link_*` is between devices of one host and `network_*` between hosts, each in one direction.
-    Consecutive ranks share a host. `host_bandwidth` is between a device and its host's memory.
-    `launch_overhead` is added to each op, and `collective_overhead` to each collective or send.
-    `issue_overhead` is the controller's time for one command, and `command_overhead` is what
-    taking one costs a stream, views included. The steps of a replay pay neither.
-    `dispatch_overhead` is a worker's time to launch one kernel, which overlaps earlier kernels.
-    `collective_bandwidth` is how fast a collective goes through its own buffer, besides the links.
-    `op_costs` maps an op ("mm", "aten.mm" or "aten.mm.default") or a remote function's name to
-    its seconds, or to a function from its `OpWork` to seconds.
+    Attributes:
+        name: What reports call it.
+        flops: One rate, or a dict of rates by dtype. A dtype that is left out gets the lowest.
+        flops_efficiency: The share of that rate which kernels reach.
+        attention_efficiency: The share that fused attention reaches, on the half of its FLOPs that
+            a causal mask leaves. With `None`, attention is timed as any op is, mask or no mask.
+        memory: The device's capacity.
+        memory_bandwidth: How fast the device reads and writes its memory.
+        memory_efficiency: The share of that which kernels reach.
+        host_bandwidth: Between a device and its host's memory.
+        link_bandwidth: Between the devices of one host, in one direction.
+        link_latency: Of one hop inside a host.
+        link_efficiency: The share of `link_bandwidth` that transfers reach.
+        devices_per_host: So many consecutive ranks share a host. With `None`, all do.
+        network_bandwidth: Between hosts, for each device and in one direction.
+        network_latency: Of one hop between hosts.
+        network_efficiency: The share of `network_bandwidth` that transfers reach.
+        launch_overhead: Added to each op.
+        collective_overhead: Added to each collective or send.
+        issue_overhead: The controller's time for one command. A replay is one command.
+        command_overhead: What taking a command costs a stream, even if it is a view.
+        dispatch_overhead: A worker's time to launch one kernel, in a replay too. It overlaps
+            earlier kernels, except across a receive or a wait of the controller. For
+            `backend="cudagraphs"`, set it to 0.
+        collective_bandwidth: How fast an all-reduce goes through its own buffer, which adds to its
+            time on the links. Other collectives pay half.
+        op_costs: Maps an op ("mm", "aten.mm" or "aten.mm.default") or a remote function's name to
+            its seconds, or to a function from its `OpWork` to seconds.
     """
 
     name: str = "custom hardware"
@@ -122,7 +138,7 @@ def _is_number(value: object) -> bool:
 
 
 # Peak rates are those of NVIDIA's data sheets for SXM boards, without sparsity.
-# docs/planning.md tells which of the other constants are fitted, and to what.
+# docs/benchmarks.md tells which of the other constants are fitted, and to what.
 _DTYPES = {
     "wide": (torch.float64, torch.float32),
     "half": (torch.float16, torch.bfloat16),

@@ -12,9 +12,14 @@ from amonarch.protocol.commands import GroupSpec, Route
 class OpWork:
     """One op for one signature, as a function in `Hardware.op_costs` gets it.
 
-    `nbytes` are read or written in device memory, and `host_bytes` in the host's. `shapes` are
-    those of the tensor arguments, and `dtype` is the one that it computes in. An attention that is
-    `causal` skips half of its `flops`.
+    Attributes:
+        name: Such as "aten.mm.default".
+        flops: By torch's formula, or 0 if it has none.
+        nbytes: What it reads and writes in device memory.
+        host_bytes: What it reads and writes in the host's memory.
+        dtype: The one that it computes in.
+        shapes: Those of the tensor arguments.
+        causal: Whether it is an attention that skips half of its `flops`.
     """
 
     name: str

@@ -20,7 +20,14 @@ from amonarch.simulator.model.work import Collective, Transfer
 
 
 class MemoryHolder(NamedTuple):
-    """A line of the program, and the bytes made there that are live at the peak."""
+    """A line of the program that holds memory at the peak.
+
+    Attributes:
+        nbytes: The bytes that were allocated there, and are live at the peak.
+        filename: The line's file.
+        lineno: Its number.
+        function: The name of the function that it is in.
+    """
 
     nbytes: int
     filename: str
@@ -29,12 +36,19 @@ class MemoryHolder(NamedTuple):
 
     @property
     def line(self) -> str:
+        """Its source text."""
         return linecache.getline(self.filename, self.lineno).strip()
 
 
 @dataclasses.dataclass(frozen=True)
 class StreamReport:
-    """Memory counts for the stream that allocated it, whichever borrows it."""
+    """One stream of a simulated rank. Memory counts for the stream that allocated it.
+
+    Attributes:
+        busy: The seconds in which it computes or communicates.
+        memory: The bytes that are live at the end.
+        peak_memory: The most bytes that are live at once.
+    """
 
     busy: float
     memory: int
@@ -43,9 +57,20 @@ class StreamReport:
 
 @dataclasses.dataclass(frozen=True)
 class RankReport:
-    """Seconds and bytes. `memory` is live at the end. `peak_holders` has the largest first.
+    """The time and the memory of one simulated rank.
 
-    `busy` is the time in which any stream computes or communicates, and `idle` is the rest.
+    Attributes:
+        rank: Its number.
+        coords: Its position along each mesh dimension.
+        busy: The seconds in which any of its streams computes or communicates.
+        compute: The seconds in which any computes.
+        communication: The seconds in which any communicates.
+        idle: The seconds that are not busy, which include waiting for a peer.
+        memory: The bytes that are live at the end.
+        peak_memory: The most bytes that are live at once.
+        fits: Whether the hardware has that many.
+        streams: A `StreamReport` for each stream's name.
+        peak_holders: The lines of the program that hold the peak, largest first.
     """
 
     rank: int

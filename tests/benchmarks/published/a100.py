@@ -2,7 +2,7 @@
 
 The folder holds `all_reduce_{2,4,8}_gpus.csv`, `steps_one_node.csv` and `steps_many_nodes.csv`,
 which the VIA Research Group at KAIST measured and published with vTrain
-(github.com/VIA-Research/vTrain, MIT licence). docs/planning.md has the method.
+(github.com/VIA-Research/vTrain, MIT licence). docs/benchmarks.md has the method.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def _columns(path: Path, *names: str) -> list[list[float]]:
             raise ValueError(f"it has no column {missing[0]!r}")
         return [[float(row[header.index(name)]) for name in names] for row in rows]
     except (OSError, ValueError, IndexError) as error:
-        raise SystemExit(f"cannot read {path}: {error}; see docs/planning.md") from None
+        raise SystemExit(f"cannot read {path}: {error}; see docs/benchmarks.md") from None
 
 
 def all_reduces(folder: Path) -> list[Row]:

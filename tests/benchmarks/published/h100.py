@@ -2,7 +2,7 @@
 or if a run is said not to fit. With `--fit`, it fits the constants of the preset again.
 
 The folder holds `fsdp_steps.csv`, which MosaicML measured and published with LLM Foundry
-(github.com/mosaicml/llm-foundry, Apache 2.0). docs/planning.md has the method.
+(github.com/mosaicml/llm-foundry, Apache 2.0). docs/benchmarks.md has the method.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ def runs_in(folder: Path, cache: Path | None) -> list[Run]:
             raise ValueError("it has fewer than two rows")
         return [Run(_cached(row, cache), float(row["tokens_per_second"])) for row in rows]
     except (OSError, ValueError, KeyError) as error:
-        raise SystemExit(f"cannot use {path}: {error!r}; see docs/planning.md") from None
+        raise SystemExit(f"cannot use {path}: {error!r}; see docs/benchmarks.md") from None
 
 
 def compare(runs: list[Run], hardware: amonarch.Hardware, each: bool) -> bool:
