@@ -22,7 +22,7 @@ myst_heading_anchors = 3
 default_role = "literal"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
-add_module_names = False
+add_module_names = toc_object_entries = False
 
 html_theme = "furo"  # It loads no font or script from elsewhere.
 html_show_copyright = html_copy_source = False
@@ -43,7 +43,7 @@ def expand(app, page, source):
     if page == root_doc:
         source[0] += sidebar(source[0])
     elif page == "docs/reference":
-        source[0] = reference.in_full()
+        source[0] = reference.for_the_site()
 
 
 def add_index(app, error):

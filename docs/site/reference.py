@@ -1,7 +1,6 @@
 """The reference, from the package's docstrings. Run it to write `docs/reference.md`.
 
-That page has each name's signature and first paragraph. On the site, Sphinx's autodoc gives the
-whole entries in its place.
+That page is for readers of the repository. On the site, Sphinx's autodoc renders the same names.
 """
 
 import contextlib
@@ -67,13 +66,10 @@ These names are the public API, and submodules are internal. Import them from `a
 A `tree` is a tensor, or [any nesting](porting.md#what-distribute-moves) of lists, dicts and other
 objects that hold tensors. `dims` is the name of a mesh dimension or several, and `()` means all.
 In place of `**dims`, you may pass one positional dict.
+
 """
-ABRIDGED = """
-`make docs` generates this page from the docstrings, and gives the first paragraph of each. For a
-whole entry, with every option, call `help()` on the name or
-[build the site](contributing.md#the-manual).
-"""
-COMMAND_LINE = """
+GENERATED = "`make docs` generates this page from the docstrings, which `help()` also shows.\n\n"
+COMMAND_LINE = """\
 ## Command line
 
 `python -m amonarch` is the same as `amonarch`, and `amonarch --version` prints the version. Each
@@ -113,8 +109,17 @@ def parameters_of(function):
     return str(inspect.Signature(bare))
 
 
-def summary_of(value):
-    return " ".join((inspect.getdoc(value) or "").partition("\n\n")[0].split())
+def markdown_of(value):
+    """Its docstring, with sections such as `Args:` as lists and with a line for each paragraph."""
+    blocks = []
+    for block in (inspect.getdoc(value) or "").split("\n\n"):
+        if section := re.match(r"(Args|Attributes|Raises):\n(?= )", block):
+            items = re.sub(r"(?m)^ {4}(\S.*?):", r"- `\1`:", block[section.end() :])
+            block = "Raises:\n\n" * (section[1] == "Raises") + items
+        if not block.startswith("    "):
+            block = re.sub(r"(?<!\n)\n(?!- |\n) *", " ", re.sub(r"::$", ":", block))
+        blocks.append(block)
+    return "\n\n".join(blocks)
 
 
 def help_of(*command, width=1000):
@@ -136,24 +141,29 @@ def commands():
 def sections(entry):
     for title, (guide, names) in SECTIONS.items():
         heading = PAGE.with_name(f"{guide}.md").read_text().partition("\n")[0].removeprefix("# ")
-        yield f"\n## {title}\n\nSee [{heading}]({guide}.md).\n\n"
-        yield from map(entry, names.split())
+        yield f"## {title}\n\nSee [{heading}]({guide}.md).\n\n"
+        yield from (f"### `{name}`\n\n{entry(name)}" for name in names.split())
 
 
-def short_entry(name):
+def markdown_entry(name):
     value = value_of(name)
-    if not isinstance(value, type):
-        return f"- **`{name}{parameters_of(value)}`** {summary_of(value)}".rstrip() + "\n"
-    fields = ", ".join(f"`{field}`" for field in fields_of(value))
-    parameters = parameters_of(value) if name in CONSTRUCTED and name != "Hardware" else ""
-    line = f"- **`{name}{parameters}`** {summary_of(value)}"
-    lines = [f"{line} Has {fields}." if fields and not issubclass(value, Exception) else line]
-    for member_name, member in members_of(value).items():
-        lines.append(f"  - `{member_name}{parameters_of(member)}` {summary_of(member)}".rstrip())
-    return "\n".join(lines) + "\n"
+    parts = []
+    if inspect.isfunction(value) or name in CONSTRUCTED:
+        parts.append(f"`{name}{parameters_of(value)}`")
+    parts.append(text := markdown_of(value))
+    if isinstance(value, type):
+        if fields := [f"`{field}`" for field in fields_of(value) if f"`{field}`" not in text]:
+            code = getattr(value, "code", None)
+            parts.append(f"Its `code` is `{code}`." if code else f"Fields: {', '.join(fields)}.")
+        members = (
+            f"- **`{member_name}{parameters_of(member)}`** {markdown_of(member)}".rstrip()
+            for member_name, member in members_of(value).items()
+        )
+        parts.append("\n".join(re.sub(r"\n(?=.)", "\n  ", member) for member in members))
+    return "".join(f"{part}\n\n" for part in parts if part)
 
 
-def whole_entry(name):
+def autodoc_entry(name):
     value, path = value_of(name), f"{PUBLIC[name].__name__}.{name}"
     if inspect.isfunction(value):
         directive = f".. autofunction:: {path}{parameters_of(value)}"
@@ -163,25 +173,25 @@ def whole_entry(name):
             kind = "automethod" if callable(member) else "autoproperty"
             directive += f"\n\n   .. {kind}:: {member_name}"
     else:
-        directive = f".. py:data:: {path}\n\n   {summary_of(value)}"
+        directive = f".. py:data:: {path}\n\n   {markdown_of(value)}"
     return f"```{{eval-rst}}\n{directive}\n```\n\n"
 
 
-def abridged():
+def for_the_repository():
     usages = (
-        f"- **`{re.match(r'usage: (.*)', help_of(name))[1].replace(' [-h]', '')}`** {job}\n"
+        f"- **`{re.match(r'usage: (.*)', help_of(name))[1].replace(' [-h]', '')}`**: {job}.\n"
         for name, job in commands()
     )
-    return "".join([OPENING, ABRIDGED, *sections(short_entry), COMMAND_LINE, "\n", *usages])
+    return "".join([OPENING, GENERATED, *sections(markdown_entry), COMMAND_LINE, "\n", *usages])
 
 
-def in_full():
+def for_the_site():
     helps = (
         f"\n### amonarch {name}\n\n```text\n{help_of(name, width=100)}```\n"
         for name, _ in commands()
     )
-    return "".join([OPENING, *sections(whole_entry), COMMAND_LINE, *helps])
+    return "".join([OPENING, *sections(autodoc_entry), COMMAND_LINE, *helps])
 
 
 if __name__ == "__main__":
-    PAGE.write_text(abridged())
+    PAGE.write_text(for_the_repository())

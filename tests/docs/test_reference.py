@@ -14,7 +14,8 @@ def test_every_public_name_is_in_one_section():
 
 
 def test_the_page_is_up_to_date():
-    assert reference.PAGE.read_text() == reference.abridged(), "run python docs/site/reference.py"
+    page = reference.for_the_repository()
+    assert reference.PAGE.read_text() == page, "run python docs/site/reference.py"
 
 
 def test_a_docstring_that_lists_parameters_lists_real_ones():
