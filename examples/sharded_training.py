@@ -54,6 +54,8 @@ class Stage:
             self.shard = Shard(model, mesh)
             self.flat = torch.zeros(count, dtype=model.dtype, device=mesh.device)
             self.flat_grad = torch.zeros_like(self.flat)
+            # Now it counts as each rank's own. If backward made it so, it would be recorded twice.
+            self.flat_grad += 0 * (mesh.rank("dp") + mesh.rank("tp")).to(mesh.device)
             self._initialize()
             self.master = self.flat.to(torch.float32, copy=True)
             self.optimizer = torch.optim.Adam([self.master], lr, fused=True)

@@ -203,7 +203,7 @@ TARGETS = [
 
 def _against_published(gpu: str, folder: str | None) -> bool:
     if folder is None:
-        print(f"\n{gpu.upper()} runs: skipped. Give --{gpu} FOLDER; see docs/planning.md.")
+        print(f"\n{gpu.upper()} runs: skipped. Give --{gpu} FOLDER; see docs/benchmarks.md.")
         return True
     print(flush=True)
     command = [sys.executable, HERE / "published" / f"{gpu}.py", folder]
