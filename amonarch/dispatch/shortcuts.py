@@ -249,9 +249,10 @@ class _WatchedCall(NamedTuple):
             return result, _COLD if is_first else _NONE
         if seen and not self.floats and all(op.plan.traits.only_views for op in seen):
             return result, _VIEWS
-        if self.tracked and seen:
+        # Torch sets a factory's `requires_grad` after the op.
+        if (self.tracked and seen) or kwargs.get("requires_grad"):
             return result, _NONE
-        if len(seen) == 1 and (shortcut := self._passed_through(seen[0], inputs, result)):
+        if len(seen) == 1 and (shortcut := self._passed_through(seen[0], inputs, args, result)):
             return result, shortcut
         if self.floats:
             return result, _BY_VALUE
@@ -261,7 +262,9 @@ class _WatchedCall(NamedTuple):
         run = repeat(self.place, seen, inputs, result)
         return result, _NONE if run is None else _Shortcut(run)
 
-    def _passed_through(self, op: SeenOp, inputs: list[int], result: object) -> _Shortcut | None:
+    def _passed_through(
+        self, op: SeenOp, inputs: list[int], args: Args, result: object
+    ) -> _Shortcut | None:
         """If it was the op of its own name, given the same tensors and floats."""
         plan, floats = op.plan, self.floats
         is_simple = plan.only_writes_first or (plan.makes_only_one and not plan.writes)
@@ -270,12 +273,24 @@ class _WatchedCall(NamedTuple):
             or (op.operands, op.results) != (inputs, ids_of(result))
             or plan.random
             or plan.traits.name != _op_name(self.function)
+            or (floats and isinstance(self.function, types.FunctionType))  # which may check them
         ):
             return None
-        if len(set(floats)) < len(floats):
+        has_repeats = len(set(inputs)) < len(inputs)
+        if len(set(floats)) < len(floats) or (has_repeats and not self._is_in_order(plan, args)):
             return _COLD  # this call cannot tell which is which, but a later one may
         sent = [(value, at) for at, value in enumerate(op.scalars) if type(value) is float]
         if len(sent) != len(floats) or {*dict(sent)} != {*floats}:
             return None
         positions = [dict(sent)[value] for value in reversed(floats)]
         return _Shortcut(plan.run, op.scalars, positions, plan, bool(plan.writes))
+
+    def _is_in_order(self, plan: Plan, args: Args) -> bool:
+        """Whether the handles come first, and so in the op's order. `a.where(c, b)` has another."""
+        leading: Any = args[0] if args and type(args[0]) in _SEQUENCES else args
+        is_method = isinstance(self.function, types.MethodDescriptorType)
+        return (
+            len(leading) >= len(self.handles)
+            and HANDLE_TYPES.issuperset(map(type, leading[: len(self.handles)]))
+            and not (is_method and plan.traits.names[0] != "self")
+        )

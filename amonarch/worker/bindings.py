@@ -65,10 +65,16 @@ def _search(
     op: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Callable[..., object]:
     kernel: Callable[..., object] = kernel_of(op)
+    args = [*map(_apart, args)]
     if not (expected := _dispatched(kernel, args, kwargs)):
         return kernel
     bindings = (getattr(space, op.overloadpacket.__name__, None) for space in binding_spaces())
     return next((f for f in bindings if f and _dispatched(f, args, kwargs) == expected), kernel)
+
+
+def _apart(value: object) -> object:
+    """A tensor that is given twice would hide that a binding swaps the two, as `where` does."""
+    return value.detach() if isinstance(value, torch.Tensor) else value
 
 
 def _dispatched(
