@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -62,12 +63,32 @@ def _grouped_product(a: torch.Tensor, b: torch.Tensor, *args: object, **kwargs: 
     return a.new_empty(aten._grouped_mm.default(*narrow, *args, **kwargs).shape)
 
 
+def _normalization(op: OpOverload, values: torch.Tensor, *args: object) -> object:
+    """On the CPU, the statistics have the weights' dtype, which under autocast is the wider."""
+    normalized, *statistics = op(values, *args)
+    weight = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    if weight is not None and values.device.type == "cpu":
+        statistics = [statistic.to(weight.dtype) for statistic in statistics]
+    return normalized, *statistics
+
+
+def _group_norm_backward(grad: torch.Tensor, values: torch.Tensor, *args: object) -> object:
+    """Torch's widens the values' gradient to the weights' dtype."""
+    of_values, *others = aten.native_group_norm_backward.default(grad, values, *args)
+    return None if of_values is None else of_values.to(values.dtype), *others
+
+
 _REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
     _CPU_ATTENTION: _cpu_attention,
     aten._efficient_attention_forward.default: _efficient_attention,
     aten._efficient_attention_backward.default: _efficient_attention_backward,
     aten._grouped_mm.default: _grouped_product,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
+    aten.native_group_norm_backward.default: _group_norm_backward,
+    **{
+        op: functools.partial(_normalization, op)
+        for op in (aten.native_layer_norm.default, aten.native_group_norm.default)
+    },
 }
 
 
