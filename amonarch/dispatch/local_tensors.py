@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import CodeType, FrameType
 
@@ -11,12 +12,15 @@ from amonarch.dispatch.arguments import Arguments
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import LocalTensor, UsageError
 from amonarch.handles.handle import Handle, place_of
+from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import Args, Kwargs
 
 PACKING_CODE = torch.nn.utils.rnn.__file__
+#: Every optimizer's step is called from here.
+_STEPPING_CODE = inspect.getfile(torch.optim.Optimizer)
 
 
 def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
@@ -33,6 +37,27 @@ def frame_running(code: CodeType) -> FrameType | None:
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame
+
+
+def updates_local_counters(traits: Traits, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the op writes counters that an optimizer made outside `activate()`."""
+    written = args[0] if traits.writes == {"self"} else ()
+    return (
+        not all(isinstance(tensor, Handle) for tensor in trees.find([written], torch.Tensor))
+        and not any(tensor.dim() for tensor in trees.find((args, kwargs), torch.Tensor))
+        and called_from(_STEPPING_CODE)
+    )
+
+
+def update_counters(traits: Traits, args: Args, kwargs: Kwargs) -> object:
+    """Other counters, or the number that is added to them, are on the mesh."""
+    if trees.find([args[0]], Handle):
+        for at in range(len(args[0])):  # type: ignore[arg-type]
+            traits.op(*[[arg[at]] if isinstance(arg, list) else arg for arg in args], **kwargs)
+        return None
+    what = "updating an optimizer's local counter"
+    args, kwargs = trees.replace((args, kwargs), Handle, lambda h: agreed_value(h, what))
+    return traits.op(*args, **kwargs)
 
 
 def upload_locals(

@@ -9,7 +9,13 @@ import torch
 
 from amonarch.dispatch.arguments import NUMBERS, Arguments, Template
 from amonarch.dispatch.inference import Inferred, infer
-from amonarch.dispatch.local_tensors import PACKING_CODE, called_from, upload_locals
+from amonarch.dispatch.local_tensors import (
+    PACKING_CODE,
+    called_from,
+    update_counters,
+    updates_local_counters,
+    upload_locals,
+)
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.special_ops import SPECIAL, alias, restride, round_trip
 from amonarch.dispatch.traces import SeenOp, ids_of
@@ -213,6 +219,8 @@ def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Hom
         if arguments.foreign:
             unrepeatable()
             with NoFunctionHooks():
+                if updates_local_counters(traits, args, kwargs):
+                    return update_counters(traits, args, kwargs)
                 args, kwargs = upload_locals(traits, args, kwargs, handles[0])
             return dispatch(op, args, kwargs, home)
     key = arguments.key
