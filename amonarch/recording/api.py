@@ -65,8 +65,8 @@ def compile(
     - Given an object whose state is hidden in C, it makes the body run eagerly.
 
     Args:
-        warmup: This many first calls run eagerly. An optimizer needs one, to make its state. They
-            are repeated if it loses state, as in a rollback.
+        warmup: This many first calls run eagerly, and do so again if an optimizer loses its state.
+            Even with none, a call in which an optimizer makes its state is undone and run eagerly.
         verify: The first reuse records once more. If the ops differ because a variable changed, a
             `RuntimeError` shows both lines and the variable, since such a function would probably
             never be reused. A change of the arguments, or of a model's tensors or `training` flag,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import types
@@ -31,11 +32,16 @@ _RECORDINGS_IN_A_ROW = 16
 _BACKENDS = (None, "inductor", "cudagraphs")
 _MOVE_IT = "Do that outside the function, or keep the state in a tensor on the mesh"
 _LOSES_COUNT = "does more than arithmetic with an optimizer's count of steps"
+_MAKES_STATE = "an optimizer makes new state in every call. Make the optimizer outside the function"
 _STEADY_IT = (
     "That is slower than running it eagerly. Pass values that change as tensors, and pad shapes "
     "that change to a few sizes. If it reads gradients made outside, keep them with "
     "zero_grad(set_to_none=False)"
 )
+
+
+class _FirstStep(Exception):
+    """An optimizer began to make its state in a recording, and all of that has been undone."""
 
 
 class Compiled(Generic[P, T]):
@@ -109,7 +115,12 @@ class Compiled(Generic[P, T]):
             self._eager_calls -= 1
             self._needs_warmup = note_optimizers()
             return result
-        recording, grads = self._recording_for(arguments)
+        recording = grads = None
+        with contextlib.suppress(_FirstStep):
+            recording, grads = self._recording_for(arguments)
+        if recording is None:
+            self._note_no_reuse(f"runs eagerly, because {_MAKES_STATE}", 5)
+            return self._run_eagerly(arguments)
         if recording.rewound or grads is None:
             before = recording.guards.restless_values()
             result = self._run_eagerly(arguments)
@@ -226,6 +237,14 @@ class Compiled(Generic[P, T]):
                 returned = recorder.run(self._fn, self._name, args, kwargs)
                 return Recording(recorder, returned, arguments.handles)
         except UsageError as error:
+            if recorder.optimizers.made_state:
+                if recorder.start_over():
+                    raise _FirstStep from None
+                raise UsageError(
+                    f"an optimizer's first step makes its state, so it cannot be recorded, and "
+                    f"{self._name} has effects that cannot be undone to run it eagerly instead. "
+                    "Let the first call run eagerly, with compile(warmup=1)"
+                ) from None
             asked = recorder.was_refused_a_read and recorder.answers.was_asked_if_compiling
             if self._compiling or not asked or recorder.footprint.unguarded:
                 raise
@@ -237,6 +256,8 @@ class Compiled(Generic[P, T]):
         self._compiling = True
         try:
             return self._record(arguments, seed)
+        except _FirstStep:
+            raise
         except Exception:
             self._compiling = False
             raise refusal from None

@@ -219,6 +219,11 @@ class Recorder(Capture):
                 if handle.is_leaf and handle.grad is not self.entry_grads[key]:
                     handle.grad = self.entry_grads[key]
 
+    def start_over(self) -> bool:
+        """Rewinds a body that was cut short. Says whether it can run again as if it had not run."""
+        self.rewind()
+        return self.footprint.is_as_found()
+
     def has_own_tensors(self, tree: object, objects: bool = True) -> bool:
         formals = set(self.formal_refs)
         handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle), objects=objects)

@@ -31,6 +31,8 @@ class OptimizerTracer:
     ) -> None:
         self.trace = trace
         self.counters = Counters(trace)
+        #: Whether a step that was cut short had added to its optimizer's state, as a first does.
+        self.made_state = False
         self._guards = guards
         self._varying = varying
         self._settings: dict[Optimizer, object] = {}
@@ -77,9 +79,9 @@ class OptimizerTracer:
             return
         if _keys_of(optimizer.state) != _keys_of(self._states[optimizer]):
             raise UsageError(
-                f"{type(optimizer).__name__}.step() made or replaced its state while it was being "
-                "recorded, and every replay would do so again. Let the first step run eagerly, "
-                "with compile(warmup=1); if it counts steps in Python, step it after each call"
+                f"{type(optimizer).__name__}.step() replaced its state while it was being "
+                "recorded, as one that counts steps in Python does, and no replay would do so "
+                "again; step it after each call"
             )
         del self._states[optimizer]
 
@@ -93,8 +95,12 @@ class OptimizerTracer:
 
     def restore(self) -> None:
         for optimizer, state in self._states.items():
-            optimizer.state.clear()
-            optimizer.state.update(state)
+            self.made_state |= _size_of(optimizer.state) > _size_of(state)
+            for parameter in optimizer.state.keys() - state.keys():
+                del optimizer.state[parameter]
+            for parameter, values in state.items():
+                optimizer.state[parameter].clear()
+                optimizer.state[parameter].update(values)
         for groups in self._originals.values():
             for group, original in groups:
                 group.clear()
@@ -125,6 +131,10 @@ def _settings_of(optimizer: Optimizer) -> list[dict[str, Hashable]]:
         {name: value_key(value) for name, value in group.items() if name not in _NOT_SETTINGS}
         for group in optimizer.param_groups
     ]
+
+
+def _size_of(state: Mapping[torch.Tensor, Mapping[str, object]]) -> int:
+    return sum(value is not None for values in state.values() for value in values.values())
 
 
 def _keys_of(state: Mapping[torch.Tensor, Mapping[str, object]]) -> object:

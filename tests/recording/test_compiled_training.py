@@ -122,22 +122,30 @@ def test_a_change_between_steps_takes_effect(pair, change, recordings):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-@pytest.mark.parametrize(
-    ("make_optimizer", "warmup", "fix"),
-    [
-        (fused, 0, "warmup=1"),
-        (lambda p: SGD(p, lr=0.1, momentum=0.9), 0, "warmup=1"),
-        (AdamW, 0, "warmup=1|after each call"),
-    ],
-)
-def test_a_step_that_a_replay_would_get_wrong_is_refused(pair, make_optimizer, warmup, fix, inside):
-    eager = Run(pair, make_optimizer, None, inside).steps(3)[1]
-    run = Run(pair, make_optimizer, {"warmup": warmup}, inside)
-    run.steps(warmup)
-    with torch.random.fork_rng(), pytest.raises(amonarch.UsageError, match=fix):
+@pytest.mark.parametrize("make_optimizer", [fused, lambda p: SGD(p, lr=0.1, momentum=0.9), AdamW])
+def test_a_step_that_makes_the_optimizers_state_runs_eagerly(pair, make_optimizer, inside):
+    outcomes = []
+    for options in (None, {}):
+        run = Run(pair, make_optimizer, options, inside)
+        frozen = run.model[0].weight.requires_grad_(False)
+        run.steps(5)
+        bodies = len(run.bodies)
+        frozen.requires_grad_()
+        outcomes.append(run.steps(4))
+    assert_same(*outcomes)
+    assert bodies == 3 and "2 recordings" in repr(run.call)
+
+
+@pytest.mark.parametrize("effect", ["iterator", "local tensor"])
+def test_a_first_step_that_cannot_be_undone_is_refused(pair, effect):
+    eager = Run(pair, AdamW).steps(3)[1]
+    run, numbers, total = Run(pair, AdamW), iter(range(9)), torch.zeros(2)
+    before = (lambda: next(numbers)) if effect == "iterator" else (lambda: total.add_(1))
+    run.call = compile(lambda x: (before(), run.body(x))[1])
+    with torch.random.fork_rng(), pytest.raises(amonarch.UsageError, match="warmup=1"):
         run.steps(1)
     run.call = run.body
-    assert_same(run.steps(3 - warmup)[1], eager)
+    assert_same(run.steps(3)[1], eager)
 
 
 def test_a_scheduler_or_a_new_setting_inside_is_refused(pair):

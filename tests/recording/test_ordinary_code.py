@@ -29,7 +29,7 @@ class Training:
             self.optimizer = make_optimizer(self.model.parameters())
         self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 30)
         self.mesh, self.bodies = mesh, []
-        self.call = compile(self.body, warmup=1, **options) if mesh else self.body
+        self.call = compile(self.body, **options) if mesh else self.body
 
     def body(self, x):
         self.bodies.append(None)
@@ -77,6 +77,16 @@ def test_an_optimizer_records_and_equals_local_torch(one, kind, options, bodies,
     ours = Training(make, one, inside)
     assert_close(ours.steps(12), Training(make).steps(12))
     assert len(ours.bodies) == bodies
+
+
+@pytest.mark.parametrize(
+    ("kind", "foreach"), [(optim.Adagrad, True), (optim.AdamW, True), (optim.ASGD, False)]
+)
+def test_an_eager_optimizer_may_step_on_both_sides_of_activate(one, kind, foreach):
+    make = functools.partial(kind, lr=0.01, foreach=foreach)
+    ours, local = Training(make, one), Training(make)
+    for ours.scope in (contextlib.nullcontext, one.activate, contextlib.nullcontext):
+        assert_close(ours.steps(2, ours.body), local.steps(2))
 
 
 def step_eagerly(run):

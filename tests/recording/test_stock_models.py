@@ -96,7 +96,7 @@ def test_a_whole_training_step_records(pair, name, kind, layout):
     local = stock(name)
     place = on_mesh(model := copy.deepcopy(local), pair, layout)
     with pair.activate():
-        outcome, bodies = train(model, kind, place, functools.partial(amonarch.compile, warmup=1))
+        outcome, bodies = train(model, kind, place, amonarch.compile)
     expected, _ = train(local, kind)
     torch.testing.assert_close(amonarch.fetch(outcome).result(), expected, rtol=1e-4, atol=1e-4)
     assert bodies == 3

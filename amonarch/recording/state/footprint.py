@@ -307,6 +307,12 @@ class Footprint:
             elif getter is contents_of and type(holder) in PLAIN_CONTAINERS:
                 _refill(holder, first.value)
 
+    def is_as_found(self) -> bool:
+        """Whether nothing that the body has done still shows, as a read of an iterator would."""
+        firsts = (first for use, first in self._touches.values() if use is not Use.SHOWN)
+        with NoFunctionHooks():
+            return not self.unguarded and all(first.holds() for first in firsts)
+
 
 def _refill(
     container: dict[object, object] | set[object] | MutableSequence[object],
