@@ -272,7 +272,8 @@ class Tensor(WithOperators):
         memo[id(self)] = twin
         extras = {name: own for name, own in vars(self).items() if name not in OWN_ATTRIBUTES}
         vars(twin).update(copy.deepcopy(extras, memo))
-        twin.grad = copy.deepcopy(self.grad, memo)
+        if not isinstance(self, torch.nn.Parameter):  # whose copy has no gradient in torch either
+            twin.grad = copy.deepcopy(self.grad, memo)
         return twin
 
     def __copy__(self) -> torch.Tensor:

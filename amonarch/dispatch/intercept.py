@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,11 +18,12 @@ from amonarch.dispatch.shortcuts import by_shortcut, may_have_shortcuts
 from amonarch.dispatch.totals import TOTALS, keep_gradient_split, keep_table_split
 from amonarch.errors import UsageError
 from amonarch.handles import scope
-from amonarch.handles.backward import forget_engine
+from amonarch.handles.backward import check_wanted, forget_engine, note_watcher
 from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, spread_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.spread import Copies
 from amonarch.handles.views import overgrown, with_short_chains
+from amonarch.shipping import trees
 from amonarch.torch_compat.private import (
     Args,
     Function,
@@ -50,16 +51,26 @@ _QUICK_TOTALS = set(filter(may_have_shortcuts, TOTALS))
 
 
 def _backward(function: Function, args: Args, kwargs: Kwargs) -> object:
+    wanted = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+    if selects := wanted is not None:
+        with NoFunctionHooks():
+            check_wanted(trees.find([args[0]], Handle), trees.find([wanted], Handle))
     # Autograd's device threads would not have the task's scope.
     with (
         torch.autograd.set_multithreading_enabled(False),
-        scope.changed(backward=True),
+        scope.changed(backward=True, backward_selects=selects),
         anomalies_on_workers(),
     ):
         try:
             return at_home(function, args, kwargs)
         finally:
             forget_engine()
+
+
+def _watch_gradient(function: Function, args: Args, kwargs: Kwargs) -> object:
+    with NoFunctionHooks():
+        note_watcher(cast(Handle, args[0]))
+    return at_home(function, args, kwargs)
 
 
 def _batch_norm(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -117,6 +128,8 @@ _routes: dict[Function, Route] = {
     torch.Tensor.backward: _backward,
     torch.autograd.backward: _backward,
     torch.autograd.grad: _backward,
+    torch.Tensor.register_hook: _watch_gradient,
+    torch.Tensor.retain_grad: _watch_gradient,
     torch.Tensor.__getitem__: _index,
     **dict.fromkeys(TOTALS, _total),
     torch.nn.functional.embedding: _embedding,

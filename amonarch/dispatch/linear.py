@@ -21,6 +21,7 @@ from amonarch.torch_compat.private import (
     Kwargs,
     any_autocast,
     any_requires_grad,
+    backward_will_run,
     count_dispatch_modes,
     forward_ad_active,
     graph_is_retained,
@@ -124,12 +125,18 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> object:  # type: ignore[override]
-        saved = [*map(_as_it_was, ctx.saved_tensors, ctx.memory)]
+        x, weight = map(_as_it_was, ctx.saved_tensors, ctx.memory)
         if not graph_is_retained():
             ctx.memory = ()
         if grad is None:
             return None, None, None
-        return by_shortcut(_gradients, (grad, *saved, ctx.needs_input_grad[0]), {})
+        of_bias = ctx.needs_input_grad[0]
+        if scope.current().backward_selects:  # which `needs_input_grad` does not show
+            *first, of_x, of_weight = (
+                node is not None and backward_will_run(node) for node, _ in ctx.next_functions
+            )
+            x, weight, of_bias = x if of_weight else None, weight if of_x else None, any(first)
+        return by_shortcut(_gradients, (grad, x, weight, of_bias), {})
 
 
 # Torch's wrapper around this only serves `torch.func`, and costs as much as an op.

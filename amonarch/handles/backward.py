@@ -1,8 +1,12 @@
-"""Where an op of backward belongs: at which line, and, if it has no operands, at which place."""
+"""Where an op of backward belongs: at which line, and, if it has no operands, at which place.
+
+It also tells a node that stands for a whole graph which of its results' gradients are wanted.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -12,6 +16,9 @@ from amonarch.handles.handle import Handle, place_of
 from amonarch.handles.mesh import place_on
 from amonarch.handles.place import Place
 from amonarch.torch_compat.private import ENGINE_CODE, running_autograd_node
+
+#: A node of autograd's graph, and the position of one of its forward's results.
+Edge = tuple[Any, int]
 
 _KEY = "amonarch.place"
 
@@ -33,6 +40,29 @@ def caller_in_backward(skip: int) -> Site:
 def forget_engine() -> None:
     """Its frame holds the graph's roots."""
     _engine_site[0] = None, None
+
+
+def edges_below(edges: Iterable[Edge]) -> Iterator[Edge]:
+    """These, and all that their gradients flow into."""
+    pending, visited = [*edges], set()
+    while pending:
+        yield (edge := pending.pop())
+        if (node := edge[0]) is not None and node not in visited:
+            visited.add(node)
+            pending += node.next_functions
+
+
+def note_watcher(handle: Handle) -> None:
+    """A hook, or `retain_grad`, will look at its gradient. A node that cares has `watched`."""
+    getattr(handle.grad_fn, "watched", set()).add(handle.output_nr)
+
+
+def check_wanted(roots: Iterable[Handle], wanted: Iterable[Handle]) -> None:
+    """A node with `check_whole` refuses to give a part of a gradient for all of it."""
+    starts = [(root.grad_fn, root.output_nr) for root in roots]
+    for handle in wanted:
+        if (check := getattr(node := handle.grad_fn, "check_whole", None)) is not None:
+            check(handle.output_nr, {at for below, at in edges_below(starts) if below is node})
 
 
 def mark_crossing(node: Any, place: Place) -> None:

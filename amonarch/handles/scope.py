@@ -41,6 +41,8 @@ class Scope:
     capture: Capture | None = None
     #: In a call of `backward()`, which makes the first gradients before autograd starts.
     backward: bool = False
+    #: Whether that call wants only some of the gradients, as `autograd.grad` does.
+    backward_selects: bool = False
     #: Whether code that backward runs, such as a recomputation, has activated its own.
     backward_chose_mesh: bool = False
     backward_chose_stream: bool = False

@@ -419,6 +419,14 @@ def register_kernel(op: OpOverload, key: str, kernel: Function) -> Callable[[], 
     return library._destroy
 
 
+def backward_will_run(node: object) -> bool:
+    """Whether the running backward pass needs this node's gradient."""
+    try:
+        return bool(_native._will_engine_execute_node(node))
+    except RuntimeError:  # torch refuses to say so of a leaf that `autograd.grad` was asked for
+        return True
+
+
 def make_optimizer_state(optimizer: torch.optim.Optimizer, group: Kwargs) -> None:
     """What torch's optimizers do at the start of their first step."""
     if hasattr(optimizer, "_init_group"):

@@ -1,5 +1,6 @@
 """A function that is repeated from what it was seen to do must still do what torch does."""
 
+import copy
 import itertools
 import weakref
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same
+from torch.utils.flop_counter import FlopCounterMode
 
 import amonarch
 from amonarch import distribute, inspect
@@ -178,3 +180,69 @@ def test_linear_lets_go_of_its_input_in_backward(one):
     assert watcher() is not None
     y.sum().backward()
     assert watcher() is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: torch.zeros_like(x, requires_grad=True),
+        lambda x: torch.full_like(x, 0.5, requires_grad=True),
+        lambda x: x.new_ones(3, requires_grad=True),
+    ],
+)
+def test_a_factory_that_is_told_to_require_grad_always_does(one, make):
+    x = distribute(torch.zeros(3), one)
+    assert all(make(x).requires_grad for _ in range(REPEATS))
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (lambda a, b: torch.sub(other=a, input=b), torch.int64),
+        (lambda a, b: a.index_put((a,), b), torch.int64),
+        (lambda a, b: a.where(b, torch.ones_like(a)), torch.bool),
+    ],
+    ids=["keywords", "list", "method"],
+)
+def test_one_tensor_given_twice_does_not_decide_the_order_of_two(one, call, dtype):
+    local = torch.tensor([1, 0, 3, 2], dtype=dtype), torch.tensor([0, 3, 1, 2], dtype=dtype)
+    a, b = distribute(local, one)
+    for _ in range(REPEATS):
+        call(a, a)
+    assert_same(inspect(call(a, b)), call(*local))
+
+
+def test_a_python_function_checks_its_floats_each_time(one):
+    x = distribute(torch.zeros(3), one)
+    for _ in range(REPEATS):
+        F.hardtanh(x, -0.5, 0.5)
+    with pytest.raises(ValueError, match="min_val"):
+        F.hardtanh(x, 0.5, -0.5)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_linear_computes_only_the_gradients_that_are_asked_for(one, bias):
+    def outcome(at, x, _, w, b):
+        tensors = [tensor.requires_grad_() for tensor in (x, w, b)[: 2 + bias]]
+        first, second = (F.linear(*tensors).sum() for _ in range(2))
+        with FlopCounterMode(display=False) as counter:
+            (grad,) = torch.autograd.grad(first, tensors[at])
+            second.backward(inputs=[tensors[at]])
+        return grad, tensors[at].grad, counter.get_total_flops()
+
+    for at in range(2 + bias):
+        remote = distribute(local := operands(), one)
+        torch.testing.assert_close(inspect(outcome(at, *remote)), outcome(at, *local))
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm(4), torch.nn.GroupNorm(2, 4)], ids=repr)
+def test_a_norm_takes_narrower_values_than_its_weights(one, norm):
+    """As it does after any product under autocast."""
+
+    def outcome(norm, x):
+        y = norm(x.requires_grad_())
+        return y.detach(), torch.autograd.grad(y.sin().sum(), [x, *norm.parameters()])
+
+    local = norm, torch.randn(3, 4, dtype=torch.bfloat16)
+    remote = distribute(copy.deepcopy(local), one)
+    torch.testing.assert_close(inspect(outcome(*remote)), outcome(*local), rtol=0.05, atol=0.05)

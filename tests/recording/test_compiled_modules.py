@@ -298,6 +298,49 @@ def test_a_wrong_write_in_forward_and_a_second_derivative_are_refused(one):
         torch.autograd.grad(compile(model.linear)(x).sum(), x, create_graph=True)
 
 
+def with_hidden_state(self, x):
+    hidden = self.linear(x)
+    return hidden, hidden.tanh()
+
+
+def retained(tensor, loss):
+    tensor.retain_grad()
+    loss.backward()
+    return tensor.grad
+
+
+def hooked(tensor, loss):
+    tensor.register_hook((seen := []).append)
+    loss.backward()
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    "gradient", [retained, hooked, lambda tensor, loss: torch.autograd.grad(loss, tensor)[0]]
+)
+def test_the_gradient_of_a_result_is_whole_or_refused(one, gradient):
+    model, x = compile(distribute(Wrapping(with_hidden_state), one)), distribute(batch(0), one)
+    for at, used in [(0, [0]), (1, [0, 1])]:
+        results = model(x)
+        found = gradient(results[at], sum(results[i].sum() for i in used))
+        assert amonarch.inspect(found).eq(1).all()
+    hidden, last = model(x)
+    with pytest.raises(amonarch.UsageError, match="hidden state"):
+        gradient(hidden, (hidden + last).sum())
+
+
+def test_batched_gradients_are_refused(one):
+    model, x = compile(distribute(nn.Linear(4, 4), one)), distribute(batch(0), one)
+    with pytest.raises(amonarch.UsageError, match="batched"):
+        torch.autograd.functional.jacobian(model, x, vectorize=True)
+
+
+def test_a_copy_starts_with_no_gradients(one):
+    model = compile(distribute(nn.Linear(4, 4), one))
+    model(distribute(batch(0), one)).sum().backward()
+    assert model.weight.grad is not None and copy.deepcopy(model).weight.grad is None
+
+
 def test_it_is_the_same_module_in_all_else(one):
     model = distribute(Block(), one)
     twin = compile(model)

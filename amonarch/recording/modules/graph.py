@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 from torch.autograd.graph import GradientEdge
 
-from amonarch.handles.backward import mark_crossing
+from amonarch.handles.backward import edges_below, mark_crossing
 from amonarch.handles.handle import Handle, offset_of, place_of, ref_of, shown_offset_of, wrap
 from amonarch.handles.refs import Ref, Storage
 from amonarch.sharding.ops.mirrors import root_of
@@ -124,6 +124,12 @@ class ForwardGraph:
             saved.was_written = version_of(saved.tensor) != saved.version
         handles = (saved.tensor for saved in self._saved if isinstance(saved.tensor, Handle))
         return {ref_of(root_of(handle)).shared_storage() for handle in handles}
+
+    def feeds(self, result: int, others: Iterable[int]) -> bool:
+        """Whether another of these was computed from it. All are positions in `results`."""
+        assert self._root is not None and self._root.grad_fn is not None
+        edges = self._root.grad_fn.next_functions
+        return edges[result] in edges_below(edges[at] for at in others if at != result)
 
     def backward(self, grads: Grads, saved: Sequence[Handle]) -> Grads:
         """The gradients of the arguments and then of the leaves, which must be `set_aside`."""

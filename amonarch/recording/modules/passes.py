@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -46,6 +46,15 @@ class _BackwardPass(Compiled[[Grads, Sequence[Handle]], Grads]):
         self.graph.parameters = parameters
         return self._call(CallArguments.of_backward(grads, saved))
 
+    def check_whole(self, result: int, entered: Iterable[int]) -> None:
+        """Autograd sees the results side by side, and so no gradient that flows between them."""
+        if self.graph.feeds(result, entered):
+            raise UsageError(
+                f"{self.name} is a replay, which keeps the gradient of a tensor that the module "
+                "both gives out and goes on to use, such as a hidden state. To see or to change "
+                "that gradient, call the module that was given to compile()"
+            )
+
     def _recorder(self, arguments: CallArguments, trace: HyperparameterTrace) -> Recorder:
         usual = self._name, arguments.handles, (), trace, self._compiling
         return BackwardRecorder(self.graph, self._handover, self._seeds, *usual)
@@ -83,6 +92,7 @@ class CompiledModule(torch.autograd.Function):
         check_access(call.checked, ["a tensor that backward needs"] * len(call.checked))
         ctx.save_for_backward(*call.saved, *call.checked)
         ctx.call = call._replace(results=[], saved=[], checked=[])
+        ctx.watched, ctx.check_whole = set(), call.backward.check_whole
         return tuple(call.results)
 
     @staticmethod
@@ -93,6 +103,13 @@ class CompiledModule(torch.autograd.Function):
                 f"{backward.name} is a replay, which autograd cannot differentiate again; for "
                 "create_graph=True, call the module that was given to compile()"
             )
+        if forward_ad_active() or not all(isinstance(g, Handle | None) for g in grads):
+            raise UsageError(
+                f"{backward.name} is a replay, which takes no batched, dual or local gradients; "
+                "for those, call the module that was given to compile()"
+            )
+        for result in ctx.watched:
+            backward.check_whole(result, [at for at, grad in enumerate(grads) if grad is not None])
         saved = ctx.saved_tensors[: len(backward.sources)]
         return None, *backward.run(grads, saved, parameters)
 
