@@ -69,14 +69,21 @@ class DeviceMesh(Mesh):
         return ProcessGroup(self, layout_of(self).dims(dims))
 
     def status(self) -> Future[MeshStatus]:
-        """What each rank holds and is doing. It answers while streams are busy."""
+        """What each rank holds and is doing, as a list with a `RankStatus` for each.
+
+        It answers while streams are busy, and the result prints as a table.
+        """
         layout, chronicle = layout_of(self), desk_of(self).chronicle
         return controller_of(self).ask(
             layout.ranks, AskStatus, lambda answers: chronicle.status(layout, answers[0])
         )
 
     def watch(self) -> Watch:
-        """Shows the status in a notebook, and keeps it up to date while other cells run."""
+        """Shows the status in a notebook, and keeps it up to date while other cells run.
+
+        The view ends at the `stop()` of the result, or when the mesh closes. Outside a notebook,
+        this only logs the command that shows the same in a terminal.
+        """
         return watch(desk_of(self).chronicle, layout_of(self))
 
     @property
@@ -101,7 +108,7 @@ class DeviceMesh(Mesh):
         return stacks.interrupt(controller_of(self), layout_of(self).ranks)
 
     def trace(self, path: str | os.PathLike[str]) -> Trace:
-        """Use with `async with` or `with`. Writes a trace of the block that Perfetto opens."""
+        """Writes a trace of a `with` or `async with` block, in a file that Perfetto opens."""
         return Trace(controller_of(self), layout_of(self).ranks, path)
 
     def restart(self) -> Future[None]:
@@ -119,7 +126,7 @@ class DeviceMesh(Mesh):
         return stop_workers(self, drain=True)
 
     def exit(self) -> None:
-        """`close()`, blocking."""
+        """Does what `close()` does, and blocks until it is done."""
         self.__exit__(None)
 
     def __enter__(self) -> Self:

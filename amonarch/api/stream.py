@@ -45,4 +45,5 @@ _MAIN = Stream("main")  # which is never retired
 
 
 def get_active_stream() -> Stream:
+    """The stream on which this task's work goes. The default is `main`."""
     return Stream(scope.current().stream)

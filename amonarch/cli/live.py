@@ -61,7 +61,7 @@ def draw(title: str, sheet: Sheet, width: int) -> RenderableType:
         row = Text(style="" if at else "bold", no_wrap=True, overflow="ellipsis")
         for name, cells in columns.items():
             row.append(cells[at].ljust(widths[name] + 2), styles.get(name))
-        if spare >= _LEAST_ROOM:
+        if spare >= min(_LEAST_ROOM, max(map(len, running))):
             rows.append(row.append(doing))
         else:
             row.rstrip()

@@ -45,6 +45,12 @@ def name_cells(text: str) -> str:
     return _FILE.sub(name, text)
 
 
+def short_line(filename: str, number: int) -> str:
+    """For a table: `train.py:12`, or `Cell In[3]:12`."""
+    named = name_cells(whole := f"{filename}:{number}")
+    return os.path.basename(whole) if named == whole else named
+
+
 class _LibraryFiles(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
         self[filename] = filename.startswith(_LIBRARIES) and not filename.startswith(_DEMO)

@@ -21,7 +21,10 @@ else:
 
 
 class ProcessGroup(_OnWorkers):
-    """Pass it to a remote function, where it is each rank's `torch.distributed` group."""
+    """Pass it to a remote function, where it is each rank's `torch.distributed` group.
+
+    `mesh` and `dims` are those that it was made from.
+    """
 
     def __init__(self, mesh: Mesh, dims: tuple[str, ...]) -> None:
         self.mesh = mesh
@@ -37,6 +40,7 @@ class ProcessGroup(_OnWorkers):
         return self
 
     def size(self) -> int:
+        """The number of ranks in each group."""
         return self.mesh.size(self.dims)
 
     def _handle_at(self, place: Place) -> GroupHandle:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
 from amonarch.protocol.commands import Attach, Lend, Reclaim
 from amonarch.shipping import trees
+from amonarch.torch_compat.private import module_tables
 
 
 class Borrow:
@@ -126,10 +129,19 @@ def lend(tree: Any, stream: str, mutable: bool) -> tuple[Any, Borrow]:
             lent[id(handle)], part = _lend_one(handle, stream, mutable)
             by_ref[ref_of(handle).id] = lent[id(handle)]
             parts.append(part)
+        result = _with_leaves(tree, skeleton, {id(x): lent.get(id(x), x) for x in leaves})
     except BaseException:
         Borrow(stream, parts).drop()
         raise
-    return skeleton.fill([lent.get(id(leaf), leaf) for leaf in leaves]), Borrow(stream, parts)
+    return result, Borrow(stream, parts)
+
+
+def _with_leaves(tree: object, skeleton: trees.Skeleton, new: dict[int, object]) -> object:
+    """Under `fsdp` a module's tables gather and cast its weights, and only they can copy that."""
+    modules = (m for root in trees.find(tree, torch.nn.Module) for m in root.modules())
+    if any(type(module_tables(m)[0]) not in (dict, OrderedDict) for m in modules):
+        return copy.deepcopy(tree, new)
+    return skeleton.fill(list(new.values()))
 
 
 def _lendable(tree: object, leaves: list[Any], mutable: bool) -> list[AnyHandle]:

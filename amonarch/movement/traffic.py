@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 
 from amonarch.controller.backend import Backend
 from amonarch.controller.outbox import Entry
-from amonarch.controller.sites import Site, caller, origin_of
+from amonarch.controller.sites import Site, caller, origin_of, short_line
 from amonarch.handles.capture import open_capture
 from amonarch.handles.mesh import Mesh, controller_of, layout_of
 from amonarch.protocol.commands import Reduce, Send
@@ -64,7 +63,7 @@ def table_of(traffic: Traffic) -> list[tuple[str, ...]]:
         nbytes[key] += item.nbytes
     rows: list[tuple[str, ...]] = [("line", "kind", "dims", "count", "bytes")]
     for key in sorted(counts):
-        where = f"{os.path.basename(key[0])}:{key[1]}"
+        where = short_line(*key[:2])
         rows.append((where, key[2], ",".join(key[3]), f"{counts[key]:,}", f"{nbytes[key]:,}"))
     return [*rows, ("total", "", "", f"{len(traffic):,}", f"{nbytes.total():,}")]
 

@@ -46,8 +46,7 @@ class LentTensor(Lending[torch.Tensor, tuple[DeviceEvent, DoubtSet]]):
 
         with self._changed:
             if not self.allows(command):
-                with meter.waiting():
-                    self._changed.wait_for(lambda: self.allows(command))
+                meter.waiting(self._changed.wait_for, lambda: self.allows(command))
             released = self.run(command, mark, wait, offered)
             if device.asynchronous:
                 self._keep(context.stream, command, offered)

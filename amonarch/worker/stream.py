@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import threading
 from collections.abc import Callable
 
 import torch
@@ -98,8 +97,7 @@ class StreamServer:
     ) -> None:
         context, env = self.context, self._shared.env
         context.epoch, context.ident, self._first = epoch, first, first
-        meter.working.add(thread := threading.get_ident())
-        meter.change(1)
+        meter.begin_run()
         # Popped as they run, so that an upload's data is freed with its tensor.
         commands.reverse()
         while commands:
@@ -112,13 +110,13 @@ class StreamServer:
                 context.ident += 1
         self._command = self._first = None
         self._backlog.popleft()
-        meter.working.discard(thread)
+        meter.leave_run()
         self._when_settled(functools.partial(self._finished, first, context.ident, nbytes))
         self._runs_finished += 1
 
     def _finished(self, first: int, end: int, nbytes: int) -> None:
         self._completed_ident = end
-        meter.change(-1, end - first)
+        meter.finish_run(end - first)
         self._completed(end - first, nbytes)
 
     def _when_settled(self, callback: Callable[[], None]) -> None:

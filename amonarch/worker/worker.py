@@ -209,7 +209,7 @@ class Worker:
             "tensor_bytes": sum(storage.nbytes() for storage in storages),
             "first_uncompleted_ident": {"main": 0} | self._progress(),
             "running": {name: what for name, s in streams if (what := s.running())},
-            "is_working": bool(meter.working),
+            "is_working": bool(meter.working()),
             "place": place_of_work(stream for _, stream in streams),
             "queued": sum(stream.queued() for _, stream in streams),
             "process_bytes": psutil.Process().memory_info().rss,

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import threading
 
 import pytest
 import torch
@@ -26,13 +25,16 @@ def test_busy_time_is_the_union_of_runs_without_their_waits():
     now = 0.0
     meter = Meter(lambda: now)
     meter.tick(0)
-    meter.working.add(threading.get_ident())
-    meter.change(1)
-    meter.change(1)
+    meter.begin_run()
+    meter.begin_run()
     now = 0.5
-    meter.change(-1, 30)
-    with meter.waiting(), meter.waiting():
+    meter.finish_run(30)
+
+    def wait():
+        nonlocal now
         now = 1.75
+
+    meter.waiting(meter.waiting, wait)
     now = 2.0
     meter.tick(10)
     assert meter.report(10) == {"busy": 0.375, "commands_per_second": 20, "history": (0.38,)}

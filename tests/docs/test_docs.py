@@ -18,7 +18,7 @@ from amonarch import fetch_shard
 
 PAGES = [
     *("tutorial", "global-tensors", "tensor-parallelism", "recording", "debugging", "faults"),
-    *("parallelism", "remote-functions", "random-numbers", "watching"),
+    *("parallelism", "remote-functions", "random-numbers", "watching", "hosting"),
 ]
 WITH_TESTS_OF_THEIR_OWN = {
     *("simulator", "cuda-without-a-gpu", "checkpoints", "torch-support"),

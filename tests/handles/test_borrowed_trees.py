@@ -40,6 +40,19 @@ async def test_a_module_runs_on_the_borrower_and_its_gradients_return(pair, fsdp
         lent[1].running_mean + 1
 
 
+@pytest.mark.parametrize("keep_gathered", [False, True])
+async def test_a_borrowed_fsdp_model_computes_as_its_owner_does(pair, keep_gathered):
+    layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    options = {"fsdp": "dp", "dtype": torch.bfloat16, "keep_gathered": keep_gathered}
+    model, x = amonarch.parallelize(layers, pair, **options), torch.randn(2, 4)
+    with torch.no_grad():
+        expected = await fetch(model(amonarch.shard(x, pair)))
+        lent, borrow = SIDE.borrow(model)
+        with borrow, SIDE.activate():
+            actual = fetch(lent(amonarch.shard(x, pair)))
+    torch.testing.assert_close(await actual, expected, rtol=0, atol=0)
+
+
 async def test_a_tree_is_lent_whole_or_not_at_all(one):
     a, b = distribute([torch.ones(2), torch.ones(2)], one)
     _, first = SIDE.borrow(b)

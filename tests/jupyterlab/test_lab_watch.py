@@ -68,5 +68,6 @@ def test_the_other_views(notebook):
     in_both_themes(notebook, "large")
     notebook.run("await amonarch.show(x.log())")
     notebook.run("with mesh.traffic() as traffic: total = amonarch.fetch(x @ x)\ntraffic")
+    assert "Cell In[" in notebook.run("traffic")
     notebook.run("total")
     in_both_themes(notebook, "others")

@@ -26,6 +26,7 @@ _NOTES = 6
 _LONGEST_RANKS = 14
 _LONGEST_TEXT = 300
 _BANDS = 4
+_STREAMS = 3
 
 
 class Sheet(NamedTuple):
@@ -127,9 +128,11 @@ def _row(group: Sequence[RankFacts]) -> dict[str, str]:
 
 
 def _doing(rank: RankFacts) -> str:
-    names = [f"{stream}: {name}" for stream, name in rank.running.items()]
-    more = [f"{len(names) - 2} more"] if len(names) > 2 else []
-    return " · ".join(filter(None, (rank.line, ", ".join(names[:2] + more))))
+    """A stream such as `main.gather` works for `main`, and adds little while that is running."""
+    own = [stream for stream in rank.running if stream.rpartition(".")[0] not in rank.running]
+    names = [f"{stream}: {rank.running[stream]}" for stream in own]
+    more = [f"{len(names) - _STREAMS} more"] if len(names) > _STREAMS else []
+    return " · ".join(filter(None, (rank.line, ", ".join(names[:_STREAMS] + more))))
 
 
 def _count(number: float) -> str:

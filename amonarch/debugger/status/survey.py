@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from amonarch.controller.backend import Backend
 from amonarch.controller.future import Future, outlast, unread_outcome
-from amonarch.controller.sites import Site, name_cells, origin_of
+from amonarch.controller.sites import Site, name_cells, origin_of, short_line
 from amonarch.debugger.sessions import DebugSession, Sessions
 from amonarch.debugger.status.facts import RankFacts, State
 from amonarch.debugger.status.sheet import as_text, sheet_of
@@ -31,13 +30,23 @@ _BUDGET = 0.005
 class RankStatus(RankFacts):
     """What one rank holds and is doing. Printing it gives a table.
 
-    `state` is "busy", "idle", "paused" at a prompt, or "waiting" for a peer or a stream; a live
-    view also shows "lost" and "silent". `busy` is the share of the last second or two in which the
-    rank was working, and `history` has that share for each of the last 30 seconds. `queued` counts
-    unfinished commands. `running` names the command of each stream that is in one, and `line` is
-    your line behind the rank's work. `tensors` and `tensor_bytes` count what has a handle, while
-    `process_bytes` and `device_bytes` are all the memory in use. `failure` and `loss` describe the
-    rank's latest error and the latest end of its worker, whether or not anything has awaited them.
+    Attributes:
+        rank: Its number in the whole mesh. `coords` has its coordinates, and `host` and `pid` say
+            where its worker is.
+        state: "busy", "idle", "paused" at a prompt, or "waiting" for a peer or another stream.
+        busy: The share of the last second or two in which it was working, from 0 to 1.
+        history: That share for each of the last 30 seconds, with the latest last.
+        commands_per_second: How many it has finished lately. A call or a replay is one command.
+        queued: The commands that it has received and not yet run to their end.
+        first_uncompleted_ident: For each stream, the number of the first such command.
+        running: For each stream that is in a command, that command's name.
+        line: Your line that a remote function has reached, or else the one that issued its work.
+        tensors: How many tensors your program has handles for. `tensor_bytes` is their memory.
+        process_bytes: The worker's resident memory, with what is behind an `OpaqueRef`.
+        device_bytes: The GPU's memory in use, as its driver counts it, out of `device_capacity`.
+            Both are `None` on the CPU.
+        failure: Its latest error in one line, whether or not anything has awaited it, or `None`.
+        loss: The same for the latest loss of its worker.
     """
 
     def __str__(self) -> str:
@@ -45,7 +54,7 @@ class RankStatus(RankFacts):
 
 
 class MeshStatus(list[RankStatus]):
-    """One entry a rank. It prints as a table."""
+    """A list with a `RankStatus` for each rank, which prints as a table."""
 
     def __repr__(self) -> str:
         return as_text(sheet_of(self))
@@ -103,7 +112,7 @@ class Chronicle:
         if not frame and ident is not None and (site := self.controller.site_of(rank, ident)):
             frame = _origin_of(site)
         if frame:  # or else the command has just been forgotten, and the last line stands
-            self._lines[rank] = _short(frame[0], frame[1])
+            self._lines[rank] = short_line(frame[0], frame[1])
         return self._lines.get(rank)
 
     def _failure(self, rank: int) -> str | None:
@@ -170,11 +179,6 @@ def _answered(future: Future[Mapping[int, Report]], patience: float) -> Mapping[
 
 
 _origin_of = functools.lru_cache(maxsize=1024)(origin_of)
-
-
-def _short(filename: str, number: int) -> str:
-    named = name_cells(whole := f"{filename}:{number}")
-    return os.path.basename(whole) if named == whole else named
 
 
 def _summary(report: str) -> str:

@@ -57,6 +57,8 @@ class Watch:
 
     def _show(self, shell: Any) -> None:
         self._shown_by = _cell_of(shell)
+        if self._thread is None:
+            self._status = Poller(*self._key).look()
         self._publish(shell, "stopped" if self._stopped.is_set() else "live", update=False)
         if self._thread is None:
             self._thread = threading.Thread(

@@ -142,8 +142,7 @@ class HostedGroup(_Forwarding):
                 "OpaqueRef that was made or mutated with it; pass the group to this one too"
             )
         if method in COLLECTIVES:
-            with meter.waiting():
-                return conversation.collective(method, args, kwargs)
+            return meter.waiting(conversation.collective, method, args, kwargs)
         if method in POINT_TO_POINT:
             return conversation.point_to_point(method, *args, *kwargs.values())
         if isinstance(conversation, DeviceConversation):
@@ -362,8 +361,8 @@ class _Subgroup(HostedGroup):
         if self._inner is None:  # a member may never come, which only the vigil can tell
             need = Need((kind,), vigil.offer(kind), self.members)
             doing = f"makes a group of ranks {list(self.members)}"
-            with self._guard(group, vigil), meter.waiting():
-                group.finish(Background(group.backend), vigil.waiting(doing, need))
+            with self._guard(group, vigil):
+                meter.waiting(group.finish, Background(group.backend), vigil.waiting(doing, need))
         super().connect(vigil, clerk)
 
     def end(self, conversation: Conversation | None, failure: Failure | None) -> None:

@@ -134,10 +134,8 @@ class Channel(io.TextIOBase):
             self.reading = True  # first, or pdb would swallow an interrupt that answers the prompt
             self._board.post(Prompted(*place, output + newline, prompt))
             self.waiting.set()
-            with meter.waiting():
-                while isinstance(line := self._inbox.get().line, Unfinished):
-                    endings = " ".join(self._owner.endings(line.line))
-                    self._board.post(Prompted(*place, endings, prompt))
+            while isinstance(line := meter.waiting(self._inbox.get).line, Unfinished):
+                self._board.post(Prompted(*place, " ".join(self._owner.endings(line.line)), prompt))
         finally:
             self.reading = False
             self.waiting.clear()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -28,36 +27,57 @@ class Meter:
     """The worker is busy while any stream has an unfinished run, and is not `waiting` in it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        #: The threads that are inside a run and at work.
-        self.working: set[int] = set()
         self._clock = clock
         self._lock = threading.Lock()
-        self._active = self._commands = 0
+        # Sets, so that the end of a run mends what an interrupt has left half done.
+        self._in_runs: set[int] = set()
+        self._waiting: set[int] = set()
+        self._runs = self._commands = 0
         self._busy, self._since = 0.0, clock()
         self._readings = collections.deque[_Tally](maxlen=_HISTORY_SECONDS + 1)
 
-    def change(self, runs: int, commands: int = 0) -> None:
+    def working(self) -> set[int]:
+        """The threads that are inside a run, and not waiting."""
         with self._lock:
-            now = self._clock()
-            self._busy += now - self._since if self._active else 0.0
-            self._since = now
-            self._active += runs
+            return self._in_runs - self._waiting
+
+    def begin_run(self) -> None:
+        with self._lock:
+            self._catch_up()
+            self._runs += 1
+            self._in_runs.add(threading.get_ident())
+
+    def leave_run(self) -> None:
+        """This thread has issued all of it, which a device may still have to finish."""
+        self._in_runs.discard(thread := threading.get_ident())
+        self._waiting.discard(thread)
+
+    def finish_run(self, commands: int) -> None:
+        with self._lock:
+            self._catch_up()
+            self._runs -= 1
             self._commands += commands
 
-    @contextlib.contextmanager
-    def waiting(self) -> Iterator[None]:
-        """For a peer, another stream or a person."""
+    def waiting(self, wait: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls something that waits for a peer, another stream or a person."""
         thread = threading.get_ident()
-        if thread not in self.working:
-            yield
-            return
-        self.change(-1)
+        if thread not in self._in_runs or thread in self._waiting:
+            return wait(*args, **kwargs)
         try:
-            self.working.discard(thread)
-            yield
+            with self._lock:
+                self._catch_up()
+                self._waiting.add(thread)
+            return wait(*args, **kwargs)
         finally:
-            self.working.add(thread)
-            self.change(1)
+            with self._lock:
+                self._catch_up()
+                self._waiting.discard(thread)
+
+    def _catch_up(self) -> None:
+        now = self._clock()
+        if self._runs > len(self._waiting):
+            self._busy += now - self._since
+        self._since = now
 
     def tick(self, under_way: int) -> None:
         """`under_way` counts the commands that unfinished runs have completed."""
@@ -77,9 +97,8 @@ class Meter:
 
     def _read(self, under_way: int) -> _Tally:
         with self._lock:
-            now = self._clock()
-            busy = self._busy + (now - self._since if self._active else 0.0)
-            return _Tally(now, busy, self._commands + under_way)
+            self._catch_up()
+            return _Tally(self._since, self._busy, self._commands + under_way)
 
 
 def _share(start: _Tally, end: _Tally) -> float:
@@ -91,9 +110,4 @@ meter = Meter()
 
 
 def as_waiting(handler: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(handler)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        with meter.waiting():
-            return handler(*args, **kwargs)
-
-    return run
+    return functools.partial(meter.waiting, handler)

@@ -94,10 +94,11 @@ class Watchdog:
 
 def place_of_work(streams: Iterable[StreamServer]) -> tuple[tuple[object, ...], int | None]:
     """The user's line that the worker is in, if it knows one; and its present or last command."""
+    working = meter.working()
 
     def urgency(stream: StreamServer) -> tuple[bool, bool, int]:
         return (
-            stream.work.thread.ident in meter.working,
+            stream.work.thread.ident in working,
             bool(stream.running()),
             stream.context.ident,
         )
