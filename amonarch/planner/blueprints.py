@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import json
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ _HEADS = {
     "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
 }
+#: In a configuration, these can name a repository whose code transformers would fetch and import.
+_KERNELS = ("attn_implementation", "experts_implementation")
 _RECOMPUTING = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
 
 
@@ -30,7 +33,13 @@ class Blueprint:
 
     def __init__(self, name: str) -> None:
         self.name = os.path.expanduser(name)
-        self.config = _read(self.name)
+        self.config, fields = _read(self.name)
+        #: For `from_config`, to put transformers' own kernels in place of any others.
+        self.kernels = {
+            key: fields[key] if fields.get(key) in ("eager", "sdpa") else None
+            for key in _KERNELS
+            if key in json.dumps(fields, default=str)  # a part of the model may have its own
+        }
         self.auto_class = _auto_class(self.config, name)
         self._unused: PreTrainedModel | None = None
         try:
@@ -63,7 +72,10 @@ class Blueprint:
         if (model := self._unused) is None:
             with torch.device("meta"):
                 model = getattr(transformers, self.auto_class).from_config(
-                    copy.deepcopy(self.config), dtype=torch.float32, trust_remote_code=False
+                    copy.deepcopy(self.config),
+                    dtype=torch.float32,
+                    trust_remote_code=False,
+                    **self.kernels,
                 )
         self._unused = None
         return model
@@ -73,7 +85,7 @@ def first_line(error: BaseException) -> str:
     return " ".join(line.strip() for line in str(error).strip().splitlines()[:2]) or repr(error)
 
 
-def _read(name: str) -> PreTrainedConfig:
+def _read(name: str) -> tuple[PreTrainedConfig, dict[str, Any]]:
     try:
         import transformers
     except ImportError:
@@ -95,7 +107,7 @@ def _read(name: str) -> PreTrainedConfig:
         raise Unplannable(_unknown(name, fields, [*transformers.CONFIG_MAPPING.keys()]))
     if getattr(config, "quantization_config", None):
         raise Unplannable(f"{name} is quantized, which a mesh cannot train; plan its plain version")
-    return config
+    return config, fields
 
 
 def _unknown(name: str, fields: dict[str, Any], known: list[str]) -> str:

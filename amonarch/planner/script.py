@@ -16,7 +16,7 @@ import amonarch
 
 config = AutoConfig.from_pretrained({name!r})
 with torch.device("meta"):
-    model = {auto}.from_config(config, dtype=torch.float32)
+    model = {auto}.from_config(config, dtype=torch.float32{kernels})
 {recompute}
 with amonarch.{launcher}({dims}) as mesh:
     # To start from trained weights, add weights=FOLDER.
@@ -52,6 +52,7 @@ def script_for(blueprint: Blueprint, choices: Choices, seq: int, per_host: int) 
     return _SCRIPT.format(
         auto=blueprint.auto_class,
         name=blueprint.name,
+        kernels="".join(f", {key}={value!r}" for key, value in blueprint.kernels.items()),
         recompute=f"model.{blueprint.recomputing}()\n" if choices.recompute else "",
         launcher="local_mesh" if is_local else "slurm_mesh",
         dims=", ".join(dims),

@@ -173,3 +173,14 @@ def test_a_repositorys_code_is_never_run(plan, tmp_path, kind, status):
     config = GPT2 | {"model_type": kind, "auto_map": classes}
     assert plan(config, f"--gpus 1 --seq 16 {FIXED}")[0] == status
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("asked", "used"), [("someone/kernel", None), ("eager", "eager")])
+def test_a_kernel_that_the_configuration_names_is_never_fetched(plan, monkeypatch, asked, used):
+    fetched = []
+    monkeypatch.setattr(
+        "transformers.integrations.hub_kernels.get_kernel", lambda name, **_: fetched.append(name)
+    )
+    status, text = plan(LLAMA | {"attn_implementation": asked}, f"--gpus 1 --seq 16 {FIXED}")
+    assert (status, fetched) == (0, [])
+    assert f"dtype=torch.float32, attn_implementation={used!r})" in text
