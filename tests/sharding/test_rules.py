@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+import random
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import amonarch
 from amonarch.handles.spread import Copies, Partial, Split, part_shape
 from amonarch.protocol.metadata import Meta
+from amonarch.sharding.rules import precedents
 from amonarch.sharding.rules.choice import choose
 from amonarch.sharding.rules.strategies import Operand
 from amonarch.sharding.rules.table import RULES
@@ -185,6 +188,28 @@ def test_a_parameter_stays_though_it_is_the_smaller():
 def test_an_op_without_a_rule_gathers():
     strategy = strategy_of(aten.trace.default, (), operand((4, 4), Split(0)))
     assert (strategy.gathers, strategy.inputs) == (True, ((EQUAL,),))
+
+
+@pytest.mark.parametrize("sizes", [(2,), (2, 2)])
+def test_a_strategy_that_is_carried_over_is_the_one_that_the_rules_give(sizes, monkeypatch):
+    """For every view between small shapes, where sizes decide the most, and for a product."""
+
+    def calls():
+        shapes = [s for n in (2, 3, 4) for s in itertools.product((1, 2, 3, 4, 6), repeat=n)]
+        draw = random.Random(0)
+        for shape in shapes * 2:
+            meta = operand(shape).meta
+            x = Operand(meta, tuple(Split(draw.randrange(len(shape))) for _ in sizes))
+            new = draw.choice([other for other in shapes if math.prod(other) == meta.numel])
+            yield aten.view.default, (x, list(new)), {}, [operand(new).meta], sizes
+            yield aten.mul.Tensor, (x, draw.random()), {}, [meta], sizes
+
+    recalled, recall = [], precedents.recall
+    monkeypatch.setattr(precedents, "recall", lambda *a: recalled.append(recall(*a)))
+    monkeypatch.setattr(precedents, "_strategies", {})
+    solved = [choose(*call) for call in calls()]
+    pairs = [pair for pair in zip(recalled, solved, strict=True) if pair[0]]
+    assert len(pairs) > 30 and [pair for pair in pairs if pair[0] != pair[1]] == []
 
 
 def test_every_rule_names_an_op():

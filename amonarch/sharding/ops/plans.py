@@ -64,14 +64,18 @@ def plan_on_parts(
     mirrored: bool = False,
     shifts: tuple[int, int] = (0, 0),
     kind: type[Plan] = Plan,
+    parsed: tuple[Arguments, Template] | None = None,
 ) -> Plan:
     """The arguments are those for the parts, with the spreads that `strategy` asks for.
 
     `wholes` is what the call returns on one device. `shifts` are those that `Plan.run` is given.
+    `parsed` spares taking the arguments apart, if the caller has done so.
     """
     traits = traits_of(strategy.op)
-    arguments = Arguments(traits, args, kwargs)
-    template = Template(traits, args, kwargs, place.mesh.device.type)
+    arguments, template = parsed or (
+        Arguments(traits, args, kwargs),
+        Template(traits, args, kwargs, place.mesh.device.type),
+    )
     inputs = [ref_of(handle).signature for handle in arguments.handles]
     parts = _infer_parts(traits, template, arguments)
     if parts.reshaped or len(parts.results) != len(wholes.results):

@@ -121,7 +121,8 @@ class OpRoute:
         self._writes = template.positions(traits.written(template.bound))
         self._ways: dict[Hashable, _Way] = {}
         common_place(arguments.handles, self._labels)
-        self._refuse_own(arguments.handles)
+        if any(is_own(r) for handle in arguments.handles for r in spread_of(handle)):
+            self._refuse_own(arguments.handles)
 
     def _refuse_own(self, handles: Sequence[Handle]) -> None:
         """Global tensors may have values of their own along a dimension that none of them uses."""
@@ -252,11 +253,11 @@ class OpRoute:
             if traits.positional or theirs.scalars or arguments.scalars:
                 return None
         kind = ScalingPlan if strategy.scales and arguments.scalars else Plan
+        call = self._place, strategy, part_args, part_kwargs, way.wholes
+        is_same = strategy.op is traits.op and not strategy.replaced
+        parsed = (arguments, self._template) if is_same else None
         try:
-            shifts = self._shifts(args)
-            plan = plan_on_parts(
-                self._place, strategy, part_args, part_kwargs, way.wholes, shifts=shifts, kind=kind
-            )
+            plan = plan_on_parts(*call, shifts=self._shifts(args), kind=kind, parsed=parsed)
         except Misfit:
             return None
         if isinstance(plan, ScalingPlan):

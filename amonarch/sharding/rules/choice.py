@@ -15,6 +15,7 @@ from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
     losses,
     norms,
     pointwise,
+    precedents,
     products,
     reductions,
     shapes,
@@ -37,13 +38,19 @@ def choose(
 
     `results` are the flat results of the op on the wholes, or `None` if they depend on the data.
     """
-    call = OpCall(op, args, kwargs, results or (), sizes)
+    if results is None:
+        return _gathered(OpCall(op, args, kwargs, (), sizes))
+    likeness = precedents.likeness(op, args, kwargs, results, sizes)
+    if (known := precedents.recall(likeness, results, sizes)) is not None:
+        return known
+    call = OpCall(op, args, kwargs, results, sizes)
     rule = RULES.get(call.name) or pointwise.rule_for(call)
-    answer = rule(call) if rule and results is not None and call.inputs else None
+    answer = rule(call) if rule and call.inputs else None
     if answer is None:
         return _gathered(call)
     if isinstance(answer, Labels):
-        return solve(call, answer)
+        precedents.keep(likeness, call, strategy := solve(call, answer))
+        return strategy
     return answer if isinstance(answer, OnParts) else _composed(call, answer)
 
 

@@ -15,7 +15,8 @@ from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
 #: Computes the op's results from its arguments, which are global tensors. Their dtypes and any
 #: `out=` are seen to afterwards.
 Recipe = Callable[[Parts, Named], object]
-#: `None` means that the op has to gather.
+#: `None` means that the op has to gather. `Labels` that leave the operands as they lie may depend
+#: only on what `precedents.likeness` tells apart. A rule that looks further calls `solve` itself.
 Rule = Callable[[OpCall], Labels | OnParts | Recipe | None]
 
 SomeRule = TypeVar("SomeRule", bound=Rule)
