@@ -68,6 +68,17 @@ async def test_stock_models_train_as_in_one_process(pair, kind):
     await check_training(local, model, pair, [batch_for(kind, rows) for rows in (4, 4, 3)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+async def test_a_mixture_that_classifies_its_last_token_trains_as_in_one_process(pair, experts):
+    config = transformers.MixtralConfig(**STOCK["mixtral"], pad_token_id=0)
+    local = transformers.AutoModelForSequenceClassification.from_config(
+        config, experts_implementation=experts
+    )
+    batches = [batch_for("mixtral", n) | {"labels": torch.randint(2, (n,))} for n in (4, 3)]
+    await check_training(local, parallelize(copy.deepcopy(local), pair, fsdp="dp"), pair, batches)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("keep_gathered", [False, pytest.param(True, marks=pytest.mark.slow)])
 async def test_checkpointing_with_accumulation(pair, reentrant, keep_gathered):

@@ -57,3 +57,48 @@ def test_no_rank_makes_the_gradient_of_a_whole_vocabulary(mesh, rows):
     F.embedding(words, table, padding_idx=4).exp().sum().backward()
     assert seen == [0]
     torch.testing.assert_close(amonarch.fetch(split.grad).result(), table.grad)
+
+
+AT_INDICES = {
+    "index": lambda x, i: x[i],
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "index_put": lambda x, i: x.index_put((i,), x.new_ones(2)),
+    "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
+    "index_fill": lambda x, i: x.index_fill(0, i, 1.0),
+}
+
+
+@pytest.mark.leaves_failures
+@pytest.mark.parametrize("index", [7, -8])
+@pytest.mark.parametrize("name", AT_INDICES)
+def test_an_index_outside_a_split_dimension_is_told_the_whole_size(pair, name, index):
+    x, indices = torch.randn(7, 2), torch.tensor([1, index])
+    with pytest.raises((IndexError, RuntimeError)) as local:
+        AT_INDICES[name](x, indices)
+    result = AT_INDICES[name](amonarch.shard(x, pair, dp=0), amonarch.shard(indices, pair))
+    with pytest.raises(local.type, match=rf"{index} is out of bounds for dimension 0 with size 7"):
+        amonarch.fetch(result).result()
+
+
+def test_picked_rows_stay_split_and_are_written_back_where_they_lie(pair):
+    def route(x, rows, weight):
+        return torch.zeros_like(x).index_add_(0, rows, hidden := x[rows] @ weight), hidden
+
+    local = torch.randn(9, 3), torch.tensor([8, 0, 5, 5]), torch.randn(3, 3)
+    x, rows, weight = amonarch.shard(local[0], pair, dp=0), *amonarch.shard(local[1:], pair)
+    with pair.traffic() as traffic:
+        results = route(x, rows, weight)
+    assert [result.sharding for result in results] == [{"dp": 0}] * 2
+    moved = [(item.kind, item.nbytes) for item in traffic]
+    assert moved == [("reduce_scatter", 4 * 3 * 4), ("all_gather", 2 * 3 * 4)], "only those rows"
+    torch.testing.assert_close(amonarch.fetch(results).result(), route(*local))
+
+
+def test_the_gradient_of_picked_log_probabilities_gathers_no_vocabulary(pair):
+    logits, words = torch.randn(3, 7, requires_grad=True), torch.tensor([[6], [0], [4]])
+    split = amonarch.shard(logits.detach(), pair, dp=1).requires_grad_()
+    with pair.traffic() as traffic:
+        split.log_softmax(1).gather(1, amonarch.shard(words, pair)).sum().backward()
+    assert {item.kind for item in traffic} == {"all_reduce"}
+    logits.log_softmax(1).gather(1, words).sum().backward()
+    torch.testing.assert_close(amonarch.fetch(split.grad).result(), logits.grad)

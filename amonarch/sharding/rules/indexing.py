@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
+from amonarch.handles.spread import Partial, Split, Spread
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
@@ -23,11 +24,40 @@ def localized(
 
     One that is outside the whole stays as it is, so that the kernel still reports it.
     """
-    index = index.long()
+    index = index.to(start.device, torch.int64)
     local = index - start
     valid = (index >= 0) & (index < size)
     others = valid & ((local < 0) | (local >= length))
     return torch.where(valid, local, index).masked_fill_(others, absent), others
+
+
+def _checked(call: OpCall, index: torch.Tensor, dim: int) -> torch.Tensor:
+    """The same positions, counted from the start. It fails if one is outside the whole.
+
+    The op's own kernel sees only a part, and would quote that part's size. So the indices first
+    look up zeros in a stand-in of the whole's length, which takes no memory.
+    """
+    size, ones = call.first.shape[dim], [1] * dim
+    zeros, flat = index.new_zeros(()).expand(*ones, size), index.long().reshape(-1)
+    if call["indices"] is not None or call.name == "index_fill":  # which may count from the end
+        found = aten.index.Tensor(zeros, [*[None] * dim, flat])
+        return (index.long() + found.view(index.shape)) % size
+    if call.name.startswith("index_"):
+        return index + zeros.index_select(dim, flat).view(index.shape)
+    return index + zeros.gather(dim, flat.view(*ones, flat.numel())).view(index.shape)
+
+
+def _dealt(call: OpCall, spread: Spread, dim: int | None) -> Spread:
+    """Rows that are picked from a split batch are a split batch, along the result's `dim`.
+
+    If they were summed whole, every rank would go on to do the work of all.
+    """
+    if dim is None or call.first.parameter or is_split(spread, [dim]):
+        return spread
+    return tuple(
+        Split(dim) if isinstance(now, Partial) and 1 < ranks <= call.result.shape[dim] else now
+        for now, ranks in zip(spread, call.sizes, strict=True)
+    )
 
 
 def _looked_up(
@@ -36,11 +66,13 @@ def _looked_up(
     dim: int,
     look: Callable[[Named, Callable[[torch.Tensor], torch.Tensor]], torch.Tensor],
     trailing: int,
+    rows: int | None = None,
 ) -> OnParts | Recipe:
     """Where the table is split along `dim`, each rank gives the entries it has, and zero else.
 
     `look` runs the op on parts, given a function that makes the indices into `dim` the rank's own.
-    In the result, `trailing` dimensions come after those of the indices.
+    In the result, `trailing` dimensions come after those of the indices. If there are any, the
+    indices pick whole rows, and `rows` may name the result's dimension that counts them.
     """
     table, shape = call.first, call.result.shape
     labels.fills, labels.once = {**dict.fromkeys(call.inputs, 0), table: None}, [INDEXED]
@@ -49,19 +81,63 @@ def _looked_up(
     if not is_split(plan.inputs[0], [dim]):
         return plan
     name = "weight" if call.name == "embedding" else "self"
+    dealt = _dealt(call, plan.outputs[0], rows if trailing else None)
 
     def recipe(parts: Parts, given: Named) -> torch.Tensor:
         held, masks = on_parts(parts, call, plan, given), []
         start = parts.offset(parts.join(held[name], plan.inputs[0], table.shape), dim)
 
         def own(index: torch.Tensor) -> torch.Tensor:
+            if call.name != "embedding":  # whose error quotes no size
+                index = _checked(call, index, dim)
             local, others = localized(index, start, held[name].shape[dim], table.shape[dim], 0)
             masks.append(others.view((*others.shape, *[1] * trailing)))
             return local
 
         # Adding minus zero changes no value, not even a zero's sign.
         found = look(held, own).masked_fill_(masks[0], -0.0)
-        return parts.join(found, plan.outputs[0], shape)
+        result = parts.join(found, plan.outputs[0], shape)
+        if dealt == plan.outputs[0]:
+            return result
+        return parts.join(parts.of(result, dealt), dealt, shape)
+
+    return recipe
+
+
+def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> Recipe | None:
+    """Where the target is split along `dim`, each rank makes the writes that fall in its part.
+
+    The others go to a spare position after the part's end. `labels` leave `dim` and the list of
+    writes whole. If the op `adds`, the ranks can instead add up their own writes to the whole
+    target, which is left to the caller where that moves less.
+    """
+    x = call.first
+    if call.outs or not x.meta.numel or not is_split(x.spread, [dim]):
+        return None
+    split = [each for each in call.inputs[1:] if is_split(each.spread, range(each.ndim))]
+    if adds and sum(each.meta.nbytes for each in split) >= x.meta.nbytes:
+        return None
+    dims = [INDEXED if at == dim else label for at, label in enumerate(labels.inputs[x])]
+    fills = dict.fromkeys(call.operands_named("index", "indices"), 0)
+    plan = solve(call, Labels({**labels.inputs, x: dims}, [dims], fills=fills, once=[INDEXED]))
+    if not is_split(plan.inputs[0], [dim]):
+        return None
+
+    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+        held = dict(on_parts(parts, call, plan, given))
+        part, length = held["self"], held["self"].shape[dim]
+        start = parts.offset(parts.join(part, plan.inputs[0], x.shape), dim)
+
+        def own(index: torch.Tensor) -> torch.Tensor:
+            return localized(_checked(call, index, dim), start, length, x.shape[dim], length)[0]
+
+        if "indices" in held:
+            held["indices"] = [own(i) if at == dim else i for at, i in enumerate(held["indices"])]
+        else:
+            held["index"] = own(held["index"])
+        held["self"] = torch.cat([part, part.narrow(dim, 0, 1)], dim)
+        result = parts.join(call.op(**held).narrow(dim, 0, length), plan.outputs[0], x.shape)
+        return given["self"].copy_(result) if call.written else result
 
     return recipe
 
@@ -102,6 +178,7 @@ def _index_select(call: OpCall) -> OnParts | Recipe | None:
         dim,
         lambda a, own: a["self"].index_select(dim, own(a["index"])),
         x.ndim - dim - 1,
+        dim,
     )
 
 
@@ -117,13 +194,16 @@ def _gather(call: OpCall) -> OnParts | Recipe | None:
 
 
 @rule("scatter scatter_add scatter_reduce")
-def _scatter(call: OpCall) -> Labels | None:
+def _scatter(call: OpCall) -> Labels | Recipe | None:
     x, index, ndim = call.first, call["index"], call.first.ndim
     if any(each.ndim != ndim for each in call.inputs):
         return None
     dims = dims_of(call["dim"], ndim)
     labels = along(call, dims, ndim)
-    if call.name == "scatter_add" and index.shape == call["src"].shape and _adds(x):
+    adds = call.name == "scatter_add" and index.shape == call["src"].shape and _adds(x)
+    if ndim and (recipe := _written_at(call, labels, call["dim"] % ndim, adds)):
+        return recipe
+    if adds:
         given = [d if d in dims else label for d, label in enumerate(labels.inputs[index])]
         labels.inputs, labels.addends = {**labels.inputs, index: given, call["src"]: given}, [x]
     return labels
@@ -134,13 +214,16 @@ def _adds(x: Operand) -> bool:
 
 
 @rule("index_add index_copy index_reduce index_fill")
-def _at_index(call: OpCall) -> Labels | None:
+def _at_index(call: OpCall) -> Labels | Recipe | None:
     x, index, sources = call.first, call["index"], call.operands_named("source")
     if not x.ndim or any(source.ndim != x.ndim for source in sources):
         return None
     dim = call["dim"] % x.ndim
     labels = along(call, [dim], x.ndim, [x, *sources])
-    if call.name == "index_add" and index.ndim and _adds(x):
+    adds = call.name == "index_add" and index.ndim > 0 and _adds(x)
+    if recipe := _written_at(call, labels, dim, adds):
+        return recipe
+    if adds:
         labels.inputs = {**labels.inputs, index: [dim], sources[0]: range(x.ndim)}
         labels.addends = [x]
     return labels
@@ -177,24 +260,22 @@ def _index(call: OpCall) -> Labels | OnParts | Recipe | None:
     split = [dim for dim in range(x.ndim) if inputs[x][dim] is None and is_split(x.spread, [dim])]
     if not split:
         return Labels(inputs, [result], fills=dict.fromkeys(indices, 0))
-    dim, size = split[0], x.shape[split[0]]
+    dim = split[0]
     inputs[x] = [INDEXED if at == dim else label for at, label in enumerate(inputs[x])]
     picked = [at + 1 for at, label in enumerate(result) if isinstance(label, str)]
 
     def look(held: Named, own: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         every = list(held["indices"])
-        from_end = (every[dim] < 0) & (every[dim] >= -size)
-        every[dim] = own(every[dim].add(from_end, alpha=size))
+        every[dim] = own(every[dim])
         found: torch.Tensor = aten.index.Tensor(held["self"], every)
         return found
 
-    return _looked_up(
-        call, Labels(inputs, [result]), dim, look, len(result) - max(picked, default=len(result))
-    )
+    trailing, rows = len(result) - max(picked, default=len(result)), min(picked, default=0) - 1
+    return _looked_up(call, Labels(inputs, [result]), dim, look, trailing, rows)
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
-def _index_put(call: OpCall) -> Labels | None:
+def _index_put(call: OpCall) -> Labels | Recipe | None:
     x, indices, values = call.first, call.operands_named("indices"), call["values"]
     if not indices or not x.meta.numel or not isinstance(values, Operand):
         return None
@@ -204,10 +285,17 @@ def _index_put(call: OpCall) -> Labels | None:
         return Labels({x: range(x.ndim), indices[0]: range(indices[0].ndim)}, [range(x.ndim)])
     inputs, selected, shape = _advanced(call)
     inputs[values] = given = broadcast(values, shape, selected)
+    adds = call["accumulate"] and _adds(x)
+
+    def splitting(some: set[Hashable]) -> Labels:
+        dims = {t: [label if label in some else None for label in d] for t, d in inputs.items()}
+        return Labels(dims, [dims[x]], fills=dict.fromkeys(indices, 0), addends=[x])
+
+    split = [dim for dim in range(x.ndim) if inputs[x][dim] is None and is_split(x.spread, [dim])]
+    if split and (recipe := _written_at(call, splitting({*inputs[x]}), split[0], adds)):
+        return recipe
     # Indices can be split only for a sum, in which the padding's values are zero.
-    summed = {label for label in given if call["accumulate"] and _adds(x)} | {*inputs[x]}
-    inputs = {t: [label if label in summed else None for label in d] for t, d in inputs.items()}
-    return Labels(inputs, [inputs[x]], fills=dict.fromkeys(indices, 0), addends=[x])
+    return splitting({*inputs[x], *(given if adds else ())})
 
 
 @rule("bucketize isin")

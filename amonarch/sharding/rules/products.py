@@ -7,7 +7,7 @@ import re
 
 import torch.nn.functional as F
 
-from amonarch.handles.spread import Copies, Partial, Split, part_shape
+from amonarch.handles.spread import part_shape
 from amonarch.sharding.rules.calls import Named, OpCall, is_split
 from amonarch.sharding.rules.labels import Dims, Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
@@ -125,18 +125,7 @@ def _grouped_product(call: OpCall) -> OnParts | Recipe | None:
         return planned(None)
     if is_split(plan.inputs[0], [rows["self"]]):
         return _on_runs_of_rows(call, plan, rows)
-    # Tokens that were looked up in a split batch. Summed whole, every rank would do all the work.
-    shared = [axis for axis, now in enumerate(a.spread) if now == Partial() and b.ndim == 3]
-    shared = [axis for axis in shared if b.spread[axis] is Copies.EQUAL and call.sizes[axis] > 1]
-    if not shared or is_split(a.spread, [0]):
-        return plan
-    spread = tuple(Split(0) if axis == shared[0] else now for axis, now in enumerate(a.spread))
-
-    def recipe(parts: Parts, given: Named) -> object:
-        tokens = parts.join(parts.of(given["self"], spread), spread, a.shape)
-        return call.op(tokens, given["mat2"], given["offs"], None, given["out_dtype"])
-
-    return recipe
+    return plan
 
 
 def _on_runs_of_rows(call: OpCall, plan: OnParts, rows: dict[str, int]) -> Recipe:
