@@ -6,6 +6,7 @@ Everything is written to a hidden draft inside the folder, and renamed out of it
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import json
 import os
@@ -31,7 +32,7 @@ from amonarch.checkpoint.tensor_files import (
     slabs,
     whole_box,
 )
-from amonarch.controller.future import Future, combine, outlast
+from amonarch.controller.future import Future, combine, on_settled, outlast
 from amonarch.dispatch.activation import no_mesh
 from amonarch.errors import UsageError
 from amonarch.handles.handle import Handle, meta_of, place_of, spread_of
@@ -235,9 +236,20 @@ def _issue(
     export = export._replace(spots={}, converted=[])
     committed = steps.run(leader, _commit, [steps.TOKEN], export, shares, proofs, *tokens)
     finished, outcome = steps.watch(committed, None), steps.watch([*written, *committed], None)
+    on_settled(finished, functools.partial(_abandon, export))
     pending.add(pending.Pending(turn, committed, finished))
     nbytes = sum(m.size() * meta_of(h).nbytes for m, some in handles.items() for h in some.values())
     return owe(leader.controller, export.directory, nbytes, finished, outcome)
+
+
+def _abandon(export: _Export) -> None:
+    """For a commit that never ran, because a step before it failed or a worker was lost.
+
+    Whoever unlinks the scratch file owns the draft, so this never cuts a commit short.
+    """
+    with contextlib.suppress(OSError):
+        os.unlink(export.files[0])
+        shutil.rmtree(export.draft, ignore_errors=True)
 
 
 @contextlib.contextmanager
