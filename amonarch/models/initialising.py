@@ -19,7 +19,16 @@ from amonarch.handles.place import Place
 from amonarch.handles.rng import draw_values
 from amonarch.handles.spread import Spread
 from amonarch.models import pretrained, recipes
-from amonarch.models.journal import INIT, RESET, View, Write, early_writes, journal_of, view_of
+from amonarch.models.journal import (
+    INIT,
+    RESET,
+    View,
+    Write,
+    count_writes,
+    early_writes,
+    journal_of,
+    view_of,
+)
 from amonarch.models.slots import blank_like, dressed_like, is_blank, slots_of, upload_parts
 from amonarch.models.weights import listed
 from amonarch.movement.redistribution import redistribute
@@ -61,7 +70,9 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
     with activated(place.mesh), torch.no_grad(), _Initialising(made) as watcher:
         _reset(copy)
         watcher.repeat(copy, early)
+        before = {at: watcher.count_writes(handle) for at, handle in handles.items()}
         _initialise_whole(copy)
+        by_init = {at: watcher.count_writes(handles[at]) - count for at, count in before.items()}
         watcher.repeat(copy, late)
     # The code may have put new tensors in place of those that it was given.
     after = {slot.path: slot.tensor for slot in slots_of(copy)}
@@ -74,8 +85,10 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
             elif isinstance(value, Handle) and watcher.has_values(value):
                 results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
                 is_ours = ref_of(value) is ref_of(handles[id(slot.tensor)])
-                seen = max(version_of(value), journal_of(slot.tensor).count)
-                if is_ours and id(slot.tensor) in noted and seen < version_of(slot.tensor):
+                seen = _explained(
+                    slot.tensor, watcher.count_writes(value), by_init[id(slot.tensor)]
+                )
+                if is_ours and id(slot.tensor) in noted and seen < count_writes(slot.tensor):
                     unrepeated.append(slot.path)
             else:
                 left.append(slot.path)
@@ -92,6 +105,15 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
         )
     placed = redistribute([*results.values()], [wanted[at] for at in results])
     return dict(zip(results, placed, strict=True))
+
+
+def _explained(tensor: torch.Tensor, on_mesh: int, by_init: int) -> int:
+    """How many writes to a tensor on `meta` can be those that were made again on the mesh."""
+    journal = journal_of(tensor)
+    if not journal.defaults:
+        return max(on_mesh, journal.count)
+    # Its layer was built in a block. Only `init_weights()` may have been left for afterwards.
+    return journal.count + (by_init if journal.late is None else 0)
 
 
 def _holders_of(model: nn.Module, wanted: Container[int]) -> dict[int, list[nn.Module]]:
@@ -174,7 +196,12 @@ class _Initialising(DispatchMode):
         self._sizes = {ref_of(handle).id: handle.numel() for handle in blank}
         self._bases = {ref: ref for ref in self._sizes}
         self._filled: dict[int, set[View]] = {ref: set() for ref in self._sizes}
+        self._writes = dict.fromkeys(self._sizes, 0)
         self._seeds: dict[object, int] = {}
+
+    def count_writes(self, handle: Handle) -> int:
+        """The version counter misses those through `.data`, and this mode those to a list."""
+        return max(version_of(handle), self._writes.get(ref_of(handle).id, 0))
 
     def has_values(self, handle: Handle) -> bool:
         base = self._bases.get(ref_of(handle).id)
@@ -209,6 +236,7 @@ class _Initialising(DispatchMode):
         result = self._draw(op, args, kwargs, first) if is_random else op(*args, **kwargs)
         if (base := self._bases.get(ref_of(first).id)) is None:
             return result
+        self._writes[base] += writes
         if writes and (is_random or "out" in kwargs or op.overloadpacket in _FILLS):
             self._filled[base].add(view_of(first))
         elif op.is_view:

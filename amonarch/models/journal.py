@@ -2,6 +2,7 @@
 
 A layer's `reset_parameters()` can be called again, but the `__init__` that wrote over its defaults
 cannot, and a tensor on `meta` keeps nothing of a write. So those writes are noted as they happen.
+Outside a block they are only counted, so that a write which is lost can be refused.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from amonarch.torch_compat.private import (
     Function,
     Kwargs,
     NoFunctionHooks,
+    storage_key,
     transforms_active,
     version_of,
 )
@@ -34,7 +36,8 @@ View = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _NO_WRITES = frozenset({"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_"})
 _COPIES = frozenset({"clone", "contiguous", "type", "to", "float", "double", "half", "bfloat16"})
-_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
+_DATA = vars(torch.Tensor.__base__)["data"]
+_SET_DATA = _DATA.__set__
 
 
 class Write(NamedTuple):
@@ -61,16 +64,41 @@ class Journal:
     count: int = 0
 
 
+@dataclass
+class _Tally:
+    """The writes to a parameter that its own version counter misses.
+
+    Every `.data` shares the counter of `alias`. `others` were to the parameter that this one is a
+    deep copy of, or replaced its `.data`.
+    """
+
+    attributes: object
+    alias: torch.Tensor | None = None
+    others: int = 0
+
+
 _journals = WeakIdKeyDictionary()  # by storage
 #: A parameter gets another storage when its module is cast. Torch cannot swap one that has a weak
 #: reference, and libraries pass its attributes on, so it is known by the id of its `__dict__`.
 _of_parameters: dict[int, tuple[object, Journal]] = {}
+_tallies: dict[int, _Tally] = {}
 _REMEMBERED = 1 << 16
 
 
 def journal_of(tensor: torch.Tensor) -> Journal:
+    return _known_journal(tensor) or Journal()
+
+
+def _known_journal(tensor: torch.Tensor) -> Journal | None:
     _, older = _of_parameters.get(id(vars(tensor)), (None, None))
-    return _journals.get(tensor.untyped_storage()) or older or Journal()
+    return _journals.get(tensor.untyped_storage()) or older
+
+
+def count_writes(tensor: torch.Tensor) -> int:
+    """To a tensor on `meta`, inside a block or outside."""
+    tally = _tallies.get(id(vars(tensor))) or _Tally(None)
+    through_data = 0 if tally.alias is None else version_of(tally.alias)
+    return version_of(tensor) + through_data + tally.others
 
 
 def early_writes(tensor: torch.Tensor, holders: list[nn.Module]) -> list[Write]:
@@ -97,6 +125,54 @@ def _make_context(make: Function, context: DeviceContext, device: object) -> Non
     make(context, device)
     if context.device.type == "meta":  # the blocks of other devices stay as they are
         vars(context)["__torch_function__"] = types.MethodType(_call, context)
+        _count_hidden_writes()
+
+
+@Patch.META_DATA.once
+def _count_hidden_writes() -> None:
+    Patch.META_DATA.set(nn.Parameter, "data", property(_get_data, _set_data))
+    Patch.META_DATA.wrap(nn.Parameter, "__deepcopy__", _deep_copy)
+
+
+def _tally_of(parameter: torch.Tensor) -> _Tally:
+    if (tally := _tallies.get(key := id(vars(parameter)))) is None:
+        remember(_tallies, key, tally := _Tally(vars(parameter)), _REMEMBERED)
+    return tally
+
+
+def _get_data(parameter: nn.Parameter) -> torch.Tensor:
+    data: torch.Tensor = _DATA.__get__(parameter)
+    if torch.compiler.is_compiling() or not _is_blank(data):
+        return data
+    with NoFunctionHooks():
+        if (tally := _tally_of(parameter)).alias is None:
+            tally.alias = data
+        tally.alias.data = data  # a cast may have given the parameter another storage
+        return tally.alias.detach()
+
+
+def _set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    if torch.compiler.is_compiling() or not (_is_blank(parameter) and _is_blank(value)):
+        _SET_DATA(parameter, value)
+        return
+    with NoFunctionHooks():
+        is_cast = (parameter.dtype, parameter.stride()) != (value.dtype, value.stride())
+        is_new = not is_cast and storage_key(parameter) != storage_key(value)
+    _SET_DATA(parameter, value)
+    with NoFunctionHooks():
+        if is_new and value.untyped_storage() not in _journals:  # as it would be in a block
+            _tally_of(parameter).others += 1
+
+
+def _deep_copy(copy: Function, source: nn.Parameter, memo: dict[int, object]) -> object:
+    is_first, made = id(source) not in memo, copy(source, memo)
+    if is_first and _is_blank(source):
+        with NoFunctionHooks():
+            _copy(source, made)
+            _tally_of(made).others = count_writes(source)
+            if id(vars(source)) in _of_parameters:
+                _follow(made)
+    return made
 
 
 def _call(
@@ -131,9 +207,13 @@ def _call(
             else:
                 _note(target, caller, Write(view_of(target), function, args[1:], kwargs), count)
         if isinstance(target, nn.Parameter) and _is_blank(target):
-            journal = _journals.setdefault(target.untyped_storage(), journal_of(target))
-            remember(_of_parameters, id(vars(target)), (vars(target), journal), _REMEMBERED)
+            _follow(target)
     return result
+
+
+def _follow(parameter: torch.Tensor) -> None:
+    journal = _journals.setdefault(parameter.untyped_storage(), journal_of(parameter))
+    remember(_of_parameters, id(vars(parameter)), (vars(parameter), journal), _REMEMBERED)
 
 
 def _is_blank(value: object) -> bool:
@@ -155,7 +235,7 @@ def _copy(source: torch.Tensor, copy: torch.Tensor) -> None:
             return [*writes]
         return [Write(now, w.function if w.view == before else None, *w[2:]) for w in writes]
 
-    if old := _journals.get(source.untyped_storage()):
+    if old := _known_journal(source):
         late = None if old.late is None else moved(old.late)
         new = Journal(moved(old.defaults), moved(old.early), late, old.count)
         _journals[copy.untyped_storage()] = new

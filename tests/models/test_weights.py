@@ -179,9 +179,10 @@ class Overwriting(nn.Module):
         nn.init.ones_(self.out.bias)
 
 
-async def test_what_a_constructor_wrote_over_the_defaults_is_repeated(pair):
+@pytest.mark.parametrize("copied", [False, True])
+async def test_what_a_constructor_wrote_over_the_defaults_is_repeated(pair, copied):
     local, model = Overwriting().double(), on_meta(Overwriting).double()
-    got = await fetch(parallelize(model, pair, fsdp="dp"))
+    got = await fetch(parallelize(copy.deepcopy(model) if copied else model, pair, fsdp="dp"))
     for name in ("cell.bias_ih", "square.bias", "out.bias", "conv.weight"):
         assert torch.equal(got.get_parameter(name), local.get_parameter(name))
     for weight in (got.square.weight, got.twin.weight):
@@ -206,6 +207,35 @@ def test_a_write_that_cannot_be_repeated_is_refused(pair):
     nn.init.zeros_((unseen := on_meta()).mix.weight)
     with pytest.raises(UsageError, match=r"written to mix\.weight is lost"):
         parallelize(unseen, pair, fsdp="dp")
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.zero_(),
+        lambda weight: weight.data[1:].fill_(2),
+        lambda weight: setattr(weight, "data", torch.zeros_like(weight)),
+        nn.init.zeros_,
+    ],
+)
+def test_no_write_outside_the_block_goes_unnoticed(pair, write, copied):
+    model = on_meta(Overwriting).double()
+    write(model.twin.weight)
+    with pytest.raises(UsageError, match=r"written to twin\.weight is lost"):
+        parallelize(copy.deepcopy(model) if copied else model, pair, fsdp="dp")
+
+
+async def test_data_may_be_read_outside_the_block_and_written_by_a_reset(pair):
+    class Filled(nn.Linear):
+        def reset_parameters(self):
+            self.weight.data.fill_(3)
+            self.bias.data[:].fill_(4)
+
+    for model in (on_meta(lambda: Filled(2, 2)), Filled(2, 2, device="meta")):
+        model.weight.data = model.weight.data.half()
+        got = await fetch(parallelize(model, pair, fsdp="dp"))
+        assert (got.weight == 3).all() and (got.bias == 4).all()
 
 
 @pytest.mark.parametrize(
@@ -287,6 +317,7 @@ async def test_a_failed_export_leaves_the_good_one(pair, tmp_path):
     model.norm.running_var = fail_on(2, model.norm.running_var)
     with pytest.raises(ValueError, match="planned failure"):
         await save_pretrained(model, tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
     model.norm.running_var = amonarch.distribute(torch.rand(1200), pair, {"dp": 0})
     with pytest.raises(amonarch.RanksDisagree, match=r"norm\.running_var"):
         await save_pretrained(model, tmp_path)
