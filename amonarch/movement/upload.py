@@ -23,6 +23,7 @@ from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Copies, Split, Spread, part_region, part_shape
+from amonarch.movement.libraries import guard_savers
 from amonarch.movement.linear import handle_in
 from amonarch.movement.optimizers import watch_for_left_behind
 from amonarch.movement.regions import Region, overlapping
@@ -137,6 +138,8 @@ def upload_tree(obj: T, mover: Mover) -> T:
     if isinstance(obj, torch.Tensor):  # as a batch often is, at every step
         return mover.move([obj], [])[0]  # type: ignore[return-value]
     modules = trees.find(obj, nn.Module, closed=NOT_COPIED)
+    if modules:
+        guard_savers()
     entries = list(entries_of(modules))
     held = [table[name] for table, name in entries]
     tensors, skeleton = trees.extract((obj, held), torch.Tensor, closed=NOT_COPIED)

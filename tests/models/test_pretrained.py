@@ -66,9 +66,11 @@ async def test_a_model_loads_and_exports_as_transformers_does(mesh, tmp_path, ki
         blank = cls.from_config(local.config)
     assert_same(await everything(parallelize(blank, mesh, fsdp="tp", weights=tmp_path)), expected)
 
-    with pytest.raises(amonarch.UsageError, match=r"amonarch\.save_pretrained"):
-        model.save_pretrained(tmp_path)
+    for folder in (tmp_path, tmp_path / "refused"):
+        with pytest.raises(amonarch.UsageError, match=r"amonarch\.save_pretrained"):
+            model.save_pretrained(folder)
     assert_same(weights_in(tmp_path), original)
+    assert not (tmp_path / "refused").exists()
     await save_pretrained(model, tmp_path)
     names = {"config.json", "model.safetensors", "tokenizer.json"}
     assert set(os.listdir(tmp_path)) - {"generation_config.json"} == names
@@ -150,6 +152,7 @@ async def test_an_adapter_is_exported_as_peft_does(pair, tmp_path):
     parallelize(model, pair, fsdp="dp")
     with pytest.raises(amonarch.UsageError, match=r"amonarch\.save_pretrained"):
         model.save_pretrained(tmp_path / "refused")
+    assert os.listdir(tmp_path) == ["theirs"]
     await save_pretrained(model, tmp_path / "ours")
     assert sorted(os.listdir(tmp_path / "ours")) == sorted(os.listdir(tmp_path / "theirs"))
     assert_same(weights_in(tmp_path / "ours"), weights_in(tmp_path / "theirs"))
