@@ -65,7 +65,7 @@ class Journal:
 
 
 @dataclass
-class _Tally:
+class _HiddenWrites:
     """The writes to a parameter that its own version counter misses.
 
     Every `.data` shares the counter of `alias`. `others` were to the parameter that this one is a
@@ -81,7 +81,7 @@ _journals = WeakIdKeyDictionary()  # by storage
 #: A parameter gets another storage when its module is cast. Torch cannot swap one that has a weak
 #: reference, and libraries pass its attributes on, so it is known by the id of its `__dict__`.
 _of_parameters: dict[int, tuple[object, Journal]] = {}
-_tallies: dict[int, _Tally] = {}
+_tallies: dict[int, _HiddenWrites] = {}
 _REMEMBERED = 1 << 16
 
 
@@ -96,7 +96,7 @@ def _known_journal(tensor: torch.Tensor) -> Journal | None:
 
 def count_writes(tensor: torch.Tensor) -> int:
     """To a tensor on `meta`, inside a block or outside."""
-    tally = _tallies.get(id(vars(tensor))) or _Tally(None)
+    tally = _tallies.get(id(vars(tensor))) or _HiddenWrites(None)
     through_data = 0 if tally.alias is None else version_of(tally.alias)
     return version_of(tensor) + through_data + tally.others
 
@@ -134,9 +134,9 @@ def _count_hidden_writes() -> None:
     Patch.META_DATA.wrap(nn.Parameter, "__deepcopy__", _deep_copy)
 
 
-def _tally_of(parameter: torch.Tensor) -> _Tally:
+def _tally_of(parameter: torch.Tensor) -> _HiddenWrites:
     if (tally := _tallies.get(key := id(vars(parameter)))) is None:
-        remember(_tallies, key, tally := _Tally(vars(parameter)), _REMEMBERED)
+        remember(_tallies, key, tally := _HiddenWrites(vars(parameter)), _REMEMBERED)
     return tally
 
 
@@ -166,7 +166,7 @@ def _set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
 
 def _deep_copy(copy: Function, source: nn.Parameter, memo: dict[int, object]) -> object:
     is_first, made = id(source) not in memo, copy(source, memo)
-    if is_first and _is_blank(source):
+    if is_first and _is_blank(source) and isinstance(made, torch.Tensor):
         with NoFunctionHooks():
             _copy(source, made)
             _tally_of(made).others = count_writes(source)
