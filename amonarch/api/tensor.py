@@ -29,6 +29,7 @@ from amonarch.handles.handle import (
 from amonarch.handles.spread import described, is_global
 from amonarch.movement import borrow, collectives, transfers
 from amonarch.movement.fetch import agreed_value, ready
+from amonarch.movement.libraries import cannot_save
 from amonarch.protocol.geometry import Dims
 from amonarch.sharding import placing
 from amonarch.torch_compat.private import (
@@ -199,10 +200,7 @@ class Tensor(WithOperators):
         # Libraries ask this of each tensor before they save any, and so before they delete files.
         asker = sys._getframe(1).f_code
         if asker.co_name == "storage_size" and "safetensors" in asker.co_filename:
-            raise UsageError(
-                "a remote tensor holds no data here, so safetensors cannot write it. Have the "
-                "workers write the model with `await amonarch.save_pretrained(model, directory)`"
-            )
+            raise cannot_save()
         return addresses.storage_of(self)
 
     def item(self) -> int | float | bool:

@@ -63,6 +63,18 @@ class Patch(enum.Enum):
         '`torch.device("meta")` blocks note the writes to tensors on `meta`',
         "So that `parallelize` can repeat what an `__init__` wrote over its layers' defaults",
     )
+    META_DATA = (
+        "models.journal",
+        'With the first `torch.device("meta")` block',
+        "`nn.Parameter`'s `.data` and `__deepcopy__` are wrapped",
+        "So that `parallelize` notices a write to a parameter on `meta` after the block has ended",
+    )
+    SAVERS = (
+        "movement.libraries",
+        "With the first module on a mesh",
+        "The `save_pretrained` of transformers' and peft's models is wrapped",
+        "So that it refuses a remote model before it has replaced a folder's configuration",
+    )
     CELLS = (
         "notebook.cells notebook.remote_cells",
         "With the first mesh or `%load_ext`, in IPython",
