@@ -13,7 +13,7 @@ import torch
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.relations import Relations, relate
-from amonarch.dispatch.traits import Traits
+from amonarch.dispatch.traits import RUNNING_STATISTICS, Traits
 from amonarch.handles import scope
 from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.capture import Step, open_capture
@@ -88,6 +88,7 @@ class Plan:
         #: Copies of a part draw alike, whatever `vary_rng` says.
         self._is_global = any(signature.sharded for signature in inputs)
         self.writes = template.positions(traits.written(template.bound))
+        self._statistics = template.positions(RUNNING_STATISTICS)
         self.random = traits.draws(template.bound)
         self.spec = OpSpec(
             name=traits.label,
@@ -143,7 +144,7 @@ class Plan:
             with NoFunctionHooks():
                 if scope.current().direct != self.place.stream_name:
                     common_place(handles, self.labels)
-                check_access(handles, self.labels, self.writes)
+                check_access(handles, self.labels, self.writes, self._statistics)
 
     def seed(self, generator: torch.Generator | None) -> Seed:
         seed = draw_seed(generator)

@@ -25,7 +25,7 @@ _SECRET_WRITERS = {
     "batch_norm_gather_stats",
     "batch_norm_gather_stats_with_counts",
 }
-_RUNNING_STATISTICS = ("running_mean", "running_var")
+RUNNING_STATISTICS = ("running_mean", "running_var")
 
 # These set every element of `self`, whatever it held.
 _OVERWRITERS = {
@@ -188,7 +188,7 @@ class Traits:
 
     def written(self, bound: Kwargs) -> set[str]:
         if self._writes_statistics and bound.get("training", True):
-            return self.writes | set(_RUNNING_STATISTICS)
+            return self.writes | set(RUNNING_STATISTICS)
         return self.writes
 
     def draws(self, bound: Kwargs) -> bool:

@@ -60,8 +60,12 @@ def common_place(handles: Sequence[AnyHandle], names: Sequence[str]) -> Place:
 
 
 def check_access(
-    handles: Sequence[AnyHandle], names: Sequence[str], writes: Collection[int] = ()
+    handles: Sequence[AnyHandle],
+    names: Sequence[str],
+    writes: Collection[int] = (),
+    statistics: Collection[int] = (),
 ) -> None:
+    """Autograd has no need to follow a write to running `statistics`, such as batch norm's."""
     if (capture := open_capture()) is not None:
         capture.saw(handles)
     for position, handle in enumerate(handles):
@@ -76,7 +80,7 @@ def check_access(
         if storage.loan is not None and autograd_may_save_unseen():
             storage.loan.save()
         if storage.loan is not None and tracks_grad(handles):
-            if written:
+            if written and position not in statistics:
                 raise RequiresGrad(
                     f"{name} is borrowed, and autograd cannot follow a write back to its owner; "
                     "write under torch.no_grad(), or make a new tensor"

@@ -13,7 +13,7 @@ from amonarch.dispatch.inference import Constant, Inferred
 from amonarch.dispatch.ops import dispatch, infer_once, keep_plan
 from amonarch.dispatch.plan import Plan, nest
 from amonarch.dispatch.special_ops import point_at
-from amonarch.dispatch.traits import Traits, traits_of
+from amonarch.dispatch.traits import RUNNING_STATISTICS, Traits, traits_of
 from amonarch.errors import UsageError
 from amonarch.handles import scope
 from amonarch.handles.caches import remember
@@ -119,6 +119,7 @@ class OpRoute:
         self._template = template = Template(traits, args, kwargs, place.mesh.device.type)
         self._labels = template.labels()
         self._writes = template.positions(traits.written(template.bound))
+        self._statistics = template.positions(RUNNING_STATISTICS)
         self._ways: dict[Hashable, _Way] = {}
         common_place(arguments.handles, self._labels)
         if any(is_own(r) for handle in arguments.handles for r in spread_of(handle)):
@@ -147,7 +148,7 @@ class OpRoute:
     def run(self, args: Args, kwargs: Kwargs, arguments: Arguments) -> object:
         traits, handles, scalars = self._traits, arguments.handles, arguments.scalars
         common_place(handles, self._labels)
-        check_access(handles, self._labels, self._writes)
+        check_access(handles, self._labels, self._writes, self._statistics)
         # A position decides a view's offset, and a wild number whether a partial sum may stay one.
         numbers = tuple(scalars) if traits.positional else scales_safely(scalars)
         key = numbers, *map(_is_parameter, handles)
