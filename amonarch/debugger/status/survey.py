@@ -184,4 +184,5 @@ _origin_of = functools.lru_cache(maxsize=1024)(origin_of)
 def _summary(report: str) -> str:
     """The error's class and the first line of its message, out of a traceback."""
     last = report.rpartition("Traceback (most recent call last):\n")[2]
-    return next((line for line in last.splitlines() if line[:1].strip()), "an error")[:200]
+    first = next((line for line in last.splitlines() if line[:1].strip()), "an error")
+    return first.rstrip(":")[:200]
