@@ -84,7 +84,10 @@ class Search:
                 last = fitting[-1]
                 room = (memory - last.state) / (last.peak - last.state) * last.choices.micro_batch
                 at = max(bisect.bisect([each.micro_batch for each in ladder], room) - 1, 0)
-            if len(fitting) > 1 and _along(*fitting[-2:], ladder[at].micro_batch) > memory:
+            if (
+                len(fitting) > 1
+                and _along(fitting[-2], fitting[-1], ladder[at].micro_batch) > memory
+            ):
                 break
             if (figures := self._try(ladder[at])).fits:
                 fitting.append(figures)
