@@ -298,6 +298,15 @@ def test_a_wrong_write_in_forward_and_a_second_derivative_are_refused(one):
         torch.autograd.grad(compile(model.linear)(x).sum(), x, create_graph=True)
 
 
+def test_tied_weights_under_fsdp(pair):
+    def tied():
+        layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        layers[2].weight = layers[0].weight
+        return layers
+
+    compare(pair, tied, train, fsdp="dp")
+
+
 def with_hidden_state(self, x):
     hidden = self.linear(x)
     return hidden, hidden.tanh()

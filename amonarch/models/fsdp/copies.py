@@ -116,7 +116,8 @@ class GatheredCopy(Mirror):
         storage = self._storage()
         if self.vacancies or storage is None or storage.loans or storage.dropped:
             return
-        if not (refs := _alive([*storage.members.values()])):
+        # By id, since undoing this reverses the members, and two recordings must agree.
+        if not (refs := _alive([watcher for _, watcher in sorted(storage.members.items())])):
             return
         place, capture, steps = self.place, open_capture(), []
         for ref in refs:
