@@ -123,6 +123,18 @@ def test_ranks_that_disagree_about_their_collectives_are_noticed(two, tmp_path, 
     assert fired() == ({"order"} if mistake else set())
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_all_to_all_in_place_races(two, tmp_path, in_place):
+    def exchange():
+        (_, backend), x = communicator(tmp_path / "a"), torch.ones(4, device="cuda")
+        backend.alltoall_base(x if in_place else x.clone(), x, [], []).wait()
+        torch.cuda.synchronize()
+        backend.abort()
+
+    call_on_all(two, exchange)
+    assert fired() == ({"race"} if in_place else set())
+
+
 # An abort under a result that was taken as good
 
 

@@ -95,6 +95,19 @@ def test_what_needs_scratch_memory_takes_it_in_pieces(two, reduction, dtype):
     assert seen.extra_bytes <= x.nbytes // 8
 
 
+@pytest.mark.parametrize("scatter", [False, True])
+def test_more_than_two_ranks_add_float16_in_float32(eight, scatter):
+    four = eight.slice(gpu=slice(4))
+    x, small = empty(four, 4, 8 * MIB, dtype=torch.float16), empty(four, 9, 4, dtype=torch.float16)
+    with Watch(four) as seen:
+        y = x.reduce("gpu", "avg", scatter)
+    assert {call.dtype for call in seen.calls} == {"float32"}
+    assert seen.extra_bytes <= y.nbytes + 24 * MIB
+    with Watch(four) as seen:
+        amonarch.reduce([*small], "gpu", "sum", scatter)
+    assert len(seen.calls) == 9 and len({call.launch for call in seen.calls}) == 1
+
+
 def on_device(mesh, values):
     """Each rank's own value. Only copies and NCCL carry values on the null runtime."""
     return per_rank(mesh, values).cuda()
@@ -108,6 +121,8 @@ def test_values_arrive_where_they_belong(eight):
     assert_same(fetch_all(x.reduce("gpu", "stack")).result(), [values] * 4)
     assert_same(fetch_all(x.reduce("gpu", "avg", True)).result(), list(values.mean(0)))
     assert_same(fetch_all(x.reduce("gpu", "stack", True)).result(), list(values.transpose(0, 1)))
+    swapped = x.clone().reduce_("gpu", "stack", True)
+    assert_same(fetch_all(swapped).result(), list(values.transpose(0, 1)))
     total, on_host = amonarch.reduce([x, x.cpu()], "gpu")
     assert_same(inspect([total, on_host]), [values.sum(0)] * 2)
     amonarch.reduce_([x, x[1:3], x], "gpu")

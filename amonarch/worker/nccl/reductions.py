@@ -105,12 +105,15 @@ class _Trip:
         self._nccl, self._reduction, self._scatter = nccl, reduction, scatter
         self._calls: list[Action] = []
         self._afterwards: list[Action] = []
+        self._widened_bytes = 0
 
     def add(self, source: torch.Tensor, result: torch.Tensor, meta: Meta, tangled: bool) -> None:
         op = _native_op(source.dtype, self._reduction)
         in_place = op is not None and not self._scatter
         # An all-reduce takes elements in any order, as long as it is the same on all members.
         layout = Meta.of(result).dense() if in_place and not result.is_contiguous() else meta
+        # An all-to-all cannot run in place: it may receive a part before it has sent that one.
+        tangled = tangled or (self._reduction == "stack" and _is_same(source, result))
         usable = not (tangled or result.is_meta or result.is_conj() or result.is_neg())
         fits = result.stride() == layout.stride or layout.same_layout(result.stride())
         out = result if usable and fits else layout.empty()
@@ -132,8 +135,12 @@ class _Trip:
                 call()
         for action in self._afterwards:
             action()
+        self._calls, self._afterwards, self._widened_bytes = [], [], 0
 
     def _all_reduce(self, flat: torch.Tensor, op: _OP) -> None:
+        if self._may_leave_range(flat):
+            self._reduce_widened(_numbers(flat), _numbers(flat), op)
+            return
         for piece in flat.split(PIECE_BYTES) if self._drops_nans(flat) else ():
             self._nccl.all_reduce(_numbers(nans := piece.isnan()), _OP.MAX)
             piece.masked_fill_(nans, torch.nan)
@@ -142,6 +149,9 @@ class _Trip:
 
     def _reduce_scatter(self, source: torch.Tensor, out: torch.Tensor, op: _OP) -> None:
         nccl = self._nccl
+        if self._may_leave_range(source):
+            self._reduce_widened(_numbers(source), _numbers(out), op)
+            return
 
         def restore_nans() -> None:
             for rows, piece in _pieces(source.view(nccl.size, -1), out, PIECE_BYTES // nccl.size):
@@ -152,6 +162,29 @@ class _Trip:
         self._calls.append(lambda: nccl.reduce_scatter(_numbers(out), _numbers(source), op))
         if self._drops_nans(source):
             self._afterwards.append(restore_nans)
+
+    def _may_leave_range(self, tensor: torch.Tensor) -> bool:
+        """NCCL keeps partial results in the tensor's dtype, and divides before it averages.
+
+        In `float16` those overflow or vanish where the result does not. Two members have none.
+        """
+        computes = self._reduction not in ("min", "max")
+        return tensor.dtype.to_real() is torch.float16 and computes and self._nccl.size > 2
+
+    def _reduce_widened(self, source: torch.Tensor, out: torch.Tensor, op: _OP) -> None:
+        nccl, rows = self._nccl, source.view(-1, len(out))
+        for terms, piece in _pieces(rows, out, PIECE_BYTES // (4 * len(rows))):
+            total = wide = _flat(terms.float())
+            if self._scatter:
+                total = wide.new_empty(len(piece))
+                self._calls.append(functools.partial(nccl.reduce_scatter, total, wide, op))
+            else:
+                self._calls.append(functools.partial(nccl.all_reduce, wide, op))
+            self._afterwards.append(functools.partial(piece.copy_, total))
+            self._widened_bytes += wide.nbytes
+            del total, wide
+            if self._widened_bytes >= PIECE_BYTES:
+                self.launch()
 
     def _drops_nans(self, tensor: torch.Tensor) -> bool:
         """NCCL's `min` and `max` prefer a number to a NaN, and torch's prefer the NaN."""

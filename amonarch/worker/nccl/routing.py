@@ -25,6 +25,7 @@ def _route(
     if not context.device.asynchronous:
         return on_host(context, command, *reads)
     count, results = len(command.metas), dict[int, torch.Tensor]()
+    sides = reads[:count], reads[count:]
 
     def part(positions: Sequence[int]) -> tuple[C, Tensors, Tensors]:
         sources, targets = ([side[at] for at in positions if side] for side in sides)
@@ -34,7 +35,6 @@ def _route(
             targets,
         )
 
-    sides = reads[:count], reads[count:]
     kinds = [meta.device == context.device.type for meta in command.metas]
     if positions := [at for at in range(count) if kinds[at]]:
         share, sources, targets = part(positions)

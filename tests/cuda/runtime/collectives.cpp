@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "memory.h"
+#include "panel.h"
 
 namespace rig {
 namespace {
@@ -205,6 +206,21 @@ Step prepare(const std::vector<Call>& calls) {
   };
 }
 
+// Messages between pairs travel side by side, so one may land before another has left.
+bool receives_where_it_sends(const std::vector<Call>& calls) {
+  std::vector<Span> sent, received;
+  for (const Call& call : calls)
+    if (call.form == Form::all_to_all || call.form == Form::send || call.form == Form::recv)
+      for (int peer : call.peers()) {
+        sent.push_back(outgoing(call, peer));
+        received.push_back(incoming(call, peer));
+      }
+  for (Span a : sent)
+    for (Span b : received)
+      if (std::max(a.begin, b.begin) < std::min(a.end, b.end)) return true;
+  return false;
+}
+
 }  // namespace
 
 std::string Call::channel() const {
@@ -227,6 +243,7 @@ void launch_collectives(const std::vector<Call>& calls) {
       if (outgoing(call, peer).size()) work.accesses.reads.push_back(outgoing(call, peer));
       if (incoming(call, peer).size()) work.accesses.writes.push_back(incoming(call, peer));
     }
+  if (receives_where_it_sends(calls)) report("race", "NCCL receives into memory that it is sending");
   work.prepare = [calls] { return prepare(calls); };
   // NCCL runs one communicator's kernels in order, whichever streams they are on.
   Stream& stream = stream_of(calls[0].stream);
