@@ -14,7 +14,8 @@ from amonarch import distribute, inspect, ready
 from amonarch.demo.gpt import GPT, Config, next_token_loss
 
 OPTIMIZERS = {
-    "adamw": lambda parameters: torch.optim.AdamW(parameters, fused=True),
+    "adamw": torch.optim.AdamW,
+    "fused adamw": lambda parameters: torch.optim.AdamW(parameters, fused=True),
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=0.1),
 }
 
@@ -96,6 +97,33 @@ def test_a_setting_that_a_graph_has_frozen_is_captured_again(one):
         return (rig.counts(one)[0] - before).captures
 
     assert [captures_for(decay) for decay in (0.1, 0.2, 0.3, 0.3)] == [1, 1, 1, 0]
+
+
+def test_adam_counts_its_steps_beside_the_graph(one):
+    weights = [distribute(torch.ones(size), one).requires_grad_() for size in (2, 3)]
+    optimizer = torch.optim.Adam(weights)
+
+    @amonarch.compile(warmup=1, backend="cudagraphs")
+    def step():
+        optimizer.zero_grad()
+        sum(weight.sum() for weight in weights).backward()
+        optimizer.step()
+
+    before = rig.counts(one)[0]
+    for _ in range(12):
+        step()
+    steps = [optimizer.state[weight]["step"] for weight in weights]
+    assert call_on_all(one, lambda steps: [each.item() for each in steps], steps) == [[12, 12]]
+    counts = rig.counts(one)[0] - before
+    assert counts.captures == 1 and counts.graph_launches >= 8
+
+
+def test_a_tensor_on_the_host_is_not_frozen_into_a_graph(one, capfd):
+    step, x = graphed(lambda x, y: x.clone().copy_(y)), distribute(torch.zeros(()), one)
+    for value in range(6):
+        assert inspect(step(x, distribute(torch.tensor(float(value)), one).cpu())) == value
+    call_on_all(one, lambda: None)  # which brings its output
+    assert "mixes the host's tensors" in capfd.readouterr().err
 
 
 def test_arguments_and_results_may_move_be_written_and_alias(two):

@@ -207,19 +207,22 @@ class _Graph:
         self.replays = 0
         self._context, self._survey, self._draws = context, survey, draws
         self._graph = torch.cuda.CUDAGraph()
+        inputs = {slot: each for slot, each in inputs.items() if slot not in survey.counters}
+        self._counting = [each for each in survey.steps if each[1].number in survey.counting_steps]
         users = collections.Counter(map(storage_key, inputs.values()))
         written = {storage_key(inputs[slot]) for slot in survey.written & inputs.keys()}
         #: Stand-ins for the inputs that move. A copy would not see a write through an alias.
         self._copies = {
             slot: Meta.of(inputs[slot]).empty()
-            for slot in moving - survey.addressed
+            for slot in moving - survey.addressed - survey.counters
             if users[key := storage_key(inputs[slot])] == 1 or key not in written
         }
         self._addresses = {s: t.data_ptr() for s, t in inputs.items() if s not in self._copies}
         #: The parameters that its kernels hold by value, and those that they read from `_rates`.
         self._frozen: dict[int, object] = {}
         self._places: dict[int, int] = {}
-        self._rates = torch.empty(len(survey.steps), dtype=torch.float32, device="cuda")
+        most = sum(step.op.spec.scalars for _, step in survey.steps if step.op and step.varies)
+        self._rates = torch.empty(most, dtype=torch.float32, device="cuda")
         self._sent_rates: list[float] = []
         self._constants: Values = {}
         #: Each result's root, its layout and its offset in bytes; and the roots that it made.
@@ -247,7 +250,7 @@ class _Graph:
                 with torch.cuda.stream(parts[at].stream):
                     if isinstance(step.command, Attach | LoanCommand):
                         loans.run(parts[at].context, step.command, values)
-                    else:
+                    elif step.number not in survey.counting_steps:
                         self._enqueue(parts[at].context, step, values, parameters)
                 for slot in deaths:
                     values.pop(slot, None)
@@ -287,15 +290,16 @@ class _Graph:
         spec = step.op.spec
         given = list(unpack_op(step.command, spec).scalars)
         varying = {at: s.position for at, s in enumerate(given) if isinstance(s, Parameter)}
-        movable = scalars.movable_scalar(spec, reads) if varying else None
+        movable = scalars.movable_scalars(spec, reads) if varying else set()
+        moves = bool(movable) and movable <= varying.keys()
         for at, position in varying.items():
-            if at == movable:
+            if moves and at in movable:
                 given[at] = self._rates[self._places.setdefault(position, len(self._places))]
             else:
                 given[at] = self._frozen[position] = parameters[position]
-        if movable in varying:
-            scalars.run_with_tensor(spec, reads, given)
-        return movable in varying
+        if moves:
+            scalars.run_with_tensors(spec, reads, given)
+        return moves
 
     def run(
         self,
@@ -329,6 +333,10 @@ class _Graph:
         _copy_all([(inputs[slot], self._copies[slot]) for slot in changed])
         for part in parts[1:]:
             part.stream.wait_stream(home)
+        if self._counting:
+            values = self._constants | inputs
+            for at, step in self._counting:
+                parts[at].run_step(step, values)
         return self._views_of(fresh | inputs)
 
     def _room_for(self, root: int, parts: Sequence[_Part]) -> torch.Tensor:

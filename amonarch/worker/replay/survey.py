@@ -39,15 +39,22 @@ class GraphSurvey:
         #: The numbers of the steps that read nothing but the recording's own values on the host.
         self.constant_steps: set[int] = set()
         self._dimensions_on_host: dict[int, int] = {}
+        #: The inputs on the host, such as Adam's counts of steps, and what is made of them.
+        self.counters = {
+            s for s, each in inputs.items() if isinstance(each, torch.Tensor) and each.is_cpu
+        }
+        #: The numbers of the steps that work on those alone, which run beside the graph.
+        self.counting_steps: set[int] = set()
         #: The slots that are lent, by either end of their loan.
         self._lent: dict[int, Sequence[int]] = {}
         for _, step in self.steps:
             self._add(step)
         if not self.results.isdisjoint(self._lent):
             raise NotCapturable("it makes a borrow that outlasts it")
-        if not all(isinstance(each, torch.Tensor) and each.is_cuda for each in inputs.values()):
-            raise NotCapturable("it is given or captures a value that is not on the GPU")
-        if not self._dimensions_on_host.keys().isdisjoint((*self.results, *self.written)):
+        if not all(isinstance(each, torch.Tensor) for each in inputs.values()):
+            raise NotCapturable("it is given or captures a value that is no tensor")
+        is_constant = self._dimensions_on_host.keys().isdisjoint((*self.results, *self.written))
+        if not (is_constant and self.counters.isdisjoint(self.results)):
             raise NotCapturable("it returns or writes a tensor on the host")
 
     def _add(self, step: Instruction) -> None:
@@ -66,12 +73,15 @@ class GraphSurvey:
         elif isinstance(command, Restride) and command.meta.device != "cpu":
             root = self.root[step.results[0]] = self.root[step.reads[0]]
             self.addressed.add(root)
-        elif isinstance(command, Lend) and on_host.keys().isdisjoint(step.reads):
+        elif isinstance(command, Lend) and not any(map(self._is_on_host, step.reads)):
             self._lent[step.results[0]] = step.reads
         elif isinstance(command, Attach | LoanCommand) and not isinstance(command, Lend):
             self._add_use(step, command.loan if isinstance(command, Attach) else step.reads[0])
         else:
             raise NotCapturable(f"of the {type(command).__name__}{_at(step)}")
+
+    def _is_on_host(self, slot: int) -> bool:
+        return slot in self._dimensions_on_host or slot in self.counters
 
     def _add_use(self, step: Instruction, loan: int) -> None:
         if loan not in self._lent:
@@ -99,6 +109,13 @@ class GraphSurvey:
             on_host.update(hosts)
         elif spec.source is not None:
             raise NotCapturable(f"of the custom op {spec.name}{_at(step)}")
+        elif not self.counters.isdisjoint(step.reads):
+            if len(hosts) < len(outputs) or not all(map(self._is_on_host, step.reads)):
+                raise NotCapturable(
+                    f"{spec.name} mixes the host's tensors with the GPU's{_at(step)}"
+                )
+            self.counting_steps.add(step.number)
+            self.counters.update(hosts)
         # A kernel takes a constant of no dimensions by value. Attention returns its seed on the
         # host beside its results, but not in a capture.
         elif any(on_host.get(slot) for slot in step.reads) or 0 < len(hosts) == len(outputs):
