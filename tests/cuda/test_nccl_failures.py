@@ -1,7 +1,9 @@
 """Failures follow the data on a device too, though streams go on before they know of them."""
 
+import math
 import os
 import signal
+from unittest import mock
 
 import pytest
 import rig
@@ -11,6 +13,7 @@ from support import Gate, call_on_all, eventually, fail_on
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard, inspect, ready, remote
+from amonarch.worker.debug import nans
 
 side = Stream("side")
 planned = pytest.raises(ValueError, match="planned")
@@ -284,3 +287,33 @@ def test_a_survivor_fails_what_a_death_has_spoiled_and_lives(tmp_path):
         for _ in range(4):
             assert [first(way(x))[0] for way in ways] == [2, 2, 1, 2]
         assert rig.pids(mesh)[0] == pids[0]
+
+
+@pytest.mark.parametrize("backend", ["eager", None, "cudagraphs"])
+def test_detect_nan_reads_the_device_and_its_failure_follows_the_data(two, backend):
+    def body(x):
+        with two.detect_nan():
+            return (x * 2).reduce("gpu")
+
+    def pretend():
+        """Kernels compute nothing here, so probes find what `found` has, and else zeros."""
+        read = nans._Extremes.of
+
+        def extremes(tensor):
+            value = extremes.found.pop() if extremes.found else 0.0
+            return read(tensor)._replace(low=value, high=value)
+
+        extremes.found = []
+        mock.patch.object(nans._Extremes, "of", extremes).start()
+
+    step = body if backend == "eager" else amonarch.compile(body, backend=backend)
+    x = distribute(torch.ones(4), two)
+    call_on_all(two, pretend)
+    try:
+        ready([step(x) for _ in range(4)]).result()
+        call_on_all(two.slice(gpu=1), lambda: nans._Extremes.of.found.append(math.nan))
+        with pytest.raises(FloatingPointError, match=r"mul.* made a NaN"):
+            first(step(x))
+        ready(step(x)).result()
+    finally:
+        call_on_all(two, lambda: mock.patch.stopall())

@@ -9,8 +9,7 @@ import amonarch
 from amonarch import fetch_all, remote
 
 
-@pytest.fixture(autouse=True)
-def on_cpus(mesh):
+def skip_on_cuda(mesh):
     if torch.device(mesh.device).type == "cuda":
         pytest.skip("NCCL adds in the tensor's own dtype")
 
@@ -24,6 +23,8 @@ def rows_of(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("reduction", "local"), [("avg", torch.mean), ("sum", torch.sum)])
 async def test_reduce(mesh, pair, dtype, reduction, local):
+    if dtype is torch.bfloat16:
+        skip_on_cuda(mesh)
     rows, dims = rows_of(dtype), ("dp", "tp")
     expected, x = local(rows.float(), 0).to(dtype), per_rank(mesh, rows)
     replayed = amonarch.compile(lambda x: x.reduce(dims, reduction))
@@ -46,6 +47,7 @@ async def test_process_groups(mesh, dtype, op, local):
         dist.reduce_scatter_tensor(part, mine, how, group)
         return everywhere, future.wait()[0], at_root, part
 
+    skip_on_cuda(mesh)
     rows = rows_of(dtype)
     expected, group = local(rows.float(), 0).to(dtype), mesh.process_group(("dp", "tp"))
     results = await remote(reduce).call_on_all_and_fetch(group, per_rank(mesh, rows))
@@ -59,4 +61,5 @@ async def test_ddp_in_half_precision(pair):
         wrapped(torch.full((1, 1), 1 + 2 * group.rank(), dtype=torch.bfloat16)).sum().backward()
         return model.weight.grad.item()
 
+    skip_on_cuda(pair)
     assert await remote(gradient).call_on_all_and_fetch(pair.process_group("dp")) == [2, 2]
