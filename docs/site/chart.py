@@ -6,6 +6,7 @@ Given a file with the output of `make bench`, it first puts that run's table on 
 import math
 import re
 import sys
+from fractions import Fraction
 from html import escape
 from pathlib import Path
 
@@ -20,10 +21,9 @@ ROW, LABELS, BARS, MARGIN = 22, 540, 260, 90
 def results(page):
     """The work, the peer and amonarch's figure over the peer's, for each row that has both."""
     for row in TABLE.search(page)[0].replace("`", "").splitlines()[2:]:
-        work, ours, peer, theirs = (cell.strip() for cell in row.split("|")[1:5])
-        figures = [re.match(r"[\d.e+]+ ", cell.replace(",", "")) for cell in (ours, theirs)]
-        if all(figures) and PEERS.search(peer):
-            yield work, peer, float(figures[0][0]) / float(figures[1][0])
+        work, _, peer, _, ratio = (cell.strip() for cell in row.split("|")[1:6])
+        if ratio and PEERS.search(peer):
+            yield work, peer, float(Fraction(ratio))
 
 
 def draw(rows):
@@ -40,7 +40,7 @@ def draw(rows):
     for number, (work, peer, ratio) in enumerate(rows, start=1):
         y, length = ROW * number + 20, math.log(ratio) * scale
         colour = "#2a7ab0" if ratio <= 1 else "#d9822b"
-        label = f"{ratio:.2f}" if ratio > 0.1 else f"1/{1 / ratio:.0f}"
+        label = f"{ratio:.3g}" if ratio > 0.1 else f"1/{1 / ratio:.0f}"
         parts += [
             f'<text x="{LABELS - 10}" y="{y}" text-anchor="end">{escape(work)}, against '
             f'<tspan font-weight="bold">{escape(peer)}</tspan></text>',
