@@ -139,6 +139,10 @@ class Backend(Protocol):
         """Sends at once, ahead of the commands that are still here, and expects no answer."""
         return
 
+    def last_finished(self, rank: int) -> Site | None:
+        """The line that issued the latest command that the rank has finished."""
+        return None
+
     def site_of(self, rank: int, ident: int) -> Site | None:
         """The line that issued a command which the rank has not finished."""
         return None

@@ -166,6 +166,10 @@ class Controller(Backend):
         with self._lock:
             return self._ledger.site_of(rank, ident)
 
+    def last_finished(self, rank: int) -> Site | None:
+        with self._lock:
+            return self._ledger.last_finished(rank)
+
     def check_runs(self, what: str, remedy: str) -> None:
         pass
 

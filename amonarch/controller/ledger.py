@@ -35,6 +35,8 @@ class _Backlog:
         self.spans: deque[_Span] = deque()
         self.commands = 0
         self.nbytes = 0
+        #: The ident after the latest finished command, and that command's site.
+        self.finished: tuple[int, Site | None] = 0, None
 
     def add(self, span: _Span) -> None:
         self.spans.append(span)
@@ -47,6 +49,8 @@ class _Backlog:
             span = spans.popleft()
             self.commands -= len(span.sites)
             self.nbytes -= span.nbytes
+            if site := next(filter(None, reversed(span.sites)), None):
+                self.finished = span.first + len(span.sites), site
 
     @property
     def full(self) -> bool:
@@ -176,6 +180,10 @@ class Ledger:
     def site_of(self, rank: int, ident: int) -> Site | None:
         """Known until the rank reports that it is past the command."""
         return self._find(rank, ident)[1]
+
+    def last_finished(self, rank: int) -> Site | None:
+        finished = (backlog.finished for backlog in self._backlogs[rank].values())
+        return max(finished, key=lambda each: each[0], default=(0, None))[1]
 
     def _find(self, rank: int, ident: int) -> tuple[str | None, Site | None]:
         for stream, backlog in self._backlogs[rank].items():

@@ -18,7 +18,7 @@ MISTAKES = [
     (lambda x: fetch_shard(x).item(), AttributeError, "await it"),
     (lambda x: f"{fetch_shard(x):.3f}", TypeError, "await it"),
     (lambda x: distribute(torch.ones(2), x.mesh, split="dp"), TypeError, "{'dp': 0}"),
-    (lambda x: distribute(torch.ones(()), x.mesh, {"dp": 0}), IndexError, "with no split"),
+    (lambda x: distribute(torch.ones(()), x.mesh, {"dp": 0}), IndexError, "no such split"),
     (lambda x: distribute(x, x.mesh, {"dp": 0}), amonarch.WrongMesh, "no_mesh"),
     (lambda x: x + torch.ones(1), amonarch.LocalTensor, "no_mesh"),
     (lambda x: remote(total)(x).result(), amonarch.RanksDisagree, "call_on_all_and_fetch"),

@@ -68,7 +68,6 @@ class Chronicle:
         self._sessions = sessions
         self._failures: dict[int, tuple[Failure, Site | None, float]] = {}
         self._losses: dict[int, tuple[str, float]] = {}
-        self._lines: dict[int, str] = {}
 
     def failed(self, failure: Failure, site: Site | None) -> None:
         brief = failure._replace(text=_summary(failure.text), exception=b"")
@@ -109,11 +108,12 @@ class Chronicle:
         return RankStatus(rank, layout.coords(rank), **fields, **events, state=state, line=line)
 
     def _line(self, rank: int, frame: Sequence[Any] | None, ident: int | None) -> str | None:
-        if not frame and ident is not None and (site := self.controller.site_of(rank, ident)):
-            frame = _origin_of(site)
-        if frame:  # or else the command has just been forgotten, and the last line stands
-            self._lines[rank] = short_line(frame[0], frame[1])
-        return self._lines.get(rank)
+        if not frame:
+            site = None if ident is None else self.controller.site_of(rank, ident)
+            # The command may have finished since the rank reported.
+            site = site or self.controller.last_finished(rank)
+            frame = None if site is None else _origin_of(site)
+        return short_line(frame[0], frame[1]) if frame else None
 
     def _failure(self, rank: int) -> str | None:
         """One line. A task that awaited it may well have ended with nobody to see that."""
