@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import os
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -71,6 +72,10 @@ class Device:
         """A snapshot, which is complete once a later event has fired."""
         return Data.snapshot(tensor)
 
+    def staging(self) -> list[torch.UntypedStorage]:
+        """The pinned memory of the snapshots that are still alive."""
+        return []
+
 
 class Cuda(Device):
     type = "cuda"
@@ -79,6 +84,7 @@ class Cuda(Device):
     def __init__(self, index: int) -> None:
         self._index = index
         self._streams: dict[str, torch.cuda.Stream] = {}
+        self._staging = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
         os.environ.update(nccl.ENVIRONMENT)
         self.join()
         torch.cuda.init()
@@ -132,4 +138,10 @@ class Cuda(Device):
             return Data.snapshot(tensor)
         meta = Meta.of(tensor).dense()
         staged = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, pin_memory=True)
+        storage = staged.untyped_storage()
+        self._staging[id(storage)] = storage
         return Data(staged.copy_(tensor.detach(), non_blocking=True), meta)
+
+    def staging(self) -> list[torch.UntypedStorage]:
+        # Unlike iteration, `valuerefs` is safe while other threads add to the table.
+        return [each for ref in self._staging.valuerefs() if (each := ref()) is not None]

@@ -1,6 +1,7 @@
 """`backend="cudagraphs"`: a whole step is one graph."""
 
 import gc
+from unittest import mock
 
 import pytest
 import rig
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import distribute, inspect, ready
 from amonarch.demo.gpt import GPT, Config, next_token_loss
+from amonarch.worker.devices import Cuda
+from amonarch.worker.replay import graphs
 
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
@@ -279,3 +282,24 @@ def test_a_sharded_models_step_is_one_graph(eight):
         ready(step(batch)).result()
     counts = rig.counts(mesh)[0] - before
     assert (counts.graph_launches, counts.collectives) == (1, 0) and counts.launches <= 10
+
+
+def test_a_fetch_may_let_go_of_its_memory_during_a_capture(one):
+    def delay_the_release():
+        download, enqueue, held = Cuda.download, graphs._Graph._enqueue, []
+
+        def keeping(*args):
+            held.append(download(*args))
+            return held[-1]
+
+        mock.patch.object(Cuda, "download", keeping).start()
+        mock.patch.object(graphs._Graph, "_enqueue", lambda *a: (held.clear(), enqueue(*a))).start()
+
+    step, x = graphed(lambda x: x.clone()), distribute(torch.arange(4.0), one)
+    before = rig.counts(one)[0]
+    call_on_all(one, delay_the_release)
+    try:
+        assert [inspect(step(x)).tolist() for _ in range(6)] == [[0, 1, 2, 3]] * 6
+    finally:
+        call_on_all(one, lambda: mock.patch.stopall())
+    assert (rig.counts(one)[0] - before).graph_launches >= 3

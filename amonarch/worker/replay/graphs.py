@@ -413,6 +413,9 @@ def _capturing(
     graph: torch.cuda.CUDAGraph, context: Context, generators: Sequence[torch.Generator]
 ) -> Iterator[None]:
     with _one_capture:
+        # Freeing these records an event on the stream that filled them, and no later fetch could
+        # query one that was recorded in a capture. Any thread may be their last user.
+        staging = context.device.staging()
         torch.cuda.empty_cache()  # what replays without the graph have used is of no use to it
         # A stream's graphs run in turn and leave nothing behind, so they share their memory.
         sibling = next(iter(context.graphs), None)
@@ -427,6 +430,8 @@ def _capturing(
         except BaseException:
             abandon_capture(graph, pool)
             raise
+        finally:
+            staging.clear()
         context.graphs.add(graph)
 
 
