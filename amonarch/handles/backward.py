@@ -54,7 +54,7 @@ def edges_below(edges: Iterable[Edge]) -> Iterator[Edge]:
 
 def note_watcher(handle: Handle) -> None:
     """A hook, or `retain_grad`, will look at its gradient. A node that cares has `watched`."""
-    getattr(handle.grad_fn, "watched", set()).add(handle.output_nr)
+    getattr(handle.grad_fn, "watched", set[int]()).add(handle.output_nr)
 
 
 def check_wanted(roots: Iterable[Handle], wanted: Iterable[Handle]) -> None:

@@ -67,7 +67,9 @@ class LentTensor(Lending[torch.Tensor, tuple[DeviceEvent, DoubtSet]]):
     def _share_objects(self) -> None:
         """A function on this stream may free an object's tensor that the other one allocated."""
         for value in self._kept:
-            for tensor in () if isinstance(value, torch.Tensor) else tensors_held_by(value):
+            if isinstance(value, torch.Tensor):
+                continue
+            for tensor in tensors_held_by(value):
                 if tensor.is_cuda:
                     tensor.record_stream(torch.cuda.current_stream())
 

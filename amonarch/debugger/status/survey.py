@@ -104,8 +104,8 @@ class Chronicle:
         else:
             state = "busy" if fields.get("commands_per_second", 0) >= 10 else "idle"
         line = None if state in ("idle", "lost", "silent") else self._line(rank, frame, ident)
-        events = {"failure": self._failure(rank), "loss": self._loss(rank, state)}
-        return RankStatus(rank, layout.coords(rank), **fields, **events, state=state, line=line)
+        fields |= {"failure": self._failure(rank), "loss": self._loss(rank, state)}
+        return RankStatus(rank, layout.coords(rank), **fields, state=state, line=line)
 
     def _line(self, rank: int, frame: Sequence[Any] | None, ident: int | None) -> str | None:
         if not frame:

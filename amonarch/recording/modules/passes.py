@@ -92,7 +92,7 @@ class CompiledModule(torch.autograd.Function):
         check_access(call.checked, ["a tensor that backward needs"] * len(call.checked))
         ctx.save_for_backward(*call.saved, *call.checked)
         ctx.call = call._replace(results=[], saved=[], checked=[])
-        ctx.watched, ctx.check_whole = set(), call.backward.check_whole
+        ctx.watched, ctx.check_whole = set(), call[0].check_whole
         return tuple(call.results)
 
     @staticmethod

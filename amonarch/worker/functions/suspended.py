@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Generator, Iterator
+from typing import Never
 
 from amonarch.errors import UsageError
 from amonarch.torch_compat.task_modes import CarriedModes
@@ -17,7 +18,7 @@ class Suspended:
     def __init__(
         self, name: str, iterator: object, seed: int, device: str, states: rng.States
     ) -> None:
-        self.generator: Generator[object, None, object] | None = None
+        self.generator: Generator[object, Never, object] | None = None
         if not isinstance(iterator, Iterator):
             raise UsageError(
                 f"iterate() is for a function that yields, and {name} returned a "

@@ -53,7 +53,8 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
     inputs = standings(context, sources)
     failures: list[Failure | None] = [failure for failure, _ in inputs]
     doubts = [about for _, about in inputs]
-    communicator, results = communicator_for(context, command), targets
+    communicator = communicator_for(context, command)
+    results: Tensors = targets
     context.shared.turnstile.wait(context.ticket)
     try:
         # Peers go on with the result until they learn of the failure, and zeros are safe indices.
@@ -73,7 +74,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
     if not results:
         size = command.layout.size(command.dims)
         promised = promised_by(command.metas, size, command.reduction, command.scatter)
-        results = [poison.filler(*both) for both in zip(promised, failures, strict=True)]
+        results = [*map(poison.filler, promised, filter(None, failures))]
     for source, target, failure in zip(sources, targets, failures, strict=False):
         if failure is None and target is not source:
             poison.heal(target)

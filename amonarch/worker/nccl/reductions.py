@@ -19,7 +19,8 @@ from amonarch.worker.comms.folds import fold
 #: Whatever needs scratch memory goes in pieces of this size.
 PIECE_BYTES = 16 << 20
 
-_OP = dist.ReduceOp.RedOpType
+_OP = dist.ReduceOp
+_Op = dist.ReduceOp.RedOpType
 _OPS = {"sum": _OP.SUM, "prod": _OP.PRODUCT, "min": _OP.MIN, "max": _OP.MAX}
 _BOOLEAN_OPS = dict.fromkeys(("sum", "max", "bor"), _OP.MAX)
 _BOOLEAN_OPS |= dict.fromkeys(("prod", "min", "band"), _OP.MIN)
@@ -137,7 +138,7 @@ class _Trip:
             action()
         self._calls, self._afterwards, self._widened_bytes = [], [], 0
 
-    def _all_reduce(self, flat: torch.Tensor, op: _OP) -> None:
+    def _all_reduce(self, flat: torch.Tensor, op: _Op) -> None:
         if self._may_leave_range(flat):
             self._reduce_widened(_numbers(flat), _numbers(flat), op)
             return
@@ -147,7 +148,7 @@ class _Trip:
             del nans
         self._calls.append(functools.partial(self._nccl.all_reduce, _numbers(flat), op))
 
-    def _reduce_scatter(self, source: torch.Tensor, out: torch.Tensor, op: _OP) -> None:
+    def _reduce_scatter(self, source: torch.Tensor, out: torch.Tensor, op: _Op) -> None:
         nccl = self._nccl
         if self._may_leave_range(source):
             self._reduce_widened(_numbers(source), _numbers(out), op)
@@ -171,7 +172,7 @@ class _Trip:
         computes = self._reduction not in ("min", "max")
         return tensor.dtype.to_real() is torch.float16 and computes and self._nccl.size > 2
 
-    def _reduce_widened(self, source: torch.Tensor, out: torch.Tensor, op: _OP) -> None:
+    def _reduce_widened(self, source: torch.Tensor, out: torch.Tensor, op: _Op) -> None:
         nccl, rows = self._nccl, source.view(-1, len(out))
         for terms, piece in _pieces(rows, out, PIECE_BYTES // (4 * len(rows))):
             total = wide = _flat(terms.float())
@@ -204,7 +205,7 @@ class _Trip:
             fold(terms.unbind(), self._reduction, piece)
 
 
-def _native_op(dtype: torch.dtype, reduction: str) -> _OP | None:
+def _native_op(dtype: torch.dtype, reduction: str) -> _Op | None:
     if dtype is torch.bool:
         return _BOOLEAN_OPS.get(reduction)
     if reduction == "avg":

@@ -228,6 +228,7 @@ def _from_self(context: Context, metas: Sequence[Meta], freight: _Freight) -> Te
     results = []
     for meta, tensor, (failure, doubts) in zip(metas, *freight[:2], strict=True):
         if failure is None:
+            assert tensor is not None
             result = _made(context, meta, functools.partial(torch.Tensor.copy_, other=tensor))
         else:
             result = context.poison.filler(meta, failure)
