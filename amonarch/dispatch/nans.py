@@ -28,7 +28,8 @@ from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import part_region, part_shape, unfolded
 from amonarch.protocol import nans
-from amonarch.protocol.commands import Call, Fetch, NanProbe, OpSpec
+from amonarch.protocol.commands import Call, Fetch, NanProbe, OpSpec, Reduce, reduced_meta
+from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand, unpack_op
 from amonarch.torch_compat.lineage import Lineage, after_backward, set_anomaly_mode
 from amonarch.torch_compat.patches import Patch
@@ -56,6 +57,8 @@ class NanWatch:
                     _thread.follow(controller, node, step, sought, self.anomalies)
                 where = _where(node, None if is_block else site)
                 watched += _around_op(step, sought, where, node is not None or not is_block)
+            elif type(step.command) is Reduce and sought is not None and is_block:
+                watched += _around_reduce(step, step.command, sought)
             elif type(step.command) is Call and sought is not None and is_block:
                 on, off = (_probe(step.lane, sought, nans.InFunctions(at)) for at in (True, False))
                 watched += [on, step, off]
@@ -225,6 +228,28 @@ def _around_op(step: Step, sought: nans.Sought, where: str, deferred: bool) -> l
     reads = [*outputs, *inputs]
     after = nans.AfterOp(spec.name, len(outputs), _unpadded(reads), numbers, where, deferred)
     return [*steps, _probe(step.lane, sought, after, reads)]
+
+
+def _around_reduce(step: Step, command: Reduce, sought: nans.Sought) -> list[Step]:
+    """Only the whole group can tell a NaN that the sum made from one that a peer brought."""
+    inputs = _inexact(step.reads[: len(command.metas)])
+    if not inputs or command.reduction not in ("sum", "avg", "prod"):
+        return [step]
+    place, size = inputs[0].signature.place, command.layout.size(command.dims)
+    meta = Meta.contiguous((2,), torch.float64, "cpu")
+    ours, theirs = place.new_ref(meta), place.new_ref(reduced_meta(meta, size, "stack", False))
+    ids = tuple(ref.id for ref in inputs)
+    before = NanProbe(ids, (ours.id,), sought, nans.BeforeReduce(_unpadded(inputs)))
+    stack = Reduce((ours.id,), (theirs.id,), (meta,), command.layout, command.dims, "stack", False)
+    reads = [*_inexact(step.results or step.writes), theirs]
+    name = f"The {command.reduction} over {', '.join(command.dims)}"
+    after = nans.AfterOp(name, len(reads) - 1, _unpadded(reads), (), "", False, is_collective=True)
+    return [
+        Step(step.lane, before, inputs, results=[ours]),
+        Step(step.lane, stack, [ours], results=[theirs]),
+        step,
+        _probe(step.lane, sought, after, reads),
+    ]
 
 
 def _not_finite(values: Iterable[object]) -> Iterator[complex]:

@@ -22,6 +22,12 @@ class BeforeWrite(NamedTuple):
     unpadded: tuple[Unpadded, ...]
 
 
+class BeforeReduce(NamedTuple):
+    """Its result has the lowest and the highest of what it reads, for the other ranks to see."""
+
+    unpadded: tuple[Unpadded, ...]
+
+
 class InFunctions(NamedTuple):
     """Whether to watch each op of the functions that run from now on."""
 
@@ -32,7 +38,8 @@ class AfterOp(NamedTuple):
     """The first `outputs` of the reads are what `op` made or wrote, and the rest are its inputs.
 
     `numbers` are its scalars that are not finite. `where` goes at the end of a report. With
-    `deferred`, the report is only kept for an `AfterNode`.
+    `deferred`, the report is only kept for an `AfterNode`. If `is_collective`, the one input
+    is the stack of every rank's `BeforeReduce`.
     """
 
     op: str
@@ -41,6 +48,7 @@ class AfterOp(NamedTuple):
     numbers: tuple[str, ...]
     where: str
     deferred: bool
+    is_collective: bool = False
 
 
 class AfterNode(NamedTuple):
@@ -57,7 +65,7 @@ class AfterBackward(NamedTuple):
     """Its result has the first failure that an `AfterNode` with an `otherwise` found."""
 
 
-Moment = BeforeWrite | InFunctions | AfterOp | AfterNode | AfterBackward
+Moment = BeforeWrite | BeforeReduce | InFunctions | AfterOp | AfterNode | AfterBackward
 
 
 def leaves_garbage(op: str) -> bool:

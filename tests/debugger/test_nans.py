@@ -160,6 +160,27 @@ async def test_global_tensors_are_judged_without_their_padding(mesh, rows):
             await fetch(cut.sqrt().sum())
 
 
+async def test_a_sum_over_ranks_is_blamed_only_for_what_it_makes(pair):
+    def total(*values):
+        return fetch(shard(torch.tensor(values), pair, dp=0).sum() * 1)
+
+    with pair.detect_nan():
+        assert (await total(1, math.nan)).isnan() and (await total(1, math.inf)).isinf()
+        with pytest.raises(FloatingPointError, match=r"(?s)sum over dp made a NaN.*-inf to inf"):
+            await total(math.inf, -math.inf)
+    with pair.detect_nan(inf=True):
+        assert (await total(1, math.inf)).isinf()
+        with pytest.raises(FloatingPointError, match="made an infinity"):
+            await total(3e38, 3e38)
+
+
+def test_a_watched_sum_can_be_simulated():
+    simulator = amonarch.Simulator(dp=2)
+    with simulator.mesh.detect_nan():
+        shard(torch.ones(4), simulator.mesh, dp=0).sum().sqrt()
+    assert simulator.report().time > 0
+
+
 async def test_in_a_remote_function_the_op_raises_in_its_frame(pair):
     @amonarch.remote(propagate=lambda x, *_: x.clone())
     def normalize(x, backward=False):

@@ -61,7 +61,8 @@ class _Extremes(NamedTuple):
         return _fault((self.low, self.high), inf) is not None
 
     def __str__(self) -> str:
-        values = f"from {self.low:.4g} to {self.high:.4g}" if self.shape else f"= {self.low:.4g}"
+        is_range = self.shape or self.low < self.high
+        values = f"from {self.low:.4g} to {self.high:.4g}" if is_range else f"= {self.low:.4g}"
         return f"{self.shape} {self.dtype} {values}"
 
 
@@ -105,20 +106,17 @@ def probe(context: Context, command: NanProbe, *tensors: torch.Tensor) -> Sequen
     if isinstance(moment, nans.AfterBackward):
         failure, notes.anomaly = notes.anomaly, None
         return [Missing() if failure is None else context.poison.filler(None, failure)]
+    if isinstance(moment, nans.BeforeReduce):
+        ends = _ends(map(_Extremes.of, _sound_parts(context, tensors, moment.unpadded))) or [0]
+        return [torch.stack(torch.tensor(ends, dtype=torch.float64, device="cpu").aminmax())]
     if context.rank not in command.sought.ranks:
         return ()
     inf = command.sought.inf
     if isinstance(moment, nans.InFunctions):
         context.runner.watch = _FunctionWatch(inf) if moment.on else None
         return ()
-    context.poison.doubts.settle(context.doubts_about(tensors))
     earlier, notes.inputs = notes.inputs, []
-    # What has failed holds garbage, and so does what an op made of it.
-    parts = [
-        _without_padding(tensor, unpadded.get(context.rank))
-        for tensor, unpadded in zip(tensors, moment.unpadded, strict=True)
-        if not context.poison.failure_of(tensor)
-    ]
+    parts = _sound_parts(context, tensors, moment.unpadded)
     try:
         if isinstance(moment, nans.AfterNode):
             _judge(context, notes, parts, moment.otherwise, inf)
@@ -131,6 +129,18 @@ def probe(context: Context, command: NanProbe, *tensors: torch.Tensor) -> Sequen
         for tensor in tensors[: moment.outputs] if isinstance(moment, nans.AfterOp) else ():
             context.poison.mark(tensor, failure)
     return ()
+
+
+def _sound_parts(
+    context: Context, tensors: Sequence[torch.Tensor], paddings: Sequence[nans.Unpadded]
+) -> list[torch.Tensor]:
+    """What has failed holds garbage, and so does what an op made of it."""
+    context.poison.doubts.settle(context.doubts_about(tensors))
+    return [
+        _without_padding(tensor, unpadded.get(context.rank))
+        for tensor, unpadded in zip(tensors, paddings, strict=True)
+        if not context.poison.failure_of(tensor)
+    ]
 
 
 def _without_padding(
@@ -146,6 +156,8 @@ def _check_op(
     if (fault := _fault(_ends(map(_Extremes.of, outputs)), inf)) is None:
         return
     inputs = [*earlier, *map(_Extremes.of, parts[op.outputs :])]
+    if op.is_collective:
+        inputs = [inputs[0]._replace(shape=tuple(outputs[0].shape), dtype=outputs[0].dtype)]
     report = _blame(op.op, fault, inputs, [*map(complex, op.numbers)])
     report = report and report + op.where
     if op.deferred:
