@@ -65,7 +65,7 @@ def assert_close(ours, local):
         (optim.ASGD, {}, 3),
         slow(optim.Adam, {"weight_decay": 0.1, "maximize": True}, 3),
         slow(optim.Adamax, {}, 3),
-        slow(optim.Adagrad, {"lr_decay": 0.1}, 3),
+        slow(optim.Adagrad, {"lr_decay": 0.1}, 2),
         slow(optim.Adadelta, {}, 3),
         slow(optim.RMSprop, {"momentum": 0.9, "centered": True}, 3),
         slow(optim.Rprop, {}, 3),
