@@ -22,6 +22,7 @@ from amonarch.recording.signature import CallArguments
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.tracing import enter
 from amonarch.recording.state.variables import alike
+from amonarch.shipping import reloads
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -172,6 +173,7 @@ class Compiled(Generic[P, T]):
                 return self._verify_despite(changed, first, arguments)
         if candidates and self._varying:
             self._varying.update(candidates[0].guards.changed_settings())
+        reloads.watch()
         return self._keep(key, self._record(arguments), spent)
 
     def _awaits_first_reuse(self, recording: Recording) -> bool:

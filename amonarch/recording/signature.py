@@ -23,7 +23,7 @@ from amonarch.handles.handle import (
     ref_of,
     shown_offset_of,
 )
-from amonarch.shipping import trees
+from amonarch.shipping import reloads, trees
 from amonarch.shipping.objects import lift
 from amonarch.torch_compat.private import any_autocast, any_requires_grad, saved_tensors_hooks
 from amonarch.torch_compat.settings import current_settings
@@ -194,6 +194,7 @@ class CallArguments:
             torch.is_inference_mode_enabled(),
             any_autocast() and tuple(autocast_state()),
             current_settings(),
+            reloads.so_far(),  # `%autoreload` changes a function's code, which no guard sees
         )
 
     def filled(self, stand_ins: Sequence[AnyHandle]) -> tuple[Sequence[object], dict[str, object]]:

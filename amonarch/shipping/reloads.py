@@ -37,7 +37,7 @@ class _Watcher:
 
 
 def watch() -> None:
-    """Called when workers get a function, for which they may import what we have imported."""
+    """Called when workers get a function or a recording, which may rest on what is imported."""
     _imported.update(list(sys.modules))
     if _Watcher not in sys.meta_path:
         sys.meta_path.insert(0, _Watcher)

@@ -177,9 +177,9 @@ class Patch(enum.Enum):
     )
     RELOADS = (
         "shipping.reloads",
-        "With the first remote function",
+        "With the first remote function or recording",
         "A finder on `sys.meta_path`, which finds nothing",
-        "So that workers reload the modules that you reload",
+        "So that workers and recordings follow the modules that you reload",
     )
     LEFT_BEHIND = (
         "movement.optimizers",

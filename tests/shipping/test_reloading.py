@@ -4,8 +4,9 @@ import importlib
 import sys
 
 import pytest
+import torch
 
-from amonarch import remote
+from amonarch import compile, distribute, remote
 
 
 @pytest.fixture
@@ -41,6 +42,17 @@ def test_the_new_code_runs_after_a_reload(pair, write):
     write("edited", "def answer(): return 3\n")
     del sys.modules["edited"]
     assert run(pair, importlib.import_module("edited").answer) == [3, 3]
+
+
+def test_a_compiled_function_is_recorded_again_after_a_reload(one, write):
+    write("layer", "def scale(x): return x * 2\n")
+    layer = importlib.import_module("layer")
+    old, x = layer.scale, distribute(torch.ones(()), one)
+    step = compile(lambda x: old(x))
+    assert [step(x).item() for _ in range(4)] == [2] * 4
+    write("layer", "def scale(x): return x * 3\n")
+    old.__code__ = importlib.reload(layer).scale.__code__  # as `%autoreload` does
+    assert [step(x).item() for _ in range(4)] == [3] * 4
 
 
 def test_a_reload_that_fails_on_a_worker_is_a_warning(one, write, caplog):
