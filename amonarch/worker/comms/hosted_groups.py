@@ -260,6 +260,11 @@ class HostedGroup(_Forwarding):
             vigil.check()
             raise dist.DistNetworkError(broken.failure.text) from None
         except BaseException as error:
+            if isinstance(error, dist.DistBackendError) and self._communicator is not None:
+                cause = self._communicator.cause_of(error)
+                if cause is not None and cause.ident != _BLAMELESS:
+                    group.abort(cause)
+                    raise Broken(cause) from None
             rank = self._context.rank
             text = f"rank {rank} has left the group: {type(error).__name__}: {text_of(error)}"
             group.abort(Failure(_BLAMELESS, 0, rank, text))

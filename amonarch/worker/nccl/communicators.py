@@ -105,7 +105,7 @@ class Communicator:
 
     def give_up(self, error: Exception, blame: Blame) -> Failure:
         """For an error in a launch. Peers have made the earlier ones too, so those may finish."""
-        failure = self._cause_of(error) or blame(error)
+        failure = self.cause_of(error) or blame(error)
         self.leave(failure)
         return failure
 
@@ -115,11 +115,12 @@ class Communicator:
         self._fail(failure)
 
     def _break(self, error: Exception, blame: Blame) -> Failure:
-        failure = self._cause_of(error) or blame(error)
+        failure = self.cause_of(error) or blame(error)
         self._fail(failure)
         return failure
 
-    def _cause_of(self, error: Exception) -> Failure | None:
+    def cause_of(self, error: Exception) -> Failure | None:
+        """The death or failure elsewhere that explains an error of NCCL's, if there is one."""
         if isinstance(error, dist.DistError) and self.group.failure is None:
             # NCCL may notice a death or an abort before the controller can say why.
             with contextlib.suppress(RuntimeError):
