@@ -67,6 +67,7 @@ def test_last(mesh):
 """
 
 
+@pytest.mark.slow
 def test_workers_are_shared_and_no_test_harms_the_next(tmp_path):
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_mine.py").write_text(TESTS)

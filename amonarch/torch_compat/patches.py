@@ -217,7 +217,7 @@ class Patch(enum.Enum):
     TRACING = (
         "recording.state.tracing recording.state.stepping",
         "While a function is recorded",
-        "A trace function on its thread, and a `sys.monitoring` tool",
+        "A trace function on its thread, a `sys.monitoring` tool, and no automatic collection",
         "To see which Python state the function reads and writes",
     )
     RAY = (

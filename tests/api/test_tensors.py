@@ -238,6 +238,7 @@ def test_an_optimizer_made_before_distribute_is_refused(pair):
         optimizer.step()
 
 
+@pytest.mark.slow
 def test_garbage_collection_and_drop_free_the_workers_memory(mesh, live_tensors):
     x = distribute(arange(4), mesh)
     view, copy = x[1:], x + 1

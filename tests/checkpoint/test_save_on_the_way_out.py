@@ -1,8 +1,10 @@
 """An exception that ends a mesh lets its saves finish, but does not wait on stuck workers."""
 
+import pytest
 from support import run_script
 
 
+@pytest.mark.slow
 def test_saves_are_seen_through_unless_workers_stall_or_ctrl_c_comes(tmp_path):
     result = run_script(
         tmp_path,

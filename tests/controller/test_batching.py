@@ -33,6 +33,7 @@ def blocked_in_the_window(thread):
     return frame is not None and frame.f_back and frame.f_back.f_code.co_name == "_wait_for_room"
 
 
+@pytest.mark.slow
 def test_a_million_ops_behind_a_slow_one_are_held_back(mesh, one, tmp_path):
     processes = [psutil.Process(), psutil.Process(one.status().result()[0].pid)]
     total, issued = amonarch.distribute(torch.zeros(1), one), 0

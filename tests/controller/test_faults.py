@@ -146,6 +146,7 @@ EVERY_SCENE = """
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["killed", "ctrl-c"])
+@pytest.mark.slow
 def test_nothing_outlives_its_controller(tmp_path, how):
     source = EVERY_SCENE.format(tests=str(ROOT / "tests/helpers"))
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
@@ -171,6 +172,7 @@ def test_nothing_outlives_its_controller(tmp_path, how):
     assert stderr.count("Traceback") == (how == signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_a_little_chaos():
     faults = ["kill", "kill while recovering", "stop", "kill while recovering", "kill"]
     times, steps = chaos.run(faults, seed=0)

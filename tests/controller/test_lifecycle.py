@@ -137,6 +137,7 @@ def test_a_local_mesh_listens_on_loopback_alone(mesh):
     assert sockets and {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
 
 
+@pytest.mark.slow
 def test_one_ctrl_c_ends_a_task_whether_or_not_it_awaits(tmp_path):
     result = run_script(
         tmp_path,

@@ -239,6 +239,7 @@ def test_streams_that_get_no_thread_still_give_their_values(duo):
         assert call_on_all(duo, lambda: threading.current_thread().name)[0].endswith(second.name)
 
 
+@pytest.mark.slow
 def test_dropped_streams_give_up_their_threads_and_their_tensors_still_work(duo):
     def counts():
         gc.collect()

@@ -47,6 +47,7 @@ def run(*arguments):
     return subprocess.run(command, env=ascii_terminal, capture_output=True, text=True, timeout=110)
 
 
+@pytest.mark.slow
 def test_the_script_trains_on_a_file_and_ends_with_a_sample(tmp_path):
     (tmp_path / "text").write_text("à bon chat, bon rat. " * 20)
     result = run("--text", tmp_path / "text", "--steps", "40")

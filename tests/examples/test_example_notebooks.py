@@ -4,6 +4,7 @@ import re
 
 import nbclient
 import nbformat
+import pytest
 from jupyter_kernels import started_manager
 from support import ROOT
 
@@ -24,6 +25,7 @@ def run(name):
     return "".join(output.get("text", "") for output in outputs), views
 
 
+@pytest.mark.slow
 def test_the_tour():
     printed, views = run("tour.ipynb")
     titles = ["DeviceMesh", "Tensor", "Shards", "Status", "Shards"]

@@ -236,6 +236,7 @@ def test_memory_does_not_grow_with_the_number_of_blocks(how, blocks):
     assert simulated_peak(16, how) <= blocks + 0.1
 
 
+@pytest.mark.slow
 async def test_nothing_stays_on_the_workers(pair, live_tensors):
     model = parallelize(Borrowing(), pair, fsdp="dp", dtype=torch.bfloat16)
     x = shard(torch.randn(4, 6), pair, dp=0)
@@ -327,10 +328,11 @@ async def test_a_returned_parameter_can_be_read_after_its_block_is_freed(pair):
     [
         (KeyboardInterrupt, "forward"),
         (ValueError, "coalescing"),
-        pytest.param(ValueError, "forward", marks=pytest.mark.slow),
-        pytest.param(KeyboardInterrupt, "backward", marks=pytest.mark.slow),
+        (ValueError, "forward"),
+        (KeyboardInterrupt, "backward"),
     ],
 )
+@pytest.mark.slow
 async def test_training_goes_on_after_an_exception(pair, live_tensors, error, where):
     def fail(*_):
         raise error

@@ -167,6 +167,7 @@ def test_restarting_the_kernel_ends_the_workers(kernel):
     assert kernel.value("'mesh' in globals()") is False
 
 
+@pytest.mark.slow
 def test_terminal_ipython(tmp_path):
     options = ["-m", "IPython", "--simple-prompt", "--colors=nocolor", "--no-banner"]
     terminal = pexpect.spawn(

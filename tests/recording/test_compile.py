@@ -138,6 +138,7 @@ def test_results_keep_their_aliasing(pair):
         results[5] + 1
 
 
+@pytest.mark.slow
 def test_a_recording_keeps_its_captures_alive_until_it_goes(mesh, live_tensors):
     def make():
         total = distribute(torch.zeros(2), mesh)
@@ -352,6 +353,7 @@ async def test_a_failed_argument_or_function_fails_a_replay_and_not_the_next(pai
         assert inspect(step(x)).tolist() == [1, 5]
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_warns_once(one, live_tensors):
     held = {}
     step = compile(lambda n: held["tensor"] + n)
@@ -391,6 +393,7 @@ def test_backends_and_options_are_checked(one):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 async def test_inductor_fuses_runs_and_keeps_values_aliases_and_failures(one, capfd):
     def body(x, index):
         y = ((x.t() * 2).sin() + 1).mul_(3)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -316,3 +317,24 @@ def test_an_opaque_result_keeps_its_process_group(pair):
     with pair.activate():
         (held,) = keep(group).groups
         assert [step().groups for _ in range(4)] == [(held,)] * 4
+
+
+def test_the_collectors_callbacks_are_not_taken_for_the_bodys_code(one):
+    clock, bodies = {"time": 0.0}, []
+
+    def timer(phase, info):
+        clock["time"] = clock["time"] * 0.5 + 1
+
+    @amonarch.compile
+    def step(x):
+        bodies.append(None)
+        cells = [[] for _ in range(3 * gc.get_threshold()[0])]
+        return x + len(cells)
+
+    x = amonarch.distribute(torch.zeros(()), one)
+    gc.callbacks.append(timer)
+    try:
+        assert {step(x).item() for _ in range(5)} == {3 * gc.get_threshold()[0]}
+    finally:
+        gc.callbacks.remove(timer)
+    assert len(bodies) == 2 and gc.isenabled()

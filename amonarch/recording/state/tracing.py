@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -143,12 +144,17 @@ class BodyTracer:
             self._witness.missed("state that this Python gives no means to follow")
             return fn(*args, **kwargs)
         self._outer, self._running = sys.gettrace(), True
+        # The collector's callbacks and finalizers would pass for the body's own code.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.settrace(self._called)
         try:
             return enter(fn, args, kwargs)
         finally:
             self._stop(disturbed=bool(self._followed) or sys.gettrace() != self._called)
             stepper.close()
+            if was_collecting:
+                gc.enable()
 
     def _stop(self, disturbed: bool) -> None:
         if self._running and disturbed:
