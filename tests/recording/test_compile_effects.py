@@ -323,12 +323,12 @@ def test_the_collectors_callbacks_are_not_taken_for_the_bodys_code(one):
     clock, bodies = {"time": 0.0}, []
 
     def timer(phase, info):
-        clock["time"] = clock["time"] * 0.5 + 1
+        clock["time"] += 0.5
 
     @amonarch.compile
     def step(x):
         bodies.append(None)
-        cells = [[] for _ in range(3 * gc.get_threshold()[0])]
+        cells = list(map(list, [()] * 3 * gc.get_threshold()[0]))  # in C, past the tracer
         return x + len(cells)
 
     x = amonarch.distribute(torch.zeros(()), one)
