@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from amonarch.dispatch.traits import traits_of
-from amonarch.handles.spread import Split, Spread
+from amonarch.handles.spread import Copies, Split, Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.strategies import Operand
 from amonarch.torch_compat.private import Args, Kwargs, OpOverload, schema_of
@@ -65,6 +65,11 @@ class OpCall:
     @property
     def first(self) -> Operand:
         return self.operands[0]
+
+    @property
+    def whole(self) -> Spread:
+        """The spread in which every rank holds all of a tensor."""
+        return (Copies.EQUAL,) * len(self.sizes)
 
     @property
     def result(self) -> Meta:

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 import torch
 
-from amonarch.handles.spread import Copies, Split
+from amonarch.handles.spread import Split
 from amonarch.protocol.commands import flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
+    attention,
     borrowed,
+    images,
     indexing,
     losses,
     norms,
@@ -23,7 +25,7 @@ from amonarch.sharding.rules import (  # noqa: F401  (they fill the table)
 from amonarch.sharding.rules.calls import OpCall, named
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import Composed, OnParts, Parts, Strategy
-from amonarch.sharding.rules.table import RULES, Recipe
+from amonarch.sharding.rules.table import RULES, Composition
 from amonarch.torch_compat.private import Args, Kwargs, OpOverload
 
 
@@ -55,18 +57,18 @@ def choose(
 
 
 def _gathered(call: OpCall) -> OnParts:
-    whole, count = (Copies.EQUAL,) * len(call.sizes), len(call.operands)
+    whole, count = call.whole, len(call.operands)
     gathers = any(isinstance(r, Split) for x in call.operands if x.meta.numel for r in x.spread)
     outputs = (whole,) * len(call.results)
     return OnParts(call.op, (whole,) * count, (None,) * count, outputs, gathers=gathers)
 
 
-def _composed(call: OpCall, recipe: Recipe) -> Composed:
+def _composed(call: OpCall, compose: Composition) -> Composed:
     op, results, out_names = call.op, call.results, call.out_names
 
     def run(parts: Parts, *args: object, **kwargs: object) -> object:
         arguments = named(op, args, kwargs)
-        returned = recipe(parts, arguments)
+        returned = compose(parts, arguments)
         made = [
             value.to(meta.dtype) if isinstance(value, torch.Tensor) and meta else None
             for value, meta in zip(flatten_returns(returned), results, strict=True)

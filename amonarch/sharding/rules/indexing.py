@@ -8,9 +8,10 @@ import torch
 
 from amonarch.handles.spread import Partial, Split, Spread
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
+from amonarch.sharding.rules.common import along, broadcast, on_parts
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
-from amonarch.sharding.rules.table import Recipe, along, broadcast, on_parts, rule
+from amonarch.sharding.rules.table import Composition, rule
 
 aten = torch.ops.aten
 #: The label of the dimension that indices point into.
@@ -67,7 +68,7 @@ def _looked_up(
     look: Callable[[Named, Callable[[torch.Tensor], torch.Tensor]], torch.Tensor],
     trailing: int,
     rows: int | None = None,
-) -> OnParts | Recipe:
+) -> OnParts | Composition:
     """Where the table is split along `dim`, each rank gives the entries it has, and zero else.
 
     `look` runs the op on parts, given a function that makes the indices into `dim` the rank's own.
@@ -83,7 +84,7 @@ def _looked_up(
     name = "weight" if call.name == "embedding" else "self"
     dealt = _dealt(call, plan.outputs[0], rows if trailing else None)
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         held, masks = on_parts(parts, call, plan, given), []
         start = parts.offset(parts.join(held[name], plan.inputs[0], table.shape), dim)
 
@@ -101,10 +102,10 @@ def _looked_up(
             return result
         return parts.join(parts.of(result, dealt), dealt, shape)
 
-    return recipe
+    return compose
 
 
-def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> Recipe | None:
+def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> Composition | None:
     """Where the target is split along `dim`, each rank makes the writes that fall in its part.
 
     The others go to a spare position after the part's end. `labels` leave `dim` and the list of
@@ -123,7 +124,7 @@ def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> R
     if not is_split(plan.inputs[0], [dim]):
         return None
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         held = dict(on_parts(parts, call, plan, given))
         part, length = held["self"], held["self"].shape[dim]
         start = parts.offset(parts.join(part, plan.inputs[0], x.shape), dim)
@@ -139,11 +140,11 @@ def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> R
         result = parts.join(call.op(**held).narrow(dim, 0, length), plan.outputs[0], x.shape)
         return given["self"].copy_(result) if call.written else result
 
-    return recipe
+    return compose
 
 
 @rule("embedding")
-def _embedding(call: OpCall) -> OnParts | Recipe | None:
+def _embedding(call: OpCall) -> OnParts | Composition | None:
     weight, indices = call.inputs
     rows = range(indices.ndim)
     labels = Labels({weight: [INDEXED, "width"], indices: rows}, [[*rows, "width"]])
@@ -165,7 +166,7 @@ def _replacing(ndim: int, dim: int, label: Hashable) -> list[Hashable]:
 
 
 @rule("index_select")
-def _index_select(call: OpCall) -> OnParts | Recipe | None:
+def _index_select(call: OpCall) -> OnParts | Composition | None:
     x, index = call.inputs
     if not x.ndim:
         return None
@@ -183,7 +184,7 @@ def _index_select(call: OpCall) -> OnParts | Recipe | None:
 
 
 @rule("gather")
-def _gather(call: OpCall) -> OnParts | Recipe | None:
+def _gather(call: OpCall) -> OnParts | Composition | None:
     x, index = call.inputs
     if x.ndim != index.ndim or not x.ndim:
         return None
@@ -194,15 +195,15 @@ def _gather(call: OpCall) -> OnParts | Recipe | None:
 
 
 @rule("scatter scatter_add scatter_reduce")
-def _scatter(call: OpCall) -> Labels | Recipe | None:
+def _scatter(call: OpCall) -> Labels | Composition | None:
     x, index, ndim = call.first, call["index"], call.first.ndim
     if any(each.ndim != ndim for each in call.inputs):
         return None
     dims = dims_of(call["dim"], ndim)
     labels = along(call, dims, ndim)
     adds = call.name == "scatter_add" and index.shape == call["src"].shape and _adds(x)
-    if ndim and (recipe := _written_at(call, labels, call["dim"] % ndim, adds)):
-        return recipe
+    if ndim and (written := _written_at(call, labels, call["dim"] % ndim, adds)):
+        return written
     if adds:
         given = [d if d in dims else label for d, label in enumerate(labels.inputs[index])]
         labels.inputs, labels.addends = {**labels.inputs, index: given, call["src"]: given}, [x]
@@ -214,15 +215,15 @@ def _adds(x: Operand) -> bool:
 
 
 @rule("index_add index_copy index_reduce index_fill")
-def _at_index(call: OpCall) -> Labels | Recipe | None:
+def _at_index(call: OpCall) -> Labels | Composition | None:
     x, index, sources = call.first, call["index"], call.operands_named("source")
     if not x.ndim or any(source.ndim != x.ndim for source in sources):
         return None
     dim = call["dim"] % x.ndim
     labels = along(call, [dim], x.ndim, [x, *sources])
     adds = call.name == "index_add" and index.ndim > 0 and _adds(x)
-    if recipe := _written_at(call, labels, dim, adds):
-        return recipe
+    if written := _written_at(call, labels, dim, adds):
+        return written
     if adds:
         labels.inputs = {**labels.inputs, index: [dim], sources[0]: range(x.ndim)}
         labels.addends = [x]
@@ -252,7 +253,7 @@ def _masks(call: OpCall) -> list[Operand]:
 
 
 @rule("index _unsafe_index")
-def _index(call: OpCall) -> Labels | OnParts | Recipe | None:
+def _index(call: OpCall) -> Labels | OnParts | Composition | None:
     x, indices = call.first, call.operands_named("indices")
     if _masks(call) or not indices or not x.meta.numel:
         return None
@@ -275,7 +276,7 @@ def _index(call: OpCall) -> Labels | OnParts | Recipe | None:
 
 
 @rule("index_put _index_put_impl _unsafe_index_put")
-def _index_put(call: OpCall) -> Labels | Recipe | None:
+def _index_put(call: OpCall) -> Labels | Composition | None:
     x, indices, values = call.first, call.operands_named("indices"), call["values"]
     if not indices or not x.meta.numel or not isinstance(values, Operand):
         return None
@@ -292,8 +293,8 @@ def _index_put(call: OpCall) -> Labels | Recipe | None:
         return Labels(dims, [dims[x]], fills=dict.fromkeys(indices, 0), addends=[x])
 
     split = [dim for dim in range(x.ndim) if inputs[x][dim] is None and is_split(x.spread, [dim])]
-    if split and (recipe := _written_at(call, splitting({*inputs[x]}), split[0], adds)):
-        return recipe
+    if split and (written := _written_at(call, splitting({*inputs[x]}), split[0], adds)):
+        return written
     # Indices can be split only for a sum, in which the padding's values are zero.
     return splitting({*inputs[x], *(given if adds else ())})
 

@@ -102,7 +102,7 @@ def solve(call: OpCall, labels: Labels) -> OnParts:
 
 def solve_each(call: OpCall, groups: Sequence[Labels]) -> OnParts:
     """For an op on lists, which is one op for each position. Other operands are wanted whole."""
-    whole = (EQUAL,) * len(call.sizes)
+    whole = call.whole
     wanted: dict[Operand, tuple[Spread, float | None]] = {}
     outputs, gathers, solved = [], False, {}
     for labels in groups:

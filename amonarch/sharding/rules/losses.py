@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from amonarch.handles.spread import Copies, is_global
+from amonarch.handles.spread import is_global
 from amonarch.sharding.rules.calls import Named, OpCall, is_split
+from amonarch.sharding.rules.common import on_parts
 from amonarch.sharding.rules.indexing import INDEXED, localized
 from amonarch.sharding.rules.labels import Dims, Labels, solve
 from amonarch.sharding.rules.pointwise import elementwise
 from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
-from amonarch.sharding.rules.table import Recipe, on_parts, rule
+from amonarch.sharding.rules.table import Composition, rule
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
@@ -28,7 +29,7 @@ _ELEMENTWISE = (
 
 @rule("binary_cross_entropy_with_logits")
 @rule(" ".join(f"{name} {name}_backward" for name in _ELEMENTWISE))
-def _elementwise_loss(call: OpCall) -> Labels | Recipe | None:
+def _elementwise_loss(call: OpCall) -> Labels | Composition | None:
     backward, reduction = call.name.endswith("_backward"), call["reduction"]
     if not call["self"].meta.numel or call["self"].shape != call["target"].shape:
         return None
@@ -36,18 +37,18 @@ def _elementwise_loss(call: OpCall) -> Labels | Recipe | None:
         return elementwise(call)
     op, outs = getattr(aten, call.name).default, call.out_names
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         plain = {name: value for name, value in given.items() if name not in outs}
         each = op(**{**plain, "reduction": _SUM if backward else _NONE})
         if backward:
             return each / each.numel()
         return each.mean() if reduction == _MEAN else each.sum()
 
-    return recipe
+    return compose
 
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def _negative_log_likelihood(call: OpCall) -> OnParts | Recipe | None:
+def _negative_log_likelihood(call: OpCall) -> OnParts | Composition | None:
     """A rank ignores the targets that are padding, and those whose class is another rank's."""
     x, target, reduction = call["self"], call["target"], call["reduction"]
     if x.ndim < 2 or not x.meta.numel or target.meta.dtype is not torch.int64:
@@ -65,9 +66,9 @@ def _negative_log_likelihood(call: OpCall) -> OnParts | Recipe | None:
     if not by_class and (backward or reduction != _MEAN or not is_global(plan.outputs[0])):
         return plan
     op, shape = getattr(aten, call.name).default, call.result.shape
-    whole, spread = (Copies.EQUAL,) * len(call.sizes), plan.inputs[call.operands.index(x)]
+    whole, spread = call.whole, plan.inputs[call.operands.index(x)]
 
-    def recipe(parts: Parts, given: Named) -> object:
+    def compose(parts: Parts, given: Named) -> object:
         held = dict(on_parts(parts, call, plan, given))
         ignored, _ = held.pop("ignore_index"), held.pop("reduction")
         if by_class:
@@ -95,4 +96,4 @@ def _negative_log_likelihood(call: OpCall) -> OnParts | Recipe | None:
         loss = total / weight if reduction == _MEAN else total.clone()
         return parts.join(loss, whole, ()), parts.join(weight.clone(), whole, ())
 
-    return recipe
+    return compose

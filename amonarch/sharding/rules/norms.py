@@ -7,22 +7,23 @@ import math
 
 import torch
 
-from amonarch.handles.spread import Copies, part_shape
+from amonarch.handles.spread import part_shape
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
+from amonarch.sharding.rules.common import along, precise
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import OnParts, Parts
-from amonarch.sharding.rules.table import Recipe, along, precise, rule
+from amonarch.sharding.rules.table import Composition, rule
 
 aten = torch.ops.aten
 
 
 @rule("_softmax _log_softmax _safe_softmax")
-def _softmax(call: OpCall) -> Labels | Recipe:
+def _softmax(call: OpCall) -> Labels | Composition:
     dims, name = dims_of(call["dim"], call.first.ndim), call.name
     if not is_split(call.first.spread, dims) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         x = given["self"]
         x = precise(x.to(given.get("dtype") or x.dtype))
         top = x.amax(given["dim"], keepdim=True)
@@ -34,23 +35,23 @@ def _softmax(call: OpCall) -> Labels | Recipe:
         powers.div_(total)
         return powers.masked_fill_(top == -math.inf, 0) if name == "_safe_softmax" else powers
 
-    return recipe
+    return compose
 
 
 @rule("_softmax_backward_data _log_softmax_backward_data")
-def _softmax_backward(call: OpCall) -> Labels | Recipe:
+def _softmax_backward(call: OpCall) -> Labels | Composition:
     dims, of_log = dims_of(call["dim"], call.first.ndim), "log" in call.name
     if not any(is_split(x.spread, dims) for x in call.inputs) or not call.first.meta.numel:
         return along(call, dims, call.first.ndim)
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         gradient, output = precise(given["grad_output"]), precise(given["output"])
         if of_log:
             total = gradient.sum(given["dim"], keepdim=True)
             return torch.addcmul(gradient, output.exp(), total, value=-1)
         return output * (gradient - (gradient * output).sum(given["dim"], keepdim=True))
 
-    return recipe
+    return compose
 
 
 @rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
@@ -104,13 +105,13 @@ def _channel_view(x: torch.Tensor) -> tuple[list[int], list[int], int]:
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
     cudnn_batch_norm _batch_norm_with_update _batch_norm_no_update
 """)
-def _batch_norm(call: OpCall) -> Labels | Recipe:
+def _batch_norm(call: OpCall) -> Labels | Composition:
     training = call["training"] or call.name == "_batch_norm_with_update"
     if not (training and _crosses_ranks(call)):
         return _by_channel(call, others=not training)
     reserves = [result.shape for result in call.results[3:] if result]
 
-    def recipe(parts: Parts, given: Named) -> tuple[torch.Tensor, ...]:
+    def compose(parts: Parts, given: Named) -> tuple[torch.Tensor, ...]:
         x, weight, bias = precise(given["input"]), given["weight"], given["bias"]
         momentum = given.get("momentum", given.get("exponential_average_factor"))
         dims, shape, count = _channel_view(x)
@@ -126,16 +127,16 @@ def _batch_norm(call: OpCall) -> Labels | Recipe:
         output = output if bias is None else output.add_(bias.view(shape))
         return output, mean, inverse, *map(mean.new_empty, reserves)
 
-    return recipe
+    return compose
 
 
 @rule("native_batch_norm_backward cudnn_batch_norm_backward batch_norm_backward")
-def _batch_norm_backward(call: OpCall) -> Labels | Recipe:
+def _batch_norm_backward(call: OpCall) -> Labels | Composition:
     training = call.arguments.get("train", call.arguments.get("update", True))
     if not (training and _crosses_ranks(call)):
         return _by_channel(call, others=not training)
 
-    def recipe(parts: Parts, given: Named) -> tuple[torch.Tensor, ...]:
+    def compose(parts: Parts, given: Named) -> tuple[torch.Tensor, ...]:
         x, weight = precise(given["input"]), given["weight"]
         gradient = precise(given.get("grad_out", given.get("grad_output")))
         inverse = given.get("save_invstd", given.get("save_var"))  # cuDNN's "var" is the same
@@ -143,11 +144,10 @@ def _batch_norm_backward(call: OpCall) -> Labels | Recipe:
         normal = (x - given["save_mean"].view(shape)).mul_(inverse.view(shape))
         # Stacked, the two sums take one collective.
         sums = torch.stack([(gradient * normal).sum(dims), gradient.sum(dims)])
-        sums = parts.join(parts.of(sums, whole), whole, sums.shape)
+        sums = parts.join(parts.of(sums, call.whole), call.whole, sums.shape)
         slope, level = (sums / count).view(2, *shape)
         scale = inverse if weight is None else inverse * weight
         result = torch.addcmul(gradient - level, normal, slope, value=-1).mul_(scale.view(shape))
         return result, sums[0].clone(), sums[1].clone()
 
-    whole = (Copies.EQUAL,) * len(call.sizes)
-    return recipe
+    return compose

@@ -11,9 +11,10 @@ import torch
 
 from amonarch.handles.spread import Copies, Partial, Split
 from amonarch.sharding.rules.calls import OpCall, operands_in
+from amonarch.sharding.rules.common import broadcast, keeps_sums
 from amonarch.sharding.rules.labels import Labels, solve_each
 from amonarch.sharding.rules.strategies import OnParts, Operand
-from amonarch.sharding.rules.table import Rule, broadcast, keeps_sums, rule
+from amonarch.sharding.rules.table import Rule, rule
 
 # These check their values, or loop for as long as one says. Every one accepts a 1.
 _CHOOSY = {

@@ -9,9 +9,10 @@ import torch
 
 from amonarch.handles.spread import Copies, Partial, Split, Spread, is_global
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
+from amonarch.sharding.rules.common import along, keeps_sums, precise
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import Parts
-from amonarch.sharding.rules.table import Recipe, Rule, along, keeps_sums, precise, rule
+from amonarch.sharding.rules.table import Composition, Rule, rule
 
 aten = torch.ops.aten
 
@@ -64,7 +65,7 @@ def _reducing(call: OpCall, reduction: str) -> Labels:
 
 
 @rule(" ".join(_REDUCTIONS))
-def _reduce(call: OpCall) -> Labels | Recipe | None:
+def _reduce(call: OpCall) -> Labels | Composition | None:
     if len(call.inputs) > 1:
         return None
     if len(call.results) > 1:
@@ -81,7 +82,7 @@ def _reduce(call: OpCall) -> Labels | Recipe | None:
 
 
 @rule("argmax argmin")
-def _position(call: OpCall) -> Labels | Recipe:
+def _position(call: OpCall) -> Labels | Composition:
     """Each rank finds its best. The first of those that equal the best of all wins."""
     x, dims = call.first, _dims(call)
     if len(dims) != 1 or not is_split(x.spread, dims) or not x.meta.numel:
@@ -96,7 +97,7 @@ def _position(call: OpCall) -> Labels | Recipe:
     resolved = tuple(Copies.EQUAL if isinstance(r, Partial) else r for r in spread)
     first = tuple(Partial("min") if isinstance(r, Partial) else r for r in spread)
 
-    def recipe(parts: Parts, given: Named) -> object:
+    def compose(parts: Parts, given: Named) -> object:
         part = parts.of(given["self"], plan.inputs[0], plan.fills[0])
         values, indices = getattr(part, reduction)(dim, given["keepdim"])
         best = parts.join(values.clone(), spread, shape)
@@ -106,13 +107,13 @@ def _position(call: OpCall) -> Labels | Recipe:
         position = parts.join(indices, first, shape)
         return (best, position) if both else position
 
-    return recipe
+    return compose
 
 
 def _across_ranks(function: Callable[[torch.Tensor, list[int], Named], object]) -> Rule:
     """The rule of a reduction that is made of simpler ones where it crosses a split."""
 
-    def its_rule(call: OpCall) -> Labels | Recipe:
+    def its_rule(call: OpCall) -> Labels | Composition:
         dims = sorted(_dims(call))
         if not is_split(call.first.spread, dims) or not call.first.meta.numel:
             labels = _along(call)
@@ -120,12 +121,12 @@ def _across_ranks(function: Callable[[torch.Tensor, list[int], Named], object]) 
                 labels.linear = keeps_sums(call.inputs, call.result)
             return labels
 
-        def recipe(parts: Parts, given: Named) -> object:
+        def compose(parts: Parts, given: Named) -> object:
             x = given["self"]
             x = x if given.get("dtype") is None else x.to(given["dtype"])
             return function(x, dims, {"keepdim": False, **given})
 
-        return recipe
+        return compose
 
     return its_rule
 
@@ -184,7 +185,7 @@ def _vector_norm(x: torch.Tensor, dims: list[int], given: Named) -> torch.Tensor
 
 
 @rule("_foreach_norm")
-def _norms(call: OpCall) -> Recipe | None:
+def _norms(call: OpCall) -> Composition | None:
     """One collective serves all the tensors that are split along the same mesh dimensions."""
     if not any(is_global(x.spread) for x in call.inputs):
         return None
@@ -194,7 +195,7 @@ def _norms(call: OpCall) -> Recipe | None:
         split = tuple(isinstance(relation, Split) for relation in spread)
         groups.setdefault((split, x.meta.dtype, x.meta.device), []).append((at, spread))
 
-    def recipe(parts: Parts, given: Named) -> list[torch.Tensor]:
+    def compose(parts: Parts, given: Named) -> list[torch.Tensor]:
         tensors, order, norms = given["self"], given["ord"], dict[int, torch.Tensor]()
         reduction = "sum" if math.isfinite(order) else "max" if order > 0 else "min"
         power = order if math.isfinite(order) and order else 1
@@ -208,4 +209,4 @@ def _norms(call: OpCall) -> Recipe | None:
             norms.update(zip((at for at, _ in members), total.unbind(), strict=True))
         return [norms[at] for at in range(len(tensors))]
 
-    return recipe
+    return compose

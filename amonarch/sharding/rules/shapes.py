@@ -11,9 +11,10 @@ import torch
 
 from amonarch.handles.spread import Split, factors_of, part_shape, unfolded
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
+from amonarch.sharding.rules.common import along, broadcast, keeps_sums
 from amonarch.sharding.rules.labels import Dims, Factor, Labels
 from amonarch.sharding.rules.strategies import Parts
-from amonarch.sharding.rules.table import Recipe, along, broadcast, keeps_sums, rule
+from amonarch.sharding.rules.table import Composition, rule
 
 #: A slice of at most one in so many positions costs less to add up than its tensor to gather.
 _FEW = 4
@@ -158,7 +159,7 @@ def _cut(call: OpCall) -> Labels | None:
 
 
 @rule("select select_copy slice slice_copy")
-def _slice(call: OpCall) -> Labels | Recipe | None:
+def _slice(call: OpCall) -> Labels | Composition | None:
     """A few positions of a split dimension are looked up, lest a loop over them gather it all."""
     x, dim, shape = call.first, call["dim"], call.result.shape
     if shape == x.shape and call["step"] == 1:  # such bounds take everything of a part too
@@ -167,7 +168,7 @@ def _slice(call: OpCall) -> Labels | Recipe | None:
     if not (few and x.meta.numel and is_split(x.spread, [dim % x.ndim])):
         return _cut(call)
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         tensor: torch.Tensor = given["self"]
         every = range(x.shape[dim])
         if "index" in given:
@@ -177,22 +178,22 @@ def _slice(call: OpCall) -> Labels | Recipe | None:
         index = torch.arange(taken.start, taken.stop, taken.step, device=tensor.device)
         return tensor.index_select(dim, index)
 
-    return recipe
+    return compose
 
 
 @rule("select_scatter")
-def _select_scatter(call: OpCall) -> Labels | Recipe | None:
+def _select_scatter(call: OpCall) -> Labels | Composition | None:
     x, dim = call.first, call["dim"] % call.first.ndim
     if not is_split(x.spread, [dim]):
         return _cut(call)
 
-    def recipe(parts: Parts, given: Named) -> torch.Tensor:
+    def compose(parts: Parts, given: Named) -> torch.Tensor:
         tensor, size = given["self"], x.shape[dim]
         chosen = torch.arange(size, device=tensor.device) == given["index"] % size
         values = given["src"].to(tensor.dtype).unsqueeze(dim)
         return torch.where(chosen.view(-1, *[1] * (x.ndim - dim - 1)), values, tensor)
 
-    return recipe
+    return compose
 
 
 @rule("select_backward slice_backward")
