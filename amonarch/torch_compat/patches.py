@@ -283,26 +283,26 @@ class Patch(enum.Enum):
         "To stop a thread, and to connect its input and output to the console",
     )
     DEFAULT_GROUP = (
-        "worker.comms.hosted_groups",
+        "worker.hosted.forwarding",
         "With a worker's first process group",
         "`torch.distributed` gets a backend and a default group, and `MASTER_ADDR` and "
         "`OMP_NUM_THREADS` get defaults",
         "So that its functions, DDP, DTensor and accelerate accept the group",
     )
     SPMD = (
-        "worker.comms.spmd",
+        "worker.hosted.spmd",
         _WORKER,
         "`init_process_group`, `new_group` and `destroy_process_group` are wrapped",
         "So that a `torchrun` script uses the groups of the function that runs it",
     )
     BATCHES = (
-        "worker.comms.hosted_groups",
+        "worker.hosted.forwarding",
         "With a CUDA worker's first process group",
         "The check at the start of `batch_isend_irecv` is wrapped",
         "So that its sends and receives are one launch, or a ring of them would deadlock",
     )
     SEALS = (
-        "worker.comms.hosted_groups",
+        "worker.hosted.objects",
         "With a worker's first process group",
         "The pickling of `all_gather_object` and its kin is wrapped",
         "So that only what a peer has signed is unpickled",

@@ -16,8 +16,9 @@ from amonarch.protocol.debugging import Event
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
 from amonarch.shipping.objects import pickle_error, text_of
-from amonarch.worker.comms.groups import Group, Groups
+from amonarch.worker.comms.groups import Group
 from amonarch.worker.comms.queues import BoundedQueue
+from amonarch.worker.comms.registry import Groups
 from amonarch.worker.comms.turnstile import Ticket, Turnstile
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.frames import OUR_FILES

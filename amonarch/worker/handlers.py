@@ -24,11 +24,11 @@ from amonarch.protocol.data import Data, Unreceived
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Answer, Failure
 from amonarch.worker import loans
-from amonarch.worker.comms.hosted_groups import hosted_group
 from amonarch.worker.context import Context
 from amonarch.worker.debug.load import as_waiting
 from amonarch.worker.debug.nans import probe
 from amonarch.worker.functions import calls as functions
+from amonarch.worker.hosted.groups import hosted_group
 from amonarch.worker.nccl import routing
 from amonarch.worker.ops import Op
 from amonarch.worker.pipes import pipe as pipes

@@ -24,11 +24,12 @@ from amonarch.shipping import opaque
 from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.transport.link import Link, Received, map_shared
 from amonarch.transport.wire import Wire, framed
-from amonarch.worker.comms import spmd
-from amonarch.worker.comms.groups import Groups
+from amonarch.worker.comms.peers import Peers
+from amonarch.worker.comms.registry import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.debug import preempt, runner
 from amonarch.worker.devices import Cuda, Device
+from amonarch.worker.hosted import spmd
 from amonarch.worker.output import OutputRelay
 from amonarch.worker.paths import Arrivals
 from amonarch.worker.worker import Worker
@@ -73,7 +74,9 @@ class Process:
         os.set_blocking(self._signal_backed_up, False)
         self._output = OutputRelay(outputs, self._send_output, self._has_room_for_output)
         self._output_mark = self._unsent_output = 0
-        groups = Groups(rank, device, start.host, self._reply_uninterrupted, start.lost_after)
+        groups = Groups(
+            Peers(rank, device, start.host, self._reply_uninterrupted, start.lost_after)
+        )
         forward = self._output.forward
         shared = Shared(rank, size, device, groups, self._reply, forward, start.stall_after)
         if memory is not None and not device.asynchronous:

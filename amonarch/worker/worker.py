@@ -83,7 +83,7 @@ class Worker:
                 shared.groups.abort(message)
                 shared.communicators.review()
             case Posted():
-                shared.groups.board.received(message)
+                shared.groups.peers.board.received(message)
             case Replaced():
                 shared.groups.replaced(message)
             case Restore():

@@ -16,7 +16,8 @@ from amonarch.protocol.commands import OpSpec
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Crashed
-from amonarch.worker.comms.groups import Groups
+from amonarch.worker.comms.peers import Peers
+from amonarch.worker.comms.registry import Groups
 from amonarch.worker.context import Shared
 from amonarch.worker.devices import Device
 from amonarch.worker.worker import Worker
@@ -31,7 +32,7 @@ class PretendGpu:
         self.ops, self.devices = [], set()
         self.replies = queue.SimpleQueue()
         device = Device()
-        groups = Groups(0, device, "127.0.0.1", self._reply)
+        groups = Groups(Peers(0, device, "127.0.0.1", self._reply))
         self.worker = Worker(Shared(0, 1, device, groups, self._reply, lambda **_: None))
         threading.Thread(target=self._deliver, daemon=True).start()
 

@@ -20,7 +20,8 @@ import amonarch
 from amonarch import Stream, fetch_all
 from amonarch.protocol.replies import Failure, Posted
 from amonarch.worker.comms import between_hosts, collectives, rounds, transfers
-from amonarch.worker.comms.groups import Groups
+from amonarch.worker.comms.peers import Peers
+from amonarch.worker.comms.registry import Groups
 from amonarch.worker.devices import Device
 from amonarch.worker.shared_memory import segments, semaphores
 from amonarch.worker.shared_memory.exchange import SharedExchange
@@ -252,13 +253,13 @@ def on_threads(size, job):
         assert isinstance(posted, Posted)
         messages.extend([posted] * (1 + len(posted.members)))
         for rank in posted.members:
-            workers[rank].board.received(posted)
+            workers[rank].peers.board.received(posted)
 
     def run(rank):
         results[rank] = job(workers[rank])
 
     messages, results = [], [None] * size
-    workers = [Groups(rank, Device(), "127.0.0.1", relay) for rank in range(size)]
+    workers = [Groups(Peers(rank, Device(), "127.0.0.1", relay)) for rank in range(size)]
     threads = [threading.Thread(target=run, args=[rank], daemon=True) for rank in range(size)]
     for thread in threads:
         thread.start()
@@ -271,7 +272,9 @@ def on_threads(size, job):
 def test_a_group_forms_with_linear_messages_and_bounded_memory(size):
     def gather(groups):
         exchange = groups.get("test", range(size), 0).segment(SharedExchange, size)
-        trips = [collectives._gather(exchange, torch.tensor([groups.rank + i])) for i in range(3)]
+        trips = [
+            collectives._gather(exchange, torch.tensor([groups.peers.rank + i])) for i in range(3)
+        ]
         return torch.cat(trips, 1).tolist(), len(exchange.data) <= 32 << 20
 
     results, messages = on_threads(size, gather)
@@ -283,7 +286,7 @@ def test_a_group_forms_with_linear_messages_and_bounded_memory(size):
 def test_gloo_connects_with_linear_messages(size):
     def gather(groups):
         with contextlib.closing(groups.get("test", range(size), 0)) as group:
-            ranks = group.gather(torch.tensor([groups.rank])).flatten().tolist()
+            ranks = group.gather(torch.tensor([groups.peers.rank])).flatten().tolist()
             done.wait(60)
             return ranks
 
@@ -295,7 +298,8 @@ def test_gloo_connects_with_linear_messages(size):
 
 def test_a_connection_that_never_arrives_is_an_error():
     def gather(groups):
-        groups.wiring.patience, groups.wiring.connect = 0.1, lambda *_: released.wait()
+        wiring = groups.peers.wiring
+        wiring.patience, wiring.connect = 0.1, lambda *_: released.wait()
         with pytest.raises(torch.distributed.DistNetworkError, match="was reset"):
             groups.get("test", range(2), 0).gather(torch.ones(1))
         return True

@@ -1,1 +1,1 @@
-"""What workers say to each other: collectives, transfers and process groups."""
+"""What workers say to each other: connections, collectives and transfers."""

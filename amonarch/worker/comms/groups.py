@@ -1,29 +1,26 @@
-"""Communicators over any set of ranks, made on first use, with waits that can be ended."""
+"""A set of ranks that connects on first use, and whose waits can be ended."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import itertools
-import math
-import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from amonarch.protocol.messages import AbortGroup, Replaced
-from amonarch.protocol.replies import Crashed, Failure, Posted, Reply
+from amonarch.protocol.replies import Failure
 from amonarch.torch_compat.private import all_gather_flat
 from amonarch.worker.comms import seals
-from amonarch.worker.comms.deadlocks import Standstill, deadlocked, who_does_what
-from amonarch.worker.comms.stores import GatheringStore, Noticeboard, RelayedStore
-from amonarch.worker.comms.wiring import Wiring, need_descriptors
-from amonarch.worker.devices import Device
+from amonarch.worker.comms.background import Background, finishes_soon
+from amonarch.worker.comms.peers import Peers
+from amonarch.worker.comms.stores import GatheringStore, RelayedStore
+from amonarch.worker.comms.wiring import need_descriptors
 from amonarch.worker.shared_memory import segments
 
 T = TypeVar("T")
@@ -32,14 +29,12 @@ S = TypeVar("S", bound=segments.Segment)
 #: Gives every member's vector, a row each.
 Gather = Callable[[torch.Tensor], torch.Tensor]
 
-_POLL = datetime.timedelta(milliseconds=50)
 _UNUSED_TAG = 0x7FFFFFF0
 
 _RELEASE_AFTER = 5.0
 _QUIET_PATIENCE = 5.0
 _DESCRIPTORS_TO_SHARE = 2
 _PROMPT_ANSWER = 0.25
-_JAMMED = "can reach no peer any more, since gloo deadlocked when a connection was reset,"
 
 # Freeing a gloo backend waits for its thread, and a broken one's may never return. So they stay
 # here until a thread that nobody waits for can be made their last owner.
@@ -53,45 +48,20 @@ class Broken(Exception):
         self.failure = failure
 
 
-class Background(Generic[T]):
-    """A wait that cannot be ended, on a thread of its own, so that its caller can leave."""
-
-    def __init__(self, job: Callable[[], T]) -> None:
-        self._running = threading.Lock()
-        self._running.acquire()
-        self._error: Exception | None = None
-        threading.Thread(target=self._run, args=[job], name="amonarch-wait", daemon=True).start()
-
-    def _run(self, job: Callable[[], T]) -> None:
-        try:
-            self.result = job()
-        except Exception as error:
-            self._error = error
-        finally:
-            self._running.release()
-
-    def finishes_soon(self) -> bool:
-        if not self._running.acquire(timeout=_POLL.total_seconds()):
-            return False
-        if self._error is not None:
-            raise self._error
-        return True
-
-
 class Group:
     """`index` is this rank's place in `members`. One thread uses a group; any may abort it."""
 
-    def __init__(self, groups: Groups, label: str, members: tuple[int, ...], generation: int):
+    def __init__(self, peers: Peers, label: str, members: tuple[int, ...], generation: int):
         self.label = label
         self.members = members
         self.generation = generation
-        self.index = members.index(groups.rank)
+        self.index = members.index(peers.rank)
         self.size = len(members)
         self.failure: Failure | None = None
         #: The streams whose work it carries. It is closed when one of them retires.
         self.streams: Sequence[str] = ()
         self.is_closed = False
-        self._groups = groups
+        self._peers = peers
         self._aborted = threading.Event()
         #: One at most. Whoever takes it out of the list has to retire it.
         self._backends: list[Any] = []
@@ -189,7 +159,7 @@ class Group:
     def hang_up(self) -> None:
         """Closes the connections, which frees the threads that wait on them, here and at peers."""
         backends = self._detach()
-        for peer in self._peers() if backends else ():
+        for peer in self._others() if backends else ():
             # Gloo has no abort, but it drops a connection on which a receive times out.
             with contextlib.suppress(RuntimeError):
                 _receive_nothing(backends[0], peer).wait(datetime.timedelta(milliseconds=1))
@@ -221,7 +191,7 @@ class Group:
         `waiting` is called now and then meanwhile.
         """
         try:
-            while not _finishes_soon(work):
+            while not finishes_soon(work):
                 self.check()
                 self._probe()
                 if waiting is not None:
@@ -242,7 +212,7 @@ class Group:
         # A peer's death or abort shows as a closed connection before the controller can say why.
         # Its word comes before that peer's answer, or in place of it.
         with contextlib.suppress(RuntimeError):
-            self._groups.call_roll(self.members, self._aborted)
+            self._peers.call_roll(self.members, self._aborted)
         self.check()
 
     def _network_error(self) -> dist.DistNetworkError:
@@ -252,15 +222,15 @@ class Group:
             "for later work; if that fails too, check the network between them"
         )
 
-    def _peers(self) -> list[int]:
+    def _others(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.index]
 
     def _probe(self) -> None:
         """Gloo does not fail a message whose connection ends halfway, but it refuses a new one."""
-        closed, host = self._groups.wiring.closed, next(iter(self._backends), None)
+        closed, host = self._peers.wiring.closed, next(iter(self._backends), None)
         if host is not None and closed != self._closed_when_probed:
             self._closed_when_probed = closed
-            for peer in self._peers():
+            for peer in self._others():
                 _receive_nothing(host, peer)
 
     def _run(self, launch: Callable[[Any], dist.Work]) -> None:
@@ -270,7 +240,7 @@ class Group:
 
     def _store(self, purpose: str) -> GatheringStore:
         name = repr((self.label, self.members, self.generation, purpose))
-        return GatheringStore(self._groups.board, name, self.members, self._aborted, self.index)
+        return GatheringStore(self._peers.board, name, self.members, self._aborted, self.index)
 
     def _meet(self, store: GatheringStore, card: T) -> list[T]:
         """Every member's card. They also learn each other's keys."""
@@ -282,7 +252,7 @@ class Group:
     def _share(self, kind: type[S], ranks: int) -> S | None:
         need_descriptors(_DESCRIPTORS_TO_SHARE)
         # With the address, since machines that were cloned while running have one identity.
-        host = f"{self._groups.host} {segments.host_identity()}"
+        host = f"{self._peers.host} {segments.host_identity()}"
         try:
             with (
                 socket.socket(socket.AF_UNIX) as door,
@@ -299,46 +269,34 @@ class Group:
             raise
 
     def _connect(self) -> object:
-        groups, store = self._groups, self._store("gloo")
+        peers, store = self._peers, self._store("gloo")
         self._stores.append(store)  # a backend holds only its C++ half
         polls, met, stuck_since = itertools.count(1), threading.Event(), 0.0
 
         def connect() -> object:
-            listeners = self._meet(store, groups.wiring.listen())
+            listeners = self._meet(store, peers.wiring.listen())
             met.set()
-            return groups.wiring.connect(store, self.index, [(at, port) for at, port in listeners])
+            return peers.wiring.connect(store, self.index, [(at, port) for at, port in listeners])
 
         def watch() -> None:
             nonlocal stuck_since
             now, poll = time.monotonic(), next(polls) if met.is_set() else 0
             if poll % 4 == 1:
-                groups.wiring.survey()
+                peers.wiring.survey()
             if poll <= 1:
                 stuck_since = now
-            elif poll % 20 == 0 and now > stuck_since + groups.wiring.patience / 2:
+            elif poll % 20 == 0 and now > stuck_since + peers.wiring.patience / 2:
                 # Gloo waits for good for a connection that was reset before it said whose it is.
                 # But a member that is slow to answer may be as slow to connect.
-                groups.call_roll(self.members, self._aborted)
+                peers.call_roll(self.members, self._aborted)
                 if time.monotonic() > now + _PROMPT_ANSWER:
                     stuck_since = time.monotonic()
-                elif now > stuck_since + groups.wiring.patience + 1:
+                elif now > stuck_since + peers.wiring.patience + 1:
                     raise self._network_error()
 
         connecting = Background(connect)
         self.finish(connecting, watch)
         return connecting.result
-
-
-def _finishes_soon(work: dist.Work | Background[T]) -> bool:
-    if isinstance(work, Background):
-        return work.finishes_soon()
-    try:
-        work.wait(_POLL)
-    except RuntimeError:
-        if not work.is_completed():
-            return False
-        work.wait()
-    return True
 
 
 def _receive_nothing(backend: Any, peer: int) -> dist.Work:
@@ -360,132 +318,3 @@ def _retire(backends: list[Any], delay: float) -> None:
         release.start()
     except RuntimeError:
         _retired.extend(batch)
-
-
-class Groups:
-    """A worker's groups. Members of a broken one connect anew, all from the same command on.
-
-    A group's *era* is the epoch at which one of its members was last replaced. A new worker knows
-    nothing of earlier aborts, so generations count from there. `host` is this worker's address.
-    """
-
-    def __init__(
-        self,
-        rank: int,
-        device: Device,
-        host: str,
-        reply: Callable[[Reply], None],
-        lost_after: float = math.inf,
-    ) -> None:
-        self.rank = rank
-        self.device = device
-        self.host = host
-        self.reply = reply
-        self.wiring = Wiring(host, lost_after, lambda: reply(Crashed(_JAMMED)))
-        self.board = Noticeboard(reply)
-        self.board.subscribe("roll call", self._answer_roll)
-        self.board.subscribe("standstill", self._arbitrate)
-        self._roll_calls = itertools.count()
-        self._standstills: dict[str, dict[int, Standstill]] = {}
-        self._lock = threading.Lock()
-        self._groups: dict[tuple[str, tuple[int, ...], int], Group] = {}
-        self._aborts: dict[tuple[str, tuple[int, ...]], list[AbortGroup]] = {}
-        #: Each loss, and the epoch from which it is mended.
-        self._losses: dict[Failure, float] = {}
-        self._replacements: list[Replaced] = []
-
-    def era(self, members: Container[int], epoch: int) -> int:
-        for ranks, since in self._replacements[::-1]:
-            if since <= epoch and any(rank in members for rank in ranks):
-                return since
-        return 0
-
-    def get(
-        self, label: str, members: Sequence[int], epoch: int, streams: Sequence[str] = ()
-    ) -> Group:
-        members = tuple(members)
-        with self._lock:
-            era = self.era(members, epoch)
-            label = f"{label} since {era}"
-            aborts = self._aborts.get((label, members), [])
-            generation = sum(abort.epoch <= epoch for abort in aborts)
-            group = self._groups.get((label, members, generation))
-            if group is None:
-                group = Group(self, label, members, generation)
-                self._groups[label, members, generation] = group
-                group.streams = streams
-                for failure, mended in self._losses.items():
-                    if failure.rank in members and era < mended:
-                        group.abort(failure)
-                if generation < len(aborts):
-                    group.abort(aborts[generation].broken.failure)
-            return group
-
-    def abort(self, abort: AbortGroup) -> None:
-        label, members, generation, failure = abort.broken
-        with self._lock:
-            aborts = self._aborts.setdefault((label, members), [])
-            if generation == len(aborts):  # or another member has reported it already
-                aborts.append(abort)
-            if (label, members, generation) in self._groups:
-                self._groups[label, members, generation].abort(failure)
-
-    def peer_lost(self, failure: Failure) -> None:
-        with self._lock:
-            self._losses[failure] = math.inf
-            for group in self._groups.values():
-                if failure.rank in group.members:
-                    group.lose(failure)
-
-    def replaced(self, replacement: Replaced) -> None:
-        with self._lock:
-            self._replacements.append(replacement)
-            for failure, mended in self._losses.items():
-                if failure.rank in replacement.ranks:
-                    self._losses[failure] = min(mended, replacement.epoch)
-
-    def retire(self, stream: str) -> None:
-        """Closes a finished stream's groups, as every rank does now."""
-        with self._lock:
-            closing = {key: group for key, group in self._groups.items() if stream in group.streams}
-            for key in closing:
-                del self._groups[key]
-            self._standstills.pop(stream, None)
-        for group in closing.values():
-            group.close()
-
-    def discard(self, group: Group) -> None:
-        """For a group that nobody will ask for again."""
-        with self._lock:
-            self._groups.pop((group.label, group.members, group.generation), None)
-
-    def call_roll(self, members: tuple[int, ...], aborted: threading.Event) -> None:
-        """Waits until each of `members` has answered through the controller."""
-        name = f"roll call {os.getpid()} {next(self._roll_calls)}"
-        with contextlib.closing(RelayedStore(self.board, name, members, aborted)) as answers:
-            self.reply(Posted("roll call", members, str(self.rank), name.encode()))
-            answers.wait(list(map(str, members)))
-
-    def _answer_roll(self, asker: str, name: bytes) -> None:
-        self.reply(Posted(name.decode(), (int(asker),), str(self.rank), b""))
-
-    def report(self, standstill: Standstill) -> None:
-        """To the first rank that lives, which so hears of every wait in a cycle."""
-        losses = self._losses.copy()  # with no lock, which an interrupt could leave held
-        lost = {failure.rank for failure, mended in losses.items() if mended == math.inf}
-        arbiter = next(rank for rank in itertools.count() if rank not in lost)
-        self.reply(Posted("standstill", (arbiter,), "", standstill.encode()))
-
-    def verdict(self, stream: str, call: str) -> str | None:
-        """Who waits for what, if this rank's wait in the call can never end."""
-        judged, _, text = self.board.entries["deadlock"].get(stream, b"").decode().partition("|")
-        return text if judged == call else None
-
-    def _arbitrate(self, _: str, payload: bytes) -> None:
-        new = Standstill.decode(payload)
-        latest = self._standstills.setdefault(new.stream, {})
-        latest[new.rank] = new
-        if stuck := deadlocked([each for each in latest.values() if each.call == new.call]):
-            text = who_does_what((each.rank, each.doing) for each in stuck)
-            ranks = tuple(each.rank for each in stuck)
-            self.reply(Posted("deadlock", ranks, new.stream, f"{new.call}|{text}".encode()))

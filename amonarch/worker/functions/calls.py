@@ -37,7 +37,6 @@ from amonarch.shipping.op_names import extend_path
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import storage_key, tensors_sharing_storage, version_of
 from amonarch.worker import rng, settings
-from amonarch.worker.comms.hosted_groups import HostedGroup, Hosting, written_by_collective
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import DoubtSet, first_failure
 from amonarch.worker.functions import variables
@@ -49,6 +48,9 @@ from amonarch.worker.functions.gradients import (
     stand_ins,
 )
 from amonarch.worker.functions.suspended import Suspended
+from amonarch.worker.hosted.calls import Hosting
+from amonarch.worker.hosted.forwarding import written_by_collective
+from amonarch.worker.hosted.groups import HostedGroup
 from amonarch.worker.nccl.verdicts import earliest
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing, Poison

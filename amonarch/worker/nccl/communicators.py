@@ -14,7 +14,10 @@ import torch.distributed as dist
 
 from amonarch.protocol.replies import Crashed, Failure, GroupBroken
 from amonarch.torch_compat.nccl import Nccl
-from amonarch.worker.comms.groups import Background, Broken, Group, Groups
+from amonarch.worker.comms.background import Background
+from amonarch.worker.comms.groups import Broken, Group
+from amonarch.worker.comms.peers import Peers
+from amonarch.worker.comms.registry import Groups
 from amonarch.worker.comms.stores import GatheringStore, RelayedStore
 from amonarch.worker.devices import FOREVER
 from amonarch.worker.doubts import Doubts
@@ -35,21 +38,21 @@ class Communicator:
     """The verdicts' thread alone uses `group`'s connections. `tell` lets peers know of a break."""
 
     def __init__(
-        self, groups: Groups, doubts: Doubts, group: Group, tell: Callable[[Failure], None]
+        self, peers: Peers, doubts: Doubts, group: Group, tell: Callable[[Failure], None]
     ) -> None:
         self.group = group
-        self.verdicts = Verdicts(group, groups.device, doubts, self._break)
+        self.verdicts = Verdicts(group, peers.device, doubts, self._break)
         self.dependents = weakref.WeakSet[Dependent]()
         #: The patterns of messages between pairs of members that have been launched on it.
         self.patterns: set[Hashable] = set()
-        self._groups, self._tell = groups, tell
+        self._peers, self._tell = peers, tell
         self._nccl: Nccl | None = None
         # Kept here, since a backend holds only a store's C++ half.
         self._ended = threading.Event()
         names = (repr((group.label, group.members, group.generation, n)) for n in ("id", "pairs"))
-        self._store = RelayedStore(groups.board, next(names), group.members, self._ended)
+        self._store = RelayedStore(peers.board, next(names), group.members, self._ended)
         self._meetings = GatheringStore(
-            groups.board, next(names), group.members, self._ended, group.index
+            peers.board, next(names), group.members, self._ended, group.index
         )
         self._is_connected = self._is_probing = False
         self._ending = threading.Lock()
@@ -78,7 +81,7 @@ class Communicator:
 
     def _connect(self) -> None:
         group = self.group
-        self._groups.device.join()
+        self._peers.device.join()
         with self._launching:
             self.check()
             nccl = self._nccl = Nccl(self._store, group.index, group.size, FOREVER)
@@ -124,7 +127,7 @@ class Communicator:
         if isinstance(error, dist.DistError) and self.group.failure is None:
             # NCCL may notice a death or an abort before the controller can say why.
             with contextlib.suppress(RuntimeError):
-                self._groups.call_roll(self.group.members, self._ended)
+                self._peers.call_roll(self.group.members, self._ended)
         return error.failure if isinstance(error, Broken) else self.group.failure
 
     def _fail(self, failure: Failure) -> None:
@@ -160,7 +163,7 @@ class Communicator:
 
     def _end(self) -> None:
         if not self._launching.acquire(timeout=_LAUNCH_PATIENCE):
-            self._groups.reply(Crashed(_STUCK))
+            self._peers.reply(Crashed(_STUCK))
             return
         nccl, self._nccl = self._nccl, None
         self._launching.release()
@@ -172,7 +175,7 @@ class Communicator:
 
     def _abort(self, nccl: Nccl) -> None:
         def abort() -> None:
-            self._groups.device.join()
+            self._peers.device.join()
             nccl.abort()
 
         with contextlib.suppress(RuntimeError):
@@ -181,8 +184,8 @@ class Communicator:
                 if aborting.finishes_soon():
                     return
         launch = self.verdicts.oldest()
-        if launch is not None and not self._groups.device.has_fired(launch.event):
-            self._groups.reply(Crashed(_STUCK))
+        if launch is not None and not self._peers.device.has_fired(launch.event):
+            self._peers.reply(Crashed(_STUCK))
 
 
 def _aside(job: Callable[[], object]) -> None:
@@ -212,12 +215,12 @@ class Communicators:
         group = groups.get(f"{label} on devices", members, epoch, streams)
 
         def tell_controller(failure: Failure) -> None:
-            groups.reply(GroupBroken(group.label, group.members, group.generation, failure))
+            groups.peers.reply(GroupBroken(group.label, group.members, group.generation, failure))
 
         with self._lock:
             if group not in self._live:
                 tell = tell or tell_controller
-                self._live[group] = Communicator(groups, self._doubts, group, tell)
+                self._live[group] = Communicator(groups.peers, self._doubts, group, tell)
             return self._live[group]
 
     def review(self) -> None:

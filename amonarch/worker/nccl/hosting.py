@@ -19,12 +19,12 @@ import torch.distributed as dist
 
 from amonarch.protocol.replies import Failure
 from amonarch.torch_compat.nccl import Nccl
-from amonarch.worker.comms.collective_terms import PAIRWISE, describe, digest, tensors_in, terms_of
-from amonarch.worker.comms.conversations import ContiguousCopies, Conversation, Guard, Vigil
 from amonarch.worker.comms.groups import Group
 from amonarch.worker.context import Context
 from amonarch.worker.devices import DeviceEvent
 from amonarch.worker.doubts import Doubt
+from amonarch.worker.hosted.collective_terms import PAIRWISE, describe, digest, tensors_in, terms_of
+from amonarch.worker.hosted.conversations import ContiguousCopies, Conversation, Guard, Vigil
 from amonarch.worker.nccl.communicators import Communicator
 from amonarch.worker.nccl.verdicts import Launch
 from amonarch.worker.threads import Job

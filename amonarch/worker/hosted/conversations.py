@@ -15,7 +15,11 @@ import torch.distributed as dist
 from amonarch.errors import UsageError
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import all_gather_flat, source_rank, storage_key
-from amonarch.worker.comms.collective_terms import (
+from amonarch.worker.comms.background import Background
+from amonarch.worker.comms.deadlocks import Need, Standstill, who_does_what
+from amonarch.worker.comms.groups import Group
+from amonarch.worker.context import Context
+from amonarch.worker.hosted.collective_terms import (
     Terms,
     describe,
     digest,
@@ -23,9 +27,6 @@ from amonarch.worker.comms.collective_terms import (
     tensors_in,
     terms_of,
 )
-from amonarch.worker.comms.deadlocks import Need, Standstill, who_does_what
-from amonarch.worker.comms.groups import Background, Group
-from amonarch.worker.context import Context
 
 _RETURNED = Terms("has returned", "returned")
 _ACCUMULATING = ("SUM", "AVG", "PRODUCT")
@@ -78,12 +79,12 @@ class Vigil:
                 for callback in self.on_stall:
                     callback()
                 state = (doing, need, dict(self.offers), self._is_alone())
-                groups.report(Standstill(context.stream, self._call, context.rank, *state))
+                groups.arbiter.report(Standstill(context.stream, self._call, context.rank, *state))
 
         return poll
 
     def check(self) -> None:
-        if text := self._context.shared.groups.verdict(self._context.stream, self._call):
+        if text := self._context.shared.groups.arbiter.verdict(self._context.stream, self._call):
             raise UsageError(
                 f"these ranks wait for each other, and none can go on:{text}\nEach send needs a "
                 "recv with its tag, dtype and shape in the same call, and ranks must reach sends, "

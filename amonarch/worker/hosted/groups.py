@@ -13,115 +13,59 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import GroupSpec
-from amonarch.protocol.replies import Crashed, Failure, Posted
+from amonarch.protocol.replies import Failure, Posted
 from amonarch.shipping.objects import text_of
 from amonarch.torch_compat import nccl
 from amonarch.torch_compat import private as torch_private
-from amonarch.torch_compat.patches import Patch
 from amonarch.worker.comms import seals
-from amonarch.worker.comms.collective_terms import COLLECTIVES, POINT_TO_POINT
-from amonarch.worker.comms.conversations import Conversation, Vigil
+from amonarch.worker.comms.background import Background
 from amonarch.worker.comms.deadlocks import Need
-from amonarch.worker.comms.groups import Background, Broken, Group
+from amonarch.worker.comms.groups import Broken, Group
 from amonarch.worker.context import Context, Hosted
 from amonarch.worker.debug.load import meter
-from amonarch.worker.doubts import NO_DOUBTS, DoubtSet
+from amonarch.worker.hosted.collective_terms import COLLECTIVES, POINT_TO_POINT
+from amonarch.worker.hosted.conversations import Conversation, Vigil
+from amonarch.worker.hosted.forwarding import (
+    EXPECT_BATCH,
+    ForwardingGroup,
+    set_default_group,
+    watch_batches,
+)
+from amonarch.worker.hosted.objects import seal_object_collectives
 from amonarch.worker.nccl.communicators import Communicator
 from amonarch.worker.nccl.hosting import Clerk, DeviceConversation
 
-_BACKEND = "amonarch"
 #: The ident of a broken connection that has failed no value yet. Any real failure sorts before it.
 _BLAMELESS = sys.maxsize
-_EXPECT_BATCH = "expect a batch"
-
-
-class _RunningCall(threading.local):
-    def __init__(self) -> None:
-        self.groups: Sequence[HostedGroup] = ()
-        self.written: set[int] = set()
-
-
-_thread = _RunningCall()
 _registering = threading.Lock()
 
 
-class _Forwarding(dist.ProcessGroup):
-    """A group whose collectives all go through `forward`.
-
-    As it is, it serves as torch's default: it stands for the running function's group of all ranks.
-    """
-
-    def __init__(self, name: str, members: tuple[int, ...], rank: int, device: str) -> None:
-        super().__init__(members.index(rank), len(members))  # type: ignore[call-arg,arg-type]
-        self.members = members
-        self._name = name
-        self._device = torch.device(device)
-        self._register()
-
-    def _register(self) -> None:
-        device, store = self._device.type, _RefusingStore()
-        torch_private.register_group(self, self._name, self.members, _BACKEND, device, store)
-
-    def forward(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-        for group in _thread.groups:
-            if group.members == self.members:
-                return group.forward(method, args, kwargs)
-        raise UsageError(
-            "this function was given no group of all ranks to be its default; pass "
-            "mesh.process_group(...) to it, and name that in the collective's `group=`"
-        )
-
-    def getBackendName(self) -> str:
-        return _BACKEND
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    @property
-    def _device_types(self) -> list[torch.device]:  # type: ignore[override]
-        return list({torch.device("cpu"): None, self._device: None})
-
-    def __reduce__(self) -> NoReturn:
-        raise UsageError("a process group cannot leave its worker; keep it in an OpaqueRef")
-
-
-def _forwarder(method: str) -> Callable[..., object]:
-    return lambda self, *args, **kwargs: self.forward(method, args, kwargs)
-
-
-for _method in (*COLLECTIVES, *POINT_TO_POINT, "_get_backend", nccl.BEGIN_BATCH, nccl.END_BATCH):
-    if hasattr(dist.ProcessGroup, _method):
-        setattr(_Forwarding, _method, _forwarder(_method))
-
-
-class HostedGroup(_Forwarding):
+class HostedGroup(ForwardingGroup):
     def __init__(self, context: Context, members: tuple[int, ...], within: str = "") -> None:
         shared, device = context.shared, context.device.type
         name = f"{context.stream} {members}{within}"
         with _registering:
-            _set_default_group(shared.size, context.rank, device, shared.groups.host)
-            _seal_object_collectives()
+            set_default_group(shared.size, context.rank, device, shared.groups.peers.host)
+            seal_object_collectives()
             if context.device.asynchronous:
-                _watch_batches()
+                watch_batches()
             super().__init__(name, members, context.rank, device)
         self._context = context
         self._groups = shared.groups
         self._topic = f"hosted {name}"
-        self._subgroups: dict[tuple[int, ...], _Subgroup] = {}
-        #: The call that it is in.
-        self.hosting: Hosting | None = None
+        self._subgroups: dict[tuple[int, ...], Subgroup] = {}
+        #: While a function has it: brings a subgroup into that call.
+        self.admit: Callable[[Subgroup], None] | None = None
         self._era = self._call = self._since = 0
         self.in_call = self._is_retired = False
         self._group: Group | None = None
@@ -133,7 +77,7 @@ class HostedGroup(_Forwarding):
         #: Why members have dropped their connections, by era and call.
         self._reports: dict[tuple[int, int], Failure] = {}
         self._lock = threading.Lock()
-        self._groups.board.subscribe(self._topic, self._hear)
+        self._groups.peers.board.subscribe(self._topic, self._hear)
 
     def forward(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         if (conversation := self._conversation) is None:
@@ -148,19 +92,19 @@ class HostedGroup(_Forwarding):
         if isinstance(conversation, DeviceConversation):
             if method == nccl.END_BATCH:
                 return conversation.end_batch()
-            if method in (nccl.BEGIN_BATCH, _EXPECT_BATCH):
-                conversation.begin_batch(args[0] if method == _EXPECT_BATCH else 0)
+            if method in (nccl.BEGIN_BATCH, EXPECT_BATCH):
+                conversation.begin_batch(args[0] if method == EXPECT_BATCH else 0)
                 return None
         return getattr(conversation.inner, method)(*args, **kwargs)
 
-    def subgroup(self, members: tuple[int, ...]) -> _Subgroup:
+    def subgroup(self, members: tuple[int, ...]) -> Subgroup:
         if members not in self._subgroups:
-            made = _Subgroup(self, members)
+            made = Subgroup(self, members)
             with self._lock:
                 self._subgroups[members] = made
         return self._subgroups[members]
 
-    def connected_subgroups(self) -> list[_Subgroup]:
+    def connected_subgroups(self) -> list[Subgroup]:
         return [each for each in self._subgroups.values() if each._inner is not None]
 
     def _revive(self) -> None:
@@ -168,7 +112,7 @@ class HostedGroup(_Forwarding):
             with _registering:
                 self._register()
             self._is_retired = False
-            self._groups.board.subscribe(self._topic, self._hear)
+            self._groups.peers.board.subscribe(self._topic, self._hear)
         for each in self._subgroups.values():
             each._revive()
 
@@ -199,7 +143,7 @@ class HostedGroup(_Forwarding):
             if group is not None and name == (self._era, self._since):
                 self._report(group, failure)
             key, value = "{} {} abort".format(*name), seals.encode_failures([failure])
-            self._groups.reply(Posted(self._topic, self.members, key, value))
+            self._groups.peers.reply(Posted(self._topic, self.members, key, value))
 
         opened = context.shared.communicators.get(
             label, self.members, self._era, [context.stream], tell
@@ -233,7 +177,7 @@ class HostedGroup(_Forwarding):
 
     def withdraw(self) -> Conversation | None:
         """The function is over. There is no conversation if it could not connect."""
-        conversation, self._conversation, self.hosting = self._conversation, None, None
+        conversation, self._conversation, self.admit = self._conversation, None, None
         return conversation
 
     def end(self, conversation: Conversation | None, failure: Failure | None) -> None:
@@ -274,7 +218,7 @@ class HostedGroup(_Forwarding):
         group.abort(failure)
         if (self._era, self._call) not in self._reports:
             key, value = f"{self._era} {self._call}", seals.encode_failures([failure])
-            self._groups.reply(Posted(self._topic, self.members, key, value))
+            self._groups.peers.reply(Posted(self._topic, self.members, key, value))
 
     def retire(self) -> None:
         """Its stream's groups are being closed, and nothing here may keep it alive.
@@ -286,7 +230,7 @@ class HostedGroup(_Forwarding):
             return
         for each in self._subgroups.values():
             each.retire()
-        self._groups.board.forget(self._topic)
+        self._groups.peers.board.forget(self._topic)
         with _registering:
             torch_private.unregister_group(self)
         with self._lock:
@@ -337,7 +281,7 @@ class HostedGroup(_Forwarding):
                     communicator.abort(min(reasons))
 
 
-class _Subgroup(HostedGroup):
+class Subgroup(HostedGroup):
     """It connects when it is made, and again at its first use after its parent has."""
 
     def __init__(self, parent: HostedGroup, members: tuple[int, ...]) -> None:
@@ -349,8 +293,8 @@ class _Subgroup(HostedGroup):
         return super().forward(method, args, kwargs)
 
     def join_call(self) -> None:
-        if self.hosting is None and self._parent.hosting is not None:
-            self._parent.hosting.add(self)
+        if self.admit is None and self._parent.admit is not None:
+            self._parent.admit(self)
 
     def count_call(self) -> None:
         parent = self._parent
@@ -380,212 +324,9 @@ class _Subgroup(HostedGroup):
             self._parent._report(whole, failure)
 
 
-def running_groups() -> Sequence[HostedGroup]:
-    """Those that this thread's function was given."""
-    return _thread.groups
-
-
-def is_hosted(group: dist.ProcessGroup | None) -> bool:
-    return isinstance(dist.group.WORLD if group is None else group, _Forwarding)
-
-
-def subgroup(members: tuple[int, ...]) -> HostedGroup:
-    """What `new_group` gives to one of the members. Each of them chooses the same parent."""
-    for parent in sorted(_thread.groups, key=lambda group: group.members != members):
-        if parent.members == members:
-            return parent
-        if set(members) <= set(parent.members):
-            made = parent.subgroup(members)
-            made.join_call()
-            return made
-    raise UsageError(
-        f"a function can make a group of ranks {list(members)} only if it was given one that has "
-        "them all; pass it mesh.process_group(), from a mesh with these ranks"
-    )
-
-
-@Patch.DEFAULT_GROUP.once
-def _set_default_group(size: int, rank: int, device: str, host: str) -> None:
-    if not dist.is_initialized():
-        # Nothing listens there. Without these, accelerate refuses to start or changes the threads.
-        os.environ.setdefault("MASTER_ADDR", host)
-        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
-        dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
-        torch_private.set_default_group(_Forwarding("default", tuple(range(size)), rank, device))
-
-
-@Patch.BATCHES.once
-def _watch_batches() -> None:
-    def announce(operations: Sequence[dist.P2POp]) -> None:
-        group = operations[0].group or dist.group.WORLD
-        count = sum(not operation.tensor.is_cpu for operation in operations)
-        if isinstance(group, _Forwarding) and count:
-            group.forward(_EXPECT_BATCH, [count], {})
-
-    nccl.watch_batches(announce)
-
-
-@Patch.SEALS.once
-def _seal_object_collectives() -> None:
-    """`all_gather_object` and its kin unpickle what they receive."""
-
-    def pack(
-        plain: Callable[..., tuple[torch.Tensor, torch.Tensor]],
-        value: object,
-        device: torch.device,
-        group: dist.ProcessGroup | None,
-        *rest: object,
-        **options: object,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        payload, size = plain(value, device, group, *rest, **options)
-        if is_hosted(group):  # a copy, since torch resizes it
-            payload = seals.sealed(payload.cpu().numpy().tobytes()).to(device, copy=True)
-        return payload, size.fill_(len(payload))
-
-    def unpack(
-        plain: Callable[..., object],
-        payload: torch.Tensor,
-        size: int,
-        group: dist.ProcessGroup | None,
-        *rest: object,
-        **options: object,
-    ) -> object:
-        if is_hosted(group):
-            payload = torch.frombuffer(bytearray(seals.unsealed(payload[:size])), dtype=torch.uint8)
-            size = len(payload)
-        return plain(payload, size, group, *rest, **options)
-
-    torch_private.wrap_object_collectives(pack, unpack)
-
-
-def written_by_collective(storage: int) -> bool:
-    """In the running function. Collectives bump no version counter."""
-    return storage in _thread.written
-
-
-def _refuse_new_group(*_: object, **__: object) -> NoReturn:
-    raise UsageError(
-        "a remote function's groups have no store and cannot be split; make a group with "
-        "new_group(), or pass the function mesh.process_group(dims)"
-    )
-
-
-class _RefusingStore(dist.Store):
-    set = get = add = wait = _refuse_new_group
-
-
 def hosted_group(context: Context, spec: GroupSpec) -> Hosted:
     """One for each set of members on a stream, however it is spelled."""
     members = spec.layout.group(context.rank, spec.dims)
     if members not in context.hosted_groups:
         context.hosted_groups[members] = HostedGroup(context, members)
     return context.hosted_groups[members]
-
-
-class Hosting:
-    """The groups of one call."""
-
-    def __init__(self, context: Context, groups: Sequence[HostedGroup]) -> None:
-        self._context = context
-        self._given = tuple(dict.fromkeys(groups))
-        self._groups = list(self._given)
-        self._vigil: Vigil | None = None
-        self._clerk: Clerk | None = None
-
-    def begin(self) -> Failure | None:
-        """Connects. Every member does, even one that will skip the function."""
-        if not self._groups:
-            return None
-        context, doubts = self._context, self._context.poison.doubts
-        doubts.settle(context.last_call)
-        for group in self._groups:
-            group.count_call()
-        subgroups = [each for group in self._groups for each in group.connected_subgroups()]
-        for each in subgroups:
-            each.count_call()
-        self._groups += subgroups
-        inputs, blame = context.doubts, context.blame()
-        try:
-            self._vigil = Vigil(context)
-            self._clerk = Clerk(
-                self._vigil, lambda error: self.cause() or doubts.settle(inputs) or blame(error)
-            )
-            for group in self._groups:
-                group.hosting = self
-                group.connect(self._vigil, self._clerk)
-        except Exception as error:
-            return self.cause() or context.fail(error)
-        return None
-
-    def add(self, group: _Subgroup) -> None:
-        """Connects it in the middle of the function."""
-        assert self._vigil is not None and self._clerk is not None
-        self._clerk.drain()
-        group.count_call()
-        group.hosting = self
-        self._groups.append(group)
-        group.connect(self._vigil, self._clerk)
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        if (vigil := self._vigil) is None:
-            yield
-            return
-        _thread.groups, _thread.written = self._given, vigil.written
-        try:
-            yield
-            for group in self._groups:
-                group.finish_sends()
-        finally:
-            _thread.groups, _thread.written = (), set()
-
-    def cause(self) -> Failure | None:
-        """A peer's failure or a check's, if that may be why this rank's function raised."""
-        checked = self._clerk.failure if self._clerk else None
-        causes = [checked, *(group.cause() for group in self._groups)]
-        return min(filter(None, causes), default=None)
-
-    def end(self, failure: Failure | None) -> DoubtSet:
-        """The doubts about what the function has made and written."""
-        if not self._groups:
-            return NO_DOUBTS
-        context, clerk = self._context, self._clerk
-        conversations = [group.withdraw() for group in self._groups]
-        if clerk is None or not context.device.asynchronous:
-            context.shared.turnstile.leave(context.ticket)
-            self._take_leave(conversations, failure)
-            return NO_DOUBTS
-        on_device = [each for each in conversations if isinstance(each, DeviceConversation)]
-        for conversation in on_device:
-            conversation.join_stream()
-        context.shared.turnstile.leave(context.ticket)
-        event, table = context.device.record(), context.poison.doubts
-        over, *doubts = table.new(1 + len(on_device))
-        context.last_call = frozenset([over])
-        context.unsettled += (over, *doubts)
-        pairs = list(zip(on_device, doubts, strict=True))
-
-        def close() -> None:
-            try:
-                for conversation, doubt in pairs:
-                    conversation.conclude(event, doubt, failure or clerk.failure)
-                self._take_leave(conversations, failure or clerk.failure)
-            except Exception:
-                context.shared.reply(Crashed.by_exception())
-            self._clerk = None  # which refers to this
-            table.decide([over], ())
-
-        clerk.finish(close)
-        return frozenset(doubt for conversation, doubt in pairs if conversation.has_communicated)
-
-    def _take_leave(
-        self, conversations: Sequence[Conversation | None], failure: Failure | None
-    ) -> None:
-        if self._vigil is not None:
-            self._vigil.has_returned = True
-        # Subgroups first, since one that breaks takes its parent along. Members must leave the
-        # groups that they share in one order, or they would wait for each other in a cycle.
-        pairs = list(zip(self._groups, conversations, strict=True))
-        given, made = pairs[: len(self._given)], pairs[len(self._given) :]
-        for group, conversation in (*sorted(made, key=lambda pair: pair[0].members), *given):
-            group.end(conversation, failure)

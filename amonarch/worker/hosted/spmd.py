@@ -10,7 +10,11 @@ import torch.distributed as dist
 from amonarch.errors import UsageError
 from amonarch.torch_compat import private as torch_private
 from amonarch.torch_compat.patches import Patch
-from amonarch.worker.comms.hosted_groups import is_hosted, running_groups, subgroup
+from amonarch.worker.hosted.forwarding import (
+    is_hosted,
+    running,
+)
+from amonarch.worker.hosted.groups import HostedGroup
 
 
 @Patch.SPMD.once
@@ -26,7 +30,7 @@ def _init(plain: Callable[..., None], *args: object, **kwargs: object) -> None:
     if not is_hosted(None):
         return plain(*args, **kwargs)
     rank, size = dist.get_rank(), dist.get_world_size()
-    if not any(group.size() == size for group in running_groups()):
+    if not any(group.size() == size for group in running.groups):
         raise UsageError(
             f"init_process_group() needs a function that was given a group of all {size} ranks; "
             "pass it mesh.process_group() of the whole mesh"
@@ -54,5 +58,21 @@ def _new(plain: Callable[..., object], *args: object, **kwargs: object) -> objec
     if len(set(ranks)) < len(ranks) or not all(0 <= rank < size for rank in ranks):
         raise ValueError(f"new_group() takes distinct ranks from 0 to {size - 1}, not {ranks}")
     if dist.get_rank() in ranks:
-        return subgroup(tuple(sorted(ranks) if given.get("sort_ranks", True) else ranks))
+        return _subgroup(tuple(sorted(ranks) if given.get("sort_ranks", True) else ranks))
     return None if given.get("use_local_synchronization") else dist.GroupMember.NON_GROUP_MEMBER
+
+
+def _subgroup(members: tuple[int, ...]) -> HostedGroup:
+    """What `new_group` gives to one of the members. Each of them chooses the same parent."""
+    given = (group for group in running.groups if isinstance(group, HostedGroup))
+    for parent in sorted(given, key=lambda group: group.members != members):
+        if parent.members == members:
+            return parent
+        if set(members) <= set(parent.members):
+            made = parent.subgroup(members)
+            made.join_call()
+            return made
+    raise UsageError(
+        f"a function can make a group of ranks {list(members)} only if it was given one that has "
+        "them all; pass it mesh.process_group(), from a mesh with these ranks"
+    )

@@ -1,0 +1,1 @@
+"""The `torch.distributed` groups that workers host for users' functions."""
