@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 from itertools import islice
 
 import torch
-from torch.optim import AdamW
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
@@ -26,21 +27,22 @@ def make_optimizer(model: GPT, steps: int) -> tuple[AdamW, LambdaLR]:
     return optimizer, LambdaLR(optimizer, warm_up_then_decay)
 
 
+def take_step(model: GPT, optimizer: Optimizer, batch: torch.Tensor) -> torch.Tensor:
+    optimizer.zero_grad()
+    loss = next_token_loss(model(batch[:, :-1]), batch)
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    return loss.detach()
+
+
 async def train(
     mesh: amonarch.DeviceMesh, model: GPT, batches: Iterable[torch.Tensor], steps: int
 ) -> AsyncIterator[float]:
     """Moves `model` to the mesh, trains it, and yields each step's loss."""
     amonarch.distribute(model, mesh)
     optimizer, scheduler = make_optimizer(model, steps)
-
-    @amonarch.compile(warmup=1)
-    def step(batch: torch.Tensor) -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = next_token_loss(model(batch[:, :-1]), batch)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return loss.detach()
+    step = amonarch.compile(partial(take_step, model, optimizer), warmup=1)
 
     # A loss is awaited only once later steps are queued, so the workers never wait for us.
     losses: deque[amonarch.Future[torch.Tensor]] = deque()

@@ -1,6 +1,7 @@
 """`backend="cudagraphs"`: a whole step is one graph."""
 
 import gc
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import distribute, inspect, ready
 from amonarch.demo.gpt import GPT, Config, next_token_loss
+from amonarch.demo.training import take_step
 from amonarch.worker.devices import Cuda
 from amonarch.worker.replay import graphs
 
@@ -238,16 +240,7 @@ def test_a_step_on_global_tensors_is_one_graph_with_its_buckets(two):
         before = reserved_when_idle(two)
         model = distribute(GPT(Config(512, 64, 256, 4, 4, 0.1)), two)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-        @amonarch.compile(warmup=1, backend=backend)
-        def step(batch):
-            optimizer.zero_grad()
-            loss = next_token_loss(model(batch[:, :-1]), batch)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            return loss.detach()
-
+        step = amonarch.compile(partial(take_step, model, optimizer), warmup=1, backend=backend)
         for _ in range(6):
             batch = amonarch.shard(torch.zeros(16, 65, dtype=torch.int64), two, gpu=0)
             counts, seen = rig.counts(ready(batch).result().mesh)[0], len(rig.collectives(two)[0])
