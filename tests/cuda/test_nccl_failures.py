@@ -1,15 +1,17 @@
 """Failures follow the data on a device too, though streams go on before they know of them."""
 
+import contextlib
 import math
 import os
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import rig
 import torch
 import torch.distributed as dist
-from support import Gate, call_on_all, eventually, fail_on
+from support import Gate, call_on_all, eventually, fail_on, is_gone
 
 import amonarch
 from amonarch import Stream, distribute, fetch_shard, inspect, ready, remote
@@ -287,6 +289,45 @@ def test_a_survivor_fails_what_a_death_has_spoiled_and_lives(tmp_path):
         for _ in range(4):
             assert [first(way(x))[0] for way in ways] == [2, 2, 1, 2]
         assert rig.pids(mesh)[0] == pids[0]
+
+
+def nccl_threads(pid):
+    """Torch's watchdogs and their monitors."""
+    found = set()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text().startswith(("pt_nccl_watchdg", "pt_nccl_heartbt")):
+                found.add(task.name)
+    return found
+
+
+def test_torchs_watchdog_ends_no_worker_whose_communicator_has_failed(monkeypatch):
+    def break_a_collective():
+        x = ready(distribute(torch.ones(4), mesh).reduce("gpu")).result()
+        watchdogs = nccl_threads(pids[0])
+        with rig.hold_collectives(pids):
+            fetched = fetch_shard(x.reduce("gpu"))
+            issued(mesh)
+            with rig.nccl_error(pids[:1]):
+                return fetched.exception(30), watchdogs
+
+    # As `torchrun` would leave it, but without the minute for which torch first waits for a dump.
+    deadly = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "1"}
+    for name, value in (deadly | {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1"}).items():
+        monkeypatch.setenv(name, value)
+    with amonarch.local_mesh(gpu=2, device="cuda", threads=1) as mesh:
+        pids = rig.pids(mesh)
+        error, watchdogs = break_a_collective()
+        assert watchdogs and isinstance(error, dist.DistNetworkError)
+        eventually(lambda: not watchdogs & nccl_threads(pids[0]))  # so none can strike later
+        assert rig.pids(mesh) == pids
+
+        # The same scene does end a worker that has those settings back.
+        call_on_all(mesh, lambda: os.environ.update(deadly))
+        break_a_collective()
+        eventually(lambda: is_gone(pids[0]))
+        with pytest.raises(amonarch.WorkerLost):
+            call_on_all(mesh, os.getpid)
 
 
 @pytest.mark.parametrize("backend", ["eager", None, "cudagraphs"])
