@@ -15,17 +15,17 @@ def allocator_peak():
     return peak
 
 
-def peaks_of(two, program):
+def peaks_of(mesh, program):
     """Simulated and real. A first run leaves cuBLAS's workspaces, which are no tensors."""
-    simulator = amonarch.Simulator(gpu=2)
+    simulator = amonarch.Simulator(**mesh.sizes)
     program(simulator.mesh)
-    program(two)
-    with two.activate():
+    program(mesh)
+    with mesh.activate():
         amonarch.ready(torch.zeros(())).result()
-    call_on_all(two, allocator_peak)
-    idle = call_on_all(two, allocator_peak)[0]
-    program(two)
-    return simulator.report().peak_memory, call_on_all(two, allocator_peak)[0] - idle
+    call_on_all(mesh, allocator_peak)
+    idle = call_on_all(mesh, allocator_peak)[0]
+    program(mesh)
+    return simulator.report().peak_memory, call_on_all(mesh, allocator_peak)[0] - idle
 
 
 @pytest.mark.parametrize(
@@ -75,3 +75,15 @@ def test_the_buffers_of_a_collective(two, form):
 
     simulated, real = peaks_of(two, reduce)
     assert simulated == pytest.approx(real, rel=0.001)
+
+
+@pytest.mark.parametrize("scatter", [False, True])
+def test_the_buffers_in_which_float16_is_widened(eight, scatter):
+    def reduce(mesh):
+        with mesh.activate():
+            shapes = [(3, 1 << 18), (3, 3 << 20)]
+            halves = [torch.zeros(shape, dtype=torch.float16, device="cuda") for shape in shapes]
+            amonarch.ready(amonarch.reduce(halves, "gpu", scatter=scatter)).result()
+
+    simulated, real = peaks_of(eight.slice(gpu=slice(3)), reduce)
+    assert simulated == pytest.approx(real, rel=0.02)

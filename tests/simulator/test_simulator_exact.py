@@ -91,6 +91,24 @@ def test_collectives_take_the_rings_time(n, collective, laps):
     assert slower.time == pytest.approx(moving + laps * (n - 1) * latency, rel=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "n", "widened"),
+    [
+        (torch.float16, "avg", 3, True),
+        (torch.float16, "sum", 2, False),
+        (torch.float16, "max", 3, False),
+        (torch.bfloat16, "sum", 3, False),
+    ],
+)
+def test_a_float16_sum_of_three_travels_as_float32(dtype, reduction, n, widened):
+    sim, count = Simulator(dp=n, hardware=Hardware(link_bandwidth=1e9)), 9 << 20
+    with sim.mesh.activate():
+        torch.empty(count, dtype=dtype, device="cuda").reduce_("dp", reduction)
+    report = sim.report()
+    assert report.time == pytest.approx(2 * (n - 1) / n * count * (4 if widened else 2) / 1e9)
+    assert report.peak_memory == 2 * count + widened * (16 << 20)
+
+
 @pytest.mark.parametrize(("stage", "gigabytes"), [(1, "31.4"), (2, "16.6"), (3, "1.88")])
 def test_zero_holds_what_its_paper_says(stage, gigabytes):
     """One step of mixed-precision Adam, on 7.5 billion parameters in 3 layers."""

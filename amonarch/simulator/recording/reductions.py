@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from amonarch.protocol.commands import GroupSpec, Reduce, reduced_meta
-from amonarch.protocol.launches import launches
+from amonarch.protocol.launches import PIECE_BYTES, is_widened, launches
 from amonarch.protocol.metadata import Meta
 from amonarch.simulator.model.work import Collective, OpWork, Pattern
 from amonarch.simulator.recording.machine import Issued, Machine, Value
@@ -19,30 +19,68 @@ _PATTERNS = {
 
 
 def reduce(machine: Machine, issued: Issued[Reduce]) -> None:
-    command, first = issued.command, machine.record.task_count
-    metas, size = command.metas, command.layout.size(command.dims)
-    pattern = _PATTERNS[command.reduction == "stack", command.scatter]
-    name = f"reduce {command.reduction} over {', '.join(command.dims)}"
-    groups = GroupSpec(command.layout, command.dims)
+    command, trip = issued.command, _SimulatedTrip(machine, issued)
+    metas, size = command.metas, trip.size
     by_nccl = size > 1 and metas and all(meta.device == "cuda" for meta in metas)
-
-    def add(work: OpWork | Collective) -> int:
-        return machine.task(issued, work, goes_on=machine.record.task_count > first)
-
     for positions in launches(metas) if by_nccl else [range(len(metas))]:
         start, scratch = machine.record.task_count, 0
-        for at in positions if by_nccl else ():
-            copies, buffers = _staging(machine, command, at, pattern)
+        for at in positions:
+            copies, buffers = _staging(machine, command, at, trip.pattern) if by_nccl else ((), ())
             scratch += sum(buffers)
             for nbytes in copies:
-                add(OpWork(f"copy for {name}", nbytes=2 * nbytes, dtype=metas[at].dtype))
-        nbytes = sum(metas[at].nbytes for at in positions)
-        nbytes *= size if pattern is Pattern.ALL_GATHER else 1
-        add(Collective(name, groups, pattern, nbytes))
+                trip.copy(2 * nbytes, metas[at])
+            if by_nccl and is_widened(metas[at].dtype, command.reduction, size):
+                trip.add_widened(metas[at])
+            else:
+                trip.nbytes += metas[at].nbytes
+        trip.launch()
         machine.scratch(scratch, start, issued.lane)
     for ref, meta in zip(command.results, metas, strict=False):
         made = reduced_meta(meta, size, command.reduction, command.scatter)
-        machine.env[ref] = machine.new_value(made, issued.lane, first)
+        machine.env[ref] = machine.new_value(made, issued.lane, trip.first)
+
+
+class _SimulatedTrip:
+    """`nbytes` is what this member gives to the next launch."""
+
+    def __init__(self, machine: Machine, issued: Issued[Reduce]) -> None:
+        self._machine, self._issued, command = machine, issued, issued.command
+        self._name = f"reduce {command.reduction} over {', '.join(command.dims)}"
+        self._groups = GroupSpec(command.layout, command.dims)
+        self.pattern = _PATTERNS[command.reduction == "stack", command.scatter]
+        self.size, self.first = command.layout.size(command.dims), machine.record.task_count
+        self._rows = self.size if command.scatter else 1
+        self.nbytes = 0
+        #: The task that widened each piece of the next launch, its bytes, and what it is part of.
+        self._pieces: list[tuple[int, int, Meta]] = []
+        self._widened_bytes = 0
+
+    def copy(self, traffic: int, meta: Meta) -> int:
+        return self._add(OpWork(f"copy for {self._name}", nbytes=traffic, dtype=meta.dtype))
+
+    def add_widened(self, meta: Meta) -> None:
+        whole, most = 2 * meta.nbytes, PIECE_BYTES - PIECE_BYTES % (4 * self._rows)
+        for done in range(0, whole, most):
+            if self._widened_bytes >= PIECE_BYTES:
+                self.launch()
+            wide = min(most, whole - done)
+            self._pieces.append((self.copy(wide + wide // 2, meta), wide, meta))
+            self._widened_bytes += wide
+
+    def launch(self) -> None:
+        nbytes = self.nbytes + self._widened_bytes
+        nbytes *= self.size if self.pattern is Pattern.ALL_GATHER else 1
+        self._add(Collective(self._name, self._groups, self.pattern, nbytes))
+        for _, wide, meta in self._pieces:
+            self.copy((wide + wide // 2) // self._rows, meta)
+        for task, wide, _ in self._pieces:
+            total = wide // self._rows if self._rows > 1 else 0
+            self._machine.scratch(wide + total, task, self._issued.lane)
+        self.nbytes, self._pieces, self._widened_bytes = 0, [], 0
+
+    def _add(self, work: OpWork | Collective) -> int:
+        machine = self._machine
+        return machine.task(self._issued, work, goes_on=machine.record.task_count > self.first)
 
 
 def _staging(

@@ -10,14 +10,11 @@ import torch
 import torch.distributed as dist
 
 from amonarch.protocol.commands import Reduce, reduced_meta
-from amonarch.protocol.launches import launches
+from amonarch.protocol.launches import PIECE_BYTES, is_widened, launches
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.nccl import Nccl
 from amonarch.torch_compat.private import storage_key
 from amonarch.worker.comms.folds import fold
-
-#: Whatever needs scratch memory goes in pieces of this size.
-PIECE_BYTES = 16 << 20
 
 _OP = dist.ReduceOp
 _Op = dist.ReduceOp.RedOpType
@@ -139,7 +136,7 @@ class _Trip:
         self._calls, self._afterwards, self._widened_bytes = [], [], 0
 
     def _all_reduce(self, flat: torch.Tensor, op: _Op) -> None:
-        if self._may_leave_range(flat):
+        if is_widened(flat.dtype, self._reduction, self._nccl.size):
             self._reduce_widened(_numbers(flat), _numbers(flat), op)
             return
         for piece in flat.split(PIECE_BYTES) if self._drops_nans(flat) else ():
@@ -150,7 +147,7 @@ class _Trip:
 
     def _reduce_scatter(self, source: torch.Tensor, out: torch.Tensor, op: _Op) -> None:
         nccl = self._nccl
-        if self._may_leave_range(source):
+        if is_widened(source.dtype, self._reduction, nccl.size):
             self._reduce_widened(_numbers(source), _numbers(out), op)
             return
 
@@ -163,14 +160,6 @@ class _Trip:
         self._calls.append(lambda: nccl.reduce_scatter(_numbers(out), _numbers(source), op))
         if self._drops_nans(source):
             self._afterwards.append(restore_nans)
-
-    def _may_leave_range(self, tensor: torch.Tensor) -> bool:
-        """NCCL keeps partial results in the tensor's dtype, and divides before it averages.
-
-        In `float16` those overflow or vanish where the result does not. Two members have none.
-        """
-        computes = self._reduction not in ("min", "max")
-        return tensor.dtype.to_real() is torch.float16 and computes and self._nccl.size > 2
 
     def _reduce_widened(self, source: torch.Tensor, out: torch.Tensor, op: _Op) -> None:
         nccl, rows = self._nccl, source.view(-1, len(out))
