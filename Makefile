@@ -26,7 +26,7 @@ test-slow: .venv/.dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 test-install: .venv/.dev
-	$(BIN)/pytest tests/installs.py $(ARGS)
+	$(BIN)/pytest tests/installs.py -o faulthandler_timeout=1920 $(ARGS)
 
 test-cluster: .venv/.dev .venv/.ray .venv/.slurm
 	tests/cluster/install

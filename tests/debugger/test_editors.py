@@ -12,6 +12,7 @@ import textwrap
 import threading
 import time
 
+import psutil
 import pytest
 from support import ROOT
 
@@ -130,4 +131,7 @@ def test_breakpoints_stop_in_the_editor_with_the_manuals_set_up(tmp_path):
             assert editor.until("exited")[1]["exitCode"] == 0, editor.output
             assert re.search(r"total 7.*dp=1: tensor\(7\).*again 8", editor.output, re.S)
         finally:
-            adapter.stdin.close()  # at which it ends the program
+            # Left alone, the adapter outlives the program until each session has disconnected.
+            for process in [*psutil.Process(adapter.pid).children(recursive=True), adapter]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
