@@ -4,6 +4,11 @@ A case is one sample in one dtype and one variant. It runs three times, since th
 the worker each take another path for an op's first, second and later calls. A case that local
 torch itself rejects is not counted. On the null CUDA runtime kernels compute nothing, so values are
 not compared, and a case is wrong if a detector fires.
+
+Results, gradients and the arguments after the call must match in shape, dtype, `requires_grad` and
+value, but not in strides. Integers are exact, and the tolerance is 1e-4, or 2e-2 for bfloat16 and
+2e-3 for float16. Random or uninitialised results are compared without their values. The run fails
+if under 99% of the cases agree.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 A case is one sample in one variant, with one layout of its tensors on one mesh. A sample's layouts
 have each of its tensors in turn split along each dimension, and partial; and then all of them at
 once. Padding is NaN, or the largest integer. A sample that local torch rejects is not counted.
+
+By default each op has one seeded sample, and meshes of 2, 3, and 2 by 2 ranks take turns. The run
+lists the ops that always gathered, and fails if under 99.5% of the cases agree.
 """
 
 import argparse

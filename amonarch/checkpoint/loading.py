@@ -62,34 +62,19 @@ def load(
 ) -> Future[Any]:
     """A future of the saved tree. With `into`, it overwrites the tensors of a tree that you have.
 
-    New remote tensors are contiguous and do not require grad, and local ones are on the CPU. One
-    tensor that was saved in several places, or with its `detach()`, comes back as one. Other views
-    of shared memory come back separate. It cannot be called inside `coalescing()` or `compile`.
-
-    A global tensor in `into` keeps the sharding that it has there. Any other gets its saved splits
-    along the dimensions of `mesh` that have the same names, and is whole along the others. The
-    exception is state that an optimizer in `into` has yet to make, which gets its parameter's
-    sharding if the model is in `into` too. State dicts do not name their parameters, so state is
-    matched in order with the tensors that were saved with its shape and sharding. State that ends
-    up in another sharding is split anew at the optimizer's next step.
+    New tensors are contiguous and do not require grad. A tensor that was saved in several places
+    comes back as one, but other views of shared memory come back separate.
 
     Args:
-        mesh: Where new remote tensors are made, on the active stream. By default, the active mesh.
-            With `into`, they are made where that has an empty dict, or an optimizer that lacks
-            some of the saved state.
-        into: A tree with tensors at the saved paths, of the saved shapes and dtypes. Each is
-            overwritten on its own mesh and stream, and later work sees the new values. They may
-            require grad, and those that had failed are good again. Its containers are left alone,
-            except for an optimizer's state dict that has the saved parameter groups: any state
-            that it has made since the save is removed. Groups that were added since stay, with no
-            state, and the result lists them too, so that `load_state_dict` accepts it.
+        mesh: Where new remote tensors are made. By default, the active mesh.
+        into: A tree with tensors at the saved paths, of the saved shapes and dtypes. Each keeps its
+            mesh, stream and sharding. In an optimizer's state dict, state that it has yet to make
+            is created, and state that it has made since the save is removed.
 
     Raises:
         FileNotFoundError: There is no manifest.
-        CheckpointError: At the call and before anything is written, if the manifest is corrupt or
-            of a newer format, a file is missing, truncated or misplaced, or a mesh, path, shape or
-            dtype does not fit. From the future, if values fail their checksum. That rank's tensors
-            in `into` then fail too, until they are overwritten.
+        CheckpointError: At the call, if the checkpoint is incomplete, too new or does not fit. From
+            the future, if values fail their checksum. The tensors of `into` then fail too.
     """
     steps.refuse_in_block("load()")
     if mesh is not None and not isinstance(mesh, DeviceMesh):

@@ -1,4 +1,10 @@
-"""`amonarch worker`: serves one or more ranks of a `listen_mesh`."""
+"""`amonarch worker`: serves one or more ranks of a `listen_mesh`.
+
+Without `--rank`, the first rank is `--workers` times the first of these variables that is set:
+`RANK`, `OMPI_COMM_WORLD_RANK`, `PMI_RANK`, `PMIX_RANK` and `SLURM_PROCID`. `--env` takes effect
+after torch was imported. The exit code is 0 when the mesh closes, 1 if the supervisor was refused
+or lost its controller, and 2 for a bad option.
+"""
 
 from __future__ import annotations
 

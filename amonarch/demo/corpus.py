@@ -1,4 +1,9 @@
-"""Text as character tokens."""
+"""Text as character tokens.
+
+A text needs at least 65 characters. It may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark. A
+file that is not Unicode is read as Windows-1252 or Latin-1, with a warning, unless `--encoding`
+names another. Compressed files and UTF-8 with stray bytes are refused.
+"""
 
 from __future__ import annotations
 

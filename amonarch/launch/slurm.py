@@ -77,24 +77,18 @@ def slurm_mesh(
 ) -> Opening:
     """A mesh in a Slurm job, which it submits.
 
-    The job has a task for each rank. On each node the first task becomes the supervisor of them
-    all, and the others end at once. A node's workers share the job's cores there, and each has the
-    `SLURM_PROCID` and `SLURM_LOCALID` of its task. They get this process's environment, without
-    the variables of any Slurm job that it runs in.
-
-    Slurm's variables, such as `SBATCH_ACCOUNT` and `SLURM_CLUSTERS`, give defaults for what the
-    call leaves open. `SBATCH_EXPORT`, `SBATCH_OUTPUT`, `SBATCH_ERROR`, `SBATCH_ARRAY_INX` and
-    `SBATCH_WAIT` are ignored. The other options are those of `listen_mesh` and `local_mesh`.
+    Slurm's variables, such as `SBATCH_ACCOUNT`, give defaults for what the call leaves open, except
+    those for output, arrays, waiting and the environment. The other options are those of
+    `listen_mesh` and `local_mesh`.
 
     Args:
         partition: By default, Slurm's.
-        time: The job's limit in minutes, or as `sbatch` takes it. By default, Slurm's.
+        time: The job's limit in minutes, or as `sbatch` takes it.
         workers_per_node: By default, the job takes as few nodes as fit.
-        cpus_per_worker: By default, Slurm's. It is also the default for `threads`.
+        cpus_per_worker: It is also the default for `threads`. A node's workers share their cores.
         gpus_per_worker: By default 1 if `device` is "cuda", and else 0.
         sbatch: More long options, such as `{"account": "lab", "exclusive": True}`. `False` turns
-            off a default of that name. With `{"clusters": "a,b"}`, the job is watched and
-            cancelled on the cluster that Slurm chose, and later jobs of the mesh go there too.
+            off a default of that name.
         setup: Shell lines that run first, such as `["module load cuda"]`.
         folder: Where the logs are kept. The nodes must see it, and this process's Python. By
             default it is a temporary folder in the working directory.

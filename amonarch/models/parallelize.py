@@ -51,41 +51,26 @@ def parallelize(
     """Puts a module on a mesh, in place, and returns it. Its parameters and buffers become global
     tensors, which are copies on every rank unless an option splits them.
 
-    Make the optimizer afterwards. If you add parameters later, call it again with the same options.
+    Make the optimizer afterwards. An error names the tensor or file, and leaves the model as it
+    was.
 
     Args:
-        fsdp: One mesh dimension or several, along which each parameter's first dimension is split.
-            Buffers and parameters with no dimensions stay whole. If `plan` has taken a weight's
-            first dimension, `fsdp` takes the second, and leaves a "colwise" layer's bias whole.
-            But if `tp` comes before it in the mesh, both split the first.
+        fsdp: One mesh dimension or several, along which each parameter is split. Buffers stay
+            whole.
         tp: The mesh dimensions along which ranks share the work of the layers that `plan` names.
-        plan: Maps patterns to "colwise" or "rowwise", or to transformers' names of styles, such as
-            "colwise_gather_output". It replaces the plan that a transformers model ships. A
-            pattern is a shell pattern for names from `named_modules()`, in which `*` also matches
-            dots. If it matches no submodule, it is tried on the names of parameters, and then on
-            the ends of names. The parts that peft and torch's checkpoint wrapper add to a name may
-            be left out. Where two layers share a weight, the first pattern decides. A pattern that
-            matches no weight, an unknown style, and two styles for one layer each raise
-            `UsageError` before the model is changed.
+        plan: Maps patterns, in which `*` also matches dots, to "colwise", "rowwise" or
+            transformers' names of styles. It replaces the plan that a transformers model ships.
         dtype: The dtype in which parameters are gathered and forward computes. It needs no `fsdp`.
-            The floating-point arguments of the model, and of each submodule that has parameters of
-            its own, are cast to it. Results stay in the dtype in which they were computed. Buffers
-            keep theirs, as do the parameters of a layer with running statistics.
+            Floating-point arguments are cast to it. Buffers keep theirs, as do the parameters of a
+            layer with running statistics.
         keep_gathered: Keeps each block from forward until backward has used it. That saves one
-            gather of two, and takes the memory of the whole model. Calls with no backward, such as
-            those of `generate`, share the blocks until a parameter is written.
-        weights: A safetensors file, an index, or a folder that has one, of which each worker reads
-            its own parts. Its keys are those of `state_dict()`, and one key is enough for tied
-            tensors. Values are converted to the model's dtypes, and a transformers model's own
-            rules apply. Other tensors keep their values, or are initialised if they are on `meta`.
+            gather of two, and takes the memory of the whole model.
+        weights: A safetensors file, an index, or a folder that has one, with the keys of
+            `state_dict()`. Values are converted to the model's dtypes.
 
     Raises:
-        FileNotFoundError: There is no safetensors file at `weights`.
-        CheckpointError: Weights are missing, extra or misshapen, tied ones differ, or a file is
-            truncated.
-        UsageError: A tensor on `meta` is filled by neither the weights nor the model's code.
-
-    Each error is raised at the call, names the tensor or file, and leaves the model as it was.
+        CheckpointError: Weights are missing, extra, misshapen or truncated, or tied ones differ.
+        UsageError: A pattern matches no weight, or nothing fills a tensor that is on `meta`.
     """
     place = _place_for(mesh, "parallelize()")
     if not isinstance(model, nn.Module):

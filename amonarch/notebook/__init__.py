@@ -1,4 +1,12 @@
-"""Jupyter and IPython. Nothing here imports IPython unless it is already running."""
+"""Jupyter and IPython. Nothing here imports IPython unless it is already running.
+
+A new mesh replaces an older one that came from the same cell or was in the same variable, and
+becomes the default if that was. Another variable, or a list, tuple, set or dict, keeps it open.
+
+`%%remote` runs on the mesh that it names, or else on that of a tensor that it reads, the default
+mesh, or the only open one. What such a cell assigns hides the notebook's variable of that name in
+later ones, until it is deleted there.
+"""
 
 from amonarch.launch import opening
 from amonarch.notebook import cells, views

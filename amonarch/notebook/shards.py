@@ -40,17 +40,12 @@ def show(
     /,
     **coords: int | slice,
 ) -> Future[Shards]:
-    """When awaited, displays each rank's statistics, counts of NaN and infinity, and heat map, and
-    returns them. At a debugger's prompt, where nothing can be awaited, it displays at once.
+    """When awaited, displays each rank's statistics and heat map, and returns them. At a debugger's
+    prompt, it displays at once. Coordinates narrow the mesh.
 
-    The workers do the computing, and each sends at most 32 by 32 block means, so the tensor stays
-    where it is. Values are shown if there are at most 32. Statistics cover finite values, and
-    complex numbers count by their magnitude. All ranks share one colour scale, and a single NaN
-    marks its whole block. At most 32 ranks are drawn, those with NaN or infinity first, but the
-    result has them all. Coordinates narrow the mesh.
-
-    Of a global tensor, it also draws how the parts tile the whole. Padding is left out, and a
-    pending sum is made first.
+    At most 32 ranks are drawn, those with NaN or infinity first, on one colour scale. Complex
+    numbers count by their magnitude. Of a global tensor, it also draws how the parts tile the
+    whole.
     """
     leaves, layouts, _ = flatten(tensor) if isinstance(tensor, Handle | Selection) else ([], [], 0)
     if len(leaves) != 1 or layouts[0] is None or not isinstance(leaves[0], Handle):

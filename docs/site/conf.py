@@ -30,9 +30,8 @@ html_show_copyright = html_copy_source = False
 
 def sidebar(readme):
     """The README's table of pages, as one `toctree` for each of its parts."""
-    parts = {}
-    for part, page in re.findall(r"^\| ([\w ]*?) ?\| \[.*?\]\((docs/.*?)\.md\)", readme, re.M):
-        parts.setdefault(part or list(parts)[-1], []).append(page)
+    rows = re.findall(r"^\| ([\w ]+) \| (\[.*)", readme, re.M)
+    parts = {part: re.findall(r"\((docs/.*?)\.md\)", links) for part, links in rows}
     return "".join(
         "\n".join(["\n```{toctree}", ":hidden:", f":caption: {part}", "", *pages, "```\n"])
         for part, pages in parts.items()

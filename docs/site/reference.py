@@ -63,9 +63,9 @@ OPENING = """\
 These names are the public API, and submodules are internal. Import them from `amonarch`, except
 `mesh_fixture`, which is in `amonarch.testing`. `amonarch.__version__` is the version.
 
-A `tree` is a tensor, or [any nesting](porting.md#what-distribute-moves) of lists, dicts and other
-objects that hold tensors. `dims` is the name of a mesh dimension or several, and `()` means all.
-In place of `**dims`, you may pass one positional dict.
+A `tree` is a tensor, or any nesting of lists, dicts and other objects that hold tensors. `dims` is
+the name of a mesh dimension or several, and `()` means all. In place of `**dims`, you may pass one
+positional dict.
 
 """
 GENERATED = "`make docs` generates this page from the docstrings, which `help()` also shows.\n\n"
@@ -138,11 +138,15 @@ def commands():
     return re.findall(r"^ {4}(\w+)\s+(.*)", help_of(), re.MULTILINE)
 
 
-def sections(entry):
+def sections(entry, listed=()):
+    """`listed` has the guides that describe their names in full, so that these need no entries."""
     for title, (guide, names) in SECTIONS.items():
         heading = PAGE.with_name(f"{guide}.md").read_text().partition("\n")[0].removeprefix("# ")
         yield f"## {title}\n\nSee [{heading}]({guide}.md).\n\n"
-        yield from (f"### `{name}`\n\n{entry(name)}" for name in names.split())
+        if guide in listed:
+            yield ", ".join(f"`{name}`" for name in names.split()) + "\n\n"
+        else:
+            yield from (f"### `{name}`\n\n{entry(name)}" for name in names.split())
 
 
 def markdown_entry(name):
@@ -153,8 +157,7 @@ def markdown_entry(name):
     parts.append(text := markdown_of(value))
     if isinstance(value, type):
         if fields := [f"`{field}`" for field in fields_of(value) if f"`{field}`" not in text]:
-            code = getattr(value, "code", None)
-            parts.append(f"Its `code` is `{code}`." if code else f"Fields: {', '.join(fields)}.")
+            parts.append(f"Fields: {', '.join(fields)}.")
         members = (
             f"- **`{member_name}{parameters_of(member)}`** {markdown_of(member)}".rstrip()
             for member_name, member in members_of(value).items()
@@ -182,7 +185,8 @@ def for_the_repository():
         f"- **`{re.match(r'usage: (.*)', help_of(name))[1].replace(' [-h]', '')}`**: {job}.\n"
         for name, job in commands()
     )
-    return "".join([OPENING, GENERATED, *sections(markdown_entry), COMMAND_LINE, "\n", *usages])
+    entries = sections(markdown_entry, listed=["errors"])
+    return "".join([OPENING, GENERATED, *entries, COMMAND_LINE, "\n", *usages])
 
 
 def for_the_site():

@@ -1,4 +1,7 @@
-"""Damaged frames, messages, lines and manifests give a clear error, in bounded time and memory."""
+"""Damaged frames, messages, lines and manifests give a clear error, in bounded time and memory.
+
+With `FUZZ_SCALE=30` in the environment, it tries 30 times as many.
+"""
 
 import contextlib
 import functools
