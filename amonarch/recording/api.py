@@ -34,48 +34,15 @@ def compile(
     """Records a function once for each signature, and then replays it with one message. Given a
     module, it returns one with the same state whose forward and backward are each a replay.
 
-    It is also a decorator, bare or with options. The arguments and results of a compiled module may
-    require grad, and those of a function may not.
-
-    A change to any of these makes a new recording, and the last 64 recordings are kept:
-
-    - The globals, captured variables, defaults and attributes that the body reads, in your code or
-      in libraries. That covers `training`, a model's configuration, hooks, replaced functions,
-      `os.environ` and a logger's level.
-    - An item or the length of a container, if the body looks at no more. Otherwise, its contents.
-    - The values of the local tensors and numpy arrays that it reads, which each call compares.
-    - Which tensors on the mesh it captures, with their `requires_grad` and hooks. After
-      `p.data = x`, `p` counts as another tensor.
-    - The arguments of the remote functions that it calls, and the variables that they name.
-    - The shape, strides, dtype, device, mesh and stream of tensor arguments, and what each aliases.
-      A row at another offset, or a borrowed tensor, reuses the recording.
-    - Other arguments. Numbers, containers and dataclasses count by value, and other objects by
-      identity and by what the body reads of them.
-    - Grad mode, autocast, torch's settings, the active mesh and stream, and `vary_rng`.
-
-    Reads are found with `sys.settrace`, and from Python 3.12 on with `sys.monitoring` too. A
-    debugger or a coverage tool still gets its events. After a `breakpoint()` in the body, the rest
-    of that run cannot be followed, so its recording is used only once. C code is not followed, so a
-    C function is judged by its arguments:
-
-    - Given containers, arrays or tensors, it reads all of their contents and nothing else.
-    - Given only numbers and strings, it is asked again before each replay if its name starts with
-      `get`, `is` or `current_`, as `torch.get_num_threads` does. Any other such function makes the
-      body run eagerly, unless it is Python's, numpy's or torch's.
-    - Given an object whose state is hidden in C, it makes the body run eagerly.
+    It is also a decorator, bare or with options. A change to the arguments' metadata, to torch's
+    modes or to any Python state that the body reads makes a new recording. The last 64 are kept.
 
     Args:
         warmup: This many first calls run eagerly, and do so again if an optimizer loses its state.
-            Even with none, a call in which an optimizer makes its state is undone and run eagerly.
-        verify: The first reuse records once more. If the ops differ because a variable changed, a
-            `RuntimeError` shows both lines and the variable, since such a function would probably
-            never be reused. A change of the arguments, or of a model's tensors or `training` flag,
-            does not raise.
-        backend: "inductor" fuses runs of pure ops with torch's compiler, and needs a C++ compiler.
-            A run ends at a collective, a remote function, a random op, a write to a tensor from
-            outside it, or an op on integers, since a bad index in a fused kernel would abort the
-            worker. If a run cannot be compiled, the worker says so and runs it unfused.
-            "cudagraphs" captures the whole step as one CUDA graph.
+        verify: The first reuse records once more. If a variable has changed the ops, a
+            `RuntimeError` names it, since such a function would probably never be reused.
+        backend: "inductor" fuses ops with torch's compiler, which may change their rounding and
+            needs a C++ compiler. "cudagraphs" captures the whole step as one CUDA graph.
     """
     if fn is None:
         return functools.partial(compile, verify=verify, warmup=warmup, backend=backend)

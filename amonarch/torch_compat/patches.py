@@ -7,7 +7,7 @@ A function that installs one is decorated with its row, and is called when the c
         Patch.THREAD_POOLS.wrap(ThreadPoolExecutor, "submit", _submit_with_mode)
 
 A change that its module also takes back, or makes only as a process starts, needs just the row.
-Tests compare the table with the source, with what an import does, and with `docs/patches.md`.
+Tests compare the table with the source and with what an import does. `docs/patches.md` sums it up.
 """
 
 from __future__ import annotations

@@ -1,4 +1,26 @@
-"""`make bench`: amonarch beside its peers, in one run. Exits with 1 if a target is missed."""
+"""`make bench`: amonarch beside its peers, in one run. Exits with 1 if a target is missed.
+
+Each figure is the median of repeats after a warm-up, in new processes, over three rounds by
+default. A ratio within about 5% of its target can fall on either side.
+
+- The MLP is 256-512-512-10, with a batch of 128 and SGD. The GPT is that of `make demo`, with 16
+  rows on each rank, clipping and fused AdamW. Most of its step is matrix products, so inductor
+  gains nothing. DDP runs the same steps under `torchrun`, on gloo.
+- The tiny Llama has 8 layers of width 64, and a batch of 2 by 16 tokens.
+- The Llama of the `fsdp` and `tp` rows has 6 layers of width 256 and a vocabulary of 2,048. It
+  takes steps of AdamW on 8 by 64 tokens, in turns with its peer. FSDP2 shards each layer and the
+  root, and DTensor follows the plan that the model ships.
+- The watched step trains eight linear layers of width 32, in turns of 0.9 s with and without the
+  view. The ratio is the median of the pairs'.
+- Recovery is `restart()`, a `load` and a step, on two ranks. `torchrun` is timed to its first step.
+- The `WorkerLost` rows are the slowest of six situations on four ranks, and last until the
+  survivors have reduced again.
+- Memory after many ops is the resident size. Peak tensor memory is that of torch's CPU allocator.
+- The simulator's rows run the examples `train_gpt`, `tensor_parallel` and `pipeline` on two CPU
+  ranks, and simulate them on hardware that was measured without seeing them. Real memory is the
+  peak of five steps, on the rank where the simulator is furthest off. Times are means of four turns
+  of 20 steps. The rows on 1,024 ranks simulate one step of an 8-layer GPT.
+"""
 
 from __future__ import annotations
 
@@ -203,7 +225,7 @@ TARGETS = [
 
 def _against_published(gpu: str, folder: str | None) -> bool:
     if folder is None:
-        print(f"\n{gpu.upper()} runs: skipped. Give --{gpu} FOLDER; see docs/benchmarks.md.")
+        print(f"\n{gpu.upper()} runs: skipped. Give --{gpu} FOLDER; see published/{gpu}.py.")
         return True
     print(flush=True)
     command = [sys.executable, HERE / "published" / f"{gpu}.py", folder]
@@ -211,7 +233,7 @@ def _against_published(gpu: str, folder: str | None) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("only", nargs="*", help="run the rows that contain one of these texts")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     for gpu in ("a100", "h100"):

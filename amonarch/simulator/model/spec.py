@@ -138,7 +138,8 @@ def _is_number(value: object) -> bool:
 
 
 # Peak rates are those of NVIDIA's data sheets for SXM boards, without sparsity.
-# docs/benchmarks.md tells which of the other constants are fitted, and to what.
+# The host's and the network's figures, and `issue_overhead`, are assumed. The rest are fitted to
+# published runs, in which `dispatch_overhead` is Megatron's host time for each kernel.
 _DTYPES = {
     "wide": (torch.float64, torch.float32),
     "half": (torch.float16, torch.bfloat16),

@@ -2,7 +2,13 @@
 
 The folder holds `all_reduce_{2,4,8}_gpus.csv`, `steps_one_node.csv` and `steps_many_nodes.csv`,
 which the VIA Research Group at KAIST measured and published with vTrain
-(github.com/VIA-Research/vTrain, MIT licence). docs/benchmarks.md has the method.
+(github.com/VIA-Research/vTrain, MIT licence). docs/benchmarks.md has the results.
+
+The files have 3,072, 720 and 55 rows of commit `f8dda847`, which are compared with
+`examples/plan_gpt.py`. Every second row is fitted, or on one node every sixth, and there every
+twelfth of the others is compared. That split was fixed before any fit, and the form of the model
+was chosen on the fitted rows alone. Four of the constants lie at a bound that `fit_a100.py` sets,
+so the data alone does not settle them.
 """
 
 from __future__ import annotations
@@ -66,7 +72,7 @@ def _columns(path: Path, *names: str) -> list[list[float]]:
             raise ValueError(f"it has no column {missing[0]!r}")
         return [[float(row[header.index(name)]) for name in names] for row in rows]
     except (OSError, ValueError, IndexError) as error:
-        raise SystemExit(f"cannot read {path}: {error}; see docs/benchmarks.md") from None
+        raise SystemExit(f"cannot read {path}: {error}; see --help") from None
 
 
 def all_reduces(folder: Path) -> list[Row]:

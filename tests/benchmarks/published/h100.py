@@ -2,7 +2,12 @@
 or if a run is said not to fit. With `--fit`, it fits the constants of the preset again.
 
 The folder holds `fsdp_steps.csv`, which MosaicML measured and published with LLM Foundry
-(github.com/mosaicml/llm-foundry, Apache 2.0). docs/benchmarks.md has the method.
+(github.com/mosaicml/llm-foundry, Apache 2.0). docs/benchmarks.md has the results.
+
+The file has 35 runs of commit `8c8dd48f`, of GPTs with 0.76 to 65 billion parameters. Its columns
+are `layers`, `hidden`, `heads`, `seq`, `gpus`, `micro_batch`, `accumulation`, `sharding`,
+`recompute`, `parameters` and `tokens_per_second`. Each run is planned as a `GPT2Config` with exact
+GELU and no dropout. Every second row is fitted, for the least mean error within plausible bounds.
 """
 
 from __future__ import annotations
@@ -83,7 +88,7 @@ def runs_in(folder: Path, cache: Path | None) -> list[Run]:
             raise ValueError("it has fewer than two rows")
         return [Run(_cached(row, cache), float(row["tokens_per_second"])) for row in rows]
     except (OSError, ValueError, KeyError) as error:
-        raise SystemExit(f"cannot use {path}: {error!r}; see docs/benchmarks.md") from None
+        raise SystemExit(f"cannot use {path}: {error!r}; see --help") from None
 
 
 def compare(runs: list[Run], hardware: amonarch.Hardware, each: bool) -> bool:
