@@ -2,6 +2,9 @@
 
 With `--cuda` those are the tests of the shared mesh. Otherwise they are the ones that are marked
 `gpu`, and the ones in tests/cuda.
+
+Two marks skip a test: `cpu_only(why)` under `--cuda`, and `needs_values(why)` on the null runtime.
+With keywords, they skip only the cases that have those parameters.
 """
 
 import traceback
@@ -13,6 +16,11 @@ import torch
 
 TESTS = Path(__file__).parents[1]
 FOR_THE_RIG = TESTS / "cuda"
+#: The code that passes an op on as its caller gave it.
+RELAYS = [Path(torch.__file__).parent] + [
+    TESTS.parent / "amonarch" / part
+    for part in ("api/tensor.py", "dispatch", "sharding/ops/routes.py")
+]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,6 +33,15 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not uses_cuda(item)])
     items[:] = filter(uses_cuda, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    applies = {"cpu_only": item.config.getoption("cuda"), "needs_values": rig.ACTIVE}
+    for mark in item.iter_markers():
+        if applies.get(mark.name) and mark.kwargs.items() <= parameters.items():
+            pytest.skip(*mark.args)
 
 
 def expects_values(item):
@@ -42,9 +59,8 @@ def tensors_compared_by_metadata(request, monkeypatch):
 
 def mixed_devices(error):
     """Whether a test's own line gave an op a tensor on the CPU beside one on the GPU."""
-    relays = (TESTS.parent / "amonarch/dispatch", Path(torch.__file__).parent)
     files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
-    *_, caller = (file for file in files if not any(map(file.is_relative_to, relays)))
+    *_, caller = (file for file in files if not any(map(file.is_relative_to, RELAYS)))
     return "on the same device" in str(error) and caller.is_relative_to(TESTS)
 
 
@@ -59,5 +75,6 @@ def pytest_runtest_call(item):
         raise
     except (AssertionError, pytest.fail.Exception) as failure:
         if expects_values(item) and "Timeout" not in str(failure):
-            pytest.xfail("it may depend on what kernels compute")
+            line = traceback.extract_tb(failure.__traceback__)[-1].line
+            pytest.xfail(f"it may depend on what kernels compute: {line}: {failure!s:.200}")
         raise
