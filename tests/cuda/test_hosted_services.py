@@ -4,6 +4,7 @@ import pytest
 import rig
 import torch
 import torch.distributed as dist
+from support import call_on_all, fail_on
 
 import amonarch
 from amonarch import OpaqueRef, Stream, remote
@@ -59,3 +60,11 @@ async def test_the_status_has_the_devices_memory(one):
     (rank,) = await one.status()
     assert held and 200 << 20 <= rank.device_bytes < rank.device_capacity
     assert "device" in str(rank)
+
+
+def test_a_function_runs_beside_a_failed_gradient_that_it_does_not_use(one):
+    weight = amonarch.distribute(torch.ones(2), one).requires_grad_()
+    weight.grad = fail_on(0, weight.detach())
+    assert call_on_all(one, torch.Tensor.tolist, weight) == [[1, 1]]
+    with pytest.raises(ValueError, match="planned"):
+        call_on_all(one, lambda weight: weight.grad.tolist(), weight)

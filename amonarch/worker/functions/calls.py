@@ -232,7 +232,7 @@ def _call(
             with seeded, _modes(command.modes, context.shared.stall_after), resumed:
                 result = _run(context, target, args, kwargs)
         if context.device.asynchronous:
-            context.device.land([*given, *trees.find(result, torch.Tensor)])
+            context.device.land([*slots, *trees.find(result, torch.Tensor)])
         gradients.write_back(function.name, context.poison)
     finally:
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
