@@ -34,7 +34,7 @@ from amonarch.recording.signature import (
 )
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
-from amonarch.recording.state.logs import Log
+from amonarch.recording.state.logs import Addition
 from amonarch.recording.state.reads import Reads
 from amonarch.recording.state.tracing import BodyTracer, is_ours
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
@@ -176,11 +176,14 @@ class Recorder(Capture):
         """The refs that each replay must leave behind, beside the `new` ones of its results."""
         return []
 
-    def objection(self, logs: Sequence[Log]) -> str | None:
+    def objection(self, additions: Sequence[Addition]) -> str | None:
         """Why not even this call may be a replay, to follow the function's name."""
+        for addition in additions:
+            if any_requires_grad(*self.own_tensors(addition.value)):
+                return f"adds a tensor that requires grad to `{addition.name}`, not its detach()"
         return None
 
-    def rewind_if_needed(self, grads: Sequence[object], logs: Sequence[Log]) -> bool:
+    def rewind_if_needed(self, grads: Sequence[object], additions: Sequence[Addition]) -> bool:
         """Undoes a body whose recording would be wrong even once, so that it can run eagerly.
 
         It has left tensors for its next run, which would be dropped, or has computed with the
@@ -193,7 +196,7 @@ class Recorder(Capture):
         misled = self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
         needed = bool(leaves_tensors or misled or (restless and self.under_autograd))
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
-        if objection := self.objection(logs):
+        if objection := self.objection(additions):
             self.guards.unguarded, needed, possible = objection, True, True
         if (needed and possible) or holders or behind:
             self.rewind()
@@ -204,8 +207,9 @@ class Recorder(Capture):
             )
         if behind:
             raise UsageError(
-                f"{self.name} reads `{behind[0]}`, to which a compiled function has appended only "
-                "when it was recorded, and not in its replays. Append to it outside that function"
+                f"{self.name} reads `{behind[0]}`, to which a compiled function has appended a "
+                "literal None or 1. That counts its recordings, and not its replays. Append "
+                "another value, or append outside that function"
             )
         for log in read:
             log.is_read = True
@@ -225,9 +229,13 @@ class Recorder(Capture):
         return self.footprint.is_as_found()
 
     def has_own_tensors(self, tree: object, objects: bool = True) -> bool:
+        return bool(self.own_tensors(tree, objects))
+
+    def own_tensors(self, tree: object, objects: bool = True) -> list[AnyHandle]:
+        """Those that belong to one call."""
         formals = set(self.formal_refs)
         handles: list[AnyHandle] = trees.find([tree], (Handle, OpaqueHandle), objects=objects)
-        return any(not self.is_outside(handle) or ref_of(handle) in formals for handle in handles)
+        return [h for h in handles if not self.is_outside(h) or ref_of(h) in formals]
 
     def _check_finished(self) -> None:
         self.optimizers.check_settings()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -25,7 +25,7 @@ from amonarch.recording.results import Results
 from amonarch.recording.script import Script
 from amonarch.recording.signature import offset_in
 from amonarch.recording.state.checks import Guard
-from amonarch.recording.state.variables import assign, value_of
+from amonarch.recording.state.variables import value_of
 from amonarch.torch_compat.private import NoFunctionHooks, bump_versions
 
 CHUNK_COMMANDS = 8192
@@ -70,8 +70,9 @@ class Recording:
         #: A module's, whose backward is recorded from it later.
         self.recorder = recorder if recorder.under_autograd else None
         self.script = script = Script(recorder)
-        guards, assignments, self._counts, self._logs = recorder.footprint.finish()
-        self.results = Results(recorder, script, returned, assignments)
+        findings = recorder.footprint.finish()
+        guards, self._counts, self._logs = findings.guards, findings.counts, findings.logs
+        self.results = Results(recorder, script, returned, findings)
         self.guards = recorder.guards
         self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
         self._name = recorder.name
@@ -116,7 +117,8 @@ class Recording:
             self.grads_set = [(leaf, leaf.grad) for leaf, grad in pairs if leaf.grad is not grad]
         self.first_grads = self._grads(found)
         #: Whether its call was undone, to be run eagerly.
-        self.rewound = recorder.rewind_if_needed([grad for _, grad in self.grads_set], self._logs)
+        self.rewound = recorder.rewind_if_needed([g for _, g in self.grads_set], findings.additions)
+        recorder.footprint.take_back(findings)
         if (kind := self.results.uncopied) and not self.guards.obstacle:
             self.guards.unguarded = f"returns or assigns a new local {kind.__name__}"
         #: Why it can serve no call but the one that recorded it, if so.
@@ -174,8 +176,6 @@ class Recording:
         self.trace.branches.clear()
 
     def skip_body(self) -> None:
-        for count, step in self._counts:
-            assign(count, cast(int, value_of(count)) + step)
         for log in self._logs:
             log.is_behind = True
 

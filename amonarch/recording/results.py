@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,12 +33,9 @@ from amonarch.recording.signature import (
     skeleton_key,
     value_key,
 )
-from amonarch.recording.state.variables import (
-    ATOMS,
-    CONTAINERS,
-    Variable,
-    assign,
-)
+from amonarch.recording.state.footprint import Findings
+from amonarch.recording.state.logs import add
+from amonarch.recording.state.variables import ATOMS, CONTAINERS, assign, value_of
 from amonarch.sharding.ops.mirrors import root_of, sever
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import any_requires_grad
@@ -82,11 +80,7 @@ class Results:
     """
 
     def __init__(
-        self,
-        recorder: Recorder,
-        script: Script,
-        returned: object,
-        assignments: Sequence[tuple[Variable, object]],
+        self, recorder: Recorder, script: Script, returned: object, found: Findings
     ) -> None:
         old = recorder.footprint.lasting()
         leaves: list[AnyHandle | Traced]
@@ -95,13 +89,22 @@ class Results:
             # Only a copy of the container can have each call's own.
             old = {key: v for key, v in old.items() if not isinstance(v, (*CONTAINERS, ByValue))}
             leaves, self._returned = trees.extract_new(returned, _LEAVES, old)
-        self._variables = [variable for variable, _ in assignments]
-        both = [returned, *(value for _, value in assignments)]
+        self._counts = found.counts
+        #: What takes each value that the body has assigned, or added to a container.
+        self._effects = [functools.partial(assign, variable) for variable, _ in found.assignments]
+        self._effects += [functools.partial(add, a.container, a.method) for a in found.additions]
+        added = [addition.value for addition in found.additions]
+        both = [returned, *(value for _, value in found.assignments), *added]
         assigned: list[AnyHandle | Traced]
         assigned, self._skeleton = trees.extract_new(both, _LEAVES, old)
         # A module gives out tensors by assigning them too, as a hook or a router's loss does.
         self._under_autograd = recorder.under_autograd
-        leaves = assigned if recorder.under_autograd else leaves
+        if recorder.under_autograd:
+            leaves = assigned
+        elif added:  # with one that requires grad, the body is going to run eagerly
+            own = (h for h in recorder.own_tensors(added) if not any_requires_grad(h))
+            given_out = set(map(id, (*leaves, *own)))
+            leaves = [leaf for leaf in assigned if id(leaf) in given_out]
         handles = [leaf for leaf in leaves if not isinstance(leaf, Traced)]
         _check(recorder, self._returned, handles)
         self.captures: list[AnyHandle] = []
@@ -196,14 +199,16 @@ class Results:
         return handles
 
     def assemble(self, handles: list[Any]) -> object:
-        """Repeats the assignments, and gives the call's result."""
+        """Repeats the body's changes to Python state, and gives the call's result."""
+        for count, step in self._counts:
+            assign(count, value_of(count) + step)
         for at, leaf in self._others:
             handles.insert(at, current(leaf))
-        if not self._variables:
+        if not self._effects:
             return handles[0] if self._is_handle else self._returned.fill(handles)
         returned, *values = self._skeleton.fill(handles)
-        for variable, value in zip(self._variables, values, strict=True):
-            assign(variable, value)
+        for effect, value in zip(self._effects, values, strict=True):
+            effect(value)
         return returned
 
 

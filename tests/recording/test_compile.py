@@ -184,10 +184,10 @@ def test_every_call_checks_permissions_and_a_refusal_leaks_nothing(pair, live_te
 
 
 def test_what_leaves_by_another_way_is_dropped(one):
-    leaked = []
+    leaked = Batch(None, 1)
     x = distribute(arange(2), one)
-    compile(lambda x: leaked.extend([x + 1, x[0], x]))(x)
-    for tensor, text in zip(leaked, ["Return it", "Return it", "stood for"], strict=True):
+    compile(lambda x: setattr(leaked, "scale", [x + 1, x[0], x]))(x)
+    for tensor, text in zip(leaked.scale, ["Return it", "Return it", "stood for"], strict=True):
         with pytest.raises(amonarch.Dropped, match=text):
             tensor + 1
     assert_same(inspect(x), arange(2))

@@ -7,6 +7,7 @@ import gc
 import io
 import itertools
 import logging
+import queue
 import sys
 import time
 import warnings
@@ -109,6 +110,82 @@ def test_a_body_that_reads_back_what_it_printed_runs_eagerly(x):
         return x * int(text.getvalue())
 
     assert [value(scale(x)) for state.k in (1, 1, 1, 5)] == [1, 1, 1, 5]
+
+
+def collects(state, x):
+    y = x * 2
+    state.losses.append(y)
+    state.rows["train"].append(row := {"x": x, "first": y[0], "tags": []})
+    row["size"] = len(x)
+    state.last_row = row
+    state.sizes.append(len(x))
+    state.recent.append(y + 1)
+    state.recent.appendleft("left")
+    state.both.extend([y, 1])
+    return y
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_replays_add_to_containers_as_eager_calls_do(one, verify):
+    def history(step, place):
+        state.losses, state.rows, state.sizes, state.both = [], {"train": []}, [], []
+        state.recent = collections.deque(maxlen=3)
+        for n in range(6):
+            assert step(state, place(torch.full((1,), n))) is state.losses[-1]
+            assert state.last_row is state.rows["train"][-1]
+            state.last_row["tags"].append(n)
+        return amonarch.fetch({**vars(state), "recent": [*state.recent], "x": x}).result()
+
+    class State:
+        pass
+
+    state, x, (step, runs) = (
+        State(),
+        distribute(torch.ones(1), one),
+        counted(collects, verify=verify),
+    )
+    expected = history(collects, lambda x: x)
+    assert history(step, lambda x: distribute(x, one)) == expected and len(runs) == 1 + verify
+
+
+def test_a_replay_adds_to_the_list_of_the_moment(x):
+    tables = {"now": []}
+    step = compile(lambda x: tables["now"].append(x + 1), verify=False)
+    for _ in range(3):
+        tables["now"].clear()
+        tables = {"now": []}
+        step(x), step(x)
+        assert [*map(value, tables["now"])] == [2, 2]
+
+
+def test_what_a_replay_cannot_add_is_added_by_an_eager_call(one, x):
+    weight, losses, lazily, edited = distribute(torch.ones(1).requires_grad_(), one), [], [], []
+
+    def edits(x):
+        edited.append(0)
+        edited[-1] = 5
+
+    bodies = (
+        lambda x: losses.append(x * weight),
+        lambda x: lazily.extend(x * n for n in (1, 2)),
+        edits,
+    )
+    for step in map(compile, bodies):
+        for n in range(5):
+            step(x * n)
+    sum(losses).backward()
+    assert value(weight.grad) == 10 and edited == [5] * 5
+    assert [*map(value, lazily)] == [n * k for n in range(5) for k in (1, 2)]
+
+
+def test_files_and_queues_get_the_data_of_every_call(x, tmp_path):
+    waiting = queue.SimpleQueue()
+    with open(tmp_path / "log", "w") as file:
+        for body in (lambda: file.write("a"), lambda: print(file=file), lambda: waiting.put(2)):
+            step = compile(body)
+            for _ in range(5):
+                step()
+    assert (tmp_path / "log").read_text() == "a" * 5 + "\n" * 5 and waiting.qsize() == 5
 
 
 def logs(state):

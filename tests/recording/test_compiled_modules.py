@@ -229,6 +229,37 @@ def test_tensors_that_it_assigns_or_collects_are_renewed(pair):
     compare(pair, Block, collecting, steps=1)
 
 
+def test_a_module_that_reads_a_value_runs_eagerly(pair):
+    def averaging():
+        block = Block()
+        block.norm.momentum = None  # so it reads its count of batches
+        return block
+
+    def picking(self, x):
+        y = self.linear(x)
+        return y[y > 0]
+
+    def watching():
+        block = Block()
+        block.up.register_full_backward_hook(lambda _, a, b: (a[0] / b[0].norm().item(),))
+        return block
+
+    for make in (averaging, lambda: Wrapping(picking), watching):
+        compare(pair, make, train)
+    compare(pair, averaging, with_evaluation)
+
+
+def test_what_a_hook_detaches_and_collects_is_replayed(pair):
+    def program(model, x):
+        norms = []
+        with model.up.register_forward_hook(lambda _, args, y: norms.append(y.detach().norm())):
+            for n in range(5):
+                train(model, x * n)
+        return norms
+
+    assert compare(pair, Block, program, steps=1) == 2
+
+
 class Reversing(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,10 +11,11 @@ from torch import nn
 
 from amonarch.errors import UsageError
 from amonarch.handles import scope
+from amonarch.handles.caches import remember
 from amonarch.handles.handle import AnyHandle, Handle, ref_of, wrap
 from amonarch.handles.issue import check_access, in_backward
 from amonarch.handles.refs import Ref
-from amonarch.recording.compiled import Compiled
+from amonarch.recording.compiled import RECORDINGS, Compiled, P, T
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.modules.graph import Grads
 from amonarch.recording.modules.recorders import BackwardRecorder, ForwardRecorder
@@ -26,7 +27,30 @@ from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks, forward_ad_active, transforms_active
 
 
-class _BackwardPass(Compiled[[Grads, Sequence[Handle]], Grads]):
+class _ModulePass(Compiled[P, T]):
+    """Code that reads a tensor's value runs eagerly, since few users can edit their model."""
+
+    def __init__(self, fn: Callable[P, T], verify: bool, warmup: int, backend: str | None) -> None:
+        super().__init__(fn, verify, warmup, backend)
+        self._reading: dict[Hashable, None] = {}
+
+    def _situation(self, arguments: CallArguments) -> Hashable:
+        return arguments.key
+
+    def _call(self, arguments: CallArguments) -> T:
+        if not self._reading or self._situation(arguments) not in self._reading:
+            try:
+                return super()._call(arguments)
+            except UsageError:
+                if not self._undid_a_read:
+                    raise
+            self._undid_a_read = False
+            remember(self._reading, self._situation(arguments), None, RECORDINGS)
+        self._note_no_reuse("runs eagerly, because it reads the value of a tensor", 8)
+        return self._run_eagerly(arguments)
+
+
+class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):
     """That of one recording of forward. It has a recording for each set of incoming gradients."""
 
     def __init__(self, name: str, verify: bool, backend: str | None, recording: Recording) -> None:
@@ -68,8 +92,9 @@ class _BackwardPass(Compiled[[Grads, Sequence[Handle]], Grads]):
     def _run_eagerly(self, arguments: CallArguments) -> Grads:
         if self._draws_again:  # and the graph knows only the seeds of its own recording
             raise UsageError(
-                f"{self._name} cannot be replayed, as a hook in it changes Python state, nor run "
-                "eagerly, as it recomputes random ops. Remove the hook, or call the module itself"
+                f"{self._name} cannot be replayed, as a hook in it changes Python state or reads a "
+                "value, nor run eagerly, as it recomputes random ops. Remove the hook, or call the "
+                "module itself"
             )
         with self.graph.set_aside(), apart_from_backward():
             return super()._run_eagerly(arguments)
@@ -114,7 +139,7 @@ class CompiledModule(torch.autograd.Function):
         return None, *backward.run(grads, saved, parameters)
 
 
-class ForwardPass(Compiled[..., object]):
+class ForwardPass(_ModulePass[..., object]):
     """A call that cannot be replayed runs eagerly, whatever the reason."""
 
     def __init__(self, module: nn.Module, verify: bool, warmup: int, backend: str | None) -> None:
@@ -132,6 +157,9 @@ class ForwardPass(Compiled[..., object]):
         if not in_backward():
             self._mesh = scope.active_mesh()
         return CallArguments(self._name, args, kwargs, under_autograd=True, mesh=self._mesh)
+
+    def _situation(self, arguments: CallArguments) -> Hashable:
+        return arguments.key, self._module.training
 
     def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if transforms_active() or forward_ad_active() or (self._was_eager and in_backward()):

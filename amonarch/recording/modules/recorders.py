@@ -18,7 +18,7 @@ from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.modules.graph import ForwardGraph
 from amonarch.recording.recorder import Recorder
-from amonarch.recording.state.logs import Log
+from amonarch.recording.state.logs import Addition
 from amonarch.sharding.gradients import apart_from_backward
 from amonarch.sharding.ops.mirrors import refresh
 from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, module_tables
@@ -35,11 +35,6 @@ class _ModuleRecorder(Recorder):
         """It may be recorded in the course of a backward pass, and must leave nothing to that."""
         with apart_from_backward():
             return super().run(fn, name, args, kwargs)
-
-    def objection(self, logs: Sequence[Log]) -> str | None:
-        """A hook that collects tensors is a module's usual way to give them out."""
-        collecting = (log for log in logs if self.has_own_tensors(log.container))
-        return next((f"appends tensors to `{log.name}`" for log in collecting), None)
 
 
 @dataclass
@@ -143,8 +138,8 @@ class ForwardRecorder(_ModuleRecorder):
             return "writes to an argument that requires grad"
         return "borrows tensors" if self.loans else None
 
-    def objection(self, logs: Sequence[Log]) -> str | None:
-        return self.refusal or super().objection(logs)
+    def objection(self, additions: Sequence[Addition]) -> str | None:
+        return self.refusal or super().objection(additions)
 
     def discard(self, ref: Ref, why: str) -> None:
         if self.handover is None or ref not in self.handover.vacant:

@@ -7,7 +7,7 @@ import functools
 import gc
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,12 +36,12 @@ Check = Callable[[], bool]
 
 
 class Guard(NamedTuple):
-    """One that is `exact` takes no equal container for its own, as a replay writes into that."""
+    """A replay writes into the objects whose ids are in `targets`, so no equal one will do."""
 
     variable: Variable
     value: Any
     name: str
-    exact: bool = False
+    targets: Container[int] = ()
     may_be_deleted: bool = False
 
     def now(self) -> object:
@@ -55,7 +55,7 @@ class Guard(NamedTuple):
         if value is self.value or (value is ABSENT and self.may_be_deleted):
             return True
         try:
-            return not self.exact and alike(self.value, value)
+            return alike(self.value, value, self.targets)
         except RecursionError:
             return False
 

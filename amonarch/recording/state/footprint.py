@@ -10,13 +10,13 @@ import functools
 import gc
 import re
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from amonarch.recording.state.checks import Guard
-from amonarch.recording.state.logs import Log, logs
+from amonarch.recording.state.logs import Addition, Log, are_all_that_changed, logs
 from amonarch.recording.state.tracing import Follow, policy_of
 from amonarch.recording.state.variables import (
     ABSENT,
@@ -26,8 +26,8 @@ from amonarch.recording.state.variables import (
     PLAIN_CONTAINERS,
     Use,
     Variable,
-    alike,
     assign,
+    base_of,
     contents_of,
     data_of,
     hides_state,
@@ -57,11 +57,12 @@ class Touch(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """A replay must check `guards` and repeat `assignments` and `counts`. It leaves out `logs`."""
+    """A replay must check `guards`, and leaves out `logs`. It repeats the rest."""
 
     guards: list[Guard]
     assignments: list[tuple[Variable, object]]
     counts: list[tuple[Variable, int]]
+    additions: list[Addition]
     logs: list[Log]
 
 
@@ -79,7 +80,7 @@ class Footprint:
         self._touches: dict[Hashable, Touch] = {}
         self._written: dict[Hashable, Variable] = {}
         self._counting: set[Hashable] = set()
-        self._appended: set[Hashable] = set()
+        self._added: dict[Hashable, list[Addition]] = {}
         self._unguarded_tables: set[int] = set()
         self._consumed: set[int] = set()
 
@@ -182,10 +183,10 @@ class Footprint:
             if isinstance(variable[1], CONTAINERS):
                 self._snapshot(variable[1], name)
 
-    def add_to(self, container: object, name: str) -> None:
+    def add_to(self, addition: Addition) -> None:
         """Called before a container grows."""
-        self._appended.add(_key_of((contents_of, container)))
-        self._snapshot(container, name)
+        self._added.setdefault(_key_of((contents_of, addition.container)), []).append(addition)
+        self._snapshot(addition.container, addition.name)
 
     def _snapshot(self, container: object, name: str) -> None:
         """What it held counts only if the body then looks."""
@@ -251,12 +252,12 @@ class Footprint:
                 self.missed(f"`{name}`, a {kind.__name__} whose state is hidden in C code")
 
     def finish(self) -> Findings:
-        found = Findings([], [], [], [])
-        changed = {*self._written, *self._appended}
-        targets = {id(variable[1]) for variable in self._written.values()}
+        found = Findings([], [], [], [], [])
+        assigned = {id(variable[1]) for variable in self._written.values()}
+        targets = assigned | {id(added[0].container) for added in self._added.values()}
         for key, (use, first) in self._touches.items():
             with NoFunctionHooks():
-                final = value_of(first.variable) if key in changed else first.value
+                final = value_of(first.variable) if key in self._written else first.value
             deleted = final is ABSENT and first.value is not ABSENT and _is_a_name(first)
             if use is Use.WRITTEN or deleted:
                 found.assignments.append((first.variable, final))
@@ -266,16 +267,26 @@ class Footprint:
                     found.counts.append((first.variable, final - first.value))
                 else:
                     use = Use.READ
-            elif use is Use.TALLIED and (key in self._appended or not alike(first.value, final)):
-                log = logs.of(first.variable[1], first.name)
-                if log.is_read:
+            elif use is Use.TALLIED and (added := self._added.get(key)):
+                container = first.variable[1]
+                if id(container) in assigned or not are_all_that_changed(added, first.value):
+                    use = Use.READ
+                elif not all(addition.is_mark for addition in added):
+                    found.additions.extend(added)
+                elif (log := logs.of(container, first.name)).is_read:
                     use = Use.READ
                 else:
                     found.logs.append(log)
             if use is Use.READ:
-                exact = id(first.value) in targets
-                found.guards.append(first._replace(exact=exact, may_be_deleted=deleted))
+                found.guards.append(first._replace(targets=targets, may_be_deleted=deleted))
         return found
+
+    def take_back(self, found: Findings) -> None:
+        """Undoes the counts and additions, since the call's own replay is about to make them."""
+        for variable, _ in found.counts:
+            assign(variable, self._touches[_key_of(variable)].first.value)
+        for container in {id(a.container): a.container for a in found.additions}.values():
+            _refill(container, self._touches[_key_of((contents_of, container))].first.value)
 
     def lasting(self) -> dict[int, object]:
         """By id, the mutable objects that the next run would find again, and not make anew."""
@@ -314,10 +325,7 @@ class Footprint:
             return not self.unguarded and all(first.holds() for first in firsts)
 
 
-def _refill(
-    container: dict[object, object] | set[object] | MutableSequence[object],
-    contents: tuple[object, ...],
-) -> None:
+def _refill(container: object, contents: tuple[object, ...]) -> None:
     now = contents_of(container)
     if len(now) == len(contents) and all(a is b for a, b in zip(now, contents, strict=True)):
         return
@@ -328,8 +336,9 @@ def _refill(
             del container[key]
         container.update(before)
     else:
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(contents)
+        base = base_of(container)
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, contents)
 
 
 def _is_a_name(guard: Guard) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import types
 from collections.abc import Sequence
+from typing import Any
 
 from amonarch.recording.state.footprint import Footprint, item_name
+from amonarch.recording.state.logs import Addition
 from amonarch.recording.state.variables import (
     ABSENT,
     ATOMS,
@@ -65,14 +67,22 @@ def set_item(
         footprint.consume([container, key, *value])
 
 
-def add(footprint: Footprint, container: object, values: Sequence[object]) -> None:
+def add(footprint: Footprint, container: object, method: str, value: Any, is_mark: bool) -> None:
+    if method == "extend":
+        footprint.consume([value])
     if (name := footprint.name_of(container)) is None:
         return
-    is_known = len(values) == 1 and (type(values[0]) in ATOMS or footprint.name_of(values[0]))
-    if isinstance(container, set) and is_known and _is_hashable(values[0]):
-        footprint.write((set.__contains__, container, values[0]), name)  # which counts nothing
-    else:
-        footprint.add_to(container, name)
+    if isinstance(container, set) and not _is_hashable(value):
+        return
+    if isinstance(container, set) and (type(value) in ATOMS or footprint.name_of(value)):
+        footprint.write((set.__contains__, container, value), name)  # which counts nothing
+    elif method != "extend":
+        footprint.add_to(Addition(container, name, method, value, is_mark))
+    elif type(value) in (list, tuple):
+        for item in value:
+            footprint.add_to(Addition(container, name, "append", item, False))
+    else:  # its items are not known yet
+        footprint.read_contents(container)
 
 
 def contains(footprint: Footprint, container: object, key: object) -> None:

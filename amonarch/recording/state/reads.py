@@ -46,11 +46,11 @@ _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodWrapperType)
 _CACHED = type(functools.cache(len))
 
 # They look at no more than an object's identity and its type.
-_BLIND = {id(f) for f in (isinstance, issubclass, type, id, callable, super, print, object.__new__)}
+_BLIND = {id(f) for f in (isinstance, issubclass, type, id, callable, super, object.__new__)}
 _GETTERS = {id(getattr), id(hasattr)}
 _SETTERS = {id(setattr), id(delattr)}
 _ADDING = {"append", "appendleft", "add", "extend"}
-_OUTPUT = {"write", "writelines", "flush", "put", "put_nowait", "send_nowait"}
+_OUTPUT = {"write", "writelines", "put", "put_nowait", "send_nowait"}
 _READING = ("get", "read")
 _COPYING = {"__reduce_ex__", "__reduce__", "__getstate__", "dumps", "dump", "format", "format_map"}
 # What they return comes from the world, or from another thread.
@@ -74,7 +74,7 @@ class Reads:
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint
         self._attributes = Attributes(footprint)
-        self._has_shown = False
+        self._has_shown = self._passes_mark = False
 
     def missed(self, what: str) -> None:
         self._footprint.missed(what)
@@ -94,6 +94,7 @@ class Reads:
     def accessing(self, frame: types.FrameType, access: Access, operands: list[Any]) -> None:
         footprint, name = self._footprint, access.name
         self._has_shown |= access.use is Use.SHOWN
+        self._passes_mark = access.ends_in_mark
         for operand in operands:
             if not type(operand).__flags__ & IMMUTABLE_TYPE:
                 self._attributes.special_methods(operand)
@@ -171,8 +172,10 @@ class Reads:
                 footprint.consume([*args, *kwargs.values()])
         elif issubclass(kind, functools.partial):
             self._call(frame, function.func, [*function.args, *args], function.keywords | kwargs)
+        elif function is print:
+            self._output_to(kwargs.get("file"))
         elif id(function) in _BLIND:
-            if args and function is not print:
+            if args:
                 self._attributes.in_type(args[0], "__class__")
         elif kind is Remote:
             read_as_copied(self._attributes, [function, *args, *kwargs.values()])
@@ -265,10 +268,8 @@ class Reads:
             items.set_item(footprint, holder, args[0])
         elif isinstance(holder, dict) and name in ("__setitem__", "__delitem__") and args:
             items.set_item(footprint, holder, args[0])
-        elif isinstance(holder, CONTAINERS) and name in _ADDING:
-            items.add(footprint, holder, args)
-            if name == "extend":
-                footprint.consume(args)
+        elif isinstance(holder, CONTAINERS) and name in _ADDING and len(args) == 1:
+            items.add(footprint, holder, name, args[0], self._passes_mark)
         elif isinstance(holder, CONTAINERS) and owner is None and name in ("pop", "insert"):
             return
         elif isinstance(holder, contextvars.ContextVar):
@@ -286,8 +287,16 @@ class Reads:
             self.missed("a seed from the operating system")
         elif self._has_shown and isinstance(holder, io.IOBase) and name.startswith(_READING):
             self.missed("text that it may have printed")  # from variables that have no guards
-        elif name not in _OUTPUT:
+        elif name in _OUTPUT and not isinstance(holder, torch.Tensor):
+            self._output_to(holder)
+        elif name != "flush":
             self._unfollowed([holder, *args, *kwargs.values()])
+
+    def _output_to(self, sink: object) -> None:
+        """Replays leave out what is only shown, but a file or a queue must get all of its data."""
+        consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+        if (name := self._footprint.name_of(sink)) and not any(sink is c for c in consoles):
+            self._footprint.unguarded = self._footprint.unguarded or f"writes to `{name}`"
 
 
 def _is_torchs(frame: types.FrameType) -> bool:

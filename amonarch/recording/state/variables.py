@@ -10,6 +10,7 @@ import gc
 import itertools
 import operator
 import types
+from collections.abc import Container
 from typing import Any
 
 import numpy
@@ -89,21 +90,21 @@ def in_cache(function: object, result: object) -> object:
 
 
 def size_of(container: object) -> int:
-    return int(_base_of(container).__len__(container))
+    return int(base_of(container).__len__(container))
 
 
 def keys_of(container: object) -> tuple[object, ...]:
-    return tuple(_base_of(container).__iter__(container))
+    return tuple(base_of(container).__iter__(container))
 
 
 def contents_of(container: object) -> tuple[object, ...]:
     if not isinstance(container, dict):
         return keys_of(container)
-    base = _base_of(container)
+    base = base_of(container)
     return (*base.__iter__(container), *base.values(container))
 
 
-def _base_of(container: object) -> Any:
+def base_of(container: object) -> Any:
     """A subclass's own methods are followed like any other code."""
     if type(container) in PLAIN_CONTAINERS:
         return type(container)
@@ -160,26 +161,27 @@ def assign(variable: Variable, value: object) -> None:
         elif getter is set.__contains__:
             (set.add if value else set.discard)(holder, rest[0])
         elif value is ABSENT:
-            _base_of(holder).__delitem__(holder, rest[0])
+            base_of(holder).__delitem__(holder, rest[0])
         else:
-            _base_of(holder).__setitem__(holder, rest[0], value)
+            base_of(holder).__setitem__(holder, rest[0], value)
 
 
 def _set_attribute(holder: object, name: str, value: object) -> None:
     delattr(holder, name) if value is ABSENT else setattr(holder, name, value)
 
 
-def alike(a: Any, b: Any) -> bool:
-    """Whether a body that only reads would do the same with either."""
+def alike(a: Any, b: Any, targets: Container[int] = ()) -> bool:
+    """Whether a body would do the same with either. `targets` has the ids of what it changes."""
     kind = type(a)
-    if a is b or kind is not type(b):
+    if a is b or kind is not type(b) or id(a) in targets:
         return a is b
     if kind in (float, complex) or isinstance(a, numpy.generic):
         return repr(a) == repr(b)  # NaN equals NaN, and 0.0 is not -0.0
     if kind in ATOMS or kind in (types.MethodType, types.BuiltinMethodType):
         return bool(a == b)
     if kind in (dict, set, frozenset):
-        return alike(*(contents_of(c) if kind is dict else tuple(c) for c in (a, b)))
+        ours, theirs = (contents_of(c) if kind is dict else tuple(c) for c in (a, b))
+        return alike(ours, theirs, targets)
     if kind in _SEQUENCES and len(a) == len(b):
-        return all(map(operator.is_, a, b)) or all(map(alike, a, b))
+        return all(map(operator.is_, a, b)) or all(map(alike, a, b, itertools.repeat(targets)))
     return False
