@@ -72,8 +72,7 @@ GENERATED = "`make docs` generates this page from the docstrings, which `help()`
 COMMAND_LINE = """\
 ## Command line
 
-`python -m amonarch` is the same as `amonarch`, and `amonarch --version` prints the version. Each
-command explains its flags with `--help`.
+`python -m amonarch` is the same as `amonarch`. Each command explains its flags with `--help`.
 """
 
 
