@@ -39,18 +39,13 @@ def mesh_fixture(
     finish_timeout: float = 60.0,
     **options: Any,
 ) -> Any:
-    """Makes a pytest fixture for a `local_mesh(sizes, **options)` that tests share.
-
-    The workers start with the first test that asks for them, and stop when pytest ends. Async
-    tests, under pytest-asyncio or anyio's plugin, can use it too. After a test that closes the
-    mesh, loses a worker or fails the check below, the next one gets working workers.
+    """Makes a pytest fixture for a `local_mesh(sizes, **options)` that tests share, whether or not
+    they are async. After a test that breaks the mesh, the next one gets working workers.
 
     Args:
-        scope: When the check runs. For a module-scoped fixture of yours to use the mesh, pass
-            "module".
+        scope: For a module-scoped fixture of yours to use the mesh, pass "module".
         finish_timeout: At the end of each `scope`, queued work has this many seconds to finish. If
-            it does not, or has a failure that nothing awaited, that is an error of the test that
-            issued it.
+            it does not, or has a failure that nothing awaited, the test has an error.
     """
     if not isinstance(finish_timeout, int | float) or not 0 < finish_timeout < math.inf:
         raise ValueError(f"finish_timeout must be a positive number, not {finish_timeout!r}")

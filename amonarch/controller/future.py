@@ -28,9 +28,8 @@ class Future(Generic[T_co]):
     """Work that is under way, whether or not you wait for it. Await it, or call `result()`, as
     often as you like and from any loop or thread.
 
-    It works with asyncio's `gather`, `wait`, `wait_for` and `as_completed`, and under uvloop and
-    trio. It does not declare itself one of asyncio's futures, so `wait_for` and `gather` wrap it in
-    a task, and a timeout cancels that task alone.
+    It works with asyncio's functions, and under uvloop and trio. A timeout of `wait_for` ends only
+    that wait.
     """
 
     def __init__(

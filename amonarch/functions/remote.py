@@ -72,7 +72,7 @@ _LEAVES = (torch.Tensor, OpaqueHandle, ProcessGroup)
 class Remote(Generic[P, T, Called]):
     """A function that runs once on each rank. Make one with `remote`.
 
-    It takes `P` and returns `T` on the workers. A call on the controller gives `Called`.
+    Its type parameters are the function's arguments, its result, and what a call gives.
     """
 
     def __init__(

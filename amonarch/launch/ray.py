@@ -1,4 +1,8 @@
-"""Workers in a placement group of a Ray cluster."""
+"""Workers in a placement group of a Ray cluster.
+
+One task on each node supervises that node's ranks, and each worker sees the GPUs of its own bundle.
+`restart()` starts a lost supervisor again, wherever its bundles are by then.
+"""
 
 from __future__ import annotations
 
@@ -51,14 +55,12 @@ def ray_mesh(
 ) -> Opening:
     """A mesh in a Ray placement group, with a bundle for each rank.
 
-    One task on each node supervises that node's ranks, and each worker sees the GPUs of its own
-    bundle. `restart()` starts a lost supervisor again, wherever its bundles are by then. The other
-    options are those of `listen_mesh` and `local_mesh`.
+    The other options are those of `listen_mesh` and `local_mesh`.
 
     Args:
         cpus_per_worker: The CPUs of each bundle, and the default for `threads`.
         gpus_per_worker: By default 1 if `device` is "cuda", or if it is not given and the cluster
-            has enough. Ray chooses which GPUs.
+            has enough.
         resources: More for each bundle, such as `{"memory": 2**33}`.
         strategy: "PACK", "SPREAD", "STRICT_PACK" or "STRICT_SPREAD".
         address: Where this process listens. By default, on its Ray node's address and any port.

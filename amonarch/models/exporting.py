@@ -1,6 +1,11 @@
 """`save_pretrained`: the workers write their parts into the files that other programs open.
 
 Everything is written to a hidden draft inside the folder, and renamed out of it once it is whole.
+
+The weights are renamed first, and the next export removes what a failed one left. Exports to one
+directory end in the order of their calls, and loading from it blocks until they have. Weights that
+transformers converts, such as fused experts, are written twice, so they need twice their room for a
+while. The shards of an older export are removed.
 """
 
 from __future__ import annotations
@@ -73,15 +78,8 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Futu
     """Writes the files that the model's own `save_pretrained` would, and returns a future. A module
     that has no such method gets a `model.safetensors` of its state dict.
 
-    It exports the values as they are at the call, while later work goes on. It is finished even if
-    you do not await it. Exports to one directory end in the order of their calls, and loading from
-    it blocks until they have.
-
-    The files are written and synced in a hidden folder inside `directory`, and only then renamed
-    over the old ones, the weights first. So a failure leaves the old model whole, and the next
-    export removes what it left. Other files, such as a tokenizer's, stay. The shards of an older
-    export are removed. Weights that transformers converts, such as fused experts, are written
-    twice, so they need twice their room for a while.
+    It exports the values as they are at the call, even if you do not await it. A failure leaves the
+    old model whole. Other files in `directory`, such as a tokenizer's, stay.
     """
     steps.refuse_in_block("save_pretrained()")
     if not isinstance(model, nn.Module):

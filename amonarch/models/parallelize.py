@@ -116,21 +116,16 @@ def from_pretrained(
     strict: bool = True,
     **options: Any,
 ) -> Future[Any]:
-    """A future of a transformers model on `mesh`, whose weights the workers read in parts.
-
-    The weights must be in safetensors files, and not quantized. The call blocks while it downloads.
-    As with transformers, the model comes in evaluation mode. It raises what `parallelize` does.
+    """A future of a transformers model on `mesh`, in evaluation mode. The weights must be in
+    safetensors files, and not quantized. The call blocks while it downloads.
 
     Args:
         cls: A class such as `AutoModelForCausalLM`.
-        name_or_path: A folder, or a name on the hub.
-        strict: If false, extra weights are dropped, and missing or misshapen ones are initialised
-            on the controller. Use that to add a new head.
-        **options: `fsdp`, `tp`, `plan`, `dtype` and `keep_gathered` are those of `parallelize`.
+        strict: If false, extra weights are dropped, and missing or misshapen ones are initialised.
+            Use that to add a new head.
+        **options: Those of `parallelize`, and those of transformers that do not place weights.
             `torch_dtype` is the dtype of the parameters, which by default is the checkpoint's, or
-            `dtype` if that is wider. `ignore_mismatched_sizes=True` initialises only misshapen
-            weights, as for a head with other labels. `device_map`, `tp_plan` and others that would
-            place the weights are refused. The rest, such as `revision`, go to transformers.
+            `dtype` if that is wider.
     """
     place = _place_for(mesh, "from_pretrained()")
     if not hasattr(cls, "from_pretrained"):

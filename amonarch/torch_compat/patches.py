@@ -7,7 +7,7 @@ A function that installs one is decorated with its row, and is called when the c
         Patch.THREAD_POOLS.wrap(ThreadPoolExecutor, "submit", _submit_with_mode)
 
 A change that its module also takes back, or makes only as a process starts, needs just the row.
-Tests compare the table with the source and with what an import does. `docs/patches.md` sums it up.
+Tests compare the table with the source, with what an import does, and with `docs/patches.md`.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ class Patch(enum.Enum):
     IPYTHON_ERRORS = (
         "notebook.errors",
         "With the first mesh or `%load_ext`, in IPython",
-        "The shell's `showtraceback` and `debugger` are wrapped",
+        "IPython's `showtraceback` and `debugger` are wrapped",
         "To leave amonarch's frames out of a traceback, and to take `%debug` to the worker's frame",
     )
     UNCAUGHT = (
@@ -104,19 +104,19 @@ class Patch(enum.Enum):
     EXIT = (
         "controller.exits launch.ray",
         _FIRST_MESH,
-        "An exit handler",
+        "An exit handler closes meshes",
         "To close meshes, and to report the failures that nobody saw",
     )
     FORK = (
         "torch_compat.patches",
         _FIRST_MESH,
-        "Handlers run in a forked child",
+        "A forked child lets go of its parent's meshes",
         "To keep the child off its parent's meshes, sockets and saves",
     )
     HOST_READS = (
         "dispatch.host_reads",
         _FIRST_MESH,
-        "Dispatcher kernels for a few ops that read a tensor's memory",
+        "A few ops that read a tensor's memory get new kernels",
         "Torch's own would crash on a handle",
     )
     FOREACH = (
@@ -154,7 +154,7 @@ class Patch(enum.Enum):
     FUNCTION_MODE = (
         "dispatch.activation fake_cuda.fakes",
         "While any task has a mesh active, or a propagator uses CUDA without a GPU",
-        "A torch function mode",
+        "A torch function mode sends factories to the active mesh",
         "To send factories to that task's mesh",
     )
     THREAD_POOLS = (
@@ -172,19 +172,19 @@ class Patch(enum.Enum):
     FAKE_LOG = (
         "handles.fakes",
         "With the first op",
-        "A filter on the logger of torch's fake tensors",
+        "The logger of torch's fake tensors is filtered",
         "Torch would log each error that amonarch raises anyway",
     )
     RELOADS = (
         "shipping.reloads",
         "With the first remote function or recording",
-        "A finder on `sys.meta_path`, which finds nothing",
+        "Another finder notes reloads",
         "So that workers and recordings follow the modules that you reload",
     )
     LEFT_BEHIND = (
         "movement.optimizers",
         "With the first `distribute` of a parameter",
-        "A hook before every optimizer's step",
+        "A hook checks an optimizer's parameters before each step",
         "To refuse a step on local parameters that were replaced, or one that makes copies drift",
     )
     GRADIENTS = (
@@ -196,13 +196,13 @@ class Patch(enum.Enum):
     FUSED_COUNTERS = (
         "dispatch.optimizers",
         "With the first CUDA mesh",
-        "A hook before every optimizer's step",
+        "A hook keeps fused optimizers' counters on the mesh",
         "To keep a fused optimizer's step counters on the mesh",
     )
     RECORDED_STEPS = (
         "recording.recorder",
         "With the first `compile`",
-        "Hooks around every optimizer's step",
+        "Hooks let replays follow an optimizer's settings",
         "So that a replay uses the hyperparameters of the moment",
     )
     ANSWERS = (
@@ -217,7 +217,7 @@ class Patch(enum.Enum):
     TRACING = (
         "recording.state.tracing recording.state.stepping",
         "While a function is recorded",
-        "A trace function on its thread, a `sys.monitoring` tool, and no automatic collection",
+        "During a recording, its thread is traced and automatic garbage collection is off",
         "To see which Python state the function reads and writes",
     )
     RAY = (
@@ -229,14 +229,14 @@ class Patch(enum.Enum):
     STAND_INS = (
         "fake_cuda.support",
         "With the first CUDA handle that has no GPU here",
-        "Kernels for CUDA autocast, dropout and attention. `Module.cuda`, `.to`, `.to_empty`, "
+        "CUDA autocast, dropout and attention get kernels. `Module.cuda`, `.to`, `.to_empty`, "
         "`trunc_normal_`, `clear_autocast_cache` and optimizers' grouping by device are wrapped",
         "Torch's own go by the device that C++ sees, convert parameters in place, or read values",
     )
     NO_GPU = (
         "fake_cuda.support",
         "With the first CUDA handle, if torch has no GPU",
-        "`torch.cuda` answers as if it had one, except in `is_available()`",
+        "`torch.cuda` answers as if it had a GPU, except in `is_available()`",
         "So that autocast stays on, and `current_device()` and `synchronize()` work",
     )
     ENVIRONMENT = (
@@ -279,7 +279,7 @@ class Patch(enum.Enum):
     DEBUGGING = (
         "worker.debug.channel worker.debug.preempt worker.debug.remote_pdb",
         "While a worker is paused or interrupted",
-        "A trace function or `sys.monitoring` tool; the standard streams are wrapped",
+        "A paused thread is traced, and its standard streams are wrapped",
         "To stop a thread, and to connect its input and output to the console",
     )
     DEFAULT_GROUP = (

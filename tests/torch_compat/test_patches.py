@@ -79,6 +79,11 @@ def test_no_installer_hides_behind_a_cache():
     assert [module for module, source in SOURCES.items() if cached_action.search(source)] == []
 
 
+def test_the_manual_lists_the_table():
+    lines = (ROOT / "docs" / "patches.md").read_text().splitlines()
+    assert [line for line in lines if line[:2] == "- "] == [f"- {patch.what}." for patch in Patch]
+
+
 OBSERVER = """
     import atexit, collections, json, logging, os, signal, sys, types
     import anyio.to_thread, cloudpickle, concurrent.futures.thread, pdb, pynng, torch, torch.optim
