@@ -35,8 +35,9 @@ from amonarch.errors import (
     WrongMesh,
     WrongStream,
 )
+from amonarch.functions.decorator import remote
 from amonarch.functions.process_groups import ProcessGroup
-from amonarch.functions.remote import Remote, remote
+from amonarch.functions.remote import Remote
 from amonarch.launch.listening import listen_mesh
 from amonarch.launch.local import local_mesh
 from amonarch.launch.ray import ray_mesh

@@ -10,15 +10,12 @@ while. The shards of an older export are removed.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import glob
-import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -28,13 +25,11 @@ from amonarch.checkpoint import pending, shards, steps
 from amonarch.checkpoint.leaves import check_storable, identity, one_controller
 from amonarch.checkpoint.leaving import owe
 from amonarch.checkpoint.pieces import Partition, storable
-from amonarch.checkpoint.saving import MeshShare, check_replicas
+from amonarch.checkpoint.saving import MeshShare
 from amonarch.checkpoint.tensor_files import (
     DTYPE_NAMES,
-    Box,
     FileTensor,
     lay_out,
-    slabs,
     whole_box,
 )
 from amonarch.controller.future import Future, combine, on_settled, outlast
@@ -44,34 +39,13 @@ from amonarch.handles.handle import Handle, meta_of, place_of, spread_of
 from amonarch.handles.issue import check_access
 from amonarch.handles.mesh import Mesh, layout_of
 from amonarch.handles.spread import Copies, is_own
-from amonarch.models import pretrained, weights
+from amonarch.models import drafts, pretrained, weights
+from amonarch.models.drafts import Export, Spot
 from amonarch.models.recipes import InFile, Recipe, whole_of
 from amonarch.models.slots import tensors_in_state
 from amonarch.protocol.metadata import Meta
 
 _DRAFT = ".amonarch-draft-"
-_SLAB_BYTES = 64 << 20
-
-
-class _Spot(NamedTuple):
-    """Where in the draft a tensor goes."""
-
-    path: str
-    tensor: FileTensor
-
-    def write(self, box: Box, values: torch.Tensor) -> None:
-        with open(self.path, "r+b", buffering=0) as file:
-            self.tensor.write(file.fileno(), box, values)
-
-
-class _Export(NamedTuple):
-    """`spots` are by the number of a tensor. What is `converted` is made of some of those."""
-
-    directory: str
-    draft: str
-    files: list[str]
-    spots: dict[int, list[_Spot]]
-    converted: list[tuple[Recipe, _Spot]]
 
 
 def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Future[None]:
@@ -96,7 +70,7 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Futu
             for leftover in glob.glob(f"{glob.escape(turn)}*"):
                 shutil.rmtree(leftover, ignore_errors=True)
         os.makedirs(draft := turn + uuid.uuid4().hex)
-        with _removed_on_failure(draft):
+        with drafts.removed_on_failure(draft):
             export = _lay_out(model, numbers, tensors, path, draft)
             handles: dict[Mesh, dict[int, Handle]] = {}
             for number, spots in export.spots.items():
@@ -106,8 +80,8 @@ def save_pretrained(model: nn.Module, directory: str | os.PathLike[str]) -> Futu
                 for spot in spots:
                     spot.write(whole_box(tensor.shape), tensor)
             if not handles:
-                _convert(export, 1, torch.tensor(0))
-                _commit(export, [], [])
+                drafts.convert(export, 1, torch.tensor(0))
+                drafts.commit(export, [], [])
                 return combine([], lambda _: None)
             labels = {number: key for key, number in reversed(numbers.items())}
             return _issue(export, handles, labels, earlier, turn)
@@ -137,7 +111,7 @@ def _numbered(state: Mapping[str, torch.Tensor]) -> tuple[dict[str, int], list[t
 
 def _lay_out(
     model: nn.Module, numbers: dict[str, int], tensors: list[torch.Tensor], path: str, draft: str
-) -> _Export:
+) -> Export:
     """Makes all the files, but leaves holes for the tensors."""
     scratch, end = os.path.join(draft, _DRAFT), 0
     held: list[Recipe] = []
@@ -145,7 +119,7 @@ def _lay_out(
         held.append(InFile(tuple(tensor.shape), tensor.dtype, scratch, end))
         end += max(tensor.numel() * tensor.itemsize, 1)  # so that no two are equal
     known = {id(recipe): number for number, recipe in enumerate(held)}
-    export = _Export(path, draft, [scratch], {}, [])
+    export = Export(path, draft, [scratch], {}, [])
     open(scratch, "xb").close()
     for name, keys in _files_of(model, numbers, draft).items():
         contents = {key: held[number] for key, number in keys.items()}
@@ -159,12 +133,12 @@ def _lay_out(
             file.truncate(len(header) + sum(kind.nbytes for kind in kinds.values()))
         for key, recipe in contents.items():
             if id(recipe) in known:
-                export.spots.setdefault(known[id(recipe)], []).append(_Spot(file_path, placed[key]))
+                export.spots.setdefault(known[id(recipe)], []).append(Spot(file_path, placed[key]))
             else:
-                export.converted.append((recipe, _Spot(file_path, placed[key])))
+                export.converted.append((recipe, Spot(file_path, placed[key])))
     for root in {root for recipe, _ in export.converted for root in recipe.roots()}:
         if isinstance(root, InFile):
-            spot = _Spot(scratch, FileTensor(root.dtype, root.shape, root.start))
+            spot = Spot(scratch, FileTensor(root.dtype, root.shape, root.start))
             export.spots.setdefault(known[id(root)], []).append(spot)
     return export
 
@@ -200,7 +174,7 @@ def _computes(model: nn.Module, what: str) -> UsageError:
 
 
 def _issue(
-    export: _Export,
+    export: Export,
     handles: dict[Mesh, dict[int, Handle]],
     labels: dict[int, str],
     earlier: list[pending.Pending],
@@ -221,130 +195,20 @@ def _issue(
         shares.append(MeshShare(0, layout, tilings, [labels[n] for n in some], compared))
         digests = Meta.contiguous((len(some), shards.DIGEST_BYTES), torch.uint8, "cpu")
         args = (export._replace(converted=[]), shares[-1], snapshot, steps.position(row))
-        written += steps.run(row, _write, [digests], *args)
+        written += steps.run(row, drafts.write, [digests], *args)
     proofs, tokens = [steps.gather(token, leader) for token in written], []
     if export.converted:
         row = steps.background(first)
         after = [steps.spread(proof, row) for proof in proofs]
         args = (export, row.mesh.size(), steps.position(row), *after)  # type: ignore[assignment]
-        written += steps.run(row, _convert, [steps.TOKEN], *args)
+        written += steps.run(row, drafts.convert, [steps.TOKEN], *args)
         tokens.append(steps.gather(written[-1], leader))
     for token in (token for other in earlier for token in other.tokens):
         steps.gather(token, leader)  # its stream waits, and an earlier failure is not ours
     export = export._replace(spots={}, converted=[])
-    committed = steps.run(leader, _commit, [steps.TOKEN], export, shares, proofs, *tokens)
+    committed = steps.run(leader, drafts.commit, [steps.TOKEN], export, shares, proofs, *tokens)
     finished, outcome = steps.watch(committed, None), steps.watch([*written, *committed], None)
-    on_settled(finished, functools.partial(_abandon, export))
+    on_settled(finished, functools.partial(drafts.abandon, export))
     pending.add(pending.Pending(turn, committed, finished))
     nbytes = sum(m.size() * meta_of(h).nbytes for m, some in handles.items() for h in some.values())
     return owe(leader.controller, export.directory, nbytes, finished, outcome)
-
-
-def _abandon(export: _Export) -> None:
-    """For a commit that never ran, because a step before it failed or a worker was lost.
-
-    Whoever unlinks the scratch file owns the draft, so this never cuts a commit short.
-    """
-    with contextlib.suppress(OSError):
-        os.unlink(export.files[0])
-        shutil.rmtree(export.draft, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _removed_on_failure(draft: str) -> Iterator[None]:
-    """Which gives the space back."""
-    try:
-        yield
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        raise
-
-
-# The rest runs on the workers.
-
-
-def _write(
-    export: _Export, share: MeshShare, parts: list[torch.Tensor], position: torch.Tensor
-) -> list[torch.Tensor]:
-    here = int(position)
-    digests = torch.zeros(len(parts), shards.DIGEST_BYTES, dtype=torch.uint8, device="cpu")
-    with _writing(export):
-        for row, ((number, tiling), part) in enumerate(
-            zip(share.tilings.items(), parts, strict=True)
-        ):
-            values = tiling.unpadded(part, here)
-            if number in share.compared:
-                digests[row] = shards.digest(shards.checksums(values))
-            for spot in export.spots[number] if tiling.owner(here) == here else ():
-                spot.write(tiling.box(here), values)
-    return [digests]
-
-
-def _convert(
-    export: _Export, count: int, position: torch.Tensor, *_written: torch.Tensor
-) -> list[torch.Tensor]:
-    """Each of `count` ranks takes its share of the slabs."""
-    work = [
-        (recipe, spot, box)
-        for recipe, spot in export.converted
-        if spot.tensor.nbytes
-        for box in slabs(whole_box(recipe.shape), _SLAB_BYTES // recipe.dtype.itemsize)
-    ]
-    with _writing(export):
-        for recipe, spot, box in work[int(position) :: count]:
-            spot.write(box, recipe.read(box))
-    return [steps.new_token()]
-
-
-@contextlib.contextmanager
-def _writing(export: _Export) -> Iterator[None]:
-    try:
-        with disk.unless_swept(export.directory):
-            yield
-            for path in export.files:
-                disk.sync(path)
-    except OSError:
-        for path in export.files:  # gives the space back, and fails no other rank
-            with contextlib.suppress(OSError):
-                os.truncate(path, 0)
-        raise
-
-
-def _commit(
-    export: _Export,
-    shares: Sequence[MeshShare],
-    digests: Sequence[torch.Tensor],
-    *_converted: torch.Tensor,
-) -> list[torch.Tensor]:
-    directory, draft = export.directory, export.draft
-    with _removed_on_failure(draft), disk.unless_swept(directory):
-        for share, by_rank in zip(shares, digests, strict=True):
-            check_replicas(share, by_rank, "A folder holds one model: reduce_() it first")
-        os.unlink(export.files[0])
-        names = [
-            os.path.relpath(os.path.join(folder, name), draft)
-            for folder, _, files in os.walk(draft)
-            for name in files
-        ]
-        for name in names:
-            disk.sync(os.path.join(draft, name))
-            os.makedirs(os.path.dirname(os.path.join(directory, name)), exist_ok=True)
-        for name in sorted(names, key=lambda name: not name.endswith(".safetensors")):
-            os.replace(os.path.join(draft, name), os.path.join(directory, name))
-    for folder in {os.path.dirname(name) for name in names}:
-        disk.sync(os.path.join(directory, folder))
-    shutil.rmtree(draft, ignore_errors=True)
-    if weights.FILE in names:
-        _remove_old_shards(directory)
-    return [steps.new_token()]
-
-
-def _remove_old_shards(directory: str) -> None:
-    """Readers prefer the single file, so this comes last and may fail."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        with open(index := os.path.join(directory, weights.INDEX), "rb") as file:
-            names = set(json.load(file)["weight_map"].values())
-        os.unlink(index)
-        for name in names.intersection(os.listdir(directory)) - {weights.FILE}:
-            if name.endswith(".safetensors"):
-                os.unlink(os.path.join(directory, name))

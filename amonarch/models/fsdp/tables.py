@@ -24,6 +24,7 @@ from amonarch.models.fsdp.blocks import ModuleGroup, find_blocks
 from amonarch.models.fsdp.forms import form_of
 from amonarch.models.fsdp.residence import BlockScheme, ModuleSeat, Residence
 from amonarch.movement.linear import handle_in, is_transformed
+from amonarch.shipping.anatomy import copied_as_plain_dict
 from amonarch.torch_compat.private import (
     module_tables,
     remove_forward_hooks,
@@ -89,6 +90,7 @@ def _is_on_stack(wanted: FrameType) -> bool:
     return frame is not None
 
 
+@copied_as_plain_dict
 class ParameterTable(dict[str, Any]):
     gatherer: Gatherer
     seat: ModuleSeat

@@ -14,7 +14,7 @@ import torch
 from amonarch.api.mesh import DeviceMesh
 from amonarch.dispatch.activation import no_mesh
 from amonarch.errors import UsageError
-from amonarch.functions.remote import remote
+from amonarch.functions.decorator import remote
 from amonarch.handles.capture import refuse_read
 from amonarch.handles.mesh import controller_of
 from amonarch.movement.collectives import reduce_
