@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from amonarch.api.mesh import DeviceMesh, desk_of
 from amonarch.api.worlds import whole_mesh
 from amonarch.controller.launcher import Launcher
-from amonarch.controller.shell import Shell
+from amonarch.controller.shell.loop import Shell
 from amonarch.fake_cuda.support import stand_ins_for
 from amonarch.launch.options import Options
 from amonarch.protocol.geometry import Layout

@@ -25,8 +25,8 @@ from amonarch import (
     inspect,
     ready,
 )
-from amonarch.controller import shell
 from amonarch.controller.controller import KEPT_STREAMS
+from amonarch.controller.shell import peers
 from amonarch.transport.link import Link, LinkError
 
 # Above what malloc serves from memory that it has already reserved.
@@ -96,7 +96,7 @@ def test_a_restart_with_too_few_descriptors_can_be_called_again(duo):
 def test_a_restart_that_fails_for_one_rank_or_is_cancelled_replaces_the_rest(duo):
     lose(duo, 0), lose(duo, 1)
     refusing = mock.patch.object(
-        shell, "Link", side_effect=[MemoryError(), mock.DEFAULT], wraps=Link
+        peers, "Link", side_effect=[MemoryError(), mock.DEFAULT], wraps=Link
     )
     with refusing, pytest.raises(WorkerLost, match=r"rank 0 .*MemoryError"):
         duo.restart().result(60)

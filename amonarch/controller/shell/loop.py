@@ -1,69 +1,35 @@
-"""The controller's own event loop: links, the batch timer, liveness, start and stop."""
+"""The controller's own event loop, which starts the workers, watches them and stops them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import contextvars
-import functools
 import threading
-import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import anyio
-import torch
 
 from amonarch.controller import exits
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import Future, on_settled, settle
 from amonarch.controller.interrupts import reach_tasks_that_do_not_await
 from amonarch.controller.launcher import Launcher, not_launched
-from amonarch.controller.liveness import Pulse, check_interval
-from amonarch.controller.relays import Paths, Relay, Router
+from amonarch.controller.liveness import check_interval
+from amonarch.controller.relays import Router
+from amonarch.controller.shell.peers import WorkerPeer
+from amonarch.controller.shell.replies import ReplyReader
+from amonarch.controller.shell.timer import BatchTimer
 from amonarch.errors import AmonarchError, MeshClosed, WorkerLost
-from amonarch.protocol.codec import Garbled, decode, encode
-from amonarch.protocol.data import Unreceived, landing_zone
-from amonarch.protocol.debugging import Event
+from amonarch.protocol.codec import encode
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.messages import Batch, Exit, Message
-from amonarch.protocol.relaying import Unpark
-from amonarch.protocol.replies import Answer, Crashed, Drained, Hello, Printed, Progress, Reply
-from amonarch.protocol.supervision import LAST_WORDS
-from amonarch.transport.link import Link, LinkError
+from amonarch.protocol.replies import Crashed, Drained, Hello
 
-_SHORTEST_TICK = 0.001
-_LONGEST_TICK = 0.016
-_IDLE_TICK = 0.1
-_RETIRING_PERIOD = 0.02
 _EXIT_CODE_PATIENCE = 0.3
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
-
-
-class _Peer(Paths):
-    """One worker. Its replacement is another, with another link, so nothing late can reach that."""
-
-    def __init__(self, rank: int, lost_after: float) -> None:
-        self.rank = rank
-        #: Its supervisor's, from the start. It is sent to once the worker has greeted.
-        self.replies_through: Relay | None = None
-        #: How many of the link's messages have been read.
-        self.heard = 0
-        #: Replies that came through the relay, each with how many messages it must wait for.
-        self.early: deque[tuple[int, bytes]] = deque()
-        #: Long answers, by ident, until the relay says that it is their turn.
-        self.parked: dict[int, Answer] = {}
-        #: Those that the loop watches, by what it calls. nng opens each when first asked for it.
-        self.descriptors: dict[Callable[[_Peer], None], int] = {}
-        self.polling = False
-        self.pulse = Pulse(lost_after)
-        self.printed = ""
-        self.waited = 0.0
-        self.greeted = False
-        self.drained = False
-        self.lost = False
 
 
 class Shell:
@@ -83,22 +49,17 @@ class Shell:
         self._stall_after = max(stall_after, 1.0)  # heartbeats are a quarter of a second apart
         self.controller.stall_after = self._stall_after
         self._start_timeout = start_timeout
-        self._peers: list[_Peer] = []
+        self._peers: list[WorkerPeer] = []
         #: Those that the launcher knows of. It hears of a replacement a moment later.
-        self._launched: dict[int, _Peer] = {}
+        self._launched: dict[int, WorkerPeer] = {}
         self._router = Router()
-        self._relayed_bytes = 0
-        self._relays: set[Relay] = set()
-        self._by_serial: dict[int, _Peer] = {}
+        self._replies = ReplyReader(self.controller, self._take_news, self._garbled)
+        self._timer = BatchTimer(self.controller.flush_due, lambda: bool(self._replies.relays))
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop: anyio.Event | None = None
         self._stopping = False
         self._draining = False
         self._start_error: AmonarchError | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._tick_length = _SHORTEST_TICK
-        self._last_work = self._last_retiring = 0.0
-        self._idle = False
         self._thread = threading.Thread(target=self._run, name="amonarch-controller", daemon=True)
         # An editor's debugger holds every other thread at a breakpoint, where `show` needs answers.
         vars(self._thread)["pydev_do_not_trace"] = True
@@ -115,17 +76,17 @@ class Shell:
 
     @property
     def frames_sent(self) -> int:
-        relayed = sum(relay.messages_sent for relay in list(self._relays))
+        relayed = sum(relay.messages_sent for relay in list(self._replies.relays))
         return relayed + sum(peer.link.frames_sent for peer in self._peers)
 
     @property
     def bytes_received(self) -> int:
-        return self._relayed_bytes + sum(peer.link.bytes_received for peer in self._peers)
+        return self._replies.relayed_bytes + sum(peer.link.bytes_received for peer in self._peers)
 
     def send(self, ranks: Sequence[int], message: Message) -> None:
         try:
             body, attachments = encode(message)
-            asked = self._asked_by(message, ranks) if self._relays else []
+            asked = self._asked_by(message, ranks) if self._replies.relays else []
             self._router.send(map(self._peers.__getitem__, ranks), body, attachments, asked)
         except MemoryError:
             # Large data takes no memory to encode, so there is none left at all. A worker that
@@ -143,9 +104,9 @@ class Shell:
         return [ident for ident in [getattr(message, "ident", None)] if ident in asking]
 
     def work_pending(self) -> None:
-        if self._idle:
-            self._idle = False
-            self._soon(self._wake)
+        if self._timer.is_idle:
+            self._timer.is_idle = False
+            self._soon(self._timer.wake)
 
     def replace(self, rank: int) -> None:
         try:
@@ -217,7 +178,7 @@ class Shell:
         loop.set_exception_handler(on_fault)
         self._launcher.exited = lambda rank, how: self._lose(self._launched[rank], how)
         self._launcher.together = self.controller.losing
-        self._launcher.relayed = self._relayed
+        self._launcher.relayed = lambda rank, *how: self._replies.expect(self._launched[rank], *how)
         try:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._launcher.run)
@@ -225,7 +186,7 @@ class Shell:
                 self._peers += map(self._new_peer, self.controller.layout.ranks)
                 for peer in self._peers:
                     self._launch(peer)
-                self._tick()
+                self._timer.start()
                 if not self._stopping:
                     await self._stop.wait()
                 self._stopping = True
@@ -236,81 +197,24 @@ class Shell:
         if faults:
             raise faults[0]
 
-    def _new_peer(self, rank: int) -> _Peer:
-        peer = _Peer(rank, self._lost_after)
-        peer.link = Link(
-            functools.partial(self._soon, self._link_down, peer),
-            functools.partial(self._soon, self._send_rest, peer),
-            landing_zone,
-            self._launcher.shared_memory(rank),
-        )
-        return peer
+    def _new_peer(self, rank: int) -> WorkerPeer:
+        memory = self._launcher.shared_memory(rank)
+        return WorkerPeer(rank, self._lost_after, memory, self._soon, self._link_down)
 
-    def _launch(self, peer: _Peer) -> None:
-        assert self._loop is not None
+    def _launch(self, peer: WorkerPeer) -> None:
         if not (peer.lost or self._stopping):
             self._launched[peer.rank] = peer
             try:
-                self._watch_descriptor(peer, peer.link.readable_fd, self._receive)
+                peer.listen(self._replies.receive)
                 self._launcher.start(peer.rank, peer.link)
             except Exception as error:
                 self._lose(peer, not_launched(error), epitaph=False)
 
-    def _watch_descriptor(self, peer: _Peer, descriptor: int, job: Callable[[_Peer], None]) -> None:
-        assert self._loop is not None
-        self._loop.add_reader(descriptor, job, peer)
-        peer.descriptors[job] = descriptor
+    def _disconnect(self, peer: WorkerPeer) -> None:
+        peer.disconnect()
+        self._replies.forget(peer)
 
-    def _disconnect(self, peer: _Peer) -> None:
-        assert self._loop is not None
-        if not peer.lost:
-            peer.lost = True
-            for descriptor in peer.descriptors.values():
-                self._loop.remove_reader(descriptor)
-            peer.link.close()
-            peer.relay = None
-            peer.parked.clear()
-            self._by_serial.pop(peer.serial, None)
-
-    def _send_rest(self, peer: _Peer) -> None:
-        assert self._loop is not None
-        if peer.lost:
-            return
-        if peer.link.flush():
-            if (descriptor := peer.descriptors.pop(self._send_rest, None)) is not None:
-                self._loop.remove_reader(descriptor)
-            return
-        try:
-            self._watch_descriptor(peer, peer.link.writable_fd, self._send_rest)
-        except (OSError, LinkError):  # there is no descriptor left to wait on
-            if not peer.polling:
-                peer.polling = True
-                self._loop.call_later(_SHORTEST_TICK, self._poll_link, peer)
-
-    def _poll_link(self, peer: _Peer) -> None:
-        peer.polling = False
-        self._send_rest(peer)
-
-    def _receive(self, peer: _Peer) -> None:
-        try:
-            self._take_replies(peer)
-        except (Garbled, LinkError) as error:
-            self._lose(peer, f"sent a garbled message ({error})", hear_out=False)
-
-    def _take_replies(self, peer: _Peer) -> None:
-        for body, attachments in peer.link.receive():
-            reply = decode(body, attachments)
-            if attachments and isinstance(reply, Answer) and Unreceived in map(type, attachments):
-                reply = Answer(reply.ident, _no_room(peer.rank, sum(map(len, attachments))))
-            peer.heard += 1
-            if peer.replies_through is not None and isinstance(reply, Answer):
-                peer.parked[reply.ident] = reply
-            else:
-                self._take(peer, reply)
-            while peer.early and peer.early[0][0] <= peer.heard and not peer.lost:
-                self._take_relayed([peer], peer.early.popleft()[1])
-
-    def _take(self, peer: _Peer, reply: Reply | Event) -> None:
+    def _take_news(self, peer: WorkerPeer, reply: Hello | Drained | Crashed) -> None:
         if isinstance(reply, Hello):
             peer.greeted, peer.relay = True, peer.replies_through
             self.controller.inbox.worker_started(peer.rank)
@@ -319,69 +223,26 @@ class Shell:
         elif isinstance(reply, Drained):
             peer.drained = True
             self._halt_if_drained()
-        elif isinstance(reply, Crashed):
+        else:
             self._lose(peer, reply.how)
-        else:
-            if isinstance(reply, Printed):
-                peer.printed = (peer.printed + reply.text[-LAST_WORDS:])[-LAST_WORDS:]
-            self.controller.inbox.received(peer.rank, reply)
-            if isinstance(reply, Progress):
-                self._retire_streams()
 
-    def _relayed(self, rank: int, relay: Relay | None, serial: int) -> None:
-        peer = self._by_serial[serial] = self._launched[rank]
-        peer.replies_through, peer.serial = relay, serial
-        if relay is not None and relay not in self._relays:
-            relay.heard = self._receive_merged
-            self._relays = {relay, *(other for other in self._relays if not other.is_cut)}
+    def _garbled(self, peer: WorkerPeer, error: Exception) -> None:
+        self._lose(peer, f"sent a garbled message ({error})", hear_out=False)
 
-    def _receive_merged(self, body: bytes, counts: dict[int, int]) -> None:
-        self._relayed_bytes += len(body)
-        in_turn = []
-        for serial, count in counts.items():
-            if (peer := self._by_serial.get(serial)) is None:
-                continue  # it is lost
-            if count > peer.heard or peer.early:
-                peer.early.append((count, body))
-            else:
-                in_turn.append(peer)
-        if in_turn:
-            self._take_relayed(in_turn, body)
-
-    def _take_relayed(self, peers: list[_Peer], body: bytes) -> None:
-        """One reply, which all of `peers` gave."""
-        try:
-            reply = decode(body, ())
-        except Garbled as error:
-            for peer in peers:
-                self._lose(peer, f"sent a garbled message ({error})", hear_out=False)
-            return
-        if isinstance(reply, Progress):
-            for peer in peers:
-                peer.pulse.relayed = True
-            self.controller.inbox.received_alike([peer.rank for peer in peers], reply)
-            self._retire_streams()
-        elif isinstance(reply, Unpark):
-            for peer in peers:
-                self._take(peer, peer.parked.pop(reply.ident))
-        elif isinstance(reply, Answer) and _can_be_shared(reply.value):
-            self.controller.inbox.received_alike([peer.rank for peer in peers], reply)
-        else:
-            for peer in peers:  # each gets a value of its own, which the program may write
-                self._take(peer, reply if peer is peers[0] else decode(body, ()))
-
-    def _retire_streams(self) -> None:
-        if (now := time.monotonic()) - self._last_retiring > _RETIRING_PERIOD:
-            self._last_retiring = now
-            self.controller.retire_streams()
-
-    def _link_down(self, peer: _Peer) -> None:
+    def _link_down(self, peer: WorkerPeer) -> None:
         assert self._loop is not None
         self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, peer, "closed its connection")
 
-    def _lose(self, peer: _Peer, how: str, epitaph: bool = True, hear_out: bool = True) -> None:
+    def _lose(
+        self,
+        peer: WorkerPeer,
+        how: str,
+        *,
+        epitaph: bool = True,
+        hear_out: bool = True,
+    ) -> None:
         if hear_out:
-            self._receive(peer)  # its last words may explain it
+            self._replies.receive(peer)  # its last words may explain it
             if peer.replies_through is not None:
                 peer.replies_through.hear_out()
         if peer.lost or self._stopping:
@@ -406,7 +267,7 @@ class Shell:
             for peer in peers:
                 self._check_pulse(peer)
 
-    def _check_pulse(self, peer: _Peer) -> None:
+    def _check_pulse(self, peer: WorkerPeer) -> None:
         vitals, before = self._launcher.vitals(peer.rank), peer.pulse.silence
         if peer.lost or not (peer.greeted or vitals):
             return
@@ -415,7 +276,7 @@ class Shell:
         elif peer.greeted and before < self._stall_after <= peer.pulse.silence:
             self.controller.inbox.worker_silent(peer.rank, self._stall_after)
 
-    def _check_starts(self, starting: list[_Peer], interval: float) -> None:
+    def _check_starts(self, starting: list[WorkerPeer], interval: float) -> None:
         for peer in starting:
             peer.waited += 0 if self._launcher.is_queued() else interval
             if self._draining and self._launcher.vitals(peer.rank) is None:
@@ -428,30 +289,6 @@ class Shell:
             )
             for rank in missing:
                 self._lose(self._launched[rank], how, epitaph=False)
-
-    def _wake(self) -> None:
-        assert self._timer is not None and self._loop is not None
-        self._timer.cancel()
-        self._tick_length = _SHORTEST_TICK
-        if self._relays:  # a fetch may be about to take the work along, which saves a message
-            self._timer = self._loop.call_later(_SHORTEST_TICK, self._tick)
-        else:
-            self._tick()
-
-    def _tick(self) -> None:
-        assert self._loop is not None
-        now = time.monotonic()
-        # Set before the flush: work that this flush misses will then wake us.
-        self._idle = now - self._last_work > _IDLE_TICK
-        # Many workers take many ticks to answer, and one wake costs less than those.
-        self._idle |= bool(self._relays) and self._tick_length == _SHORTEST_TICK
-        if self.controller.flush_due():
-            self._idle, self._last_work = False, now
-            delay, self._tick_length = self._tick_length, min(2 * self._tick_length, _LONGEST_TICK)
-        else:
-            self._tick_length = _SHORTEST_TICK
-            delay = _IDLE_TICK if self._idle else _SHORTEST_TICK
-        self._timer = self._loop.call_later(delay, self._tick)
 
     def _drain(self) -> None:
         if not self._draining:
@@ -466,18 +303,6 @@ class Shell:
     def _halt(self) -> None:
         assert self._stop is not None
         self._stop.set()
-
-
-def _can_be_shared(value: object) -> bool:
-    """Of fetched tensors, `fetch_all` copies those that several ranks share."""
-    return value is None or (type(value) is list and {*map(type, value)} == {torch.Tensor})
-
-
-def _no_room(rank: int, nbytes: int) -> MemoryError:
-    return MemoryError(
-        f"the controller has no memory for the {nbytes:,} bytes that rank {rank} sent. The workers "
-        "keep their tensors; free some memory, or fetch less at a time"
-    )
 
 
 def _raise_if_error(outcome: AmonarchError | None) -> None:
