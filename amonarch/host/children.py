@@ -41,10 +41,18 @@ class Child:
         self._relay = relay
         self._variables = variables
         self._frames_sent = memoryview(mmap.mmap(-1, 8)).cast("Q")
-        self._outputs = [_nameless_file(), _nameless_file()]
-        lifeline, self._lifeline = os.pipe()
         supervisor = os.getpid()
-        self.pid = os.fork()
+        opened: list[int] = []
+        try:
+            opened.append(_nameless_file())
+            opened.append(_nameless_file())
+            opened += os.pipe()
+            self.pid = os.fork()
+        except OSError:  # the supervisor goes on, and may be short of descriptors already
+            for descriptor in opened:
+                os.close(descriptor)
+            raise
+        *self._outputs, lifeline, self._lifeline = opened
         if self.pid == 0:
             self._become_worker(supervisor, lifeline, memory, [*inherited, self._lifeline])
         os.close(lifeline)
@@ -122,7 +130,7 @@ def _nameless_file() -> int:
 
 
 def _die_with_supervisor(lifeline: int) -> None:
-    """By the kernel's hand, since this process may be stopped or stuck by then."""
+    """The kernel sends the signal, since this process may be stopped or stuck by then."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # That spares its children. The pipe's closing signals the whole group.
     with contextlib.suppress(OSError):

@@ -110,8 +110,10 @@ def test_a_supervisor_that_cannot_start_a_worker_keeps_the_others(duo):
     kept = distribute(torch.ones(2), duo.slice(n=0))
     supervisor = psutil.Process(pids_of(duo)[0]).ppid()
     lose(duo, 1)
-    with short_of_descriptors(supervisor, 1), pytest.raises(WorkerLost, match="open files"):
+    held = psutil.Process(supervisor).num_fds()
+    with short_of_descriptors(supervisor, 2), pytest.raises(WorkerLost, match="open files"):
         duo.restart().result(60)
+    assert psutil.Process(supervisor).num_fds() <= held
     duo.restart().result(60)
     assert_same(inspect(kept), torch.ones(2))
 
