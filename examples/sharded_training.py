@@ -53,9 +53,11 @@ class Stage:
         with mesh.activate():
             self.shard = Shard(model, mesh)
             self.flat = torch.zeros(count, dtype=model.dtype, device=mesh.device)
-            self.flat_grad = torch.zeros_like(self.flat)
-            # Now it counts as each rank's own. If backward made it so, it would be recorded twice.
-            self.flat_grad += 0 * (mesh.rank("dp") + mesh.rank("tp")).to(mesh.device)
+            # Gradients are each rank's own, so they are cleared with a zero that is too. After
+            # `zero_()` they would count as equal, and `compile` would record backward again.
+            zeros = amonarch.assemble(self.flat.new_zeros(1), dp=0, tp=0)
+            self.own_zero = amonarch.local(zeros).squeeze()
+            self.flat_grad = torch.empty_like(self.flat).fill_(self.own_zero)
             self._initialize()
             self.master = self.flat.to(torch.float32, copy=True)
             self.optimizer = torch.optim.Adam([self.master], lr, fused=True)
@@ -147,7 +149,7 @@ class Stage:
         self.optimizer.step()
         self.master.grad = None
         self.flat.copy_(self.master)
-        self.flat_grad.zero_()
+        self.flat_grad.fill_(self.own_zero)
 
 
 class Trainer:
