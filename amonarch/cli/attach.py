@@ -8,9 +8,9 @@ import socket
 import sys
 from typing import NamedTuple
 
-from amonarch.debugger import rendezvous
 from amonarch.debugger.client import AttachedPrompt
 from amonarch.debugger.rendezvous import JsonSocket
+from amonarch.transport import runtime_directory
 
 _GREETING_PATIENCE = 5.0
 
@@ -69,7 +69,7 @@ def _fail(why: str) -> int:
 
 def _controllers(wanted: str | None) -> list[_Found]:
     found = []
-    for path in sorted(rendezvous.directory().glob("*.sock")):
+    for path in sorted(runtime_directory.directory().glob("*.sock")):
         pid = path.stem.partition("-")[0]
         if wanted not in (None, pid, path.stem):
             continue

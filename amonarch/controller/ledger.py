@@ -222,9 +222,6 @@ class Ledger:
         self._questions.update(dict.fromkeys(question.parts, question))
         return []
 
-    def answered(self, rank: int, ident: int, value: object) -> list[Question]:
-        return self.answered_alike([rank], ident, value)
-
     def answered_alike(self, ranks: Sequence[int], ident: int, value: object) -> list[Question]:
         """A failure waits for the other ranks too: one of them may know an earlier cause."""
         question = self._questions.get(ident)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from amonarch.controller import future
 from amonarch.controller.future import Future, Wait, report_blocked
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
-from amonarch.debugger.stacks import Place, Survey, ask_each, collect, waits_on
+from amonarch.debugger.stacks import Activities, RankStream, ask_each, collect, waits_on
 from amonarch.protocol.debugging import AskActivity
 
 _SURVEY_PERIOD = 0.5
@@ -82,7 +82,7 @@ def _waiting_for(first: asyncio.Future[None]) -> Iterator[object]:
 class _Inquiry(threading.local):
     #: Who is asking what a future waits for, and the answers so far.
     asker: WaitTracker | None = None
-    places: list[Place]
+    places: list[RankStream]
 
 
 _inquiry = _Inquiry()
@@ -96,9 +96,9 @@ class WaitTracker:
         self._surveyed_at = 0.0
         #: A wait that was once seen to be behind a session stays so, whatever later surveys catch.
         self._known: set[tuple[object, DebugSession]] = set()
-        self._blocked: tuple[Cell | None, float, list[Place]] = (None, 0.0, [])
+        self._blocked: tuple[Cell | None, float, list[RankStream]] = (None, 0.0, [])
 
-    def take(self, behind: Callable[[], list[Place]]) -> bool:
+    def take(self, behind: Callable[[], list[RankStream]]) -> bool:
         """Hears what this thread is blocked on. True if it was only asked, and is not blocked."""
         if _inquiry.asker is self:
             _inquiry.places += behind()
@@ -108,7 +108,7 @@ class WaitTracker:
 
     def is_on(self, sessions: list[DebugSession]) -> bool:
         """Whether the person waits for any of them."""
-        waits: dict[object, Callable[[], list[Place]]] = {
+        waits: dict[object, Callable[[], list[RankStream]]] = {
             wait: functools.partial(self._places, wait.future)
             for wait in list(future.waits)
             if cell is None or cell.is_behind(wait)
@@ -124,7 +124,7 @@ class WaitTracker:
                 self._known |= {(wait, each) for each in self._holding_up(behind(), sessions)}
         return any(session in sessions for _, session in self._known)
 
-    def _places(self, awaited: Future[object]) -> list[Place]:
+    def _places(self, awaited: Future[object]) -> list[RankStream]:
         _inquiry.asker, _inquiry.places = self, []
         try:
             report_blocked(awaited)
@@ -132,8 +132,10 @@ class WaitTracker:
             _inquiry.asker = None
         return _inquiry.places
 
-    def _holding_up(self, places: list[Place], sessions: list[DebugSession]) -> list[DebugSession]:
-        def by(survey: Survey) -> list[DebugSession]:
+    def _holding_up(
+        self, places: list[RankStream], sessions: list[DebugSession]
+    ) -> list[DebugSession]:
+        def by(survey: Activities) -> list[DebugSession]:
             return [s for s in sessions if waits_on(survey, places, {s._place, *held_by([s])})]
 
         if (direct := by({})) or not places:

@@ -20,7 +20,7 @@ from amonarch.debugger.hangs import Deadlocks, Stalls
 from amonarch.debugger.screens import Notebook, Terminal, await_no_prompt
 from amonarch.debugger.server import Server
 from amonarch.debugger.sessions import DebugSession, MakeError, Sessions
-from amonarch.debugger.stacks import Place, ask_each, name_ranks
+from amonarch.debugger.stacks import RankStream, ask_each, name_ranks
 from amonarch.debugger.status.survey import Chronicle
 from amonarch.errors import AmonarchError, MeshClosed
 from amonarch.protocol.debugging import AwaitStreams, Event, Stalled
@@ -57,7 +57,7 @@ class Desk(Observer):
         else:
             self.sessions.received(rank, event)
 
-    def blocked(self, behind: Callable[[], list[Place]]) -> None:
+    def blocked(self, behind: Callable[[], list[RankStream]]) -> None:
         if not self._attention.take(behind):
             self._deadlocks.check(behind)
 

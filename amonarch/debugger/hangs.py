@@ -12,7 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from amonarch.controller.future import Future, loop_scheduler
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
-from amonarch.debugger.stacks import Place, Survey, ask_each, collect, describe_busy, waits_on
+from amonarch.debugger.stacks import (
+    Activities,
+    RankStream,
+    ask_each,
+    collect,
+    describe_busy,
+    waits_on,
+)
 from amonarch.errors import MeshClosed, WouldDeadlock
 from amonarch.protocol.debugging import Activity, AskActivity, Stalled
 
@@ -51,7 +58,7 @@ class Stalls:
                 survey = collect(ask_each(self._table.controller, AskActivity), _ANSWER_PATIENCE)
                 self._explain(survey, reports)
 
-    def _explain(self, survey: Survey, reports: dict[tuple[int, str], Stalled]) -> None:
+    def _explain(self, survey: Activities, reports: dict[tuple[int, str], Stalled]) -> None:
         after = next(iter(reports.values())).after
         # Time spent behind a pause does not count, even once the pause is over.
         paused = self._table.held(within=after)
@@ -64,7 +71,7 @@ class Stalls:
             or waits_on(survey, [(rank, activity.stream)], paused)
         }
         busy = [(rank, a) for rank, a in everything if (rank, a.ident) not in self._behind_pause]
-        stalled: list[Place] = [
+        stalled: list[RankStream] = [
             (rank, activity.stream)
             for rank, activity in busy
             if (report := reports.get((rank, activity.stream)))
@@ -102,7 +109,7 @@ class Deadlocks:
         self._asked: dict[int, Future[list[Activity]]] = {}
         self._asked_at = 0.0
 
-    def check(self, behind: Callable[[], list[Place]]) -> None:
+    def check(self, behind: Callable[[], list[RankStream]]) -> None:
         """Polled by a blocked thread that holds the controller's lock, so it cannot wait."""
         stuck = self._only_this_thread_can_resume()
         if not stuck or not (places := behind()):
@@ -127,7 +134,7 @@ class Deadlocks:
         since = time.monotonic() - _GRACE
         return [s for s in paused if not (s._inputs or self._attended(s) or s._prompted_at > since)]
 
-    def _recent_survey(self) -> Survey:
+    def _recent_survey(self) -> Activities:
         """The answers to the last poll's question, which show waits that pass through peers."""
         asked, age = self._asked, time.monotonic() - self._asked_at
         complete = all(future.done() for future in asked.values())

@@ -1,18 +1,14 @@
-"""Where a user's controllers can be found, and how they and the command line talk."""
+"""How a controller and the command line talk."""
 
 from __future__ import annotations
 
 import json
-import os
 import select
 import socket
-import struct
 import sys
 from typing import Any
 
-from amonarch.transport.runtime_directory import directory
-
-__all__ = ["JsonSocket", "directory"]
+from amonarch.transport.same_user import is_same_user
 
 
 class JsonSocket:
@@ -21,10 +17,9 @@ class JsonSocket:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._unread = b""
-        if sys.platform == "linux":  # elsewhere, the directory's mode is the only guard
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("iII", credentials)[1] != os.geteuid():
-                raise PermissionError("the other end of the socket belongs to another user")
+        # On other systems, the directory's mode is the only guard.
+        if sys.platform == "linux" and not is_same_user(connection):
+            raise PermissionError("the other end of the socket belongs to another user")
 
     def send(self, **message: object) -> None:
         self._socket.sendall(json.dumps(message).encode() + b"\n")

@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from amonarch.debugger import rendezvous
 from amonarch.debugger.console import POLL, Complete, Console, Withdrawn
 from amonarch.debugger.rendezvous import JsonSocket
 from amonarch.debugger.sessions import Sessions
@@ -24,6 +23,7 @@ from amonarch.debugger.status.survey import Chronicle, Poller
 from amonarch.errors import AmonarchError
 from amonarch.protocol.debugging import AskActivity, Pause, WayOut
 from amonarch.torch_compat.patches import after_fork
+from amonarch.transport import runtime_directory
 
 _log = logging.getLogger("amonarch")
 _serials = itertools.count()
@@ -79,7 +79,7 @@ class Server:
     def start(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
         try:
-            path = rendezvous.directory() / f"{os.getpid()}-{next(_serials)}.sock"
+            path = runtime_directory.directory() / f"{os.getpid()}-{next(_serials)}.sock"
             path.unlink(missing_ok=True)  # left by a killed process with the same id
             listener.bind(str(path))
             listener.listen()

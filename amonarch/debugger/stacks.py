@@ -17,9 +17,9 @@ from amonarch.protocol.debugging import Activity, AskActivity, Interrupt
 from amonarch.protocol.messages import Message
 
 #: A rank and one of its streams. No stream means a pipe, or in `waits_for`, any.
-Place = tuple[int, str | None]
+RankStream = tuple[int, str | None]
 #: The ranks that answered, and their busy streams.
-Survey = dict[int, list[Activity]]
+Activities = dict[int, list[Activity]]
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -36,7 +36,7 @@ class Stacks(str):
 
 
 def stacks(controller: Backend, ranks: Sequence[int]) -> Future[Stacks]:
-    def finish(survey: Survey) -> Stacks:
+    def finish(survey: Activities) -> Stacks:
         return Stacks(describe_all(controller, survey, ranks))
 
     return those_that_answer(ask_each(controller, AskActivity, ranks), finish)
@@ -85,7 +85,7 @@ def collect(asked: Mapping[int, Future[U]], patience: float) -> dict[int, U]:
     return answers
 
 
-def waits_on(survey: Survey, start: Iterable[Place], held: Collection[Place]) -> bool:
+def waits_on(survey: Activities, start: Iterable[RankStream], held: Collection[RankStream]) -> bool:
     """Whether any of `start` is one of `held`, or cannot finish before one of them does."""
     todo, seen = list(start), set()
     while todo:
@@ -112,7 +112,7 @@ def name_ranks(controller: Backend, ranks: Sequence[int]) -> str:
     return f"ranks {', '.join(map(str, ranks[:_NAMED_RANKS]))}{more}"
 
 
-def describe_all(controller: Backend, survey: Survey, ranks: Sequence[int]) -> str:
+def describe_all(controller: Backend, survey: Activities, ranks: Sequence[int]) -> str:
     busy = [(rank, activity) for rank in ranks for activity in survey.get(rank, ())]
     parts = [describe_busy(controller, survey, busy)] if busy else []
     for state, those in (
@@ -124,7 +124,9 @@ def describe_all(controller: Backend, survey: Survey, ranks: Sequence[int]) -> s
     return "\n".join(parts)
 
 
-def describe_busy(controller: Backend, survey: Survey, busy: Sequence[tuple[int, Activity]]) -> str:
+def describe_busy(
+    controller: Backend, survey: Activities, busy: Sequence[tuple[int, Activity]]
+) -> str:
     """A paragraph for each set of ranks with the same stack in the same command."""
     groups: dict[tuple[str, int, str, tuple[int, ...]], list[tuple[int, Activity]]] = {}
     for rank, activity in sorted(busy, key=lambda pair: (pair[1].ident, pair[0])):
@@ -149,7 +151,7 @@ def describe_busy(controller: Backend, survey: Survey, busy: Sequence[tuple[int,
     return "\n".join(paragraphs)
 
 
-def _absent(survey: Survey, rank: int, activity: Activity) -> tuple[int, ...]:
+def _absent(survey: Activities, rank: int, activity: Activity) -> tuple[int, ...]:
     def arrived(peer: int) -> bool:
         return any(
             other.in_collective and (other.ident, other.step) == (activity.ident, activity.step)
@@ -160,7 +162,7 @@ def _absent(survey: Survey, rank: int, activity: Activity) -> tuple[int, ...]:
     return tuple(peer for peer in peers if activity.in_collective and not arrived(peer))
 
 
-def _doing(survey: Survey, rank: int, stream: str) -> str:
+def _doing(survey: Activities, rank: int, stream: str) -> str:
     if rank not in survey:
         return "not answering"
     activities = [each for each in survey[rank] if each.stream == stream] or survey[rank]

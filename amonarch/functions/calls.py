@@ -104,7 +104,7 @@ def _names_in(holder: object) -> dict[str, object]:
     return names
 
 
-class _Legacy(NamedTuple):
+class _Keepable(NamedTuple):
     """What a call's `OpaqueRef`s may keep. Later calls on them have these groups and this code.
 
     Those that write to them may write to the `tensors` too.
@@ -115,7 +115,7 @@ class _Legacy(NamedTuple):
     tensors: tuple[weakref.ref[Storage], ...]
 
 
-_NO_LEGACY = _Legacy((), {}, ())
+_NOTHING_KEPT = _Keepable((), {}, ())
 _kept: weakref.WeakKeyDictionary[Ref, weakref.WeakSet[Storage]] = weakref.WeakKeyDictionary()
 
 
@@ -184,7 +184,7 @@ class Invocation:
         outputs = zip(refs, promise.slots, strict=True)
         made = [wrap(ref, output.offset if output else 0) for ref, output in outputs]
         return fill(
-            promise.skeleton, made if all(promise.slots) else _holding(self._legacy(), made)
+            promise.skeleton, made if all(promise.slots) else _holding(self._keepable(), made)
         )
 
     def _relative(self, output: Output | None) -> Output | None:
@@ -216,7 +216,7 @@ class Invocation:
         self, told: Callable[[bytes, list[Meta | None]], None] | None = None
     ) -> Future[Any]:
         """A future of the result, with handles for its tensors. `told` hears what it was."""
-        place, name, cut, legacy = self.place, self.name, self._cut_gradient(), self._legacy()
+        place, name, cut, keepable = self.place, self.name, self._cut_gradient(), self._keepable()
 
         def agreed(skeleton: bytes, metas: list[Meta | None]) -> None:
             if any(metas):
@@ -225,14 +225,14 @@ class Invocation:
                 told(skeleton, metas)
 
         def finish(answers: Answers) -> object:
-            return unbundled(place, name, bundle, answers[0], agreed, legacy)
+            return unbundled(place, name, bundle, answers[0], agreed, keepable)
 
         bundle = place.new_ref()
         return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish, bundle)
 
-    def _legacy(self) -> _Legacy:
+    def _keepable(self) -> _Keepable:
         groups = tuple(handle for handle in self.handles if isinstance(handle, GroupHandle))
-        return _Legacy(groups, self.cargo.leads if self.cargo else {}, self._reachable())
+        return _Keepable(groups, self.cargo.leads if self.cargo else {}, self._reachable())
 
     def _reachable(self) -> tuple[weakref.ref[Storage], ...]:
         """The memory that the function is given, and that its `OpaqueRef`s may hold."""
@@ -291,7 +291,7 @@ class Invocation:
         if self.is_users:
             bump_versions(tensors)
         if written:
-            _holding(self._legacy(), written)
+            _holding(self._keepable(), written)
         for handle in written if self.is_users else ():
             _forget_relations(handle)
         writes = [ref_of(handle) for handle in written if not isinstance(handle, GroupHandle)]
@@ -336,8 +336,8 @@ def _kind(meta: Meta | None) -> str:
 
 
 def definition_of(place: Place, name: str, function: bytes, cargo: Cargo | None = None) -> Ref:
-    rest = cargo.shipment[2:] if cargo else ()
-    shipment = Shipment(function, reloads.so_far(), *rest)
+    _, _, bindings, generators, recorded = cargo.shipment if cargo else Cargo.shipment
+    shipment = Shipment(function, reloads.so_far(), bindings, generators, recorded)
     key = shipment, place.controller.shortages  # since a worker may have missed the definition
     if (ref := place.functions.get(key)) is None:
         reloads.watch()
@@ -356,7 +356,7 @@ def unbundled(
     bundle: Ref,
     answers: dict[int, Any],
     agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
-    legacy: _Legacy = _NO_LEGACY,
+    keepable: _Keepable = _NOTHING_KEPT,
 ) -> object:
     """The result that every rank has described, with handles in it."""
     first, *others = place.layout.ranks
@@ -380,14 +380,14 @@ def unbundled(
         # Past any open block, since the future that is being read was made outside it.
         command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)
         place.controller.submit([Entry(place.lane, command, caller())])
-    return fill(skeleton, _holding(legacy, [wrap(ref) for ref in refs]))
+    return fill(skeleton, _holding(keepable, [wrap(ref) for ref in refs]))
 
 
-def _holding(legacy: _Legacy, handles: list[AnyHandle]) -> list[AnyHandle]:
+def _holding(keepable: _Keepable, handles: list[AnyHandle]) -> list[AnyHandle]:
     for handle in handles:
         if isinstance(handle, OpaqueHandle) and not isinstance(handle, GroupHandle):
-            handle.groups = tuple(dict.fromkeys((*handle.groups, *legacy.groups)))
-            handle.leads = {**handle.leads, **legacy.leads}
-            alive = filter(None, (watcher() for watcher in legacy.tensors))
+            handle.groups = tuple(dict.fromkeys((*handle.groups, *keepable.groups)))
+            handle.leads = {**handle.leads, **keepable.leads}
+            alive = filter(None, (watcher() for watcher in keepable.tensors))
             _kept_by(ref_of(handle)).update(alive)
     return handles

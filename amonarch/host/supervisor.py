@@ -78,7 +78,7 @@ class Supervisor:
         self._memory = memory
         self._parent = parent
         self._children: list[Child] = []
-        #: The controller's process id, until it has taken its leave.
+        #: The controller's process id, until it says `Leave`.
         self._controller = parent
 
     def run(self) -> Leave:

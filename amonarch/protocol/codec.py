@@ -6,7 +6,7 @@ import contextlib
 import io
 import pickle
 import zlib
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NoReturn
 
 from amonarch.protocol.data import INLINE_BYTES, Data, Unreceived, memory_of
@@ -85,15 +85,17 @@ class _Attaching(pickle.Unpickler):
                 raise Garbled(f"an attachment of {len(memory)} bytes fails its checksum")
             with contextlib.suppress(MemoryError):
                 return bytes(memory)
-        return pickle.dumps(_Raising(Unreceived(len(attachment)).error()))
+        return pickle.dumps(CallWhenUnpickled(_raise, Unreceived(len(attachment)).error()))
 
 
-class _Raising:
-    def __init__(self, error: Exception) -> None:
-        self._error = error
+class CallWhenUnpickled:
+    """Unpickles as what `function(*args)` gives there."""
+
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._parts = function, args
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _raise, (self._error,)
+        return self._parts
 
 
 def _raise(error: Exception) -> NoReturn:

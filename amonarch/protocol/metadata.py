@@ -85,6 +85,10 @@ class Meta(NamedTuple):
             for n, ours, theirs in zip(self.shape, self.stride, stride, strict=True)
         )
 
+    def same_flags(self, other: Meta) -> bool:
+        """Whether both are lazily conjugated or neither is, and likewise for negation."""
+        return self.conj == other.conj and self.neg == other.neg
+
     def empty(self, device: str | None = None) -> torch.Tensor:
         tensor = torch.empty_strided(
             self.shape, self.stride, dtype=self.dtype, device=device or self.device

@@ -43,6 +43,10 @@ class Binding(NamedTuple):
     shared: tuple[Address, ...] = ()
     made_by: str = ""
 
+    @property
+    def address(self) -> Address:
+        return self.holder, self.path
+
 
 class Reading(NamedTuple):
     """The variables that a call could read. There may be thousands, so `names` is one string.

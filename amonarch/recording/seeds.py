@@ -54,9 +54,8 @@ class SeedTracer:
             self._watched[generator_key(generator)] = _Watched(generator)
 
     def drawing_from(self, generator: torch.Generator) -> None:
-        if (
-            generator_key(generator) not in self._watched
-        ):  # so there is no telling whether it was just seeded
+        # Of one that was not watched, there is no telling whether the body has just seeded it.
+        if generator_key(generator) not in self._watched:
             raise UsageError(
                 "a compiled function draws from a Generator that it makes, or reaches indirectly; "
                 "make the Generator outside, and pass it as an argument"

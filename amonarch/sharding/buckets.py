@@ -90,7 +90,7 @@ class Buckets:
         return target
 
     def finish(self) -> None:
-        """Issues all that is left. Nothing could overlap the last buckets, so they stay at home."""
+        """Issues all that is left. Nothing could overlap the last buckets, so no second stream."""
         if self._busy or not self._waiting:
             return
         with self._working():

@@ -353,7 +353,7 @@ class Survey:
         self._parcels.add(parcel)
         self.code += parcel.code
         self._pending += filter(None, [parcel.root, *parcel.shared])
-        self.bindings[change.binding[:2]] = change.binding
+        self.bindings[change.binding.address] = change.binding
 
     def _keep_workers_own(self, node: Baseline, key: object, value: object, why: Exception) -> None:
         self.code.append(type(value))
@@ -372,7 +372,7 @@ class Survey:
         with contextlib.suppress(Exception):
             if last is None or last.parcel is not None:
                 last = _change(node, key, None)
-            self.bindings[last.binding[:2]] = last.binding
+            self.bindings[last.binding.address] = last.binding
 
 
 def _parcel_of(value: object, last: _NewValue | None, holder: Holder) -> _NewValue:
@@ -399,7 +399,9 @@ def _change(node: Baseline, key: object, parcel: _NewValue | None, made_by: str 
     binding = Binding(holder, lift((*node.path, key), ())[0], variable, number, 0, WORKERS_OWN)
     if parcel is not None:
         shared = tuple((each.holder, lift(each.path, ())[0]) for each in parcel.shared)
-        binding = Binding(*binding[:4], parcel.version, parcel.payload, shared, made_by)
+        binding = binding._replace(
+            version=parcel.version, payload=parcel.payload, shared=shared, made_by=made_by
+        )
     if not holder.parcel:
         latest.setdefault(holder, {})[variable] = number
     change = node.changes[key] = _Change(parcel, binding)

@@ -17,6 +17,7 @@ import cloudpickle
 import torch
 
 from amonarch.errors import UsageError
+from amonarch.protocol.codec import CallWhenUnpickled
 from amonarch.shipping.op_names import (
     KERNEL_KEYS,
     ShippedOp,
@@ -92,7 +93,7 @@ def source_of(op: OpOverload) -> bytes | None:
     if _first_kernels.setdefault(name, kernels) != kernels:
         _redefined.add(name)
     if not _is_importable(op, kernels):
-        return pickle.dumps(_CallWhenUnpickled(unpickle_op, list(sys.path), _by_value(op, kernels)))
+        return pickle.dumps(CallWhenUnpickled(unpickle_op, list(sys.path), _by_value(op, kernels)))
     if name not in _imported:
         _imported[name] = _by_import(op, kernels, None)  # a kernel may refer to its own op
         if kernels:  # for when it was registered before we watched, and not by an import
@@ -136,16 +137,8 @@ def _by_import(op: OpOverload, kernels: dict[str, Function], shipped: bytes | No
     ]
     libraries = sorted(torch.ops.loaded_libraries)
     return pickle.dumps(
-        _CallWhenUnpickled(import_op, str(op), list(sys.path), modules, libraries, shipped)
+        CallWhenUnpickled(import_op, str(op), list(sys.path), modules, libraries, shipped)
     )
-
-
-class _CallWhenUnpickled:
-    def __init__(self, function: Function, *args: object) -> None:
-        self._parts = function, args
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return self._parts
 
 
 def _by_value(op: OpOverload, kernels: dict[str, Function]) -> bytes:

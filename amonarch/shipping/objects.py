@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
 import linecache
@@ -20,6 +21,7 @@ import cloudpickle
 import numpy
 import torch
 
+from amonarch.protocol.codec import CallWhenUnpickled
 from amonarch.shipping import opaque
 from amonarch.shipping.generators import AnyGenerator, reduce_shared, reduce_torchs
 
@@ -343,7 +345,8 @@ def pickle_error(error: BaseException) -> bytes:
     """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
     args = _ARGS.__get__(error)
     texts = tuple(map(text_of, args))
-    for candidate in (error, _Bare(error, args, vars(error)), _Bare(error, texts, {})):
+    bare = functools.partial(CallWhenUnpickled, _bare_error, type(error))
+    for candidate in (error, bare(args, vars(error)), bare(texts, {})):
         with contextlib.suppress(Exception):
             payload: bytes = cloudpickle.dumps(candidate)
             if text_of(pickle.loads(payload)) == text_of(error):
@@ -351,17 +354,8 @@ def pickle_error(error: BaseException) -> bytes:
     return b""
 
 
-class _Bare:
-    """Unpickles as an error that was made without its constructor."""
-
-    def __init__(self, error: BaseException, args: object, state: dict[str, object]) -> None:
-        self._parts = (type(error), args, state)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _bare_error, self._parts
-
-
 def _bare_error(kind: type[BaseException], args: object, state: dict[str, object]) -> BaseException:
+    """Made without its constructor."""
     error = kind.__new__(kind)
     _ARGS.__set__(error, args)
     vars(error).update(state)

@@ -219,7 +219,7 @@ class Op:
                 return tensor
             return tensor.as_strided(meta.shape, meta.stride)
         storage = storage_key(tensor)
-        if storage in taken or tensor.storage_offset() or found[4:] != meta[4:]:
+        if storage in taken or tensor.storage_offset() or not found.same_flags(meta):
             return copy_as(tensor, meta)
         taken.add(storage)
         return relayout(tensor, meta)

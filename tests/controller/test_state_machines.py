@@ -39,8 +39,8 @@ def test_idents_follow_the_order_of_issue_and_a_delete_follows_every_use():
 def test_a_fetch_fails_with_the_earliest_cause_even_if_it_comes_last():
     ledger, question = Ledger(3, {}), Question("asker", {9: range(3)})
     assert ledger.asked(question) == []
-    assert ledger.answered(0, 9, 2.5) == ledger.answered(1, 9, failure(5, 1)) == []
-    assert ledger.answered(2, 9, failure(3, 2)) == [question]
+    assert ledger.answered_alike([0], 9, 2.5) == ledger.answered_alike([1], 9, failure(5, 1)) == []
+    assert ledger.answered_alike([2], 9, failure(3, 2)) == [question]
     assert question.failure == failure(3, 2)
 
 
@@ -50,9 +50,9 @@ def test_a_lost_worker_settles_only_what_still_waits_for_it():
     waiting, past, elsewhere = Question(0, {0: BOTH}), Question(1, {1: BOTH}), Question(2, {2: [0]})
     for question in (waiting, past, elsewhere):
         ledger.asked(question)
-    ledger.answered(1, 1, "value")
+    ledger.answered_alike([1], 1, "value")
     assert ledger.worker_lost(members.lose(1, "died")) == [waiting]
-    assert ledger.answered(0, 0, "late") == []
+    assert ledger.answered_alike([0], 0, "late") == []
     assert ledger.asked(later := Question(3, {3: BOTH})) == [later] and later.failure.rank == 1
     assert ledger.closed() == [past, elsewhere]
 

@@ -20,7 +20,7 @@ from support import ROOT, eventually, per_rank
 import amonarch
 from amonarch.api.mesh import desk_of
 from amonarch.cli import main
-from amonarch.debugger import rendezvous
+from amonarch.transport import runtime_directory
 
 PROGRAM = """
     import os, amonarch
@@ -160,7 +160,7 @@ def test_piped_commands_end_with_the_input(one, address):
 
 
 def test_only_the_user_can_reach_a_controller(address, tmp_path, monkeypatch, capsys):
-    assert rendezvous.directory().stat().st_mode & 0o777 == 0o700
+    assert runtime_directory.directory().stat().st_mode & 0o777 == 0o700
     with monkeypatch.context() as patch:
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         assert main(["status", address]) == 1

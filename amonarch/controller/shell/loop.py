@@ -234,15 +234,10 @@ class Shell:
         self._loop.call_later(_EXIT_CODE_PATIENCE, self._lose, peer, "closed its connection")
 
     def _lose(
-        self,
-        peer: WorkerPeer,
-        how: str,
-        *,
-        epitaph: bool = True,
-        hear_out: bool = True,
+        self, peer: WorkerPeer, how: str, *, epitaph: bool = True, hear_out: bool = True
     ) -> None:
         if hear_out:
-            self._replies.receive(peer)  # its last words may explain it
+            self._replies.receive(peer)  # what it sent last may explain the loss
             if peer.replies_through is not None:
                 peer.replies_through.hear_out()
         if peer.lost or self._stopping:

@@ -120,7 +120,9 @@ def _as_new(value: Handle, whole: Meta, taken: set[int]) -> Handle:
     spread, meta = spread_of(value), meta_of(value)
     wanted = laid_out_for(meta.dense(), whole, spread)
     signature = place_of(value).signature(wanted, spread, whole)
-    if not _unshared(value, taken) or not meta.same_layout(wanted.stride) or meta[4:] != wanted[4:]:
+    if not _unshared(value, taken) or not (
+        meta.same_layout(wanted.stride) and meta.same_flags(wanted)
+    ):
         value = copied(value, wanted.stride)
     elif meta.stride != wanted.stride:
         value = issue(aten.as_strided.default, part_of(value), [*wanted.shape], [*wanted.stride])

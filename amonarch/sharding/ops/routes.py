@@ -149,7 +149,7 @@ class OpRoute:
         traits, handles, scalars = self._traits, arguments.handles, arguments.scalars
         common_place(handles, self._labels)
         check_access(handles, self._labels, self._writes, self._statistics)
-        # A position decides a view's offset, and a wild number whether a partial sum may stay one.
+        # A position decides a view's offset. Scaling by 0, infinity or NaN resolves a partial sum.
         numbers = tuple(scalars) if traits.positional else scales_safely(scalars)
         key = numbers, *map(_is_parameter, handles)
         if (way := self._ways.get(key)) is None:

@@ -63,10 +63,8 @@ class OnParts:
             return args, kwargs
         left = dict(self.replaced)
         names = (argument.name for argument in schema_of(self.op).arguments)
-        return [left.pop(name, arg) for name, arg in zip(names, args, strict=False)], {
-            **kwargs,
-            **left,
-        }
+        positional = [left.pop(name, arg) for name, arg in zip(names, args, strict=False)]
+        return positional, {**kwargs, **left}
 
 
 class Parts(Protocol):

@@ -112,10 +112,10 @@ def _later_than(readings: Sequence[Reading]) -> Iterator[_Applied]:
 
 
 def _with_undone(bindings: Sequence[Binding], others: Iterable[_Applied]) -> Iterable[Binding]:
-    wanted = {binding[:2]: binding for binding in bindings}
+    wanted = {binding.address: binding for binding in bindings}
     for binding, *_ in others:
-        if binding[:2] not in wanted:
-            wanted[binding[:2]] = binding._replace(number=0, version=0, payload=WORKERS_OWN)
+        if binding.address not in wanted:
+            wanted[binding.address] = binding._replace(number=0, version=0, payload=WORKERS_OWN)
     return wanted.values()
 
 

@@ -23,6 +23,7 @@ from typing import NamedTuple, Self
 import torch
 
 from amonarch.transport.memory_files import memory_file
+from amonarch.transport.same_user import is_same_user
 from amonarch.worker.shared_memory.semaphores import SEMAPHORE_BYTES, Semaphore
 
 #: A member's share of a segment. It halves for every `_HALVING_BYTES` that a worker holds already.
@@ -30,7 +31,6 @@ _LARGEST_SHARE, _SMALLEST_SHARE = 1 << 20, 32 << 10
 _HALVING_BYTES = 16 << 20
 _LARGEST_SEGMENT = 32 << 20
 _POLL = 0.05
-_CREDENTIALS = struct.Struct("iII")
 
 _held: weakref.WeakKeyDictionary[Segment, int] = weakref.WeakKeyDictionary()
 _holding = threading.Lock()
@@ -108,7 +108,7 @@ class Segment:
             while missing:
                 check()
                 with contextlib.suppress(TimeoutError, ConnectionError), door.accept()[0] as caller:
-                    if _is_same_user(caller):
+                    if is_same_user(caller):
                         socket.send_fds(caller, [b"!"], [descriptor])
                         missing -= 1
         finally:
@@ -126,7 +126,7 @@ class Segment:
                 connection.setsockopt(socket.SOL_SOCKET, option, patience)
             while (code := connection.connect_ex(door)) == errno.EAGAIN:
                 seat.check()
-            if code or not _is_same_user(connection):
+            if code or not is_same_user(connection):
                 raise ConnectionRefusedError(code, "a peer on this host does not share its memory")
             descriptor = _receive_descriptor(connection, seat.check)
         try:
@@ -141,11 +141,6 @@ def open_door(door: socket.socket, size: int) -> str:
     door.listen(size)
     door.settimeout(_POLL)
     return name
-
-
-def _is_same_user(connection: socket.socket) -> bool:
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
 
 def _receive_descriptor(connection: socket.socket, check: Check) -> int:
