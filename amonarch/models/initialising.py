@@ -28,6 +28,7 @@ from amonarch.models.journal import (
     early_writes,
     journal_of,
     view_of,
+    was_in_a_block,
 )
 from amonarch.models.slots import blank_like, dressed_like, is_blank, slots_of, upload_parts
 from amonarch.models.weights import listed
@@ -69,10 +70,9 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
     late = {s.path: (s.tensor, journal_of(s.tensor).late or []) for s in slots.values()}
     with activated(place.mesh), torch.no_grad(), _Initialising(made) as watcher:
         _reset(copy)
+        by_reset = {at: watcher.count_writes(handle) for at, handle in handles.items()}
         watcher.repeat(copy, early)
-        before = {at: watcher.count_writes(handle) for at, handle in handles.items()}
         _initialise_whole(copy)
-        by_init = {at: watcher.count_writes(handles[at]) - count for at, count in before.items()}
         watcher.repeat(copy, late)
     # The code may have put new tensors in place of those that it was given.
     after = {slot.path: slot.tensor for slot in slots_of(copy)}
@@ -85,11 +85,12 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
             elif isinstance(value, Handle) and watcher.has_values(value):
                 results[id(slot.tensor)] = cast(Handle, value.detach().to(place.mesh.device))
                 is_ours = ref_of(value) is ref_of(handles[id(slot.tensor)])
-                seen = _explained(
-                    slot.tensor, watcher.count_writes(value), by_init[id(slot.tensor)]
-                )
-                if is_ours and id(slot.tensor) in noted and seen < count_writes(slot.tensor):
-                    unrepeated.append(slot.path)
+                if is_ours and (holders := noted.get(id(slot.tensor))):
+                    # A count cannot tell `init_weights()` from other writes outside a block.
+                    seen = journal_of(slot.tensor).count
+                    seen += 0 if was_in_a_block(holders) else by_reset[id(slot.tensor)]
+                    if seen < count_writes(slot.tensor):
+                        unrepeated.append(slot.path)
             else:
                 left.append(slot.path)
     if left:
@@ -101,19 +102,11 @@ def initialise(model: nn.Module, place: Place, wanted: Mapping[int, Spread]) -> 
         raise UsageError(
             f"what was written to {listed(unrepeated)} is lost, since it was on `meta` and outside "
             "a `with torch.device('meta'):` block. Build and initialise the model in such a block, "
-            "or move that code into reset_parameters() or init_weights()"
+            "or move that code into reset_parameters() or init_weights(), and leave it to "
+            "parallelize() to call those"
         )
     placed = redistribute([*results.values()], [wanted[at] for at in results])
     return dict(zip(results, placed, strict=True))
-
-
-def _explained(tensor: torch.Tensor, on_mesh: int, by_init: int) -> int:
-    """How many writes to a tensor on `meta` can be those that were made again on the mesh."""
-    journal = journal_of(tensor)
-    if not journal.defaults:
-        return max(on_mesh, journal.count)
-    # Its layer was built in a block. Only `init_weights()` may have been left for afterwards.
-    return journal.count + (by_init if journal.late is None else 0)
 
 
 def _holders_of(model: nn.Module, wanted: Container[int]) -> dict[int, list[nn.Module]]:

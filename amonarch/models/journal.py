@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import types
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import nn
@@ -18,13 +18,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amonarch.handles.caches import remember
 from amonarch.shipping import trees
+from amonarch.torch_compat.data_attribute import DataAttribute
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.private import (
+    MODULE_APPLY,
     Args,
     DeviceContext,
     Function,
     Kwargs,
     NoFunctionHooks,
+    module_tables,
     storage_key,
     transforms_active,
     version_of,
@@ -66,22 +69,24 @@ class Journal:
 
 @dataclass
 class _HiddenWrites:
-    """The writes to a parameter that its own version counter misses.
+    """The writes to a storage that its tensor's own version counter misses.
 
-    Every `.data` shares the counter of `alias`. `others` were to the parameter that this one is a
-    deep copy of, or replaced its `.data`.
+    Every `.data` shares the counter of `alias`. `others` were to the tensor that this one is a
+    copy or a cast of, or replaced its `.data`.
     """
 
-    attributes: object
     alias: torch.Tensor | None = None
     others: int = 0
 
+    def count(self) -> int:
+        return self.others + (0 if self.alias is None else version_of(self.alias))
+
 
 _journals = WeakIdKeyDictionary()  # by storage
+_tallies = WeakIdKeyDictionary()  # likewise
 #: A parameter gets another storage when its module is cast. Torch cannot swap one that has a weak
 #: reference, and libraries pass its attributes on, so it is known by the id of its `__dict__`.
 _of_parameters: dict[int, tuple[object, Journal]] = {}
-_tallies: dict[int, _HiddenWrites] = {}
 _REMEMBERED = 1 << 16
 
 
@@ -96,15 +101,19 @@ def _known_journal(tensor: torch.Tensor) -> Journal | None:
 
 def count_writes(tensor: torch.Tensor) -> int:
     """To a tensor on `meta`, inside a block or outside."""
-    tally = _tallies.get(id(vars(tensor))) or _HiddenWrites(None)
-    through_data = 0 if tally.alias is None else version_of(tally.alias)
-    return version_of(tensor) + through_data + tally.others
+    return version_of(tensor) + _tally_of(tensor).count()
+
+
+def was_in_a_block(holders: list[nn.Module]) -> bool:
+    """Whether the modules that hold a tensor were built in one."""
+    values = (v for module in holders for table in module_tables(module) for v in table.values())
+    return any(_is_blank(value) and _known_journal(value) is not None for value in values)
 
 
 def early_writes(tensor: torch.Tensor, holders: list[nn.Module]) -> list[Write]:
     """What follows the `reset_parameters()` of the modules that hold the tensor."""
     journal = journal_of(tensor)
-    is_unwritten = id(vars(tensor)) in _of_parameters and journal == Journal()
+    is_unwritten = journal == Journal() and was_in_a_block(holders)
     if is_unwritten and all(type(m).__module__.startswith("torch.nn.") for m in holders):
         return [Write(view_of(tensor), None, (), {})]  # it has replaced the layer's own
     if len(holders) > 1 and all(write.function for write in journal.defaults):
@@ -130,49 +139,67 @@ def _make_context(make: Function, context: DeviceContext, device: object) -> Non
 
 @Patch.META_DATA.once
 def _count_hidden_writes() -> None:
-    Patch.META_DATA.set(nn.Parameter, "data", property(_get_data, _set_data))
+    Patch.META_DATA.set(torch.Tensor, "data", DataAttribute(_got_data, _set_data))
+    Patch.META_DATA.wrap(torch.Tensor, "__deepcopy__", _deep_copy)
     Patch.META_DATA.wrap(nn.Parameter, "__deepcopy__", _deep_copy)
+    Patch.META_DATA.wrap(*MODULE_APPLY, _convert)
 
 
-def _tally_of(parameter: torch.Tensor) -> _HiddenWrites:
-    if (tally := _tallies.get(key := id(vars(parameter)))) is None:
-        remember(_tallies, key, tally := _HiddenWrites(vars(parameter)), _REMEMBERED)
+def _tally_of(tensor: torch.Tensor) -> _HiddenWrites:
+    tally: _HiddenWrites = _tallies.setdefault(tensor.untyped_storage(), _HiddenWrites())
     return tally
 
 
-def _get_data(parameter: nn.Parameter) -> torch.Tensor:
-    data: torch.Tensor = _DATA.__get__(parameter)
-    if torch.compiler.is_compiling() or not _is_blank(data):
+def _got_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    if not _is_blank(data):
         return data
     with NoFunctionHooks():
-        if (tally := _tally_of(parameter)).alias is None:
-            tally.alias = data
-        tally.alias.data = data  # a cast may have given the parameter another storage
-        return tally.alias.detach()
+        if (tally := _tally_of(data)).alias is None:
+            tally.alias = _DATA.__get__(data)
+        _SET_DATA(tally.alias, data)
+        data = tally.alias.detach()
+        _SET_DATA(tally.alias, data.new_empty(0))  # or the tally would keep its storage alive
+        return data
 
 
-def _set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
-    if torch.compiler.is_compiling() or not (_is_blank(parameter) and _is_blank(value)):
-        _SET_DATA(parameter, value)
+def _set_data(setter: Function, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if not (_is_blank(tensor) and _is_blank(value)):
+        setter(tensor, value)
         return
     with NoFunctionHooks():
-        is_cast = (parameter.dtype, parameter.stride()) != (value.dtype, value.stride())
-        is_new = not is_cast and storage_key(parameter) != storage_key(value)
-    _SET_DATA(parameter, value)
+        is_cast = (tensor.dtype, tensor.stride()) != (value.dtype, value.stride())
+        has_moved, hidden = storage_key(tensor) != storage_key(value), _tally_of(tensor).count()
+    setter(tensor, value)
     with NoFunctionHooks():
-        if is_new and value.untyped_storage() not in _journals:  # as it would be in a block
-            _tally_of(parameter).others += 1
+        if has_moved and is_cast:
+            _tally_of(tensor).others += hidden
+        elif has_moved and value.untyped_storage() not in _journals:  # as it would be in a block
+            _tally_of(tensor).others += hidden + 1
 
 
-def _deep_copy(copy: Function, source: nn.Parameter, memo: dict[int, object]) -> object:
+def _deep_copy(copy: Function, source: torch.Tensor, memo: dict[int, object]) -> object:
     is_first, made = id(source) not in memo, copy(source, memo)
-    if is_first and _is_blank(source) and isinstance(made, torch.Tensor):
-        with NoFunctionHooks():
-            _copy(source, made)
-            _tally_of(made).others = count_writes(source)
-            if id(vars(source)) in _of_parameters:
-                _follow(made)
+    if is_first:
+        _inherit(source, made)
     return made
+
+
+def _convert(convert: Function, module: nn.Module, *args: object, **kwargs: object) -> object:
+    """A cast gives a parameter new `.data`, but puts a new tensor in place of a buffer."""
+    buffers = module_tables(module)[1]
+    before, result = dict(buffers), convert(module, *args, **kwargs)
+    for name, source in before.items():
+        _inherit(source, buffers.get(name))
+    return result
+
+
+def _inherit(source: object, copy: object) -> None:
+    if copy is not source and _is_blank(source) and _is_blank(copy):
+        with NoFunctionHooks():
+            _copy(source, copy)
+            _tally_of(copy).others = count_writes(source)
+            if id(vars(source)) in _of_parameters:
+                _follow(copy)
 
 
 def _call(
@@ -186,12 +213,11 @@ def _call(
     target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
     if torch.compiler.is_compiling() or not _is_blank(target):
         return DeviceContext.__torch_function__(context, function, kinds, args, kwargs)
-    assert isinstance(target, torch.Tensor)
     name, caller, before = getattr(function, "__name__", ""), sys._getframe(1), version_of(target)
     result = DeviceContext.__torch_function__(context, function, kinds, args, kwargs)
     with NoFunctionHooks():
         if name in _COPIES and _is_blank(result) and result is not target:
-            _copy(target, result)  # type: ignore[arg-type]
+            _copy(target, result)
         elif function == _SET_DATA and isinstance(value := args[1], torch.Tensor):
             if _is_blank(value) and value.untyped_storage() not in _journals:
                 _note(target, caller, Write(view_of(target), None, (), {}), 0)
@@ -216,7 +242,7 @@ def _follow(parameter: torch.Tensor) -> None:
     remember(_of_parameters, id(vars(parameter)), (vars(parameter), journal), _REMEMBERED)
 
 
-def _is_blank(value: object) -> bool:
+def _is_blank(value: object) -> TypeGuard[torch.Tensor]:
     if type(value) not in (torch.Tensor, nn.Parameter):
         return False
     assert isinstance(value, torch.Tensor)

@@ -66,8 +66,8 @@ class Patch(enum.Enum):
     META_DATA = (
         "models.journal",
         'With the first `torch.device("meta")` block',
-        "`nn.Parameter`'s `.data` and `__deepcopy__` are wrapped",
-        "So that `parallelize` notices a write to a parameter on `meta` after the block has ended",
+        "Tensors' `.data` and `__deepcopy__`, and the cast of a module, are wrapped",
+        "So that `parallelize` notices a write to a tensor on `meta` after the block has ended",
     )
     SAVERS = (
         "movement.libraries",
@@ -275,6 +275,12 @@ class Patch(enum.Enum):
         _WORKER,
         "`time.sleep`, `Thread.join` and a `Condition`'s wait are wrapped",
         "So that a remote function which waits can be paused or interrupted",
+    )
+    ARGUMENT_WRITES = (
+        "worker.functions.writes",
+        "With a function's first read-only argument that is over 1 MiB or on a GPU",
+        "Tensors' `.data`, `numpy` and `__dlpack__` are wrapped",
+        "To notice a write to such an argument without comparing all of it in every call",
     )
     DEBUGGING = (
         "worker.debug.channel worker.debug.preempt worker.debug.remote_pdb",

@@ -226,6 +226,39 @@ def test_no_write_outside_the_block_goes_unnoticed(pair, write, copied):
         parallelize(copy.deepcopy(model) if copied else model, pair, fsdp="dp")
 
 
+def with_statistics():
+    model = Overwriting()
+    model.norm = nn.BatchNorm1d(2)
+    model.norm.running_var.data.fill_(3)
+    return model
+
+
+@pytest.mark.parametrize("change", [lambda m: m, copy.deepcopy, nn.Module.double])
+async def test_buffers_keep_their_writes_or_are_refused(pair, change):
+    got = await fetch(parallelize(change(on_meta(with_statistics)), pair))
+    assert_same(got.norm.state_dict(), change(with_statistics()).norm.state_dict())
+    for name, write in [
+        ("running_mean", lambda m: m.norm.running_mean.data.fill_(2)),
+        ("running_mean", lambda m: m.norm.running_mean[1:].data.fill_(2)),
+        ("running_var", lambda m: setattr(m.norm, "running_var", m.norm.running_var * 2)),
+        ("out.bias", lambda m: m.out.bias.data.fill_(2)),
+    ]:
+        write(model := on_meta(with_statistics))
+        with pytest.raises(UsageError, match=name):
+            parallelize(change(model), pair)
+
+
+def test_a_write_outside_the_block_is_not_taken_for_init_weights(pair):
+    class Scaled(nn.Linear):
+        def init_weights(self):
+            self.weight.data.mul_(0.5)
+
+    for model in (on_meta(lambda: Scaled(2, 2)), Scaled(2, 2, device="meta")):
+        nn.init.ones_(model.weight)
+        with pytest.raises(UsageError, match="written to weight is lost"):
+            parallelize(model, pair)
+
+
 async def test_data_may_be_read_outside_the_block_and_written_by_a_reset(pair):
     class Filled(nn.Linear):
         def reset_parameters(self):

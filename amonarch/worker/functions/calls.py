@@ -26,7 +26,6 @@ from amonarch.protocol.commands import (
     Seed,
     Unbundle,
 )
-from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.protocol.shipments import Shipment
@@ -35,7 +34,7 @@ from amonarch.shipping.generators import AnyGenerator, jump
 from amonarch.shipping.objects import fill, lift, match, outline
 from amonarch.shipping.op_names import extend_path
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import storage_key, tensors_sharing_storage, version_of
+from amonarch.torch_compat.private import storage_key, tensors_sharing_storage
 from amonarch.worker import rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import DoubtSet, first_failure
@@ -48,15 +47,12 @@ from amonarch.worker.functions.gradients import (
     stand_ins,
 )
 from amonarch.worker.functions.suspended import Suspended
+from amonarch.worker.functions.writes import WriteCheck
 from amonarch.worker.hosted.calls import Hosting
-from amonarch.worker.hosted.forwarding import written_by_collective
 from amonarch.worker.hosted.groups import HostedGroup
 from amonarch.worker.nccl.verdicts import earliest
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing, Poison
-
-# Writes through `.data`, numpy or a collective bump no version, so small arguments are compared.
-_COMPARED_BYTES = 1 << 20
 
 
 class Function:
@@ -210,12 +206,12 @@ def _call(
 ) -> Sequence[object]:
     # Detached, so that `requires_grad_()` and `t_()` stay inside the function.
     tensors = {at: slot.detach() for at, slot in enumerate(slots) if isinstance(slot, torch.Tensor)}
-    watches = {at: _WriteCheck(t, compare=at not in command.writes) for at, t in tensors.items()}
+    declared = {storage_key(tensors[at]) for at in command.writes if at in tensors}
+    watches = {at: WriteCheck(t, storage_key(t) not in declared) for at, t in tensors.items()}
     for tensor in tensors.values():
         context.poison.expose(tensor)
     tensors.update(stand_ins(command, tensors, context.poison, context.device.type))
     given = [tensors.get(at, slot) for at, slot in enumerate(slots)]
-    declared = {watches[position].storage for position in command.writes if position in watches}
     seed = rng.seed_for(context.rank, command.seed)
     states: rng.States | None = {} if command.returns is Returns.GENERATOR else None
     seeded: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -225,6 +221,8 @@ def _call(
     elif command.seed != NO_SEED:
         seeded = rng.seeded_function(seed, context.device.type, states)
     try:
+        for watch in watches.values():
+            watch.open()
         with function.loaded(context.shared.stall_after) as target:
             generators = function.generators(context.rank, command.seed)
             args, kwargs = fill(command.arguments, [*given, *generators], function.copies)
@@ -235,6 +233,8 @@ def _call(
             context.device.land([*slots, *trees.find(result, torch.Tensor)])
         gradients.write_back(function.name, context.poison)
     finally:
+        for watch in watches.values():
+            watch.close()
         stray = [at for at, w in watches.items() if w.storage not in declared and w.was_written()]
         written += [slots[position] for position in stray]
     if stray:
@@ -315,30 +315,6 @@ def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[ob
         taken.add(position)
     context.poison.doubts.cast(context.poison.doubts.about([bundle]), results)
     return results
-
-
-class _WriteCheck:
-    def __init__(self, tensor: torch.Tensor, compare: bool) -> None:
-        self.storage = storage_key(tensor)
-        self._tensor = tensor
-        self._view = tensor.detach()
-        self._version = version_of(tensor)
-        small = compare and tensor.is_cpu and tensor.nbytes <= _COMPARED_BYTES
-        self._bytes = _bytes_of(tensor) if small else None
-
-    def was_written(self) -> bool:
-        if self._bytes is not None:
-            return self._bytes != _bytes_of(self._view)
-        return version_of(self._tensor) != self._version or written_by_collective(self.storage)
-
-    def was_rebound(self) -> bool:
-        tensor = self._tensor
-        return storage_key(tensor) != self.storage or Meta.of(tensor) != Meta.of(self._view)
-
-
-def _bytes_of(tensor: torch.Tensor) -> bytes:
-    plain = tensor.resolve_conj().resolve_neg().contiguous()
-    return bytes(memory_of(plain, plain.nbytes))
 
 
 @contextlib.contextmanager
