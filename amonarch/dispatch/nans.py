@@ -28,7 +28,7 @@ from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
 from amonarch.handles.spread import part_region, part_shape, unfolded
 from amonarch.protocol import nans
-from amonarch.protocol.commands import Call, Fetch, NanProbe, OpSpec, Reduce, reduced_meta
+from amonarch.protocol.commands import Call, Fetch, Input, NanProbe, OpSpec, Reduce, reduced_meta
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand, unpack_op
 from amonarch.torch_compat.lineage import Lineage, after_backward, set_anomaly_mode
@@ -218,7 +218,8 @@ def _around_op(step: Step, sought: nans.Sought, where: str, deferred: bool) -> l
     outputs = _inexact([*outputs, *step.writes])
     if not outputs or nans.leaves_garbage(spec.name):
         return [step]
-    inputs = _inexact(ref for at, ref in enumerate(operands) if at not in spec.overwrites)
+    read = [at for at, ref in enumerate(operands) if at not in spec.overwrites and _inexact([ref])]
+    inputs, rows = [operands[at] for at in read], _rows(step, outputs, read)
     steps = [step]
     if step.writes:
         steps.insert(0, _probe(step.lane, sought, nans.BeforeWrite(_unpadded(inputs)), inputs))
@@ -226,8 +227,22 @@ def _around_op(step: Step, sought: nans.Sought, where: str, deferred: bool) -> l
     scalars = (*unpack_op(command, spec).scalars, *spec.args, *spec.kwargs.values())
     numbers = tuple(map(repr, _not_finite(scalars)))  # as text, since a NaN equals nothing
     reads = [*outputs, *inputs]
-    after = nans.AfterOp(spec.name, len(outputs), _unpadded(reads), numbers, where, deferred)
+    unpadded = _unpadded(reads)
+    after = nans.AfterOp(spec.name, len(outputs), unpadded, numbers, where, deferred, rows=rows)
     return [*steps, _probe(step.lane, sought, after, reads)]
+
+
+def _rows(step: Step, outputs: list[Ref], inputs: list[int]) -> tuple[int | None, ...]:
+    """See `AfterOp`. The `inputs` are positions among the operands."""
+    spec: OpSpec = step.reads[0].signature
+    if not nans.is_itemwise(spec.name):
+        return ()
+    lists = [value for value in (*spec.args, *spec.kwargs.values()) if isinstance(value, list)]
+    items = (pair for items in lists for pair in enumerate(items))
+    row_at = {item.position: row for row, item in items if isinstance(item, Input)}
+    row_of = {ref: row_at.get(at) for at, ref in zip(spec.writes, step.writes, strict=True)}
+    row_of |= {ref: at % len(lists[0]) for at, ref in enumerate(step.results)}
+    return *map(row_of.__getitem__, outputs), *map(row_at.get, inputs)
 
 
 def _around_reduce(step: Step, command: Reduce, sought: nans.Sought) -> list[Step]:
@@ -236,14 +251,15 @@ def _around_reduce(step: Step, command: Reduce, sought: nans.Sought) -> list[Ste
     if not inputs or command.reduction not in ("sum", "avg", "prod"):
         return [step]
     place, size = inputs[0].signature.place, command.layout.size(command.dims)
-    meta = Meta.contiguous((2,), torch.float64, "cpu")
+    meta = Meta.contiguous((len(inputs), 2), torch.float64, "cpu")
     ours, theirs = place.new_ref(meta), place.new_ref(reduced_meta(meta, size, "stack", False))
     ids = tuple(ref.id for ref in inputs)
     before = NanProbe(ids, (ours.id,), sought, nans.BeforeReduce(_unpadded(inputs)))
     stack = Reduce((ours.id,), (theirs.id,), (meta,), command.layout, command.dims, "stack", False)
     reads = [*_inexact(step.results or step.writes), theirs]
     name = f"The {command.reduction} over {', '.join(command.dims)}"
-    after = nans.AfterOp(name, len(reads) - 1, _unpadded(reads), (), "", False, is_collective=True)
+    rows = (*range(len(inputs)),) * 2
+    after = nans.AfterOp(name, len(inputs), _unpadded(reads), (), "", False, True, rows)
     return [
         Step(step.lane, before, inputs, results=[ours]),
         Step(step.lane, stack, [ours], results=[theirs]),

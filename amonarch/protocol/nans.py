@@ -23,7 +23,7 @@ class BeforeWrite(NamedTuple):
 
 
 class BeforeReduce(NamedTuple):
-    """Its result has the lowest and the highest of what it reads, for the other ranks to see."""
+    """Its result has the lowest and the highest of each read, for the other ranks to see."""
 
     unpadded: tuple[Unpadded, ...]
 
@@ -40,6 +40,9 @@ class AfterOp(NamedTuple):
     `numbers` are its scalars that are not finite. `where` goes at the end of a report. With
     `deferred`, the report is only kept for an `AfterNode`. If `is_collective`, the one input
     is the stack of every rank's `BeforeReduce`.
+
+    An op on lists of tensors has `rows`: for each output and then each input, its position in its
+    list. An input that is in no list has `None`, and goes into every row.
     """
 
     op: str
@@ -49,6 +52,7 @@ class AfterOp(NamedTuple):
     where: str
     deferred: bool
     is_collective: bool = False
+    rows: tuple[int | None, ...] = ()
 
 
 class AfterNode(NamedTuple):
@@ -66,6 +70,11 @@ class AfterBackward(NamedTuple):
 
 
 Moment = BeforeWrite | BeforeReduce | InFunctions | AfterOp | AfterNode | AfterBackward
+
+
+def is_itemwise(op: str) -> bool:
+    """Whether it computes each position of its lists apart from the others."""
+    return "_foreach_" in op or any(f"._fused_{name}" in op for name in ("ada", "sgd"))
 
 
 def leaves_garbage(op: str) -> bool:

@@ -160,6 +160,30 @@ async def test_global_tensors_are_judged_without_their_padding(mesh, rows):
             await fetch(cut.sqrt().sum())
 
 
+@pytest.mark.parametrize("op", ["_foreach_sqrt", "_foreach_sqrt_"])
+@pytest.mark.parametrize("remotely", [False, True])
+async def test_a_nan_in_one_item_of_a_list_hides_none_in_another(pair, op, remotely):
+    def roots(items):
+        items = [item.clone() for item in items]
+        return (getattr(torch, op)(items) or items)[1]
+
+    call = amonarch.remote(roots, propagate=lambda items: items[1].clone()) if remotely else roots
+    old, good, bad = (on_ranks(pair, [1.0], [x]) for x in (math.nan, 4.0, -4.0))
+    with pair.detect_nan():
+        await call([old, good])
+        with report(2, op, "made a NaN", "-4"):
+            await call([old, bad])
+
+
+async def test_a_nan_in_one_tensor_of_a_sum_hides_none_in_another(pair):
+    old, good = on_ranks(pair, [math.nan], [1.0]), on_ranks(pair, [1.0], [math.inf])
+    bad = on_ranks(pair, [-math.inf], [math.inf])
+    with pair.detect_nan():
+        await fetch_all(amonarch.reduce([old, good], "dp"))
+        with pytest.raises(FloatingPointError, match=r"(?s)sum over dp made a NaN.*-inf to inf"):
+            await fetch_all(amonarch.reduce([old, bad], "dp"))
+
+
 async def test_a_sum_over_ranks_is_blamed_only_for_what_it_makes(pair):
     def total(*values):
         return fetch(shard(torch.tensor(values), pair, dp=0).sum() * 1)

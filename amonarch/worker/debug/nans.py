@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import itertools
 import linecache
 import os
 import sys
@@ -107,8 +108,10 @@ def probe(context: Context, command: NanProbe, *tensors: torch.Tensor) -> Sequen
         failure, notes.anomaly = notes.anomaly, None
         return [Missing() if failure is None else context.poison.filler(None, failure)]
     if isinstance(moment, nans.BeforeReduce):
-        ends = _ends(map(_Extremes.of, _sound_parts(context, tensors, moment.unpadded))) or [0]
-        return [torch.stack(torch.tensor(ends, dtype=torch.float64, device="cpu").aminmax())]
+        pairs = zip(tensors, moment.unpadded, strict=True)
+        sound = (_sound_parts(context, [tensor], [unpadded]) for tensor, unpadded in pairs)
+        ends = [_ends(map(_Extremes.of, part)) or [0, 0] for part in sound]
+        return [torch.tensor(ends, dtype=torch.float64, device="cpu")]
     if context.rank not in command.sought.ranks:
         return ()
     inf = command.sought.inf
@@ -153,18 +156,40 @@ def _check_op(
     op: nans.AfterOp, parts: list[torch.Tensor], earlier: list[_Extremes], inf: bool
 ) -> None:
     outputs = parts[: op.outputs]
-    if (fault := _fault(_ends(map(_Extremes.of, outputs)), inf)) is None:
+    if not (faults := _faults(outputs, op.rows, inf)):
         return
     inputs = [*earlier, *map(_Extremes.of, parts[op.outputs :])]
     if op.is_collective:
-        inputs = [inputs[0]._replace(shape=tuple(outputs[0].shape), dtype=outputs[0].dtype)]
-    report = _blame(op.op, fault, inputs, [*map(complex, op.numbers)])
-    report = report and report + op.where
-    if op.deferred:
-        for output in outputs:
-            _reports[output.untyped_storage()] = _earlier_report(inputs, inf) or report
-    elif report:
-        raise FloatingPointError(report)
+        pairs = zip(parts[-1].unbind(1), outputs, strict=True)
+        inputs = [_Extremes.of(e)._replace(shape=tuple(o.shape), dtype=o.dtype) for e, o in pairs]
+    for row, fault, made in faults:
+        used = _in_row(row, inputs, op.rows[op.outputs :])
+        report = _blame(op.op, fault, used, [*map(complex, op.numbers)])
+        report = report and report + op.where
+        if op.deferred:
+            for output in made:
+                _reports[output.untyped_storage()] = _earlier_report(used, inf) or report
+        elif report:
+            raise FloatingPointError(report)
+
+
+def _faults(
+    outputs: list[torch.Tensor], rows: Sequence[int | None], inf: bool
+) -> list[tuple[int | None, str, list[torch.Tensor]]]:
+    """Each row that has a fault, with that and with its outputs. With no `rows`, there is one."""
+    by_row: dict[int | None, list[torch.Tensor]] = {}
+    for output, row in zip(outputs, rows or itertools.repeat(None), strict=False):
+        by_row.setdefault(row, []).append(output)
+    found = ((row, _fault(_ends(map(_Extremes.of, made)), inf)) for row, made in by_row.items())
+    return [(row, fault, by_row[row]) for row, fault in found if fault]
+
+
+def _in_row(
+    row: int | None, inputs: list[_Extremes], rows: Sequence[int | None]
+) -> list[_Extremes]:
+    if row is None or len(rows) != len(inputs):  # an input that has failed is left out
+        return inputs
+    return [each for each, its in zip(inputs, rows, strict=True) if its in (row, None)]
 
 
 def _judge(
@@ -208,14 +233,17 @@ class _FunctionWatch(DispatchMode):
         schema = schema_of(op).arguments
         named = dict(zip((each.name for each in schema), args, strict=False)) | dict(kwargs)
         writes = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-        given = flatten_returns([named.get(each.name) for each in schema if not each.is_out])
-        earlier = [*map(_Extremes.of, _inexact(given))] if writes else None
+        values = [named.get(each.name) for each in schema if not each.is_out]
+        given = flatten_returns(values)
+        inputs = [*map(_Extremes.of, _inexact(given))] if writes else []
         result = op(*args, **kwargs)
-        outputs = _inexact(flatten_returns(writes or result))
-        if fault := _fault(_ends(map(_Extremes.of, outputs)), self._inf):
-            inputs = [*map(_Extremes.of, _inexact(given))] if earlier is None else earlier
+        made = writes or (result if isinstance(result, tuple) else [result])
+        outputs, itemwise = _inexact(flatten_returns(made)), nans.is_itemwise(str(op))
+        for row, fault, bad in _faults(outputs, _rows_in(made) if itemwise else (), self._inf):
+            inputs = inputs or [*map(_Extremes.of, _inexact(given))]
+            used = _in_row(row, inputs, _rows_in(values))
             numbers = [value for value in given if isinstance(value, float | complex)]
-            self._found(_blame(str(op), fault, inputs, numbers), inputs, outputs)
+            self._found(_blame(str(op), fault, used, numbers), used, bad)
         return result
 
     def __exit__(self, raised: type[BaseException] | None, *rest: object) -> None:
@@ -254,6 +282,15 @@ def _users_frame() -> FrameType | None:
     outside = (f for f in outwards(sys._getframe(2)) if not f.f_code.co_filename.startswith(_TORCH))
     frame = next(outside, None)
     return None if frame is None or (is_ours(frame) and frame.f_code.co_name != "run") else frame
+
+
+def _rows_in(values: Iterable[object]) -> list[int | None]:
+    """For each inexact tensor among an op's arguments or results, its position in its list."""
+    rows: list[int | None] = []
+    for value in values:
+        items = enumerate(value) if isinstance(value, list | tuple) else [(None, value)]
+        rows += [row for row, item in items if _inexact([item])]
+    return rows
 
 
 def _inexact(values: Iterable[object]) -> list[torch.Tensor]:
