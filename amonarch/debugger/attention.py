@@ -15,12 +15,16 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from amonarch.controller import future
 from amonarch.controller.future import Future, Wait, report_blocked
 from amonarch.debugger.sessions import DebugSession, Sessions, held_by
 from amonarch.debugger.stacks import Activities, RankStream, ask_each, collect, waits_on
 from amonarch.protocol.debugging import AskActivity
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 _SURVEY_PERIOD = 0.5
 _started_by: contextvars.ContextVar[Cell] = contextvars.ContextVar("amonarch.cell")
@@ -48,6 +52,11 @@ class Cell:
 
 #: The latest, if this process has cells.
 cell: Cell | None = None
+
+
+def running_shell() -> InteractiveShell | None:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
 
 
 def is_interactive() -> bool:

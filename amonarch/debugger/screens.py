@@ -145,8 +145,7 @@ class Notebook:
 
     @classmethod
     def find(cls) -> Notebook | None:
-        shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
-        kernel = getattr(shell, "kernel", None)
+        kernel = getattr(attention.running_shell(), "kernel", None)
         usable = getattr(kernel, "_allow_stdin", False) and getattr(kernel, "stdin_socket", None)
         return cls(kernel) if usable and attention.cell else None
 

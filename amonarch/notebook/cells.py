@@ -6,7 +6,6 @@ import asyncio
 import contextvars
 import functools
 import signal
-import sys
 import threading
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -23,14 +22,9 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
 
 
-def running_shell() -> InteractiveShell | None:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
-
-
 def follow() -> Cells | None:
     """Starts following the cells of this process's IPython, if it has one."""
-    shell = running_shell()
+    shell = attention.running_shell()
     return None if shell is None else _cells_of(shell)
 
 

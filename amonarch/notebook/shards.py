@@ -13,6 +13,7 @@ import torch
 
 from amonarch.api.stream import Stream
 from amonarch.controller.future import Future, combine
+from amonarch.debugger.attention import running_shell
 from amonarch.functions.remote import prepare_call
 from amonarch.handles.handle import Handle, place_of, ref_of
 from amonarch.handles.issue import check_access
@@ -21,7 +22,6 @@ from amonarch.handles.spread import Split
 from amonarch.movement.fetch import presentable, region_of
 from amonarch.movement.parts import coordinate, part_of, spread_text
 from amonarch.notebook import heatmap
-from amonarch.notebook.cells import running_shell
 from amonarch.notebook.markup import ALARM, BOX, MUTED, Html, card, fields, grid, tag
 from amonarch.notebook.statistics import Shard, measure, measure_part
 from amonarch.notebook.tiling import Tiling, region_text

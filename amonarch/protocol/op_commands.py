@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from amonarch.protocol.commands import OpSpec, Seed
 
 OpCommand = tuple[Any, ...]
+#: How the names start of the ops whose results depend on where in its storage an input lies.
+OFFSET_OPS = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
 
 
 class OpParts(NamedTuple):

@@ -28,7 +28,14 @@ from amonarch.protocol.commands import (
     Upload,
     Variation,
 )
-from amonarch.protocol.op_commands import OpCommand, OpParts, op_definition, pack_op, unpack_op
+from amonarch.protocol.op_commands import (
+    OFFSET_OPS,
+    OpCommand,
+    OpParts,
+    op_definition,
+    pack_op,
+    unpack_op,
+)
 from amonarch.protocol.replies import Origin
 from amonarch.recording.hyperparameters import Formula
 from amonarch.recording.recorder import Recorder
@@ -105,7 +112,7 @@ class Script:
 
     def uses_absolute_offsets(self) -> bool:
         return any(isinstance(entry.command, Restride) for entry in self.entries) or any(
-            isinstance(ref.signature, OpSpec) and ref.signature.name.startswith(_ABSOLUTE)
+            isinstance(ref.signature, OpSpec) and ref.signature.name.startswith(OFFSET_OPS)
             for ref in self.outside.values()
         )
 
@@ -137,9 +144,6 @@ class Script:
                 )
                 return f"at command {step}.\nThe first has {first}\nThe second has {second}"
         return None
-
-
-_ABSOLUTE = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
 
 
 def _name_of(entry: Entry, outside: Mapping[int, Ref]) -> str:

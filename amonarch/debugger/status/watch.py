@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from amonarch.debugger.attention import running_shell
 from amonarch.debugger.status.survey import Chronicle, MeshStatus, Poller
 from amonarch.errors import MeshClosed
 from amonarch.protocol.geometry import Layout
@@ -101,8 +101,7 @@ def watch(chronicle: Chronicle, layout: Layout) -> Watch:
 
 
 def _kernel_shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
+    shell = running_shell()
     return shell if hasattr(shell, "kernel") else None
 
 

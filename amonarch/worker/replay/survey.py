@@ -8,10 +8,9 @@ import torch
 
 from amonarch.protocol.commands import Attach, Coordinate, FirstUse, Lend, Reduce, Restride, Upload
 from amonarch.protocol.lending import LoanCommand
+from amonarch.protocol.op_commands import OFFSET_OPS
 from amonarch.protocol.slots import deaths
 from amonarch.worker.replay.program import Instruction, Program
-
-_ABSOLUTE = ("aten.as_strided", "aten.view.dtype", "aten.view_as_")
 
 
 class NotCapturable(Exception):
@@ -101,7 +100,7 @@ class GraphSurvey:
             if output.storage is not None:
                 self.root[slot] = self.root[step.reads[output.storage]]
         self.written.update(self.root[step.reads[position]] for position in spec.writes)
-        if spec.name.startswith(_ABSOLUTE):
+        if spec.name.startswith(OFFSET_OPS):
             self.addressed.update(self.root[slot] for slot in step.reads)
         is_steady = not (spec.random or step.varies or spec.writes or spec.source)
         if is_steady and (step.reads or hosts) and all(slot in on_host for slot in step.reads):
