@@ -15,7 +15,8 @@ from amonarch.api.stream import Stream
 from amonarch.checkpoint.pieces import Partition, storable
 from amonarch.controller.future import Future
 from amonarch.errors import UsageError
-from amonarch.functions.calls import Invocation, pickled
+from amonarch.functions.calls import Invocation
+from amonarch.functions.packing import pickled
 from amonarch.handles import scope
 from amonarch.handles.capture import Step, open_capture
 from amonarch.handles.handle import Handle, place_of, ref_of, spread_of, wrap

@@ -5,7 +5,8 @@ from __future__ import annotations
 from amonarch.controller.sites import Site, describe, name_cells
 from amonarch.errors import AmonarchError, RemoteException, WorkerLost
 from amonarch.protocol.replies import LOST, Failure
-from amonarch.shipping.objects import fill, text_of
+from amonarch.shipping.exceptions import text_of
+from amonarch.shipping.objects import fill
 
 _REMEMBERED = 10_000
 _UNSEEN_IN_FULL = 64

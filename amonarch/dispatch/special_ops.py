@@ -10,7 +10,8 @@ from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.relations import relate
 from amonarch.dispatch.traits import Traits, traits_of
 from amonarch.errors import UsageError
-from amonarch.functions.calls import Invocation, pickled
+from amonarch.functions.calls import Invocation
+from amonarch.functions.packing import pickled
 from amonarch.handles import scope
 from amonarch.handles.aliases import respread
 from amonarch.handles.capture import Step, open_capture, refuse_read

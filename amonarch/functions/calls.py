@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import sys
-import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,9 +14,9 @@ from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import caller
-from amonarch.errors import RequiresGrad, UsageError
+from amonarch.errors import RequiresGrad
 from amonarch.functions.packing import Cargo
-from amonarch.functions.process_groups import GroupHandle, ProcessGroup
+from amonarch.functions.process_groups import GroupHandle
 from amonarch.handles.aliases import respread_ref
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import Step, open_capture, refuse_read
@@ -45,7 +43,7 @@ from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.shipments import Shipment
 from amonarch.shipping import reloads
-from amonarch.shipping.objects import Lifter, fill, match, outline
+from amonarch.shipping.objects import fill, match, outline
 from amonarch.shipping.reach import Leads
 from amonarch.torch_compat.private import bump_versions
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
@@ -59,49 +57,6 @@ _BY_VALUE = (
     "Return tensors of one shape on all ranks. For each rank's own result of a remote function, "
     "use its call_on_all_and_fetch or call_on_shard_and_fetch"
 )
-
-HANDLE_TYPES = (Handle, OpaqueHandle, ProcessGroup)
-
-
-def pickled(what: str, obj: object, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
-    """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
-    try:
-        return (lifter or Lifter(HANDLE_TYPES)).lift(obj)
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"{what} cannot be sent to the workers: {_culprit(obj)} does not pickle ({error}). "
-            "Make it inside the function, and keep it on the workers with an OpaqueRef"
-        ) from error
-
-
-def _culprit(obj: object) -> str:
-    """The object that the pickler failed on, with the names under which it was held."""
-    seen: list[object] = []
-
-    class CulpritFinder(Lifter):
-        def reducer_override(self, value: object) -> object:
-            seen.append(value)
-            return super().reducer_override(value)
-
-    try:
-        CulpritFinder(HANDLE_TYPES).lift(obj)
-    except Exception:
-        for holder in reversed(seen):
-            for name, value in _names_in(holder).items():
-                if seen and value is seen[-1]:
-                    return f"{name!r}, a {type(value).__name__},"
-    return f"a {type(seen[-1]).__name__} in it" if seen else "it"
-
-
-def _names_in(holder: object) -> dict[str, object]:
-    names = dict(getattr(holder, "__globals__", None) or getattr(holder, "__dict__", {}))
-    if isinstance(holder, types.FunctionType):
-        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                names[name] = cell.cell_contents
-    return names
 
 
 class _Keepable(NamedTuple):

@@ -13,7 +13,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from amonarch.functions.calls import Invocation, pickled
+from amonarch.functions.calls import Invocation
+from amonarch.functions.packing import pickled
 from amonarch.handles import scope
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import Handle, meta_of, place_of, ref_of

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from amonarch.errors import UsageError
+from amonarch.functions.process_groups import ProcessGroup
 from amonarch.handles.capture import open_capture
-from amonarch.handles.handle import Handle, ref_of
+from amonarch.handles.handle import Handle, OpaqueHandle, ref_of
 from amonarch.protocol.shipments import Shipment
 from amonarch.shipping.generators import AnyGenerator, jump, reduce_shared
 from amonarch.shipping.objects import (
@@ -27,6 +31,8 @@ from amonarch.torch_compat.private import NoFunctionHooks
 from amonarch.torch_compat.task_modes import local
 
 _CODE = (*CODE_TYPES, types.CodeType)
+#: What a pickle leaves out, for each worker to fill in with its own value.
+SLOT_TYPES = (Handle, OpaqueHandle, ProcessGroup)
 
 
 class Packer(Lifter):
@@ -133,3 +139,44 @@ def _handed_over(generator: AnyGenerator, recorded: bool) -> bytes:
     if not recorded:
         jump(generator)
     return state
+
+
+def pickled(what: str, obj: object, lifter: Lifter | None = None) -> tuple[bytes, list[Any]]:
+    """`obj` as a skeleton and the handles in it. If it cannot be, the error names the culprit."""
+    try:
+        return (lifter or Lifter(SLOT_TYPES)).lift(obj)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{what} cannot be sent to the workers: {_culprit(obj)} does not pickle ({error}). "
+            "Make it inside the function, and keep it on the workers with an OpaqueRef"
+        ) from error
+
+
+def _culprit(obj: object) -> str:
+    """The object that the pickler failed on, with the names under which it was held."""
+    seen: list[object] = []
+
+    class CulpritFinder(Lifter):
+        def reducer_override(self, value: object) -> object:
+            seen.append(value)
+            return super().reducer_override(value)
+
+    try:
+        CulpritFinder(SLOT_TYPES).lift(obj)
+    except Exception:
+        for holder in reversed(seen):
+            for name, value in _names_in(holder).items():
+                if seen and value is seen[-1]:
+                    return f"{name!r}, a {type(value).__name__},"
+    return f"a {type(seen[-1]).__name__} in it" if seen else "it"
+
+
+def _names_in(holder: object) -> dict[str, object]:
+    names = dict(getattr(holder, "__globals__", None) or getattr(holder, "__dict__", {}))
+    if isinstance(holder, types.FunctionType):
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                names[name] = cell.cell_contents
+    return names

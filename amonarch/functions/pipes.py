@@ -12,8 +12,8 @@ from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
 from amonarch.controller.sites import Site, caller, origin_of
 from amonarch.errors import UsageError
-from amonarch.functions.calls import HANDLE_TYPES, definition_of, pickled, unbundled
-from amonarch.functions.packing import Cargo, Packer
+from amonarch.functions.calls import definition_of, unbundled
+from amonarch.functions.packing import SLOT_TYPES, Cargo, Packer, pickled
 from amonarch.functions.pipe_propagation import PipePropagator
 from amonarch.functions.remote import Remote, active_place
 from amonarch.functions.turns import Delivery, Turns
@@ -57,7 +57,7 @@ class PipeEnd:
         if open_capture() is not None:
             raise UsageError("a pipe starts processes, so create it outside the block")
         self._name = name = fn.name
-        packers = [Packer(HANDLE_TYPES, for_call=False) for _ in range(2)]
+        packers = [Packer(SLOT_TYPES, for_call=False) for _ in range(2)]
         function, captured = pickled(f"the function {name}", fn.fn, packers[0])
         arguments, handles = pickled(f"the arguments of {name}", (args, kwargs), packers[1])
         if captured:

@@ -18,10 +18,10 @@ from typing_extensions import TypeVar
 
 from amonarch.controller.future import Future, combine
 from amonarch.errors import LocalTensor, UsageError
-from amonarch.functions.calls import HANDLE_TYPES, Invocation, pickled
+from amonarch.functions.calls import Invocation
 from amonarch.functions.gradients import claim_before_call, expect_gradients, out_of_reach
 from amonarch.functions.iteration import iterate
-from amonarch.functions.packing import Cargo, Packer, bare_skeleton
+from amonarch.functions.packing import SLOT_TYPES, Cargo, Packer, bare_skeleton, pickled
 from amonarch.functions.process_groups import ProcessGroup
 from amonarch.functions.propagation import propagate
 from amonarch.handles import scope
@@ -206,7 +206,7 @@ class Remote(Generic[P, T, Called]):
     ) -> tuple[Invocation, bool]:
         """Pickled anew for each call, so that the function sees its globals as they are now."""
         named = self._bind(args, kwargs)
-        packers = [Packer(HANDLE_TYPES)]
+        packers = [Packer(SLOT_TYPES)]
         function, captured = pickled(f"the function {self.name}", self.fn, packers[0])
         if captures := bool(captured or packers[0].generators):
             function, args = pickle.dumps(operator.call), (self.fn, *args)
@@ -215,14 +215,14 @@ class Remote(Generic[P, T, Called]):
             handles: list[Any] = list(args)
             gradients = {}
         else:
-            packers.append(packer := Packer(HANDLE_TYPES))
+            packers.append(packer := Packer(SLOT_TYPES))
             arguments, handles = pickled(f"the arguments of {self.name}", (args, kwargs), packer)
             gradients = packer.gradients
         if claim_before_call(handles):
             return self._invocation(args, kwargs, on_all)
         names = self._names_of(handles, named, gradients)
         declared = [named.get(name) for name in self.mutates]
-        mutated = pickled(self.name, declared, Packer(HANDLE_TYPES))[1] if declared else []
+        mutated = pickled(self.name, declared, Packer(SLOT_TYPES))[1] if declared else []
         written = {id(handle) for handle in mutated if not isinstance(handle, ProcessGroup)}
         writes = [at for at, handle in enumerate(handles) if id(handle) in written]
         away = out_of_reach(handles, gradients) if gradients else {}

@@ -15,7 +15,7 @@ from types import CodeType
 from amonarch.api.mesh import DeviceMesh, facade_of
 from amonarch.controller.future import Future
 from amonarch.errors import AmonarchError, WrongMesh
-from amonarch.functions.calls import pickled
+from amonarch.functions.packing import pickled
 from amonarch.functions.remote import prepare_call
 from amonarch.handles.handle import AnyHandle, place_of
 from amonarch.handles.issue import check_access

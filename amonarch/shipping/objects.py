@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import importlib
 import io
 import linecache
@@ -21,7 +19,6 @@ import cloudpickle
 import numpy
 import torch
 
-from amonarch.protocol.codec import CallWhenUnpickled
 from amonarch.shipping import opaque
 from amonarch.shipping.generators import AnyGenerator, reduce_shared, reduce_torchs
 
@@ -328,35 +325,3 @@ def _contents(value: object) -> object:
     if isinstance(reduced, str):
         return reduced
     return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
-
-
-def text_of(value: object) -> str:
-    try:
-        return str(value)
-    except Exception:
-        return f"<unprintable {type(value).__name__}>"
-
-
-# The slot itself, which a subclass may hide behind a property or freeze.
-_ARGS = vars(BaseException)["args"]
-
-
-def pickle_error(error: BaseException) -> bytes:
-    """Empty if it cannot be done. Many errors pickle, and then their constructor fails to load."""
-    args = _ARGS.__get__(error)
-    texts = tuple(map(text_of, args))
-    bare = functools.partial(CallWhenUnpickled, _bare_error, type(error))
-    for candidate in (error, bare(args, vars(error)), bare(texts, {})):
-        with contextlib.suppress(Exception):
-            payload: bytes = cloudpickle.dumps(candidate)
-            if text_of(pickle.loads(payload)) == text_of(error):
-                return payload
-    return b""
-
-
-def _bare_error(kind: type[BaseException], args: object, state: dict[str, object]) -> BaseException:
-    """Made without its constructor."""
-    error = kind.__new__(kind)
-    _ARGS.__set__(error, args)
-    vars(error).update(state)
-    return error

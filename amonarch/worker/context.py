@@ -15,7 +15,7 @@ import torch
 from amonarch.protocol.debugging import Event
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, Origin, Reply
-from amonarch.shipping.objects import pickle_error, text_of
+from amonarch.shipping.exceptions import pickle_error, text_of
 from amonarch.worker.comms.groups import Group
 from amonarch.worker.comms.queues import BoundedQueue
 from amonarch.worker.comms.registry import Groups

@@ -16,7 +16,7 @@ from amonarch import distribute, inspect, ready
 from amonarch.demo.gpt import GPT, Config, next_token_loss
 from amonarch.demo.training import take_step
 from amonarch.worker.devices import Cuda
-from amonarch.worker.replay import graphs
+from amonarch.worker.replay.captured import CapturedGraph
 
 OPTIMIZERS = {
     "adamw": torch.optim.AdamW,
@@ -279,14 +279,14 @@ def test_a_sharded_models_step_is_one_graph(eight):
 
 def test_a_fetch_may_let_go_of_its_memory_during_a_capture(one):
     def delay_the_release():
-        download, enqueue, held = Cuda.download, graphs._Graph._enqueue, []
+        download, enqueue, held = Cuda.download, CapturedGraph._enqueue, []
 
         def keeping(*args):
             held.append(download(*args))
             return held[-1]
 
         mock.patch.object(Cuda, "download", keeping).start()
-        mock.patch.object(graphs._Graph, "_enqueue", lambda *a: (held.clear(), enqueue(*a))).start()
+        mock.patch.object(CapturedGraph, "_enqueue", lambda *a: (held.clear(), enqueue(*a))).start()
 
     step, x = graphed(lambda x: x.clone()), distribute(torch.arange(4.0), one)
     before = rig.counts(one)[0]

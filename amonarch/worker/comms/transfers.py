@@ -15,7 +15,7 @@ from amonarch.protocol.data import host_empty
 from amonarch.protocol.geometry import receivers_of, sender_of
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
-from amonarch.shipping.objects import pickle_error
+from amonarch.shipping.exceptions import pickle_error
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.collectives import Failures, give_up, leave
 from amonarch.worker.comms.groups import Broken, Group

@@ -24,7 +24,7 @@ import torch.distributed as dist
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import GroupSpec
 from amonarch.protocol.replies import Failure, Posted
-from amonarch.shipping.objects import text_of
+from amonarch.shipping.exceptions import text_of
 from amonarch.torch_compat import nccl
 from amonarch.torch_compat import private as torch_private
 from amonarch.worker.comms import seals

@@ -23,7 +23,7 @@ from amonarch.protocol.commands import ClosePipe, Collect, OpenPipe, PipeClaim, 
 from amonarch.protocol.debugging import Prompted, Resumed, SessionId
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
-from amonarch.shipping.objects import pickle_error
+from amonarch.shipping.exceptions import pickle_error
 from amonarch.worker import rng
 from amonarch.worker.context import Context, format_error
 from amonarch.worker.debug.channel import ProducerSessions, Switchboard

@@ -21,8 +21,9 @@ from amonarch.protocol.data import Data
 from amonarch.protocol.debugging import DebugInput, Event, Kind
 from amonarch.protocol.replies import Failure, Reply
 from amonarch.shipping import opaque
+from amonarch.shipping.exceptions import pickle_error
 from amonarch.shipping.generators import reseed
-from amonarch.shipping.objects import fill, lift, pickle_error
+from amonarch.shipping.objects import fill, lift
 from amonarch.worker.context import format_error
 from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
