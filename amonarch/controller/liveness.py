@@ -28,7 +28,7 @@ class Pulse:
         self._undelivered = 0.0
 
     def check(self, frames_received: int, vitals: Vitals | None) -> str | None:
-        """Why the worker counts as lost, if it does. `vitals` is its supervisor's word, if any."""
+        """Why the worker counts as lost, if it does. `vitals` come from its supervisor."""
         if frames_received != self._frames:
             self._frames, self.relayed = frames_received, False
             self.silence = self._link_silence = self._undelivered = 0.0

@@ -57,7 +57,10 @@ def expect_gradients(call: Invocation) -> None:
 
 
 def claim_before_call(handles: Iterable[object]) -> bool:
-    """Workers cannot add up two gradients of one tensor, nor replay a hand-over. True if it did."""
+    """Brings in the gradients that this call could not leave on the workers, and says if any.
+
+    Workers cannot add one to a `.grad` that the controller has, and a replay cannot hand one over.
+    """
     if not _unclaimed:
         return False
     in_block = open_capture() is not None

@@ -132,7 +132,7 @@ class Cargo:
 
 
 def _handed_over(generator: AnyGenerator, recorded: bool) -> bytes:
-    """The workers go on from its state. We cannot know how far, so we leave that sequence."""
+    """Its state, for the workers. They may draw any amount, so ours jumps to other numbers."""
     if recorded and isinstance(generator, torch.Generator):
         generator = torch.Generator(generator.device)  # the replay's seed says all
     state = lift(generator, ())[0]

@@ -69,10 +69,10 @@ def serve(
         here, cores = (socket.gethostname(), os.getpid(), address), sorted(os.sched_getaffinity(0))
         for each, seen in zip(served, gpus, strict=True):
             line.send(Join(*here, each.local_rank, seen, cores, each.rank, len(served)))
-        _settle_in(line, _answer(line, who, Admit))
+        _adopt_settings(line, _answer(line, who, Admit))
         print(f"amonarch: {who} has joined {where}", file=sys.stderr, flush=True)
         variables = {each.rank: each.variables for each in served}
-        _check_welcome(Supervisor(line, relay, variables).run(), who)
+        _check_not_refused(Supervisor(line, relay, variables).run(), who)
     except OSError as error:
         raise NotServing(f"{who} lost its controller at {where}: {error}") from None
 
@@ -84,14 +84,14 @@ def _name(served: Sequence[ServedRank]) -> str:
 
 def _answer(line: ControllerLine, who: str, expected: type[T]) -> T:
     if isinstance(order := line.receive(), Leave):
-        _check_welcome(order, who)
+        _check_not_refused(order, who)
         raise NotServing(f"the mesh closed while {who} was joining")
     if not isinstance(order, expected):
         raise ConnectionError(f"the controller's line is garbled: {order} came out of turn")
     return order
 
 
-def _check_welcome(leave: Leave, who: str) -> None:
+def _check_not_refused(leave: Leave, who: str) -> None:
     if leave.refusal:
         raise NotServing(f"{who} was refused: {leave.refusal}")
 
@@ -126,7 +126,7 @@ def _connect(
             time.sleep(_RETRY)
 
 
-def _settle_in(line: ControllerLine, admit: Admit) -> None:
+def _adopt_settings(line: ControllerLine, admit: Admit) -> None:
     line.connection.settimeout(None)
     fail_when_unreachable(line.connection, admit.lost_after)
     sys.path[:] = dict.fromkeys([*admit.path, *map(os.path.abspath, sys.path)])

@@ -31,15 +31,15 @@ class HeldReplies:
             self._heartbeats[serial] = body, count
         else:
             self._answers.setdefault((ident, body), {})[serial] = count
-            self._acquit(serial, ident)
+            self._stop_expecting(serial, ident)
 
     def forget(self, serial: int) -> None:
         self._heartbeats.pop(serial, None)
         for ident in list(self._owing):
-            self._acquit(serial, ident)
+            self._stop_expecting(serial, ident)
         self.is_due = True
 
-    def _acquit(self, serial: int, ident: int) -> None:
+    def _stop_expecting(self, serial: int, ident: int) -> None:
         owing = self._owing.get(ident, set())
         owing.discard(serial)
         if not owing:

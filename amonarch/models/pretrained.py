@@ -135,10 +135,10 @@ def converted_weights(model: Any, found: Mapping[str, Recipe], where: object) ->
 
 
 def original_weights(model: Any, weights: Mapping[str, Recipe]) -> dict[str, Recipe]:
-    """The other way: as a checkpoint of this model has them."""
+    """The inverse of `converted_weights`: as a checkpoint of this model has them."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state = revert_weight_conversion(model, {key: Deferred(s) for key, s in weights.items()})
+    state = revert_weight_conversion(model, {key: Deferred(r) for key, r in weights.items()})
     return {key: cast(Deferred, value).recipe for key, value in state.items()}
 
 

@@ -182,9 +182,11 @@ def make(place: Place, recipes: Sequence[Recipe], spreads: Sequence[Spread]) -> 
         return []
     sizes, device = place.layout.sizes, place.mesh.device.type
     work = [
-        (s, Partition(s.shape, spread, sizes)) for s, spread in zip(recipes, spreads, strict=True)
+        (r, Partition(r.shape, spread, sizes)) for r, spread in zip(recipes, spreads, strict=True)
     ]
-    results = [steps.signature_of(place, tiling, recipe.dtype, device) for recipe, tiling in work]
+    results = [
+        steps.signature_of(place, partition, recipe.dtype, device) for recipe, partition in work
+    ]
     return steps.run(place, _read_weights, results, work, device, steps.position(place))
 
 
@@ -193,14 +195,14 @@ def _read_weights(
 ) -> list[torch.Tensor]:
     """Runs on the workers."""
     parts = []
-    for recipe, tiling in work:
-        box = tiling.box(int(position))
-        if all(box) and box_shape(box) == tiling.part_shape:
+    for recipe, partition in work:
+        box = partition.box(int(position))
+        if all(box) and box_shape(box) == partition.part_shape:
             part = _packed(recipe.read(box))
         else:
-            part = tiling.new_part(recipe.dtype, int(position))
+            part = partition.new_part(recipe.dtype, int(position))
             if all(box):
-                tiling.unpadded(part, int(position)).copy_(recipe.read(box))
+                partition.unpadded(part, int(position)).copy_(recipe.read(box))
         parts.append(part.to(device))
     return parts
 

@@ -73,7 +73,7 @@ class Cells:
         cell = {getattr(info, name, None) for name in ("raw_cell", "cell_id")}
         self.meshes.cell_ended(set(filter(None, cell)), variables_of(self._shell))
         self._follow_autoreload()
-        # To the end of the line, behind autoreload's callback even if that was loaded later.
+        # Registered anew, so that it runs after autoreload's callback even if that came later.
         self._shell.events.unregister("pre_run_cell", self._before)
         self._shell.events.register("pre_run_cell", self._before)
 

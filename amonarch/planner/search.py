@@ -10,8 +10,8 @@ from amonarch.planner.jobs import Choices, Figures, Request
 
 #: A plan is not simulated if it could gain no more than this over the best so far.
 _WORTHWHILE = 1.005
-#: A little of the state stays whole under `fsdp`, and so does not grow with fewer parts.
-_SURELY_SPLIT = 0.9
+#: At least this share of the state is split under `fsdp`. The rest may stay whole.
+_SPLIT_SHARE = 0.9
 _MOST_GPUS = 1 << 16
 
 
@@ -86,7 +86,7 @@ class Search:
                 at = max(bisect.bisect([each.micro_batch for each in ladder], room) - 1, 0)
             if (
                 len(fitting) > 1
-                and _along(fitting[-2], fitting[-1], ladder[at].micro_batch) > memory
+                and _least_peak(fitting[-2], fitting[-1], ladder[at].micro_batch) > memory
             ):
                 break
             if (figures := self._try(ladder[at])).fits:
@@ -129,7 +129,7 @@ class Search:
         """Not if a leaner plan would be too large with this one's share of the state."""
         return all(
             each.peak * (each.choices.micro_batch == choices.micro_batch)
-            + each.state * (each.choices.fsdp / choices.fsdp - 1) * _SURELY_SPLIT
+            + each.state * (each.choices.fsdp / choices.fsdp - 1) * _SPLIT_SHARE
             <= self._limits.memory
             for each in self._relatives(choices)
             if each.choices.fsdp >= choices.fsdp
@@ -137,7 +137,7 @@ class Search:
         )
 
 
-def _along(first: Figures, second: Figures, size: int) -> float:
+def _least_peak(first: Figures, second: Figures, size: int) -> float:
     """A floor for the peak at a larger micro-batch, since the peak is convex in it."""
     a, b = first.choices.micro_batch, second.choices.micro_batch
     # A step of one micro-batch holds no earlier gradients, which are under half of the state.
@@ -180,7 +180,7 @@ def fewest_gpus(
 
     host = limits.per_host
     every = [*range(1, host), *range(host, _MOST_GPUS + 1, host)]
-    floor = near.fsdp * near.tp * smallest.state * _SURELY_SPLIT / limits.memory
+    floor = near.fsdp * near.tp * smallest.state * _SPLIT_SHARE / limits.memory
     if near.dp == 1:  # or else the same GPUs might do, with more sharding
         floor = max(floor, request.gpus + 1)
     counts = [n for n in every if n % (request.tp or 1) == 0 and n >= floor]

@@ -58,7 +58,7 @@ def limit_buckets(nbytes: int) -> None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """It is called when this thread's outermost pass ends, even by an exception."""
-    if _running.endings is None:  # the engine was called past us
+    if _running.endings is None:  # the engine was called without our wrapper
         callback()
     else:
         _running.endings.callback(callback)
@@ -172,7 +172,10 @@ def _ahead_of_hooks(buckets: Buckets, leaf: Handle) -> Iterator[None]:
 
 
 def _accumulating(buckets: Buckets, leaf: Handle, grads: Grads) -> Grads | None:
-    """Torch would copy or add the gradient, which reads it. So unless a hook waits, we do that."""
+    """Accumulates a gradient in torch's place, unless a hook needs to see the result.
+
+    Torch would read the gradient to copy or add it, and so make its bucket be summed at once.
+    """
     (grad,) = grads
     if _running.buckets not in (buckets, None) or (wanted := _aim(leaf, grad)) is None:
         return None

@@ -84,7 +84,7 @@ class Baseline:
                 if (part := imported.get(id(value)) or known.get(id(value))) is None:
                     part = Baseline(value, node.holder, (*node.path, key))
                     if issubclass(type(value), CODE_TYPES):
-                        if known is not imported or _is_librarys(value):
+                        if known is not imported or _is_library_code(value):
                             continue
                         if is_named(value) and "." not in value.__qualname__:
                             part = Baseline(value, Holder(value.__module__), (value.__qualname__,))
@@ -150,12 +150,12 @@ class Baseline:
         else:
             survey = Survey([self], key, value)
             survey.is_restless = last is not None or survey.is_partial
-        if not survey.is_partial:  # or else it would keep handles alive
+        if not survey.is_partial:  # a partial one may hold handles, and would keep them alive
             self.surveys[key] = survey
         return survey
 
 
-def _is_librarys(code: types.FunctionType | type) -> bool:
+def _is_library_code(code: types.FunctionType | type) -> bool:
     return is_library(code.__module__) and (isinstance(code, type) or is_named(code))
 
 
@@ -306,7 +306,7 @@ class Survey:
         )
 
     def advance_generators(self) -> None:
-        """The workers draw from the state that they have, so the controller must leave it."""
+        """Workers draw from their copy of a generator, so ours jumps to other numbers."""
         for node in self._arrays:
             if isinstance(node.value, AnyGenerator) and not node.is_drawn_from:
                 node.is_drawn_from = True

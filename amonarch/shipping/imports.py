@@ -77,7 +77,7 @@ def _note(name: str, before: Variables) -> None:
             # Other modules may still hold the old objects, which their names no longer lead to.
             for key, part in old.parts.items():
                 if part.holder == old.holder and not (key in kept or callable(part.value)):
-                    _doubt(part)
+                    _mark_changed(part)
         _take_baseline(name, but=changed)
 
 
@@ -181,12 +181,12 @@ def watch() -> None:
 
 
 def _adopt(names: Sequence[str]) -> None:
-    """For modules whose import we missed. What the code that has run since wrote to is changed."""
+    """For modules whose import we missed. Whatever later code wrote to counts as changed."""
     for name in names:
         _take_baseline(name)
     for code, variables, end in _code_so_far(names):
         if others := set(names) - {variables.get("__name__")}:
-            _doubt_writes(code, variables, end, others, set())
+            _mark_writes(code, variables, end, others, set())
     for name in names:
         _imports.setdefault(name, _Import(-1, set(names), {}))
 
@@ -206,10 +206,10 @@ def _code_so_far(modules: Sequence[str]) -> Iterator[tuple[types.CodeType, Varia
             yield code, vars(sys.modules[name]), sys.maxsize
 
 
-def _doubt_writes(
+def _mark_writes(
     code: types.CodeType, variables: Variables, end: int, modules: set[str], seen: set[Baseline]
 ) -> None:
-    """Follows what each statement loads, and takes from the baselines what it may have written."""
+    """Follows what each statement loads, and marks as changed whatever it may have written."""
     by_id = ChainMap({id(_baselines[name].value): _baselines[name] for name in modules}, imported)
     by_any_name = not {"setattr", "vars", "__dict__", "globals"}.isdisjoint(code.co_names)
     loaded: list[Baseline | None] = []
@@ -219,7 +219,7 @@ def _doubt_writes(
         last = loaded[-1] if loaded else None
         is_attribute = verb == "LOAD" and noun in ("ATTR", "METHOD")
         if is_attribute and last and last.holder.module in modules and _mutates(last, step.argval):
-            _doubt(last)  # even if the result is used, as in `job = QUEUE.pop()`
+            _mark_changed(last)  # even if the result is used, as in `job = QUEUE.pop()`
         if verb == "IMPORT" and noun in ("NAME", "FROM") and end < sys.maxsize:
             with contextlib.suppress(Exception):  # as for any import, which must not fail
                 _use(step.argval, _new_import())
@@ -243,11 +243,11 @@ def _doubt_writes(
                 elif type(node.value) is types.FunctionType:
                     continue
                 elif by_any_name or type(node.value) is not types.ModuleType:
-                    _doubt(node)
+                    _mark_changed(node)
             for node in {*filter(None, loaded)} - seen:
                 if type(called := node.value) is types.FunctionType:
                     seen.add(node)
-                    _doubt_writes(called.__code__, called.__globals__, sys.maxsize, modules, seen)
+                    _mark_writes(called.__code__, called.__globals__, sys.maxsize, modules, seen)
             loaded, prints = [], False
 
 
@@ -270,7 +270,7 @@ def _is_data(value: object) -> bool:
     return not (callable(value) or hasattr(type(value), "__get__"))
 
 
-def _doubt(whole: Baseline) -> None:
+def _mark_changed(whole: Baseline) -> None:
     """Makes the data in an object count as changed."""
     pending = [whole]
     for node in pending:

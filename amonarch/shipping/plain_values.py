@@ -81,7 +81,7 @@ def entries_of(value: Any) -> dict[object, object]:
             for name, entry in list(vars(value).items())
             if not (is_enum or str(name).startswith("__")) or hasattr(type(entry), "__get__")
         }
-    members, shows_all = _anatomy(kind)
+    members, shows_all = _members_of(kind)
     if members is None:
         return {}
     entries = {**attributes_of(value)}
@@ -95,10 +95,10 @@ def entries_of(value: Any) -> dict[object, object]:
     return {k: v for k, v in entries.items() if shows_all or str(k)[:1] != "_" or k in _INNER}
 
 
-_Layout = tuple[Mapping[str, types.MemberDescriptorType] | None, bool]
+_Members = tuple[Mapping[str, types.MemberDescriptorType] | None, bool]
 
 
-def _read_anatomy(kind: type) -> _Layout:
+def _read_members(kind: type) -> _Members:
     """A class's slots, or `None` if it is never opened; and whether private attributes count."""
     if kind in _MEMBERS:
         return {name: vars(kind)[name] for name in _MEMBERS[kind]}, True
@@ -117,7 +117,7 @@ def _read_anatomy(kind: type) -> _Layout:
     return members, records or dataclasses.is_dataclass(kind) or not is_library(kind.__module__)
 
 
-_anatomy: Callable[[type], _Layout] = functools.lru_cache(maxsize=1024)(_read_anatomy)
+_members_of: Callable[[type], _Members] = functools.lru_cache(maxsize=1024)(_read_members)
 
 
 def read_entry(holder: object, key: object) -> object:
@@ -138,7 +138,7 @@ def write_entry(holder: object, key: object, value: object) -> None:
     elif isinstance(holder, dict | list | deque):
         base = next(b for b in (OrderedDict, dict, list, deque) if isinstance(holder, b))
         verbs = "__setitem__", "__delitem__"
-    elif key not in (_anatomy(kind)[0] or ()):
+    elif key not in (_members_of(kind)[0] or ()):
         return write_entry(attributes_of(holder), key, value)
     if value is not ABSENT:
         getattr(base, verbs[0])(holder, key, value)
@@ -201,7 +201,7 @@ class Seal:
 
 
 def fingerprint(value: object) -> object:
-    """Of one of the `BUFFERS`. Nothing short of reading it shows a write through another view."""
+    """Of one of the `BUFFERS`. It reads all the data, since a view may have written it."""
     if not may_be_plain(type(value)) or reduce_shared(value):
         return type(value)
     if isinstance(value, bytearray | array.array):

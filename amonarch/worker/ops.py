@@ -188,7 +188,7 @@ class Op:
     def _conform(
         self, returned: list[torch.Tensor | None], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        """Where a kernel and its fake disagree, the controller's word holds."""
+        """Gives each result the layout that the controller predicted, by a copy if need be."""
         spec, results = self.spec, []
         taken = {storage_key(tensor) for tensor in inputs}
         for position, output in enumerate(spec.outputs):
@@ -200,14 +200,12 @@ class Op:
             elif position in spec.unchecked:
                 conformed = tensor
             else:
-                conformed = self._conform_one(tensor, output, inputs, taken)
+                conformed = self._conform_one(tensor, output, taken)
             self._needs_checks |= conformed is not tensor
             results.append(conformed)
         return results
 
-    def _conform_one(
-        self, tensor: torch.Tensor, output: Output, inputs: Sequence[torch.Tensor], taken: set[int]
-    ) -> torch.Tensor:
+    def _conform_one(self, tensor: torch.Tensor, output: Output, taken: set[int]) -> torch.Tensor:
         meta, found = output.meta, Meta.of(tensor)
         if (found.shape, found.dtype) != (meta.shape, meta.dtype):
             raise RuntimeError(

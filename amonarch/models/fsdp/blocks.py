@@ -10,7 +10,7 @@ from torch import nn
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 #: These are never called, so their parameters count as their parent's.
 _PARAMETER_LISTS = (nn.ParameterList, nn.ParameterDict)
-#: A block joins the next one if that is so many times as large. It could hide no gather.
+#: A block joins the next if that is this many times as large. It is too quick to hide a gather.
 _DWARFED = 16
 
 

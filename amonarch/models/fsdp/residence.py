@@ -290,7 +290,7 @@ class Residence:
 
 
 def _before_next_node(residence: Residence) -> None:
-    """Backward frees what it has saved, unless the graph is retained. Then a sweep must."""
+    """Sweeps before the next node runs, since a retained graph does not free what it has saved."""
 
     def sweep(grads: object) -> None:
         for hook in hooks:

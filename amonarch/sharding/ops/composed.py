@@ -133,7 +133,7 @@ def _as_new(value: Handle, whole: Meta, taken: set[int]) -> Handle:
 
 
 def _as_view(value: Handle, whole: Output, source: Handle, taken: set[int]) -> Handle:
-    """On a storage of its own, and with nothing pending."""
+    """Gives the value a storage of its own, and resolves any partial sum in it."""
     (value,) = moved([value], [settled(spread_of(value))])
     spread = spread_of(value)
     assert has_split(spread) or meta_of(value).shape == whole.meta.shape

@@ -16,8 +16,8 @@ from amonarch.sharding.rules.labels import Labels, solve_each
 from amonarch.sharding.rules.strategies import OnParts, Operand
 from amonarch.sharding.rules.table import Rule, rule
 
-# These check their values, or loop for as long as one says. Every one accepts a 1.
-_CHOOSY = {
+# Padding could make these raise, or loop for long. All of them accept a 1 there.
+_CHECK_VALUES = {
     *("bernoulli", "normal", "poisson", "binomial", "_standard_gamma", "_standard_gamma_grad"),
     *("binary_cross_entropy", "mvlgamma"),
 }
@@ -55,7 +55,7 @@ def _broadcasting(operands: Sequence[Operand], shape: Sequence[int]) -> Labels:
 """)
 def elementwise(call: OpCall) -> Labels:
     labels = _broadcasting(call.inputs, call.result.shape)
-    if call.name in _CHOOSY or "polynomial" in call.name:
+    if call.name in _CHECK_VALUES or "polynomial" in call.name:
         labels.fills = dict.fromkeys(call.inputs, 1)
     elif call.name in _DIVISIONS and not call.inputs[-1].meta.dtype.is_floating_point:
         labels.fills = dict.fromkeys(call.operands_named("other"), 1)

@@ -1,7 +1,7 @@
 """Carries a strategy over to a call of other sizes, as when a batch has a new sequence length.
 
-Labels depend only on which of a call's sizes are equal, and which are 0 or 1. Sizes decide more
-only where something has to move or is padded, and no such strategy is kept.
+A rule's labels depend only on which of a call's sizes are equal, and which are 0 or 1. The sizes
+themselves matter only if an operand has to move or is padded, and no such strategy is kept.
 """
 
 from __future__ import annotations

@@ -31,7 +31,7 @@ def _dims(call: OpCall) -> set[int]:
 
 
 def _extreme(reduction: str, dtype: torch.dtype) -> float:
-    """What no value loses to."""
+    """The padding that changes no maximum, or no minimum."""
     if dtype.is_floating_point:
         return -math.inf if reduction == "max" else math.inf
     if dtype is torch.bool:

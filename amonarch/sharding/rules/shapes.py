@@ -74,7 +74,7 @@ def _view(call: OpCall) -> Labels:
 
 
 def _reshaped(call: OpCall) -> Labels:
-    """A split goes to the place in the new shape that as many elements lie outside of."""
+    """A split moves to where the new shape's leading sizes have the same product as the old's."""
     x, shape = call.first, call.result.shape
     sizes, spread = unfolded(x.shape, x.spread)
     split = sorted({r.dim for r in spread if isinstance(r, Split) and x.meta.numel})
@@ -160,7 +160,7 @@ def _cut(call: OpCall) -> Labels | None:
 
 @rule("select select_copy slice slice_copy")
 def _slice(call: OpCall) -> Labels | Composition | None:
-    """A few positions of a split dimension are looked up, lest a loop over them gather it all."""
+    """Looks up a few positions of a split dimension. A loop would otherwise gather it each time."""
     x, dim, shape = call.first, call["dim"], call.result.shape
     if shape == x.shape and call["step"] == 1:  # such bounds take everything of a part too
         return _same(call)

@@ -20,7 +20,7 @@ _current_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes
 
 
 class Target:
-    """The thread that makes it."""
+    """Stands for the thread that creates it, so that other threads can break into that one."""
 
     def __init__(self) -> None:
         self.ident = threading.get_ident()
@@ -72,10 +72,10 @@ def _monitor() -> None:
 
 @Patch.WAITS.once
 def make_waits_preemptible(in_function: Callable[[], bool]) -> None:
-    """Only the main thread can be woken from a wait in C, so a function's are taken in naps.
+    """Cuts each wait of a remote function into short ones, so that it can be interrupted.
 
-    This covers `time.sleep`, `Thread.join`, and what is built on `threading.Condition`: events,
-    queues and futures.
+    Python can wake only the main thread from a wait in C. This covers `time.sleep`, `Thread.join`,
+    and what is built on `threading.Condition`: events, queues and futures.
     """
     real_lock = vars(threading)["_allocate_lock"]
 

@@ -124,7 +124,7 @@ class Runner:
 
 
 def _take_interrupt() -> None:
-    pass
+    """Does nothing, but Python delivers a pending interrupt at any call."""
 
 
 def in_function() -> bool:
