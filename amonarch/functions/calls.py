@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,15 +18,23 @@ from amonarch.controller.sites import caller
 from amonarch.errors import RequiresGrad
 from amonarch.functions.packing import Cargo
 from amonarch.functions.process_groups import GroupHandle
-from amonarch.handles.aliases import respread_ref
+from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import Step, open_capture, refuse_read
-from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, offset_of, ref_of, wrap
+from amonarch.handles.handle import (
+    AnyHandle,
+    Handle,
+    OpaqueHandle,
+    offset_of,
+    ref_of,
+    spread_of,
+    wrap,
+)
 from amonarch.handles.issue import check_access, forget_constant, submit, tracks_grad
-from amonarch.handles.place import Place, Signature
+from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.rng import draw_seed
-from amonarch.handles.spread import is_global
+from amonarch.handles.spread import Copies, Spread, is_global, joined
 from amonarch.movement.fetch import disagreement
 from amonarch.protocol.commands import (
     NO_SEED,
@@ -124,11 +133,11 @@ class Invocation:
         if any(promise.slots):
             _check_no_grad(self._cut_gradient())
         owners = {at: ref_of(handle) for at, handle in enumerate(self.handles)}
-        # A view of an argument relates as that does, and of the other results nothing is known.
+        spread = self._spread_of_results()  # but a view of an argument relates as that does
         refs = [
             self.place.new_ref(slot.meta, owner.signature.spread)
             if slot and (owner := owners.get(slot.storage))  # type: ignore[arg-type]
-            else self.place.new_ref(slot.meta if slot else None)
+            else self.place.new_ref(slot.meta if slot else None, spread)
             for slot in promise.slots
         ]
         for ref, output in zip(refs, promise.slots, strict=True):
@@ -141,6 +150,20 @@ class Invocation:
         return fill(
             promise.skeleton, made if all(promise.slots) else _holding(self._keepable(), made)
         )
+
+    def _spread_of_results(self) -> Spread:
+        """As an op's, they differ where an argument does, unless a group can make them equal."""
+        return self._unless_grouped(spread_of(h) for h in self.handles if isinstance(h, Handle))
+
+    def _unless_grouped(self, spreads: Iterable[Spread]) -> Spread:
+        place = self.place
+        groups = [handle.spec for handle in self.handles if isinstance(handle, GroupHandle)]
+        if not self.is_users or any(group.layout != place.layout for group in groups):
+            return place.unknown
+        given = joined(spreads, place.unknown)
+        grouped = {name for group in groups for name in group.dims}
+        named = zip(place.layout.names, given, strict=True)
+        return place.plain(tuple(Copies.UNKNOWN if n in grouped else r for n, r in named))
 
     def _relative(self, output: Output | None) -> Output | None:
         """With a view's offset counted from its input's, which a replay may change."""
@@ -172,6 +195,7 @@ class Invocation:
     ) -> Future[Any]:
         """A future of the result, with handles for its tensors. `told` hears what it was."""
         place, name, cut, keepable = self.place, self.name, self._cut_gradient(), self._keepable()
+        spreads = itertools.repeat(self._spread_of_results())
 
         def agreed(skeleton: bytes, metas: list[Meta | None]) -> None:
             if any(metas):
@@ -180,7 +204,7 @@ class Invocation:
                 told(skeleton, metas)
 
         def finish(answers: Answers) -> object:
-            return unbundled(place, name, bundle, answers[0], agreed, keepable)
+            return unbundled(place, name, bundle, answers[0], agreed, keepable, spreads)
 
         bundle = place.new_ref()
         return self._ask(Returns.BUNDLE, place.layout, place.layout.ranks, finish, bundle)
@@ -248,7 +272,10 @@ class Invocation:
         if written:
             _holding(self._keepable(), written)
         for handle in written if self.is_users else ():
-            _forget_relations(handle)
+            if isinstance(handle, OpaqueHandle):
+                _forget_relations(handle)
+            elif not is_global(spread := spread_of(handle)):  # what differed goes on differing
+                respread(handle, self._unless_grouped([spread]))
         writes = [ref_of(handle) for handle in written if not isinstance(handle, GroupHandle)]
         return Step(
             self.place.lane_on(layout), command, reads, writes, results, len(self.arguments)
@@ -266,12 +293,10 @@ class Invocation:
         return next((name for h, name in named if self.is_users and tracks_grad([h])), None)
 
 
-def _forget_relations(written: AnyHandle) -> None:
+def _forget_relations(written: OpaqueHandle) -> None:
     """Each rank's function may write what it likes, and to any tensor that an object has kept."""
-    refs: list[Ref[Signature] | None] = [ref_of(written)]
-    if isinstance(written, OpaqueHandle):
-        storages = _kept_by(ref_of(written))
-        refs = [watcher() for storage in storages for watcher in [*storage.members.values()]]
+    storages = _kept_by(ref_of(written))
+    refs = [watcher() for storage in storages for watcher in [*storage.members.values()]]
     for ref in filter(None, refs):
         spread, unknown = ref.signature.spread, ref.signature.place.unknown
         if spread != unknown and not is_global(spread):
@@ -312,13 +337,14 @@ def unbundled(
     answers: dict[int, Any],
     agreed: Callable[[bytes, list[Meta | None]], None] | None = None,
     keepable: _Keepable = _NOTHING_KEPT,
+    spreads: Iterable[Spread] = (),
 ) -> object:
     """The result that every rank has described, with handles in it."""
     first, *others = place.layout.ranks
-    skeleton, metas = answers[first][0]
+    skeleton, metas, *_ = answers[first][0]
     orders = {}
     for rank in others:
-        theirs, their_metas = answers[rank][0]
+        theirs, their_metas, *_ = answers[rank][0]
         order = match(skeleton, theirs, len(metas))
         if order is None:
             ours_shown, theirs_shown = (f"{outline(s)!r:.200}" for s in (skeleton, theirs))
@@ -330,7 +356,8 @@ def unbundled(
             orders[rank] = order
     if agreed is not None:
         agreed(skeleton, metas)
-    refs = [place.new_ref(meta) for meta in metas]
+    known = iter(spreads)
+    refs = [place.new_ref(meta, next(known, None)) for meta in metas]
     if refs and not place.controller.closed:
         # Past any open block, since the future that is being read was made outside it.
         command = Unbundle((bundle.id,), tuple(ref.id for ref in refs), tuple(metas), orders)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
+
+import numpy
 
 from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
@@ -23,6 +26,7 @@ from amonarch.handles.issue import check_access, common_place, submit
 from amonarch.handles.place import Place
 from amonarch.handles.refs import Ref, Storage
 from amonarch.handles.rng import draw_seed
+from amonarch.handles.spread import Copies, Spread
 from amonarch.movement.fetch import disagreement
 from amonarch.movement.resharding import make_whole
 from amonarch.protocol.commands import (
@@ -34,7 +38,7 @@ from amonarch.protocol.commands import (
     PipeSend,
     Promise,
 )
-from amonarch.shipping.objects import fill
+from amonarch.shipping.objects import fill, match
 
 _ONLY_PARTS = (
     "Each rank's producer would take its part for the whole. Send the parts with local(tensor), "
@@ -190,7 +194,11 @@ class PipeEnd:
 
         def conclude(answers: Answers) -> object:
             _check_more(place, name, answers[0])
-            return unbundled(place, name, claim, answers[0]) if early is None else early()
+            if early is not None and promise is not None:
+                return early(_spreads(place, promise.skeleton, len(promise.slots), answers[0]))
+            skeleton, metas, _ = answers[0][place.layout.ranks[0]][0]
+            spreads = _spreads(place, skeleton, len(metas), answers[0])
+            return unbundled(place, name, claim, answers[0], spreads=spreads)
 
         self._claim(claim, future := place.controller.future(conclude, forecast))
         return Delivery(future, early)
@@ -214,9 +222,31 @@ def _check_more(place: Place, name: str, answers: Mapping[int, Sequence[object]]
         raise _PipeEnded(f"the pipe {name} has ended")
 
 
-def _handles(place: Place, name: str, promise: Promise, claim: Ref) -> object:
+def _spreads(place: Place, skeleton: bytes, count: int, answers: Mapping[int, Any]) -> list[Spread]:
+    """A message's tensors are known to differ where the checksums of their samples do."""
+    samples = []
+    for rank in place.layout.ranks:
+        theirs, _, sums = answers[rank][0]
+        if len(sums) != count or (order := match(skeleton, theirs, count)) is None:
+            return []  # the message is about to be refused
+        samples.append([sums[at] for at in order])
+    sizes = place.layout.sizes
+    grids = numpy.array(samples).T.reshape(count, *sizes)
+    return [
+        tuple(
+            Copies.DIFFER if numpy.diff(grid, axis=axis).any() else Copies.UNKNOWN
+            for axis in range(len(sizes))
+        )
+        for grid in grids
+    ]
+
+
+def _handles(
+    place: Place, name: str, promise: Promise, claim: Ref, spreads: Sequence[Spread] = ()
+) -> object:
     """The stream waits for the message only when one of its tensors is first used."""
-    refs = [place.new_ref(slot.meta if slot else None) for slot in promise.slots]
+    slots = itertools.zip_longest(promise.slots, spreads)
+    refs = [place.new_ref(slot.meta if slot else None, spread) for slot, spread in slots]
     command = Collect((claim.id,), tuple(ref.id for ref in refs), name, promise)
     watchers = [weakref.ref(ref.shared_storage()) for ref in refs]
     collect = functools.partial(_collect, place, claim, command, watchers, caller())

@@ -63,6 +63,7 @@ class GroupHandle(OpaqueHandle):
 
     def __init__(self, ref: Ref, spec: GroupSpec) -> None:
         super().__init__(ref)
+        self.spec = spec
         self.size = spec.layout.size(spec.dims)
 
 

@@ -93,6 +93,42 @@ def test_a_random_op_on_values_that_differ_draws_differently(mesh, draw):
         assert differs_along(drawn) == drawn.sharding == {**expected, "tp": "own"}
 
 
+@pytest.mark.parametrize("propagate", [None, lambda x, group=None: x * 1])
+async def test_a_remote_functions_result_draws_as_its_arguments_do(mesh, propagate):
+    @amonarch.remote(propagate=propagate)
+    def summed(x, group=None):
+        x = x.clone()
+        if group is not None:
+            torch.distributed.all_reduce(x, group=group)
+        return x
+
+    async def draws_along(*args):
+        result = summed(*args)
+        return differs_along(F.dropout(await result if propagate is None else result))
+
+    own = rows(mesh, 64)
+    with mesh.activate():
+        equal = torch.ones(64)
+        assert await draws_along(equal) == {} and await draws_along(own) == OWN
+        assert await draws_along(own, mesh.process_group("dp")) == {}
+        assert await draws_along(own * (mesh.rank("tp") + 1), mesh.process_group("tp")) == OWN
+    await amonarch.remote(lambda x: x.mul_(2).dim(), mutates=["x"])(own)
+    assert differs_along(F.dropout(own)) == OWN
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("promised", [False, True])
+async def test_a_pipes_data_draws_differently_where_it_differs(mesh, promised):
+    def read(pipe):
+        yield {"batch": torch.full((64,), 1.0 + pipe.ranks["dp"]), "same": torch.ones(64)}
+
+    shaped = amonarch.remote_generator(read)(read)
+    with mesh.activate(), shaped() if promised else amonarch.create_pipe(read) as pipe:
+        (message,) = [message async for message in pipe]
+    assert differs_along(F.dropout(message["batch"]) > 0) == OWN
+    assert differs_along(F.dropout(message["same"])) == {}
+
+
 def test_copies_draw_alike_in_a_buffer_that_also_holds_values_that_differ(mesh):
     with mesh.activate():
         flat = torch.zeros(128)

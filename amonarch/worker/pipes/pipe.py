@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import weakref
+import zlib
 from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
@@ -20,6 +21,7 @@ from multiprocessing.connection import Connection, Pipe
 import torch
 
 from amonarch.protocol.commands import ClosePipe, Collect, OpenPipe, PipeClaim, PipeSend
+from amonarch.protocol.data import memory_of
 from amonarch.protocol.debugging import Prompted, Resumed, SessionId
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failed, Failure, how_it_ended
@@ -44,6 +46,7 @@ from amonarch.worker.poison import Missing
 from amonarch.worker.threads import start_vital
 
 UNREAD_BYTES = 256 << 20
+_SAMPLED = 1 << 14
 _CLOSING_PATIENCE = 60.0
 _THREAD = "amonarch-pipe"
 
@@ -174,7 +177,8 @@ class _Producer:
             claim = self._claims.popleft()
             if self._messages:
                 skeleton, claim.items = self._messages.popleft()
-                claim.answer = (skeleton, [Meta.of(tensor) for tensor in claim.items])
+                metas, samples = map(Meta.of, claim.items), map(_sample, claim.items)
+                claim.answer = (skeleton, [*metas], [*samples])
                 self.tell(Room())
             elif self._ending is not None:
                 claim.failure = self._ending.upstream
@@ -225,6 +229,18 @@ class _Producer:
         error = RuntimeError(f"the process of the pipe {self.name} {how_it_ended(code)}")
         self.end(ProducerEnded(f"RuntimeError: {error}", pickle_error(error)))
         self._outgoing.put(None)
+
+
+def _sample(tensor: torch.Tensor) -> int:
+    """A checksum of some elements. Where it differs between ranks, so do their tensors."""
+    if not tensor.is_cpu or not tensor.numel():
+        return 0
+    try:
+        some = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLED | 1]
+        some = some.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    except RuntimeError:  # no memory, which the reader of the message will hear of
+        return 0
+    return zlib.crc32(memory_of(some, some.nbytes))
 
 
 class _Lingering:
