@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,45 @@ class Region(NamedTuple):
     def read(self, storage: torch.UntypedStorage) -> torch.Tensor:
         with local():
             return self.meta.view(storage, self.start // self.meta.dtype.itemsize)
+
+
+class RegionIndex:
+    """Regions of one storage. It finds those that a region could overlap, without trying all.
+
+    A strided region, such as a column, repeats with a period, and is filed by its place in that.
+    """
+
+    def __init__(self) -> None:
+        self._regions: list[Region] = []
+        #: By period and by a bound on the width: each start with its region's number, in order.
+        self._shelves: dict[tuple[int, int], list[tuple[int, int]]] = {}
+
+    def add(self, region: Region) -> None:
+        meta = region.meta
+        steps = (step for size, step in zip(meta.shape, meta.stride, strict=True) if size > 1)
+        period = 0 if meta.is_dense else max(steps) * meta.dtype.itemsize
+        start, width = _folded(region, period)
+        shelf = self._shelves.setdefault((period, 1 << width.bit_length()), [])
+        bisect.insort(shelf, (start, len(self._regions)))
+        self._regions.append(region)
+
+    def near(self, region: Region) -> list[Region]:
+        """In the order in which they were added."""
+        found: set[int] = set()
+        for (period, widest), shelf in self._shelves.items():
+            start, width = _folded(region, period)
+            for at in {start - period, start, start + period}:
+                low, high = (bisect.bisect(shelf, (end,)) for end in (at - widest, at + width))
+                found.update(number for _, number in shelf[low:high])
+        return [self._regions[number] for number in sorted(found)]
+
+
+def _folded(region: Region, period: int) -> tuple[int, int]:
+    """The start and width of a range that covers its bytes, modulo `period` unless that is 0."""
+    if not period or region.start == region.end:
+        return region.start, region.end - region.start
+    size, dims = region.meta.dtype.itemsize, zip(region.meta.shape, region.meta.stride, strict=True)
+    return region.start % period, size + sum((n - 1) * (step * size % period) for n, step in dims)
 
 
 def overlapping(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[Region, list[torch.Tensor]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amonarch.handles.handle import Handle, place_of, ref_of
 from amonarch.handles.spread import Split
-from amonarch.movement.regions import Region
+from amonarch.movement.regions import Region, RegionIndex
 from amonarch.protocol.data import memory_of
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import TENSOR_HOOK_TABLES, version_of
@@ -24,7 +24,7 @@ Splits = Mapping[str, int | Split]
 Hook = Callable[[torch.Tensor], object]
 
 _by_tensor = WeakIdKeyDictionary()
-_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, Twin]]
+_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _TwinsOfStorage]
 _by_storage = weakref.WeakKeyDictionary()
 
 
@@ -62,6 +62,23 @@ class Twin:
         return handle is not None and ref_of(handle).id == self._ref
 
 
+class _TwinsOfStorage:
+    def __init__(self) -> None:
+        self._index = RegionIndex()
+        self._twins: dict[Region, dict[object, Twin]] = {}
+
+    def keep(self, twin: Twin, key: object) -> None:
+        """In place of an earlier one with the same region and key."""
+        if twin.region not in self._twins:
+            self._twins[twin.region] = {}
+            self._index.add(twin.region)
+        self._twins[twin.region][key] = twin
+
+    def sharing(self, region: Region) -> list[Twin]:
+        near = (twin for each in self._index.near(region) for twin in self._twins[each].values())
+        return [twin for twin in near if twin.shares_memory_with(region)]
+
+
 def _checksum(tensor: torch.Tensor) -> int:
     """A version would miss the writes through `.data`, and through a tensor tied that way."""
     with local():
@@ -83,8 +100,8 @@ def note_twin(tensor: torch.Tensor, handle: Handle, split: Splits, replaces: boo
         kept = [old for old in kept if old.handle is not None and old.handle is not handle]
     _by_tensor[tensor] = [*kept, twin]
     if replaces or twin.is_parameter:
-        by_view = _by_storage.setdefault(tensor.untyped_storage(), {})
-        by_view[twin.region, replaces, id(place_of(handle)), *split.items()] = twin
+        others = _by_storage.setdefault(tensor.untyped_storage(), _TwinsOfStorage())
+        others.keep(twin, (replaces, id(place_of(handle)), *split.items()))
 
 
 def twins_of(tensor: torch.Tensor) -> list[Twin]:
@@ -92,10 +109,10 @@ def twins_of(tensor: torch.Tensor) -> list[Twin]:
     return twins
 
 
-def twins_in_memory_of(tensor: torch.Tensor) -> Iterator[Twin]:
+def twins_in_memory_of(tensor: torch.Tensor) -> list[Twin]:
     """Those of the tensors that have elements in common with this one."""
-    region, others = Region.of(tensor), _by_storage.get(tensor.untyped_storage(), {})
-    return (twin for twin in others.values() if twin.shares_memory_with(region))
+    others = _by_storage.get(tensor.untyped_storage())
+    return others.sharing(Region.of(tensor)) if others else []
 
 
 def carry_hooks(tensor: torch.Tensor, handle: Handle, replaces: bool) -> None:

@@ -3,7 +3,9 @@
 import collections
 import copy
 import dataclasses
+import random
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.testing import assert_close
 
 import amonarch
 from amonarch import distribute, inspect
+from amonarch.movement.regions import Region, RegionIndex
 
 
 def is_remote(*tensors):
@@ -183,6 +186,37 @@ def test_shared_memory_that_cannot_stay_shared_is_refused(mesh, pair):
     left, right, far = parameters(*torch.zeros(2, 6).chunk(3, 1))  # these only interleave
     distribute([left, right], pair, {"dp": 0})
     assert distribute(far, mesh)[0].mesh is mesh and left[0].shape == (1, 2)
+
+
+@pytest.mark.parametrize("dim", [0, 1], ids=["rows", "columns"])
+def test_the_parts_of_one_buffer_are_not_all_compared_with_each_other(dim):
+    mesh, parts = amonarch.Simulator(n=1).mesh, torch.zeros(100, 100).unbind(dim)
+    modules = [nn.ParameterList([part]) for part in parts]
+    with mock.patch.object(Region, "overlaps", return_value=False) as overlaps:
+        for module in modules:
+            distribute(module, mesh)
+    assert overlaps.call_count <= 4 * len(parts)
+
+
+def test_an_index_of_regions_misses_no_overlap():
+    def view():
+        storage = numbers.view(draw.choice([torch.int16, torch.int32]))
+        dims = [(draw.randrange(4), draw.choice([0, 1, 2, 5, 12])) for _ in range(2)]
+        return storage.as_strided(*zip(*dims, strict=True), draw.randrange(100))
+
+    def bytes_in(tensor):
+        at = torch.arange(400).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return {
+            n * tensor.itemsize + i for n in at.flatten().tolist() for i in range(tensor.itemsize)
+        }
+
+    draw, numbers = random.Random(0), torch.zeros(200, dtype=torch.int32)
+    index, added = RegionIndex(), []
+    for tensor in (view() for _ in range(400)):
+        region, own = Region.of(tensor), bytes_in(tensor)
+        assert {other for other, theirs in added if own & theirs} <= {*index.near(region)}
+        index.add(region)
+        added.append((region, own))
 
 
 def test_a_parameter_outside_its_module_is_tied_to_it_and_to_no_other_copy(mesh, pair):
