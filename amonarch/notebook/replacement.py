@@ -93,7 +93,10 @@ def _contents(value: Any, attributes: bool) -> Iterator[object]:
 def _close(old: _CellsMesh, taken: dict[str, DeviceMesh]) -> None:
     default, notice = scope.default.mesh, f"Closed the earlier {old.mesh}, which this cell replaces"
     controller_of(old.mesh).refuse_more(_REPLACED)
-    stop_workers(old.mesh, drain=False).result()
+    try:
+        controller_of(old.mesh).meet_obligations().result()  # its saves
+    finally:
+        stop_workers(old.mesh, drain=False).result()
     if default is not None and world_of(default) is world_of(old.mesh):
         heirs = [taken[name] for name, m in old.homes.items() if m is default and name in taken]
         set_default_mesh(heirs[0] if heirs else None)

@@ -3,9 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from support import Gate
 
 import amonarch
 from amonarch.api.worlds import whole_mesh
+from amonarch.checkpoint import leaving
 from amonarch.controller.controller import Controller
 from amonarch.controller.future import combine
 from amonarch.notebook.replacement import Meshes
@@ -63,3 +66,16 @@ def test_a_replaced_mesh_is_closed(cells):
 )
 def test_a_second_mesh_made_on_purpose_leaves_the_first_open(cells):
     assert survivors(cells) == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_replaced_mesh_finishes_its_saves(tmp_path, monkeypatch):
+    meshes, gate = Meshes(), Gate(tmp_path)
+    monkeypatch.setattr(leaving._log, "warning", lambda *_: gate.open())  # "finishing the save"
+    with amonarch.local_mesh(n=1, device="cpu") as old:
+        meshes.started(old)
+        meshes.cell_ended({"set-up"}, {"mesh": old})
+        amonarch.save(gate.hold(amonarch.distribute(torch.ones(2), old)), tmp_path / "saved")
+        meshes.started(new := amonarch.Simulator(n=1).mesh)
+        meshes.cell_ended({"set-up"}, {"mesh": new})
+        assert meshes.open() == [new] and (tmp_path / "saved" / "manifest.json").exists()
