@@ -39,8 +39,9 @@ class Marks(NamedTuple):
     backwards: list[int]
 
 
-#: Bytes of a GPU that tensors cannot have: the CUDA context, NCCL's own buffers, fragmentation.
-_RESERVED = 3 << 30
+#: Bytes of a GPU's nominal memory that tensors cannot have. Of 80 GiB, CUDA offers 79.1.
+#: Its context and NCCL's buffers take about 2 more, and the allocator's gaps get the rest.
+_RESERVED = 5.5 * 2**30
 _HOLDERS = (
     "parameters",
     "optimizer state",

@@ -114,7 +114,7 @@ class Report:
 
     @property
     def fits(self) -> bool:
-        """Whether the hardware has `peak_memory` bytes."""
+        """Whether the hardware has `peak_memory` bytes. A real GPU needs some 6 GB more."""
         return self.peak_memory <= self.hardware.memory
 
     def save_trace(self, path: str | os.PathLike[str], ranks: Iterable[int] | None = None) -> None:

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+from transformers.activations import ACT2FN
 
 import amonarch
 from amonarch.cli import main
@@ -127,6 +129,38 @@ def test_if_nothing_fits_it_says_why_and_how_many_gpus_would_do(plan):
     for gpus, fits in ((best["fewest_gpus"], True), (best["fewest_gpus"] - 1, False)):
         flags = f"--gpus {gpus} --fsdp {gpus} --seq 32 --json {FIXED}"
         assert best_of(plan(wide, flags))["fits"] is fits
+
+
+@pytest.mark.parametrize(("peak", "fits"), [(78e9, True), (81e9, False)])
+def test_a_plan_leaves_room_for_cuda_and_nccl(tmp_path, peak, fits):
+    """The card's nominal 80 GiB are 85.9 GB."""
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    trial = trials.run_trial(Blueprint(str(tmp_path)), Choices(1, 1, 1, 1, 1, False, False), 16)
+    h100 = amonarch.Hardware.preset("h100")
+    as_full = h100.replace(memory=h100.memory - peak + trial.figures(h100).peak)
+    assert trial.figures(as_full).fits is fits
+
+
+@pytest.mark.slow
+def test_an_activation_function_keeps_what_it_keeps_in_local_torch(tmp_path):
+    """GPT-2's default is several ops, which keep four tensors where a fused one keeps one."""
+
+    def peak(name):
+        config = {"activation_function": name, "n_layer": 2, "n_positions": 1024}
+        (tmp_path / "config.json").write_text(json.dumps(GPT2 | config))
+        choices = Choices(1, 1, 1, 1, 1, False, False)
+        trial = trials.run_trial(Blueprint(str(tmp_path)), choices, 1024)
+        return trial.figures(amonarch.Hardware.preset("h100")).peak
+
+    def local(name):
+        x, kept = torch.ones(1024, 256, dtype=torch.bfloat16, requires_grad=True), set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.untyped_storage()), id):
+            ACT2FN[name](x)
+        return sum(storage.nbytes() for storage in kept)
+
+    more = local("gelu_new") - local("gelu_pytorch_tanh")
+    assert peak("gelu_new") - peak("gelu_pytorch_tanh") == pytest.approx(2 * more, rel=0.02)
+    assert local("gelu_new") == 4 * local("gelu_pytorch_tanh")
 
 
 def test_it_says_when_more_gpus_would_not_help(plan):
