@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import http
+import inspect
 import math
 import urllib.parse
 
@@ -55,10 +56,12 @@ def generate(loaded, prompt="", max_tokens=64, temperature=0.0, seed=0):
     if not (0 <= temperature < math.inf and 0 <= seed < 2**63):
         raise BadRequest("temperature and seed must be finite, and 0 or more")
     generator = torch.Generator(model.device).manual_seed(seed)
+    # Transformers renamed it, and an earlier release would silently ignore the new name.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     cache, tokens, sent = None, [], 0
     while len(tokens) < max_tokens and tokenizer.eos_token_id not in tokens[-1:]:
-        output = model(ids, past_key_values=cache, use_cache=True)
-        cache, logits = output.past_key_values, output.logits[:, -1].float()
+        output = model(ids, use_cache=True, **{name: cache})
+        cache, logits = output[name], output.logits[:, -1].float()
         if temperature > 1e-4:
             ids = (logits / temperature).softmax(-1).multinomial(1, generator=generator)
         else:

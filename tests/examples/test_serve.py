@@ -66,6 +66,7 @@ def test_clients_do_not_harm_each_other(tmp_path):
                 assert long.read(20)
             assert logged(r"(\d+) tokens: the client hung up") < 99000
             server.send_signal(signal.SIGINT)
-            assert server.wait(60) == 0 and "Traceback" not in server.stderr.read()
+            assert server.wait(60) == 0
+            assert not re.search("Traceback|deprecated", server.stderr.read())
         finally:
             server.kill()
