@@ -153,6 +153,9 @@ class Compiled(Generic[P, T]):
         for recording in candidates:
             if not recording.fits(arguments.handles):
                 continue
+            if recording.may_be_incomplete():
+                self._forget(key, recording)
+                return self._keep(key, self._record(arguments))
             if recording.obstacle:
                 spent = spent or recording
             elif (grads := recording.grads_now()) in recording.verified:

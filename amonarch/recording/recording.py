@@ -77,6 +77,7 @@ class Recording:
         self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
         self._name = recorder.name
         self._controller = recorder.controller
+        self._shortages = self._controller.shortages if self._controller else 0
         self._parts: list[_StreamPart] = []
         self._captures = [r for r in script.outside.values() if isinstance(r.signature, Signature)]
         self._written = {ref.id for ref in self._captures if ref.storage in recorder.written}
@@ -150,6 +151,10 @@ class Recording:
             else 0
             for grad in grads
         )
+
+    def may_be_incomplete(self) -> bool:
+        """Whether a worker has since had no memory for something, which may be a part of this."""
+        return self._controller is not None and self._controller.shortages != self._shortages
 
     def fits(self, arguments: Sequence[AnyHandle]) -> bool:
         return self._takes(arguments) and self.guards.hold() and self._branches_hold()

@@ -156,6 +156,16 @@ def test_a_worker_with_no_memory_for_what_it_is_sent_fails_that_alone(duo):
     assert_same(fetch_all(kept).result(), [torch.arange(4.0)] * 2)
 
 
+@pytest.mark.slow
+def test_a_recording_that_a_worker_had_no_memory_for_is_sent_again(duo):
+    host, one = torch.ones(LARGE, dtype=torch.uint8), duo.slice(n=1)
+    step = amonarch.compile(lambda x: x + distribute(host, one)[:2], verify=False)
+    x = distribute(torch.ones(2), one)
+    with short_of_memory(pids_of(one)[0]), pytest.raises(RemoteException, match="no memory"):
+        ready(step(x)).result(60)
+    assert [inspect(step(x)).tolist() for _ in range(2)] == [[2, 2]] * 2
+
+
 def test_a_controller_with_no_memory_for_an_answer_fails_that_alone(duo):
     with duo.slice(n=0).activate():
         large = torch.ones(LARGE, dtype=torch.uint8)
