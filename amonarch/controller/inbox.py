@@ -27,6 +27,7 @@ from amonarch.protocol.replies import (
     Posted,
     Printed,
     Progress,
+    Warned,
 )
 
 T = TypeVar("T")
@@ -71,12 +72,18 @@ class Inbox:
         self._deliver(self._ledger.asked(question))
 
     def received(
-        self, rank: int, reply: Answer | Failed | Progress | GroupBroken | Posted | Printed | Event
+        self,
+        rank: int,
+        reply: Answer | Failed | Progress | GroupBroken | Posted | Printed | Warned | Event,
     ) -> None:
         if isinstance(reply, Posted):
             self._network.send(reply.members, reply)
         elif isinstance(reply, Printed):
             self.output.add(rank, reply)
+        elif isinstance(reply, Warned):
+            with self.lock:
+                site = self._ledger.site_of(rank, reply.ident)
+            self.output.add(rank, Printed("stderr", f"{reply.text}\n{describe(site or ())}\n"))
         elif isinstance(reply, Event):
             self.output.write_all()
             self._backend.observer.received(rank, reply)

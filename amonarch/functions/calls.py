@@ -14,7 +14,7 @@ import torch
 from amonarch.controller.future import Future
 from amonarch.controller.ledger import Answers
 from amonarch.controller.outbox import Entry
-from amonarch.controller.sites import caller
+from amonarch.controller.sites import Site, caller
 from amonarch.errors import RequiresGrad
 from amonarch.functions.packing import Cargo
 from amonarch.functions.process_groups import GroupHandle
@@ -116,6 +116,8 @@ class Invocation:
         self.writes = set(writes)
         self.cost: float | Rehearsal | None = None
         self.cargo: Cargo | None = None
+        #: The user's line for its fetches, if that may not be on the stack by then.
+        self.site: Site | None = None
         #: Positions among the handles, as in `Call`.
         self.gradients: tuple[int, ...] = ()
         self.gradless: tuple[int, ...] = ()
@@ -234,7 +236,7 @@ class Invocation:
         future = place.controller.future(finish)
         call = self._step(returns, [bundle], layout)
         fetch = Step(call.lane, Fetch((bundle.id,), senders), [bundle])
-        submit(place.controller, [call, fetch], future)
+        submit(place.controller, [call, fetch], future, self.site)
         return future
 
     def _step(self, returns: Promise | Returns, results: list[Ref], layout: Layout) -> Step:

@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from amonarch.controller.future import Future, on_settled, unread_outcome
+from amonarch.controller.sites import caller
 from amonarch.errors import MeshClosed
 from amonarch.functions.calls import Invocation
 from amonarch.handles import scope
@@ -53,6 +54,7 @@ class _Resumption(Invocation):
             random=False,
         )
         self.cargo = start.cargo
+        self.site = caller()  # the event loop may be what asks for an item, or closes it
         self._first_modes = start._modes()
 
     def _modes(self) -> Modes:

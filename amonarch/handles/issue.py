@@ -114,10 +114,15 @@ def _needed_by_backward(storage: Storage) -> bool:
     return loan is not None and loan.phase is Phase.RETURNED and loan.saved and in_backward()
 
 
-def submit(controller: Backend, steps: Sequence[Step], future: Future[T] | None = None) -> None:
+def submit(
+    controller: Backend,
+    steps: Sequence[Step],
+    future: Future[T] | None = None,
+    site: Site | None = None,
+) -> None:
     """Issues `steps` together, or adds them to the open block. `future` gets their answers."""
     controller.check_open()
-    site, capture = caller(), open_capture()
+    site, capture = site or caller(), open_capture()
     if capture is not None:
         capture.admit(controller)
     borrowed: list[Loan] = []

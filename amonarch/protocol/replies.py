@@ -85,6 +85,13 @@ class Printed(NamedTuple):
     left_out: int = 0
 
 
+class Warned(NamedTuple):
+    """A warning about a command, whose line only the controller knows."""
+
+    ident: int
+    text: str
+
+
 class Crashed(NamedTuple):
     """The worker's state can no longer be trusted. `how` goes on from "rank 3"."""
 
@@ -99,4 +106,6 @@ class Drained(NamedTuple):
     """Everything sent before `Exit` has finished."""
 
 
-Reply = Hello | Answer | Failed | Progress | GroupBroken | Posted | Printed | Crashed | Drained
+Reply = (
+    Hello | Answer | Failed | Progress | GroupBroken | Posted | Printed | Warned | Crashed | Drained
+)

@@ -264,6 +264,12 @@ class Patch(enum.Enum):
         "The root logger gets a handler, and the level `INFO`",
         "To forward records to the controller, whose logging decides what is shown",
     )
+    WARNINGS = (
+        "worker.debug.warning_sites",
+        "With a worker's first command",
+        "`warnings.showwarning` is wrapped",
+        "So that an op's warning names your line",
+    )
     BREAKPOINTS = (
         "worker.debug.runner",
         _WORKER,

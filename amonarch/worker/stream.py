@@ -11,7 +11,7 @@ import torch
 from amonarch.protocol.commands import AnyCommand, Fetch
 from amonarch.protocol.op_commands import op_definition
 from amonarch.worker.context import Context, Shared
-from amonarch.worker.debug import runner
+from amonarch.worker.debug import runner, warning_sites
 from amonarch.worker.debug.load import meter
 from amonarch.worker.replay.running import Execute
 from amonarch.worker.threads import JobQueue, Spare
@@ -91,6 +91,7 @@ class StreamServer:
         self._shared.device.open_stream(context.stream)
         context.runner = runner.Runner(context.stream)  # each belongs to one thread
         runner.bind(context.runner)
+        warning_sites.bind(context)
 
     def _run(
         self, execute: Execute, epoch: int, first: int, nbytes: int, commands: list[AnyCommand]

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Gate, eventually, run_script
 
-from amonarch import distribute, remote
+from amonarch import distribute, fetch_shard, remote
 from amonarch.controller.merging import Merger, label
 from amonarch.controller.output import OutputWriter
 from amonarch.protocol.geometry import Layout
@@ -143,6 +144,21 @@ async def test_output_comes_before_a_tensor_and_before_a_failure(one, capsys):
     with pytest.raises(ValueError, match="step"):
         await call(x, True)
     assert capsys.readouterr().out == "[dp=0, tp=0] failing\n"
+
+
+async def test_an_ops_warning_comes_once_and_names_the_users_line(one, capsys):
+    x = distribute(torch.ones(1), one)
+    for _ in range(5):  # checked calls, and then generated code
+        spread = x.var()
+    await fetch_shard(spread)
+    shown = capsys.readouterr().err
+    assert shown.count("UserWarning: var(): degrees of freedom") == 1
+    assert "spread = x.var()" in shown and "ops.py" not in shown
+    await on(one, lambda: warnings.warn("about my caller", stacklevel=2))
+    await on(one, lambda: warnings.warn("about me", stacklevel=1))
+    shown = capsys.readouterr().err
+    assert "return remote(function" in shown and "runner.py" not in shown
+    assert re.search(r"test_output.py:\d+: UserWarning: about me", shown)
 
 
 async def test_output_arrives_while_the_function_runs(one, capsys, tmp_path):

@@ -8,6 +8,7 @@ from support import assert_same
 
 import amonarch
 from amonarch import OpaqueRef, distribute, fetch_shard, remote
+from amonarch.testing import finish_work
 
 
 @remote
@@ -85,6 +86,23 @@ async def test_an_error_comes_after_the_items_and_harms_no_argument(one):
     async with contextlib.aclosing(failing.iterate(x)) as items:
         assert await anext(items) == 3  # the error of the item ahead is nobody's
     assert (await fetch_shard(x)).tolist() == [1, 1, 1]
+
+
+async def test_errors_name_the_users_line_when_the_loop_drives_the_generator(one):
+    def unclean(count):
+        try:
+            yield from range(count)
+        finally:
+            raise KeyError("cleaning up")
+
+    with one.activate():
+        ended, abandoned = (remote(unclean).iterate(count) for count in (0, 5))
+    with pytest.raises(KeyError, match=r"(?s)ended, abandoned = .*cleaning up"):
+        await asyncio.ensure_future(anext(ended))
+    await anext(abandoned)
+    await asyncio.ensure_future(abandoned.aclose())  # as the loop does after a `break`
+    with pytest.raises(KeyError, match=r"(?s)ended, abandoned = .*cleaning up"):
+        finish_work(one, timeout=60)
 
 
 async def test_modes_and_random_numbers_are_each_generators_own(one):
