@@ -52,7 +52,8 @@ from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.shipments import Shipment
 from amonarch.shipping import reloads
-from amonarch.shipping.objects import fill, match, outline
+from amonarch.shipping.comparing import match
+from amonarch.shipping.objects import fill, outline
 from amonarch.shipping.reach import Leads
 from amonarch.torch_compat.private import bump_versions
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings

@@ -38,7 +38,8 @@ from amonarch.protocol.commands import (
     PipeSend,
     Promise,
 )
-from amonarch.shipping.objects import fill, match
+from amonarch.shipping.comparing import match
+from amonarch.shipping.objects import fill
 
 _ONLY_PARTS = (
     "Each rank's producer would take its part for the whole. Send the parts with local(tensor), "

@@ -39,7 +39,7 @@ from amonarch.protocol.op_commands import (
 from amonarch.protocol.replies import Origin
 from amonarch.recording.hyperparameters import Formula
 from amonarch.recording.recorder import Recorder
-from amonarch.shipping.objects import same
+from amonarch.shipping.comparing import same
 from amonarch.torch_compat.task_modes import local
 
 

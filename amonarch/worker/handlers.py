@@ -27,7 +27,9 @@ from amonarch.worker import loans
 from amonarch.worker.context import Context
 from amonarch.worker.debug.load import as_waiting
 from amonarch.worker.debug.nans import probe
-from amonarch.worker.functions import calls as functions
+from amonarch.worker.functions.calls import call
+from amonarch.worker.functions.loading import Function
+from amonarch.worker.functions.results import unbundle
 from amonarch.worker.hosted.groups import hosted_group
 from amonarch.worker.nccl import routing
 from amonarch.worker.ops import Op
@@ -44,7 +46,7 @@ def define(context: Context, command: Define) -> Sequence[Any]:
         return [Program(spec)]
     if isinstance(spec, GroupSpec):
         return [hosted_group(context, spec)]
-    return [Op(context, spec) if isinstance(spec, OpSpec) else functions.Function(spec)]
+    return [Op(context, spec) if isinstance(spec, OpSpec) else Function(spec)]
 
 
 def extend(context: Context, command: Extend, program: Program) -> Sequence[Any]:
@@ -127,8 +129,8 @@ HANDLERS: dict[type, Callable[..., Sequence[Any]]] = {
     commands.Coordinate: coordinate,
     commands.Restride: restride,
     commands.Fetch: fetch,
-    commands.Call: functions.call,
-    commands.Unbundle: functions.unbundle,
+    commands.Call: call,
+    commands.Unbundle: unbundle,
     commands.Reduce: as_waiting(routing.reduce),
     commands.Send: as_waiting(routing.send),
     commands.Receive: as_waiting(routing.receive),

@@ -1,16 +1,10 @@
-"""`Call` and `Unbundle`: users' functions, held to what was promised of them."""
+"""`Call`: runs a user's function in its caller's modes, and tracks what it reads and writes."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import pickle
-import pkgutil
-import types
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -18,27 +12,19 @@ from amonarch.errors import UsageError
 from amonarch.protocol.commands import (
     NO_SEED,
     Call,
-    FunctionSpec,
     Modes,
-    Output,
     Promise,
     Returns,
-    Seed,
-    Unbundle,
 )
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
-from amonarch.protocol.shipments import Shipment
 from amonarch.shipping import trees
-from amonarch.shipping.generators import AnyGenerator, jump
-from amonarch.shipping.objects import fill, lift, match, outline
-from amonarch.shipping.op_names import extend_path
+from amonarch.shipping.objects import fill, lift
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import storage_key, tensors_sharing_storage
 from amonarch.worker import rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import DoubtSet, first_failure
-from amonarch.worker.functions import variables
 from amonarch.worker.functions.failed_results import failed_results
 from amonarch.worker.functions.forks import end_child
 from amonarch.worker.functions.gradients import (
@@ -46,72 +32,14 @@ from amonarch.worker.functions.gradients import (
     FailedGradientUsed,
     stand_ins,
 )
+from amonarch.worker.functions.loading import Function
+from amonarch.worker.functions.results import Bundle, by_value, keep_promise, unshared
 from amonarch.worker.functions.suspended import Suspended
 from amonarch.worker.functions.writes import WriteCheck
 from amonarch.worker.hosted.calls import Hosting
 from amonarch.worker.hosted.groups import HostedGroup
 from amonarch.worker.nccl.verdicts import earliest
-from amonarch.worker.ops import copy_as, relayout
-from amonarch.worker.poison import Missing, Poison
-
-
-class Function:
-    """Loaded by each call, so that an import error is that call's, and no state is left over."""
-
-    def __init__(self, spec: FunctionSpec) -> None:
-        self.name = spec.name
-        self.spec = spec
-        self._is_new = True
-
-    @functools.cached_property
-    def shipment(self) -> Shipment:
-        shipment: Shipment = pickle.loads(self.spec.payload)
-        return shipment
-
-    @functools.cached_property
-    def copies(self) -> MutableSet[types.FunctionType] | None:
-        """Where to note the code that comes by value, if later calls may update its variables."""
-        kept = any(binding.holder.copied for binding in self.shipment.bindings)
-        return variables.copies if kept else None
-
-    @contextlib.contextmanager
-    def loaded(self, patience: float) -> Iterator[Callable[..., object]]:
-        """The function, with the user's modules as they were on the controller."""
-        shipment = self.shipment
-        if self._is_new:
-            extend_path(self.spec.path)
-        variables.catch_up(shipment.reloads)
-        with variables.in_force(shipment.bindings, patience):
-            if self.copies is None:
-                loaded = pickle.loads(shipment.function)
-            else:
-                loaded = fill(shipment.function, (), self.copies)
-            function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
-            self._is_new = False
-            yield function
-
-    def load(self) -> Callable[..., object]:
-        """For a process that runs nothing else."""
-        with self.loaded(0) as function:
-            return function
-
-    def generators(self, rank: int, seed: Seed) -> list[AnyGenerator]:
-        """In the order of their slots."""
-        generators = [pickle.loads(state) for state in reversed(self.shipment.generators)]
-        value, variations = seed
-        if generators and (self.shipment.recorded or variations):
-            salt = rng.seed_for(rank, (value if self.shipment.recorded else 0, variations))
-            for position, generator in enumerate(generators):
-                jump(generator, salt + position)
-        return generators
-
-
-class Bundle:
-    """A function's result, before the controller knows it. Fetching it gives `answer`."""
-
-    def __init__(self, answer: Any, items: Sequence[object] = ()) -> None:
-        self.answer = answer
-        self.items = items
+from amonarch.worker.poison import Poison
 
 
 def call(context: Context, command: Call, function: Function, *slots: object) -> Sequence[object]:
@@ -253,7 +181,7 @@ def _call(
     if states is not None:
         return [Suspended(function.name, result, seed, context.device.type, states)]
     if command.returns is Returns.VALUE:
-        return [_by_value(context, result)]
+        return [by_value(context, result)]
     skeleton, found = lift(result, (torch.Tensor, OpaqueRef))
     found = [_detached(item) if isinstance(item, torch.Tensor) else item for item in found]
     del result  # so that the only other users of a storage are those that outlive the call
@@ -262,7 +190,9 @@ def _call(
             Bundle(None)
         ]
     metas = [Meta.of(item).dense() if isinstance(item, torch.Tensor) else None for item in found]
-    items = [_own(item, meta) if meta else item for item, meta in zip(found, metas, strict=True)]
+    items = [
+        unshared(item, meta) if meta else item for item, meta in zip(found, metas, strict=True)
+    ]
     return [Bundle((skeleton, metas), items)]
 
 
@@ -298,25 +228,6 @@ def _detached(tensor: torch.Tensor) -> torch.Tensor:
     return Meta.of(tensor).view(tensor.untyped_storage(), int(tensor.storage_offset()))
 
 
-def unbundle(context: Context, command: Unbundle, bundle: Bundle) -> Sequence[object]:
-    if isinstance(bundle, Missing) and (failure := context.poison.failure_of(bundle)):
-        return [context.poison.filler(meta, failure) for meta in command.metas]
-    order = command.orders.get(context.rank, range(len(command.metas)))
-    results: list[object] = []
-    taken: set[int] = set()
-    for position, meta in zip(order, command.metas, strict=True):
-        item = bundle.items[position]
-        try:
-            if meta is not None and isinstance(item, torch.Tensor):
-                item = copy_as(item, meta) if position in taken else relayout(item, meta)
-        except Exception as error:
-            item = context.poison.filler(meta, context.fail(error))
-        results.append(item)
-        taken.add(position)
-    context.poison.doubts.cast(context.poison.doubts.about([bundle]), results)
-    return results
-
-
 @contextlib.contextmanager
 def _modes(modes: Modes, patience: float) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -328,66 +239,3 @@ def _modes(modes: Modes, patience: float) -> Iterator[None]:
             stack.enter_context(torch.autocast(device, dtype))
         stack.callback(torch.set_default_device, None)  # or it would apply to this stream's ops
         yield
-
-
-def _by_value(context: Context, result: object) -> Bundle:
-    skeleton, tensors = lift(result, (torch.Tensor,))
-    values: list[object] = []
-    for tensor in tensors:
-        try:
-            values.append(context.device.download(tensor))
-        except UsageError:  # sparse and the like, which torch can pickle
-            values.append(pickle.dumps(tensor.detach().cpu()))
-    return Bundle((skeleton, values))
-
-
-def _own(tensor: torch.Tensor, meta: Meta) -> torch.Tensor:
-    """The tensor, or a copy if anything else could write to its memory."""
-    storage = tensor.untyped_storage()
-    alone = tensors_sharing_storage(tensor) == 1 and storage.resizable()
-    exact = storage.nbytes() == meta.nbytes and Meta.of(tensor)[4:] == meta[4:]
-    return relayout(tensor, meta) if alone and exact else copy_as(tensor, meta)
-
-
-def keep_promise(
-    name: str, promise: Promise, skeleton: bytes, found: list[object], slots: Sequence[object]
-) -> list[object]:
-    order = match(promise.skeleton, skeleton, len(promise.slots))
-    if order is None:
-        raise _broken(name, repr(outline(skeleton)), repr(outline(promise.skeleton)))
-    storages = {at: storage_key(s) for at, s in enumerate(slots) if isinstance(s, torch.Tensor)}
-    uses = Counter(order)
-    results = []
-    for output, position in zip(promise.slots, order, strict=True):
-        item = found[position]
-        if output is None or not isinstance(item, torch.Tensor):
-            if (output is None) != isinstance(item, OpaqueRef):
-                raise _broken(
-                    name, type(item).__name__, str(output.meta if output else "OpaqueRef")
-                )
-            results.append(item)
-            continue
-        meta, real = output.meta, Meta.of(item)
-        if (real.shape, real.dtype, real.device) != (meta.shape, meta.dtype, meta.device):
-            raise _broken(name, f"a tensor of {real}", str(meta))
-        if output.storage is not None and storage_key(item) not in storages.values():
-            storages.setdefault(output.storage, storage_key(item))  # a new one that results share
-        if output.storage is not None and storages.get(output.storage) == storage_key(item):
-            results.append(_alias(name, item, output))
-        else:
-            results.append(copy_as(item, meta) if uses[position] > 1 else _own(item, meta))
-    return results
-
-
-def _alias(name: str, tensor: torch.Tensor, output: Output) -> torch.Tensor:
-    meta = output.meta
-    if not meta.same_layout(tensor.stride()) or Meta.of(tensor)[4:] != meta[4:]:
-        raise _broken(name, f"a view with strides {tensor.stride()}", f"strides {meta.stride}")
-    return tensor.as_strided(meta.shape, meta.stride)
-
-
-def _broken(name: str, real: str, promised: str) -> UsageError:
-    return UsageError(
-        f"{name} returned {real}, but {promised} was promised. Correct its propagator, or use "
-        "propagate=None if the result depends on the data"
-    )

@@ -30,7 +30,8 @@ from amonarch.worker import rng
 from amonarch.worker.context import Context, format_error
 from amonarch.worker.debug.channel import ProducerSessions, Switchboard
 from amonarch.worker.debug.remains import PROMPT_PATIENCE
-from amonarch.worker.functions.calls import Bundle, Function, keep_promise
+from amonarch.worker.functions.loading import Function
+from amonarch.worker.functions.results import Bundle, keep_promise
 from amonarch.worker.pipes import spawning
 from amonarch.worker.pipes.producer import (
     LastCall,

@@ -28,7 +28,7 @@ from amonarch.worker.context import format_error
 from amonarch.worker.debug import runner
 from amonarch.worker.debug.channel import Switchboard
 from amonarch.worker.debug.remains import OwnFrames
-from amonarch.worker.functions.calls import Function
+from amonarch.worker.functions.loading import Function
 from amonarch.worker.pipes import spawning
 
 
