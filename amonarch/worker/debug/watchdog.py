@@ -17,11 +17,17 @@ from amonarch.worker.comms import transfers
 from amonarch.worker.comms.groups import Group
 from amonarch.worker.debug.frames import OUR_FILES, called_by, is_library, nearest_of_ours, outwards
 from amonarch.worker.debug.load import meter
+from amonarch.worker.nccl import transfers as device_transfers
+from amonarch.worker.nccl.communicators import Communicator
 
 if TYPE_CHECKING:
     from amonarch.worker.stream import StreamServer
 
-_COLLECTIVES = tuple(os.path.join(OUR_FILES, "worker", name) for name in ("comms", "shared_memory"))
+_COLLECTIVES = tuple(
+    os.path.join(OUR_FILES, "worker", name) for name in ("comms", "hosted", "nccl", "shared_memory")
+)
+_SENDS = {transfers.send.__code__, device_transfers.send.__code__}
+_RECEIVES = {transfers.receive.__code__, device_transfers.receive.__code__}
 _DEEPEST_STACK = 40
 
 
@@ -55,11 +61,12 @@ class Watchdog:
             if hosted.in_call
             for rank in hosted.members
         ]
-        if route := _local(frame, {transfers.receive.__code__}, "route"):
+        waits_for += context.shared.communicators.awaited_by(name)
+        if route := _local(frame, _RECEIVES, "route"):
             if context.rank in route.target.ranks:
                 sender = sender_of(route.source, route.target, context.rank)
                 waits_for.append((sender, route.source_stream))
-        elif route := _local(frame, {transfers.send.__code__}, "route"):
+        elif route := _local(frame, _SENDS, "route"):
             receivers = receivers_of(route.source, route.target, context.rank)
             waits_for += [(rank, route.target_stream) for rank in receivers]
         elif group is not None:
@@ -127,12 +134,14 @@ def _local(frame: FrameType | None, functions: set[CodeType], name: str) -> Any:
 
 
 def _group_in_use(frame: FrameType | None) -> Group | None:
-    """The one that the stream is waiting for, whether on sockets or on shared memory."""
+    """The one that the stream is waiting for, on sockets, on shared memory or to connect NCCL."""
     for each in outwards(frame):
         if each.f_code.co_filename.startswith(_COLLECTIVES):
             for name in ("self", "group"):
                 if isinstance(found := each.f_locals.get(name), Group):
                     return found
+                if isinstance(found, Communicator):
+                    return found.group
     return None
 
 

@@ -223,6 +223,17 @@ class Communicators:
                 self._live[group] = Communicator(groups.peers, self._doubts, group, tell)
             return self._live[group]
 
+    def awaited_by(self, stream: str) -> Iterator[tuple[int, str]]:
+        """The peers' ranks and streams, without which what `stream` has launched cannot end."""
+        with self._lock:
+            live = list(self._live.items())
+        for group, communicator in live:
+            source, target = group.streams[0], group.streams[-1]
+            if target == stream and (launch := communicator.verdicts.awaited()):
+                for at, rank in enumerate(group.members):
+                    if at != group.index:
+                        yield rank, source if at == launch.sender else target
+
     def review(self) -> None:
         with self._lock:
             live = list(self._live.values())

@@ -76,6 +76,11 @@ class Verdicts:
         with self._changed:
             return self._open[0] if self._open else None
 
+    def awaited(self) -> Launch | None:
+        """The oldest that a stream waits for. One that only sends has no results to doubt."""
+        with self._changed:
+            return next((launch for launch in self._open if launch.doubts), None)
+
     def drain(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._open)
