@@ -17,9 +17,11 @@ import torch
 TESTS = Path(__file__).parent
 SECONDS = 570
 CONFORMANCE_SHARDS = 8
-SUITE = sorted(
-    {path.parent for path in TESTS.glob("*/test_*.py")} - {TESTS / "cuda", TESTS / "cluster"}
-)
+#: The folders that are a part each. The others make one part together.
+SUITE = [
+    *("api", "checkpoint", "controller", "debugger", "dispatch", "functions", "handles"),
+    *("models", "movement", "recording", "sharding", "worker"),
+]
 
 
 def parts():
@@ -34,7 +36,9 @@ def parts():
         options = ["--device", "cuda", "--samples", "2", "--shard", f"{shard}/{CONFORMANCE_SHARDS}"]
         yield f"conformance-{shard}", [TESTS / "conformance.py", *options]
     for folder in SUITE:
-        yield f"suite-{folder.name}", [*pytest, "--cuda", folder]
+        yield f"suite-{folder}", [*pytest, "--cuda", TESTS / folder]
+    others = [f"--ignore={TESTS / folder}" for folder in (*SUITE, "cuda")]
+    yield "suite-rest", [*pytest, "--cuda", *others]
 
 
 def fingerprint(device):
@@ -88,8 +92,7 @@ def main():
         print(f"running {name}", flush=True)
         started = time.monotonic()
         status = run(chosen[name], results / f"{name}.log")
-        nothing_to_run = status == 5 and name.startswith("suite")
-        word = "passed" if status == 0 or nothing_to_run else "failed" if status else "timed out"
+        word = "passed" if status == 0 else "failed" if status else "timed out"
         (results / f"{name}.verdict").write_text(f"{word} in {time.monotonic() - started:.0f} s")
     for name in chosen:
         print(f"{name:24}{state_of(name)}")

@@ -7,6 +7,8 @@ Two marks skip a test: `cpu_only(why)` under `--cuda`, and `needs_values(why)` o
 With keywords, they skip only the cases that have those parameters.
 """
 
+import itertools
+import sys
 import traceback
 from pathlib import Path
 
@@ -55,6 +57,15 @@ def tensors_compared_by_metadata(request, monkeypatch):
     if expects_values(request.node):
         same = classmethod(lambda *_: None)
         monkeypatch.setattr(torch.testing._comparison.TensorLikePair, "_compare_values", same)
+
+
+@pytest.fixture(autouse=True)
+def generation_that_ends(request, monkeypatch):
+    """A kernel tells `generate` when to stop, so without values it never would."""
+    if expects_values(request.node) and "transformers" in sys.modules:
+        goes_on = itertools.cycle([True, True, False])
+        loop = "transformers.GenerationMixin._has_unfinished_sequences"
+        monkeypatch.setattr(loop, lambda *_, **__: next(goes_on))
 
 
 def mixed_devices(error):
