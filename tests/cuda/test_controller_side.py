@@ -152,3 +152,19 @@ def test_a_recurrent_layer_can_be_made_on_the_mesh(one):
 def test_the_margin_loss_of_one_row_is_a_scalar(one):
     scores, target = distribute([torch.ones(4), torch.tensor([0, 2, -1, 0])], one)
     assert inspect(F.multilabel_margin_loss(scores, target, reduction="none")).shape == ()
+
+
+def test_a_compiled_step_may_make_a_fused_optimizers_state(one):
+    weight = amonarch.distribute(torch.ones(4), one).requires_grad_()
+    optimizer = torch.optim.AdamW([weight], fused=True)
+
+    @amonarch.compile
+    def step():
+        optimizer.zero_grad()
+        weight.sum().backward()
+        optimizer.step()
+
+    for _ in range(4):
+        step()
+    amonarch.ready(optimizer.state[weight]).result()
+    assert "1 recording" in repr(step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import types
 from collections.abc import Sequence
@@ -45,6 +46,8 @@ def get_item(footprint: Footprint, container: object, key: object, use: Use = Us
         footprint.consume([key])
     elif isinstance(container, dict) and _is_hashable(key):
         footprint.read((dict.get, container, key, ABSENT), item_name(name, key), use)
+        if isinstance(container, collections.defaultdict) and not dict.__contains__(container, key):
+            set_item(footprint, container, key)  # which its own C code is about to do
     elif isinstance(container, list) and type(key) is int:
         footprint.read_part((in_list, container, key), item_name(name, key), use)
     else:

@@ -48,10 +48,11 @@ _MODULES = dict.fromkeys(sys.stdlib_module_names, Follow.FROM_BODY) | {
     ]
     for module in modules.split()
 }
-# The collector calls most of these, at any time. The last two keep a cache and a serial number.
+# The collector calls most of these, at any time. The last three keep a cache, keep a serial
+# number, and start CUDA, as an optimizer's first step does.
 _BOOKKEEPING = (
     *(".__del__", "Dictionary.__init__.<locals>.remove", "WeakSet.__init__.<locals>._remove"),
-    *("finalize.__call__", "_slotnames", "RemovableHandle.__init__"),
+    *("finalize.__call__", "_slotnames", "RemovableHandle.__init__", "_lazy_init"),
 )
 # Nothing in these is followed either. The rest of `logging` is, as a body may ask for a level.
 _OUTPUTS = {
