@@ -195,6 +195,11 @@ def gloo_backend(
     return gloo(store, rank, size, options)
 
 
+def gloo_greeting(entry: bytes, rank: int, size: int) -> bytes:
+    """What `rank` says first when it dials the member that put `entry` in gloo's store."""
+    return entry[-8 * (size - rank) :][:8]
+
+
 def gloo_device(host: str) -> object:
     """It listens on a port of `host`, and has a thread."""
     return torch.distributed.ProcessGroupGloo.create_device(hostname=host)

@@ -310,6 +310,47 @@ def test_a_connection_that_never_arrives_is_an_error():
     assert results == [True, True]
 
 
+@pytest.mark.slow
+def test_a_pairs_connect_that_was_given_up_leaves_no_thread_and_no_socket():
+    def connect(groups):
+        wiring, group = groups.peers.wiring, groups.get("test", range(2), 0)
+        plain, wiring.patience = wiring.connect, 0.1
+
+        def take_part(store, index, listeners):
+            if index == 0:
+                stores.append(store)
+                threads.append(threading.current_thread())
+            else:  # The later one dials, and this one fails once it has said where it is.
+                eventually(lambda: stores and stores[0].own_value)
+                store.get = lambda key, get=store.get: get(key) if "turn" in key else 1 / 0
+            return plain(store, index, listeners)
+
+        wiring.connect = take_part
+        with pytest.raises((torch.distributed.DistNetworkError, ZeroDivisionError)) as raised:
+            group.backend()
+        return raised.type
+
+    def sockets():
+        return {each.fd for each in psutil.Process().net_connections() if each.raddr}
+
+    stores, threads, before = [], [], sockets()
+    assert on_threads(2, connect)[0][0] is torch.distributed.DistNetworkError
+    threads[0].join(30)
+    assert not threads[0].is_alive()
+    eventually(lambda: sockets() <= before)
+
+
+def test_late_answers_to_a_roll_call_are_not_kept():
+    posts, aborted = [], threading.Event()
+    peers = Peers(0, Device(), "127.0.0.1", posts.append)
+    aborted.set()
+    with pytest.raises(RuntimeError, match="aborted"):
+        peers.call_roll((0,), aborted)
+    for posted in posts:  # the call, and then its answer
+        peers.board.received(posted)
+    assert len(posts) == 2 and not peers.board.entries
+
+
 @pytest.mark.parametrize("crowded", [False, True])
 def test_a_wait_spins_only_with_a_core_for_each_rank_and_less_when_that_fails(crowded):
     def form(groups):

@@ -271,12 +271,16 @@ class Group:
     def _connect(self) -> object:
         peers, store = self._peers, self._store("gloo")
         self._stores.append(store)  # a backend holds only its C++ half
-        polls, met, stuck_since = itertools.count(1), threading.Event(), 0.0
+        polls, stuck_since = itertools.count(1), 0.0
+        met, over = threading.Event(), threading.Event()
 
         def connect() -> object:
-            listeners = self._meet(store, peers.wiring.listen())
-            met.set()
-            return peers.wiring.connect(store, self.index, [(at, port) for at, port in listeners])
+            try:
+                listeners = [(at, port) for at, port in self._meet(store, peers.wiring.listen())]
+                met.set()
+                return peers.wiring.connect(store, self.index, listeners)
+            finally:
+                over.set()
 
         def watch() -> None:
             nonlocal stuck_since
@@ -294,8 +298,18 @@ class Group:
                 elif now > stuck_since + peers.wiring.patience + 1:
                     raise self._network_error()
 
+        def free_its_thread() -> None:
+            # By then, a connection that this member dials has been made or cut.
+            if not over.wait(peers.wiring.patience + 1) and store.own_value:
+                peers.wiring.stand_in_for(1 - self.index, store.own_value)
+
         connecting = Background(connect)
-        self.finish(connecting, watch)
+        try:
+            self.finish(connecting, watch)
+        finally:
+            if self.size == 2 and not over.is_set():
+                with contextlib.suppress(RuntimeError):  # no thread to be had
+                    Background(free_its_thread)
         return connecting.result
 
 

@@ -35,6 +35,7 @@ class Peers:
         self.wiring = Wiring(host, lost_after, lambda: reply(Crashed(_JAMMED)))
         self.board = Noticeboard(reply)
         self.board.subscribe("roll call", self._answer_roll)
+        self.board.subscribe("present", self._hear_roll)
         self._roll_calls = itertools.count()
 
     def call_roll(self, members: tuple[int, ...], aborted: threading.Event) -> None:
@@ -45,4 +46,8 @@ class Peers:
             answers.wait(list(map(str, members)))
 
     def _answer_roll(self, asker: str, name: bytes) -> None:
-        self.reply(Posted(name.decode(), (int(asker),), str(self.rank), b""))
+        self.reply(Posted("present", (int(asker),), str(self.rank), name))
+
+    def _hear_roll(self, member: str, name: bytes) -> None:
+        """An abort ends a roll call early, and nobody would take its late answers off the board."""
+        self.board.received(Posted(name.decode(), (), member, b""), only_if_open=True)

@@ -49,8 +49,10 @@ class Noticeboard:
             for name in [name for name in self.entries if name.startswith(quoted)]:
                 del self.entries[name]
 
-    def received(self, posted: Posted) -> None:
+    def received(self, posted: Posted, only_if_open: bool = False) -> None:
         with self._lock:
+            if only_if_open and posted.name not in self.entries:
+                return
             if (reader := self._readers.get(posted.name)) is None:
                 self.entries[posted.name][posted.key] = posted.value
                 for waiter in list(self.waiters):
@@ -119,6 +121,8 @@ class GatheringStore(RelayedStore):
         super().__init__(board, name, members, aborted)
         self._index = index
         self._turns = itertools.count()
+        #: What this member set last.
+        self.own_value = b""
 
     def gather(self, ours: T) -> list[T]:
         """Every member's value, which JSON must be able to carry."""
@@ -133,6 +137,6 @@ class GatheringStore(RelayedStore):
         return values
 
     def set(self, key: str, value: str | bytes) -> None:
-        raw = value.encode() if isinstance(value, str) else bytes(value)
+        self.own_value = raw = value.encode() if isinstance(value, str) else bytes(value)
         for their_key, their_value in self.gather((key, raw.hex())):
             self._entries[their_key] = bytes.fromhex(their_value)

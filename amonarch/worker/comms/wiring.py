@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from amonarch.torch_compat.private import gloo_backend, gloo_device
+from amonarch.torch_compat.private import gloo_backend, gloo_device, gloo_greeting
 from amonarch.worker.devices import FOREVER
 
 Address = tuple[str, int]
@@ -103,6 +103,17 @@ class Wiring:
                 self._promised -= len(listeners)
         self.survey()
         return backend
+
+    def stand_in_for(self, peer: int, entry: bytes) -> None:
+        """Ends the `connect` of a pair whose `peer` never dialed. `entry` is ours in its store.
+
+        Gloo's own timeout would not do, as a later connection would reach freed memory. Nor does
+        this serve a larger group: gloo does not say whom it waits for, and keeps any other call.
+        """
+        assert self._listening is not None
+        need_descriptors(self._promised + 2)
+        with socket.create_connection(self._listening[1], self.patience) as connection:
+            connection.sendall(gloo_greeting(entry, peer, 2))
 
     def survey(self) -> None:
         """Finds gloo's new sockets, which it does not name, by the addresses at their ends."""
