@@ -87,8 +87,8 @@ class Backend(Protocol):
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
         """The short path, for one command that carries no data."""
 
-    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site) -> None:
-        """The same for several, deletes among them, with nothing in between."""
+    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site, ops: int) -> None:
+        """The same for several, with nothing in between. All but `ops` of them are deletes."""
         self.submit([Entry(lane, command, site) for command in commands])
 
     def submit(self, entries: Sequence[Entry], future: Future[object] | None = None) -> None:

@@ -50,7 +50,7 @@ class Controller(Backend):
         self._control_idents = itertools.count(-2, -1)
         self._definitions: weakref.WeakKeyDictionary[Numbered, list[tuple[Entry, object]]]
         self._definitions = weakref.WeakKeyDictionary()
-        self._ended = self._flushing = False
+        self._ended = self._flushing = self._is_timed = False
         #: Lanes whose window was full after a flush. The next command for one waits first.
         self._crowded: set[Lane] = set()
         #: The questions in what is being sent, each with the ranks that will answer it.
@@ -68,20 +68,21 @@ class Controller(Backend):
         with self._lock:
             if lane is not outbox.lane:
                 self._turn_to(lane)
-            lane.pending.append((command, site))
+            outbox.sites.append(site)
+            lane.pending.append(command)
             outbox.room -= 1
             if outbox.room <= 0:
                 with Uninterrupted():
                     self._send_batches(steady=True)
 
-    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site) -> None:
+    def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site, ops: int) -> None:
         outbox = self._outbox
-        items = [command if type(command) is int else (command, site) for command in commands]
         with self._lock:
             if lane is not outbox.lane:
                 self._turn_to(lane)
-            lane.pending.extend(items)
-            outbox.room -= (len(items) + 1) // 2  # about half are deletes, which take no room
+            outbox.sites += [site] * ops
+            lane.pending.extend(commands)
+            outbox.room -= ops
             if outbox.room <= 0:
                 with Uninterrupted():
                     self._send_batches(steady=True)
@@ -91,11 +92,24 @@ class Controller(Backend):
             self._wait_for_room(lane)
         self.check_open()
         self._outbox.turn_to(lane)
-        self.network.work_pending()
+        self._start_timer()
+
+    def _start_timer(self) -> None:
+        if not self._is_timed:
+            self.network.work_pending()
+            self._is_timed = True
+
+    @property
+    def batch_patience(self) -> float:
+        """How many seconds the first command of the present batch may wait for the rest."""
+        return self._outbox.patience
 
     def define(self, ref: Numbered, entry: Entry, needs: object = None) -> None:
         with self._lock:
-            self.submit([entry])
+            if entry.nbytes:
+                self.submit([entry])
+            else:
+                self.issue(entry.lane, entry.command, entry.site)
             self._definitions.setdefault(ref, []).append((entry, needs))
 
     def submit_asking(
@@ -118,7 +132,7 @@ class Controller(Backend):
                     self.inbox.expect(Question(future, part))
                 self.asking = {i: ranks for part in parts.values() for i, ranks in part.items()}
                 if not (now or askers or outbox.room <= 0):
-                    self.network.work_pending()
+                    self._start_timer()
                     return
                 self._send_batches(steady=not askers)
 
@@ -174,22 +188,20 @@ class Controller(Backend):
         pass
 
     def flush_due(self) -> bool:
-        """Sends what is pending, for the network's timer. False if there was no work."""
-        self.inbox.output.write_due()
+        """Sends what is pending, for the network's timer. False if it cannot just now."""
         if not self._lock.acquire(blocking=False):
-            return True
+            return False
         try:
-            busy = self._outbox.lane is not None
-            self._send_batches(steady=busy)
-            return busy
+            self._send_batches(steady=True)
+            return True
         finally:
             self._lock.release()
 
     def _send_batches(self, *, steady: bool) -> None:
         if self._flushing:  # a user's finalizer issued work in the middle of a flush
-            self.network.work_pending()
+            self._start_timer()
             return
-        self._flushing = True
+        self._flushing, self._is_timed = True, False
         try:
             runs = self._outbox.take(steady=steady)
             if runs and self.closed is None:

@@ -15,7 +15,7 @@ class Network(Protocol):
     def send(self, ranks: Sequence[int], message: Message) -> None: ...
 
     def work_pending(self) -> None:
-        """Asks for `flush_due` to be called soon."""
+        """Asks for `flush_due` to be called after `batch_patience`, and no longer before."""
 
     def replace(self, rank: int) -> None:
         """Starts a worker for a rank that it reported lost. What is sent from now on is for it.

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import sys
+import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from amonarch.controller.sites import Site
+from amonarch.controller.sites import Site, caller
 from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.messages import Batch
 
 # The first batch after a pause is small, so that workers start at once; a steady flow grows it.
-# Slowly, since a fetch waits while the workers run the last batch.
 SMALLEST_BATCH = 16
 LARGEST_BATCH = 2048
 BATCH_BYTES = 1 << 20
+# Seconds. A batch is sized to be full before the timer sends it, which costs more.
+_FILLING_TIME = 0.010
+_LONGEST_PATIENCE = 0.016
+_PATIENCE_PER_COMMAND = 0.000125
+# A fetch after fewer commands than this says nothing of when the next is due.
+_SHORTEST_STRETCH = 128
 
 
 class Lane:
-    """One stream on some ranks. `pending` holds `(command, site)` pairs, and refs to delete."""
+    """One stream on some ranks. `pending` holds commands, and refs to delete."""
 
     __slots__ = ("pending", "ranks", "stream")
 
@@ -67,10 +74,17 @@ class Outbox:
     that is sealed after `lane` cannot overtake a use.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.lane: Lane | None = None
+        #: Those of its pending commands. Each is added just before its command.
+        self.sites: list[Site] = []
         self.room = SMALLEST_BATCH
         self.next_ident = 0
+        #: The ident after the latest fetch, and how many commands there were between two fetches.
+        self._asked_at = self._stretch = 0
+        self._clock = clock
+        #: The time and the ident at which this batch began.
+        self._began = clock(), 0
         self._batch_size = SMALLEST_BATCH
         self._nbytes = 0
         self._runs: list[Run] = []
@@ -95,8 +109,9 @@ class Outbox:
     def add(self, entry: Entry) -> None:
         if entry.lane is not self.lane:
             self.turn_to(entry.lane)
-        command = entry.command
-        entry.lane.pending.append(command if type(command) is int else (command, entry.site))
+        if type(entry.command) is not int:
+            self.sites.append(entry.site)
+        entry.lane.pending.append(entry.command)
         self._nbytes += entry.nbytes
         self.room -= 1 + entry.nbytes * LARGEST_BATCH // BATCH_BYTES
 
@@ -106,26 +121,52 @@ class Outbox:
             return
         # Finalizers may append meanwhile, so take a fixed number.
         pending = self.lane.pending
-        items = [*map(deque.popleft, itertools.repeat(pending, len(pending)))]
-        commands = [item if type(item) is int else item[0] for item in items]
-        sites = [item[1] for item in items if type(item) is not int]
+        commands = [*map(deque.popleft, itertools.repeat(pending, len(pending)))]
+        count = len(commands) - operator.countOf(map(type, commands), int)
+        sites = self.sites[:count]
+        # Ctrl-C, or a finalizer that issues, may come between a site and its command. That can
+        # shift this run's sites, but neither its idents nor later runs.
+        del self.sites[: count if pending else None]
+        if len(sites) < count:
+            sites += [caller()] * (count - len(sites))
         self._runs.append(Run(self.lane, self.next_ident, self._nbytes, commands, sites))
-        self.next_ident += len(sites)
+        self.next_ident += count
         self._nbytes = 0
 
     def take(self, *, steady: bool) -> list[Run]:
-        """All that is pending. `steady` says that more is likely to follow at once."""
+        """All that is pending. It is `steady` unless somebody may wait for an answer to it."""
         self.seal()
         for lane in list(self._lanes.values()):
             if lane.pending:
                 self.lane = lane
                 self.seal()
         self.lane = None
-        grown = self._batch_size * 9 // 8 + 2 * SMALLEST_BATCH
-        self._batch_size = min(grown, LARGEST_BATCH) if steady else SMALLEST_BATCH
-        self.room = self._batch_size
+        self.room = self._next_size(steady)
         runs, self._runs = self._runs, []
         return runs
+
+    def _next_size(self, steady: bool) -> int:
+        """A fetch waits while the workers run the last batch, so batches shrink when one is due.
+
+        That is after as many commands as the last time, since programs loop.
+        """
+        (then, first), now = self._began, self._clock()
+        self._began, since = (now, self.next_ident), self.next_ident - self._asked_at
+        if not steady:
+            self._asked_at, self._batch_size = self.next_ident, SMALLEST_BATCH
+            if since >= _SHORTEST_STRETCH:
+                self._stretch = since
+            return SMALLEST_BATCH
+        grown = self._batch_size * 5 // 4 + 3 * SMALLEST_BATCH
+        in_time = int((self.next_ident - first) * _FILLING_TIME / max(now - then, 1e-6))
+        self._batch_size = max(min(grown, in_time, LARGEST_BATCH), SMALLEST_BATCH)
+        if since < self._stretch:
+            return min(self._batch_size, max((self._stretch - since) * 2 // 3, 2 * SMALLEST_BATCH))
+        return min(self._batch_size, (since - self._stretch) // 4 + 3 * SMALLEST_BATCH)
+
+    @property
+    def patience(self) -> float:
+        return min(self._batch_size * _PATIENCE_PER_COMMAND, _LONGEST_PATIENCE)
 
 
 def batches(runs: list[Run], epoch: int) -> Iterator[tuple[Sequence[int], Batch]]:

@@ -57,13 +57,13 @@ class _LibraryFiles(dict[str, bool]):
         return self[filename]
 
 
-_is_library = _LibraryFiles()
+is_library = _LibraryFiles()
 
 
 def caller(skip: int = 1) -> Site:
     """The nearest line outside amonarch and torch, at least `skip` frames up."""
     frame = sys._getframe(skip)
-    while _is_library[frame.f_code.co_filename] and frame.f_back is not None:
+    while is_library[frame.f_code.co_filename] and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
 

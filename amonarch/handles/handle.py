@@ -81,6 +81,8 @@ def place_of(handle: AnyHandle) -> Place:
 ref_of: Callable[[AnyHandle], Ref] = operator.attrgetter("_ref")
 signature_of: Callable[[AnyHandle], Signature] = operator.attrgetter("_ref.signature")
 offset_of: Callable[[Handle], int] = operator.attrgetter("_offset")
+#: `signature_of`, for generated code.
+SIGNATURE_OF = "{}._ref.signature"
 
 
 def meta_of(handle: Handle) -> Meta:

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from amonarch.controller.sites import caller
+from amonarch.controller.sites import caller, is_library
 from amonarch.handles import scope
 from amonarch.handles.backward import caller_in_backward
 from amonarch.handles.handle import Handle, wrap
 from amonarch.handles.issue import forget_constant
 from amonarch.handles.place import Place, Signature
-from amonarch.handles.refs import Ref
+from amonarch.handles.refs import NEW_REF, NEW_REF_NAMES, Ref
 from amonarch.handles.views import LONGEST_CHAIN, is_inference, wrap_view
 from amonarch.protocol.op_commands import pack_op
 from amonarch.torch_compat.private import make_wrapper
@@ -81,8 +82,10 @@ def issuer(
     constants: Iterable[object] = (),
 ) -> Issuer:
     """`made` follows `form.handed`. The scalars are the `constants`, unless `form.checks`."""
-    flagged = any(one.signature.flagged for one in made)
-    fields = (field for one in made for field in (one.signature.arguments, *one))
+    flagged, fields = False, list[object]()
+    for one in made:
+        flagged |= one.signature.flagged
+        fields += one.signature.arguments, *one
     controller = place.controller
     return _binder(form, flagged)(
         *(owner, place.stream_name, place.lane, place.release, controller.new_id),
@@ -110,7 +113,8 @@ def _binder(form: IssuerForm, flagged: bool) -> Callable[..., Issuer]:
     ]
     known = {"Ref": Ref, "caller": caller, "make_wrapper": make_wrapper, "wrap": wrap}
     known |= {"current_scope": scope.current, "view": _view}
-    known["caller_in_backward"] = caller_in_backward
+    known |= {"caller_in_backward": caller_in_backward, **NEW_REF_NAMES}
+    known |= {"frame_at": sys._getframe, "is_library": is_library}
     exec(compile("\n  ".join(lines), __file__, "exec"), known)
     return known["bind"]  # type: ignore[return-value]
 
@@ -133,21 +137,27 @@ def _body(form: IssuerForm, flagged: bool) -> Iterator[str]:
             yield from _handing(value, handed[value], flagged)
 
     refs = _listed("ref", handed)
-    # A thread of autograd's has no frames but ours.
+    # This spells out `caller`. A thread of autograd's has no frames but ours.
     site = [
-        "try: site = caller_in_backward(skip) if active.backward else caller(skip)",
-        "except ValueError: site = caller()",
+        "try:",
+        "  if active.backward: site = caller_in_backward(skip)",
+        "  else:",
+        "    frame = frame_at(skip - 1)",
+        "    while is_library[(code := frame.f_code).co_filename]: frame = frame.f_back",
+        "    site = code, frame.f_lasti",
+        "except (ValueError, AttributeError): site = caller()",
     ]
     if form.checks:
-        yield f"seed = {'owner.seed(generator)' if form.random else None}"
-        yield f"command = {next(_commands(form))}"
-        yield f"if checked: owner.submit(command, handles, scalars, {refs})"
+        if form.finishes:
+            yield f"seed = {'owner.seed(generator)' if form.random else None}"
+        command = next(_commands(form))
+        yield f"if checked: owner.submit({command}, handles, scalars, {refs})"
         yield "else:"
-        yield from (f"  {line}" for line in (*site, "issue(lane, command, site)"))
+        yield from (f"  {line}" for line in (*site, f"issue(lane, {command}, site)"))
         if form.finishes:
             yield f"owner.finish(handles, {refs}, seed)"
     else:
-        yield from (*site, f"issue(lane, [{', '.join(_commands(form))}], site)")
+        yield from (*site, f"issue(lane, ({', '.join(_commands(form))},), site, {len(form.ops)})")
     if form.returned is None:
         yield f"return owner.returned({_listed('handle', handed)}, handles)"
     else:
@@ -156,10 +166,11 @@ def _body(form: IssuerForm, flagged: bool) -> Iterator[str]:
 
 def _handing(value: int, source: int | None, flagged: bool) -> Iterator[str]:
     ref, handle = f"ref{value}", f"handle{value}"
-    yield f"{ref} = Ref(id{value}, release, signature{value})"
+    for line in NEW_REF:
+        yield line.format(ref=ref, id=f"id{value}", signature=f"signature{value}")
     if source is not None:
         offsets = f"offset{value} + shift, shown_offset{value}, shown_shift"
-        yield f"{handle} = view({ref}, handle{source}, {offsets})"
+        yield f"{handle} = view({ref}, watcher, handle{source}, {offsets})"
     elif flagged:
         yield f"{handle} = wrap({ref})"
     else:
@@ -194,10 +205,19 @@ def _listed(prefix: str, numbers: Iterable[int]) -> str:
     return f"[{', '.join(_names(prefix, numbers))}]"
 
 
-def _view(ref: Ref[Signature], base: Handle, offset: int, shown: int | None, shift: int) -> Handle:
+def _view(
+    ref: Ref[Signature],
+    watcher: weakref.ref[Ref[Any]],
+    base: Handle,
+    offset: int,
+    shown: int | None,
+    shift: int,
+) -> Handle:
     """Half of all ops are views, so this spells out `admit` and the usual case of `wrap_view`."""
-    storage = ref.storage = base._ref.storage or base._ref.shared_storage()
-    storage.members[ref.id] = weakref.ref(ref)
+    if (storage := base._ref.storage) is None:
+        storage = base._ref.shared_storage()
+    ref.storage = storage
+    storage.members[ref.id] = watcher
     if storage.guarded:
         forget_constant(ref)
     if storage.inference is None:
@@ -206,8 +226,7 @@ def _view(ref: Ref[Signature], base: Handle, offset: int, shown: int | None, shi
     if shown is not None:
         shown += shift + base._offset + base._skew
     chain, signature = base._chain + 1, ref.signature
-    is_usual = storage.inference is _in_inference_mode() and chain < LONGEST_CHAIN
-    if not is_usual:
+    if storage.inference is not _in_inference_mode() or chain >= LONGEST_CHAIN:
         return wrap_view(ref, base, offset, shown)
     if offset or shown or signature.flagged:
         view: Handle = wrap(ref, offset, shown)

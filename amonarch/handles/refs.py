@@ -20,6 +20,17 @@ S = TypeVar("S")
 _registry: set[weakref.ref[Ref]] = set()
 _register, _unregister, _watch = _registry.add, _registry.discard, weakref.ref
 
+#: `Ref.__init__` as lines for generated code, which cannot afford the call, and their globals.
+NEW_REF = (
+    "{ref} = blank(Ref); {ref}.id = {id}; {ref}.release = release",
+    "{ref}.signature = {signature}; {ref}.storage = None",
+    "register(watcher := watch({ref}, unregister))",
+)
+NEW_REF_NAMES = {
+    **{"blank": object.__new__, "watch": _watch},
+    **{"register": _register, "unregister": _unregister},
+}
+
 
 class Described(Protocol):
     """What a storage knows of a signature."""
@@ -133,9 +144,17 @@ class Storage:
     def update(self, **fields: object) -> None:
         for name, value in fields.items():
             setattr(self, name, value)
-        restricted = self.dropped or self.loans or self.loan or self.capture or self.readers
         tethered = self.tether and not self.dormant
-        self.guarded = bool(restricted or self.pending or tethered or self.constant is not None)
+        self.guarded = bool(self._is_restricted() or tethered or self.constant is not None)
+
+    def _is_restricted(self) -> object:
+        return (
+            self.dropped or self.loans or self.loan or self.capture or self.readers or self.pending
+        )
+
+    def is_only_known(self) -> bool:
+        """Whether its `constant` is all that it is guarded for."""
+        return self.constant is not None and not (self._is_restricted() or self.tether)
 
     def lend(self, loan: Loan) -> None:
         self.update(loans=(*self.loans, loan))

@@ -36,6 +36,40 @@ def test_idents_follow_the_order_of_issue_and_a_delete_follows_every_use():
     assert outbox.take(steady=False) == []
 
 
+def sizes_of_batches(outbox, commands):
+    """Of so many commands, and then a fetch that takes the rest along."""
+    lane, sizes = outbox.lane_for(BOTH, "main"), []
+    for left in reversed(range(commands)):
+        outbox.add(Entry(lane, ("op",), SITE))
+        if not (left and outbox.room):
+            sizes += [len(run.sites) for run in outbox.take(steady=bool(left))]
+    return sizes
+
+
+def test_batches_shrink_before_a_fetch_that_is_due():
+    outbox = Outbox(clock=lambda: 0.0)
+    first, second = sizes_of_batches(outbox, 5000), sizes_of_batches(outbox, 5000)
+    assert sum(first) == sum(second) == 5000 and len(second) < 20
+    assert min(first[-2:]) > 200 and max(second[-2:]) <= 64 < 500 < max(second)
+
+
+def test_a_slow_flow_fills_its_batches_before_the_timer_sends_them():
+    outbox, seconds_each = None, 50e-6
+    outbox = Outbox(clock=lambda: outbox.next_ident * seconds_each if outbox else 0.0)
+    largest = max(sizes_of_batches(outbox, 5000))
+    assert 100 < largest < 0.016 / seconds_each
+
+
+def test_a_site_whose_command_was_interrupted_takes_no_ident():
+    outbox = Outbox()
+    lane = outbox.lane_for(BOTH, "main")
+    outbox.sites.append("interrupted")
+    outbox.add(Entry(lane, ("first",), SITE))
+    outbox.take(steady=True)
+    outbox.add(Entry(lane, ("second",), SITE))
+    assert [(run.first, run.sites) for run in outbox.take(steady=True)] == [(1, [SITE])]
+
+
 def test_a_fetch_fails_with_the_earliest_cause_even_if_it_comes_last():
     ledger, question = Ledger(3, {}), Question("asker", {9: range(3)})
     assert ledger.asked(question) == []

@@ -54,7 +54,7 @@ class Shell:
         self._launched: dict[int, WorkerPeer] = {}
         self._router = Router()
         self._replies = ReplyReader(self.controller, self._take_news, self._garbled)
-        self._timer = BatchTimer(self.controller.flush_due, lambda: bool(self._replies.relays))
+        self._timer = BatchTimer(self.controller)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stop: anyio.Event | None = None
         self._stopping = False
@@ -104,9 +104,7 @@ class Shell:
         return [ident for ident in [getattr(message, "ident", None)] if ident in asking]
 
     def work_pending(self) -> None:
-        if self._timer.is_idle:
-            self._timer.is_idle = False
-            self._soon(self._timer.wake)
+        self._timer.restart()
 
     def replace(self, rank: int) -> None:
         try:
@@ -161,6 +159,7 @@ class Shell:
         try:
             self.controller.stopped(why)
         finally:
+            self._timer.close()
             if not self.started.done():
                 exits.forget(self.controller)
             settle(self.started, self._start_error or MeshClosed(why))

@@ -3,52 +3,47 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Callable
+
+from amonarch.controller.controller import Controller
+from amonarch.controller.shell.alarm import Alarm
 
 SHORTEST_TICK = 0.001
-_LONGEST_TICK = 0.016
 _IDLE_TICK = 0.1
 
 
 class BatchTimer:
-    """Its ticks grow longer under a steady flow. While it `is_idle`, new work must `wake` it.
+    """A steady flow keeps putting it off, so that the controller's thread sleeps on.
 
-    `flush` says whether there was any work, and `has_relays` whether any supervisor relays.
+    Torch frees the GIL often but briefly. A thread that wakes misses it for milliseconds, and each
+    op meanwhile pays for waking that thread again.
     """
 
-    def __init__(self, flush: Callable[[], bool], has_relays: Callable[[], bool]) -> None:
-        self.is_idle = False
-        self._flush = flush
-        self._has_relays = has_relays
-        self._next: asyncio.TimerHandle | None = None
-        self._length = SHORTEST_TICK
-        self._last_work = 0.0
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._alarm: Alarm | None = None
 
     def start(self) -> None:
         """On the controller's loop."""
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._alarm = asyncio.get_running_loop(), Alarm()
+        self._loop.add_reader(self._alarm.descriptor, self._ring, self._alarm)
         self._tick()
 
-    def wake(self) -> None:
-        assert self._next is not None
-        self._next.cancel()
-        self._length = SHORTEST_TICK
-        if self._has_relays():  # a fetch may be about to take the work along, which saves a message
-            self._next = self._loop.call_later(SHORTEST_TICK, self._tick)
-        else:
-            self._tick()
+    def restart(self) -> None:
+        """From any thread, for a batch's first command."""
+        if self._alarm is not None:
+            self._alarm.set(self._controller.batch_patience)
+
+    def close(self) -> None:
+        """Once the loop has ended and the controller takes no more commands."""
+        if self._alarm is not None:
+            self._alarm.close()
+
+    def _ring(self, alarm: Alarm) -> None:
+        if alarm.has_rung() and not self._controller.flush_due():
+            alarm.set(SHORTEST_TICK)
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        # Set before the flush: work that this flush misses will then wake us.
-        self.is_idle = now - self._last_work > _IDLE_TICK
-        # Many workers take many ticks to answer, and one wake costs less than those.
-        self.is_idle |= self._length == SHORTEST_TICK and self._has_relays()
-        if self._flush():
-            self.is_idle, self._last_work = False, now
-            delay, self._length = self._length, min(2 * self._length, _LONGEST_TICK)
-        else:
-            self._length = SHORTEST_TICK
-            delay = _IDLE_TICK if self.is_idle else SHORTEST_TICK
-        self._next = self._loop.call_later(delay, self._tick)
+        """For output, and for deletes that no command has taken along."""
+        self._controller.inbox.output.write_due()
+        self._controller.flush_due()
+        self._loop.call_later(_IDLE_TICK, self._tick)
