@@ -1,18 +1,21 @@
-"""An op's arguments, taken apart into tensors, scalars that vary, and a cache key for the rest."""
+"""A call's arguments, taken apart into tensors, scalars that vary, and a cache key for the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import collections
+import functools
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
-from amonarch.handles.handle import HANDLE_TYPES, Handle, ref_of
+from amonarch.handles.handle import HANDLE_TYPES, SIGNATURE_OF, Handle, ref_of
+from amonarch.handles.place import Place
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
-from amonarch.torch_compat.private import Args, Kwargs
+from amonarch.torch_compat.private import Args, Function, Kwargs
 from amonarch.torch_compat.settings import current_settings
 
 NUMBERS = frozenset({int, float, bool, complex})
@@ -106,3 +109,89 @@ class Template:
         if isinstance(value, torch.dtype) and value in _QUANTIZED:
             raise not_a_handle("quantized", "use torch.fake_quantize_per_tensor_affine()")
         return None if isinstance(value, torch.Generator) else value
+
+
+#: A call's key among the shortcuts of its last handle's place, that place, its handles and floats.
+KeyedCall = tuple[tuple[object, ...], Place, tuple[Handle, ...], tuple[float, ...]]
+Reader = Callable[[Function, Args, Kwargs], KeyedCall | None]
+#: The types of some values, with `(type, Kinds)` for a sequence.
+Kinds = tuple[Any, ...]
+
+_KEYED = frozenset({bool, str, type(None), torch.dtype, torch.device, torch.memory_format})
+SEQUENCES = frozenset({list, tuple, torch.Size})
+_LONGEST_SEQUENCE = 8
+_MOST_READERS = 12
+
+#: For each function, the reader for its latest kinds of arguments. It hands others to the one
+#: before it. A loop over the arguments would cost three times as much as these straight lines.
+readers: dict[Function, Reader] = {}
+_reader_counts: collections.Counter[Function] = collections.Counter()
+
+
+def read_anew(function: Function, args: Args, kwargs: Kwargs) -> KeyedCall | None:
+    """`None` if the call has no handle, or an argument that cannot be part of a key."""
+    kinds = _kinds_of((*args, *kwargs.values()))
+    if kinds is None or (bind := _reader_binder(kinds, tuple(kwargs))) is None:
+        return None
+    _reader_counts[function] += 1
+    is_full = _reader_counts[function] % _MOST_READERS == 0
+    read = readers[function] = bind(read_anew if is_full else readers.get(function, read_anew))
+    return read(function, args, kwargs)
+
+
+def _kinds_of(values: Iterable[Any], depth: int = 2) -> Kinds | None:
+    kinds: list[object] = []
+    for value in values:
+        kind = type(value)
+        if kind in HANDLE_TYPES or kind is int or kind is float or kind in _KEYED:
+            kinds.append(kind)
+            continue
+        is_short = kind in SEQUENCES and len(value) <= _LONGEST_SEQUENCE and depth > 0
+        if not is_short or (inner := _kinds_of(value, depth - 1)) is None:
+            return None
+        kinds.append((kind, inner))
+    return tuple(kinds)
+
+
+@functools.lru_cache(maxsize=512)
+def _reader_binder(kinds: Kinds, keywords: tuple[str, ...]) -> Callable[[Reader], Reader] | None:
+    known: dict[str, Any] = {"settings": current_settings, "keywords": keywords}
+    key, handles, floats = ["function", "settings()", *["keywords"] * bool(keywords)], [], []
+    lines: list[str] = []
+
+    def require(condition: str) -> None:
+        lines.append(f"if {condition}: return otherwise(function, args, kwargs)")
+
+    def take(source: str, kinds: Kinds, prefix: str) -> None:
+        names = [f"{prefix}_{at}" for at in range(len(kinds))]
+        lines.append(f"[{', '.join(names)}] = {source}")
+        for name, kind in zip(names, kinds, strict=True):
+            kind, inner = kind if type(kind) is tuple else (kind, None)
+            known[kind_name := f"type_of_{name}"] = kind
+            require(f"type({name}) is not {kind_name}")
+            if inner is not None:
+                require(f"len({name}) != {len(inner)}")
+                key.extend((kind_name, str(len(inner))))
+                take(name, inner, name)
+            elif kind in HANDLE_TYPES:
+                key.append(f"signature := {SIGNATURE_OF.format(name)}")
+                handles.append(name)
+            elif kind is float:
+                key.append(kind_name)
+                floats.append(name)
+            else:  # 1 and True are one dict key
+                key.extend((name,) if kind is int else (kind_name, name))
+
+    count = len(kinds) - len(keywords)
+    require(f"len(args) != {count} or {'(*kwargs,) != keywords' if keywords else 'kwargs'}")
+    take("args", kinds[:count], "arg")
+    if keywords:
+        take("kwargs.values()", kinds[count:], "option")
+    if not handles:
+        return None
+    tuples = ["(" + "".join(f"{item}, " for item in some) + ")" for some in (key, handles, floats)]
+    lines.append("return {}, signature.place, {}, {}".format(*tuples))
+    head = ["def bind(otherwise):", "def read(function, args, kwargs):"]
+    text = "\n  ".join([*head, *(f"  {line}" for line in lines), "return read"])
+    exec(compile(text, __file__, "exec"), known)
+    return known["bind"]  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ That is a third of a transformer's calls. The workers get the same products eith
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -35,9 +36,12 @@ Grads = tuple[torch.Tensor | None, ...]
 
 
 def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
-    if not kwargs and torch.is_grad_enabled() and _is_usual(*args):
-        return _apply(args[2] if len(args) == 3 else None, *args[:2])
-    return by_shortcut(function, args, kwargs)
+    if kwargs or not (torch.is_grad_enabled() and _is_usual(*args)):
+        return by_shortcut(function, args, kwargs)
+    x, weight, bias = args if len(args) == 3 else (*args, None)
+    result = _apply(bias, x, weight)
+    # With a bias, torch's result is a view of its rows. That shows after a write to it.
+    return result if bias is None or x.dim() == 2 else result.view(*x.shape[:-1], -1)
 
 
 def _is_usual(*tensors: Any) -> bool:
@@ -75,27 +79,35 @@ def _is_one_product(x: Meta, weight: Meta, bias: Meta | None = None) -> bool:
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(-1, tensor.shape[-1])
+    return tensor if tensor.dim() == 2 else torch.reshape(tensor, (-1, tensor.shape[-1]))
 
 
-def _shaped(rows: torch.Tensor, like: torch.Tensor) -> Any:
+def _shaped(rows: torch.Tensor, leading: Sequence[int]) -> Any:
     """Not as a view, since autograd would refuse a write to that."""
-    shape = [*like.shape[:-1], rows.shape[1]]
-    return rows if len(shape) == 2 else aten._unsafe_view.default(rows, shape)
+    return rows if len(leading) == 1 else aten._unsafe_view.default(rows, [*leading, rows.shape[1]])
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
-    rows, columns = _rows(x), weight.t()
-    return _shaped(rows.mm(columns) if bias is None else bias.addmm(rows, columns), x)
+    rows, columns = _rows(x), torch.t(weight)
+    if bias is None:
+        return _shaped(torch.mm(rows, columns), x.shape[:-1])
+    return torch.addmm(bias, rows, columns)
 
 
 def _gradients(
-    grad: torch.Tensor, x: torch.Tensor | None, weight: torch.Tensor | None, of_bias: bool
+    grad: torch.Tensor,
+    x: torch.Tensor | None,
+    weight: torch.Tensor | None,
+    of_bias: bool,
+    *leading: int,
 ) -> Grads:
-    """`x` is there if the weight needs a gradient, and `weight` if `x` does."""
+    """`x` is there if the weight needs a gradient, and `weight` if `x` does.
+
+    `leading` is the shape of `x` without its last dimension, unless `grad` shows it.
+    """
     rows = _rows(grad)
-    of_weight = None if x is None else rows.t().mm(_rows(x))
-    of_x = None if weight is None else _shaped(rows.mm(weight), grad)
+    of_weight = None if x is None else torch.mm(torch.t(rows), _rows(x))
+    of_x = None if weight is None else _shaped(torch.mm(rows, weight), leading or grad.shape[:-1])
     return rows.sum(0) if of_bias else None, of_x, of_weight
 
 
@@ -120,6 +132,7 @@ class Linear(torch.autograd.Function):
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
         # Torch saves views of these, which an assignment to `.data` before backward leaves alone.
         ctx.memory = [_memory(x) if of_weight and x.dim() > 2 else None, of_x and _memory(weight)]
+        ctx.leading = () if bias is None else x.shape[:-1]
         ctx.set_materialize_grads(False)
         return by_shortcut(_product, (x, weight, bias), {})
 
@@ -136,7 +149,7 @@ class Linear(torch.autograd.Function):
                 node is not None and backward_will_run(node) for node, _ in ctx.next_functions
             )
             x, weight, of_bias = x if of_weight else None, weight if of_x else None, any(first)
-        return by_shortcut(_gradients, (grad, x, weight, of_bias), {})
+        return by_shortcut(_gradients, (grad, x, weight, of_bias, *ctx.leading), {})
 
 
 # Torch's wrapper around this only serves `torch.func`, and costs as much as an op.

@@ -62,6 +62,7 @@ T = TypeVar("T")
 
 PLANS = 8192
 
+_DETACH = torch.ops.aten.detach.default
 _LIFT = torch.ops.aten.lift_fresh.default
 _ZEROS = torch.ops.aten._efficientzerotensor.default
 
@@ -146,9 +147,9 @@ def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
     return with_short_chains(result) if overgrown else result
 
 
-def others_are_watching(modes: int) -> bool:
-    """Whether so many dispatch modes are more than the home under which backward runs."""
-    return modes > 1 or not isinstance(dispatch_mode_at(0), Home)
+def others_are_watching() -> bool:
+    """Whether the dispatch modes, of which there is one or more, are not just a home."""
+    return count_dispatch_modes() > 1 or not isinstance(dispatch_mode_at(0), Home)
 
 
 def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -167,28 +168,34 @@ def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
 def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | None) -> object:
     """For plain arguments, the key of `Arguments` is made here, at half the cost."""
     traits = known_traits(id(op)) or traits_of(op)
-    if traits.positional and type(args[0]) in HANDLE_TYPES:
-        return _select_or_slice(traits, *args)
-    if kwargs or traits.positional or id(op) in SPECIAL:
+    if kwargs or not args or type(first := args[0]) not in HANDLE_TYPES:
         return _dispatch_any(traits, args, kwargs, home)
-    key: list[object] = [traits, current_settings()]
-    scalars: list[object] = []
-    handles, at = [], 0
-    for value in args:
-        kind = type(value)
-        if kind in HANDLE_TYPES:
-            handles.append(value)
-            key.append(signature := signature_of(value))
-        elif kind in NUMBERS:
-            key.append(kind)
-            (scalars if traits.varies_at[at] else key).append(value)
-        elif kind is list and value and type(value[0]) is int and not traits.varies_at[at]:
-            key.append(tuple(value))
-        else:
-            return _dispatch_any(traits, args, kwargs, home)
-        at += 1  # noqa: SIM113  (`enumerate` costs more)
-    plan = signature.place.plans.get(tuple(key)) if handles else None
-    if plan is None or witness.seen is not None:
+    if traits.positional:
+        return _select_or_slice(traits, *args)
+    signature, handles, scalars = signature_of(first), args, ()
+    if (count := len(args)) == 1:
+        if op is _DETACH:
+            return alias(first)
+        key: Any = traits, current_settings(), signature
+    elif count == 2 and type(args[1]) is type(first):
+        key = traits, current_settings(), signature, signature_of(args[1])
+    else:
+        key, handles, scalars, at = [traits, current_settings(), signature], [first], [], 0
+        for value in args[1:]:
+            kind, at = type(value), at + 1
+            if kind in NUMBERS:
+                key.append(kind)
+                (scalars if traits.varies_at[at] else key).append(value)
+            elif kind is list and value and type(value[0]) is int and not traits.varies_at[at]:
+                key.append(tuple(value))
+            elif kind in HANDLE_TYPES:
+                handles.append(value)
+                key.append(signature_of(value))
+            else:
+                return _dispatch_any(traits, args, kwargs, home)
+        key = tuple(key)
+    plan = signature.place.plans.get(key)
+    if plan is None or witness.seen is not None or id(op) in SPECIAL:
         return _dispatch_any(traits, args, kwargs, home)
     return plan.run(handles, scalars)
 
@@ -229,11 +236,24 @@ def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Hom
         key += [source_of(op), *map(offset_of, handles), *map(shown_offset_of, handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
-        with NoFunctionHooks():
-            return _plan_and_run(place, traits, args, kwargs, arguments, 0)
+        return _first_run(place, traits, args, kwargs, arguments, 0)
     result = plan.run(handles, arguments.scalars, 0, arguments.generator, 5)
     if witness.seen is not None:
         witness.seen.append(SeenOp(plan, ids_of(handles), arguments.scalars, ids_of(result)))
+    return result
+
+
+def _first_run(
+    place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
+) -> object:
+    """If that leaves a plan, the witness is told what it would see of any later call."""
+    seen = witness.seen
+    unrepeatable()
+    mark = len(seen or ())
+    with NoFunctionHooks():
+        result = _plan_and_run(place, traits, args, kwargs, arguments, shift)
+    if seen and len(seen) == mark and (plan := place.plans.get(tuple(arguments.key))) is not None:
+        seen[-1] = SeenOp(plan, ids_of(arguments.handles), arguments.scalars, ids_of(result))
     return result
 
 
@@ -241,7 +261,6 @@ def _plan_and_run(
     place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
 ) -> object:
     handles, scalars = arguments.handles, arguments.scalars
-    unrepeatable()
     if _to_meta(kwargs):
         shapes = trees.replace((args, kwargs), Handle, lambda h: whole_meta_of(h).empty("meta"))
         return traits.op(*shapes[0], **shapes[1])
@@ -304,18 +323,19 @@ def _select_or_slice(
     traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> object:
     """The position is left out of the key, so that one plan serves a loop over rows."""
-    signature = ref_of(tensor).signature
-    shape = signature.whole.shape
-    if not -len(shape) <= dim < len(shape):
-        raise IndexError(f"dimension {dim} is out of range for a tensor of size {list(shape)}")
-    size = shape[dim]
+    signature = signature_of(tensor)
+    try:
+        size = signature.whole.shape[dim]
+    except IndexError:
+        why = f"dimension {dim} is out of range for a tensor of size {list(signature.size)}"
+        raise IndexError(why) from None
     if traits.name == "select":
         if not -size <= start < size:
             raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
         scalars, first, length = [start], start % size, None
     else:
         start, end, _ = slice(start, end).indices(size)
-        end = max(start, end)
+        end = end if end > start else start
         scalars, first, length = [start, end], start, end - start
     key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
@@ -326,8 +346,7 @@ def _select_or_slice(
     args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)
-    with NoFunctionHooks():
-        return _plan_and_run(signature.place, traits, args, {}, arguments, shift)
+    return _first_run(signature.place, traits, args, {}, arguments, shift)
 
 
 def _place_for_factory(

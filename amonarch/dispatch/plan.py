@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
 
+from amonarch.controller.sites import caller
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.relations import Relations, relate
@@ -140,11 +141,21 @@ class Plan:
         return self.returned([], handles)
 
     def check(self, handles: Sequence[Handle]) -> None:
-        if handles:
+        if handles and not self._only_counts(handles):
             with NoFunctionHooks():
                 if scope.current().direct != self.place.stream_name:
                     common_place(handles, self.labels)
                 check_access(handles, self.labels, self.writes, self._statistics)
+
+    def _only_counts(self, handles: Sequence[Handle]) -> bool:
+        """Whether it writes a known value, such as a count of steps, that needs no check."""
+        return (
+            self.only_writes_first
+            and len(handles) == 1
+            and (storage := ref_of(handles[0]).storage) is not None
+            and storage.is_only_known()
+            and scope.current().direct == self.place.stream_name
+        )
 
     def seed(self, generator: torch.Generator | None) -> Seed:
         seed = draw_seed(generator)
@@ -195,7 +206,13 @@ class Plan:
         made: Sequence[Ref],
     ) -> None:
         assert self.definition is not None
-        reads = [ref_of(handle) for handle in handles]
+        reads = [*map(ref_of, handles)]
+        if self._only_counts(handles):
+            storage, known = reads[0].shared_storage(), self._constant_results(reads, scalars)
+            storage.constant = None  # in case the command is not issued
+            self.place.controller.issue(self.place.lane, command, caller())
+            storage.update(constant=known[0] if known else None)
+            return
         writes = [reads[position] for position in self.writes]
         first = reads[0].storage if reads else None
         is_known = first is not None and first.constant is not None
@@ -209,16 +226,21 @@ class Plan:
     def _constant_results(self, reads: list[Ref], scalars: list[object]) -> list[object]:
         """Optimizers count their steps in tensors, and read them. Counting along saves the trip."""
         values = [ref.storage and ref.storage.constant for ref in reads]
-        if not self._can_count or any(value is None for value in values) or open_capture():
+        if not self._can_count or NoneType in map(type, values) or open_capture():
             return []
         spec = self.spec
         args = fill_arguments(spec.args, values, scalars)
         kwargs = spec.kwargs and fill_arguments(spec.kwargs, values, scalars)
-        with contextlib.suppress(Exception), local():
-            returned = flatten_returns(kernel_of(self.traits.op)(*args, **kwargs))
-            new = [value for value, out in zip(returned, spec.outputs, strict=True) if out]
-            return [*(values[position] for position in self.writes), *new]
-        return []
+        try:
+            with local():
+                returned = kernel_of(self.traits.op)(*args, **kwargs)
+            known: list[object] = [values[position] for position in self.writes]
+            if self.outputs:
+                pairs = zip(flatten_returns(returned), spec.outputs, strict=True)
+                known += [value for value, out in pairs if out]
+        except Exception:
+            return []
+        return known
 
     @functools.cached_property
     def _can_count(self) -> bool:

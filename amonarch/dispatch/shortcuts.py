@@ -9,12 +9,13 @@ because autograd must see every view.
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from amonarch.dispatch.arguments import SEQUENCES, read_anew, readers
 from amonarch.dispatch.ops import PLANS, at_home, directly, others_are_watching
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traces import SeenOp, ids_of, repeat
@@ -46,21 +47,19 @@ from amonarch.torch_compat.settings import current_settings
 
 Operator = Callable[[Handle, object], object]
 
-_PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.device, torch.memory_format})
-_SEQUENCES = frozenset({list, tuple, torch.Size})
-_LONGEST_SEQUENCE = 8
 #: These call `to`, and have no op of their own.
 _CASTS = {"float", "double", "half", "bfloat16", "long", "int", "bool"}
 _is_grad_enabled = torch.is_grad_enabled
+_reader_for = readers.get
 
 
 @dataclass(slots=True)
 class _Shortcut:
-    """`run` returns `None` to decline. `floats` are the places of the call's among `scalars`."""
+    """`run` returns `None` to decline. `floats` pair places in `scalars` with the call's floats."""
 
     run: Callable[..., object]
     scalars: list[object] = field(default_factory=list)
-    floats: Sequence[int] = ()
+    floats: Sequence[tuple[int, int]] = ()
     #: The op, if it is the one of the function's own name. Such a shortcut never declines.
     plan: Plan | None = None
     writes: bool = False
@@ -71,7 +70,7 @@ def _decline(*_: object) -> None:
 
 
 _UNSEEN, _NONE = _Shortcut(_decline), _Shortcut(_decline)
-#: The call had to make plans, and so could not tell.
+#: The call could not tell, but a later one may.
 _COLD = _Shortcut(_decline)
 #: The floats may decide which ops run, so there is a shortcut for each value.
 _BY_VALUE = _Shortcut(_decline)
@@ -117,75 +116,56 @@ def may_have_shortcuts(function: Function) -> bool:
     return any(traits.writes or not any(traits.aliases) for traits in making)
 
 
-def by_shortcut(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+def by_shortcut(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Calls a function for which `may_have_shortcuts`, the long way if it must."""
-    if function in _arithmetic and _is_grad_enabled() and any_requires_grad(*args):
-        return _under_autograd(function, args, kwargs)
-    key, handles, floats = [function, current_settings()], [], []
-    values = [*args]
-    if kwargs:
-        key += kwargs
-        values += kwargs.values()
-    for value in values:
-        kind = type(value)
-        if kind in HANDLE_TYPES:
-            key.append(signature := signature_of(value))
-            handles.append(value)
-        elif kind is int:
-            key.append(value)
-        elif kind is float:
-            key.append(float)
-            floats.append(value)
-        elif kind in _PLAIN:
-            key.append((value,))
-        elif kind in _SEQUENCES and len(value) <= _LONGEST_SEQUENCE:
-            key.append((kind, len(value)))
-            values += value
-            if len(values) > _LONGEST_SEQUENCE**2:
-                return at_home(function, args, kwargs)
-        else:
-            return at_home(function, args, kwargs)
-    tracked = _is_grad_enabled() and any_requires_grad(*handles)
+    call = _reader_for(function, read_anew)(function, args, kwargs)
+    if call is None:
+        return at_home(function, args, kwargs)
+    key, place, handles, floats = call
+    if tracked := _is_grad_enabled() and any_requires_grad(*handles):
+        if function in _single_ops:
+            return (_under_autograd if function in _arithmetic else at_home)(function, args, kwargs)
+        key += (None,)  # it may yet be `_SAME`
     if (
-        not handles
-        or (tracked and function in _single_ops)
-        or (function not in _never_cast and any_autocast())
-        or ((modes := count_dispatch_modes()) and others_are_watching(modes))
+        (function not in _never_cast and any_autocast())
+        or (count_dispatch_modes() and _must_be_seen())
         or transforms_active()
         or forward_ad_level() >= 0
     ):
         return at_home(function, args, kwargs)
-    if tracked:
-        key.append(None)  # it may yet be `_SAME`
 
-    shortcuts = signature.place.shortcuts
-    shortcut = shortcuts.get(tuple(key), _UNSEEN)
+    shortcut = place.shortcuts.get(key, _UNSEEN)
     if shortcut is _BY_VALUE:
-        key += map(float.hex, floats)  # which tells 0.0 from -0.0, and finds a NaN again
-        shortcut, floats = shortcuts.get(tuple(key), _UNSEEN), []
-    if shortcut.run is _decline:
+        key += (*map(float.hex, floats),)  # which tells 0.0 from -0.0, and finds a NaN again
+        shortcut, floats = place.shortcuts.get(key, _UNSEEN), ()
+    if (run := shortcut.run) is _decline:
         if shortcut is _SAME:
             return handles[0]
         if shortcut is _VIEWS or shortcut is _NONE:
             return (directly if shortcut is _VIEWS else at_home)(function, args, kwargs)
-        call = _WatchedCall(function, signature.place, handles, floats, tracked)
-        result, learned = call.learn(args, kwargs, is_first=shortcut is _UNSEEN)
-        remember(shortcuts, tuple(key), learned, PLANS)
+        watched = _WatchedCall(function, place, handles, floats, tracked)
+        result, learned = watched.learn(args, kwargs, is_first=shortcut is _UNSEEN)
+        remember(place.shortcuts, key, learned, PLANS)
         return result
 
     scalars = shortcut.scalars
-    if shortcut.floats:
+    if floats:
         scalars = scalars.copy()
-        for position in shortcut.floats:
-            scalars[position] = floats.pop()
+        for position, number in shortcut.floats:
+            scalars[position] = floats[number]
     if not shortcut.writes:
-        result = shortcut.run(handles, scalars)
+        result = run(handles, scalars)
     elif is_writable(handles[0]):
-        result = shortcut.run(handles, scalars)
+        result = run(handles, scalars)
         bump_versions((result,))  # which autograd does, the long way
     else:
         result = None  # for torch to refuse
     return at_home(function, args, kwargs) if result is None else result
+
+
+def _must_be_seen() -> bool:
+    """A call inside one that is being learned must show its ops, or they would not be repeated."""
+    return others_are_watching() or witness.seen is not None
 
 
 def _under_autograd(function: Function, args: Args, kwargs: Kwargs) -> object:
@@ -234,7 +214,7 @@ class _WatchedCall(NamedTuple):
     function: Function
     place: Place
     handles: Sequence[Handle]
-    floats: list[float]
+    floats: Sequence[float]
     tracked: bool
 
     def learn(self, args: Args, kwargs: Kwargs, is_first: bool) -> tuple[object, _Shortcut]:
@@ -282,12 +262,12 @@ class _WatchedCall(NamedTuple):
         sent = [(value, at) for at, value in enumerate(op.scalars) if type(value) is float]
         if len(sent) != len(floats) or {*dict(sent)} != {*floats}:
             return None
-        positions = [dict(sent)[value] for value in reversed(floats)]
+        positions = [(dict(sent)[value], number) for number, value in enumerate(floats)]
         return _Shortcut(plan.run, op.scalars, positions, plan, bool(plan.writes))
 
     def _is_in_order(self, plan: Plan, args: Args) -> bool:
         """Whether the handles come first, and so in the op's order. `a.where(c, b)` has another."""
-        leading: Any = args[0] if args and type(args[0]) in _SEQUENCES else args
+        leading: Any = args[0] if args and type(args[0]) in SEQUENCES else args
         is_method = isinstance(self.function, types.MethodDescriptorType)
         return (
             len(leading) >= len(self.handles)

@@ -13,9 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import amonarch
 from amonarch import distribute, inspect
 from amonarch.dispatch import ops
+from amonarch.dispatch.shortcuts import by_shortcut
 from amonarch.handles.handle import ref_of
 
-REPEATS = 4  # to make plans, to learn, and twice by the shortcut
+REPEATS = 4  # to learn, which may take two calls, and twice by the shortcut
+KINDS = list, tuple
 
 
 @pytest.fixture
@@ -150,6 +152,57 @@ def test_linear_has_batched_gradients(one):
 
     local = torch.randn(2, 3, 4), torch.randn(5, 4)
     torch.testing.assert_close(inspect(jacobian(*distribute(local, one))), jacobian(*local))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4), (2, 1, 3, 4)])
+def test_a_write_to_linears_result_keeps_the_hooks_that_torch_keeps(one, shape, bias):
+    def run(x, w, b):
+        y, hooked = F.linear(x.requires_grad_(), w.requires_grad_(), b if bias else None), []
+        y.register_hook(hooked.append)
+        y.mul_(3).square().sum().backward()
+        return hooked, x.grad, w.grad
+
+    local = torch.randn(shape), torch.randn(5, 4), torch.randn(5)
+    torch.testing.assert_close(inspect(run(*distribute(local, one))), run(*local))
+
+
+def test_linear_is_learned_from_its_first_call_at_a_new_size(one, dispatched):
+    x, w = distribute((torch.randn(2, 37, 4), torch.randn(5, 4)), one)
+    F.linear(x, w.requires_grad_())
+    dispatched.clear()
+    assert F.linear(x, w).shape == (2, 37, 5) and dispatched == []
+
+
+def test_a_shortcut_inside_a_function_is_part_of_what_is_learned(one):
+    def doubled_sine(x):
+        return torch.sin(x).mul_(2)
+
+    local = torch.randn(3)
+    x = distribute(local, one)
+    for _ in range(REPEATS):
+        doubled_sine(x)
+    for _ in range(REPEATS):
+        assert_same(inspect(by_shortcut(doubled_sine, (x,), {})), doubled_sine(local))
+
+
+def test_calls_of_one_function_with_many_kinds_of_arguments_are_told_apart(one):
+    calls = [
+        *(
+            lambda x, n=n, kind=kind: torch.cat(kind([x] * n))
+            for n in range(1, 10)
+            for kind in KINDS
+        ),
+        *(lambda x, other=other: x.long().mul(other) for other in (1, True, 1.0, 2, 2.5)),
+        *(lambda x: x.bool().mul(1), lambda x: x.bool().mul(True)),
+        *(lambda x: x.clamp(min=0.1), lambda x: x.clamp(max=0.1), lambda x: x.clamp(0.1)),
+        *(lambda x: x.clamp(min=0.1, max=0.5), lambda x: x.clamp(max=0.1, min=0.5)),
+        *(lambda x: x.sum((0,)), lambda x: x.sum((0, 1)), lambda x: x.sum(0, True)),
+    ]
+    local = torch.randn(2, 3)
+    x = distribute(local, one)
+    for _ in range(3):
+        assert_same(inspect([call(x) for call in calls]), [call(local) for call in calls])
 
 
 def test_linear_notices_a_write_to_what_its_backward_needs(one):
