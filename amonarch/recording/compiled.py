@@ -68,8 +68,8 @@ class Compiled(Generic[P, T]):
         self._count = self._recorded = 0
         self._varying = {"lr"}
         self._compiling = False
-        #: Whether its last recording was cut short by a read, and has left no trace.
-        self._undid_a_read = False
+        #: Whether its last recording was refused, and has left no trace.
+        self._was_undone = False
         self._in_a_row = 0
         self._warned = False
         self._attribute = f"_compiled_{id(self)}"
@@ -238,7 +238,7 @@ class Compiled(Generic[P, T]):
     def _record(self, arguments: CallArguments, seed: int | None = None) -> Recording:
         recorder = self._recorder(arguments, HyperparameterTrace(seed))
         self._recorded += 1
-        self._undid_a_read = False
+        self._was_undone = False
         try:
             args, kwargs = arguments.filled(recorder.formals)
             with recorder.running():
@@ -255,8 +255,8 @@ class Compiled(Generic[P, T]):
                 ) from None
             asked = recorder.was_refused_a_read and recorder.answers.was_asked_if_compiling
             if self._compiling or not asked or recorder.footprint.unguarded:
-                if recorder.was_refused_a_read and recorder.under_autograd:
-                    self._undid_a_read = recorder.start_over()
+                if recorder.under_autograd:
+                    self._was_undone = recorder.start_over()
                 raise
             undone, refusal = recorder.start_over(), error
         finally:
@@ -269,7 +269,7 @@ class Compiled(Generic[P, T]):
             raise
         except Exception:
             self._compiling = False
-            self._undid_a_read &= undone
+            self._was_undone &= undone
             raise refusal from None
 
     def _keep(

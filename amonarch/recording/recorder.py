@@ -178,6 +178,8 @@ class Recorder(Capture):
 
     def objection(self, additions: Sequence[Addition]) -> str | None:
         """Why not even this call may be a replay, to follow the function's name."""
+        if self.was_refused_a_read:  # and went on another way than an eager call would
+            return "tries to read a tensor's value, and catches the error"
         for addition in additions:
             if any_requires_grad(*self.own_tensors(addition.value)):
                 return f"adds a tensor that requires grad to `{addition.name}`, not its detach()"
@@ -197,6 +199,13 @@ class Recorder(Capture):
         needed = bool(leaves_tensors or misled or (restless and self.under_autograd))
         possible = not self.guards.unguarded and all(map(self.footprint.can_undo, restless))
         if objection := self.objection(additions):
+            lasting = [guard for guard in restless if not self.footprint.can_undo(guard)]
+            if deed := self.footprint.spent or (lasting and f"changes {names_of(lasting)}"):
+                self.rewind()
+                raise UsageError(
+                    f"{self.name} {objection}, so it has to run again eagerly. But it also {deed}, "
+                    "which cannot be undone. Do one of the two outside it"
+                )
             self.guards.unguarded, needed, possible = objection, True, True
         if (needed and possible) or holders or behind:
             self.rewind()

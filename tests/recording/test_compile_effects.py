@@ -178,6 +178,27 @@ def test_what_a_replay_cannot_add_is_added_by_an_eager_call(one, x):
     assert [*map(value, lazily)] == [n * k for n in range(5) for k in (1, 2)]
 
 
+def test_a_defaultdict_of_lists_collects_every_call(x):
+    metrics = collections.defaultdict(list)
+    step, runs = counted(lambda x: metrics["loss"].append(x * 2))
+    for n in range(8):
+        step(x * n)
+    assert [*map(value, metrics["loss"])] == [*range(0, 16, 2)] and len(runs) == 2
+
+
+def test_a_body_that_catches_a_refused_read_runs_eagerly(x):
+    def scale(x):
+        try:
+            return x * float(x)
+        except TypeError:
+            return x
+
+    step, numbers = compile(scale), itertools.count()
+    assert [value(step(x * n)) for n in range(4)] == [0, 1, 4, 9]
+    with pytest.raises(amonarch.UsageError, match=r"also reads `numbers`.*cannot be undone"):
+        compile(lambda x: scale(x) * next(numbers))(x)
+
+
 def test_files_and_queues_get_the_data_of_every_call(x, tmp_path):
     waiting = queue.SimpleQueue()
     with open(tmp_path / "log", "w") as file:

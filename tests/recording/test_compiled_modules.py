@@ -229,7 +229,7 @@ def test_tensors_that_it_assigns_or_collects_are_renewed(pair):
     compare(pair, Block, collecting, steps=1)
 
 
-def test_a_module_that_reads_a_value_runs_eagerly(pair):
+def test_a_module_that_a_recording_refuses_runs_eagerly(pair):
     def averaging():
         block = Block()
         block.norm.momentum = None  # so it reads its count of batches
@@ -244,8 +244,21 @@ def test_a_module_that_reads_a_value_runs_eagerly(pair):
         block.up.register_full_backward_hook(lambda _, a, b: (a[0] / b[0].norm().item(),))
         return block
 
-    for make in (averaging, lambda: Wrapping(picking), watching):
+    def shrinking(self, x):
+        self.linear.weight.data = self.linear.weight.data * 0.9
+        return self.linear(x)
+
+    def skipping(self, x):
+        return self.linear(x) * torch.rand(()).item()
+
+    def seeded(model, x):
+        torch.manual_seed(1)
+        return train(model, x)
+
+    for make in (averaging, watching):
         compare(pair, make, train)
+    for forward in (picking, shrinking, skipping):
+        compare(pair, functools.partial(Wrapping, forward), seeded)
     compare(pair, averaging, with_evaluation)
 
 

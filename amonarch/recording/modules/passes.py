@@ -28,26 +28,27 @@ from amonarch.torch_compat.private import NoFunctionHooks, forward_ad_active, tr
 
 
 class _ModulePass(Compiled[P, T]):
-    """Code that reads a tensor's value runs eagerly, since few users can edit their model."""
+    """Code that a recording refuses runs eagerly, since few users can edit their model."""
 
     def __init__(self, fn: Callable[P, T], verify: bool, warmup: int, backend: str | None) -> None:
         super().__init__(fn, verify, warmup, backend)
-        self._reading: dict[Hashable, None] = {}
+        self._refused: dict[Hashable, str] = {}
 
     def _situation(self, arguments: CallArguments) -> Hashable:
         return arguments.key
 
     def _call(self, arguments: CallArguments) -> T:
-        if not self._reading or self._situation(arguments) not in self._reading:
+        if not (why := self._refused.get(self._situation(arguments)) if self._refused else None):
             try:
                 return super()._call(arguments)
-            except UsageError:
-                if not self._undid_a_read:
+            except UsageError as error:
+                if not self._was_undone:
                     raise
-            self._undid_a_read = False
-            remember(self._reading, self._situation(arguments), None, RECORDINGS)
-        self._note_no_reuse("runs eagerly, because it reads the value of a tensor", 8)
-        return self._run_eagerly(arguments)
+                why, self._was_undone = str(error), False
+        self._note_no_reuse(f"runs eagerly, because it cannot be recorded: {why}", 8)
+        result = self._run_eagerly(arguments)  # which raises a mistake of the caller's again
+        remember(self._refused, self._situation(arguments), why, RECORDINGS)
+        return result
 
 
 class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):

@@ -71,6 +71,8 @@ class Footprint:
 
     def __init__(self, met: Callable[[object], None]) -> None:
         self.unguarded: str | None = None
+        #: What it has done that a second run for the same call would do twice, if anything.
+        self.spent: str | None = None
         #: Whether it asked a generator for its seed, which is a stand-in while it is recorded.
         self.saw_a_seed = False
         #: The ids of the cells that the body's own frames have made.
@@ -101,6 +103,9 @@ class Footprint:
 
     def missed(self, what: str) -> None:
         self.unguarded = self.unguarded or f"reads {what}"
+
+    def spend(self, deed: str) -> None:
+        self.unguarded, self.spent = self.unguarded or deed, self.spent or deed
 
     def leave_to_others(self, table: Mapping[str, object]) -> None:
         self._unguarded_tables.add(id(table))
@@ -249,7 +254,8 @@ class Footprint:
                 self.found(vars(value), name)
                 pending.append(vars(value))
             elif hides_state(value):
-                self.missed(f"`{name}`, a {kind.__name__} whose state is hidden in C code")
+                what = f"`{name}`, a {kind.__name__} whose state is hidden in C code"
+                self.spend(f"reads {what}") if hasattr(kind, "__next__") else self.missed(what)
 
     def finish(self) -> Findings:
         found = Findings([], [], [], [], [])
@@ -338,7 +344,7 @@ def _refill(container: object, contents: tuple[object, ...]) -> None:
     else:
         base = base_of(container)
         base.clear(container)
-        (base.update if base is set else base.extend)(container, contents)
+        getattr(base, "update" if base is set else "extend")(container, contents)
 
 
 def _is_a_name(guard: Guard) -> bool:

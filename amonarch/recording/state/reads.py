@@ -296,7 +296,7 @@ class Reads:
         """Replays leave out what is only shown, but a file or a queue must get all of its data."""
         consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
         if (name := self._footprint.name_of(sink)) and not any(sink is c for c in consoles):
-            self._footprint.unguarded = self._footprint.unguarded or f"writes to `{name}`"
+            self._footprint.spend(f"writes to `{name}`")
 
 
 def _is_torchs(frame: types.FrameType) -> bool:
