@@ -26,6 +26,7 @@ _ENOUGH_SECONDS = 0.005
 _TAKE_ZEROS = (
     *("_scaled_dot_product", "_to_copy", "cat", "clone", "copy_", "embedding", "fill_", "gather"),
     *("index", "masked_fill", "max_pool", "native_dropout", "nll_loss", "scatter", "sum", "zero"),
+    "cudnn_batch_norm",
 )
 
 
