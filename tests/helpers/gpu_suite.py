@@ -18,6 +18,8 @@ import torch
 
 TESTS = Path(__file__).parents[1]
 FOR_THE_RIG = TESTS / "cuda"
+#: What pytest-timeout and `eventually` say.
+HANGS = ("Timeout", "the condition never held")
 #: The code that passes an op on as its caller gave it.
 RELAYS = [Path(torch.__file__).parent] + [
     TESTS.parent / "amonarch" / part
@@ -85,7 +87,7 @@ def pytest_runtest_call(item):
             pytest.skip("it makes a tensor without naming the mesh's device")
         raise
     except (AssertionError, pytest.fail.Exception) as failure:
-        if expects_values(item) and "Timeout" not in str(failure):
+        if expects_values(item) and not any(words in str(failure) for words in HANGS):
             line = traceback.extract_tb(failure.__traceback__)[-1].line
             pytest.xfail(f"it may depend on what kernels compute: {line}: {failure!s:.200}")
         raise
