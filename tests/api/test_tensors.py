@@ -174,6 +174,7 @@ def test_local_tensors_mix_by_torchs_rule_for_cpu_and_gpu(one):
 
 
 @pytest.mark.parametrize("symbol", [*"+-*/@%&|^<>", "//", "**", "<<", ">>", "==", "!=", "<=", ">="])
+@pytest.mark.cpu_only("CUDA has no product of integer vectors", symbol="@")
 def test_operators_do_not_swallow_a_refusal(one, symbol):
     local = torch.arange(1, 4)
     names = {"x": distribute(local, one), "local": local, "scalar": torch.tensor(2)}

@@ -62,7 +62,7 @@ async def test_a_session_is_in_the_users_frame_and_can_change_it(mesh, debugger)
     assert (session.rank, session.coords, session.stream) == (2, {"dp": 1, "tp": 0}, "main")
     assert (session.filename, session.function) == (__file__, "paused")
     assert debugger.sessions == [session]
-    assert await session.command("p x") == "tensor(1.)\n"
+    assert await session.command("p x.cpu()") == "tensor(1.)\n"
     assert await session.command("print(scale + 1)") == "4\n"
     assert "breakpoint()" in await session.command("list")
     assert "NameError" in await session.command("missing")
@@ -93,6 +93,7 @@ async def test_stepping_stays_in_the_users_frames(one, debugger):
     assert await fetch_shard(y) == 6
 
 
+@pytest.mark.needs_values("the condition is on a computed value")
 async def test_a_conditional_breakpoint_holds_in_later_calls_until_cleared(one, debugger):
     x = numbered(one)
     paused(x)
@@ -102,7 +103,7 @@ async def test_a_conditional_breakpoint_holds_in_later_calls_until_cleared(one, 
     await session.command("continue")
     results = [remote(double, propagate=torch.clone)(x * n) for n in (2, 3, 4, 3)]
     session = await debugger.next()
-    assert (session.lineno, await session.command("p x")) == (line, "tensor(3.)\n")
+    assert (session.lineno, await session.command("p x.cpu()")) == (line, "tensor(3.)\n")
     await session.command("clear")
     assert "Deleted" in await session.command("y")
     await session.resume()
@@ -309,7 +310,7 @@ async def test_a_step_that_waits_for_a_paused_peer_ends_when_that_resumes(pair, 
     total = call(numbered(pair), pair.process_group("dp"))
     first, second = await asyncio.gather(debugger.next(), debugger.next())
     stepped = first.command(f"until {all_reduce.__code__.co_firstlineno + 3}")
-    printed = first.command("p x")
+    printed = first.command("p x.cpu()")
     await second.resume()
     assert "-> return x" in await stepped
     assert await printed == "tensor(3.)\n"
@@ -375,7 +376,7 @@ async def test_post_mortem_opens_the_frame_that_raised_while_streams_go_on(mesh)
     session = await error.post_mortem()
     assert (session.rank, session.function) == (2, "copy_or_raise")
     assert "planned failure on 2" in session.output
-    assert await session.command("p tensor") == "tensor(3.)\n"
+    assert await session.command("p tensor.cpu()") == "tensor(3.)\n"
     assert "amonarch/worker" not in await session.command("where")
     assert x.reduce(()).item() == 10
     await session.command("q")
@@ -478,6 +479,7 @@ async def test_a_full_window_behind_a_pause_raises(one, debugger, monkeypatch):
 
 
 @pytest.mark.parametrize("sample", [3, 21])
+@pytest.mark.needs_values("it waits for a kernel to make a NaN")
 async def test_the_example_tracks_a_nan_to_its_sample(mesh, sample):
     data = debug_nan.make_batch(ranks=4, faulty_sample=sample)
     assert await debug_nan.find_nan(mesh.flatten("dp"), data) == sample

@@ -154,7 +154,7 @@ def test_piped_commands_end_with_the_input(one, address):
     eventually(lambda: one.debugger.sessions)
     command = [sys.executable, "-m", "amonarch", "debug", address]
     done = subprocess.run(command, input="p x\n", capture_output=True, text=True, cwd=ROOT)
-    assert (done.returncode, "tensor(7)" in done.stdout) == (0, True)
+    assert (done.returncode, "tensor(7" in done.stdout) == (0, True)
     with pytest.raises(amonarch.RemoteException, match="quit in the debugger"):
         y.item()
 

@@ -122,7 +122,8 @@ async def test_interrupt_ends_a_runaway_function_and_keeps_the_rest(pair, tmp_pa
     x = per_rank(pair, torch.tensor([1, 2]))
     total = on_first_rank(run_away, x).reduce("dp")
     eventually((tmp_path / "running").exists)
-    eventually(lambda: pair.status().result()[1].running == {"main": "Reduce"})
+    if pair.device.type == "cpu":  # a CUDA stream launches it and goes on
+        eventually(lambda: pair.status().result()[1].running == {"main": "Reduce"})
     assert await pair.interrupt() == [0]
     with pytest.raises(RemoteException) as raised:
         await fetch_shard(total, dp=1)

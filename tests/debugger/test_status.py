@@ -53,6 +53,7 @@ def test_steady_work_is_busy_and_has_a_line(one):
     assert eventually(lambda: one.status().result()[0].state == "idle")
 
 
+@pytest.mark.cpu_only("a CUDA stream launches a collective and goes on")
 async def test_a_straggler_its_peer_and_their_queues(pair, tmp_path):
     x = distribute(torch.ones(2), pair)
     with Gate(tmp_path) as gate:

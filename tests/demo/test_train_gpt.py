@@ -56,6 +56,7 @@ def test_the_script_trains_on_a_file_and_ends_with_a_sample(tmp_path):
     assert "bon" in result.stdout.partition("A sample:")[2]
 
 
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 def test_a_failure_in_the_demos_model_names_the_models_line(one):
     model = amonarch.distribute(GPT(Config(vocabulary=3)), one)
     logits = model(amonarch.distribute(torch.tensor([[3]]), one))

@@ -34,11 +34,11 @@ class Cube(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         (x,) = ctx.saved_tensors
-        return grad * 3 * x * x * torch.ones(x.shape)
+        return grad * 3 * x * x * torch.ones(x.shape, device=x.device)
 
 
 def autocast(model, x):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         outputs = [model(x) for _ in range(3)]
         with torch.no_grad():
             products = [torch.mm(x, x.t()) for _ in range(3)]
@@ -392,6 +392,7 @@ def test_default_dtype(one):
         ("nested", lambda x: torch.nested.as_nested_tensor([x[0], x[1, :1]])),
     ],
 )
+@pytest.mark.cpu_only("CUDA has no such conversion", name="opaque")
 def test_other_kinds_of_tensor_are_refused_by_name(one, name, convert):
     x = torch.randn(2, 2)
     remote = amonarch.distribute(x, one)

@@ -28,6 +28,7 @@ def test_indices_that_differ_between_ranks(pair):
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("given", ["list", "local", "remote"])
 @pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.needs_values("the device sorts the lengths", given="remote", ordered=False)
 def test_packed_recurrent_network(one, kind, given, ordered):
     local = torch.tensor([5, 3, 2] if ordered else [2, 5, 3])
 

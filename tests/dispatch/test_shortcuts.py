@@ -289,6 +289,7 @@ def test_linear_computes_only_the_gradients_that_are_asked_for(one, bias):
 
 
 @pytest.mark.parametrize("norm", [torch.nn.LayerNorm(4), torch.nn.GroupNorm(2, 4)], ids=repr)
+@pytest.mark.cpu_only("on CUDA, autocast widens the values first")
 def test_a_norm_takes_narrower_values_than_its_weights(one, norm):
     """As it does after any product under autocast."""
 

@@ -29,6 +29,7 @@ async def test_finetuning_through_the_loss_of_a_worker_equals_one_process(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.needs_values("it samples until the device says to stop")
 async def test_the_reward_rises(mesh):
     history = await grpo.train(mesh.rename(dp="role", tp="gpu"))
     assert history[0] < 0.3 and history[-1] > 0.7

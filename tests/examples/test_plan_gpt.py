@@ -93,6 +93,7 @@ def test_mixed_precision_learns_a_batch(mesh):
     assert trainer.stages[0].flat.dtype == torch.bfloat16
 
 
+@pytest.mark.needs_values("it divides by a gradient's length")
 def test_backward_draws_the_dropout_masks_of_its_forward(mesh):
     """Or the gradient would not be the slope of the loss."""
     model = Model(**TINY, dropout=0.5, dtype=torch.float64)

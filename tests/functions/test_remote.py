@@ -140,7 +140,12 @@ async def test_plain_results_from_one_rank_or_all(x, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "write", [lambda t: t.add_(1), lambda t: t.data[1:].zero_(), lambda t: t.numpy().fill(3)]
+    "write",
+    [
+        lambda t: t.add_(1),
+        lambda t: t.data[1:].zero_(),
+        pytest.param(lambda t: t.numpy().fill(3), marks=pytest.mark.cpu_only("numpy has no GPU")),
+    ],
 )
 async def test_arguments_are_read_only_unless_declared(x, write):
     def scribble(other, target):

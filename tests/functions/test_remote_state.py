@@ -346,7 +346,13 @@ def test_a_processes_own_generator_is_the_workers(one):
 
 
 @pytest.mark.parametrize(
-    "keep", [lambda t: t, lambda t: {"a": [t[1:]]}, lambda t: lambda: t, lambda t: t.cpu().numpy()]
+    "keep",
+    [
+        lambda t: t,
+        lambda t: {"a": [t[1:]]},
+        lambda t: lambda: t,
+        pytest.param(lambda t: t.numpy(), marks=pytest.mark.cpu_only("numpy has no GPU")),
+    ],
 )
 def test_an_opaque_object_fails_with_a_tensor_that_it_kept(one, keep):
     weights = distribute(torch.ones(2), one).clone()

@@ -71,7 +71,7 @@ def test_generators_and_saved_state(one):
 @pytest.mark.parametrize("vary", [True, False])
 def test_checkpoint_around_dropout(pair, reentrant, vary):
     def block(x):
-        return F.dropout(F.dropout(x.sin()).exp() * torch.rand(x.shape))
+        return F.dropout(F.dropout(x.sin()).exp() * torch.rand(x.shape, device=x.device))
 
     def gradient(run):
         torch.manual_seed(3)

@@ -254,8 +254,9 @@ def test_the_loss_never_gathers_the_vocabulary(mesh):
 def test_experts_stay_split_and_share_out_the_tokens(mesh):
     model = decoder("mixtral", num_local_experts=16, intermediate_size=64)
     parallelize(model, mesh, tp="tp")
+    batch = text()
     with mesh.activate(), mesh.traffic() as traffic:
-        model(**shard(text(), mesh, dp=0)).loss.backward()
+        model(**shard(batch, mesh, dp=0)).loss.backward()
     smallest_part = model.model.layers[0].mlp.experts.down_proj.nbytes // 2
     assert max(item.nbytes for item in traffic if item.kind == "all_gather") < smallest_part
     assert ("reduce_scatter", ("dp",)) in {(item.kind, item.dims) for item in traffic}

@@ -50,7 +50,7 @@ async def test_views_do_not_wait_for_busy_workers(pair, tmp_path):
         x = gate.hold(distribute(torch.ones(2, 128), pair))
         future = fetch_shard(x.sum())
         assert "(2, 128) torch.float32" in text_of(x)
-        assert "1.0 KiB on cpu" in text_of(x)
+        assert f"1.0 KiB on {pair.device.type}" in text_of(x)
         assert "pending" in text_of(future)
         assert "rank 2|dp=1" in text_of(pair)
         while not all(rank.running.get("main") == "_after" for rank in await pair.status()):

@@ -28,7 +28,7 @@ _NEW = (
     *("{a} + {b}", "{a} * 2", "-{a}", "{a}.abs()", "{a}.sum({d})", "{a}.sum({d}, keepdim=True)"),
     *("{a}.amax({d})", "{a}.cumsum({d})", "{a}.flip({d})", "{a}.clone()", "({a} @ {a}.mT) % 7"),
     *("{a}.sign() @ {a}.sign().mT", "torch.cat([{a}, {b}], {d})", "torch.zeros_like({a})"),
-    *("torch.ones({a}.shape, dtype={a}.dtype)", "torch.where({a} > 0, {b}, 1)"),
+    *("torch.ones({a}.shape, dtype={a}.dtype, device={a}.device)", "torch.where({a} > 0, {b}, 1)"),
     *("{a}.expand(2, *{a}.shape) + 1", "moved({a}, {dims})"),
 )
 _WRITES = (

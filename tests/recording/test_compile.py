@@ -311,6 +311,7 @@ def test_a_replay_draws_what_the_eager_run_would(pair):
 
 
 @pytest.mark.parametrize("bad_call", [0, 4])
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 async def test_a_failure_fails_all_results_and_writes_and_names_the_line(mesh, bad_call):
     left, right = mesh.slice(dp=0), mesh.slice(dp=1)
     table, counter = distribute((arange(3), torch.zeros(1)), left)
@@ -384,6 +385,7 @@ def test_a_compiled_method_belongs_to_its_instance(one):
     assert inspect([two(x), three(x), two(x), three(x)]) == [2, 3, 2, 3]
 
 
+@pytest.mark.cpu_only("it expects a refusal of CUDA graphs")
 def test_backends_and_options_are_checked(one):
     with pytest.raises(amonarch.UsageError, match=r"cudagraphs.*CUDA"):
         compile(lambda x: x + 1, backend="cudagraphs")(distribute(arange(2), one))
@@ -394,6 +396,7 @@ def test_backends_and_options_are_checked(one):
 
 @pytest.mark.timeout(400)
 @pytest.mark.slow
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 async def test_inductor_fuses_runs_and_keeps_values_aliases_and_failures(one, capfd):
     def body(x, index):
         y = ((x.t() * 2).sin() + 1).mul_(3)
@@ -431,6 +434,7 @@ def test_a_write_through_a_view_made_inside_is_a_write(one):
         step()
 
 
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 async def test_a_failure_spares_an_input_that_a_result_is_a_view_of(one):
     table = distribute(arange(3), one)
     step = compile(lambda index: (table[:2], table.index_select(0, index)))

@@ -300,6 +300,7 @@ def test_a_remote_function_in_a_module_sees_that_module_as_it_is(x, tmp_path, mo
     assert len(runs) == 3
 
 
+@pytest.mark.cpu_only("CUDA has no flash attention in float32")
 def test_a_setting_of_torch_that_chooses_ops_makes_a_new_recording(one):
     q = distribute(torch.randn(1, 2, 64, 8), one)
     attend = lambda q: nn.functional.scaled_dot_product_attention(q, q, q)  # noqa: E731

@@ -180,7 +180,7 @@ def test_dropout_draws_what_eager_code_does(one, wrap, recompute):
 
 def test_autocast(pair):
     def mixed(model, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             y = model(x)
         assert y.dtype is torch.bfloat16 and model(x).dtype is torch.float32
         y.float().sum().backward()
@@ -451,6 +451,7 @@ def test_lightning_trains_it(pair, tmp_path):
     assert len(bodies) <= 4
 
 
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 def test_a_failure_in_forward_reaches_the_gradients_and_no_later_call(one):
     model = compile(distribute(nn.Sequential(nn.Embedding(3, 2), nn.Tanh()), one))
     for index in (0, 1, 2, 0, 7, 1):

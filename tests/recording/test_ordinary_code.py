@@ -49,7 +49,7 @@ class Training:
 
 
 def assert_close(ours, local):
-    torch.testing.assert_close(ours, local, rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(ours, local, rtol=1e-5, atol=1e-7, check_device=False)
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def reads(x):
 
 def padding_as_index_and_divisor(x):
     index = (x.abs() * 2).long().clamp(max=4)
-    table = torch.arange(10.0).view(5, 2)
+    table = torch.arange(10.0, device=x.device).view(5, 2)
     return table[index], F.embedding(index, table), 7 // (index + 1), x.gather(1, index)
 
 

@@ -64,6 +64,7 @@ def test_clipping_sees_the_whole_gradient(mesh, foreach):
 
 
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.needs_values("it divides by a count that the device keeps")
 def test_batch_norm_with_ranks_that_have_one_row_or_none(mesh, rows):
     def train(model, x):
         (y := model(x)).sin().sum().backward()
@@ -76,7 +77,7 @@ def test_batch_norm_with_ranks_that_have_one_row_or_none(mesh, rows):
 def test_all_ranks_skip_the_step_in_which_one_overflows(mesh):
     def train(model, x):
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+        scaler = torch.amp.GradScaler(x.device.type, growth_interval=2)
         for step in range(3):
             y = x.clone()
             y[6, 0] = torch.inf if step == 1 else 0
@@ -94,7 +95,8 @@ def test_metrics_see_every_row(pair):
 
     def measure(_, scores, labels):
         kinds = metrics.Accuracy, metrics.ConfusionMatrix
-        return [kind(task="multiclass", num_classes=3)(scores, labels) for kind in kinds]
+        made = (kind(task="multiclass", num_classes=3) for kind in kinds)
+        return [each.to(scores.device)(scores, labels) for each in made]
 
     assert_as_local(pair, measure, [], torch.randn(11, 3), torch.arange(11) % 3)
 
@@ -111,6 +113,7 @@ def test_metrics_keep_their_state_over_batches(pair):
     assert_as_local(pair, measure, kinds, torch.randn(12, 3), torch.arange(12) % 3)
 
 
+@pytest.mark.needs_values("the device says when to stop")
 def test_generation_with_rows_that_end_at_different_steps(pair):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
@@ -122,7 +125,8 @@ def test_generation_with_rows_that_end_at_different_steps(pair):
     end = model.generate(tokens, attention_mask=mask, **options)[4, 4].item()
 
     def generate(model, tokens, mask):
-        packed = model(tokens, position_ids=torch.tensor([[0, 1, 0, 1]] * 5), use_cache=False)
+        positions = torch.tensor([[0, 1, 0, 1]] * 5, device=tokens.device)
+        packed = model(tokens, position_ids=positions, use_cache=False)
         return model.generate(tokens, attention_mask=mask, eos_token_id=end, **options), packed[0]
 
     last = assert_as_local(pair, generate, model, tokens, mask)[0][:, -1]

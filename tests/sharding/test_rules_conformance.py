@@ -39,6 +39,7 @@ def test_a_gather_and_padding_that_gets_out_are_noticed(mesh, monkeypatch):
 
 @pytest.mark.leaves_failures
 @pytest.mark.parametrize("index", [7, -1])
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 def test_an_index_outside_a_split_vocabulary_is_reported(pair, index):
     table = amonarch.shard(torch.randn(7, 2), pair, dp=0)
     indices = amonarch.distribute(torch.tensor([1, index]), pair)
@@ -71,6 +72,7 @@ AT_INDICES = {
 @pytest.mark.leaves_failures
 @pytest.mark.parametrize("index", [7, -8])
 @pytest.mark.parametrize("name", AT_INDICES)
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 def test_an_index_outside_a_split_dimension_is_told_the_whole_size(pair, name, index):
     x, indices = torch.randn(7, 2), torch.tensor([1, index])
     with pytest.raises((IndexError, RuntimeError)) as local:

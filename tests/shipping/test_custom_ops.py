@@ -24,7 +24,7 @@ def thrice(op):
 def test_custom_op_with_autograd(pair, with_fake):
     @torch.library.custom_op("cases::scaled_sin", mutates_args=())
     def scaled_sin(x: torch.Tensor, scale: float = 2.0) -> torch.Tensor:
-        return torch.from_numpy(x.numpy(force=True) * scale).sin()
+        return torch.from_numpy(x.numpy(force=True) * scale).to(x.device).sin()
 
     def remember(ctx, inputs, output):
         ctx.x, ctx.scale = inputs
@@ -136,7 +136,8 @@ def test_kernel_sees_a_changed_variable(one):
 def test_library_ops_that_call_each_other(pair):
     library = torch.library.Library("cases", "FRAGMENT")
     library.define("halves(Tensor x) -> Tensor[]")
-    library.impl("halves", lambda x: [half.clone() for half in x.chunk(2)], "CPU")
+    for key in ("CPU", "CUDA"):
+        library.impl("halves", lambda x: [half.clone() for half in x.chunk(2)], key)
     torch.library.define("cases::fold.sum", "(Tensor x) -> Tensor", lib=library)
 
     @torch.library.custom_op("cases::double", mutates_args=())
@@ -260,6 +261,7 @@ def test_ops_from_before_amonarch_was_imported(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.cpu_only("its kernel reads the tensor on the host")
 def test_compiled_library(one, tmp_path):
     source, library = tmp_path / "ops.cpp", tmp_path / "ops.so"
     source.write_text(

@@ -124,6 +124,7 @@ def test_a_function_reads_what_the_controller_does_after_any_changes(one):
         assert {path: actual.result().get(path) for path in expected} == expected
 
 
+@pytest.mark.cpu_only("only CPUs flush denormals on request")
 def test_queued_ops_keep_the_settings_that_they_were_issued_under(pair, tmp_path):
     local = torch.full((3,), 1e-30)
     put, tiny = repeated_put(pair), distribute(local, pair)
