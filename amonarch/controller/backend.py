@@ -17,6 +17,7 @@ from amonarch.errors import MeshClosed, NoValues
 from amonarch.protocol.commands import AnyCommand, Fetch, Rehearsal
 from amonarch.protocol.geometry import Layout, coords_text
 from amonarch.protocol.messages import Message, Restore
+from amonarch.protocol.op_commands import OpCommand
 from amonarch.protocol.replies import Failure
 
 T = TypeVar("T")
@@ -86,6 +87,10 @@ class Backend(Protocol):
     @abstractmethod
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
         """The short path, for one command that carries no data."""
+
+    def issue_wide(self, lane: Lane, command: OpCommand, site: Site) -> None:
+        """The same for an op on many tensors, which is as much work as many ops."""
+        self.issue(lane, command, site)
 
     def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site, ops: int) -> None:
         """The same for several, with nothing in between. All but `ops` of them are deletes."""

@@ -24,6 +24,7 @@ from amonarch.errors import MeshClosed
 from amonarch.protocol.commands import AnyCommand
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.messages import AskStatus, Message, PeerLost, Replaced, Restore, Retire
+from amonarch.protocol.op_commands import OpCommand
 from amonarch.protocol.replies import Failure
 
 T = TypeVar("T")
@@ -74,6 +75,11 @@ class Controller(Backend):
             if outbox.room <= 0:
                 with Uninterrupted():
                     self._send_batches(steady=True)
+
+    def issue_wide(self, lane: Lane, command: OpCommand, site: Site) -> None:
+        with self._lock:
+            self._outbox.room -= len(command) // 2
+            self.issue(lane, command, site)
 
     def issue_all(self, lane: Lane, commands: Sequence[AnyCommand], site: Site, ops: int) -> None:
         outbox = self._outbox

@@ -161,7 +161,7 @@ class Outbox:
         in_time = int((self.next_ident - first) * _FILLING_TIME / max(now - then, 1e-6))
         self._batch_size = max(min(grown, in_time, LARGEST_BATCH), SMALLEST_BATCH)
         if since < self._stretch:
-            return min(self._batch_size, max((self._stretch - since) * 2 // 3, 2 * SMALLEST_BATCH))
+            return min(self._batch_size, max((self._stretch - since) * 3 // 5, 2 * SMALLEST_BATCH))
         return min(self._batch_size, (since - self._stretch) // 4 + 3 * SMALLEST_BATCH)
 
     @property

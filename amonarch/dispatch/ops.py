@@ -339,7 +339,8 @@ def _select_or_slice(
         scalars, first, length = [start, end], start, end - start
     key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
     if (plan := signature.place.plans.get(key)) is not None:
-        view = plan.run((tensor,), scalars, shift, None, 5, first * signature.whole.stride[dim])
+        shown_shift = first * signature.whole.stride[dim] if signature.sharded else shift
+        view = plan.run((tensor,), scalars, shift, None, 5, shown_shift)
         if witness.seen is not None:
             witness.seen.append(SeenOp(plan, ids_of(tensor), scalars, ids_of(view)))
         return view

@@ -26,6 +26,7 @@ from amonarch.handles.views import LONGEST_CHAIN, is_inference, wrap_view
 from amonarch.protocol.op_commands import pack_op
 from amonarch.torch_compat.private import make_wrapper
 
+_MANY_INPUTS = 16
 _in_inference_mode = torch.is_inference_mode_enabled
 
 
@@ -87,9 +88,10 @@ def issuer(
         flagged |= one.signature.flagged
         fields += one.signature.arguments, *one
     controller = place.controller
+    issue = controller.issue_wide if form.inputs >= _MANY_INPUTS else controller.issue
     return _binder(form, flagged)(
         *(owner, place.stream_name, place.lane, place.release, controller.new_id),
-        controller.issue if form.checks else controller.issue_all,
+        issue if form.checks else controller.issue_all,
         *definitions,
         *fields,
         *constants,
@@ -228,8 +230,13 @@ def _view(
     chain, signature = base._chain + 1, ref.signature
     if storage.inference is not _in_inference_mode() or chain >= LONGEST_CHAIN:
         return wrap_view(ref, base, offset, shown)
-    if offset or shown or signature.flagged:
+    if shown is not None or signature.flagged:
         view: Handle = wrap(ref, offset, shown)
+    elif offset:
+        arguments = [*signature.arguments]
+        arguments[3] = ref.offset = offset
+        view = make_wrapper(*arguments)
+        view._ref, view._offset = ref, offset
     else:
         view = make_wrapper(*signature.arguments)
         view._ref = ref
