@@ -120,10 +120,10 @@ class Patch(enum.Enum):
         "Torch's own would crash on a handle",
     )
     FOREACH = (
-        "api.worlds",
+        "api.worlds dispatch.optimizers",
         _FIRST_MESH,
-        "`Tensor` joins torch's lists of types that have `foreach` kernels",
-        "So that optimizers and gradient clipping use those kernels",
+        "`Tensor` joins torch's types with `foreach` kernels, and `optim.adam.adam` is wrapped",
+        "So that optimizers and clipping use those kernels, and Adam does for small CPU tensors",
     )
     ANOMALIES = (
         "dispatch.nans",
