@@ -55,14 +55,21 @@ def test_a_compiled_function_is_recorded_again_after_a_reload(one, write):
     assert [step(x).item() for _ in range(4)] == [3] * 4
 
 
-def test_a_reload_that_fails_on_a_worker_is_a_warning(one, write, caplog):
+def test_a_reload_that_fails_on_a_worker_fails_the_calls_that_use_the_module(one, write):
     write("fragile", "def answer(): return 1\n")
     fragile = importlib.import_module("fragile")
     assert run(one, fragile.answer) == [1]
     write("fragile", "import os\nassert 'RANK' not in os.environ\ndef answer(): return 2\n")
     importlib.reload(fragile)
-    assert run(one, fragile.answer) == [1]
-    assert "could not reload fragile, so its old code will run" in caplog.text
+    write("leaning", "import fragile\ndef answer(): return fragile.answer()\n")
+    leaning = importlib.import_module("leaning")
+    for function in (fragile.answer, "fragile.answer", leaning.answer, lambda: fragile.answer()):
+        with pytest.raises(ImportError, match=r"could not reload fragile \(AssertionError"):
+            run(one, function)
+    assert run(one, lambda: 5) == [5]
+    write("fragile", "def answer(): return 3\n")
+    importlib.reload(fragile)
+    assert run(one, leaning.answer) == [3]
 
 
 def test_changes_outlive_a_reload_as_they_do_here(one, write):

@@ -47,12 +47,14 @@ class Function:
         if self._is_new:
             extend_path(self.spec.path)
         variables.catch_up(shipment.reloads)
+        variables.check_reloaded(change.holder.module for change in shipment.bindings)
         with variables.in_force(shipment.bindings, patience):
             if self.copies is None:
                 loaded = pickle.loads(shipment.function)
             else:
                 loaded = fill(shipment.function, (), self.copies)
             function = pkgutil.resolve_name(loaded) if isinstance(loaded, str) else loaded
+            variables.check_reloaded([getattr(function, "__module__", "")])
             self._is_new = False
             yield function
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import itertools
-import logging
 import math
 import sys
 import threading
@@ -19,8 +18,6 @@ from amonarch.errors import UsageError
 from amonarch.protocol.shipments import DELETED, WORKERS_OWN, Binding, Holder, Prelude, Reading
 from amonarch.shipping.objects import class_with, fill
 from amonarch.shipping.plain_values import ABSENT, read_entry, write_entry
-
-_log = logging.getLogger("amonarch")
 
 
 class _Root:
@@ -48,6 +45,8 @@ class _Applied(NamedTuple):
 _modules: dict[Holder, _Root] = {}
 _parcels: weakref.WeakValueDictionary[int, _Root] = weakref.WeakValueDictionary()
 _reloaded: dict[str, int] = {}
+#: The modules whose latest reload has failed here, with the errors as text.
+_stale: dict[str, str] = {}
 _running: dict[int, Sequence[Reading]] = {}
 _changed = threading.Condition()
 
@@ -63,12 +62,23 @@ def catch_up(reloads: Iterable[tuple[str, int]]) -> None:
                 _reload(name, number)
 
 
+def check_reloaded(modules: Iterable[str]) -> None:
+    """Only the calls that use such a module fail, so that the others can still save their work."""
+    for name in modules if _stale else ():
+        if (error := _stale.get(name)) is not None:
+            raise ImportError(
+                f"this worker could not reload {name} ({error}), and has only its old code. "
+                "Mend the module, and reload it again"
+            )
+
+
 def _reload(name: str, number: int) -> None:
     try:
         if name in sys.modules and _reloaded.get(name, 0) < number:
             importlib.reload(sys.modules[name])
+            _stale.pop(name, None)
     except Exception as error:
-        _log.warning("could not reload %s, so its old code will run: %r", name, error)
+        _stale[name] = repr(error)
     _reloaded[name] = max(number, _reloaded.get(name, 0))
     _modules.pop(Holder(name), None)
 
