@@ -38,8 +38,8 @@ Grads = tuple[torch.Tensor | None, ...]
 def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
     if kwargs or not (torch.is_grad_enabled() and _is_usual(*args)):
         return by_shortcut(function, args, kwargs)
-    x, weight, bias = args if len(args) == 3 else (*args, None)
-    result = _apply(bias, x, weight)
+    x, bias = args[0], args[2] if len(args) == 3 else None
+    result = _apply(bias, x, args[1])
     # With a bias, torch's result is a view of its rows. That shows after a write to it.
     return result if bias is None or x.dim() == 2 else result.view(*x.shape[:-1], -1)
 

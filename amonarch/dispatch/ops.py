@@ -172,7 +172,9 @@ def dispatch(op: OpOverload, args: Sequence[Any], kwargs: Kwargs, home: Home | N
         return _dispatch_any(traits, args, kwargs, home)
     if traits.positional:
         return _select_or_slice(traits, *args)
-    signature, handles, scalars = signature_of(first), args, ()
+    signature = signature_of(first)
+    handles: Any = args
+    scalars: Any = ()
     if (count := len(args)) == 1:
         if op is _DETACH:
             return alias(first)

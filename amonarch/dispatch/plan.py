@@ -216,7 +216,7 @@ class Plan:
         writes = [reads[position] for position in self.writes]
         first = reads[0].storage if reads else None
         is_known = first is not None and first.constant is not None
-        known = self._constant_results(reads, scalars) if is_known else ()
+        known = self._constant_results(reads, scalars) if is_known else []
         step = Step(self.place.lane, command, [self.definition, *reads], writes, made)
         with NoFunctionHooks():
             submit(self.place.controller, [step])

@@ -22,7 +22,7 @@ from amonarch.dispatch.traces import SeenOp, ids_of, repeat
 from amonarch.dispatch.traits import traits_of
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import unrepeatable, witness
-from amonarch.handles.handle import HANDLE_TYPES, Handle, signature_of
+from amonarch.handles.handle import HANDLE_TYPES, Handle, shortcut_for_pair
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
 from amonarch.torch_compat.private import (
@@ -43,7 +43,6 @@ from amonarch.torch_compat.private import (
     saved_tensors_hooks,
     transforms_active,
 )
-from amonarch.torch_compat.settings import current_settings
 
 Operator = Callable[[Handle, object], object]
 
@@ -185,8 +184,7 @@ def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Oper
     is_bare = may_have_shortcuts(method) and method in _never_cast and method.__name__[-1] != "_"
 
     def operator(self: Handle, other: Any) -> object:
-        modes = count_function_modes()
-        if modes and (modes > 1 or function_mode_at(0) is not own_mode):
+        if (modes := count_function_modes()) and (modes > 1 or function_mode_at(0) is not own_mode):
             return otherwise(self, other)  # another's mode wants to see the call
         if type(other) is not type(self):
             if type(other) is float or type(other) is int:
@@ -194,9 +192,7 @@ def as_operator(method: Function, own_mode: object, otherwise: Operator) -> Oper
             return otherwise(self, other)
         if _is_grad_enabled() and any_requires_grad(self, other):
             return _under_autograd(method, (self, other), {})
-        signature = signature_of(self)
-        key = method, current_settings(), signature, signature_of(other)
-        shortcut = signature.place.shortcuts.get(key) if is_bare else None
+        shortcut = shortcut_for_pair(method, self, other) if is_bare else None
         if (
             shortcut is None
             or shortcut.plan is None

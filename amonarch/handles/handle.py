@@ -15,6 +15,7 @@ from amonarch.handles.spread import Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import TensorBase, make_wrapper
+from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import local
 
 #: For the per-op path. Torch's metaclass makes `isinstance` five times as slow as a look in here.
@@ -83,6 +84,13 @@ signature_of: Callable[[AnyHandle], Signature] = operator.attrgetter("_ref.signa
 offset_of: Callable[[Handle], int] = operator.attrgetter("_offset")
 #: `signature_of`, for generated code.
 SIGNATURE_OF = "{}._ref.signature"
+
+
+def shortcut_for_pair(function: object, first: Handle, second: Handle) -> Any:
+    """What their place has learned of a call on these two. It is cheapest to look up from here."""
+    signature = second._ref.signature
+    key = function, current_settings(), first._ref.signature, signature
+    return signature.place.shortcuts.get(key)
 
 
 def meta_of(handle: Handle) -> Meta:
