@@ -122,6 +122,7 @@ def address(mesh, monkeypatch):
     mesh.debugger.mode = "auto"
 
 
+@pytest.mark.needs_values("a false sum leaves its terminal attached")
 def test_a_second_terminal_attaches_and_may_vanish(pair, address, caplog, capsys):
     x = per_rank(pair, torch.tensor([1, 2]))
     y = paused(x)

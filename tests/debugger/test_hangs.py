@@ -132,6 +132,7 @@ async def test_interrupt_ends_a_runaway_function_and_keeps_the_rest(pair, tmp_pa
     assert await fetch_shard(x.reduce("dp")) == 3
 
 
+@pytest.mark.needs_values("a false sum leaves its interrupts unawaited")
 async def test_interrupts_land_only_in_functions(one):
     def count(x):
         return x + sum(1 for _ in range(2000))
