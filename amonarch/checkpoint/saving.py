@@ -1,4 +1,9 @@
-"""`save`: a snapshot on the tensors' own streams, and the rest in the background."""
+"""`save`: a snapshot on the tensors' own streams, and the rest in the background.
+
+A tree may span streams, and meshes that are views of the same workers. Each part of a global tensor
+is stored once, with no padding and no sum pending. Another program's `manifest.json` makes the save
+fail. The leftovers of a failed save are removed first.
+"""
 
 from __future__ import annotations
 
@@ -34,21 +39,14 @@ def save(
 ) -> Future[None]:
     """Saves the tree's values as they are at the call, while later work goes on. Returns a future.
 
-    The checkpoint in `directory` is replaced in one step once every worker has written its part,
-    even if the future is not awaited or an exception leaves the mesh's block. Other files there
-    stay. Another program's `manifest.json` makes the save fail, but a checkpoint's is replaced,
-    even if it is damaged or of a newer format. The leftovers of a failed save are removed first.
-
-    Each part of a global tensor is stored once, with no padding and no sum pending. Where each rank
-    has its own value, all are stored. It cannot be called inside `coalescing()` or `compile`.
+    Any checkpoint in `directory` is replaced, even a damaged or newer one, and other files stay.
+    Like `load`, it cannot be called inside `coalescing()` or `compile`.
 
     Args:
-        tree: It may span streams, and meshes that are views of the same workers. Besides remote and
-            local tensors it may hold `None`, `bool`, `int`, `float` (NaN and infinities too),
-            `str`, `bytes`, `torch.dtype`, `list`, `tuple`, `dict`, `OrderedDict` and `Counter`,
-            with plain values or tuples as keys. Anything else, subclasses included, raises
-            `UsageError` with its path. Plain values and local tensors are limited to 32 MiB in
-            all, so `distribute` large tensors.
+        tree: Besides tensors it may hold `None`, `bool`, `int`, `float`, `str`, `bytes`,
+            `torch.dtype`, `list`, `tuple`, `dict`, `OrderedDict` and `Counter`, but not their
+            subclasses. Plain values and local tensors are limited to 32 MiB in all, so `distribute`
+            large tensors.
         directory: The controller and all workers must see it under this path. `~` is the
             controller's home.
         replicated: Mesh dimensions along which the ranks' own values are stored once. They must be

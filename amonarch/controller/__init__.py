@@ -3,8 +3,9 @@
 A mesh gives its commands to a `Backend`, and no caller asks which kind it has. For live workers:
 
 - The *outbox* holds the commands that wait to be sent. Each is addressed to a *lane*, which is a
-  place's ranks with its stream, and carries its *site*, the user's line that issued it. A batch's
-  limits grow under a steady flow, from 16 commands and 1 ms to 2,048 and 16 ms.
+  place's ranks with its stream, and carries its *site*, the user's line that issued it. Batches
+  grow under a steady flow, from 16 commands to 2,048. They shrink again as the program nears the
+  point at which it fetched last time, since a fetch waits for the last batch.
 - The *ledger* holds what was sent and is not finished. A fetch is answered by every rank of its
   mesh, and the ledger keeps the earliest failure.
 - The *inbox* turns the workers' replies into results and errors.
