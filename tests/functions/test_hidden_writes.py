@@ -27,6 +27,7 @@ WRITES = [
 
 
 @pytest.mark.parametrize("size", [8, LARGE])
+@pytest.mark.cpu_only("numpy has no GPU")
 async def test_a_hidden_write_is_refused_unless_it_is_declared(one, size):
     for write in WRITES:
 
@@ -40,6 +41,7 @@ async def test_a_hidden_write_is_refused_unless_it_is_declared(one, size):
         assert torch.equal(await amonarch.fetch(x), expected)
 
 
+@pytest.mark.cpu_only("numpy has no GPU")
 async def test_reading_by_the_same_ways_is_no_write(one):
     def reading(x):
         own = x.clone()

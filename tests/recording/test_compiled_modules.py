@@ -229,6 +229,7 @@ def test_tensors_that_it_assigns_or_collects_are_renewed(pair):
     compare(pair, Block, collecting, steps=1)
 
 
+@pytest.mark.needs_values("it divides by a count that the device keeps")
 def test_a_module_that_a_recording_refuses_runs_eagerly(pair):
     def averaging():
         block = Block()
