@@ -70,6 +70,8 @@ def _are_many_and_small(parameters: Sequence[Any], *others: Sequence[Any]) -> bo
         and scope.active_mesh() in (None, place.mesh)
         and counted_at in ({place}, {None})
         and all(s.place is place and s.meta.device == "cpu" and not s.sharded for s in signatures)
+        # In half precision, the CPU's `_foreach_mul_` rounds its number first, and `mul_` does not.
+        and all(signature.meta.dtype.itemsize >= 4 for signature in signatures)
         and all([*map(signature_of, tensors)] == signatures for tensors in alike)
         and len({*map(ref_of, parameters)}) == len(parameters)
         and sum(signature.meta.nbytes for signature in signatures) <= _SMALL_BYTES * len(parameters)

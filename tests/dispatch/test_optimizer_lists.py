@@ -47,6 +47,14 @@ def test_the_values_are_torchs(one, list_steps, options, together, is_active):
     assert len(list_steps) == 3 * together
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_values_are_torchs_in_half_precision(one, dtype):
+    local, options = [torch.randn(8).to(dtype) for _ in range(COUNT)], {"betas": (0.9, 0.95)}
+    remote = train(distribute(local, one), contextlib.nullcontext, eps=1e-3, **options)
+    expected = train(local, contextlib.nullcontext, eps=1e-3, **options)
+    torch.testing.assert_close(inspect(remote), expected, rtol=0, atol=0)
+
+
 def test_parameters_on_two_meshes_are_stepped_one_by_one(mesh, list_steps):
     local = [torch.randn(2) for _ in range(COUNT)]
     remote = [distribute(tensor, mesh.slice(dp=at % 2)) for at, tensor in enumerate(local)]
