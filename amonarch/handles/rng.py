@@ -4,6 +4,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from contextvars import ContextVar
 
 import torch
 
@@ -21,6 +23,10 @@ _REMEMBERED = 1 << 16
 # A checkpoint's recomputation draws its forward's seeds again, perhaps outside `vary_rng`.
 _forward_variations: dict[int, tuple[Variation, ...]] = {}
 
+#: Set while backward runs eagerly through a recorded forward. A recomputation then draws the
+#: recording's seeds, for each of which this has the one that the forward's replay used.
+replayed_seeds = ContextVar[Mapping[int, int] | None]("amonarch.replayed_seeds", default=None)
+
 
 def draw_values(count: int, generator: torch.Generator | None) -> list[int]:
     """The same as `count` single draws."""
@@ -36,7 +42,8 @@ def draw_seed(generator: torch.Generator | None = None) -> Seed:
     (value,) = draw_values(1, generator)
     variations = scope.current().variations
     if in_backward():
-        return value, _forward_variations.get(value, variations)
+        replayed = replayed_seeds.get() or {}
+        return replayed.get(value, value), _forward_variations.get(value, variations)
     remember(_forward_variations, value, variations, _REMEMBERED)
     return value, variations
 

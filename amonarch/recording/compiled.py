@@ -14,6 +14,7 @@ from amonarch.errors import UsageError
 from amonarch.functions.gradients import claim_all_gradients
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import AnyHandle
+from amonarch.handles.rng import replayed_seeds
 from amonarch.recording.guards import names_of
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.recorder import Recorder, note_optimizers, watch_optimizers
@@ -101,6 +102,8 @@ class Compiled(Generic[P, T]):
         if isinstance(capture, Recorder):
             capture.footprint.found(self._fn, self._name)
             return enter(self._fn, args, kwargs)
+        if replayed_seeds.get() is not None:  # it recomputes what was a part of another recording
+            return self._fn(*args, **kwargs)
         return self._run(args, kwargs)
 
     def _run(self, args: Sequence[object], kwargs: Mapping[str, object]) -> T:

@@ -42,7 +42,13 @@ from amonarch.recording.training import OptimizerTracer
 from amonarch.sharding.ops.mirrors import refresh
 from amonarch.shipping import trees
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, hooks_of, version_of
+from amonarch.torch_compat.private import (
+    TENSOR_HOOK_TABLES,
+    NoFunctionHooks,
+    any_requires_grad,
+    hooks_of,
+    version_of,
+)
 
 T = TypeVar("T")
 
@@ -77,6 +83,8 @@ class Recorder(Capture):
         #: The signatures that refs from outside had, if the body has changed their spreads.
         self.entry_signatures: dict[Ref, Signature] = {}
         self._frozen: list[Handle] = []
+        #: The hooks that each leaf from outside had, in each of its tables.
+        self._entry_hooks: list[tuple[Handle, str, dict[int, object]]] = []
         self._versions: dict[int, int] = {}
         stand_ins: dict[int, AnyHandle] = {}
         for at, handle in enumerate(arguments):
@@ -155,6 +163,8 @@ class Recorder(Capture):
                 elif value.is_leaf:
                     flag = (getattr, value, "requires_grad", ABSENT)
                     self.footprint.read(flag, f"{name}.requires_grad")
+                    for table in TENSOR_HOOK_TABLES:
+                        self._entry_hooks.append((value, table, dict(getattr(value, table) or {})))
                     if not self.under_autograd:
                         self.footprint.read((hooks_of, value), f"the hooks of {name}")
 
@@ -180,6 +190,8 @@ class Recorder(Capture):
         """Why not even this call may be a replay, to follow the function's name."""
         if self.was_refused_a_read:  # and went on another way than an eager call would
             return "tries to read a tensor's value, and catches the error"
+        if self.under_autograd and self._changed_hooks():  # which no guard watches
+            return "changes the hooks of a parameter"
         for addition in additions:
             if any_requires_grad(*self.own_tensors(addition.value)):
                 return f"adds a tensor that requires grad to `{addition.name}`, not its detach()"
@@ -225,12 +237,21 @@ class Recorder(Capture):
         return needed and possible
 
     def rewind(self) -> None:
-        """Puts back the variables and the gradients that the body has set."""
+        """Puts back the variables, the hooks and the gradients that the body has set."""
         self.footprint.undo()
+        for table, entries in self._changed_hooks():
+            table.clear()
+            table.update(entries)
         with NoFunctionHooks():
             for key, handle in self.seen.items():
                 if handle.is_leaf and handle.grad is not self.entry_grads[key]:
                     handle.grad = self.entry_grads[key]
+
+    def _changed_hooks(self) -> list[tuple[dict[int, object], dict[int, object]]]:
+        """Each table that the body has changed, with what it held."""
+        with NoFunctionHooks():
+            pairs = [(getattr(leaf, name), entries) for leaf, name, entries in self._entry_hooks]
+        return [(table, entries) for table, entries in pairs if (table or {}) != entries]
 
     def start_over(self) -> bool:
         """Rewinds a body that was cut short. Says whether it can run again as if it had not run."""

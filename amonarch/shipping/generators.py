@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import random
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -67,6 +69,19 @@ def jump(generator: AnyGenerator, salt: int = 0) -> None:
         # Through pickle's protocol, which also replaces the sequence that `spawn()` reads.
         bits = type(generator)(seed_after(generator.random_raw(4).tolist()))
         generator.__setstate__(bits.__reduce__()[2])  # type: ignore[attr-defined]
+
+
+def restorer(value: object) -> Callable[[], None] | None:
+    """What takes back the later draws of one of Python's or numpy's generators."""
+    if isinstance(value, numpy.random.Generator):
+        value = value.bit_generator
+    if isinstance(value, numpy.random.BitGenerator):
+        return functools.partial(setattr, value, "state", value.state)
+    if isinstance(value, numpy.random.RandomState):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    if type(value) is random.Random:
+        return functools.partial(value.setstate, value.getstate())
+    return None
 
 
 def _processes_own() -> tuple[AnyGenerator, ...]:

@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import inspect as signatures
+import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -261,6 +263,51 @@ def test_a_module_that_a_recording_refuses_runs_eagerly(pair):
     for forward in (picking, shrinking, skipping):
         compare(pair, functools.partial(Wrapping, forward), seeded)
     compare(pair, averaging, with_evaluation)
+
+
+@pytest.mark.parametrize("wrap", [lambda drop: drop, compile])
+@pytest.mark.parametrize("hook", [lambda grad: grad.sum().item(), lambda _: len(bodies)])
+def test_a_backward_that_runs_eagerly_recomputes_the_draws_of_its_forward(one, wrap, hook):
+    drop = wrap(nn.Dropout(0.5))
+
+    def forward(self, x):
+        y = checkpoint(drop, x, use_reentrant=False)
+        y.register_hook(lambda grad: bodies.append(hook(grad)))
+        return y * 1
+
+    model = compile(distribute(Wrapping(forward), one))
+    for _ in range(4):
+        x = distribute(torch.ones(64), one).requires_grad_()
+        (y := model(x)).sum().backward()
+        assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("once", [False, True])
+def test_a_hook_that_forward_gives_a_parameter_is_registered_as_often_as_eagerly(pair, once, reads):
+    def hooking(self, x):
+        if not (once and hasattr(self, "is_hooked")):
+            self.linear.weight.register_hook(lambda grad: grad / 2)
+        if once:
+            self.is_hooked = True
+        return self.linear(x) * (x.mean().item() if reads else 1)
+
+    compare(pair, functools.partial(Wrapping, hooking), train)
+
+
+@pytest.mark.parametrize(
+    "make", [random.Random, numpy.random.RandomState, numpy.random.default_rng]
+)
+def test_a_call_that_is_undone_takes_back_its_draws(pair, make):
+    def scaling(self, x):
+        return self.linear(x) * self.generator.random() * x.mean().item()
+
+    def model():
+        module = Wrapping(scaling)
+        module.generator = make(0)
+        return module
+
+    compare(pair, model, train, steps=2)
 
 
 def test_what_a_hook_detaches_and_collects_is_replayed(pair):

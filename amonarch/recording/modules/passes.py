@@ -15,6 +15,7 @@ from amonarch.handles.caches import remember
 from amonarch.handles.handle import AnyHandle, Handle, ref_of, wrap
 from amonarch.handles.issue import check_access, in_backward
 from amonarch.handles.refs import Ref
+from amonarch.handles.rng import replayed_seeds
 from amonarch.recording.compiled import RECORDINGS, Compiled, P, T
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.modules.graph import Grads
@@ -62,7 +63,6 @@ class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):
         super().__init__(self.graph.backward, verify, 0, backend)
         self.name = self._name = f"the backward of {name}"
         self._seeds = recording.script.seed_positions
-        self._draws_again = False
         # The recording is over, so only the graph keeps these alive.
         alive = [(ref, at) for watcher, at in self._handover.sources if (ref := watcher())]
         self.graph.refs, self.sources = [ref for ref, _ in alive], [at for _, at in alive]
@@ -86,19 +86,16 @@ class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):
 
     def _record(self, arguments: CallArguments, seed: int | None = None) -> Recording:
         with self.graph.set_aside():
-            recording = super()._record(arguments, seed)
-        self._draws_again |= bool(recording.script.formulas)
-        return recording
+            return super()._record(arguments, seed)
 
     def _run_eagerly(self, arguments: CallArguments) -> Grads:
-        if self._draws_again:  # and the graph knows only the seeds of its own recording
-            raise UsageError(
-                f"{self._name} cannot be replayed, as a hook in it changes Python state or reads a "
-                "value, nor run eagerly, as it recomputes random ops. Remove the hook, or call the "
-                "module itself"
-            )
-        with self.graph.set_aside(), apart_from_backward():
-            return super()._run_eagerly(arguments)
+        seeds = {seed: int(self.graph.parameter(at)) for seed, at in self._seeds.items()}
+        token = replayed_seeds.set(seeds)
+        try:
+            with self.graph.set_aside(), apart_from_backward():
+                return super()._run_eagerly(arguments)
+        finally:
+            replayed_seeds.reset(token)
 
 
 class _IssuedForward(NamedTuple):

@@ -37,6 +37,7 @@ from amonarch.recording.state.variables import (
     size_of,
     value_of,
 )
+from amonarch.shipping.generators import restorer
 from amonarch.torch_compat.private import NoFunctionHooks
 
 # These never change what they hold, and hand it out in C.
@@ -85,6 +86,10 @@ class Footprint:
         self._added: dict[Hashable, list[Addition]] = {}
         self._unguarded_tables: set[int] = set()
         self._consumed: set[int] = set()
+        #: Each takes back the draws from a generator.
+        self._restorers: list[Callable[[], None]] = []
+        #: Whether it may have changed something that `undo` does not know of.
+        self._is_obscure = False
 
     def name_of(self, value: object) -> str | None:
         """How the body reached an object, if that is from outside."""
@@ -103,9 +108,11 @@ class Footprint:
 
     def missed(self, what: str) -> None:
         self.unguarded = self.unguarded or f"reads {what}"
+        self._is_obscure = True
 
     def spend(self, deed: str) -> None:
         self.unguarded, self.spent = self.unguarded or deed, self.spent or deed
+        self._is_obscure = True
 
     def leave_to_others(self, table: Mapping[str, object]) -> None:
         self._unguarded_tables.add(id(table))
@@ -255,7 +262,13 @@ class Footprint:
                 pending.append(vars(value))
             elif hides_state(value):
                 what = f"`{name}`, a {kind.__name__} whose state is hidden in C code"
-                self.spend(f"reads {what}") if hasattr(kind, "__next__") else self.missed(what)
+                if (restore := restorer(value)) is not None:
+                    self._restorers.append(restore)
+                    self.unguarded = self.unguarded or f"reads {what}"
+                elif hasattr(kind, "__next__"):
+                    self.spend(f"reads {what}")
+                else:
+                    self.missed(what)
 
     def finish(self) -> Findings:
         found = Findings([], [], [], [], [])
@@ -316,7 +329,9 @@ class Footprint:
         return _key_of((contents_of, container)) in self._touches
 
     def undo(self) -> None:
-        """Puts back what the body assigned, and what it added to containers."""
+        """Puts back what the body assigned, added to containers and drew from generators."""
+        for restore in reversed(self._restorers):
+            restore()
         for key, (_, first) in self._touches.items():
             getter, holder = first.variable[:2]
             if key in self._written and type(holder) not in PLAIN_CONTAINERS:
@@ -328,7 +343,7 @@ class Footprint:
         """Whether nothing that the body has done still shows, as a read of an iterator would."""
         firsts = (first for use, first in self._touches.values() if use is not Use.SHOWN)
         with NoFunctionHooks():
-            return not self.unguarded and all(first.holds() for first in firsts)
+            return not self._is_obscure and all(first.holds() for first in firsts)
 
 
 def _refill(container: object, contents: tuple[object, ...]) -> None:
