@@ -1,6 +1,9 @@
 """The rules that keep the package's folders a true picture of its architecture.
 
 `lint-imports` checks the order of the layers. The rest is checked here.
+
+A package's tests are in the folder of `tests/` that has its name, and their helpers are in
+`tests/helpers/`.
 """
 
 import ast

@@ -61,7 +61,10 @@ class DeviceMesh(Mesh):
         return cast(Tensor, coordinate(place, layout_of(self), names))
 
     def traffic(self) -> contextlib.AbstractContextManager[Traffic]:
-        """Lists the collectives and sends that the block issues, if they involve these ranks."""
+        """Lists the collectives and sends that the block issues, if they involve these ranks.
+
+        It includes those of replays, but not those of process groups.
+        """
         return watching(self)
 
     def process_group(self, dims: Dims = ()) -> ProcessGroup:
@@ -71,7 +74,7 @@ class DeviceMesh(Mesh):
     def status(self) -> Future[MeshStatus]:
         """What each rank holds and is doing, as a list with a `RankStatus` for each.
 
-        It answers while streams are busy, and the result prints as a table.
+        It answers while streams are busy.
         """
         layout, chronicle = layout_of(self), desk_of(self).chronicle
         return controller_of(self).ask(
@@ -81,8 +84,7 @@ class DeviceMesh(Mesh):
     def watch(self) -> Watch:
         """Shows the status in a notebook, and keeps it up to date while other cells run.
 
-        The view ends at the `stop()` of the result, or when the mesh closes. Outside a notebook,
-        this only logs the command that shows the same in a terminal.
+        Outside a notebook, this only logs the command that shows the same in a terminal.
         """
         return watch(desk_of(self).chronicle, layout_of(self))
 
@@ -94,8 +96,8 @@ class DeviceMesh(Mesh):
     def detect_nan(self, inf: bool = False) -> contextlib.AbstractContextManager[None]:
         """Inside, the first op on these ranks that makes a NaN from inputs that have none fails.
 
-        With `inf`, so does one that makes an infinity. Like any failure it is raised by what awaits
-        the result, as a `FloatingPointError`. It applies to this task and to its children.
+        With `inf`, so does one that makes an infinity. Awaiting the result raises a
+        `FloatingPointError`. It applies to this task and to its children.
         """
         return nans.detecting(self, inf)
 
@@ -122,7 +124,10 @@ class DeviceMesh(Mesh):
         return controller.restart(layout_of(self).ranks, functools.partial(inventories, controller))
 
     def close(self) -> Future[None]:
-        """Finishes queued work and stops all workers. Raises a failure that nobody has seen."""
+        """Finishes queued work and stops all workers, even if this is a slice of the mesh.
+
+        It raises a failure that nobody has seen.
+        """
         return stop_workers(self, drain=True)
 
     def exit(self) -> None:

@@ -19,10 +19,12 @@ class Pipe(PipeEnd):
 
     @property
     def mesh(self) -> DeviceMesh:
+        """Where its producers run."""
         return facade_of(place_of_pipe(self).mesh)
 
     @property
     def stream(self) -> Stream:
+        """The stream that owns it."""
         return Stream(place_of_pipe(self).stream_name)
 
 

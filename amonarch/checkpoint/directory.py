@@ -3,6 +3,8 @@
 A save makes an empty draft before its folder, and commits by renaming that draft over the
 manifest. Nothing makes a draft a second time, so a folder without one has been committed already or
 never will be. A sweep first removes the drafts, and only then asks which folder the manifest names.
+
+This relies on an atomic rename, and has not been tested on a network file system.
 """
 
 from __future__ import annotations

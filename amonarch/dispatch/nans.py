@@ -2,6 +2,10 @@
 
 A probe is an ordinary command, so it is recorded and replayed, and its failure follows the data.
 A watch in the scope sends every op down the checked path, and with none, nothing here runs.
+
+A NaN or an infinity that is passed in, such as the `-inf` of a mask, is never blamed on an op. A
+compiled function is recorded once more under a watch, and replays there without fusion or a CUDA
+graph. Under anomaly mode `backward()` itself raises, which costs one wait for each pass.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Between items the stream is free. So generators share it fairly, and a reader that is slow, or that
 awaits other work of that stream, holds up nothing.
+
+As with any async generator, one that a variable still holds stays open after `break`, unless the
+loop uses `contextlib.aclosing`. An error fails only the arguments in `mutates`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Pickles a user's function and arguments, and gathers what must travel beside them."""
+"""Pickles a user's function and arguments, and gathers what must travel beside them.
+
+A local tensor that is part of an object, or has no dimensions, goes by value. Any other is refused
+beside remote ones, as is a local tensor in `mutates`.
+"""
 
 from __future__ import annotations
 

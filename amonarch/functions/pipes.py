@@ -109,7 +109,7 @@ class PipeEnd:
         """The next message: with handles in it if the pipe has a propagator, else a `Future`.
 
         Past the end of the data, there is an `EOFError`. A future that times out or is cancelled
-        leaves its message for the next call.
+        leaves its message for the next call, but one that you drop unread skips its message.
         """
         self._check_readable()
         with self._turns.asking:

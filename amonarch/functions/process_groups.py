@@ -1,4 +1,8 @@
-"""Handles for `torch.distributed` groups on the workers."""
+"""Handles for `torch.distributed` groups on the workers.
+
+A group works in a function that was given it, or given an `OpaqueRef` that was made or mutated with
+it. Its members wait for each other at the end of each such call.
+"""
 
 from __future__ import annotations
 

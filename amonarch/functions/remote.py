@@ -57,11 +57,9 @@ _ONLY_PARTS = (
 _LEAVES = (torch.Tensor, OpaqueHandle, ProcessGroup)
 
 
+# The type parameters are the function's arguments, its result, and what a call gives.
 class Remote(Generic[P, T, Called]):
-    """A function that runs once on each rank. Make one with `remote`.
-
-    Its type parameters are the function's arguments, its result, and what a call gives.
-    """
+    """A function that runs once on each rank. Make one with `remote`."""
 
     def __init__(
         self,

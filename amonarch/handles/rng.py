@@ -1,5 +1,9 @@
 """Seeds for random commands. They come from the controller's generator, so `torch.manual_seed`,
-`fork_rng` and `checkpoint` work as they are."""
+`fork_rng` and `checkpoint` work as they are.
+
+A seed has 63 bits, so two ops do not share one, and streams cannot race for a generator. At least
+the last 32,768 seeds are remembered with their `vary_rng`, for a checkpoint's recomputation.
+"""
 
 from __future__ import annotations
 

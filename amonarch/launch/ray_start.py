@@ -1,4 +1,8 @@
-"""Connects to Ray for a program that has not. All use of Ray's private names is here."""
+"""Connects to Ray for a program that has not. All use of Ray's private names is here.
+
+A cluster that this starts listens on loopback alone, and has no dashboard process. Both rely on
+those names, so a warning says if a release of Ray lacks them.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,8 @@ The weights are renamed first, and the next export removes what a failed one lef
 directory end in the order of their calls, and loading from it blocks until they have. Weights that
 transformers converts, such as fused experts, are written twice, so they need twice their room for a
 while. The shards of an older export are removed.
+
+The workers write into one file, which has not been tested on a network file system.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Has transformers build a model from deferred tensors, so its own rules convert the weights."""
+"""Has transformers build a model from deferred tensors, so its own rules convert the weights.
+
+transformers gets the options that do not place weights. `ignore_mismatched_sizes=True` initialises
+only misshapen weights, as for a head with other labels. Those are made on the controller, as are
+the missing ones under `strict=False`.
+"""
 
 from __future__ import annotations
 

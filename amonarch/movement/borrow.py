@@ -53,7 +53,7 @@ class Borrow:
         self.drop()
 
     def drop(self) -> None:
-        """Gives everything back. The owner's stream waits for the borrower's last use of it."""
+        """Gives everything back, after the borrower's last use of it."""
         parts = [part for part in self._parts if part.is_out()]
         for part in parts:
             part.check_return()

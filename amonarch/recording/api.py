@@ -34,13 +34,13 @@ def compile(
     """Records a function once for each signature, and then replays it with one message. Given a
     module, it returns one with the same state whose forward and backward are each a replay.
 
-    It is also a decorator, bare or with options. A change to the arguments' metadata, to torch's
-    modes or to any Python state that the body reads makes a new recording. The last 64 are kept.
+    It is also a decorator. A change to the arguments' metadata, to torch's modes or to any Python
+    state that the body reads makes a new recording. The last 64 are kept, and keep the tensors that
+    they capture alive.
 
     Args:
-        warmup: This many first calls run eagerly, and do so again if an optimizer loses its state.
-        verify: The first reuse records once more. If a variable has changed the ops, a
-            `RuntimeError` names it, since such a function would probably never be reused.
+        warmup: How many calls run eagerly at first, and again if an optimizer loses its state.
+        verify: The first reuse records once more, and raises `RuntimeError` if the ops differ.
         backend: "inductor" fuses ops with torch's compiler, which may change their rounding and
             needs a C++ compiler. "cudagraphs" captures the whole step as one CUDA graph.
     """

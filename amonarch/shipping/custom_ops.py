@@ -1,4 +1,9 @@
-"""How a worker gets an op that torch does not ship: by import if it can, else by value."""
+"""How a worker gets an op that torch does not ship: by import if it can, else by value.
+
+An op of a compiled library comes from the package that has its namespace's name, or from the path
+that `torch.ops.load_library` loaded. Each call of a custom op is seeded like a random op, and so
+advances the controller's generator.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Generators of random numbers: torch's, Python's and numpy's."""
+"""Generators of random numbers: torch's, Python's and numpy's.
+
+A function draws from a generator's current state, and the controller's copy then jumps to a state
+that follows from the old one. So one seed gives one run, but only the first call's numbers equal
+those of a local run. In a replay, the generators of numpy and `random` take their seed from
+torch's. A generator in an imported module is a variable like any other: each worker goes on with
+its own copy until the controller uses or reseeds it.
+"""
 
 from __future__ import annotations
 

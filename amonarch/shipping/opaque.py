@@ -17,7 +17,7 @@ wants_collection = False
 class OpaqueRef(Generic[T]):
     """Wraps a model, a tokenizer or any other object so that a remote function can return it.
 
-    The controller gets a handle, and passes it to later functions, which use `value`.
+    The controller gets a handle, and passes it to later functions.
     """
 
     def __init__(self, value: T) -> None:
@@ -25,12 +25,12 @@ class OpaqueRef(Generic[T]):
 
     @property
     def value(self) -> T:
+        """The object itself, which only a remote function can reach."""
         _check_in_worker()
         return self._value
 
     @value.setter
     def value(self, value: T) -> None:
-        """The object itself, which only a remote function can reach."""
         _check_in_worker()
         self._value = value
 

@@ -45,6 +45,8 @@ class Hardware(HardwareSpec):
         """Profiles a real mesh, which should be idle. Blocks for some seconds.
 
         It times common ops at several sizes, and also each op of `workload` at its own size.
+        Those go in `op_costs`, so replacing `flops` changes only the other ops. A mesh of one rank
+        has no link to measure, and one on a single host has no network; add those with `replace`.
         """
         if not isinstance(workload, Workload | None):
             raise TypeError(f"workload must be a Simulator's workload() or None, not {workload!r}")
@@ -118,7 +120,7 @@ class Report:
         return self.peak_memory <= self.hardware.memory
 
     def save_trace(self, path: str | os.PathLike[str], ranks: Iterable[int] | None = None) -> None:
-        """Writes a trace that Perfetto opens. Of over 16 ranks, it draws one for each cohort."""
+        """Writes a trace that Perfetto opens. Beyond 16 ranks, it draws one for each cohort."""
         chosen = range(len(self.ranks)) if ranks is None else [self.ranks[r].rank for r in ranks]
         write_events(path, perfetto.events(self._outcome, chosen))
 
@@ -160,7 +162,7 @@ class Workload:
 
 
 class Simulator:
-    """Tells a program's time and memory on a mesh that you need not have.
+    """Predicts a program's time and memory on hardware that you need not have.
 
     Args:
         sizes: The mesh's dimensions, if you do not give them as keywords.

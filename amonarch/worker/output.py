@@ -1,6 +1,9 @@
 """Forwards the worker's stdout, stderr and logging, from Python or from C.
 
 They go to files rather than pipes: a writer never blocks, and the last words survive a crash.
+
+The root logger has our handler, so in a remote function `logging.basicConfig` does nothing without
+`force=True`. The records of a pipe's producer arrive as plain stderr.
 """
 
 from __future__ import annotations

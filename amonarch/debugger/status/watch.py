@@ -44,7 +44,7 @@ class Watch:
         self.stop()
 
     def stop(self) -> None:
-        """The view keeps its last picture."""
+        """Ends the updates, and keeps the last picture."""
         self._stopped.set()
         if _watches.get(self._key) is self:
             del _watches[self._key]

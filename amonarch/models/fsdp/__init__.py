@@ -13,4 +13,8 @@ holds beside its blocks stay gathered while that module runs.
    the handles that it has saved.
 4. Backward reads such a handle, which is step 2 again. Gradients are reduce-scattered on a third
    stream.
+
+Under `dtype`, the floating-point arguments of the model, and of each submodule that has parameters
+of its own, are cast, and results stay in the dtype in which they were computed. Under
+`keep_gathered`, calls with no backward share the blocks until a parameter is written.
 """

@@ -13,4 +13,7 @@ C code is not followed, so a C function is judged by its arguments:
   `get`, `is` or `current_`, as `torch.get_num_threads` does. Any other such function makes the body
   run eagerly, unless it is Python's, numpy's or torch's.
 - Given an object whose state is hidden in C, it makes the body run eagerly.
+
+A body that fills a cache, or sets a flag and puts it back, is replayed once the cache is full. A
+number or a time that goes straight into a printed message makes no new recording.
 """

@@ -17,7 +17,7 @@ OpCost = float | Callable[[OpWork], float]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HardwareSpec:
-    """Per device, in FLOP/s, bytes and seconds. What is not given is free or unlimited.
+    """One device, in FLOP/s, bytes and seconds. What is not given is free or unlimited.
 
     Attributes:
         name: What reports call it.
@@ -152,6 +152,9 @@ def _rates(**by_kind: float) -> dict[torch.dtype, float]:
     return {dtype: rate for kind, rate in by_kind.items() for dtype in _DTYPES[kind]}
 
 
+# The rates and memory are the nominal ones of the 80 GB SXM boards, without sparsity. The host's
+# bandwidth, the network and `issue_overhead` are assumed. `dispatch_overhead` is Megatron's host
+# time, shared out over its kernels.
 A100 = HardwareSpec(
     name="a100",
     flops=_rates(wide=19.5e12, half=312e12, int8=624e12),

@@ -1,4 +1,9 @@
-"""The frames of a worker's last few failures, for post-mortems."""
+"""The frames of a worker's last few failures, for post-mortems.
+
+`status()` does not count their tensors. Running out of memory frees them, and the frames of that
+failure are not kept. A failed producer's process stays until its pipe is closed or its frames are
+freed.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The results of a function that failed. The controller takes them to alias as was promised."""
+"""The results of a function that failed. The controller takes them to alias as was promised.
+
+If a result was to be a view of an argument that the function only reads, the argument stays good.
+Overwriting cannot mend that view, and a write to it fails the argument.
+"""
 
 from __future__ import annotations
 

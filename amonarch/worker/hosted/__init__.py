@@ -3,4 +3,6 @@
 On the CPU, members compare 24 bytes before each collective, and one has finished when it returns,
 even with `async_op=True`. Ranks that have waited 0.3 s tell each other what for. A rank is not
 taken for stuck while a thread that its function started is alive.
+
+A failure of a function that was given a group leaves some 30 KB on its workers.
 """

@@ -1,4 +1,9 @@
-"""Lets a script that was written for `torchrun` set up and end its process groups as usual."""
+"""Lets a script that was written for `torchrun` set up and end its process groups as usual.
+
+`RANK` counts through the whole mesh, also in a function that runs on a slice. The backend follows
+the tensors, so `dist.get_backend()` says "amonarch", and the groups have no store. A library's
+state, such as that of an `Accelerator`, lasts for as long as the worker does.
+"""
 
 from __future__ import annotations
 
