@@ -5,6 +5,7 @@ import io
 import pickle
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -56,6 +57,11 @@ class PretendGpu:
         return NotImplemented
 
     def send(self, ranks, message):
+        # A batch may fill in the middle of an op, whose modes would make handles of its data.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self._receive, message).result()
+
+    def _receive(self, message):
         class Translator(pickle.Pickler):
             reducer_override = self._on_cpu
 
