@@ -90,7 +90,9 @@ def members_of(kind):
     members = {}
     for base in reversed(bases_of(kind)):
         for name, member in vars(base).items():
-            if inspect.isfunction(member) or isinstance(member, property | classmethod):
+            if inspect.isfunction(member) or isinstance(
+                member, property | classmethod | staticmethod
+            ):
                 members[name] = getattr(kind, name)
     return {n: member for n, member in members.items() if n[0] != "_" and n not in inherited}
 
