@@ -4,5 +4,5 @@ On the CPU, members compare 24 bytes before each collective, and one has finishe
 even with `async_op=True`. Ranks that have waited 0.3 s tell each other what for. A rank is not
 taken for stuck while a thread that its function started is alive.
 
-A failure of a function that was given a group leaves some 30 KB on its workers.
+A function that fails has its groups connected anew, and gloo keeps some 0.3 KB of each connection.
 """
