@@ -12,12 +12,13 @@ import struct
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
 import pynng
 from pynng import ffi, lib
 
 from amonarch.transport.access import format_address
+from amonarch.transport.listeners import close_listeners
 
 # Small enough to stay in cache and to be reused by malloc; whole messages are 7 times slower.
 CHUNK_BYTES = 512 * 1024
@@ -396,7 +397,13 @@ class Link:
             for held in (self._unsent, self._outgoing, self._incoming, self._awaited):
                 held.clear()
             self._shared, self._room, self._arriving = None, None, (b"", [])
+        self.stop_listening([self])
         self._socket.close()
+
+    @staticmethod
+    def stop_listening(links: Iterable[Link]) -> None:
+        """The slow part of `close`, which can be done first for many links at once."""
+        close_listeners(link._socket for link in links if link._tls is not None)
 
     def _latch(self, pipe: pynng.Pipe) -> None:
         # Left alone, a second peer would take over when the first goes.

@@ -27,6 +27,7 @@ from amonarch.protocol.codec import encode
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.messages import Batch, Exit, Message
 from amonarch.protocol.replies import Crashed, Drained, Hello
+from amonarch.transport.link import Link
 
 _EXIT_CODE_PATIENCE = 0.3
 _CLOSED = "the mesh is closed; fetch what you need before closing, or start a new mesh"
@@ -52,6 +53,7 @@ class Shell:
         self._peers: list[WorkerPeer] = []
         #: Those that the launcher knows of. It hears of a replacement a moment later.
         self._launched: dict[int, WorkerPeer] = {}
+        self._unclosed: list[Link] = []
         self._router = Router()
         self._replies = ReplyReader(self.controller, self._take_news, self._garbled)
         self._timer = BatchTimer(self.controller)
@@ -193,6 +195,7 @@ class Shell:
         finally:
             for peer in self._peers:
                 self._disconnect(peer)
+            self._close_links()
         if faults:
             raise faults[0]
 
@@ -202,6 +205,7 @@ class Shell:
 
     def _launch(self, peer: WorkerPeer) -> None:
         if not (peer.lost or self._stopping):
+            self._close_links()  # for their ports
             self._launched[peer.rank] = peer
             try:
                 peer.listen(self._replies.receive)
@@ -212,6 +216,15 @@ class Shell:
     def _disconnect(self, peer: WorkerPeer) -> None:
         peer.disconnect()
         self._replies.forget(peer)
+        self._unclosed.append(peer.link)
+        self._soon(self._close_links)
+
+    def _close_links(self) -> None:
+        """Together, since a host's many links then take as long as one."""
+        links, self._unclosed = self._unclosed, []
+        Link.stop_listening(links)
+        for link in links:
+            link.close()
 
     def _take_news(self, peer: WorkerPeer, reply: Hello | Drained | Crashed) -> None:
         if isinstance(reply, Hello):

@@ -59,12 +59,13 @@ class WorkerPeer(Paths):
         self._readable = descriptor
 
     def disconnect(self) -> None:
+        """The link is then left to close."""
         if not self.lost:
             self.lost = True
             for descriptor in (self._readable, self._writable):
                 if descriptor is not None:
                     asyncio.get_running_loop().remove_reader(descriptor)
-            self.link.close()
+            self.link.stop_sending()
             self.relay = None
             self.parked.clear()
 
