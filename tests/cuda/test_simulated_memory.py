@@ -9,23 +9,26 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import amonarch
 
 
-def allocator_peak():
-    peak = torch.cuda.max_memory_allocated()
+def allocator_peak(statistic):
+    peak = torch.cuda.memory_stats()[f"{statistic}.all.peak"]
     torch.cuda.reset_peak_memory_stats()
     return peak
 
 
-def peaks_of(mesh, program):
-    """Simulated and real. A first run leaves cuBLAS's workspaces, which are no tensors."""
+def peaks_of(mesh, program, statistic="requested_bytes"):
+    """Simulated and real. A first run leaves cuBLAS's workspaces, which are no tensors.
+
+    "allocated_bytes" has the slack of whichever blocks earlier tests left in the cache.
+    """
     simulator = amonarch.Simulator(**mesh.sizes)
     program(simulator.mesh)
     program(mesh)
     with mesh.activate():
         amonarch.ready(torch.zeros(())).result()
-    call_on_all(mesh, allocator_peak)
-    idle = call_on_all(mesh, allocator_peak)[0]
+    call_on_all(mesh, allocator_peak, statistic)
+    idle = call_on_all(mesh, allocator_peak, statistic)[0]
     program(mesh)
-    return simulator.report().peak_memory, call_on_all(mesh, allocator_peak)[0] - idle
+    return simulator.report().peak_memory, call_on_all(mesh, allocator_peak, statistic)[0] - idle
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_a_training_step(two, options, seq):
                 optimizer.zero_grad()
         amonarch.ready(model).result()
 
-    simulated, real = peaks_of(two, train)
+    simulated, real = peaks_of(two, train, "allocated_bytes")
     print(f"simulated {simulated:,} bytes, real {real:,}")
     assert simulated == pytest.approx(real, rel=0.05)
 
@@ -86,4 +89,4 @@ def test_the_buffers_in_which_float16_is_widened(eight, scatter):
             amonarch.ready(amonarch.reduce(halves, "gpu", scatter=scatter)).result()
 
     simulated, real = peaks_of(eight.slice(gpu=slice(3)), reduce)
-    assert simulated == pytest.approx(real, rel=0.02)
+    assert simulated == pytest.approx(real, rel=0.001)
