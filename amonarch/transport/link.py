@@ -135,10 +135,17 @@ class Link:
             raise LinkError(f"cannot listen on port {port}: {error}") from None
         return int(self._socket.listeners[-1].url.rpartition(":")[2])
 
-    def dial(self, address: str, secret: str = "") -> None:
+    def dial(self, address: str, secret: str = "", attempts: int = 1) -> None:
+        """A handshake that is broken off may be tried again, since nothing has been sent yet."""
         if secret:
             self._secure(pynng.TLSConfig.MODE_CLIENT, secret)
-        self._socket.dial(f"tls+tcp://{address}" if secret else address, block=True)
+        for attempts_left in reversed(range(attempts)):
+            try:
+                self._socket.dial(f"tls+tcp://{address}" if secret else address, block=True)
+                break
+            except pynng.NNGException as error:
+                if not attempts_left or isinstance(error, pynng.Timeout):
+                    raise
         self._open(*self._rings()[::-1])
 
     def _secure(self, mode: int, secret: str) -> None:

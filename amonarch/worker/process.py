@@ -88,7 +88,7 @@ class Process:
         self._worker = Worker(shared)
 
     def run(self) -> None:
-        self._link.dial(self._start.address, self._start.secret)
+        self._link.dial(self._start.address, self._start.secret, attempts=3)
         self._reply(Hello())
         try:
             self._serve()

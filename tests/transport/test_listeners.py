@@ -1,4 +1,4 @@
-"""Closing the listeners of links between hosts."""
+"""Opening and closing links between hosts."""
 
 import select
 import socket
@@ -34,3 +34,23 @@ def test_nng_frees_no_listener_while_its_accept_is_being_cancelled(monkeypatch):
     for link in (*links, peer):
         link.close()
     assert pauses == [False]
+
+
+def test_a_handshake_that_is_broken_off_is_tried_again():
+    controller, worker = (Link(lambda: None, lambda: None) for _ in range(2))
+    server = socket.create_server(("127.0.0.1", 0))
+    port = server.getsockname()[1]
+
+    def hang_up_once():
+        with server:
+            connection, _ = server.accept()
+        with connection:
+            controller.listen_secured("127.0.0.1", port, SECRET)
+
+    threading.Thread(target=hang_up_once, daemon=True).start()
+    worker.dial(f"127.0.0.1:{port}", SECRET, attempts=2)
+    worker.send(b"hello")
+    assert select.select([controller.readable_fd], [], [], 30)[0]
+    assert [body for body, _ in controller.receive()] == [b"hello"]
+    worker.close()
+    controller.close()
