@@ -320,21 +320,25 @@ def test_a_pairs_connect_that_was_given_up_leaves_no_thread_and_no_socket():
             if index == 0:
                 stores.append(store)
                 threads.append(threading.current_thread())
-            else:  # The later one dials, and this one fails once it has said where it is.
+            else:  # This one fails once it has said where it is.
                 eventually(lambda: stores and stores[0].own_value)
                 store.get = lambda key, get=store.get: get(key) if "turn" in key else 1 / 0
             return plain(store, index, listeners)
 
         wiring.connect = take_part
-        with pytest.raises((torch.distributed.DistNetworkError, ZeroDivisionError)) as raised:
+        try:
             group.backend()
-        return raised.type
+        except (torch.distributed.DistNetworkError, ZeroDivisionError) as error:
+            return type(error)
 
     def sockets():
         return {each.fd for each in psutil.Process().net_connections() if each.raddr}
 
-    stores, threads, before = [], [], sockets()
-    assert on_threads(2, connect)[0][0] is torch.distributed.DistNetworkError
+    for _ in range(25):  # the ports decide who dials, and the first must be the one that waits
+        stores, threads, before = [], [], sockets()
+        if (outcome := on_threads(2, connect)[0][0]) is not None:
+            break
+    assert outcome is torch.distributed.DistNetworkError
     threads[0].join(30)
     assert not threads[0].is_alive()
     eventually(lambda: sockets() <= before)
