@@ -9,13 +9,14 @@ import random
 import numpy
 import pytest
 import torch
+from support import Runs
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import compile, distribute
 
-bodies = []
+bodies = Runs()
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -26,7 +27,7 @@ class Block(nn.Module):
         self.drop = nn.Dropout(0.0)
 
     def forward(self, x, scale=1.0):
-        bodies.append(None)
+        bodies.note()
         return x + scale * self.down(self.drop(self.norm(self.up(x)).tanh()))
 
 
