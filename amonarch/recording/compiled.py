@@ -166,6 +166,7 @@ class Compiled(Generic[P, T]):
                 if self._count > 1:
                     candidates.remove(recording)
                     self._recordings[key] = [recording, *self._recordings.pop(key)]
+                recording.skip_body()
                 return recording, grads
             else:
                 unconfirmed = unconfirmed or recording

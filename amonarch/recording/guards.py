@@ -11,6 +11,7 @@ from amonarch.handles.handle import Handle, OpaqueHandle, rebindings
 from amonarch.handles.refs import Ref
 from amonarch.recording.signature import value_key
 from amonarch.recording.state.checks import Check, Guard, checks_for
+from amonarch.recording.state.logs import Log, logs
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import NoFunctionHooks
 
@@ -41,6 +42,7 @@ class Guards:
         self._settings: list[tuple[Mapping[str, object], str, Hashable]] = []
         self._captured: list[Ref] = []
         self._clock = rebindings.clock
+        self._log_clock = -1
 
     def setting(self, group: Mapping[str, object], name: str) -> None:
         self._settings.append((group, name, value_key(group[name])))
@@ -71,6 +73,9 @@ class Guards:
     def deletes(self) -> bool:
         return any(guard.may_be_deleted for guard in self._guards)
 
+    def unread_logs(self) -> list[Log]:
+        return logs.unread_among(guard.variable for guard in self._guards)
+
     def changed(self) -> list[Guard]:
         with NoFunctionHooks():
             return [guard for guard in self._guards if not guard.holds()]
@@ -89,9 +94,15 @@ class Guards:
         """Leaves out the restless variables."""
         try:
             with NoFunctionHooks():
-                return all(map(operator.call, self._checks))
+                if not all(map(operator.call, self._checks)):
+                    return False
         except Exception:
             return False
+        if self._log_clock != (clock := logs.clock):  # another body may append to one by now
+            if self.unread_logs():
+                return False
+            self._log_clock = clock
+        return True
 
 
 def names_of(guards: Iterable[Guard]) -> str:

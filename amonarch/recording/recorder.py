@@ -32,9 +32,9 @@ from amonarch.recording.signature import (
     offset_in,
     shown_offset_in,
 )
-from amonarch.recording.state.additions import Addition
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.footprint import Footprint
+from amonarch.recording.state.logs import Addition
 from amonarch.recording.state.reads import Reads
 from amonarch.recording.state.tracing import BodyTracer, is_ours
 from amonarch.recording.state.variables import ABSENT, keys_of, size_of
@@ -203,7 +203,8 @@ class Recorder(Capture):
         It has left tensors for its next run, which would be dropped, or has computed with the
         stand-in for a setting or a seed. It has set `grads`.
         """
-        restless = self.guards.restless
+        restless, read = self.guards.restless, self.guards.unread_logs()
+        behind = [log.name for log in read if log.is_behind]
         holders = [guard for guard in restless if self.has_own_tensors(_kept_in(guard))]
         leaves_tensors = holders or (restless and self.has_own_tensors(grads))
         misled = self.optimizers.trace.has_escaped or self.footprint.saw_a_seed
@@ -218,13 +219,21 @@ class Recorder(Capture):
                     "which cannot be undone. Do one of the two outside it"
                 )
             self.guards.unguarded, needed, possible = objection, True, True
-        if (needed and possible) or holders:
+        if (needed and possible) or holders or behind:
             self.rewind()
         if holders and not possible:
             raise UsageError(
                 f"{self.name} reads {names_of(holders)} and then keeps a tensor there, which no "
                 "replay would renew; return the tensor, or copy_() it into one made outside"
             )
+        if behind:
+            raise UsageError(
+                f"{self.name} reads `{behind[0]}`, to which a compiled function has appended a "
+                "literal None or 1. That counts its recordings, and not its replays. Append "
+                "another value, or append outside that function"
+            )
+        for log in read:
+            log.is_read = True
         return needed and possible
 
     def rewind(self) -> None:

@@ -71,7 +71,7 @@ class Recording:
         self.recorder = recorder if recorder.under_autograd else None
         self.script = script = Script(recorder)
         findings = recorder.footprint.finish()
-        guards, self._counts = findings.guards, findings.counts
+        guards, self._counts, self._logs = findings.guards, findings.counts, findings.logs
         self.results = Results(recorder, script, returned, findings)
         self.guards = recorder.guards
         self.verified: dict[GradStates, list[tuple[Handle, torch.Tensor | None]]] = {}
@@ -165,6 +165,7 @@ class Recording:
             and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
             and self._entry_signatures == [*map(_signature_of, self._captures)]
             and self.guards.tensors_and_settings_hold()
+            and not (self._logs and any(log.is_read for log in self._logs))
             and not (self._counts and any(type(value_of(n)) is not int for n, _ in self._counts))
         )
 
@@ -178,6 +179,10 @@ class Recording:
         """Keeps this recording only to show that the body has to run."""
         self.obstacle = self.guards.unguarded = why
         self.trace.branches.clear()
+
+    def skip_body(self) -> None:
+        for log in self._logs:
+            log.is_behind = True
 
     def surprises(self, arguments: Sequence[AnyHandle]) -> list[Guard]:
         """The variables that have changed, unless the model or the arguments have too."""

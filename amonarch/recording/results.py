@@ -33,8 +33,8 @@ from amonarch.recording.signature import (
     skeleton_key,
     value_key,
 )
-from amonarch.recording.state.additions import add
 from amonarch.recording.state.footprint import Findings
+from amonarch.recording.state.logs import add
 from amonarch.recording.state.variables import ATOMS, CONTAINERS, assign, value_of
 from amonarch.sharding.ops.mirrors import root_of, sever
 from amonarch.shipping import trees

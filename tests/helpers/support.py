@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import subprocess
 import sys
@@ -125,25 +124,14 @@ def fail_on(rank, tensor, error=None):
     return amonarch.remote(copy_or_raise, propagate=torch.clone)(tensor)
 
 
-_runs_log = logging.Logger("runs")
-_runs_log.addFilter(lambda record: record.args[0].append(None))
-
-
-class Runs(list):
-    """Gains an item whenever `note` really runs. It logs, since a replay repeats an append."""
-
-    def note(self):
-        _runs_log.info("%s", self)
-
-
 def counted(fn, **options):
     """`fn` compiled, and a list that gains an item whenever its body runs."""
 
     def body(*args, **kwargs):
-        runs.note()
+        runs.append(None)
         return fn(*args, **kwargs)
 
-    runs = Runs()
+    runs = []
     return amonarch.compile(body, **({"verify": False} | options)), runs
 
 

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
-from support import Runs, counted
+from support import counted
 
 import amonarch
 from amonarch import compile, distribute, inspect, remote
@@ -183,7 +183,7 @@ def test_a_defaultdict_of_lists_collects_every_call(x):
     step, runs = counted(lambda x: metrics["loss"].append(x * 2))
     for n in range(8):
         step(x * n)
-    assert [*map(value, metrics["loss"])] == [*range(0, 16, 2)] and len(runs) == 3
+    assert [*map(value, metrics["loss"])] == [*range(0, 16, 2)] and len(runs) == 2
 
 
 def test_a_body_that_catches_a_refused_read_runs_eagerly(x):
@@ -209,25 +209,33 @@ def test_files_and_queues_get_the_data_of_every_call(x, tmp_path):
     assert (tmp_path / "log").read_text() == "a" * 5 + "\n" * 5 and waiting.qsize() == 5
 
 
-def test_a_replay_appends_a_literal_like_any_other_value(x):
-    def program(compiled):
-        state = SimpleNamespace(hits=[], marks=[], last=collections.deque([1], maxlen=2))
+def logs(state):
+    state.log.append(1)
 
-        @compiled
-        def tick():
-            state.hits.append(1), state.marks.append(None), state.last.append(1)
 
-        read = compiled(lambda x: x * len(state.hits) * sum(state.last))
-        for _ in range(5):
-            tick()
-        return state, [(tick(), value(read(x)))[1] for _ in range(3)]
+def keeps_the_last(state):
+    state.last.append(1)  # which leaves it as it was, the first time
 
-    assert program(functools.partial(compile, verify=False)) == program(lambda fn: fn)
-    hits = []
-    step, runs = counted(lambda: hits.append(1), verify=True)
-    for _ in range(5):
-        step()
-    assert (hits, len(runs)) == ([1] * 5, 2)
+
+@pytest.mark.parametrize("add", [logs, keeps_the_last])
+def test_a_log_that_replays_left_behind_is_refused_by_name(x, add):
+    state = SimpleNamespace(log=[], last=collections.deque([1], maxlen=1))
+    tick = compile(lambda: add(state), verify=False)
+    read = compile(lambda x: x * len(state.log) * sum(state.last), verify=False)
+    read(x)
+    tick()
+    state.log.clear()  # so the recording of `read` fits again
+    tick()
+    for _ in range(2):
+        with pytest.raises(amonarch.UsageError, match=r"reads `state\.(log|last)`.*outside"):
+            read(x)
+
+
+def test_a_log_that_a_body_reads_is_kept_up(x):
+    seen = []
+    note = compile(lambda: seen.append(1), verify=False)
+    read = compile(lambda x: x * len(seen), verify=False)
+    assert [(note(), value(read(x)))[1] for _ in range(5)] == [1, 2, 3, 4, 5]
 
 
 def test_a_replay_adds_to_a_set_and_resets_a_count(x):
@@ -320,7 +328,7 @@ def test_a_cache_of_tensors_is_filled_and_then_replayed(x):
     for mask in (in_a_dict, in_a_list, lambda x: by_size(x.shape)):
         step, runs = counted(lambda x, mask=mask: x * mask(x), verify=True)
         assert [value(step(x * n)) for n in range(1, 8)] == list(range(2, 16, 2))
-        assert len(runs) == 4
+        assert len(runs) == 3
 
 
 def test_a_cache_that_is_turned_off_runs_its_function_once(x):
@@ -410,14 +418,14 @@ def test_an_opaque_result_keeps_its_process_group(pair):
 
 
 def test_the_collectors_callbacks_are_not_taken_for_the_bodys_code(one):
-    clock, bodies = {"time": 0.0}, Runs()
+    clock, bodies = {"time": 0.0}, []
 
     def timer(phase, info):
         clock["time"] += 0.5
 
     @amonarch.compile
     def step(x):
-        bodies.note()
+        bodies.append(None)
         cells = list(map(list, [()] * 3 * gc.get_threshold()[0]))  # in C, past the tracer
         return x + len(cells)
 

@@ -413,7 +413,7 @@ def test_tensors_that_a_body_keeps_for_its_next_call_stay_alive(x):
     assert [inspect(step(x))[0] for _ in range(5)] == [3, 8, 18, 37, 73]
     step, runs = counted(masked, verify=True)
     assert [inspect(step(x))[0] for _ in range(6)] == [4] * 6
-    assert len(runs) == 4
+    assert len(runs) == 3
     ticks, before = itertools.count(), state.h
     with pytest.raises(amonarch.UsageError, match=r"`state\.h`"):
         compile(lambda: setattr(state, "h", state.h + next(ticks)))()

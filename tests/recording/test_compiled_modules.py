@@ -9,14 +9,13 @@ import random
 import numpy
 import pytest
 import torch
-from support import Runs
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
 from amonarch import compile, distribute
 
-bodies = Runs()
+bodies = []
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -27,7 +26,7 @@ class Block(nn.Module):
         self.drop = nn.Dropout(0.0)
 
     def forward(self, x, scale=1.0):
-        bodies.note()
+        bodies.append(None)
         return x + scale * self.down(self.drop(self.norm(self.up(x)).tanh()))
 
 

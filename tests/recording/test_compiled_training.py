@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import Runs, assert_same
+from support import assert_same
 from torch import nn
 from torch.optim import SGD, AdamW, lr_scheduler
 
@@ -20,11 +20,11 @@ class Run:
         layers = [nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1)]
         self.mesh, self.model = mesh, distribute(nn.Sequential(*layers), mesh)
         self.optimizer = make_optimizer(self.model.parameters())
-        self.bodies, self.inside = Runs(), inside
+        self.bodies, self.inside = [], inside
         self.call = self.body if options is None else compile(self.body, **options)
 
     def body(self, x):
-        self.bodies.note()
+        self.bodies.append(None)
         self.optimizer.zero_grad()
         with self.mesh.vary_rng("dp"):
             loss = self.model(x).square().mean()
@@ -133,7 +133,7 @@ def test_a_step_that_makes_the_optimizers_state_runs_eagerly(pair, make_optimize
         frozen.requires_grad_()
         outcomes.append(run.steps(4))
     assert_same(*outcomes)
-    assert bodies == 4 and "2 recordings" in repr(run.call)
+    assert bodies == 3 and "2 recordings" in repr(run.call)
 
 
 @pytest.mark.parametrize("effect", ["iterator", "local tensor"])

@@ -8,7 +8,6 @@ import threading
 
 import pytest
 import torch
-from support import Runs
 from torch import nn, optim
 
 import amonarch
@@ -29,11 +28,11 @@ class Training:
         with self.scope():
             self.optimizer = make_optimizer(self.model.parameters())
         self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 30)
-        self.mesh, self.bodies = mesh, Runs()
+        self.mesh, self.bodies = mesh, []
         self.call = compile(self.body, **options) if mesh else self.body
 
     def body(self, x):
-        self.bodies.note()
+        self.bodies.append(None)
         self.model(x).square().mean().backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
         self.optimizer.step()
@@ -59,18 +58,18 @@ def assert_close(ours, local):
 @pytest.mark.parametrize(
     ("kind", "options", "bodies"),
     [
-        (optim.Adam, {}, 4),
-        (optim.AdamW, {"amsgrad": True}, 4),
-        (optim.NAdam, {}, 4),
-        (optim.RAdam, {}, 6),  # it takes another branch after five steps
-        (optim.ASGD, {}, 4),
-        slow(optim.Adam, {"weight_decay": 0.1, "maximize": True}, 4),
-        slow(optim.Adamax, {}, 4),
+        (optim.Adam, {}, 3),
+        (optim.AdamW, {"amsgrad": True}, 3),
+        (optim.NAdam, {}, 3),
+        (optim.RAdam, {}, 5),  # it takes another branch after five steps
+        (optim.ASGD, {}, 3),
+        slow(optim.Adam, {"weight_decay": 0.1, "maximize": True}, 3),
+        slow(optim.Adamax, {}, 3),
         slow(optim.Adagrad, {"lr_decay": 0.1}, 2),
-        slow(optim.Adadelta, {}, 4),
-        slow(optim.RMSprop, {"momentum": 0.9, "centered": True}, 4),
-        slow(optim.Rprop, {}, 4),
-        slow(optim.SGD, {"momentum": 0.9, "nesterov": True}, 4),
+        slow(optim.Adadelta, {}, 3),
+        slow(optim.RMSprop, {"momentum": 0.9, "centered": True}, 3),
+        slow(optim.Rprop, {}, 3),
+        slow(optim.SGD, {"momentum": 0.9, "nesterov": True}, 3),
     ],
 )
 def test_an_optimizer_records_and_equals_local_torch(one, kind, options, bodies, inside, foreach):
@@ -147,18 +146,18 @@ def test_an_optimizer_that_reads_its_weights_is_refused(one):
 
 
 def test_a_body_that_asks_whether_it_is_compiled_records(one):
-    seen = Runs()
+    seen = []
 
     @compile
     def masked(x, mask):
-        seen.note()
+        seen.append(None)
         if not torch.compiler.is_compiling() and mask.all():
             return x + 0
         return x * mask
 
     for mask in torch.tensor([[1, 1], [1, 0], [0, 1], [1, 1]]):
         assert inspect(masked(*distribute((torch.ones(2), mask), one))).tolist() == mask.tolist()
-    assert len(seen) == 3 and not torch.compiler.is_compiling()
+    assert len(seen) == 2 and not torch.compiler.is_compiling()
 
 
 def test_other_threads_are_not_told_of_a_recording(one):

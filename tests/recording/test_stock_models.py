@@ -5,7 +5,6 @@ import functools
 
 import pytest
 import torch
-from support import Runs
 
 import amonarch
 
@@ -59,11 +58,11 @@ BATCHES = {kind: [*batches(kind)] for kind in ("padded", "packed")}
 
 
 def train(model, kind, place=lambda batch: batch, wrap=lambda step: step):
-    optimizer, bodies = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4), Runs()
+    optimizer, bodies = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-4), []
 
     @wrap
     def step(batch):
-        bodies.note()
+        bodies.append(None)
         loss = model(**batch, use_cache=kind == "padded").loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -100,7 +99,7 @@ def test_a_whole_training_step_records(pair, name, kind, layout):
         outcome, bodies = train(model, kind, place, amonarch.compile)
     expected, _ = train(local, kind)
     torch.testing.assert_close(amonarch.fetch(outcome).result(), expected, rtol=1e-4, atol=1e-4)
-    assert bodies == 4  # one that is undone, an eager one, a recording and its check
+    assert bodies == 3
 
 
 @pytest.mark.parametrize(
@@ -118,9 +117,9 @@ def test_a_compiled_model_trains_in_an_eager_loop(pair, name, kind, layout, bloc
     if blocks:
         model.model.layers = torch.nn.ModuleList(map(amonarch.compile, model.model.layers))
         model.gradient_checkpointing_enable()
-    bodies = Runs()
+    bodies = []
     innermost = next(module for path, module in model.named_modules() if path.endswith("0.mlp"))
-    innermost.register_forward_pre_hook(lambda *_: bodies.note())
+    innermost.register_forward_pre_hook(lambda *_: bodies.append(None))
     with pair.activate():
         outcome, _ = train(model if blocks else amonarch.compile(model), kind, place)
     expected, _ = train(local, kind)

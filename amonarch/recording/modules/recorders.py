@@ -18,7 +18,7 @@ from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.refs import Ref, Storage
 from amonarch.recording.modules.graph import ForwardGraph
 from amonarch.recording.recorder import Recorder
-from amonarch.recording.state.additions import Addition
+from amonarch.recording.state.logs import Addition
 from amonarch.sharding.gradients import apart_from_backward
 from amonarch.sharding.ops.mirrors import refresh
 from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, module_tables

@@ -1,10 +1,10 @@
 """The Python state that a body reads: found while it runs, and checked before each replay.
 
 A *footprint* is the variables that one run read and wrote, and a *guard* is one that it read, with
-its value. A *count* is a whole number that a body only adds to. A body that assigns a new local
-tensor, array, iterator or closure runs eagerly. So does every body outside CPython 3.11 to 3.14.
-After a `breakpoint()` in the body, the rest of that run cannot be followed, so its recording is
-used only once.
+its value. A *count* is a whole number that a body only adds to, and a *log* is a list to which it
+only appends `None` or `1`. A body that assigns a new local tensor, array, iterator or closure runs
+eagerly. So does every body outside CPython 3.11 to 3.14. After a `breakpoint()` in the body, the
+rest of that run cannot be followed, so its recording is used only once.
 
 C code is not followed, so a C function is judged by its arguments:
 

@@ -50,6 +50,8 @@ class Access(NamedTuple):
     use: Use = Use.READ
     sink: range = range(0)
     keywords: tuple[str, ...] = ()
+    #: Whether a call's last argument is written as `None` or `1`.
+    ends_in_mark: bool = False
 
 
 # For each instruction: its act, how far down the stack its operands start, and their number.
@@ -84,7 +86,8 @@ _ACTS = {
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD")
-_PUSHES = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
+_LITERALS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_PUSHES = (*_LITERALS, "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "PUSH_NULL")
 _FORMATS = ("FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE")
 
 
@@ -122,7 +125,8 @@ class Listing:
         top = self._top(at)
         if slots := self._call_slots(at):
             sink = self._sink(at + (name == "PRECALL"))
-            return Access(Act.CALL, slots, sink=sink, keywords=self._keywords(at))
+            keywords, mark = self._keywords(at), self._follows_mark(at)
+            return Access(Act.CALL, slots, sink=sink, keywords=keywords, ends_in_mark=mark)
         if name == "CALL_FUNCTION_EX":
             return Access(Act.CALL_UNPACKED, range(top + _effect(instruction) - 1, top))
         if name == "RETURN_VALUE" and self._code.co_name == "<lambda>":
@@ -165,6 +169,11 @@ class Listing:
             return range(0)
         end = self._top(at) - (instruction.opname == "CALL_KW")
         return range(end - (instruction.arg or 0) - 2, end)
+
+    def _follows_mark(self, at: int) -> bool:
+        before = self._instructions[at - 1]
+        is_literal = before.opname in _LITERALS and not self._instructions[at].is_jump_target
+        return is_literal and repr(before.argval) in ("None", "1")
 
     def _keywords(self, call: int) -> tuple[str, ...]:
         at = call - 1

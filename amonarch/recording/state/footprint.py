@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from amonarch.recording.state.additions import Addition, are_all_that_changed
 from amonarch.recording.state.checks import Guard
+from amonarch.recording.state.logs import Addition, Log, are_all_that_changed, logs
 from amonarch.recording.state.tracing import Follow, policy_of
 from amonarch.recording.state.variables import (
     ABSENT,
@@ -58,12 +58,13 @@ class Touch(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """A replay must check `guards`, and repeats the rest."""
+    """A replay must check `guards`, and leaves out `logs`. It repeats the rest."""
 
     guards: list[Guard]
     assignments: list[tuple[Variable, object]]
     counts: list[tuple[Variable, int]]
     additions: list[Addition]
+    logs: list[Log]
 
 
 class Footprint:
@@ -270,7 +271,7 @@ class Footprint:
                     self.missed(what)
 
     def finish(self) -> Findings:
-        found = Findings([], [], [], [])
+        found = Findings([], [], [], [], [])
         assigned = {id(variable[1]) for variable in self._written.values()}
         targets = assigned | {id(added[0].container) for added in self._added.values()}
         for key, (use, first) in self._touches.items():
@@ -289,8 +290,12 @@ class Footprint:
                 container = first.variable[1]
                 if id(container) in assigned or not are_all_that_changed(added, first.value):
                     use = Use.READ
-                else:
+                elif not all(addition.is_mark for addition in added):
                     found.additions.extend(added)
+                elif (log := logs.of(container, first.name)).is_read:
+                    use = Use.READ
+                else:
+                    found.logs.append(log)
             if use is Use.READ:
                 found.guards.append(first._replace(targets=targets, may_be_deleted=deleted))
         return found

@@ -8,8 +8,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from amonarch.recording.state.additions import Addition
 from amonarch.recording.state.footprint import Footprint, item_name
+from amonarch.recording.state.logs import Addition
 from amonarch.recording.state.variables import (
     ABSENT,
     ATOMS,
@@ -70,7 +70,7 @@ def set_item(
         footprint.consume([container, key, *value])
 
 
-def add(footprint: Footprint, container: object, method: str, value: Any) -> None:
+def add(footprint: Footprint, container: object, method: str, value: Any, is_mark: bool) -> None:
     if method == "extend":
         footprint.consume([value])
     if (name := footprint.name_of(container)) is None:
@@ -80,10 +80,10 @@ def add(footprint: Footprint, container: object, method: str, value: Any) -> Non
     if isinstance(container, set) and (type(value) in ATOMS or footprint.name_of(value)):
         footprint.write((set.__contains__, container, value), name)  # which counts nothing
     elif method != "extend":
-        footprint.add_to(Addition(container, name, method, value))
+        footprint.add_to(Addition(container, name, method, value, is_mark))
     elif type(value) in (list, tuple):
         for item in value:
-            footprint.add_to(Addition(container, name, "append", item))
+            footprint.add_to(Addition(container, name, "append", item, False))
     else:  # its items are not known yet
         footprint.read_contents(container)
 

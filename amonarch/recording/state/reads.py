@@ -74,7 +74,7 @@ class Reads:
     def __init__(self, footprint: Footprint) -> None:
         self._footprint = footprint
         self._attributes = Attributes(footprint)
-        self._has_shown = False
+        self._has_shown = self._passes_mark = False
 
     def missed(self, what: str) -> None:
         self._footprint.missed(what)
@@ -94,6 +94,7 @@ class Reads:
     def accessing(self, frame: types.FrameType, access: Access, operands: list[Any]) -> None:
         footprint, name = self._footprint, access.name
         self._has_shown |= access.use is Use.SHOWN
+        self._passes_mark = access.ends_in_mark
         for operand in operands:
             if not type(operand).__flags__ & IMMUTABLE_TYPE:
                 self._attributes.special_methods(operand)
@@ -268,7 +269,7 @@ class Reads:
         elif isinstance(holder, dict) and name in ("__setitem__", "__delitem__") and args:
             items.set_item(footprint, holder, args[0])
         elif isinstance(holder, CONTAINERS) and name in _ADDING and len(args) == 1:
-            items.add(footprint, holder, name, args[0])
+            items.add(footprint, holder, name, args[0], self._passes_mark)
         elif isinstance(holder, CONTAINERS) and owner is None and name in ("pop", "insert"):
             return
         elif isinstance(holder, contextvars.ContextVar):
