@@ -22,6 +22,8 @@ from amonarch.shipping import opaque
 from amonarch.shipping.generators import AnyGenerator, reduce_shared, reduce_torchs
 
 _COMPILED_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+#: What later versions write depends on reference counts, so equal code could give other bytes.
+_STEADY_MARSHAL = 2
 
 
 class Slot(NamedTuple):
@@ -101,8 +103,7 @@ class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) is types.FunctionType:
             return NotImplemented if is_plumbing(obj) else super().reducer_override(obj)
         if type(obj) is types.CodeType:
-            # Cloudpickle may blank the file's name, which tracebacks and the debugger need.
-            return _code, (marshal.dumps(obj, 2), _unsaved_source(obj.co_filename))
+            return _reduce_code(obj)
         if isinstance(obj, self.kinds):
             if id(obj) in self.parameters and isinstance(obj, torch.Tensor):
                 return _parameter, (self.take(obj), obj.requires_grad)
@@ -204,8 +205,22 @@ def _unsaved_source(filename: str) -> list[str] | None:
     return entry[2] if len(entry) == 4 and entry[1] is None else None
 
 
-def _code(marshalled: bytes, source: list[str] | None) -> types.CodeType:
+def _reduce_code(code: types.CodeType) -> tuple[object, ...]:
+    """Cloudpickle may blank the file's name, which tracebacks and the debugger need."""
+    source = _unsaved_source(code.co_filename)
+    try:
+        return _code, (marshal.dumps(code, _STEADY_MARSHAL), source)
+    except ValueError:  # from Python 3.14 on, constants include slices, which that version lacks
+        bare = code.replace(co_consts=())
+        return _code, (marshal.dumps(bare, _STEADY_MARSHAL), source, code.co_consts)
+
+
+def _code(
+    marshalled: bytes, source: list[str] | None, constants: tuple[object, ...] = ()
+) -> types.CodeType:
     code: types.CodeType = marshal.loads(marshalled)
+    if constants:
+        code = code.replace(co_consts=constants)
     if source is not None:
         linecache.cache[code.co_filename] = (0, None, source, code.co_filename)
     return code
