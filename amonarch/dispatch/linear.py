@@ -23,6 +23,7 @@ from amonarch.torch_compat.private import (
     any_autocast,
     any_requires_grad,
     backward_will_run,
+    biased_linear_is_view,
     count_dispatch_modes,
     forward_ad_active,
     graph_is_retained,
@@ -40,8 +41,12 @@ def linear(function: Function, args: Any, kwargs: Kwargs) -> object:
         return by_shortcut(function, args, kwargs)
     x, bias = args[0], args[2] if len(args) == 3 else None
     result = _apply(bias, x, args[1])
-    # With a bias, torch's result is a view of its rows. That shows after a write to it.
-    return result if bias is None or x.dim() == 2 else result.view(*x.shape[:-1], -1)
+    return result.view(*x.shape[:-1], -1) if x.dim() > 2 and _is_view(bias) else result
+
+
+def _is_view(bias: object) -> bool:
+    """Whether torch's result is a view of its rows. That shows after a write to it."""
+    return bias is not None and biased_linear_is_view()
 
 
 def _is_usual(*tensors: Any) -> bool:
@@ -89,9 +94,8 @@ def _shaped(rows: torch.Tensor, leading: Sequence[int]) -> Any:
 
 def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Any:
     rows, columns = _rows(x), torch.t(weight)
-    if bias is None:
-        return _shaped(torch.mm(rows, columns), x.shape[:-1])
-    return torch.addmm(bias, rows, columns)
+    product = torch.mm(rows, columns) if bias is None else torch.addmm(bias, rows, columns)
+    return product if _is_view(bias) else _shaped(product, x.shape[:-1])
 
 
 def _gradients(
@@ -132,7 +136,7 @@ class Linear(torch.autograd.Function):
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
         # Torch saves views of these, which an assignment to `.data` before backward leaves alone.
         ctx.memory = [_memory(x) if of_weight and x.dim() > 2 else None, of_x and _memory(weight)]
-        ctx.leading = () if bias is None else x.shape[:-1]
+        ctx.leading = x.shape[:-1] if _is_view(bias) else ()
         ctx.set_materialize_grads(False)
         return by_shortcut(_product, (x, weight, bias), {})
 

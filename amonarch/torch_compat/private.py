@@ -165,6 +165,14 @@ def base_of(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 
 
+@functools.cache
+def biased_linear_is_view() -> bool:
+    """Whether `F.linear` with a bias returns a view of its rows. In torch 2.16 it does not."""
+    with NoFunctionHooks(), no_dispatch_modes(), usual_dispatch_keys():
+        one = torch.ones(1, 1, 1, device="cpu")
+        return base_of(torch.nn.functional.linear(one, one[0], one[0, 0])) is not None
+
+
 def copy_view_restrictions(source: torch.Tensor, target: torch.Tensor) -> None:
     """Autograd refuses writes to some views, such as those made in `no_grad` or by `unbind`."""
     _native._autograd._set_creation_meta(target, _native._autograd._get_creation_meta(source))

@@ -139,7 +139,8 @@ def test_linear_has_torchs_gradients(one, shape):
         return [t.detach() for t in (y, *first, *second, *(t.grad for t in wanted))]
 
     for needs in [(True, True, True)] * REPEATS + [*itertools.permutations((True, False, False))]:
-        local = torch.randn(shape), torch.randn(5, 4), torch.randn(5)
+        # In float64, since the terms of a second derivative add up in another order.
+        local = [torch.randn(size, dtype=torch.float64) for size in (shape, (5, 4), 5)]
         remote = distribute(local, one)
         for tensor, need in zip((*local, *remote), needs * 2, strict=True):
             tensor.requires_grad_(need)
