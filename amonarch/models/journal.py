@@ -39,6 +39,8 @@ View = tuple[tuple[int, ...], tuple[int, ...], int]
 
 _NO_WRITES = frozenset({"requires_grad_", "detach_", "share_memory_", "squeeze_", "unsqueeze_"})
 _COPIES = frozenset({"clone", "contiguous", "type", "to", "float", "double", "half", "bfloat16"})
+#: Torch 2.11 runs these on `meta` too, and their single steps cannot be repeated.
+_STEPWISE = (nn.init.orthogonal_, nn.init.sparse_)
 _DATA = vars(torch.Tensor.__base__)["data"]
 _SET_DATA = _DATA.__set__
 
@@ -223,18 +225,29 @@ def _call(
                 _note(target, caller, Write(view_of(target), None, (), {}), 0)
         elif name == "__get__" and result is True and caller.f_globals is vars(nn.init):
             # Such as `orthogonal_`, which asks whether its tensor is on `meta`, and returns.
-            code = caller.f_code
-            _, *rest = (caller.f_locals[key] for key in code.co_varnames[: code.co_argcount])
-            _note(target, caller, Write(view_of(target), vars(nn.init)[code.co_name], rest, {}), 0)
+            _note(target, caller, _whole_call(caller), 0)
         elif (count := version_of(target) - before) and name not in _NO_WRITES:
             kwargs = {key: value for key, value in kwargs.items() if key != "tensor"}
-            if any(t.is_meta or t.dim() for t in trees.find((args[1:], kwargs), torch.Tensor)):
+            if _is_step_of_initialiser(target, caller):
+                _note(target, caller, _whole_call(caller), count)
+            elif any(t.is_meta or t.dim() for t in trees.find((args[1:], kwargs), torch.Tensor)):
                 _note(target, caller, Write(view_of(target), None, (), {}), count)
             else:
                 _note(target, caller, Write(view_of(target), function, args[1:], kwargs), count)
         if isinstance(target, nn.Parameter) and _is_blank(target):
             _follow(target)
     return result
+
+
+def _is_step_of_initialiser(target: torch.Tensor, caller: types.FrameType) -> bool:
+    is_inside = any(caller.f_code is function.__code__ for function in _STEPWISE)
+    return is_inside and storage_key(target) == storage_key(caller.f_locals["tensor"])
+
+
+def _whole_call(initialiser: types.FrameType) -> Write:
+    code = initialiser.f_code
+    tensor, *rest = (initialiser.f_locals[key] for key in code.co_varnames[: code.co_argcount])
+    return Write(view_of(tensor), vars(nn.init)[code.co_name], rest, {})
 
 
 def _follow(parameter: torch.Tensor) -> None:
@@ -274,11 +287,16 @@ def _note(target: torch.Tensor, caller: types.FrameType, write: Write, count: in
     if INIT in methods:
         journal.early, journal.late = journal.early + (journal.late or []), []
     elif RESET not in methods:
-        (journal.early if journal.late is None else journal.late).append(write)
+        _append(journal.early if journal.late is None else journal.late, write)
     else:
-        journal.defaults.append(write)
+        _append(journal.defaults, write)
         if target.nbytes == target.untyped_storage().nbytes():
             journal.early, journal.late = [], None
+
+
+def _append(writes: list[Write], write: Write) -> None:
+    if write.function not in _STEPWISE or writes[-1:] != [write]:
+        writes.append(write)
 
 
 def _methods_running(frame: types.FrameType | None) -> set[str]:

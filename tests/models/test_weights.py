@@ -170,6 +170,8 @@ class Overwriting(nn.Module):
         self.init_weights()
         self.out.bias.data.mul_(2)
         self.twin = copy.deepcopy(self.square).double()
+        self.thin = nn.Linear(3, 4)
+        nn.init.sparse_(self.thin.weight, sparsity=0.5)
         self.conv = nn.Conv2d(2, 2, 2)
         nn.init.constant_(self.conv.weight, 3)
         self.conv.to(memory_format=torch.channels_last)
@@ -187,6 +189,7 @@ async def test_what_a_constructor_wrote_over_the_defaults_is_repeated(pair, copi
         assert torch.equal(got.get_parameter(name), local.get_parameter(name))
     for weight in (got.square.weight, got.twin.weight):
         torch.testing.assert_close(weight @ weight.t(), 4 * torch.eye(5).double())
+    assert got.thin.weight.count_nonzero(0).tolist() == [2, 2, 2]
 
 
 def test_a_meta_block_leaves_torchs_own_ways_to_fill_a_model_open():
