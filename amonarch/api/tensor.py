@@ -194,7 +194,8 @@ class Tensor(WithOperators):
             return 0
         return addresses.address_of(self)
 
-    const_data_ptr = data_ptr
+    if hasattr(torch.Tensor, "const_data_ptr"):  # which torch 2.11 lacks
+        const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
         # Libraries ask this of each tensor before they save any, and so before they delete files.

@@ -78,6 +78,13 @@ def _group_norm_backward(grad: torch.Tensor, values: torch.Tensor, *args: object
     return None if of_values is None else of_values.to(values.dtype), *others
 
 
+def _split(values: torch.Tensor, size: int, dim: int = 0) -> object:
+    """Torch 2.11's finds no pieces in an empty dimension, which has one."""
+    if size > 0 and values.size(dim) == 0:
+        return aten.split_with_sizes.default(values, [0], dim)
+    return aten.split.Tensor(values, size, dim)
+
+
 _REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
     _CPU_ATTENTION: _cpu_attention,
     aten._efficient_attention_forward.default: _efficient_attention,
@@ -85,6 +92,7 @@ _REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
     aten._grouped_mm.default: _grouped_product,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.split.Tensor: _split,
     **{
         op: functools.partial(_normalization, op)
         for op in (aten.native_layer_norm.default, aten.native_group_norm.default)

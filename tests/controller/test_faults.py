@@ -103,7 +103,7 @@ def test_no_descendant_of_a_killed_worker_survives(four):
     call_on_all(victim, start_sleeper)
     worker = psutil.Process(pids_of(victim)[0])
     descendants = [child.pid for child in worker.children(recursive=True)]
-    assert len(descendants) == 4
+    assert len(descendants) >= 4  # Python 3.14 adds a fork server and its tracker
     worker.kill()
     eventually(lambda: all(map(is_gone, descendants)))
     assert isinstance(victim.status().exception(), WorkerLost)
