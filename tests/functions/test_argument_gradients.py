@@ -76,16 +76,41 @@ def test_a_rank_that_made_none_gets_zeros_and_a_block_is_refused(pair):
     assert "made a .grad for argument 'model'" in str(amonarch.ready(result).exception())
 
 
-def test_backward_through_a_read_only_model_leaves_its_gradients_alone(one):
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_gradient_of_a_read_only_model_is_returned_or_refused(one, has_gradients):
+    def returned(model, x):
+        backward(model, x)
+        return {"row": model[0].weight.grad[0]}
+
     def saliency(model, x):
+        backward(model, x.requires_grad_())
+        return x.grad
+
+    def cleared(model, x):
         backward(model, x := x.clone().requires_grad_())
-        return x.grad, state(model)
+        model.zero_grad()
+        return x.grad
+
+    def apart(model, x):
+        return torch.autograd.grad(model[0](x).sum(), model[0].weight)
+
+    def logged(model, x):
+        backward(model, x)
+        return model[0].weight.grad.norm().item()
 
     local, handles = models(one)
-    backward(*local), backward(*handles)
-    before = copy.deepcopy(state(local[0]))
-    assert_same(remote(saliency).call_on_shard_and_fetch(*handles).result(), saliency(*local))
-    assert_same(inspect(state(handles[0])), before)
+    if has_gradients:
+        backward(*local), backward(*handles)
+    for fn in (returned, saliency, cleared, apart):
+        twin = copy.deepcopy(local)
+        if has_gradients:
+            backward(*twin)
+        assert_same(remote(fn).call_on_shard_and_fetch(*handles).result(), fn(*twin))
+    with torch.no_grad():
+        for call in (remote(backward), remote(logged), remote(backward, propagate="inspect")):
+            with pytest.raises(amonarch.UsageError, match=r"argument 'model'.*lost.*`mutates`"):
+                call(*handles).result()
+    assert_same(inspect(state(handles[0])), state(local[0]))
 
 
 def test_a_failed_gradient_fails_only_the_functions_that_use_it(one):
@@ -103,7 +128,7 @@ def test_a_failed_gradient_fails_only_the_functions_that_use_it(one):
     backward(*local), backward(model, x)
     fail(model[0].weight.grad)
     with torch.no_grad():
-        assert inspect(remote(backward)(model, x).result()).tolist() == [2, 2]
+        assert inspect(remote(lambda _, x: x + 1)(model, x).result()).tolist() == [2, 2]
         for use in (norm, lambda m, _: m[0].weight.grad, lambda m, _: m[0].weight.grad.tolist()):
             assert isinstance(remote(use)(model, x).exception(), IndexError)
             assert isinstance(remote(use).call_on_all_and_fetch(model, x).exception(), IndexError)
