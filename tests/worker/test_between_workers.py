@@ -246,8 +246,10 @@ async def test_sends_within_a_rank_are_held_back_without_deadlock(one, tmp_path)
 
 
 def test_a_thread_that_never_wakes_is_jammed_and_gloos_is_not():
-    wiring.Wiring("127.0.0.1", 30, jammed=lambda: None).listen()
+    listener = wiring.Wiring("127.0.0.1", 30, jammed=lambda: None)
+    device = listener.listen()
     assert not wiring._is_jammed(0.1)
+    listener.retire(device)
     released = threading.Event()
     asleep = threading.Thread(target=released.wait)
     asleep.start()

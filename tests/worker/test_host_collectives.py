@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import resource
@@ -265,6 +266,8 @@ def on_threads(size, job):
         thread.start()
     for thread in threads:
         thread.join(60)
+    for wiring in (groups.peers.wiring for groups in workers):
+        wiring.retire(wiring._listening)  # or its thread would outlive the test
     return results, len(messages)
 
 
@@ -311,36 +314,43 @@ def test_a_connection_that_never_arrives_is_an_error():
 
 
 @pytest.mark.slow
-def test_a_pairs_connect_that_was_given_up_leaves_no_thread_and_no_socket():
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_connect_that_was_given_up_leaves_no_thread_and_no_socket(size):
     def connect(groups):
-        wiring, group = groups.peers.wiring, groups.get("test", range(2), 0)
+        wiring = groups.peers.wiring
         plain, wiring.patience = wiring.connect, 0.1
 
-        def take_part(store, index, listeners):
-            if index == 0:
-                stores.append(store)
-                threads.append(threading.current_thread())
-            else:  # This one fails once it has said where it is.
-                eventually(lambda: stores and stores[0].own_value)
+        def take_part(device, store, index, listeners):
+            # Of two members, gloo has the one with the higher port in network order dial. So all
+            # wait for this one, which fails once it has said where it is.
+            if device.address == max(listeners, key=lambda at: socket.htons(at[1])):
                 store.get = lambda key, get=store.get: get(key) if "turn" in key else 1 / 0
-            return plain(store, index, listeners)
+            threads.append(threading.current_thread())
+            return plain(device, store, index, listeners)
 
         wiring.connect = take_part
-        try:
-            group.backend()
-        except (torch.distributed.DistNetworkError, ZeroDivisionError) as error:
-            return type(error)
+        with pytest.raises((torch.distributed.DistNetworkError, ZeroDivisionError)) as error:
+            groups.get("test", range(size), 0).backend()
+        wiring.connect, wiring.patience = plain, 30
+        with contextlib.closing(groups.get("next", range(size), 0)) as group:
+            ranks = group.gather(torch.tensor([groups.peers.rank])).flatten().tolist()
+            done.wait(60)
+        return error.type is ZeroDivisionError, ranks
 
-    def sockets():
-        return {each.fd for each in psutil.Process().net_connections() if each.raddr}
+    def held():
+        gc.collect()
+        names = [task / "comm" for task in Path("/proc/self/task").iterdir()]
+        with contextlib.suppress(OSError):
+            loops = {name for name in names if "gloo" in name.read_text()}
+            return loops | {(each.fd, each.laddr) for each in psutil.Process().net_connections()}
+        return held()
 
-    stores, threads, before = [], [], sockets()
-    if (outcome := on_threads(2, connect)[0][0]) is None:
-        pytest.skip("the first member connected after all, so there was no wait to give up")
-    assert outcome is torch.distributed.DistNetworkError
-    threads[0].join(30)
-    assert not threads[0].is_alive()
-    eventually(lambda: sockets() <= before)
+    threads, done, before = [], threading.Barrier(size), held()
+    everyone = list(range(size))
+    outcomes = [(False, everyone)] * (size - 1) + [(True, everyone)]
+    assert sorted(on_threads(size, connect)[0]) == outcomes
+    eventually(lambda: not any(thread.is_alive() for thread in threads))
+    eventually(lambda: held() <= before)
 
 
 def test_late_answers_to_a_roll_call_are_not_kept():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import itertools
 import socket
 import threading
@@ -20,7 +21,7 @@ from amonarch.worker.comms import seals
 from amonarch.worker.comms.background import Background, finishes_soon
 from amonarch.worker.comms.peers import Peers
 from amonarch.worker.comms.stores import GatheringStore, RelayedStore
-from amonarch.worker.comms.wiring import need_descriptors
+from amonarch.worker.comms.wiring import GlooDevice, need_descriptors
 from amonarch.worker.shared_memory import segments
 
 T = TypeVar("T")
@@ -273,12 +274,14 @@ class Group:
         self._stores.append(store)  # a backend holds only its C++ half
         polls, stuck_since = itertools.count(1), 0.0
         met, over = threading.Event(), threading.Event()
+        devices: list[GlooDevice] = []
 
         def connect() -> object:
             try:
-                listeners = [(at, port) for at, port in self._meet(store, peers.wiring.listen())]
+                devices.append(device := peers.wiring.listen())
+                listeners = [(at, port) for at, port in self._meet(store, device.address)]
                 met.set()
-                return peers.wiring.connect(store, self.index, listeners)
+                return peers.wiring.connect(device, store, self.index, listeners)
             finally:
                 over.set()
 
@@ -298,18 +301,23 @@ class Group:
                 elif now > stuck_since + peers.wiring.patience + 1:
                     raise self._network_error()
 
-        def free_its_thread() -> None:
+        def free_its_thread(device: GlooDevice) -> None:
             # By then, a connection that this member dials has been made or cut.
             if not over.wait(peers.wiring.patience + 1) and store.own_value:
-                peers.wiring.stand_in_for(1 - self.index, store.own_value)
+                for peer in self._others():  # gloo does not say which it waits for
+                    peers.wiring.stand_in_for(device, store.own_value, peer, self.size)
 
         connecting = Background(connect)
         try:
             self.finish(connecting, watch)
-        finally:
-            if self.size == 2 and not over.is_set():
+        except BaseException:
+            if met.is_set():  # or no peer knows what to dial
+                peers.wiring.retire(devices[0])
+            if devices and not over.is_set():
                 with contextlib.suppress(RuntimeError):  # no thread to be had
-                    Background(free_its_thread)
+                    Background(functools.partial(free_its_thread, devices[0]))
+            devices.clear()  # the error's traceback keeps this frame
+            raise
         return connecting.result
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import math
 import os
 import socket
@@ -36,6 +35,8 @@ _TCP_INFO = struct.Struct("BxBB48xII84xI")
 _DESCRIPTORS_TO_LISTEN = 4
 _DESCRIPTORS_TO_LOOK = 2
 
+_new_device = threading.Lock()
+
 
 class _TcpInfo(NamedTuple):
     state: int
@@ -49,6 +50,13 @@ class _TcpInfo(NamedTuple):
     def of(cls, connection: socket.socket) -> _TcpInfo:
         raw = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         return cls(*_TCP_INFO.unpack(raw.ljust(_TCP_INFO.size, b"\0")))
+
+
+class GlooDevice(NamedTuple):
+    """Peers reach it at `address`. It has a thread, and both end with its last user."""
+
+    native: object
+    address: Address
 
 
 @dataclass
@@ -70,50 +78,58 @@ class Wiring:
         self.patience = min(max(0.75 * lost_after, 1.5), 86_400)
         self._interval = min(self.patience / _CHECKS_IN_PATIENCE, 1)
         self._lock = threading.Lock()
-        self._listening: tuple[object, Address] | None = None
+        self._listening: GlooDevice | None = None
+        self._is_watching = False
         self._listeners: set[Address] = set()
         self._connections: dict[int, _Connection] = {}
         self._doubted: dict[str, float] = {}
         self._promised = 0
 
-    def listen(self) -> Address:
-        """Where peers reach this worker."""
+    def listen(self) -> GlooDevice:
+        """One for all groups, since each device's thread wakes 100 times a second."""
         with self._lock:
             if self._listening is None:
                 need_descriptors(_DESCRIPTORS_TO_LISTEN)
-                listening = _listening_device(self._host)
+                self._listening = _listening_device(self._host)
+            if not self._is_watching:
                 threading.Thread(target=self._watch, name="amonarch-wiring", daemon=True).start()
-                self._listening = listening
-            return self._listening[1]
+                self._is_watching = True
+            return self._listening
+
+    def retire(self, device: GlooDevice) -> None:
+        """After a `connect` that failed. Later groups get a new device.
+
+        A device keeps each connection that nobody has asked it for, until it is freed.
+        """
+        with self._lock:
+            if self._listening is device:
+                self._listening = None
 
     def connect(
-        self, store: dist.Store, index: int, listeners: list[Address]
+        self, device: GlooDevice, store: dist.Store, index: int, listeners: list[Address]
     ) -> dist.ProcessGroupGloo:
         """A gloo backend among the members that listen at `listeners`."""
-        assert self._listening is not None
         try:
             with self._lock:
                 self._listeners.update(listeners)
                 self._promised += len(listeners)
                 # Gloo aborts the process if it has no descriptor for a connection that comes in.
                 need_descriptors(self._promised)
-            backend = gloo_backend(store, index, len(listeners), FOREVER, self._listening[0])
+            backend = gloo_backend(store, index, len(listeners), FOREVER, device.native)
         finally:
             with self._lock:
                 self._promised -= len(listeners)
         self.survey()
         return backend
 
-    def stand_in_for(self, peer: int, entry: bytes) -> None:
-        """Ends the `connect` of a pair whose `peer` never dialed. `entry` is ours in its store.
+    def stand_in_for(self, device: GlooDevice, entry: bytes, peer: int, size: int) -> None:
+        """Dials as `peer` would, and hangs up. `entry` is ours in the store of a stuck `connect`.
 
-        Gloo's own timeout would not do, as a later connection would reach freed memory. Nor does
-        this serve a larger group: gloo does not say whom it waits for, and keeps any other call.
+        Gloo's own timeout would not do, as a later connection would reach freed memory.
         """
-        assert self._listening is not None
         need_descriptors(self._promised + 2)
-        with socket.create_connection(self._listening[1], self.patience) as connection:
-            connection.sendall(gloo_greeting(entry, peer, 2))
+        with socket.create_connection(device.address, self.patience) as connection:
+            connection.sendall(gloo_greeting(entry, peer, size))
 
     def survey(self) -> None:
         """Finds gloo's new sockets, which it does not name, by the addresses at their ends."""
@@ -191,15 +207,14 @@ def _is_jammed(interval: float, thread_name: str = "gloo_tcp_loop") -> bool:
     return False
 
 
-@functools.cache
-def _listening_device(host: str) -> tuple[object, Address]:
-    """One for all groups, since each device has a thread that wakes 100 times a second."""
+def _listening_device(host: str) -> GlooDevice:
     # A retry runs on that thread, where any error aborts the process. It would also hide a cut.
     os.environ["GLOO_DISABLE_CONNECTION_RETRIES"] = "1"
-    before = set(_listening_addresses())
-    device = gloo_device(host)
-    new = set(_listening_addresses()) - before
-    return device, min(new, key=lambda address: address[0] != host)
+    with _new_device:
+        before = set(_listening_addresses())
+        device = gloo_device(host)
+        new = set(_listening_addresses()) - before
+    return GlooDevice(device, min(new, key=lambda address: address[0] != host))
 
 
 def _listening_addresses() -> Iterator[Address]:
