@@ -12,7 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from amonarch.torch_compat.task_modes import parked
+from amonarch.torch_compat.tasks import modes_kept
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -132,7 +132,7 @@ class Future(Generic[T_co]):
             waits.add(wait := Wait(self, woken if isinstance(woken, asyncio.Future) else None))
             try:
                 self._listen(wake, wake)
-                with parked():
+                with modes_kept():
                     yield from woken.__await__()
             except BaseException:
                 self.remove_done_callback(wake)

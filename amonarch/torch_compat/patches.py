@@ -63,6 +63,12 @@ class Patch(enum.Enum):
         '`torch.device("meta")` blocks note the writes to tensors on `meta`',
         "So that `parallelize` can repeat what an `__init__` wrote over its layers' defaults",
     )
+    TASK_MODES = (
+        "torch_compat.tasks",
+        AT_IMPORT,
+        "asyncio's `create_task` gives each task its own grad mode and autocast",
+        "Torch keeps them for each thread, so a task that awaits would lend its own to the others",
+    )
     META_DATA = (
         "models.journal",
         'With the first `torch.device("meta")` block',

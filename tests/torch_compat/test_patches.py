@@ -160,6 +160,7 @@ def test_an_import_installs_only_what_the_table_says(tmp_path):
         Patch.NNG_FORK: "register_at_fork amonarch.transport.link",
         Patch.OLD_PICKLES: "modules",
         Patch.META_WRITES: "torch.utils._device.DeviceContext.__init__",
+        Patch.TASK_MODES: "asyncio.base_events.BaseEventLoop.create_task",
     }
     assert list(expected) == [patch for patch in Patch if patch.when == AT_IMPORT]
     assert imported == sorted(expected.values())

@@ -37,7 +37,7 @@ from amonarch.simulator.recording.ordering import AWAITS, Ordering
 from amonarch.simulator.recording.replays import one_by_one
 from amonarch.simulator.reports import perfetto
 from amonarch.simulator.reports.outcome import Outcome
-from amonarch.torch_compat.task_modes import parked
+from amonarch.torch_compat.tasks import modes_kept
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class _Answered(Future[T]):
     """It is settled at once, but yields all the same, or a loop of awaits would starve others."""
 
     def __await__(self) -> Generator[object, None, T]:
-        with parked():
+        with modes_kept():
             yield from anyio.lowlevel.checkpoint().__await__()
         return (yield from super().__await__())
 
