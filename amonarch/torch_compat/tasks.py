@@ -84,6 +84,9 @@ class _OwnModes(Coroutine[Any, Any, object]):
         finally:
             del error  # its traceback has this frame, and a cycle would keep tensors alive
 
+    def close(self) -> None:
+        self._coroutine.close()
+
     def _step(self, resume: Callable[..., object], *args: object) -> object:
         outer, has_ended = _modes(), True
         if self._latest != outer:
