@@ -103,6 +103,14 @@ def metas_in(value: object) -> list[Meta]:
     return []
 
 
+def _ungrouped(args: Sequence[torch.Tensor], query: int) -> list[torch.Tensor]:
+    """Attention's arguments with a key and a value for each head, as torch 2.11's formulas need."""
+    heads, ungrouped = args[query].shape[1], [*args]
+    for at in (query + 1, query + 2):
+        ungrouped[at] = args[at].new_empty(len(args[at]), heads, *args[at].shape[2:])
+    return ungrouped
+
+
 def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -> int:
     from torch.utils.flop_counter import flop_registry  # slow to import, and few programs simulate
 
@@ -117,6 +125,8 @@ def _flops(traits: Traits, given: OpArguments, results: Sequence[Meta | None]) -
     with undisturbed():
         returned = results[0] if len(results) == 1 else results
         args, named, out = trees.replace((*given, returned), Meta, lambda meta: meta.empty("meta"))
+        if traits.name.startswith("_scaled_dot_product"):
+            args = _ungrouped(args, traits.names.index("query"))
         try:
             return int(formula(*args, **named, out_val=out))
         except Exception as error:
