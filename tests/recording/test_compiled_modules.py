@@ -513,8 +513,9 @@ def test_the_simulator_charges_a_compiled_module_and_adam_as_it_does_eager_ones(
     seconds = []
     for wrap in (lambda fn, **_: fn, compile):
         simulator = amonarch.Simulator(dp=2, hardware="h100")
-        with simulator.mesh.activate(), torch.device("cuda"):
-            model, x = wrap(Block()), torch.randn(4, 4)
+        with simulator.mesh.activate():
+            with torch.device("cuda"):  # where torch 2.11 would also put Adam's counters
+                model, x = wrap(Block()), torch.randn(4, 4)
             update = wrap(torch.optim.AdamW(model.parameters()).step, warmup=1)
             for _ in range(4):
                 model.zero_grad(set_to_none=False)
