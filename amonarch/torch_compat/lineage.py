@@ -28,6 +28,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it makes."""
+    return int(_native._autograd._get_sequence_nr())
+
+
+def is_older_than(number: int) -> bool:
+    """Whether the node whose backward is running had been made by then."""
+    node = _native._current_autograd_node()
+    return node is not None and node._sequence_nr() < number
+
+
 class Lineage(Generic[T]):
     """For one thread. Autograd numbers each node just before the op of its forward runs."""
 
