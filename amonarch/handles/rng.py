@@ -2,30 +2,70 @@
 `fork_rng` and `checkpoint` work as they are.
 
 A seed has 63 bits, so two ops do not share one, and streams cannot race for a generator. At least
-the last 32,768 seeds are remembered with their `vary_rng`, for a checkpoint's recomputation.
+the last 32,768 seeds are remembered with their `vary_rng`, for a checkpoint's recomputation. One
+that may need an older seed's is refused.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 
 import torch
 
+from amonarch.errors import UsageError
 from amonarch.handles import scope
-from amonarch.handles.caches import remember
 from amonarch.handles.capture import open_capture
 from amonarch.handles.issue import in_backward
 from amonarch.handles.spread import Copies, Spread
 from amonarch.protocol.commands import Seed, Variation
 from amonarch.protocol.geometry import Layout
+from amonarch.torch_compat.lineage import is_older_than, next_node_number
 from amonarch.torch_compat.task_modes import local
 
-_REMEMBERED = 1 << 16
+_REMEMBERED = 1 << 15
 
-# A checkpoint's recomputation draws its forward's seeds again, perhaps outside `vary_rng`.
-_forward_variations: dict[int, tuple[Variation, ...]] = {}
+Variations = tuple[Variation, ...]
+
+
+class _ForwardSeeds:
+    """A checkpoint's recomputation draws its forward's seeds again, perhaps outside `vary_rng`."""
+
+    def __init__(self) -> None:
+        self._latest: dict[int, Variations] = {}
+        self._older: dict[int, Variations] = {}
+        self._forgotten: set[Variations] = set()
+        # The thread and its next node's number, at the end of the older and the forgotten seeds.
+        self._older_until = self._forgotten_until = (0, 0)
+
+    def note(self, value: int, variations: Variations) -> None:
+        self._latest[value] = variations
+        if len(self._latest) >= _REMEMBERED:
+            self._forgotten |= set(self._older.values())
+            self._older, self._latest = self._latest, {}
+            now = threading.get_ident(), next_node_number()
+            self._forgotten_until, self._older_until = self._older_until, now
+
+    def known(self, values: Iterable[int]) -> list[Seed]:
+        found = ((value, self._latest.get(value, self._older.get(value))) for value in values)
+        return [(value, variations) for value, variations in found if variations is not None]
+
+    def in_backward(self, value: int, active: Variations) -> Variations:
+        for _, variations in self.known([value]):
+            return variations
+        thread, number = self._forgotten_until
+        if self._forgotten - {active} and thread == threading.get_ident() and is_older_than(number):
+            raise UsageError(
+                f"backward draws random numbers for a forward that ran over {_REMEMBERED:,} random "
+                "ops ago, and amonarch no longer knows which vary_rng() that was in. Call "
+                "backward() sooner, or do not checkpoint that part"
+            )
+        return active  # a new draw, as in a hook
+
+
+forward_seeds = _ForwardSeeds()
 
 #: Set while backward runs eagerly through a recorded forward. A recomputation then draws the
 #: recording's seeds, for each of which this has the one that the forward's replay used.
@@ -47,8 +87,8 @@ def draw_seed(generator: torch.Generator | None = None) -> Seed:
     variations = scope.current().variations
     if in_backward():
         replayed = replayed_seeds.get() or {}
-        return replayed.get(value, value), _forward_variations.get(value, variations)
-    remember(_forward_variations, value, variations, _REMEMBERED)
+        return replayed.get(value, value), forward_seeds.in_backward(value, variations)
+    forward_seeds.note(value, variations)
     return value, variations
 
 

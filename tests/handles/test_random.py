@@ -9,6 +9,7 @@ from support import assert_same
 from torch.utils.checkpoint import checkpoint
 
 import amonarch
+from amonarch.handles import rng
 
 DRAWS = {
     "randn": lambda: torch.randn(32),
@@ -84,6 +85,31 @@ def test_checkpoint_around_dropout(pair, reentrant, vary):
     plain = gradient(block)
     assert_same(gradient(lambda x: checkpoint(block, x, use_reentrant=reentrant)), plain)
     assert torch.equal(*plain) != vary
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputation_whose_seeds_are_forgotten_is_right_or_refused(
+    pair, reentrant, monkeypatch
+):
+    def gradient(vary, later):
+        x = amonarch.distribute(torch.ones(64), pair).requires_grad_()
+        with pair.activate():
+            with pair.vary_rng("dp") if vary else contextlib.nullcontext():
+                y = checkpoint(F.dropout, x, use_reentrant=reentrant)
+            for _ in range(later):
+                torch.rand(1)
+            total = y.sum()
+            total.register_hook(lambda grad: grad + 0 * torch.rand(()))  # a new draw
+            total.backward()
+        assert_same(*(amonarch.fetch_all(t).result() for t in (x.grad, y.detach())))
+
+    monkeypatch.setattr(rng, "_REMEMBERED", 4)
+    monkeypatch.setattr(rng, "forward_seeds", rng._ForwardSeeds())
+    gradient(vary=False, later=20)
+    gradient(vary=True, later=2)
+    with pytest.raises(amonarch.UsageError, match=r"no longer knows which vary_rng"):
+        gradient(vary=True, later=20)
+    gradient(vary=True, later=0)
 
 
 def test_seeds_that_agree_in_their_low_32_bits_give_different_numbers(one):

@@ -15,7 +15,7 @@ from amonarch.handles.caches import remember
 from amonarch.handles.handle import AnyHandle, Handle, ref_of, wrap
 from amonarch.handles.issue import check_access, in_backward
 from amonarch.handles.refs import Ref
-from amonarch.handles.rng import replayed_seeds
+from amonarch.handles.rng import forward_seeds, replayed_seeds
 from amonarch.recording.compiled import RECORDINGS, Compiled, P, T
 from amonarch.recording.hyperparameters import HyperparameterTrace
 from amonarch.recording.modules.graph import Grads
@@ -63,6 +63,7 @@ class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):
         super().__init__(self.graph.backward, verify, 0, backend)
         self.name = self._name = f"the backward of {name}"
         self._seeds = recording.script.seed_positions
+        self._drawn = forward_seeds.known(self._seeds)
         # The recording is over, so only the graph keeps these alive.
         alive = [(ref, at) for watcher, at in self._handover.sources if (ref := watcher())]
         self.graph.refs, self.sources = [ref for ref, _ in alive], [at for _, at in alive]
@@ -85,10 +86,17 @@ class _BackwardPass(_ModulePass[[Grads, Sequence[Handle]], Grads]):
         return BackwardRecorder(self.graph, self._handover, self._seeds, *usual)
 
     def _record(self, arguments: CallArguments, seed: int | None = None) -> Recording:
+        self._recall_seeds()
         with self.graph.set_aside():
             return super()._record(arguments, seed)
 
+    def _recall_seeds(self) -> None:
+        """The graph may be far older than any that eager code keeps."""
+        for seed in self._drawn:
+            forward_seeds.note(*seed)
+
     def _run_eagerly(self, arguments: CallArguments) -> Grads:
+        self._recall_seeds()
         seeds = {seed: int(self.graph.parameter(at)) for seed, at in self._seeds.items()}
         token = replayed_seeds.set(seeds)
         try:
