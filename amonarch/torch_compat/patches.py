@@ -294,6 +294,12 @@ class Patch(enum.Enum):
         "Tensors' `.data`, `numpy` and `__dlpack__` are wrapped",
         "To notice a write to such an argument without comparing all of it in every call",
     )
+    GRADIENT_READS = (
+        "worker.functions.read_only_gradients",
+        "With a function's first backward into a read-only argument",
+        "Tensors' `.grad` is wrapped",
+        "To tell a function that uses such gradients from one that would lose them",
+    )
     DEBUGGING = (
         "worker.debug.channel worker.debug.preempt worker.debug.remote_pdb",
         "While a worker is paused or interrupted",

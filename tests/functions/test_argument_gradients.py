@@ -77,13 +77,13 @@ def test_a_rank_that_made_none_gets_zeros_and_a_block_is_refused(pair):
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])
-def test_a_gradient_of_a_read_only_model_is_returned_or_refused(one, has_gradients):
+def test_a_gradient_of_a_read_only_model_is_used_or_refused(one, has_gradients):
     def returned(model, x):
         backward(model, x)
         return {"row": model[0].weight.grad[0]}
 
     def saliency(model, x):
-        backward(model, x.requires_grad_())
+        backward(model, x := x.clone().requires_grad_())
         return x.grad
 
     def cleared(model, x):
@@ -94,23 +94,51 @@ def test_a_gradient_of_a_read_only_model_is_returned_or_refused(one, has_gradien
     def apart(model, x):
         return torch.autograd.grad(model[0](x).sum(), model[0].weight)
 
-    def logged(model, x):
+    def measured(model, x):
         backward(model, x)
         return model[0].weight.grad.norm().item()
+
+    def halved(model, x):
+        backward(model, x)
+        return model[0].weight.grad.div_(2)
+
+    def clipped(model, x):
+        backward(model, x)
+        return torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01).item()
+
+    def again(model, x):
+        model.zero_grad()
+        backward(model, x)
 
     local, handles = models(one)
     if has_gradients:
         backward(*local), backward(*handles)
-    for fn in (returned, saliency, cleared, apart):
+    for fn in (returned, saliency, cleared, apart, measured, halved):
         twin = copy.deepcopy(local)
         if has_gradients:
             backward(*twin)
         assert_same(remote(fn).call_on_shard_and_fetch(*handles).result(), fn(*twin))
     with torch.no_grad():
-        for call in (remote(backward), remote(logged), remote(backward, propagate="inspect")):
+        for call in (
+            *map(remote, (backward, clipped, again)),
+            remote(backward, propagate="inspect"),
+        ):
             with pytest.raises(amonarch.UsageError, match=r"argument 'model'.*lost.*`mutates`"):
                 call(*handles).result()
     assert_same(inspect(state(handles[0])), state(local[0]))
+
+
+@pytest.mark.slow
+def test_torchs_compiler_reads_gradients_after_a_backward_into_a_read_only_model(one):
+    def step(model, x):
+        backward(model, x)
+        doubled = torch.compile(lambda p: p.grad * 2, backend="eager", fullgraph=True)
+        return doubled(model[0].weight), model[0].weight.grad
+
+    local, handles = models(one)
+    backward(*local)
+    expected = local[0][0].weight.grad
+    assert_same(remote(step).call_on_shard_and_fetch(*handles).result(), (expected * 2, expected))
 
 
 def test_a_failed_gradient_fails_only_the_functions_that_use_it(one):

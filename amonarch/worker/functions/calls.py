@@ -170,7 +170,7 @@ def _call(
             f"{function.name} wrote to {command.names[stray[0]]}, which is read-only. "
             "Name the parameter in `mutates`, make the same write in the propagator, or clone it"
         )
-    gradients.refuse_lost(function.name, result)
+    gradients.read_only.refuse_lost(function.name, result)
     for position in command.writes:
         if position in watches and watches[position].was_rebound():
             raise UsageError(

@@ -8,15 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
 import torch
-from torch.utils.hooks import unserializable_hook
 
 from amonarch.errors import Borrowed, UsageError
 from amonarch.protocol.commands import Call
 from amonarch.protocol.replies import Failure
 from amonarch.shipping import trees
-from amonarch.shipping.objects import lift
-from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import make_wrapper, storage_key, version_of
+from amonarch.torch_compat.private import make_wrapper
+from amonarch.worker.functions.read_only_gradients import ReadOnlyGradients
 from amonarch.worker.poison import Poison
 
 #: The gradients that functions have made and the controller has yet to claim, by their tensors.
@@ -68,41 +66,19 @@ def stand_ins(
         yield at, FailedGradient.of(tensors[at], functools.partial(Borrowed, message), device)
 
 
-class _ReadOnly:
-    """Watches the `.grad` of an argument that the function may not write."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        self.note()
-
-    def note(self) -> None:
-        self._grad = grad = self.tensor.grad
-        self._version = _version(grad)
-
-    def has_grown(self) -> bool:
-        grad = self.tensor.grad if self.tensor.is_leaf else None
-        return grad is not None and (grad is not self._grad or _version(grad) != self._version)
-
-
-def _version(grad: torch.Tensor | None) -> int:
-    return version_of(grad) if type(grad) is torch.Tensor and not grad.is_inference() else 0
-
-
 class ArgumentGradients:
     """Made once the tensors in `given` have their `requires_grad` and `.grad`."""
 
     def __init__(self, command: Call, given: Sequence[object]) -> None:
         self._command = command
         self._written: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
-        self._tensors: list[torch.Tensor] = []
-        self._read_only: dict[int, _ReadOnly] = {}
+        self.read_only = ReadOnlyGradients(command.names)
         self._expected = set(command.gradless)
         writes = set(command.writes)
         read_only = {id(given[at]) for at in command.gradients if at not in writes}
         for at, tensor in enumerate(given):
             if not isinstance(tensor, torch.Tensor) or isinstance(tensor, FailedGradient):
                 continue
-            self._tensors.append(tensor)
             grad, is_trained = tensor.grad, tensor.requires_grad
             if at in writes and (is_trained or grad is not None):
                 self._written[at] = tensor, grad
@@ -110,30 +86,11 @@ class ArgumentGradients:
                 tensor.grad = _claim(tensor) if at in writes else made.clone()
                 self._expected.add(at)
             if is_trained and at not in writes and tensor.is_leaf:
-                self._read_only[at] = watch = _ReadOnly(tensor)
-                if id(grad) in read_only and type(grad) is torch.Tensor:
-                    hook = functools.partial(_spare, weakref.ref(watch), storage_key(grad))
-                    tensor.register_hook(unserializable_hook(hook))  # type: ignore[no-untyped-call]
-
-    def refuse_lost(self, name: str, result: object) -> None:
-        """The gradients of read-only arguments end with the call.
-
-        A function that returns the `.grad` of any argument has picked those that it wants.
-        """
-        if (at := next((at for at, w in self._read_only.items() if w.has_grown()), None)) is None:
-            return
-        grads = (tensor.grad for tensor in self._tensors if tensor.is_leaf)
-        returned = lift(result, (torch.Tensor, OpaqueRef))[1]
-        if {*map(_memory, returned)}.isdisjoint(map(_memory, grads)):
-            raise UsageError(
-                f"{name} added to the .grad of {self._command.names[at]}, which is read-only, so "
-                "that gradient would be lost. To keep it, name the parameter in `mutates`, or "
-                "return the .grad itself. Otherwise use torch.autograd.grad(), or set the .grad "
-                "to None before the function returns"
-            )
+                self.read_only.watch(at, tensor, is_callers=id(grad) in read_only)
 
     def write_back(self, name: str, poison: Poison) -> None:
         """The controller's `.grad` stays the same tensor, so that must get what has replaced it."""
+        self.read_only.close()
         for at, (tensor, old) in self._written.items():
             new = tensor.grad if tensor.is_leaf else old
             if new is old:
@@ -151,19 +108,6 @@ class ArgumentGradients:
                     "controller cannot learn of it inside compile() or coalescing(). Give it one "
                     "of zeros before the call, or set it to None before the function returns"
                 )
-
-
-def _spare(watcher: weakref.ref[_ReadOnly], memory: int, _: torch.Tensor) -> None:
-    """Autograd may be about to add to a read-only `.grad`, so the function gets a copy."""
-    watch = watcher()
-    if watch is not None and (grad := watch.tensor.grad) is not None and _memory(grad) == memory:
-        watch.tensor.grad = grad.clone()
-        watch.note()
-
-
-def _memory(value: object) -> int:
-    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-    return storage_key(value) if is_dense else id(value)  # type: ignore[arg-type]
 
 
 def _view(tensor: torch.Tensor) -> object:
