@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
+import torch
 
 from amonarch.dispatch.intercept import MESH_MODE
 from amonarch.handles import scope
@@ -26,6 +27,7 @@ from amonarch.torch_compat.private import (
     pop_function_mode,
     push_function_mode,
 )
+from amonarch.torch_compat.views import note_grad_mode
 
 _live: weakref.WeakSet[Activation] = weakref.WeakSet()
 
@@ -74,6 +76,7 @@ def _set_mode(present: bool) -> None:
     stack = [function_mode_at(index) for index in range(count_function_modes())]
     if stack.count(MESH_MODE) == present:
         return
+    note_grad_mode(torch.is_grad_enabled() or not present)
     for _ in stack:
         pop_function_mode()
     others = [mode for mode in stack if mode is not MESH_MODE]

@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from amonarch.dispatch.linear import linear
 from amonarch.dispatch.local_tensors import MOVES, frame_running
 from amonarch.dispatch.nans import anomalies_on_workers
 from amonarch.dispatch.ops import NOWHERE, at_home, directly, first_of, home_of
-from amonarch.dispatch.shortcuts import by_shortcut, may_have_shortcuts
+from amonarch.dispatch.shortcuts.calls import by_shortcut, may_have_shortcuts
+from amonarch.dispatch.shortcuts.linear import linear
+from amonarch.dispatch.shortcuts.views import VIEWS, by_view
 from amonarch.dispatch.totals import TOTALS, keep_gradient_split, keep_table_split
 from amonarch.errors import UsageError
 from amonarch.handles import scope
@@ -22,7 +23,6 @@ from amonarch.handles.backward import check_wanted, forget_engine, note_watcher
 from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, spread_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.spread import Copies
-from amonarch.handles.views import overgrown, with_short_chains
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import (
     Args,
@@ -36,16 +36,18 @@ from amonarch.torch_compat.private import (
     transforms_active,
     under_transforms,
 )
+from amonarch.torch_compat.views import SET_GRAD_MODE, note_grad_mode, tie_loose_views
 
 Route = Callable[[Function, Args, Kwargs], object]
 
-# These make no tensor of their own, so they need no home.
-_DIRECT = {
+# These only read a tensor's metadata.
+_QUESTIONS = {
     *("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "is_complex"),
-    *("element_size", "storage_offset", "requires_grad_", "__len__", "__hash__", "detach"),
-    *("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze"),
+    *("element_size", "storage_offset", "__len__", "__hash__", "requires_grad", "layout"),
+    *("is_cpu", "is_cuda", "is_meta", "is_nested"),
 }
-_BASIC = frozenset({int, slice, types.NoneType, types.EllipsisType})
+# These make no tensor of their own, so they need no home.
+_DIRECT = {"requires_grad_", "detach"}
 _REMEMBERED = 4096
 _QUICK_TOTALS = set(filter(may_have_shortcuts, TOTALS))
 
@@ -101,22 +103,23 @@ def _embedding(function: Function, args: Args, kwargs: Kwargs) -> object:
     return result
 
 
-def _index(function: Function, args: Args, kwargs: Kwargs) -> object:
-    """Not a method: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence."""
-    index: Any = args[1]
-    kind = type(index)
-    if kind not in _BASIC and not (kind is tuple and _BASIC.issuperset(map(type, index))):
-        return at_home(function, args, kwargs)
-    # A plain view makes no tensor of its own, so it needs no home. This is `directly`, inlined.
+def _ask(function: Function, args: Args, kwargs: Kwargs) -> object:
     with NoSubclassHooks():
-        result = function(*args)
-    return with_short_chains(result) if overgrown else result
+        return function(*args, **kwargs)
 
 
 def _first_call(function: Function, args: Args, kwargs: Kwargs) -> object:
     name = getattr(function, "__name__", "")
-    is_direct = isinstance(function, types.MethodWrapperType) or name in _DIRECT
-    route = directly if is_direct else by_shortcut if may_have_shortcuts(function) else at_home
+    is_property = isinstance(function, types.MethodWrapperType)
+    if is_property and name == "__get__":
+        name = getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
+    route: Route
+    if name in _QUESTIONS:
+        route = _ask
+    elif is_property or name in _DIRECT:
+        route = directly
+    else:
+        route = by_shortcut if may_have_shortcuts(function) else at_home
     if len(_routes) < _REMEMBERED:
         _routes[function] = route
     return route(function, args, kwargs)
@@ -130,7 +133,7 @@ _routes: dict[Function, Route] = {
     torch.autograd.grad: _backward,
     torch.Tensor.register_hook: _watch_gradient,
     torch.Tensor.retain_grad: _watch_gradient,
-    torch.Tensor.__getitem__: _index,
+    **dict.fromkeys(VIEWS, by_view),
     **dict.fromkeys(TOTALS, _total),
     torch.nn.functional.embedding: _embedding,
     torch.nn.functional.batch_norm: _batch_norm,
@@ -165,11 +168,16 @@ class ActiveMeshMode(TorchFunctionMode):
                 # What `call_on_handles` does, without the cost of a second hook or a call.
                 return _routes.get(function, _first_call)(function, args, kwargs or {})
         kwargs = kwargs or {}
+        if function is SET_GRAD_MODE:
+            note_grad_mode(bool(args and args[0]))
+            return function(*args, **kwargs)
         if not _is_factory(function, args, kwargs) and not (
             (function in MOVES or "device" in kwargs) and _no_local_gpu()
         ):
             if transforms_active() and (handle := _wrapped_handle(args)) is not None:
                 return home_of(place_of(handle)).call(function, args, kwargs)
+            if not kinds:  # if a caller has turned our hook off, there may be handles all the same
+                tie_loose_views()
             return function(*args, **kwargs)
         mesh = scope.mesh_for_factories()
         if mesh is None:
@@ -184,7 +192,7 @@ MESH_MODE = ActiveMeshMode()
 
 def as_method(name: str) -> Function:
     """Torch's method would parse its arguments only to hand them to our hook."""
-    function, is_direct = getattr(TensorBase, name), name in _DIRECT
+    function = getattr(TensorBase, name)
 
     @functools.wraps(function, assigned=("__name__", "__doc__"), updated=())
     def method(*args: object, **kwargs: object) -> object:
@@ -192,10 +200,7 @@ def as_method(name: str) -> Function:
         if modes and (modes > 1 or function_mode_at(0) is not MESH_MODE):
             return function(*args, **kwargs)  # another's mode wants to see the call
         with NoFunctionHooks():
-            if not is_direct:
-                return _routes.get(function, _first_call)(function, args, kwargs)
-            result = function(*args, **kwargs)
-        return with_short_chains(result) if overgrown else result
+            return _routes.get(function, _first_call)(function, args, kwargs)
 
     return method
 

@@ -14,7 +14,7 @@ from types import FrameType
 import torch
 
 from amonarch.dispatch.intercept import MESH_MODE, as_method
-from amonarch.dispatch.shortcuts import Operator, as_operator
+from amonarch.dispatch.shortcuts.calls import Operator, as_operator
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
 from amonarch.torch_compat.private import Function, TensorBase

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -57,6 +57,7 @@ from amonarch.torch_compat.private import (
     run_composite,
 )
 from amonarch.torch_compat.settings import current_settings
+from amonarch.torch_compat.views import loose, tie_loose_views
 
 T = TypeVar("T")
 
@@ -65,7 +66,11 @@ PLANS = 8192
 _DETACH = torch.ops.aten.detach.default
 _LIFT = torch.ops.aten.lift_fresh.default
 _ZEROS = torch.ops.aten._efficientzerotensor.default
+_SELECT, _SLICE = traits_of(torch.ops.aten.select.int), traits_of(torch.ops.aten.slice.Tensor)
 
+#: The key of a `select` or `slice`, its scalars, and the shifts that its plan is run with. The
+#: position is left out of the key, so that one plan serves a loop over rows.
+Position = tuple[tuple[Any, ...], list[object], int, int]
 
 _inferred: dict[Hashable, Inferred] = {}
 
@@ -87,6 +92,8 @@ class Home(DispatchMode):
         return dispatch(op, args, kwargs or {}, self)
 
     def call(self, function: Function, args: Args, kwargs: Kwargs) -> object:
+        if loose:
+            tie_loose_views()
         if count_dispatch_modes():
             return self._call_under_other_modes(function, args, kwargs)
         push_dispatch_mode(self)
@@ -142,6 +149,8 @@ def first_of(values: Iterable[object], kind: type[T]) -> T | None:
 
 def directly(function: Function, args: Args, kwargs: Kwargs) -> object:
     """For a function that makes no tensor of its own, and so needs no home."""
+    if loose:
+        tie_loose_views()
     with NoSubclassHooks():
         result = function(*args, **kwargs)
     return with_short_chains(result) if overgrown else result
@@ -159,6 +168,7 @@ def at_home(function: Function, args: Args, kwargs: Kwargs) -> object:
         handle = first_of(kwargs.values(), Handle)
     with NoSubclassHooks():
         if handle is None:  # in a container that torch looks into and we do not
+            tie_loose_views()
             return function(*args, **kwargs)
         place = ref_of(handle).signature.place
         result = (place.home or home_of(place)).call(function, args, kwargs)
@@ -321,32 +331,38 @@ def _to_meta(kwargs: Kwargs) -> bool:
     return isinstance(device, torch.device) and device.type == "meta" and device != STAND_IN
 
 
-def _select_or_slice(
-    traits: Traits, tensor: Handle, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> object:
-    """The position is left out of the key, so that one plan serves a loop over rows."""
+def locate_row(signature: Signature, dim: int, index: int) -> Position:
+    whole = signature.whole
+    if not -(size := whole.shape[dim]) <= index < size:
+        raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
+    first, key = index % size, (_SELECT, signature, dim, None, 1)
+    return key, [index], first * signature.meta.stride[dim], first * whole.stride[dim]
+
+
+def locate_slice(
+    signature: Signature, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Position:
+    whole = signature.whole
+    start, end, _ = slice(start, end).indices(whole.shape[dim])
+    end = end if end > start else start
+    key = _SLICE, signature, dim, end - start, step
+    return key, [start, end], start * signature.meta.stride[dim], start * whole.stride[dim]
+
+
+def _select_or_slice(traits: Traits, tensor: Handle, dim: int = 0, *rest: Any) -> object:
     signature = signature_of(tensor)
-    try:
-        size = signature.whole.shape[dim]
-    except IndexError:
+    if not -len(signature.size) <= dim < len(signature.size):
         why = f"dimension {dim} is out of range for a tensor of size {list(signature.size)}"
-        raise IndexError(why) from None
-    if traits.name == "select":
-        if not -size <= start < size:
-            raise IndexError(f"index {start} is out of bounds for dimension {dim} with size {size}")
-        scalars, first, length = [start], start % size, None
-    else:
-        start, end, _ = slice(start, end).indices(size)
-        end = end if end > start else start
-        scalars, first, length = [start, end], start, end - start
-    key, shift = (traits, signature, dim, length, step), first * signature.meta.stride[dim]
+        raise IndexError(why)
+    locate: Callable[..., Position] = locate_row if traits is _SELECT else locate_slice
+    key, scalars, shift, shown_shift = locate(signature, dim, *rest)
     if (plan := signature.place.plans.get(key)) is not None:
-        shown_shift = first * signature.whole.stride[dim] if signature.sharded else shift
         view = plan.run((tensor,), scalars, shift, None, 5, shown_shift)
         if witness.seen is not None:
             witness.seen.append(SeenOp(plan, ids_of(tensor), scalars, ids_of(view)))
         return view
-    args = (tensor, dim, start) if length is None else (tensor, dim, start, end, step)
+    *_, length, step = key
+    args = (tensor, dim, *scalars) if length is None else (tensor, dim, *scalars, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)
     return _first_run(signature.place, traits, args, {}, arguments, shift)

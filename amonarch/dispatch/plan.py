@@ -37,9 +37,10 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand
 from amonarch.shipping.custom_ops import source_of
-from amonarch.torch_compat.private import NoFunctionHooks, bump_versions, kernel_of
+from amonarch.torch_compat.private import NoFunctionHooks, kernel_of
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.views import bump_versions
 
 
 class Plan:
@@ -115,6 +116,14 @@ class Plan:
         self.definition = place.define(self.spec) if effect else None
         #: Whether its command is all that there is to it.
         self.is_plain = bool(effect) and not finishes and type(self) is Plan
+        #: Whether it gives one view, which torch could as well take by itself.
+        self.takes_shell = (
+            self.is_plain
+            and is_single
+            and made[0].storage == 0
+            and not inputs[0].flagged
+            and place.world.stand_ins is None
+        )
 
         if self.definition is not None:
             count = len(inputs)

@@ -55,9 +55,9 @@ from amonarch.shipping import reloads
 from amonarch.shipping.comparing import match
 from amonarch.shipping.objects import fill, outline
 from amonarch.shipping.reach import Leads
-from amonarch.torch_compat.private import bump_versions
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import DEVICE_TYPES
+from amonarch.torch_compat.views import bump_versions
 
 T = TypeVar("T")
 

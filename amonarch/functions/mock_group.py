@@ -8,7 +8,7 @@ import torch
 
 from amonarch.errors import UsageError
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import bump_versions
+from amonarch.torch_compat.views import bump_versions
 
 #: Hears of each collective: its pattern, and its bytes.
 Listener = Callable[[str, int], None]

@@ -17,6 +17,7 @@ from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.views import tie_loose_views
 
 #: For the per-op path. Torch's metaclass makes `isinstance` five times as slow as a look in here.
 HANDLE_TYPES: set[type[Handle]] = set()
@@ -25,13 +26,13 @@ HANDLE_TYPES: set[type[Handle]] = set()
 class Handle(torch.Tensor):
     """The data of `Tensor`, without its methods. A `detach()` shares its original's `_ref`."""
 
-    __slots__ = ("_ref",)  # most handles then need no dict
+    __slots__ = ("_chain", "_offset", "_ref", "_skew")  # most handles then need no dict
     _ref: Ref
-    _offset = 0
+    _offset: int
     #: The offset that it shows, less its part's.
-    _skew = 0
+    _skew: int
     #: How many views lie between it and its base, at most.
-    _chain = 0
+    _chain: int
     #: The id of its ref when it was last seen not to be an inference tensor.
     _writable = -1
     #: Whether `distribute` made it a module's parameter, with a copy on each rank.
@@ -47,7 +48,7 @@ class Handle(torch.Tensor):
         return (meta.torch_device,)
 
 
-OWN_ATTRIBUTES = ("_offset", "_skew", "_chain", "_writable")
+OWN_ATTRIBUTES = ("_writable",)
 
 
 class OpaqueHandle(OpaqueRef[Any]):
@@ -127,12 +128,11 @@ def wrap(ref: Ref, offset: int = 0, shown_offset: int | None = None) -> Any:
         arguments = [*signature.arguments]
         arguments[3] = offset if shown_offset is None else shown_offset
         handle = make_wrapper(*arguments)
-        handle._offset = ref.offset = offset
-        if shown_offset is not None:
-            handle._skew = shown_offset - offset
+        ref.offset = offset
     else:
         handle = make_wrapper(*signature.arguments)
-    handle._ref = ref
+    handle._ref, handle._offset, handle._chain = ref, offset, 0
+    handle._skew = 0 if shown_offset is None else shown_offset - offset
     if signature.flagged:
         signature.whole.flag(handle)
     return handle
@@ -163,6 +163,7 @@ rebindings = _Rebindings()
 
 def rebind(handle: Handle, other: Handle, noted: bool = True) -> None:
     """Makes `handle` stand for what `other` does, and leaves its autograd state alone."""
+    tie_loose_views()
     if noted and handle._ref is not other._ref:
         rebindings.note(handle._ref)
     with local():

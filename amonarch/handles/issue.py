@@ -24,6 +24,7 @@ from amonarch.torch_compat.private import (
     autograd_may_save_unseen,
     running_backward_id,
 )
+from amonarch.torch_compat.views import tie_loose_views
 
 T = TypeVar("T")
 
@@ -66,6 +67,7 @@ def check_access(
     statistics: Collection[int] = (),
 ) -> None:
     """Autograd has no need to follow a write to running `statistics`, such as batch norm's."""
+    tie_loose_views()
     if (capture := open_capture()) is not None:
         capture.saw(handles)
     for position, handle in enumerate(handles):

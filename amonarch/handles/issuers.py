@@ -22,7 +22,7 @@ from amonarch.handles.handle import Handle, wrap
 from amonarch.handles.issue import forget_constant
 from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import NEW_REF, NEW_REF_NAMES, Ref
-from amonarch.handles.views import LONGEST_CHAIN, is_inference, wrap_view
+from amonarch.handles.views import LONGEST_CHAIN, is_inference, overgrown, wrap_view
 from amonarch.protocol.op_commands import pack_op
 from amonarch.torch_compat.private import make_wrapper
 
@@ -39,10 +39,11 @@ class Issuer(Protocol):
         generator: torch.Generator | None = None,
         skip: int = 4,
         shown_shift: int = 0,
+        shell: Handle | None = None,
     ) -> object:
         """`shift` is added to a view's offset, and `shown_shift` to that which a global one shows.
 
-        `skip` is for `caller`: so many frames are ours.
+        `skip` is for `caller`: so many frames are ours. `shell` is the view, if torch has taken it.
         """
 
 
@@ -109,7 +110,7 @@ def _binder(form: IssuerForm, flagged: bool) -> Callable[..., Issuer]:
         names += _names("scalar", range(sum(scalars for *_, scalars in form.ops)))
     lines = [
         f"def bind({', '.join(names)}):",
-        "def run(handles, scalars, shift=0, generator=None, skip=4, shown_shift=0):",
+        "def run(handles, scalars, shift=0, generator=None, skip=4, shown_shift=0, shell=None):",
         *(f"  {line}" for line in _body(form, flagged)),
         "return run",
     ]
@@ -172,11 +173,12 @@ def _handing(value: int, source: int | None, flagged: bool) -> Iterator[str]:
         yield line.format(ref=ref, id=f"id{value}", signature=f"signature{value}")
     if source is not None:
         offsets = f"offset{value} + shift, shown_offset{value}, shown_shift"
-        yield f"{handle} = view({ref}, watcher, handle{source}, {offsets})"
+        yield f"{handle} = view({ref}, watcher, handle{source}, {offsets}, shell)"
     elif flagged:
         yield f"{handle} = wrap({ref})"
     else:
         yield f"{handle} = make_wrapper(*arguments{value}); {handle}._ref = {ref}"
+        yield f"{handle}._offset = {handle}._skew = {handle}._chain = 0"
 
 
 def _commands(form: IssuerForm) -> Iterator[str]:
@@ -214,6 +216,7 @@ def _view(
     offset: int,
     shown: int | None,
     shift: int,
+    view: Any,
 ) -> Handle:
     """Half of all ops are views, so this spells out `admit` and the usual case of `wrap_view`."""
     if (storage := base._ref.storage) is None:
@@ -222,23 +225,24 @@ def _view(
     storage.members[ref.id] = watcher
     if storage.guarded:
         forget_constant(ref)
-    if storage.inference is None:
-        storage.inference = is_inference(base)
-    offset += base._offset
+    ref.offset = offset = offset + base._offset
     if shown is not None:
         shown += shift + base._offset + base._skew
-    chain, signature = base._chain + 1, ref.signature
-    if storage.inference is not _in_inference_mode() or chain >= LONGEST_CHAIN:
-        return wrap_view(ref, base, offset, shown)
-    if shown is not None or signature.flagged:
-        view: Handle = wrap(ref, offset, shown)
-    elif offset:
-        arguments = [*signature.arguments]
-        arguments[3] = ref.offset = offset
-        view = make_wrapper(*arguments)
-        view._ref, view._offset = ref, offset
+    if view is not None:
+        chain = base._chain + 2
     else:
-        view = make_wrapper(*signature.arguments)
-        view._ref = ref
-    view._chain = chain
-    return view
+        if storage.inference is None:
+            storage.inference = is_inference(base)
+        chain, signature = base._chain + 1, ref.signature
+        if storage.inference is not _in_inference_mode() or signature.flagged:
+            return wrap_view(ref, base, offset, shown)
+        arguments: Any = signature.arguments
+        if start := offset if shown is None else shown:
+            arguments = [*arguments]
+            arguments[3] = start
+        view = make_wrapper(*arguments)
+    view._ref, view._offset, view._chain = ref, offset, chain
+    view._skew = 0 if shown is None else shown - offset
+    if chain >= LONGEST_CHAIN:
+        overgrown.add(id(view))
+    return view  # type: ignore[no-any-return]

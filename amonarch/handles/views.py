@@ -26,6 +26,7 @@ from amonarch.torch_compat.private import (
     no_view_tracking,
     transforms_active,
 )
+from amonarch.torch_compat.views import tie_loose_views
 
 aten = torch.ops.aten
 _in_inference_mode = torch.is_inference_mode_enabled
@@ -72,6 +73,7 @@ def wrap_view(ref: Ref, base: Handle, offset: int, shown_offset: int | None = No
 def with_short_chains(result: object) -> object:
     """What a torch function returned, with twins in place of its `overgrown` views."""
     try:
+        tie_loose_views()
         if forward_ad_active() or transforms_active():
             return result  # they keep more about a view than a twin would have
         if isinstance(result, list | tuple) and type(result) in (list, tuple):

@@ -25,7 +25,7 @@ from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.geometry import Dims
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import bump_versions
+from amonarch.torch_compat.views import bump_versions
 
 T = TypeVar("T")
 

@@ -33,7 +33,6 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 TensorBase: Any = _native.TensorBase
 set_conj = _native._set_conj
 set_neg = _native._set_neg
-bump_versions = _native._increment_version
 any_requires_grad = _native._any_requires_grad
 any_autocast = _native._is_any_autocast_enabled
 

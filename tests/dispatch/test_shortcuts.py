@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import amonarch
 from amonarch import distribute, inspect
 from amonarch.dispatch import ops
-from amonarch.dispatch.shortcuts import by_shortcut
+from amonarch.dispatch.shortcuts.calls import by_shortcut
 from amonarch.handles.handle import ref_of
 
 REPEATS = 4  # to learn, which may take two calls, and twice by the shortcut

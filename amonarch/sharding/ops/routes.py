@@ -54,9 +54,9 @@ from amonarch.torch_compat.private import (
     Kwargs,
     NoFunctionHooks,
     base_of,
-    bump_versions,
     running_backward_id,
 )
+from amonarch.torch_compat.views import bump_versions
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ import torch
 
 from amonarch.protocol.commands import Command, Replay
 from amonarch.protocol.op_commands import OpCommand
-from amonarch.torch_compat.private import bump_versions
+from amonarch.torch_compat.views import bump_versions
 from amonarch.worker.comms.collectives import give_up
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import NO_DOUBTS

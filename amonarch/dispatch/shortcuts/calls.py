@@ -34,7 +34,6 @@ from amonarch.torch_compat.private import (
     OpOverloadPacket,
     any_autocast,
     any_requires_grad,
-    bump_versions,
     count_dispatch_modes,
     count_function_modes,
     forward_ad_level,
@@ -43,6 +42,7 @@ from amonarch.torch_compat.private import (
     saved_tensors_hooks,
     transforms_active,
 )
+from amonarch.torch_compat.views import bump_versions, loose
 
 Operator = Callable[[Handle, object], object]
 
@@ -170,7 +170,7 @@ def _must_be_seen() -> bool:
 def _under_autograd(function: Function, args: Args, kwargs: Kwargs) -> object:
     """Arithmetic needs a home only for what hooks, modes and transforms might make."""
     is_watched = count_dispatch_modes() or transforms_active() or forward_ad_level() >= 0
-    if is_watched or saved_tensors_hooks():
+    if is_watched or loose or saved_tensors_hooks():
         return at_home(function, args, kwargs)
     with NoFunctionHooks():
         return function(*args, **kwargs)

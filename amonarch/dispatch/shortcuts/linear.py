@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from amonarch.dispatch.shortcuts import by_shortcut
+from amonarch.dispatch.shortcuts.calls import by_shortcut
 from amonarch.handles import scope
 from amonarch.handles.handle import HANDLE_TYPES, offset_of, ref_of, shown_offset_of, wrap
 from amonarch.handles.refs import Ref
@@ -30,6 +30,7 @@ from amonarch.torch_compat.private import (
     saved_tensors_hooks,
     transforms_active,
 )
+from amonarch.torch_compat.views import loose
 
 aten = torch.ops.aten
 Memory = tuple[Ref[Any], int, int]
@@ -65,7 +66,7 @@ def _is_usual(*tensors: Any) -> bool:
     return (
         any_requires_grad(*tensors)
         and _is_one_product(*metas)
-        and not (any_autocast() or count_dispatch_modes() or transforms_active())
+        and not (loose or any_autocast() or count_dispatch_modes() or transforms_active())
         and not forward_ad_active()
         and saved_tensors_hooks() is None
     )

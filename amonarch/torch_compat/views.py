@@ -1,0 +1,95 @@
+"""Makes views of a tensor subclass known to autograd, with no call of the subclass's hooks.
+
+Even that costs as much as two ops, and under `no_grad` most views die before it could matter. So
+such a view starts *loose*: it is a new tensor, of which autograd knows nothing. Whoever may write
+to a tensor, show one to autograd or turn gradients on must first call `tie_loose_views`.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from amonarch.torch_compat.private import (
+    Args,
+    Function,
+    NoDispatchHooks,
+    NoFunctionHooks,
+    TensorBase,
+    running_backward_id,
+)
+from amonarch.torch_compat.task_modes import undisturbed
+
+_native: Any = torch._C
+_as_subclass = TensorBase.as_subclass
+_replays_views, _replay_views = _native._is_view_replay_enabled, _native._set_view_replay_enabled
+_is_grad_enabled = torch.is_grad_enabled
+
+#: Function modes see this when `no_grad` and the like begin and end.
+SET_GRAD_MODE = _native._set_grad_enabled
+#: Each loose view's base, oldest first. An entry goes with its view.
+loose: dict[weakref.ref[torch.Tensor], torch.Tensor] = {}
+_tying = threading.RLock()
+
+
+class _NoGradBlock(threading.local):
+    #: Whether gradients are off, and we will be told before they are on again.
+    is_open = False
+
+
+no_grad_block = _NoGradBlock()
+
+
+def note_grad_mode(enabled: bool) -> None:
+    """Torch turns gradients on unseen after backward, inference mode or a custom `forward`."""
+    tie_loose_views()
+    is_unseen = running_backward_id() >= 0 or not _native._is_fwd_grad_enabled()
+    no_grad_block.is_open = not (enabled or is_unseen)
+
+
+def native_view(function: Function, args: Args, kind: object) -> Any:
+    """`function` must only take a view: a kernel would read a null pointer."""
+    if loose:
+        tie_loose_views()
+    with NoFunctionHooks(), NoDispatchHooks():
+        if not _is_grad_enabled() or _replays_views():
+            return _as_subclass(function(*args), kind)
+        # After a write, autograd would otherwise repeat the second step by its strides.
+        try:
+            _replay_views(True)
+            return _as_subclass(function(*args), kind)
+        finally:
+            _replay_views(False)
+
+
+def leave_loose(view: torch.Tensor, base: torch.Tensor) -> None:
+    loose[weakref.ref(view, _forget)] = base
+
+
+def _forget(watcher: weakref.ref[torch.Tensor], pop: Function = loose.pop) -> None:
+    pop(watcher, None)  # as a default, it is still there while Python exits
+
+
+def tie_loose_views() -> None:
+    """Makes each what it would have been: a view that was taken under `no_grad`."""
+    if not loose:
+        return
+    with _tying, undisturbed(), torch.no_grad():
+        for watcher in [*loose]:
+            if (view := watcher()) is not None and (base := loose.get(watcher)) is not None:
+                layout = view.size(), view.stride(), view.storage_offset()
+                with NoDispatchHooks():
+                    twin = _as_subclass(TensorBase.as_strided(base, *layout), type(view))
+                _native._swap_tensor_impl(view, twin)
+                del loose[watcher]
+
+
+def bump_versions(tensors: Sequence[object]) -> None:
+    """For a write that autograd has not seen."""
+    if loose:
+        tie_loose_views()
+    _native._increment_version(tensors)
