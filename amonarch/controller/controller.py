@@ -65,8 +65,9 @@ class Controller(Backend):
         return self._outbox.lanes()
 
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
-        outbox = self._outbox
-        with self._lock:
+        outbox, lock = self._outbox, self._lock
+        try:  # `with` takes twice as long. Ctrl-C may come as `acquire` returns, so that is inside
+            lock.acquire()
             if lane is not outbox.lane:
                 self._turn_to(lane)
             outbox.sites.append(site)
@@ -75,6 +76,11 @@ class Controller(Backend):
             if outbox.room <= 0:
                 with Uninterrupted():
                     self._send_batches(steady=True)
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:  # Ctrl-C came while it waited for the lock
+                pass
 
     def issue_wide(self, lane: Lane, command: OpCommand, site: Site) -> None:
         with self._lock:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +32,7 @@ class Lane:
     def __init__(self, ranks: Sequence[int], stream: str) -> None:
         self.ranks = ranks
         self.stream = stream
-        self.pending: deque[Any] = deque()
+        self.pending: list[Any] = []
 
 
 _LaneKey = tuple[Sequence[int], str]
@@ -121,7 +119,8 @@ class Outbox:
             return
         # Finalizers may append meanwhile, so take a fixed number.
         pending = self.lane.pending
-        commands = [*map(deque.popleft, itertools.repeat(pending, len(pending)))]
+        commands = pending[: len(pending)]
+        del pending[: len(commands)]
         count = len(commands) - operator.countOf(map(type, commands), int)
         sites = self.sites[:count]
         # Ctrl-C, or a finalizer that issues, may come between a site and its command. That can
@@ -157,11 +156,11 @@ class Outbox:
             if since >= _SHORTEST_STRETCH:
                 self._stretch = since
             return SMALLEST_BATCH
-        grown = self._batch_size * 5 // 4 + 3 * SMALLEST_BATCH
+        grown = self._batch_size * 3 // 2 + 4 * SMALLEST_BATCH
         in_time = int((self.next_ident - first) * _FILLING_TIME / max(now - then, 1e-6))
         self._batch_size = max(min(grown, in_time, LARGEST_BATCH), SMALLEST_BATCH)
         if since < self._stretch:
-            return min(self._batch_size, max((self._stretch - since) * 3 // 5, 2 * SMALLEST_BATCH))
+            return min(self._batch_size, max((self._stretch - since) // 2, 2 * SMALLEST_BATCH))
         return min(self._batch_size, (since - self._stretch) // 4 + 3 * SMALLEST_BATCH)
 
     @property

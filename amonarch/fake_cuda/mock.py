@@ -25,7 +25,7 @@ class Discarding(Backend):
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         lane = Lane(ranks, stream)
-        lane.pending = deque(maxlen=0)  # for the deletes
+        lane.pending = deque(maxlen=0)  # type: ignore[assignment]  # it takes the deletes
         return self._lanes.setdefault((ranks, stream), lane)
 
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:

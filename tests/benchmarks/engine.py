@@ -140,10 +140,8 @@ def rows() -> dict[str, float]:
                 row = table[i]
             amonarch.inspect(row)
 
-        return {
-            "row_us": median_seconds(index, 7, warmup=0) / count * 1e6,
-            "add_us": median_seconds(lambda: amonarch.inspect(add_chain(a, x)), 7) / ADDS * 1e6,
-        }
+        seconds = in_turns({"row": index, "add": lambda: amonarch.inspect(add_chain(a, x))}, 9)
+        return {"row_us": seconds["row"] / count * 1e6, "add_us": seconds["add"] / ADDS * 1e6}
 
 
 def start() -> dict[str, float]:

@@ -86,7 +86,7 @@ class SimulatedController(Backend):
 
     def lane(self, ranks: Sequence[int], stream: str) -> Lane:
         lane = Lane(ranks, stream)
-        lane.pending = self._queue
+        lane.pending = self._queue  # type: ignore[assignment]
         return self._lanes.setdefault((ranks, stream), lane)
 
     def issue(self, lane: Lane, command: AnyCommand, site: Site) -> None:
