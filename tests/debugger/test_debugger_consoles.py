@@ -313,7 +313,8 @@ FAILING = """
 @pytest.mark.parametrize("how", ["raised", "never awaited", "never closed"])
 def test_a_script_stops_in_the_frame_that_failed(tmp_path, how):
     (script := tmp_path / "program.py").write_text(textwrap.dedent(FAILING))
-    with terminal(str(script), how, AMONARCH_POST_MORTEM="1", TERM="xterm") as child:
+    plain = {"PYTHON_COLORS": "0"}  # from 3.13 on, Python colours a traceback
+    with terminal(str(script), how, AMONARCH_POST_MORTEM="1", TERM="xterm", **plain) as child:
         child.logfile_read = shown = io.StringIO()
         if how == "raised":
             edit_lines(child, tmp_path / "gate")
