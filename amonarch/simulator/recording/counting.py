@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -103,7 +104,7 @@ def metas_in(value: object) -> list[Meta]:
     return []
 
 
-def _ungrouped(args: Sequence[torch.Tensor], query: int) -> list[torch.Tensor]:
+def _ungrouped(args: Sequence[Any], query: int) -> list[object]:
     """Attention's arguments with a key and a value for each head, as torch 2.11's formulas need."""
     heads, ungrouped = args[query].shape[1], [*args]
     for at in (query + 1, query + 2):
