@@ -37,6 +37,7 @@ from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import opaque, trees
 from amonarch.shipping.plain_values import ATOMS
+from amonarch.shipping.user_code import parameters_of
 from amonarch.torch_compat.settings import current_settings
 
 P = ParamSpec("P")
@@ -342,7 +343,7 @@ def _without_first(run: Callable[..., T]) -> Callable[..., T]:
 def _signature_of(fn: Callable[..., object] | str, resolve: bool) -> inspect.Signature | None:
     if resolve or not isinstance(fn, str):
         with contextlib.suppress(ValueError, TypeError, ImportError, AttributeError):
-            return inspect.signature(_plain(fn), follow_wrapped=resolve)
+            return parameters_of(_plain(fn), unwrap=resolve)
     return None
 
 

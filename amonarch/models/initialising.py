@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Container, Mapping
 from typing import cast
@@ -35,6 +34,7 @@ from amonarch.models.weights import listed
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
+from amonarch.shipping.user_code import parameters_of
 from amonarch.torch_compat.private import (
     Args,
     DispatchMode,
@@ -155,7 +155,7 @@ def _method(module: nn.Module, name: str, *args: object) -> Callable[..., None] 
         if callable(getattr(type(module), spelling, None)):
             method: Callable[..., None] = getattr(module, spelling)
             try:
-                inspect.signature(method).bind(*args)
+                parameters_of(method).bind(*args)
             except TypeError:
                 continue
             return method

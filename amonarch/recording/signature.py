@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import inspect
 import operator
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -25,6 +24,7 @@ from amonarch.handles.handle import (
 )
 from amonarch.shipping import reloads, trees
 from amonarch.shipping.objects import lift
+from amonarch.shipping.user_code import parameters_of
 from amonarch.torch_compat.private import any_autocast, any_requires_grad, saved_tensors_hooks
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import autocast_state
@@ -125,7 +125,7 @@ def arguments_by_name(
     fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> dict[str, Argument]:
     try:
-        named = inspect.signature(fn).bind(*args, **kwargs).arguments
+        named = parameters_of(fn).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):
         named = {f"args[{at}]": value for at, value in enumerate(args)} | dict(kwargs)
     return {name: Argument(value) for name, value in named.items()}

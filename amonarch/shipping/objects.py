@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import io
 import linecache
@@ -13,7 +14,7 @@ import types
 import weakref
 from collections.abc import MutableSet, Sequence
 from importlib.machinery import EXTENSION_SUFFIXES
-from typing import Any, NamedTuple
+from typing import Any, ForwardRef, NamedTuple
 
 import cloudpickle
 import torch
@@ -101,7 +102,7 @@ class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: object) -> object:
         if type(obj) is types.FunctionType:
-            return NotImplemented if is_plumbing(obj) else super().reducer_override(obj)
+            return NotImplemented if is_plumbing(obj) else self._reduce_function(obj)
         if type(obj) is types.CodeType:
             return _reduce_code(obj)
         if isinstance(obj, self.kinds):
@@ -123,7 +124,21 @@ class Lifter(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         elif type(obj) is torch.Generator:
             return reduce_torchs(obj)
+        elif type(obj) is ForwardRef:  # which from Python 3.14 on holds its module's globals
+            unbound = functools.partial(ForwardRef, module=obj.__forward_module__)
+            return unbound, (obj.__forward_arg__,)
         return super().reducer_override(obj)
+
+    def _reduce_function(self, function: Any) -> object:
+        try:
+            return super().reducer_override(function)
+        except NameError:
+            # From Python 3.14 on, an annotation may name what only a type checker imports.
+            annotate, function.__annotations__ = function.__annotate__, {}
+            try:
+                return super().reducer_override(function)
+            finally:
+                function.__annotate__ = annotate
 
 
 def token_of(kind: type) -> str:

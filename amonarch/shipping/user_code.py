@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import os
 import re
 import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,16 @@ _IMPORTERS = frozenset({"import_module", "__import__", "modules"})
 #: With these, code can read a variable that it does not name.
 ANY_ATTRIBUTE = frozenset({"getattr", "vars", "__dict__", "attrgetter", "getmembers"})
 ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+
+
+def parameters_of(function: Callable[..., object], unwrap: bool = True) -> inspect.Signature:
+    """From Python 3.14 on, an annotation may name what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        lazily = Format.FORWARDREF
+        return inspect.signature(function, follow_wrapped=unwrap, annotation_format=lazily)
+    return inspect.signature(function, follow_wrapped=unwrap)
 
 
 def is_users(module: object) -> bool:

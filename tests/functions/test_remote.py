@@ -17,6 +17,22 @@ def x(pair):
     return per_rank(pair, [torch.arange(4.0), torch.arange(4.0) + 10]).clone()
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14 on")
+def test_annotations_may_name_what_is_not_defined(x):
+    names = {"__name__": "__main__", "dataclasses": dataclasses, "unsendable": threading.Lock()}
+    exec("@dataclasses.dataclass\nclass Link:\n count: int\n rest: Link | None", names)
+    exec("def head(t: Unknown, link: Link): return t[:1].tolist() * link.count", names)
+    assert remote(names["head"]).call_on_shard_and_fetch(x, names["Link"](2, None)).result() == [
+        0,
+        0,
+    ]
+    exec("def double(t: Unknown): return t * 2", names)
+    for step in [amonarch.compile(names["double"])] * 3:
+        assert inspect(step(x)).tolist() == [0, 2, 4, 6]
+    names["Unknown"] = int
+    assert names["head"].__annotations__["t"] is int
+
+
 @dataclasses.dataclass
 class Summary:
     largest: torch.Tensor
