@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amonarch.dispatch.arguments import Template
-from amonarch.dispatch.patterns import Outline, SizePattern
+from amonarch.dispatch.patterns import Outline, SizePattern, pattern_of_call
 from amonarch.dispatch.traits import Traits
 from amonarch.errors import UsageError
 from amonarch.handles.caches import remember
@@ -75,15 +75,15 @@ def infer(
     if not traits.patterned:
         return _infer_anew(traits, template, metas, offsets, scalars)
 
-    pattern = SizePattern(traits, template, metas, scalars)
-    if (known := _by_pattern.get(pattern.key)) is not None:
+    pattern = pattern_of_call(traits, template, metas, scalars)
+    if (known := _by_pattern.get(key := tuple(pattern.key))) is not None:
         results = [Output(pattern.filled(r)) if type(r) is Outline else r for r in known[0]]
         return Inferred(results, known[1], {})
     inferred = _infer_anew(traits, template, metas, offsets, scalars)
     if inferred is not None and not inferred.reshaped:
         outlines = [_outline(pattern, result) for result in inferred.results]
         if None not in outlines:
-            remember(_by_pattern, pattern.key, (outlines, inferred.structure), _PATTERNS)
+            remember(_by_pattern, key, (outlines, inferred.structure), _PATTERNS)
     return inferred
 
 

@@ -16,6 +16,7 @@ from amonarch.dispatch.local_tensors import (
     updates_local_counters,
     upload_locals,
 )
+from amonarch.dispatch.patterns import pattern_of_plan
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.special_ops import SPECIAL, alias, restride, round_trip
 from amonarch.dispatch.traces import SeenOp, ids_of
@@ -259,13 +260,21 @@ def _first_run(
     place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
 ) -> object:
     """If that leaves a plan, the witness is told what it would see of any later call."""
-    seen = witness.seen
+    seen, key, handles = witness.seen, tuple(arguments.key), arguments.handles
     unrepeatable()
     mark = len(seen or ())
-    with NoFunctionHooks():
-        result = _plan_and_run(place, traits, args, kwargs, arguments, shift)
-    if seen and len(seen) == mark and (plan := place.plans.get(tuple(arguments.key))) is not None:
-        seen[-1] = SeenOp(plan, ids_of(arguments.handles), arguments.scalars, ids_of(result))
+    pattern = pattern_of_plan(key) if traits.resizable else None
+    if pattern and (model := place.plans.get(tuple(pattern.key))) is not None:
+        keep_plan(place, key, plan := model[0].resized(pattern, model[1]))
+        result = plan.run(handles, arguments.scalars, 0, arguments.generator)
+    else:
+        with NoFunctionHooks():
+            result = _plan_and_run(place, traits, args, kwargs, arguments, shift)
+        plan = place.plans.get(key)
+        if pattern and plan and (outlines := plan.outlines(pattern)) is not None:
+            keep_plan(place, tuple(pattern.key), (plan, outlines))
+    if seen and len(seen) == mark and plan is not None:
+        seen[-1] = SeenOp(plan, ids_of(handles), arguments.scalars, ids_of(result))
     return result
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.traits import Traits
+from amonarch.handles.place import Signature
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.settings import current_settings
 
@@ -28,25 +29,16 @@ class Outline(NamedTuple):
 class SizePattern:
     """Numbers a call's sizes in the order in which they first appear. 0 and 1 keep theirs."""
 
-    def __init__(
-        self, traits: Traits, template: Template, metas: Sequence[Meta], scalars: Sequence[object]
-    ) -> None:
-        numbers = self._numbers = {0: 0, 1: 1}
+    def __init__(self, metas: Sequence[Meta]) -> None:
+        self._numbers = {0: 0, 1: 1}
+        #: Calls with equal keys have one pattern.
+        self.key: list[object] = [(self.numbered(meta.shape), _layout(meta)) for meta in metas]
 
-        def numbered(sizes: Any) -> object:
-            if type(sizes) is list or type(sizes) is tuple:
-                return tuple([n if n < 0 else numbers.setdefault(n, len(numbers)) for n in sizes])
-            return numbered([sizes]) if type(sizes) is int else sizes
-
-        key: list[object] = [traits, current_settings(), *map(type, scalars)]
-        for meta in metas:
-            key += numbered(meta.shape), _layout(meta)
-        for name, value in template.bound.items():
-            key += name, numbered(value) if name in traits.sizes else repr(value)
-        if traits.name == "cat":
-            key.append(numbered(_joined_size(metas, template.bound.get("dim", 0))))
-        self.key: Hashable = tuple(key)
-        self._sizes = [*numbers]
+    def numbered(self, sizes: Any) -> object:
+        numbers = self._numbers
+        if type(sizes) is list or type(sizes) is tuple:
+            return tuple([n if n < 0 else numbers.setdefault(n, len(numbers)) for n in sizes])
+        return self.numbered([sizes]) if type(sizes) is int else sizes
 
     def outline(self, meta: Meta) -> Outline | None:
         shape, stride = meta.shape, meta.stride
@@ -57,12 +49,43 @@ class SizePattern:
         return outline if self.filled(outline) == meta else None
 
     def filled(self, outline: Outline) -> Meta:
-        shape = tuple([self._sizes[number] for number in outline.numbers])
+        shape = tuple(map([*self._numbers].__getitem__, outline.numbers))
         strides, step = [1] * len(shape), 1
         for dim in outline.innermost_first:
             strides[dim] = step
             step *= shape[dim] or 1
         return Meta(shape, tuple(strides), *outline.like[2:])
+
+
+def pattern_of_call(
+    traits: Traits, template: Template, metas: Sequence[Meta], scalars: Sequence[object]
+) -> SizePattern:
+    pattern = SizePattern(metas)
+    pattern.key += traits, current_settings(), *map(type, scalars)
+    for name, value in template.bound.items():
+        pattern.key += name, pattern.numbered(value) if name in traits.sizes else repr(value)
+    if traits.name == "cat":
+        pattern.key.append(pattern.numbered(_joined_size(metas, template.bound.get("dim", 0))))
+    return pattern
+
+
+def pattern_of_plan(key: Sequence[object]) -> SizePattern:
+    """Of a plan's key, for an op that takes all its sizes from tensors. Parts and wholes count."""
+    metas, rest = [], list[object]()
+    for item in key:
+        if type(item) is not Signature:
+            rest.append(item)
+            continue
+        metas.append(item.meta)
+        rest += item.place, item.spread
+        if item.sharded:
+            metas.append(item.whole)
+            # Where the parts of one tensor are even, so are those of another in this proportion.
+            sizes = zip(item.meta.shape, item.whole.shape, strict=True)
+            rest.append(tuple([part and whole / part for part, whole in sizes]))
+    pattern = SizePattern(metas)
+    pattern.key += rest
+    return pattern
 
 
 @functools.lru_cache(maxsize=1024)

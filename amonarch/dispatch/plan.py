@@ -13,6 +13,7 @@ import torch
 from amonarch.controller.sites import caller
 from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.inference import Constant, Inferred, Same
+from amonarch.dispatch.patterns import Outline, SizePattern
 from amonarch.dispatch.relations import Relations, relate
 from amonarch.dispatch.traits import RUNNING_STATISTICS, Traits
 from amonarch.handles import scope
@@ -41,6 +42,8 @@ from amonarch.torch_compat.private import NoFunctionHooks, kernel_of
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import local
 from amonarch.torch_compat.views import bump_versions
+
+Outlines = list[tuple[Outline, Outline | None]]
 
 
 class Plan:
@@ -113,7 +116,6 @@ class Plan:
         self.bumps = bool(self.writes) and not traits.aliases
         finishes = self.bumps or self.random or bool(self._respreads)
         effect = self.outputs or self.writes or not traits.aliases
-        self.definition = place.define(self.spec) if effect else None
         #: Whether its command is all that there is to it.
         self.is_plain = bool(effect) and not finishes and type(self) is Plan
         #: Whether it gives one view, which torch could as well take by itself.
@@ -125,22 +127,56 @@ class Plan:
             and place.world.stand_ins is None
         )
 
-        if self.definition is not None:
-            count = len(inputs)
-            form = IssuerForm(
-                inputs=count,
-                ops=(((*range(count),), len(made), template.scalars),),
-                handed=tuple(enumerate((output.storage for output in made), count)),
-                returned=count if is_single else 0 if self.only_writes_first else None,
-                checks=True,
-                random=self.random,
-                finishes=finishes,
-                writes=self.writes,
-            )
-            # A cycle would keep the definition on the workers until the collector came by.
-            self._issue = issuer(place, form, weakref.proxy(self), [self.definition], self.outputs)
-            if type(self).run is Plan.run:
-                vars(self)["run"] = self._issue  # which saves a call
+        count = len(inputs)
+        self._form = IssuerForm(
+            inputs=count,
+            ops=(((*range(count),), len(made), template.scalars),),
+            handed=tuple(enumerate((output.storage for output in made), count)),
+            returned=count if is_single else 0 if self.only_writes_first else None,
+            checks=True,
+            random=self.random,
+            finishes=finishes,
+            writes=self.writes,
+        )
+        #: Whether only the sizes of its results would differ for a call of the same pattern.
+        self.is_resizable = bool(effect) and traits.resizable and type(self) is Plan
+        self.definition: Ref[OpSpec] | None = None
+        if effect:
+            self._define()
+
+    def _define(self) -> None:
+        self.definition = definition = self.place.define(self.spec)
+        # A cycle would keep the definition on the workers until the collector came by.
+        owner = weakref.proxy(self)
+        self._issue = issuer(self.place, self._form, owner, [definition], self.outputs)
+        if type(self).run is Plan.run:
+            vars(self)["run"] = self._issue  # which saves a call
+
+    def outlines(self, pattern: SizePattern) -> Outlines | None:
+        """Those of each result's part and whole, if it has them all."""
+        if not self.is_resizable:
+            return None
+        outlines = []
+        for made in self.outputs:
+            part, whole = map(pattern.outline, (made.signature.meta, made.signature.whole))
+            if part is None or whole is None or made.source is not None:
+                return None
+            outlines.append((part, None if made.shown_offset is None else whole))
+        return outlines
+
+    def resized(self, pattern: SizePattern, outlines: Outlines) -> Plan:
+        """For a call of other sizes, at a quarter of the cost of planning that anew."""
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self))
+        plan.outputs = []
+        for old, (part, whole) in zip(self.outputs, outlines, strict=True):
+            sized = pattern.filled(part), old.signature.spread, whole and pattern.filled(whole)
+            plan.outputs.append(Made(self.place.interned(*sized), None, 0, old.shown_offset))
+        made = iter(plan.outputs)
+        outputs = [old and Output(next(made).signature.meta) for old in self.spec.outputs]
+        plan.spec = self.spec._replace(outputs=tuple(outputs))
+        plan._define()
+        return plan
 
     def run(self, handles: Sequence[Handle], scalars: list[object], *rest: Any) -> object:
         """See `Issuer`."""

@@ -162,6 +162,8 @@ class Traits:
             for argument in schema.arguments
             if argument.name in ("size", "input_sizes", "normalized_shape", "num_weights")
         }
+        #: Whether its plan for some sizes gives that for others. A joined size is not in the call.
+        self.resizable = self.patterned and not self.sizes and name != "cat"
         #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
         self.settings = frozenset(self._settings_read(schema))
 

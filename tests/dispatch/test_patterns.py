@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 
+import amonarch
 from amonarch.dispatch import inference
 from amonarch.dispatch.arguments import Arguments, Template
+from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traits import traits_of
 from amonarch.protocol.commands import flatten_returns
 from amonarch.protocol.metadata import Meta
@@ -75,3 +77,36 @@ def infer(op, args, mesh, way):
     traits, args = traits_of(op), marked([*args])
     template, scalars = Template(traits, args, {}, "cpu"), Arguments(traits, args, {}).scalars
     return way(traits, template, [*map(Meta.of, tensors)], [0] * len(tensors), scalars)
+
+
+#: Each is given tensors of sizes (a, b), (b, c) and (a, 1).
+PROGRAMS = {
+    "broadcast": lambda x, w, y: x * y,
+    "product": lambda x, w, y: x @ w,
+    "product over the rows": lambda x, w, y: y.t() @ x,
+    "sum of the rows": lambda x, w, y: x.sum(0),
+    "mean": lambda x, w, y: x.t().mean(0, keepdim=True),
+    "softmax of the rows": lambda x, w, y: x.softmax(0),
+    "in place": lambda x, w, y: x.sub_(y),
+    "several results": lambda x, w, y: torch.frexp(x)[1],
+    "like": lambda x, w, y: torch.ones_like(x.t()),
+}
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_resized_plan_gives_what_torch_does(pair, monkeypatch, is_split):
+    """With sizes that are equal by chance, to each other or to a part's, and with uneven parts."""
+    draw, resized, resize = random.Random(0), [], Plan.resized
+    monkeypatch.setattr(Plan, "resized", lambda *args: resized.append(args) or resize(*args))
+    actual, expected = [], []
+    for _ in range(40):
+        a, b, c = draw.choices([1, 2, 3, 4, 6, 8, 10, 12, 13], k=3)
+        x, w, y = local = torch.randn(a, b), torch.randn(b, c), torch.randn(a, 1)
+        rows = amonarch.shard((x, y), pair, **{pair.names[0]: 0} if is_split else {})
+        remote = rows[0], amonarch.distribute(w, pair), rows[1]
+        for program in PROGRAMS.values():
+            ours, theirs = program(*remote), program(*local)
+            assert ours.shape == theirs.shape and Meta.of(theirs).same_layout(ours.stride())
+            actual.append(ours.clone()), expected.append(theirs.clone())
+    torch.testing.assert_close(amonarch.fetch(actual).result(), expected)
+    assert len(resized) > 40

@@ -101,7 +101,7 @@ def by_view(function: Function, args: Any, kwargs: Kwargs) -> object:
     else:
         is_loose = is_new = not records and no_grad_block.is_open and not any_requires_grad(base)
     shell = None if is_new else native_view(function, args, signature.arguments[0])
-    view = plan.run((base,), scalars, shift, None, 4, shown_shift, shell)
+    view: Any = plan.run((base,), scalars, shift, None, 4, shown_shift, shell)
     if is_loose:
         leave_loose(view, base)
     return with_short_chains(view) if overgrown else view

@@ -151,7 +151,8 @@ class OpRoute:
         check_access(handles, self._labels, self._writes, self._statistics)
         # A position decides a view's offset. Scaling by 0, infinity or NaN resolves a partial sum.
         numbers = tuple(scalars) if traits.positional else scales_safely(scalars)
-        key = numbers, *map(_is_parameter, handles)
+        roles = [*map(_is_parameter, handles)]
+        key = numbers, *roles
         if (way := self._ways.get(key)) is None:
             wholes = self._infer(arguments)
             if wholes is not None and (wholes.reshaped or traits.changes_metadata):
@@ -165,7 +166,7 @@ class OpRoute:
                 and all(isinstance(result, Constant) for result in wholes.results)
             ):
                 return nest(wholes.structure, (result[0] for result in wholes.results))
-            way = _Way(wholes, self._choose(arguments, wholes))
+            way = _Way(wholes, self._choose(arguments, roles, wholes))
             if (plan := self._direct_plan(way, args, kwargs, arguments)) is not None:
                 shift, shown_shift = self._shifts(args)
                 return plan.run(handles, scalars, shift, arguments.generator, 4, shown_shift)
@@ -195,7 +196,7 @@ class OpRoute:
         )
         return args, kwargs
 
-    def _choose(self, arguments: Arguments, wholes: Inferred | None) -> Strategy:
+    def _choose(self, arguments: Arguments, roles: list[bool], wholes: Inferred | None) -> Strategy:
         handles, scalars = arguments.handles, arguments.scalars
         if not any(is_global(spread_of(handle)) for handle in handles):
             return self._gathering(wholes)
@@ -209,7 +210,7 @@ class OpRoute:
         ]
 
         def ask(spreads: list[Spread]) -> Strategy:
-            metas, roles = map(whole_meta_of, handles), map(_is_parameter, handles)
+            metas = map(whole_meta_of, handles)
             args, kwargs = self._filled([*map(Operand, metas, spreads, roles)], scalars)
             return choose(self._traits.op, args, kwargs, results, self._place.layout.sizes)
 
@@ -263,6 +264,7 @@ class OpRoute:
             return None
         if isinstance(plan, ScalingPlan):
             plan.otherwise = self._run_again
+        plan.is_resizable &= is_same and strategy.is_precedent
         keep_plan(self._place, self._key, plan)
         return plan
 

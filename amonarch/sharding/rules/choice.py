@@ -51,8 +51,7 @@ def choose(
     if answer is None:
         return _gathered(call)
     if isinstance(answer, Labels):
-        precedents.keep(likeness, call, strategy := solve(call, answer))
-        return strategy
+        return precedents.keep(likeness, call, solve(call, answer))
     return answer if isinstance(answer, OnParts) else _composed(call, answer)
 
 

@@ -69,8 +69,8 @@ def recall(key: Hashable, results: Sequence[Meta | None], sizes: Sequence[int]) 
     return dataclasses.replace(strategy, replaced=dict.fromkeys(strategy.replaced, shape))
 
 
-def keep(key: Hashable, call: OpCall, strategy: OnParts) -> None:
-    """`strategy` must have been solved from labels."""
+def keep(key: Hashable, call: OpCall, strategy: OnParts) -> OnParts:
+    """`strategy` must have been solved from labels. It comes back marked, if it is kept."""
     tensors = zip(
         (*(x.meta for x in call.operands), *call.results),
         (*strategy.inputs, *strategy.outputs),
@@ -81,7 +81,9 @@ def keep(key: Hashable, call: OpCall, strategy: OnParts) -> None:
         and _SIZES.issuperset(strategy.replaced)
         and all(_is_even(meta.shape, spread, call.sizes) for meta, spread in tensors if meta)
     ):
+        strategy = dataclasses.replace(strategy, is_precedent=True)
         remember(_strategies, key, strategy, _KEPT)
+    return strategy
 
 
 def _is_even(shape: Sequence[int], spread: Spread, sizes: Sequence[int]) -> bool:

@@ -56,6 +56,8 @@ class OnParts:
     scales: bool = False
     #: No rule could use a split, so the op runs on gathered tensors.
     gathers: bool = False
+    #: It serves any call whose sizes are alike. See `precedents.py`.
+    is_precedent: bool = field(default=False, compare=False)
 
     def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The call's arguments, as `op` takes them."""
