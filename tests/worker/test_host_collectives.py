@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import itertools
 import os
 import resource
@@ -338,7 +337,6 @@ def test_a_connect_that_was_given_up_leaves_no_thread_and_no_socket(size):
         return error.type is ZeroDivisionError, ranks
 
     def held():
-        gc.collect()
         names = [task / "comm" for task in Path("/proc/self/task").iterdir()]
         with contextlib.suppress(OSError):
             loops = {name for name in names if "gloo" in name.read_text()}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import functools
 import itertools
 import socket
 import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -274,14 +274,19 @@ class Group:
         self._stores.append(store)  # a backend holds only its C++ half
         polls, stuck_since = itertools.count(1), 0.0
         met, over = threading.Event(), threading.Event()
+        # Only these lists hold them, since an error's traceback keeps every frame's variables.
         devices: list[GlooDevice] = []
+        backends: list[object] = []
 
-        def connect() -> object:
+        def connect() -> None:
             try:
-                devices.append(device := peers.wiring.listen())
-                listeners = [(at, port) for at, port in self._meet(store, device.address)]
+                devices.append(peers.wiring.listen())
+                listeners = [(at, port) for at, port in self._meet(store, devices[0].address)]
                 met.set()
-                return peers.wiring.connect(device, store, self.index, listeners)
+                backends.append(peers.wiring.connect(devices[0], store, self.index, listeners))
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)
+                raise
             finally:
                 over.set()
 
@@ -301,11 +306,15 @@ class Group:
                 elif now > stuck_since + peers.wiring.patience + 1:
                     raise self._network_error()
 
-        def free_its_thread(device: GlooDevice) -> None:
+        def clear_up() -> None:
             # By then, a connection that this member dials has been made or cut.
             if not over.wait(peers.wiring.patience + 1) and store.own_value:
+                peers.wiring.retire(devices[0])  # the members may have met only since
                 for peer in self._others():  # gloo does not say which it waits for
-                    peers.wiring.stand_in_for(device, store.own_value, peer, self.size)
+                    peers.wiring.stand_in_for(devices[0], store.own_value, peer, self.size)
+            over.wait()
+            backends.clear()
+            devices.clear()
 
         connecting = Background(connect)
         try:
@@ -313,12 +322,10 @@ class Group:
         except BaseException:
             if met.is_set():  # or no peer knows what to dial
                 peers.wiring.retire(devices[0])
-            if devices and not over.is_set():
-                with contextlib.suppress(RuntimeError):  # no thread to be had
-                    Background(functools.partial(free_its_thread, devices[0]))
-            devices.clear()  # the error's traceback keeps this frame
+            with contextlib.suppress(RuntimeError):  # no thread to be had
+                Background(clear_up)
             raise
-        return connecting.result
+        return backends.pop()
 
 
 def _receive_nothing(backend: Any, peer: int) -> dist.Work:
