@@ -341,11 +341,11 @@ def _to_meta(kwargs: Kwargs) -> bool:
 
 
 def locate_row(signature: Signature, dim: int, index: int) -> Position:
-    whole = signature.whole
-    if not -(size := whole.shape[dim]) <= index < size:
+    if not -(size := signature.size[dim]) <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
     first, key = index % size, (_SELECT, signature, dim, None, 1)
-    return key, [index], first * signature.meta.stride[dim], first * whole.stride[dim]
+    shift = first * signature.meta.stride[dim]
+    return key, [index], shift, first * signature.whole.stride[dim] if signature.sharded else shift
 
 
 def locate_slice(

@@ -27,7 +27,6 @@ from amonarch.torch_compat.task_modes import undisturbed
 _native: Any = torch._C
 _as_subclass = TensorBase.as_subclass
 _replays_views, _replay_views = _native._is_view_replay_enabled, _native._set_view_replay_enabled
-_is_grad_enabled = torch.is_grad_enabled
 
 #: Function modes see this when `no_grad` and the like begin and end.
 SET_GRAD_MODE = _native._set_grad_enabled
@@ -51,12 +50,12 @@ def note_grad_mode(enabled: bool) -> None:
     no_grad_block.is_open = not (enabled or is_unseen)
 
 
-def native_view(function: Function, args: Args, kind: object) -> Any:
+def native_view(function: Function, args: Args, kind: object, grad_enabled: bool) -> Any:
     """`function` must only take a view: a kernel would read a null pointer."""
     if loose:
         tie_loose_views()
     with NoFunctionHooks(), NoDispatchHooks():
-        if not _is_grad_enabled() or _replays_views():
+        if not grad_enabled or _replays_views():
             return _as_subclass(function(*args), kind)
         # After a write, autograd would otherwise repeat the second step by its strides.
         try:

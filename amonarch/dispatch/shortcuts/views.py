@@ -74,7 +74,7 @@ def by_view(function: Function, args: Any, kwargs: Kwargs) -> object:
 
     signature = signature_of(base)
     if function is _INDEX:
-        if type(index := args[1]) is int and signature.whole.shape:
+        if type(index := args[1]) is int and signature.size:
             position = locate_row(signature, 0, index)
         elif (change := _only_change(index, len(signature.size))) is None:
             return _index(function, args, kwargs)
@@ -96,11 +96,13 @@ def by_view(function: Function, args: Any, kwargs: Kwargs) -> object:
             return result
         plan, scalars, shift, shown_shift = known.plan, known.scalars, 0, 0
 
-    if _in_inference_mode():
+    if records:
+        is_loose = is_new = False
+    elif _in_inference_mode():
         is_loose, is_new = False, is_inference(base)  # autograd ignores such a tensor's views
     else:
-        is_loose = is_new = not records and no_grad_block.is_open and not any_requires_grad(base)
-    shell = None if is_new else native_view(function, args, signature.arguments[0])
+        is_loose = is_new = no_grad_block.is_open and not any_requires_grad(base)
+    shell = None if is_new else native_view(function, args, signature.arguments[0], records)
     view: Any = plan.run((base,), scalars, shift, None, 4, shown_shift, shell)
     if is_loose:
         leave_loose(view, base)
