@@ -1,8 +1,8 @@
 """Carries what an op returned for some sizes over to other sizes, with no run on fake tensors.
 
 Many ops only ask which of their sizes are equal, which are 0 or 1, and in what order the dimensions
-lie. Each size of their results is one of those given. Calls that agree in all that have one
-pattern, and so one answer.
+lie. Each size of their results is one of those given, or follows from them. Calls that agree in all
+that have one pattern, and so one answer.
 """
 
 from __future__ import annotations
@@ -62,10 +62,11 @@ def pattern_of_call(
 ) -> SizePattern:
     pattern = SizePattern(metas)
     pattern.key += traits, current_settings(), *map(type, scalars)
-    for name, value in template.bound.items():
+    bound = dict(template.bound)
+    if traits.name in _DERIVED_SIZES:
+        pattern.key.append(pattern.numbered(_DERIVED_SIZES[traits.name](metas, bound)))
+    for name, value in bound.items():
         pattern.key += name, pattern.numbered(value) if name in traits.sizes else repr(value)
-    if traits.name == "cat":
-        pattern.key.append(pattern.numbered(_joined_size(metas, template.bound.get("dim", 0))))
     return pattern
 
 
@@ -94,6 +95,30 @@ def _layout(meta: Meta) -> Hashable:
     return *map(steps.index, meta.stride), meta.is_dense, *meta[2:]
 
 
-def _joined_size(metas: Sequence[Meta], dim: Any) -> int:
+def _joined(metas: Sequence[Meta], bound: dict[str, Any]) -> list[int]:
     """`cat` skips an empty vector, whatever the dimension."""
-    return sum(meta.shape[dim] for meta in metas if -len(meta.shape) <= dim < len(meta.shape))
+    dim = bound.get("dim", 0)
+    return [sum(meta.shape[dim] for meta in metas if -len(meta.shape) <= dim < len(meta.shape))]
+
+
+def _counted(metas: Sequence[Meta], bound: dict[str, Any]) -> list[int]:
+    """The length then stands for the bounds, which leave `bound`."""
+    start, end, step = bounds = bound.get("start", 0), bound["end"], bound.get("step", 1)
+    is_plain = all(type(n) is int and abs(n) < 1 << 24 for n in bounds)  # exact even as floats
+    if not (is_plain and step and (length := len(range(start, end, step)))):
+        return []
+    for name in ("start", "end", "step"):
+        bound.pop(name, None)
+    return [length]
+
+
+def _padded(metas: Sequence[Meta], bound: dict[str, Any]) -> list[int]:
+    shape, pad = metas[0].shape, bound["pad"]
+    if min(pad, default=0) < 0:  # whether so much can be cut off depends on the sizes themselves
+        bound["shape"] = shape
+    pairs = zip(reversed(shape), pad[::2], pad[1::2], strict=False)
+    return [*map(sum, pairs)]
+
+
+#: For the ops that work out sizes of their own. Each may change `bound` to suit.
+_DERIVED_SIZES = {"cat": _joined, "arange": _counted, "constant_pad_nd": _padded}

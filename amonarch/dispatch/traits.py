@@ -84,9 +84,11 @@ _BY_VALUE = {
 _PLAIN_KERNELS = {*_OVERWRITERS, "_to_copy", "cat", "stack", "clone"}
 _PLAIN_TAGS = {"pointwise", "reduction"}
 
+_DERIVE_SIZES = ("cat", "arange", "constant_pad_nd")
 # Like pointwise ops and reductions, these follow a pattern: see `patterns.py`.
 _PATTERNED = {
-    *("mm", "bmm", "addmm", "baddbmm", "mv", "cat", "cumsum", "tril", "triu", "index_select"),
+    *_DERIVE_SIZES,
+    *("mm", "bmm", "addmm", "baddbmm", "mv", "cumsum", "tril", "triu", "index_select"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
     *("native_layer_norm", "native_layer_norm_backward", "native_dropout"),
     *("native_dropout_backward", "gelu_backward", "nll_loss_forward", "nll_loss_backward"),
@@ -162,8 +164,8 @@ class Traits:
             for argument in schema.arguments
             if argument.name in ("size", "input_sizes", "normalized_shape", "num_weights")
         }
-        #: Whether its plan for some sizes gives that for others. A joined size is not in the call.
-        self.resizable = self.patterned and not self.sizes and name != "cat"
+        #: Whether its plan for some sizes gives that for others.
+        self.resizable = self.patterned and not self.sizes and name not in _DERIVE_SIZES
         #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
         self.settings = frozenset(self._settings_read(schema))
 

@@ -25,6 +25,8 @@ CALLS = {
     aten.mm.default: lambda t, a, b, c: (t(a, b), t(c, a)),
     aten.bmm.default: lambda t, a, b, c: (t(a, b, c), t(a, c, b)),
     aten.cat.default: lambda t, a, b, c: ([t(a, b), t(0), t(a, c)], -1),
+    aten.arange.start_step: lambda t, a, b, c: (a, 3 * b, c % 4 - 1),
+    aten.constant_pad_nd.default: lambda t, a, b, c: (t(a, b), [1, 1] if c > 1 else [-2, c]),
     aten._to_copy.default: lambda t, a, b, c: (t(a, b, c),),
     aten.new_zeros.default: lambda t, a, b, c: (t(a), [b, c, 3]),
     aten.select_backward.default: lambda t, a, b, c: (t(a, b), [a, c + 1, b], 1, 0),
