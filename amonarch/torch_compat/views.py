@@ -16,10 +16,14 @@ import torch
 
 from amonarch.torch_compat.private import (
     Args,
+    DispatchMode,
     Function,
     NoDispatchHooks,
     NoFunctionHooks,
     TensorBase,
+    count_dispatch_modes,
+    pop_dispatch_mode,
+    push_dispatch_mode,
     running_backward_id,
 )
 from amonarch.torch_compat.task_modes import undisturbed
@@ -27,6 +31,8 @@ from amonarch.torch_compat.task_modes import undisturbed
 _native: Any = torch._C
 _as_subclass = TensorBase.as_subclass
 _replays_views, _replay_views = _native._is_view_replay_enabled, _native._set_view_replay_enabled
+#: It is false in a custom `forward`, whose result autograd may take, and in inference mode.
+is_outside_forward = _native._is_fwd_grad_enabled
 
 #: Function modes see this when `no_grad` and the like begin and end.
 SET_GRAD_MODE = _native._set_grad_enabled
@@ -43,10 +49,20 @@ class _NoGradBlock(threading.local):
 no_grad_block = _NoGradBlock()
 
 
+class _Adopting(DispatchMode):
+    """Runs no op. Autograd takes the tensor that it answers with for the op's result."""
+
+    def __init__(self, answer: torch.Tensor) -> None:
+        self._answer = answer
+
+    def __torch_dispatch__(self, *call: object, **options: object) -> object:
+        return self._answer
+
+
 def note_grad_mode(enabled: bool) -> None:
     """Torch turns gradients on unseen after backward, inference mode or a custom `forward`."""
     tie_loose_views()
-    is_unseen = running_backward_id() >= 0 or not _native._is_fwd_grad_enabled()
+    is_unseen = running_backward_id() >= 0 or not is_outside_forward()
     no_grad_block.is_open = not (enabled or is_unseen)
 
 
@@ -80,11 +96,20 @@ def tie_loose_views() -> None:
     with _tying, undisturbed(), torch.no_grad():
         for watcher in [*loose]:
             if (view := watcher()) is not None and (base := loose.get(watcher)) is not None:
-                layout = view.size(), view.stride(), view.storage_offset()
-                with NoDispatchHooks():
-                    twin = _as_subclass(TensorBase.as_strided(base, *layout), type(view))
-                _native._swap_tensor_impl(view, twin)
+                if view._base is None and not view.requires_grad:  # or autograd has it by now
+                    _tie(view, base)
                 del loose[watcher]
+
+
+def _tie(view: torch.Tensor, base: torch.Tensor) -> None:
+    """In place, since torch may hold the view already: under `vmap`, or as another's `.grad`."""
+    layout = TensorBase.size(view), view.stride(), view.storage_offset()
+    try:
+        push_dispatch_mode(_Adopting(view))
+        TensorBase.as_strided(base, *layout)
+    finally:
+        if count_dispatch_modes():
+            pop_dispatch_mode(None)
 
 
 def bump_versions(tensors: Sequence[object]) -> None:

@@ -31,7 +31,7 @@ from amonarch.torch_compat.private import (
     forward_ad_level,
     transforms_active,
 )
-from amonarch.torch_compat.views import leave_loose, native_view, no_grad_block
+from amonarch.torch_compat.views import is_outside_forward, leave_loose, native_view, no_grad_block
 
 _NAMES = ("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "reshape")
 # Not a method of ours: with its own `__getitem__`, `torch.tensor` takes a handle for a sequence.
@@ -101,7 +101,8 @@ def by_view(function: Function, args: Any, kwargs: Kwargs) -> object:
     elif _in_inference_mode():
         is_loose, is_new = False, is_inference(base)  # autograd ignores such a tensor's views
     else:
-        is_loose = is_new = no_grad_block.is_open and not any_requires_grad(base)
+        is_unwatched = no_grad_block.is_open and is_outside_forward()
+        is_loose = is_new = is_unwatched and not any_requires_grad(base)
     shell = None if is_new else native_view(function, args, signature.arguments[0], records)
     view: Any = plan.run((base,), scalars, shift, None, 4, shown_shift, shell)
     if is_loose:
