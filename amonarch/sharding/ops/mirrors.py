@@ -20,7 +20,7 @@ from amonarch.handles.handle import Handle, offset_of, ref_of, shown_offset_of, 
 from amonarch.handles.issue import check_access, forget_constant, submit
 from amonarch.handles.place import Signature
 from amonarch.handles.refs import Ref
-from amonarch.handles.views import is_inference
+from amonarch.handles.views import is_inference, wrap_view
 from amonarch.protocol.commands import Lend, Replay, Restride
 from amonarch.sharding.ops.moving import store
 from amonarch.torch_compat.private import NoFunctionHooks
@@ -71,13 +71,13 @@ class Mirror(Source):
 
     def __init__(self, copy: Handle, source: Handle, pull: Carry, push: Carry) -> None:
         super().__init__()
+        storage = ref_of(source).shared_storage()
         # The user's handle may be pointed elsewhere later.
-        self.source: Handle = wrap(ref_of(source), offset_of(source), shown_offset_of(source))
+        self.source = wrap_view(ref_of(source), source, offset_of(source), shown_offset_of(source))
         self.stale = self.busy = False
         self._signature, self._offset = ref_of(copy).signature, offset_of(copy)
         self._pull, self._push = pull, push
         self._made_in = open_capture()
-        storage = ref_of(source).shared_storage()
         self._parent = storage.tether if isinstance(storage.tether, Source) else Source()
         self._parent.mirrors.add(self)
         storage.update(tether=self._parent)
