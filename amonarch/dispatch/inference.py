@@ -70,7 +70,8 @@ def infer(
         return None
     if traits.only_views and not traits.keyed_further and len(metas) == 1:
         # Torch's own code for views needs no data, and is twenty times as fast as a fake tensor.
-        with contextlib.suppress(Exception), undisturbed():
+        # A fake tensor would accept some calls of `view` that a real one refuses.
+        with contextlib.suppress(*() if traits.op is _VIEW else (Exception,)), undisturbed():
             return _run_shape_only(traits, template, metas[0], scalars)
     if not traits.patterned:
         return _infer_anew(traits, template, metas, offsets, scalars)

@@ -54,9 +54,10 @@ def test_inferred_results_are_the_kernels(one, op, monkeypatch):
         try:
             expected = [Meta.of(result) for result in flatten_returns(op(*args))]
         except (RuntimeError, IndexError):
+            before = len(fake_runs)
             with pytest.raises((RuntimeError, IndexError)):
                 infer(op, args, one, inference.infer)
-            fake_runs.pop()
+            del fake_runs[before:]
             continue
         accepted += 1
         inferred, faked = (infer(op, args, one, way).results for way in (inference.infer, anew))
