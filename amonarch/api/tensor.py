@@ -41,6 +41,7 @@ from amonarch.torch_compat.private import (
     function_hooks_active,
 )
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.views import loose, tie_loose_views
 
 if TYPE_CHECKING:
     from amonarch.api.mesh import DeviceMesh
@@ -64,6 +65,8 @@ class Tensor(WithOperators):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if loose:  # TorchScript and C++ extensions come here by no other hook
+            tie_loose_views()
         return dispatch(op, args, kwargs or {}, None)
 
     @property
@@ -159,6 +162,7 @@ class Tensor(WithOperators):
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
+        tie_loose_views()
         if function_hooks_active():
             claim_gradient(self)
         with NoFunctionHooks():

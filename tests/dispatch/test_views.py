@@ -11,6 +11,7 @@ from support import assert_same
 import amonarch
 from amonarch import distribute, fetch, shard
 from amonarch.dispatch import ops
+from amonarch.torch_compat.private import NoFunctionHooks
 from amonarch.torch_compat.views import loose
 
 WARM = 3  # calls, after which a view has its shortcut
@@ -117,7 +118,7 @@ def write_through_a_view(write, base, weight):
 
 def write_under_a_kept_view(write, base, weight):
     with torch.no_grad():
-        view = warmed(VIEWS["row"], base)
+        view = warmed(VIEWS["row"], base.add_(1))  # a new tensor would have another version
     loss = Saving.apply(weight, view).sum()
     write(base)
     return torch.autograd.grad(loss, weight)
@@ -178,6 +179,78 @@ def test_autograd_follows_a_write_as_in_torch(one, scene):
             assert_same(fetch(actual).result(), expected)
 
 
+class Doubling(torch.autograd.Function):
+    """It keeps a view of a tensor that it has written."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(warmed(lambda x: x.view(4, 3, 2), torch.ones_like(x).add_(1)))
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+def as_a_gradient(view):
+    weight = torch.ones(4, 2, requires_grad=True)
+    weight.grad = view()
+    return weight.grad.mul_(2)
+
+
+def given_a_gradient(view):
+    row = view()
+    row.grad = row * 2
+    return row.mul_(2).grad
+
+
+def in_an_extension(view):
+    row = view()
+    with NoFunctionHooks():  # as in C++ and in TorchScript
+        return torch.mul(row, 2, out=row)
+
+
+def as_the_base_of_a_tracked_view(view):
+    warmed(lambda x: x.t(), view())
+    row = view()
+    with torch.inference_mode():
+        return row.t().mul_(2)
+
+
+def with_gradients_on_unseen(view):
+    weight = torch.ones(4, 3, 2, requires_grad=True)
+    with torch.inference_mode(False):
+        return torch.autograd.grad(Doubling.apply(weight).sin().sum(), weight)[0]
+
+
+#: Torch takes hold of the view with no call of any hook. Each is given a function that takes it.
+HOLDERS = {
+    "gradient": as_a_gradient,
+    "owner of a gradient": given_a_gradient,
+    "extension": in_an_extension,
+    "base": as_the_base_of_a_tracked_view,
+    "vmap": lambda view: torch.vmap(lambda row: row.mul_(2))(view()),
+    "grad": lambda view: torch.func.grad(lambda x: x.sin().sum())(view()),
+    "custom function": with_gradients_on_unseen,
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_torch_may_hold_a_view_that_is_still_loose(one, holder):
+    def run():
+        base = torch.arange(24.0).view(4, 3, 2).clone()
+        with torch.no_grad():
+            result = HOLDERS[holder](lambda: warmed(VIEWS["row"], base))
+        return base._version, (base, result)
+
+    version, expected = run()
+    for _ in range(WARM):
+        with one.activate():
+            ours, actual = run()
+        assert ours == version
+        assert_same(fetch(actual).result(), expected)
+
+
 def test_a_collective_that_writes_a_loose_view_is_seen_by_autograd(pair):
     with pair.activate():
         base = torch.ones(4, 3, 2)
@@ -186,6 +259,23 @@ def test_a_collective_that_writes_a_loose_view_is_seen_by_autograd(pair):
             warmed(lambda x: x[1], base).reduce_(pair.names[0])
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_a_view_of_a_parameter_requires_grad_under_no_grad(one):
+    with one.activate(), torch.no_grad():
+        assert warmed(VIEWS["row"], torch.ones(4, 3, 2, requires_grad=True)).requires_grad
+
+
+def test_a_write_across_a_split_in_inference_mode_leaves_a_normal_tensor(mesh):
+    base = shard(torch.ones(5, 4), mesh, dp=0, tp=1)
+    with torch.inference_mode():
+        base[:, 1:].mul_(2)
+    assert_same(fetch(base.t()[1]).result(), torch.full((5,), 2.0))
+
+
+def test_a_view_that_torch_refuses_is_refused_at_once(one):
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        distribute(torch.ones(5, 4), one).t()[:, None].view(-1, 2)
 
 
 def test_a_loose_view_keeps_nothing_alive_and_chains_stay_short(one):
