@@ -56,6 +56,7 @@ from amonarch.torch_compat.private import (
     pop_dispatch_mode,
     push_dispatch_mode,
     run_composite,
+    run_composite_tracked,
 )
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.views import loose, tie_loose_views
@@ -217,7 +218,9 @@ def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Hom
     op = traits.op
     if traits.composite:  # these arrive whole under inference mode
         whole = op, args, kwargs
-        return run_composite(*whole) if home is None else home.call(run_composite, whole, {})
+        return (
+            run_composite(*whole) if home is None else home.call(run_composite_tracked, whole, {})
+        )
     if id(op) in SPECIAL and type(args[0]) in HANDLE_TYPES:
         if (handler := SPECIAL[id(op)]) is not alias:
             unrepeatable()

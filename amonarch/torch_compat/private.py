@@ -129,6 +129,17 @@ def run_composite(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def run_composite_tracked(op: OpOverload, args: Args, kwargs: Kwargs) -> object:
+    """Where inference skips autograd, torch still follows views and writes, and refuses some."""
+    with NoFunctionHooks():
+        first = args[0] if args else None
+        is_inference = isinstance(first, torch.Tensor) and first.is_inference()
+    if not (is_inference or torch.is_inference_mode_enabled()):
+        return run_composite(op, args, kwargs)
+    with _native._SetExcludeDispatchKeyGuard(_native.DispatchKey.ADInplaceOrView, False):
+        return run_composite(op, args, kwargs)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 

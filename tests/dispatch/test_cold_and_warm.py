@@ -25,6 +25,8 @@ OPS = {
     "foreach": lambda a, b: torch._foreach_mul_([a], [b])[0],
     "row": lambda a, b: a[1],
     "write to a row": lambda a, b: a[1].zero_(),
+    "write to a composite's view": lambda a, b: a.reshape(-1).flatten().zero_(),
+    "composite in place": lambda a, b: a.square_(),
     "views": lambda a, b: a.unbind()[1],
     "results": lambda a, b: a.max(0).values,
 }
