@@ -78,6 +78,16 @@ def covers(ref: Ref[Signature], aliases: list[Ref[Signature]]) -> bool:
     return inside and ref.signature.meta.is_dense
 
 
+def _is_piece(ref: Ref[Signature]) -> bool:
+    first = ref.storage.first if ref.storage else None
+    return first is not None and ref.signature.meta.nbytes < first.meta.nbytes
+
+
+def fills_its_memory(ref: Ref[Signature]) -> bool:
+    """If not, a write to it says less about how the ranks' values relate."""
+    return not _is_piece(ref) and covers(ref, aliases_of(ref))
+
+
 def _bytes(ref: Ref[Signature]) -> range:
     meta, offset = ref.signature.meta, getattr(ref, "offset", 0)
     return range(offset * meta.dtype.itemsize, (offset + meta.extent) * meta.dtype.itemsize)
@@ -93,8 +103,9 @@ def respread(handle: Handle, spread: Spread) -> None:
 
 
 def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
-    before, first = ref.signature.spread, ref.storage.first if ref.storage else None
-    is_piece = first is not None and ref.signature.meta.nbytes < first.meta.nbytes
+    if (capture := open_capture()) is not None:
+        capture.relating(ref)
+    before, is_piece = ref.signature.spread, _is_piece(ref)
     changes = {(old, new) for old, new in zip(before, spread, strict=True) if old != new}
     if is_piece and changes <= {(Copies.UNKNOWN, Copies.EQUAL), (Copies.UNKNOWN, Copies.DIFFER)}:
         return  # as below, but a buffer with many views is not searched at each write
@@ -107,7 +118,6 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
         else _after_write(old, new, covered, {alias.signature.spread[at] for alias in aliases})
         for at, (old, new) in enumerate(zip(before, spread, strict=True))
     ]
-    capture = open_capture()
     for alias in aliases:
         signature = alias.signature
         trios = zip(signature.spread, before, after, strict=True)

@@ -80,6 +80,9 @@ class Capture:
         before = wrap(handle._ref, handle._offset, shown_offset_of(handle))
         self.undo.append(functools.partial(rebind, handle, before))
 
+    def relating(self, ref: Ref) -> None:
+        """Called when a write to a ref may change how the ranks' values of its aliases relate."""
+
     def respreading(self, ref: Ref) -> None:
         """Called before a write changes how the ranks' values of a ref relate."""
 

@@ -82,6 +82,8 @@ class Recorder(Capture):
         self.entry_grads: dict[int, torch.Tensor | None] = {}
         #: The signatures that refs from outside had, if the body has changed their spreads.
         self.entry_signatures: dict[Ref, Signature] = {}
+        #: The memory whose spread the body's writes may have changed.
+        self.related: set[Storage] = set()
         self._frozen: list[Handle] = []
         #: The hooks that each leaf from outside had, in each of its tables.
         self._entry_hooks: list[tuple[Handle, str, dict[int, object]]] = []
@@ -343,6 +345,9 @@ class Recorder(Capture):
                 f"{self.name} changes the `.data` or the shape of a tensor from outside, which a "
                 "replay would not repeat; write the new values with copy_()"
             )
+
+    def relating(self, ref: Ref) -> None:
+        self.related.add(ref.shared_storage())
 
     def respreading(self, ref: Ref) -> None:
         if ref.id not in self.made:

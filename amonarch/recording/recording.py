@@ -10,7 +10,7 @@ import torch
 
 from amonarch.controller.outbox import Entry, Lane
 from amonarch.controller.sites import caller
-from amonarch.handles.aliases import respread_ref
+from amonarch.handles.aliases import fills_its_memory, respread_ref
 from amonarch.handles.capture import Step
 from amonarch.handles.handle import AnyHandle, Handle, ref_of
 from amonarch.handles.issue import check_storage, submit
@@ -95,6 +95,12 @@ class Recording:
             for key, ref in keyed
             if entry.get(ref, ref.signature) is not ref.signature
         ]
+        # What such a write makes known depends on whether the argument is a part of more memory.
+        self._fillings = [
+            (at, fills_its_memory(ref))
+            for at, ref in enumerate(recorder.formal_refs)
+            if ref.storage in recorder.related
+        ]
         self._returned_captures = [ref_of(handle) for handle in self.results.captures]
         self._storages = {id(ref.shared_storage()) for ref in self._captures}
         self._aliases = self._aliases_of(arguments)
@@ -165,10 +171,14 @@ class Recording:
             self._aliases == self._aliases_of(arguments)
             and (self._offsets is None or self._offsets == [*map(offset_in, arguments)])
             and self._entry_signatures == [*map(_signature_of, self._captures)]
+            and not (self._fillings and self._fills_otherwise(arguments))
             and self.guards.tensors_and_settings_hold()
             and not (self._logs and any(log.is_read for log in self._logs))
             and not (self._counts and any(type(value_of(n)) is not int for n, _ in self._counts))
         )
+
+    def _fills_otherwise(self, arguments: Sequence[AnyHandle]) -> bool:
+        return any(fills_its_memory(ref_of(arguments[at])) != did for at, did in self._fillings)
 
     def _branches_hold(self) -> bool:
         try:

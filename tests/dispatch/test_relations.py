@@ -169,3 +169,22 @@ def test_sync_batch_norm_refuses_values_that_differ(mesh):
     assert synced.running_mean.sharding == {}
     assert synced(x.reduce("dp")).sharding == {}
     assert plain(x).sharding == synced.eval()(x).sharding == OWN
+
+
+@pytest.mark.parametrize("rows", [(2, 1, 2, 1, 2), (1, 1, 1, 2, 1)])
+def test_a_replay_knows_as_much_of_a_written_argument_as_eager_code(pair, rows):
+    """All of a tensor becomes equal, but a row shares its relation with the rest."""
+    (name,) = pair.names
+
+    def summed(last):
+        return last[0].reduce_(name)
+
+    compiled = amonarch.compile(summed)
+    for count in rows:
+        local = torch.arange(6.0 * count).view(2 * count, 3)
+        eager, ours = (
+            run(amonarch.distribute(local.clone(), pair, {name: 0})[-1:])
+            for run in (summed, compiled)
+        )
+        assert ours.sharding == eager.sharding == ({} if count == 1 else {name: "own"})
+        assert torch.equal(amonarch.inspect(ours), local[count - 1] + local[-1])
