@@ -95,8 +95,16 @@ def short_of_memory(pid):
         resource.prlimit(pid, resource.RLIMIT_AS, before)
 
 
+@pytest.fixture
+def new_pair():
+    """A shared worker may have room from earlier tests, or get it when their tensors go."""
+    with amonarch.local_mesh(dp=2, device="cpu") as mesh:
+        yield mesh
+
+
 @pytest.mark.parametrize("short", [0, 1])
-async def test_no_memory_fails_that_value_alone_on_every_member(pair, short):
+async def test_no_memory_fails_that_value_alone_on_every_member(new_pair, short):
+    pair = new_pair
     first, second = pair.slice(dp=0), pair.slice(dp=1)
 
     def move(x):
@@ -111,7 +119,7 @@ async def test_no_memory_fails_that_value_alone_on_every_member(pair, short):
     for failed in (reduced.slice_mesh(dp=0), reduced.slice_mesh(dp=1), moved):
         with pytest.raises(amonarch.RemoteException, match="allocate memory") as caught:
             await failed
-        assert caught.value.rank == 2 * short
+        assert caught.value.rank == short
     with first.activate():
         pieces = torch.arange(transfers.PIECE_BYTES // 8 + 3)
     with second.activate():
