@@ -344,11 +344,11 @@ def _to_meta(kwargs: Kwargs) -> bool:
 
 
 def locate_row(signature: Signature, dim: int, index: int) -> Position:
-    if not -(size := signature.size[dim]) <= index < size:
+    size, step, shown_step = signature.steps[dim]
+    if not -size <= index < size:
         raise IndexError(f"index {index} is out of bounds for dimension {dim} with size {size}")
-    first, key = index % size, (_SELECT, signature, dim, None, 1)
-    shift = first * signature.meta.stride[dim]
-    return key, [index], shift, first * signature.whole.stride[dim] if signature.sharded else shift
+    first = index % size
+    return (_SELECT, signature, dim, None, 1), [index], first * step, first * shown_step
 
 
 def locate_slice(

@@ -32,7 +32,7 @@ class Signature:
 
     __slots__ = (
         *("__weakref__", "arguments", "device", "flagged", "meta", "place", "sharded", "size"),
-        *("spread", "whole"),
+        *("spread", "steps", "whole"),
     )
 
     def __init__(self, place: Place, meta: Meta | None, spread: Spread, whole: Meta | None) -> None:
@@ -43,6 +43,8 @@ class Signature:
         self.sharded = whole is not None or is_global(spread)
         if meta is not None:
             self.size = torch.Size(meta.shape)
+            #: For each dimension, its size, and its stride in the part and in the whole.
+            self.steps = (*zip(meta.shape, self.meta.stride, meta.stride),)  # noqa: B905
             self.device = meta.torch_device
             self.flagged = meta.conj or meta.neg
             kind = place.world.facades.tensor

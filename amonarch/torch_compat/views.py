@@ -70,15 +70,19 @@ def native_view(function: Function, args: Args, kind: object, grad_enabled: bool
     """`function` must only take a view: a kernel would read a null pointer."""
     if loose:
         tie_loose_views()
-    with NoFunctionHooks(), NoDispatchHooks():
-        if not grad_enabled or _replays_views():
-            return _as_subclass(function(*args), kind)
-        # After a write, autograd would otherwise repeat the second step by its strides.
+    # After a write, autograd would otherwise repeat the second step by its strides.
+    replays = grad_enabled and not _replays_views()
+    with NoFunctionHooks():
+        # A guard holds while it lives, at half the cost of `with`. A debugger may keep a variable.
+        guards = [NoDispatchHooks()]
         try:
-            _replay_views(True)
+            if replays:
+                _replay_views(True)
             return _as_subclass(function(*args), kind)
         finally:
-            _replay_views(False)
+            guards.clear()
+            if replays:
+                _replay_views(False)
 
 
 def leave_loose(view: torch.Tensor, base: torch.Tensor) -> None:

@@ -74,7 +74,7 @@ def by_view(function: Function, args: Any, kwargs: Kwargs) -> object:
 
     signature = signature_of(base)
     if function is _INDEX:
-        if type(index := args[1]) is int and signature.size:
+        if type(index := args[1]) is int and signature.steps:
             position = locate_row(signature, 0, index)
         elif (change := _only_change(index, len(signature.size))) is None:
             return _index(function, args, kwargs)
