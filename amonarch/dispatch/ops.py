@@ -16,11 +16,12 @@ from amonarch.dispatch.local_tensors import (
     updates_local_counters,
     upload_locals,
 )
-from amonarch.dispatch.patterns import pattern_of_plan
+from amonarch.dispatch.patterns import SizePattern, pattern_of_plan
 from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.special_ops import SPECIAL, alias, restride, round_trip
 from amonarch.dispatch.traces import SeenOp, ids_of
 from amonarch.dispatch.traits import Traits, known_traits, traits_of
+from amonarch.dispatch.view_patterns import ViewPattern, pattern_of_view
 from amonarch.handles.backward import place_in_backward
 from amonarch.handles.caches import remember
 from amonarch.handles.capture import unrepeatable, witness
@@ -252,7 +253,7 @@ def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Hom
         key += [source_of(op), *map(offset_of, handles), *map(shown_offset_of, handles)]
     plan = place.plans.get(tuple(key))
     if plan is None:
-        return _first_run(place, traits, args, kwargs, arguments, 0)
+        return _first_run(place, traits, args, kwargs, arguments)
     result = plan.run(handles, arguments.scalars, 0, arguments.generator, 5)
     if witness.seen is not None:
         witness.seen.append(SeenOp(plan, ids_of(handles), arguments.scalars, ids_of(result)))
@@ -260,16 +261,26 @@ def _dispatch_any(traits: Traits, args: Sequence[Any], kwargs: Kwargs, home: Hom
 
 
 def _first_run(
-    place: Place, traits: Traits, args: Args, kwargs: Kwargs, arguments: Arguments, shift: int
+    place: Place,
+    traits: Traits,
+    args: Args,
+    kwargs: Kwargs,
+    arguments: Arguments,
+    shift: int = 0,
+    shown_shift: int = 0,
 ) -> object:
     """If that leaves a plan, the witness is told what it would see of any later call."""
     seen, key, handles = witness.seen, tuple(arguments.key), arguments.handles
     unrepeatable()
     mark = len(seen or ())
-    pattern = pattern_of_plan(key) if traits.resizable else None
+    pattern: SizePattern | ViewPattern | None = None
+    if traits.resizable:
+        pattern = pattern_of_plan(traits, key, args, kwargs)
+    elif traits.only_views and handles and not kwargs:
+        pattern = pattern_of_view(traits, signature_of(handles[0]), args[1:])
     if pattern and (model := place.plans.get(tuple(pattern.key))) is not None:
-        keep_plan(place, key, plan := model[0].resized(pattern, model[1]))
-        result = plan.run(handles, arguments.scalars, 0, arguments.generator)
+        keep_plan(place, key, plan := model[0].resized(pattern, model[1], shift))
+        result = plan.run(handles, arguments.scalars, shift, arguments.generator, 4, shown_shift)
     else:
         with NoFunctionHooks():
             result = _plan_and_run(place, traits, args, kwargs, arguments, shift)
@@ -377,7 +388,7 @@ def _select_or_slice(traits: Traits, tensor: Handle, dim: int = 0, *rest: Any) -
     args = (tensor, dim, *scalars) if length is None else (tensor, dim, *scalars, step)
     arguments = Arguments(traits, args, {})
     arguments.key = list(key)
-    return _first_run(signature.place, traits, args, {}, arguments, shift)
+    return _first_run(signature.place, traits, args, {}, arguments, shift, shown_shift)
 
 
 def _place_for_factory(

@@ -15,6 +15,7 @@ from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.traits import Traits
 from amonarch.handles.place import Signature
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.private import Kwargs
 from amonarch.torch_compat.settings import current_settings
 
 
@@ -70,8 +71,14 @@ def pattern_of_call(
     return pattern
 
 
-def pattern_of_plan(key: Sequence[object]) -> SizePattern:
-    """Of a plan's key, for an op that takes all its sizes from tensors. Parts and wholes count."""
+def pattern_of_plan(
+    traits: Traits, key: Sequence[object], args: Sequence[Any], kwargs: Kwargs
+) -> SizePattern | None:
+    """Of a call and its plan's key. Parts and wholes count."""
+    if (has_own_sizes := traits.sizes or traits.name in _DERIVED_SIZES) and kwargs:
+        return None
+    if traits.is_sized:  # `Plan.resized` writes that argument anew
+        key = [item for item in key if item != tuple(args[1])]
     metas, rest = [], list[object]()
     for item in key:
         if type(item) is not Signature:
@@ -85,6 +92,12 @@ def pattern_of_plan(key: Sequence[object]) -> SizePattern:
             sizes = zip(item.meta.shape, item.whole.shape, strict=True)
             rest.append(tuple([part and whole / part for part, whole in sizes]))
     pattern = SizePattern(metas)
+    if has_own_sizes:
+        bound = dict(zip(traits.names, args, strict=False))
+        rest += [pattern.numbered(bound.get(name)) for name in traits.sizes]
+        if traits.name in _DERIVED_SIZES:  # along a dimension that is whole on every rank
+            wholes = [item.whole for item in key if type(item) is Signature]
+            rest += pattern.numbered(_DERIVED_SIZES[traits.name](wholes, bound)), bound.get("shape")
     pattern.key += rest
     return pattern
 

@@ -16,6 +16,7 @@ from amonarch.dispatch.inference import Constant, Inferred, Same
 from amonarch.dispatch.patterns import Outline, SizePattern
 from amonarch.dispatch.relations import Relations, relate
 from amonarch.dispatch.traits import RUNNING_STATISTICS, Traits
+from amonarch.dispatch.view_patterns import ViewPattern
 from amonarch.handles import scope
 from amonarch.handles.aliases import respread, respread_ref
 from amonarch.handles.capture import Step, open_capture
@@ -139,7 +140,7 @@ class Plan:
             writes=self.writes,
         )
         #: Whether only the sizes of its results would differ for a call of the same pattern.
-        self.is_resizable = bool(effect) and traits.resizable and type(self) is Plan
+        self.is_resizable = bool(effect) and type(self) is Plan
         self.definition: Ref[OpSpec] | None = None
         if effect:
             self._define()
@@ -152,10 +153,14 @@ class Plan:
         if type(self).run is Plan.run:
             vars(self)["run"] = self._issue  # which saves a call
 
-    def outlines(self, pattern: SizePattern) -> Outlines | None:
-        """Those of each result's part and whole, if it has them all."""
+    def outlines(self, pattern: SizePattern | ViewPattern) -> Outlines | None:
+        """Those of each result's part and whole, if it has them all. A view needs none."""
         if not self.is_resizable:
             return None
+        if isinstance(pattern, ViewPattern):
+            [(view, source, offset, shown_offset)] = self.outputs
+            is_as_foreseen = (view.meta, view.whole, source) == (pattern.part, pattern.whole, 0)
+            return [] if is_as_foreseen and not (offset or shown_offset) else None
         outlines = []
         for made in self.outputs:
             part, whole = map(pattern.outline, (made.signature.meta, made.signature.whole))
@@ -164,17 +169,28 @@ class Plan:
             outlines.append((part, None if made.shown_offset is None else whole))
         return outlines
 
-    def resized(self, pattern: SizePattern, outlines: Outlines) -> Plan:
+    def resized(self, pattern: SizePattern | ViewPattern, outlines: Outlines, shift: int) -> Plan:
         """For a call of other sizes, at a quarter of the cost of planning that anew."""
         plan = object.__new__(Plan)
-        vars(plan).update(vars(self))
+        plan.__dict__ = vars(self).copy()
+        sizes: list[tuple[Meta, Meta | None]]
+        if isinstance(pattern, ViewPattern):
+            sizes = [
+                (pattern.part, None if self.outputs[0].shown_offset is None else pattern.whole)
+            ]
+        else:
+            sizes = [(pattern.filled(p), whole and pattern.filled(whole)) for p, whole in outlines]
         plan.outputs = []
-        for old, (part, whole) in zip(self.outputs, outlines, strict=True):
-            sized = pattern.filled(part), old.signature.spread, whole and pattern.filled(whole)
-            plan.outputs.append(Made(self.place.interned(*sized), None, 0, old.shown_offset))
-        made = iter(plan.outputs)
-        outputs = [old and Output(next(made).signature.meta) for old in self.spec.outputs]
-        plan.spec = self.spec._replace(outputs=tuple(outputs))
+        for (old, source, _, shown), (part, whole) in zip(self.outputs, sizes, strict=True):
+            plan.outputs.append(
+                Made(self.place.interned(part, old.spread, whole), source, 0, shown)
+            )
+        parts = iter(sizes)
+        outputs = [old and Output(next(parts)[0], old.storage, shift) for old in self.spec.outputs]
+        args = self.spec.args
+        if self.traits.is_sized:
+            args = args[0], [*sizes[0][0].shape], *args[2:]
+        plan.spec = self.spec._replace(args=args, outputs=tuple(outputs))
         plan._define()
         return plan
 

@@ -84,10 +84,9 @@ _BY_VALUE = {
 _PLAIN_KERNELS = {*_OVERWRITERS, "_to_copy", "cat", "stack", "clone"}
 _PLAIN_TAGS = {"pointwise", "reduction"}
 
-_DERIVE_SIZES = ("cat", "arange", "constant_pad_nd")
 # Like pointwise ops and reductions, these follow a pattern: see `patterns.py`.
 _PATTERNED = {
-    *_DERIVE_SIZES,
+    *("cat", "arange", "constant_pad_nd"),
     *("mm", "bmm", "addmm", "baddbmm", "mv", "cumsum", "tril", "triu", "index_select"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
     *("native_layer_norm", "native_layer_norm_backward", "native_dropout"),
@@ -164,8 +163,10 @@ class Traits:
             for argument in schema.arguments
             if argument.name in ("size", "input_sizes", "normalized_shape", "num_weights")
         }
-        #: Whether its plan for some sizes gives that for others.
-        self.resizable = self.patterned and not self.sizes and name not in _DERIVE_SIZES
+        #: Whether its second argument is the size of its result.
+        self.is_sized = self.names[1:2] in (["size"], ["input_sizes"])
+        #: Whether its plan for some sizes gives that for others. For views, see `view_patterns.py`.
+        self.resizable = self.patterned and "size" not in self.sizes and name != "arange"
         #: The names of torch's settings that it may read. For the default dtype, see `Plan`.
         self.settings = frozenset(self._settings_read(schema))
 

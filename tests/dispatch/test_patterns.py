@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import amonarch
 from amonarch.dispatch import inference
@@ -12,6 +13,9 @@ from amonarch.dispatch.plan import Plan
 from amonarch.dispatch.traits import traits_of
 from amonarch.protocol.commands import flatten_returns
 from amonarch.protocol.metadata import Meta
+from amonarch.sharding.rules import pointwise
+from amonarch.sharding.rules.labels import solve
+from amonarch.sharding.rules.table import RULES
 
 aten = torch.ops.aten
 
@@ -93,6 +97,14 @@ PROGRAMS = {
     "in place": lambda x, w, y: x.sub_(y),
     "several results": lambda x, w, y: torch.frexp(x)[1],
     "like": lambda x, w, y: torch.ones_like(x.t()),
+    "joined": lambda x, w, y: torch.cat([x, y], 1),
+    "padded": lambda x, w, y: F.pad(x, (1, 1)),
+    "norm": lambda x, w, y: F.layer_norm(x, x.shape[1:]),
+    "looked up": lambda x, w, y: F.embedding((x > 9).long(), w),
+    "table": lambda x, w, y: aten.embedding_dense_backward(x, (y[:, 0] > 9).long(), 4, -1, False),
+    "uncut": lambda x, w, y: aten.slice_backward(y, [len(y), w.shape[1]], 1, 0, 1, 1),
+    "unselected": lambda x, w, y: aten.select_backward(x, [*x.shape, w.shape[1]], 2, 0),
+    "attention": lambda x, w, y: F.scaled_dot_product_attention(*[x[:, None, :, None]] * 3),
 }
 
 
@@ -113,3 +125,64 @@ def test_a_resized_plan_gives_what_torch_does(pair, monkeypatch, is_split):
             actual.append(ours.clone()), expected.append(theirs.clone())
     torch.testing.assert_close(amonarch.fetch(actual).result(), expected)
     assert len(resized) > 40
+
+
+def test_a_cut_is_checked_at_each_size(one):
+    with one.activate():
+        assert F.pad(torch.ones(3, 8), (-5, 5)).shape == (3, 8)
+        with pytest.raises(RuntimeError):
+            F.pad(torch.ones(3, 4), (-5, 5))
+
+
+def test_a_rule_that_looks_at_the_sizes_is_asked_for_each(pair, monkeypatch):
+    def rule(call):
+        return solve(call, pointwise.rule_for(call)(call)) if call.first.shape[0] < 30 else None
+
+    monkeypatch.setitem(RULES, "sinc", rule)
+    small, large = (amonarch.shard(torch.ones(rows, 3), pair, dp=0).sinc() for rows in (22, 34))
+    assert (small.sharding, large.sharding) == ({"dp": 0}, {})
+
+
+#: Each is given a tensor of sizes (a, b, c), and those. Some calls are invalid.
+VIEWS = {
+    "rows": lambda x, a, b, c: x.view(-1, c),
+    "columns": lambda x, a, b, c: x.view(a, b * c),
+    "swapped sizes": lambda x, a, b, c: x.view(b, 1, a, c),
+    "pairs": lambda x, a, b, c: x.view(2, -1, 2),
+    "cut up": lambda x, a, b, c: x.view(a, 2, b // 2, c),
+    "with gaps": lambda x, a, b, c: x[..., : c // 2].view(a * b, -1),
+    "of a transpose": lambda x, a, b, c: x.transpose(1, -1).view(a, c, b),
+    "t": lambda x, a, b, c: x[:, :, -1].t(),
+    "permute": lambda x, a, b, c: x.permute(2, 0, -2),
+    "unsqueeze": lambda x, a, b, c: x.transpose(0, 1).unsqueeze(c - 5),
+    "slice": lambda x, a, b, c: x[:, 1:c],
+    "steps": lambda x, a, b, c: x[b // 4 :: 1 + c // 6, :, 1::2],
+    "expand": lambda x, a, b, c: x[:, :1].expand(1, b, a, c, -1),
+    "expand or fail": lambda x, a, b, c: x.expand(a, c, c),
+    "too few sizes": lambda x, a, b, c: x.expand(*(a, b, c)[c % 2 :]),
+}
+
+
+@pytest.mark.parametrize("splits", [{}, {"dp": 0}, {"dp": 1, "tp": 0}], ids=str)
+def test_a_resized_view_is_torchs(mesh, monkeypatch, splits):
+    draw, resized, resize = random.Random(0), [], Plan.resized
+    monkeypatch.setattr(Plan, "resized", lambda *args: resized.append(args) or resize(*args))
+    actual, expected = [], []
+    for _ in range(30):
+        sizes = draw.choices([1, 2, 3, 4, 4, 6, 8, 10, 12], k=3)
+        local = torch.randn(sizes)
+        remote = amonarch.shard(local, mesh, **splits)
+        for name, view in VIEWS.items():
+            try:
+                theirs = view(local, *sizes)
+            except (RuntimeError, IndexError):
+                with pytest.raises((RuntimeError, IndexError)):
+                    view(remote, *sizes)
+                continue
+            ours = view(remote, *sizes)
+            assert Meta.of(ours) == Meta.of(theirs), (name, sizes)
+            assert ours.storage_offset() == theirs.storage_offset(), (name, sizes)
+            actual.append(ours), expected.append(theirs)
+    torch.testing.assert_close(amonarch.fetch(actual).result(), expected)
+    kinds = {"view", "t", "transpose", "permute", "unsqueeze", "select", "slice", "expand"}
+    assert {model.traits.name for model, *_ in resized} >= kinds

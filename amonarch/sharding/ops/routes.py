@@ -264,7 +264,8 @@ class OpRoute:
             return None
         if isinstance(plan, ScalingPlan):
             plan.otherwise = self._run_again
-        plan.is_resizable &= is_same and strategy.is_precedent
+        is_alike = strategy.op is traits.op and traits.sizes.issuperset(strategy.replaced)
+        plan.is_resizable &= is_alike and strategy.is_precedent
         keep_plan(self._place, self._key, plan)
         return plan
 

@@ -16,7 +16,7 @@ _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention",
 
 
 @rule(" ".join(f"_scaled_dot_product_{k}{end}" for k in _KERNELS for end in ("", "_backward")))
-def _attention(call: OpCall) -> OnParts | Composition | None:
+def _attention(call: OpCall) -> Labels | OnParts | Composition | None:
     """Rows and heads are independent. Several query heads may share a key head, or all one."""
     query = call["query"]
     if query.ndim != 4 or call["return_debug_mask"] or call["q_descale"] is not None:
@@ -41,14 +41,12 @@ def _attention(call: OpCall) -> OnParts | Composition | None:
     if call.name.endswith("_backward"):
         # Dropout's mask is drawn again, from a seed that is only right for the same parts.
         pinned = [call["out"]] if call["dropout_p"] else []
-        plan = solve(
-            call, Labels(inputs, [r and dims(r.shape) for r in call.results], pinned=pinned)
-        )
+        labels = Labels(inputs, [r and dims(r.shape) for r in call.results], pinned=pinned)
     else:
-        plan = solve(call, Labels(inputs, ["bh", "bh", None]))
+        labels = Labels(inputs, ["bh", "bh", None])
     if bias is None:
-        return plan
-    at = call.operands.index(bias)
+        return labels
+    plan, at = solve(call, labels), call.operands.index(bias)
     shrinks = any(
         bias.shape[d] > 1 and is_split(plan.inputs[call.operands.index(query)], [d])
         for d in repeats

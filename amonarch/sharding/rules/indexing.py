@@ -10,7 +10,7 @@ from amonarch.handles.spread import Partial, Split, Spread
 from amonarch.sharding.rules.calls import Named, OpCall, dims_of, is_split
 from amonarch.sharding.rules.common import along, broadcast, on_parts
 from amonarch.sharding.rules.labels import Labels, solve
-from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
+from amonarch.sharding.rules.strategies import Operand, Parts
 from amonarch.sharding.rules.table import Composition, rule
 
 aten = torch.ops.aten
@@ -68,7 +68,7 @@ def _looked_up(
     look: Callable[[Named, Callable[[torch.Tensor], torch.Tensor]], torch.Tensor],
     trailing: int,
     rows: int | None = None,
-) -> OnParts | Composition:
+) -> Labels | Composition:
     """Where the table is split along `dim`, each rank gives the entries it has, and zero else.
 
     `look` runs the op on parts, given a function that makes the indices into `dim` the rank's own.
@@ -80,7 +80,7 @@ def _looked_up(
     labels.reduction = "max" if table.meta.dtype is torch.bool else "sum"
     plan = solve(call, labels)
     if not is_split(plan.inputs[0], [dim]):
-        return plan
+        return labels
     name = "weight" if call.name == "embedding" else "self"
     dealt = _dealt(call, plan.outputs[0], rows if trailing else None)
 
@@ -144,7 +144,7 @@ def _written_at(call: OpCall, labels: Labels, dim: int, adds: bool = False) -> C
 
 
 @rule("embedding")
-def _embedding(call: OpCall) -> OnParts | Composition | None:
+def _embedding(call: OpCall) -> Labels | Composition | None:
     weight, indices = call.inputs
     rows = range(indices.ndim)
     labels = Labels({weight: [INDEXED, "width"], indices: rows}, [[*rows, "width"]])
@@ -166,7 +166,7 @@ def _replacing(ndim: int, dim: int, label: Hashable) -> list[Hashable]:
 
 
 @rule("index_select")
-def _index_select(call: OpCall) -> OnParts | Composition | None:
+def _index_select(call: OpCall) -> Labels | Composition | None:
     x, index = call.inputs
     if not x.ndim:
         return None
@@ -184,7 +184,7 @@ def _index_select(call: OpCall) -> OnParts | Composition | None:
 
 
 @rule("gather")
-def _gather(call: OpCall) -> OnParts | Composition | None:
+def _gather(call: OpCall) -> Labels | Composition | None:
     x, index = call.inputs
     if x.ndim != index.ndim or not x.ndim:
         return None
@@ -253,7 +253,7 @@ def _masks(call: OpCall) -> list[Operand]:
 
 
 @rule("index _unsafe_index")
-def _index(call: OpCall) -> Labels | OnParts | Composition | None:
+def _index(call: OpCall) -> Labels | Composition | None:
     x, indices = call.first, call.operands_named("indices")
     if _masks(call) or not indices or not x.meta.numel:
         return None

@@ -10,7 +10,7 @@ from amonarch.sharding.rules.common import on_parts
 from amonarch.sharding.rules.indexing import INDEXED, localized
 from amonarch.sharding.rules.labels import Dims, Labels, solve
 from amonarch.sharding.rules.pointwise import elementwise
-from amonarch.sharding.rules.strategies import OnParts, Operand, Parts
+from amonarch.sharding.rules.strategies import Operand, Parts
 from amonarch.sharding.rules.table import Composition, rule
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def _elementwise_loss(call: OpCall) -> Labels | Composition | None:
 
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def _negative_log_likelihood(call: OpCall) -> OnParts | Composition | None:
+def _negative_log_likelihood(call: OpCall) -> Labels | Composition | None:
     """A rank ignores the targets that are padding, and those whose class is another rank's."""
     x, target, reduction = call["self"], call["target"], call["reduction"]
     if x.ndim < 2 or not x.meta.numel or target.meta.dtype is not torch.int64:
@@ -61,10 +61,10 @@ def _negative_log_likelihood(call: OpCall) -> OnParts | Composition | None:
         inputs[call["grad_output"]] = rows
     results = [dims] if backward else [rows, None] if reduction == _NONE else [()]
     fills = {**dict.fromkeys(call.inputs), target: call["ignore_index"]}
-    plan = solve(call, Labels(inputs, results, fills=fills, once=[INDEXED]))
+    plan = solve(call, labels := Labels(inputs, results, fills=fills, once=[INDEXED]))
     by_class = is_split(plan.inputs[call.operands.index(x)], [1])
     if not by_class and (backward or reduction != _MEAN or not is_global(plan.outputs[0])):
-        return plan
+        return labels
     op, shape = getattr(aten, call.name).default, call.result.shape
     whole, spread = call.whole, plan.inputs[call.operands.index(x)]
 
