@@ -15,13 +15,15 @@ def test_buckets_race_with_nothing(two, dims, compiled):
     with two.activate(), torch.device("cuda"):
         weights = [amonarch.shard(torch.empty(1024, 1024), two, dims) for _ in range(6)]
         x = amonarch.shard(torch.empty(7, 1024), two, gpu=0)
+        # Its gradient comes last and fills no bucket, so it is summed on the first stream.
+        bias = nn.Parameter(amonarch.shard(torch.empty(1024), two))
     weights = [nn.Parameter(weight) for weight in weights]
-    optimizer = torch.optim.SGD(weights, lr=0.1)
+    optimizer = torch.optim.SGD([bias, *weights], lr=0.1)
 
     def step():
         optimizer.zero_grad()
         for _ in range(2):
-            y = x
+            y = x + bias
             for weight in weights:
                 y = y @ amonarch.shard(weight, two)
             y.mean().backward()

@@ -19,7 +19,7 @@ from amonarch.worker.poison import carrier_of
 from amonarch.worker.replay.codegen import WITH_A_NUMBER, Generated, RunStep
 from amonarch.worker.replay.graphs import Graphs
 from amonarch.worker.replay.program import Instruction, Program
-from amonarch.worker.replay.pruning import without_idle_views
+from amonarch.worker.replay.pruning import pruned
 
 # Ops are checked in full on their first calls, and code is generated from what those showed.
 _INTERPRETED_REPLAYS = 2
@@ -47,7 +47,7 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
         if era != program.era:
             program.era, program.replays = era, 0
     elif not program.is_pruned:
-        program.steps = without_idle_views(program, {} if poison.first(inputs) else values)
+        program.steps = pruned(program, {} if poison.first(inputs) else values)
         program.is_pruned = True
     context.replay, context.first_failure = command.serial, None
     try:
