@@ -74,6 +74,10 @@ def _is_unrestricted(handle: Handle) -> bool:
     return scope.current().capture is None and not (guarded or ref.signature.sharded)
 
 
+def _is_equal(handle: Handle) -> bool:
+    return spread_of(handle) == place_of(handle).equal
+
+
 def _fetch_one(handle: Handle, coords: Mapping[str, int]) -> Future[torch.Tensor]:
     """The commonest fetch, where the controller's own time is a good part of the round trip."""
     place = place_of(handle)
@@ -124,6 +128,9 @@ def fetch(tree: object) -> Future[Any]:
 
     Where ranks have values of their own, those must be the same, or it raises `RanksDisagree`.
     """
+    if isinstance(tree, Handle) and _is_unrestricted(tree) and _is_equal(tree):
+        refuse_read("fetch()")
+        return _fetch_one(tree, {})
     leaves, layouts, rebuild = flatten(tree)
     whole = functools.partial(_whole, "fetch()", _ONE_VALUE)
     return _fetch("fetch()", leaves, layouts, _holders, whole, rebuild)

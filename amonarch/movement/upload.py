@@ -7,7 +7,7 @@ import itertools
 import operator
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -37,6 +37,7 @@ from amonarch.movement.twins import (
 )
 from amonarch.protocol.commands import Upload
 from amonarch.protocol.data import Data
+from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.private import module_tables, storage_key
@@ -53,27 +54,39 @@ _ITS_OWN = "its own memory: `module.weight = nn.Parameter(module.weight.clone())
 def upload(place: Place, tensor: torch.Tensor, device: str, split: Splits | None = None) -> Handle:
     """A handle to a snapshot of `tensor`, of which each rank is sent only its chunk."""
     spread, whole = _spread_for(place, tensor, split) if split else place.equal, None
+    relations = zip(place.layout.names, spread, strict=True)
     with local():
-        if split and any(isinstance(relation, Split) for relation in spread):
-            chunks = [(at, Data.snapshot(part)) for at, part in _parts(place, tensor, spread)]
-            whole = Meta.of(tensor).dense()._replace(device=device)
+        if cuts := {name: each.dim for name, each in relations if isinstance(each, Split)}:
+            whole = _whole_of(Meta.of(tensor), device)
         else:
             cuts = {name: dim for name, dim in (split or {}).items() if isinstance(dim, int)}
-            chunks = [(at, Data.snapshot(chunk)) for at, chunk in _chunks(place, tensor, cuts)]
-        first = chunks[0][1]
+        chunks = [*map(Data.snapshot, _chunks(place.layout, tensor, cuts))]
+        first = chunks[0]
         meta = first.meta._replace(device=device)
         known = not meta.shape and device == "cpu" and open_capture() is None
         constant = first.tensor.clone() if known else None
     ref = place.new_ref(meta, spread, whole)
-    lanes = [place.lane_on(place.layout.slice(at) if at else place.layout) for at, _ in chunks]
+    takers = _slices(place.layout, (*cuts,)) if cuts else [place.layout]
     steps = [
-        Step(lane, Upload((ref.id,), data, meta), results=[ref], nbytes=meta.nbytes)
-        for lane, (_, data) in zip(lanes, chunks, strict=True)
+        Step(place.lane_on(ranks), Upload((ref.id,), data, meta), results=[ref], nbytes=meta.nbytes)
+        for ranks, data in zip(takers, chunks, strict=True)
     ]
     submit(place.controller, steps)
     if constant is not None:
         ref.shared_storage().update(constant=constant)
     return wrap(ref)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_of(meta: Meta, device: str) -> Meta:
+    return meta.dense()._replace(device=device)
+
+
+@functools.lru_cache(maxsize=32)
+def _slices(layout: Layout, names: tuple[str, ...]) -> list[Layout]:
+    """The ranks at each coordinate along `names`, in row-major order."""
+    coordinates = itertools.product(*(range(layout.size([name])) for name in names))
+    return [layout.slice(dict(zip(names, at, strict=True))) for at in coordinates]
 
 
 def _spread_for(place: Place, tensor: torch.Tensor, split: Splits) -> Spread:
@@ -86,26 +99,26 @@ def _spread_for(place: Place, tensor: torch.Tensor, split: Splits) -> Spread:
 
 
 def _chunks(
-    place: Place, tensor: torch.Tensor, split: Mapping[str, int]
-) -> Iterator[tuple[dict[str, int], torch.Tensor]]:
-    sizes = [place.layout.size([name]) for name in split]
-    for coords in itertools.product(*map(range, sizes)):
-        chunk = tensor.detach()
-        for dim, size, coord in zip(split.values(), sizes, coords, strict=True):
-            length = chunk.size(dim) // size
-            chunk = chunk.narrow(dim, coord * length, length)
-        yield dict(zip(split, coords, strict=True)), chunk
+    layout: Layout, tensor: torch.Tensor, cuts: Mapping[str, int]
+) -> Iterable[torch.Tensor]:
+    """One for each of `_slices`. If a size does not divide, `cuts` is in the mesh's order."""
+    chunks = [tensor.detach()]
+    for name, dim in cuts.items():
+        size = layout.size([name])
+        if chunks[0].size(dim) % size:
+            return _padded_parts(layout, tensor, cuts)
+        chunks = [piece for chunk in chunks for piece in chunk.tensor_split(size, dim)]
+    return chunks
 
 
-def _parts(
-    place: Place, tensor: torch.Tensor, spread: Spread
-) -> Iterator[tuple[dict[str, int], torch.Tensor]]:
+def _padded_parts(
+    layout: Layout, tensor: torch.Tensor, cuts: Mapping[str, int]
+) -> Iterator[torch.Tensor]:
     """Padding repeats the last row, so indices and divisors in it stay harmless."""
-    names, sizes = place.layout.names, place.layout.sizes
+    spread, sizes = tuple(map(Split, cuts.values())), [layout.size([name]) for name in cuts]
     held = part_shape(tensor.shape, spread, sizes)
-    axes = [axis for axis, relation in enumerate(spread) if isinstance(relation, Split)]
     first = tensor.detach()[tuple(map(slice, held))]
-    for coords in itertools.product(*(range(n if at in axes else 1) for at, n in enumerate(sizes))):
+    for coords in itertools.product(*map(range, sizes)):
         part, region = tensor.detach(), part_region(tensor.shape, spread, sizes, coords)
         for dim, (rows, length) in enumerate(zip(region, held, strict=True)):
             if len(rows) == length:
@@ -115,7 +128,7 @@ def _parts(
                 part = part.index_select(dim, index.clamp(max=tensor.size(dim) - 1))
         if part.stride() != first.stride():
             part = Meta.of(first).dense().empty("cpu").copy_(part)
-        yield {names[axis]: coords[axis] for axis in axes}, part
+        yield part
 
 
 def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
@@ -231,7 +244,8 @@ class Mover:
         remote = [tensor for tensor in everything if _is_remote(tensor)]
         everything = [tensor for tensor in everything if not _is_remote(tensor)]
         handles = {id(tensor): self._handle_for(tensor) for tensor in everything}
-        handles |= zip(map(id, remote), self.move_remote(remote, replaced), strict=True)
+        if remote:
+            handles |= zip(map(id, remote), self.move_remote(remote, replaced), strict=True)
         for tensor in everything:
             handle, replaces = handles[id(tensor)], id(tensor) in replaced
             if id(tensor) in self._extras:
