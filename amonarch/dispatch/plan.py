@@ -173,24 +173,21 @@ class Plan:
         """For a call of other sizes, at a quarter of the cost of planning that anew."""
         plan = object.__new__(Plan)
         plan.__dict__ = vars(self).copy()
-        sizes: list[tuple[Meta, Meta | None]]
+        metas: list[tuple[Meta, Meta | None]]
         if isinstance(pattern, ViewPattern):
-            sizes = [
-                (pattern.part, None if self.outputs[0].shown_offset is None else pattern.whole)
-            ]
+            metas = [(pattern.part, pattern.whole)]
         else:
-            sizes = [(pattern.filled(p), whole and pattern.filled(whole)) for p, whole in outlines]
+            metas = [(pattern.filled(p), whole and pattern.filled(whole)) for p, whole in outlines]
         plan.outputs = []
-        for (old, source, _, shown), (part, whole) in zip(self.outputs, sizes, strict=True):
-            plan.outputs.append(
-                Made(self.place.interned(part, old.spread, whole), source, 0, shown)
-            )
-        parts = iter(sizes)
-        outputs = [old and Output(next(parts)[0], old.storage, shift) for old in self.spec.outputs]
-        args = self.spec.args
+        for (old, source, _, shown), (part, whole) in zip(self.outputs, metas, strict=True):
+            signature = self.place.interned(part, old.spread, None if shown is None else whole)
+            plan.outputs.append(Made(signature, source, 0, shown))
+        spec, parts = self.spec, iter(metas)
+        outputs = [old and Output(next(parts)[0], old.storage, shift) for old in spec.outputs]
+        args = spec.args
         if self.traits.is_sized:
-            args = args[0], [*sizes[0][0].shape], *args[2:]
-        plan.spec = self.spec._replace(args=args, outputs=tuple(outputs))
+            args = args[0], [*metas[0][0].shape], *args[2:]
+        plan.spec = spec._replace(args=args, outputs=tuple(outputs))
         plan._define()
         return plan
 

@@ -70,19 +70,21 @@ def native_view(function: Function, args: Args, kind: object, grad_enabled: bool
     """`function` must only take a view: a kernel would read a null pointer."""
     if loose:
         tie_loose_views()
-    # After a write, autograd would otherwise repeat the second step by its strides.
-    replays = grad_enabled and not _replays_views()
     with NoFunctionHooks():
-        # A guard holds while it lives, at half the cost of `with`. A debugger may keep a variable.
+        # A guard holds while it lives, at half the cost of `with`. It is in a list because a
+        # debugger's copy of the variables would keep it alive.
         guards = [NoDispatchHooks()]
         try:
-            if replays:
+            if not grad_enabled or _replays_views():
+                return _as_subclass(function(*args), kind)
+            # After a write, autograd would otherwise repeat the second step by its strides.
+            try:
                 _replay_views(True)
-            return _as_subclass(function(*args), kind)
+                return _as_subclass(function(*args), kind)
+            finally:
+                _replay_views(False)
         finally:
             guards.clear()
-            if replays:
-                _replay_views(False)
 
 
 def leave_loose(view: torch.Tensor, base: torch.Tensor) -> None:

@@ -186,3 +186,15 @@ def test_a_resized_view_is_torchs(mesh, monkeypatch, splits):
     torch.testing.assert_close(amonarch.fetch(actual).result(), expected)
     kinds = {"view", "t", "transpose", "permute", "unsqueeze", "select", "slice", "expand"}
     assert {model.traits.name for model, *_ in resized} >= kinds
+
+
+def test_a_split_goes_where_each_views_own_sizes_put_it(pair):
+    """No two sizes of a call are equal, so only their products tell these calls apart."""
+    for shape, size in [
+        ((6, 4, 10), (2, 3, 8, 5)),
+        ((30, 4, 10), (2, 3, 5, 40)),
+        ((6, 20, 4), (2, 5, 16, 3)),
+    ]:
+        local = torch.randn(shape)
+        view = amonarch.shard(local, pair, dp=1).view(size)
+        assert torch.equal(amonarch.fetch(view).result(), local.view(size))
