@@ -14,7 +14,7 @@ from amonarch.handles.handle import Handle, meta_of, ref_of, spread_of
 from amonarch.handles.place import Signature
 from amonarch.handles.spread import Copies, Split
 from amonarch.movement.parts import advanced, part_of, run, shape_of, whole_of
-from amonarch.movement.redistribution import redistribute
+from amonarch.movement.redistribution import redistribute, settled
 from amonarch.torch_compat.private import (
     Args,
     DispatchMode,
@@ -100,6 +100,7 @@ class _SplittingTable(_Splitting):
             if not isinstance(x, Handle) or spread_of(x)[axis] is not Copies.EQUAL or by_frequency:
                 return op(*args)
         assert isinstance(indices, Handle)
+        [indices] = redistribute([indices], [settled(spread_of(indices))])  # a term is no index
         # Other ranks' words go to one more row, which the kernel skips as padding.
         rows, words = like.meta.shape[0], part_of(indices)
         own = advanced(words, axis, -rows)

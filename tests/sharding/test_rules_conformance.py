@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import amonarch
+from amonarch.handles.spread import Copies, Partial
 
 OPS = global_conformance.OPS
 SLICE = [
@@ -57,6 +58,16 @@ def test_no_rank_makes_the_gradient_of_a_whole_vocabulary(mesh, rows):
     found.exp().sum().backward()
     F.embedding(words, table, padding_idx=4).exp().sum().backward()
     assert seen == [0]
+    torch.testing.assert_close(amonarch.fetch(split.grad).result(), table.grad)
+
+
+def test_a_split_vocabularys_gradient_takes_indices_that_are_still_partial_sums(mesh):
+    table, words = torch.randn(10, 4, requires_grad=True), torch.tensor([3, 8, 2, 9, 5])
+    split = amonarch.shard(table.detach(), mesh, tp=0).requires_grad_()
+    terms = global_conformance.placed(words, mesh, (Partial(), Copies.EQUAL), backwards=False)
+    F.embedding(terms, split).exp().sum().backward()
+    F.embedding(words, table).exp().sum().backward()
+    assert terms.sharding == {"dp": "partial"}
     torch.testing.assert_close(amonarch.fetch(split.grad).result(), table.grad)
 
 
