@@ -9,8 +9,8 @@ import torch
 
 from amonarch.handles.handle import Handle, ref_of, shown_offset_of, whole_meta_of
 from amonarch.handles.refs import Storage
-from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import TensorBase, make_wrapper
 
 # No process has memory up here, and no tensor is as large as the step.
 _addresses = itertools.count(1 << 60, 1 << 40)

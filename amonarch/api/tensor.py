@@ -32,15 +32,10 @@ from amonarch.movement.fetch import agreed_value, ready
 from amonarch.movement.libraries import cannot_save
 from amonarch.protocol.geometry import Dims
 from amonarch.sharding import placing
-from amonarch.torch_compat.private import (
-    Args,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
-    TensorBase,
-    function_hooks_active,
-)
+from amonarch.torch_compat.dispatcher import Args, Kwargs, NoFunctionHooks, function_hooks_active
+from amonarch.torch_compat.operators import OpOverload
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import TensorBase
 from amonarch.torch_compat.views import loose, tie_loose_views
 
 if TYPE_CHECKING:

@@ -20,8 +20,8 @@ from amonarch.movement.fetch import ready
 from amonarch.recording.torch_compile import run_torch_compile_eagerly
 from amonarch.sharding.ops.routes import run_global
 from amonarch.shipping.custom_ops import teach_cloudpickle
+from amonarch.torch_compat.modules import allow_foreach
 from amonarch.torch_compat.patches import Patch, after_fork
-from amonarch.torch_compat.private import allow_foreach
 
 
 class StandInTensor(StandInHandle, Tensor):  # type: ignore[misc]

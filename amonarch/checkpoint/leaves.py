@@ -12,8 +12,8 @@ from amonarch.errors import UsageError, WrongMesh
 from amonarch.handles.handle import Handle, ref_of, whole_meta_of
 from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.protocol.metadata import Meta, check_plain
-from amonarch.torch_compat.private import storage_key
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import storage_key
 
 
 def identity(tensor: torch.Tensor) -> Hashable:

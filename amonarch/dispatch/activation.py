@@ -19,14 +19,14 @@ from amonarch.dispatch.intercept import MESH_MODE
 from amonarch.handles import scope
 from amonarch.handles.mesh import Mesh, controller_of
 from amonarch.handles.scope import Activation
-from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import (
     DeviceContext,
     count_function_modes,
     function_mode_at,
     pop_function_mode,
     push_function_mode,
 )
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.views import note_grad_mode
 
 _live: weakref.WeakSet[Activation] = weakref.WeakSet()

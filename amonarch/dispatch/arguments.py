@@ -15,7 +15,7 @@ from amonarch.handles.handle import HANDLE_TYPES, SIGNATURE_OF, Handle, ref_of
 from amonarch.handles.place import Place
 from amonarch.protocol.commands import Input, Scalar
 from amonarch.protocol.metadata import STAND_IN, not_a_handle
-from amonarch.torch_compat.private import Args, Function, Kwargs
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs
 from amonarch.torch_compat.settings import current_settings
 
 NUMBERS = frozenset({int, float, bool, complex})

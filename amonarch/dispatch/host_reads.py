@@ -16,8 +16,9 @@ from amonarch.handles.handle import Handle, place_of
 from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
+from amonarch.torch_compat.dispatcher import SUBCLASS_KEY, Function
+from amonarch.torch_compat.operators import OpOverload, schema_of
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import SUBCLASS_KEY, Function, OpOverload, schema_of
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten

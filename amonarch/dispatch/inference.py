@@ -18,8 +18,9 @@ from amonarch.handles.fakes import fake, fake_mode, fake_storage, meta_of_fake
 from amonarch.protocol.commands import Output, fill_arguments, flatten_returns, structure_of
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.fake_kernels import fake_kernel_of
-from amonarch.torch_compat.private import fake_tensor, has_fake_kernel, kernel_of
+from amonarch.torch_compat.operators import has_fake_kernel, kernel_of
 from amonarch.torch_compat.task_modes import undisturbed
+from amonarch.torch_compat.tensors import fake_tensor
 
 _VIEW = torch.ops.aten.view.default
 _PATTERNS = 4096

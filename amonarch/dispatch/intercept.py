@@ -24,18 +24,17 @@ from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, spread_of
 from amonarch.handles.mesh import place_on, world_of
 from amonarch.handles.spread import Copies
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.autograd import transforms_active, under_transforms
+from amonarch.torch_compat.dispatcher import (
     Args,
     Function,
     Kwargs,
     NoFunctionHooks,
     NoSubclassHooks,
-    TensorBase,
     count_function_modes,
     function_mode_at,
-    transforms_active,
-    under_transforms,
 )
+from amonarch.torch_compat.tensors import TensorBase
 from amonarch.torch_compat.views import SET_GRAD_MODE, note_grad_mode, tie_loose_views
 
 Route = Callable[[Function, Args, Kwargs], object]

@@ -16,7 +16,7 @@ from amonarch.movement.fetch import agreed_value
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import check_plain
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import Args, Kwargs
+from amonarch.torch_compat.dispatcher import Args, Kwargs
 
 PACKING_CODE = torch.nn.utils.rnn.__file__
 #: Every optimizer's step is called from here.

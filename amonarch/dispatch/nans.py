@@ -35,9 +35,9 @@ from amonarch.protocol import nans
 from amonarch.protocol.commands import Call, Fetch, Input, NanProbe, OpSpec, Reduce, reduced_meta
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand, unpack_op
+from amonarch.torch_compat.autograd import running_autograd_node, running_backward_id
 from amonarch.torch_compat.lineage import Lineage, after_backward, set_anomaly_mode
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import running_autograd_node, running_backward_id
 
 
 @dataclass(frozen=True)

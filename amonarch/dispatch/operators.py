@@ -17,7 +17,8 @@ from amonarch.dispatch.intercept import MESH_MODE, as_method
 from amonarch.dispatch.shortcuts.calls import Operator, as_operator
 from amonarch.errors import LocalTensor
 from amonarch.handles.handle import Handle
-from amonarch.torch_compat.private import Function, TensorBase
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.tensors import TensorBase
 
 _ARITHMETIC = {
     **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},

@@ -42,7 +42,7 @@ from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN, Meta
 from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import (
     LOCAL_CODE,
     Args,
     DispatchMode,
@@ -51,14 +51,12 @@ from amonarch.torch_compat.private import (
     NoDispatchHooks,
     NoFunctionHooks,
     NoSubclassHooks,
-    OpOverload,
     count_dispatch_modes,
     dispatch_mode_at,
     pop_dispatch_mode,
     push_dispatch_mode,
-    run_composite,
-    run_composite_tracked,
 )
+from amonarch.torch_compat.operators import OpOverload, run_composite, run_composite_tracked
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.views import loose, tie_loose_views
 

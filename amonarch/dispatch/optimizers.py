@@ -13,8 +13,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from amonarch.dispatch.activation import activated
 from amonarch.handles import scope
 from amonarch.handles.handle import HANDLE_TYPES, Handle, place_of, ref_of, signature_of
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.modules import make_optimizer_state
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function, make_optimizer_state
 
 _MANY_PARAMETERS = 32
 #: Up to this mean size, issuing an op takes longer than running it.

@@ -15,7 +15,7 @@ from amonarch.dispatch.arguments import Template
 from amonarch.dispatch.traits import Traits
 from amonarch.handles.place import Signature
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import Kwargs
+from amonarch.torch_compat.dispatcher import Kwargs
 from amonarch.torch_compat.settings import current_settings
 
 

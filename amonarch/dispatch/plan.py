@@ -39,7 +39,8 @@ from amonarch.protocol.commands import (
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import OpCommand
 from amonarch.shipping.custom_ops import source_of
-from amonarch.torch_compat.private import NoFunctionHooks, kernel_of
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
+from amonarch.torch_compat.operators import kernel_of
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, current_settings
 from amonarch.torch_compat.task_modes import local
 from amonarch.torch_compat.views import bump_versions

@@ -36,7 +36,8 @@ from amonarch.protocol.metadata import Meta
 from amonarch.shipping import trees
 from amonarch.shipping.custom_ops import source_of
 from amonarch.shipping.op_names import call_op
-from amonarch.torch_compat.private import Function, NoFunctionHooks, OpOverload
+from amonarch.torch_compat.dispatcher import Function, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload
 from amonarch.torch_compat.task_modes import local
 
 aten = torch.ops.aten

@@ -15,16 +15,16 @@ from amonarch.handles.place import Signature
 from amonarch.handles.spread import Copies, Split
 from amonarch.movement.parts import advanced, part_of, run, shape_of, whole_of
 from amonarch.movement.redistribution import redistribute, settled
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import (
     Args,
     DispatchMode,
     Function,
     Kwargs,
     NoFunctionHooks,
-    OpOverload,
     pop_dispatch_mode,
     push_dispatch_mode,
 )
+from amonarch.torch_compat.operators import OpOverload
 
 aten = torch.ops.aten
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from amonarch.torch_compat.private import Kwargs, OpOverload, is_composite, schema_of
+from amonarch.torch_compat.dispatcher import Kwargs
+from amonarch.torch_compat.operators import OpOverload, is_composite, schema_of
 from amonarch.torch_compat.settings import (
     ATTENTION,
     DEFAULT_DTYPE,

@@ -14,17 +14,10 @@ from typing import TypeGuard
 import torch
 
 from amonarch.fake_cuda.kernels import stands_in
+from amonarch.torch_compat.cuda import cuda_autocast_ops, no_cuda_autocast
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload, schema_of
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    Args,
-    Function,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
-    cuda_autocast_ops,
-    no_cuda_autocast,
-    schema_of,
-)
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ import torch
 
 from amonarch.errors import UsageError
 from amonarch.protocol.metadata import STAND_IN
-from amonarch.torch_compat.private import Args, Function, Kwargs
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs
 
 # Newer torches drop the data that these are given for any meta device, so they are told `cuda`.
 _FROM_DATA = frozenset({torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor})

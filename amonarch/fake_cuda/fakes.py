@@ -10,17 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from amonarch.fake_cuda.devices import names_gpu, rewrite
 from amonarch.protocol.metadata import STAND_IN
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import (
     Args,
     Function,
     FunctionHooks,
     Kwargs,
-    OpOverload,
     count_function_modes,
-    fake_tensor,
     pop_function_mode,
     push_function_mode,
 )
+from amonarch.torch_compat.operators import OpOverload
+from amonarch.torch_compat.tensors import fake_tensor
 
 _ASKS_FOR_DEVICE = torch.ops.prim.device.default
 _ASKS_FOR_TYPE = {getattr(torch.Tensor, f"is_{kind}").__get__: kind for kind in ("cuda", "meta")}

@@ -16,16 +16,13 @@ from amonarch.handles.handle import Handle, meta_of
 from amonarch.movement.upload import upload
 from amonarch.protocol.metadata import STAND_IN, Meta
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.cuda import (
     STAND_IN_KEYS,
-    Args,
-    Function,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
     only_lifts_cpu_tensors,
     set_only_lift_cpu_tensors,
 )
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload
 from amonarch.torch_compat.task_modes import local
 
 _EMPTY = torch.ops.aten.empty_strided.default

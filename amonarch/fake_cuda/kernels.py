@@ -10,17 +10,10 @@ import torch.nn.functional as F
 from torch.backends import cuda as backends
 from torch.nn.attention import SDPBackend
 
+from amonarch.torch_compat.cuda import attention_priorities, is_natively_meta
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload, run_composite
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    Args,
-    Function,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
-    attention_priorities,
-    is_natively_meta,
-    run_composite,
-)
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)

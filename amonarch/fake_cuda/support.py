@@ -19,15 +19,10 @@ from amonarch.handles.handle import Handle
 from amonarch.handles.mesh import Mesh, StandIns, world_of
 from amonarch.movement.upload import distribute
 from amonarch.protocol.metadata import STAND_IN
+from amonarch.torch_compat.cuda import CUDA_START, GROUP_BY_DEVICE, TRUNCATED_NORMAL
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.modules import MODULE_APPLY, module_tables
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    CUDA_START,
-    GROUP_BY_DEVICE,
-    MODULE_APPLY,
-    TRUNCATED_NORMAL,
-    Function,
-    module_tables,
-)
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
 

@@ -19,7 +19,7 @@ from amonarch.handles import scope
 from amonarch.handles.capture import open_capture
 from amonarch.handles.handle import Handle, meta_of, place_of, ref_of
 from amonarch.protocol.commands import Output, Promise
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.task_modes import undisturbed
 
 #: For each tensor that may have one, all such tensors of the same call, to ask about at once.

@@ -31,7 +31,7 @@ from amonarch.shipping.objects import (
 )
 from amonarch.shipping.plain_values import CODE_TYPES
 from amonarch.shipping.reach import Leads, is_self_contained, reach_of
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.task_modes import local
 
 _CODE = (*CODE_TYPES, types.CodeType)

@@ -15,7 +15,7 @@ from amonarch.handles.handle import Handle, meta_of, offset_of, ref_of
 from amonarch.protocol.commands import Output, Promise
 from amonarch.shipping.objects import fill, lift
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import fake_tensor, storage_key, version_of
+from amonarch.torch_compat.tensors import fake_tensor, storage_key, version_of
 
 _NEEDS_DATA = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
 

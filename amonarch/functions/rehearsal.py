@@ -13,16 +13,9 @@ from amonarch.handles.mesh import World
 from amonarch.protocol.commands import Rehearsal, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import (
-    Args,
-    DispatchMode,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
-    is_composite,
-    run_composite,
-    storage_key,
-)
+from amonarch.torch_compat.dispatcher import Args, DispatchMode, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload, is_composite, run_composite
+from amonarch.torch_compat.tensors import storage_key
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from amonarch.handles import scope
 from amonarch.handles.handle import Handle, place_of
 from amonarch.handles.mesh import place_on
 from amonarch.handles.place import Place
-from amonarch.torch_compat.private import ENGINE_CODE, running_autograd_node
+from amonarch.torch_compat.autograd import ENGINE_CODE, running_autograd_node
 
 #: A node of autograd's graph, and the position of one of its forward's results.
 Edge = tuple[Any, int]

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from amonarch.protocol.metadata import Meta
+from amonarch.torch_compat.dispatcher import NoDispatchHooks
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import NoDispatchHooks, fake_tensor
 from amonarch.torch_compat.task_modes import undisturbed
+from amonarch.torch_compat.tensors import fake_tensor
 
 
 class _ThreadsFakeMode(threading.local):

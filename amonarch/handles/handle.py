@@ -14,9 +14,9 @@ from amonarch.handles.refs import Ref
 from amonarch.handles.spread import Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import TensorBase, make_wrapper
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import TensorBase, make_wrapper
 from amonarch.torch_compat.views import tie_loose_views
 
 #: For the per-op path. Torch's metaclass makes `isinstance` five times as slow as a look in here.

@@ -19,7 +19,7 @@ from amonarch.handles.loans import Phase
 from amonarch.handles.place import Place
 from amonarch.handles.refs import Loan, OpenBlock, Ref, Storage
 from amonarch.protocol.commands import Attach, FirstUse, Lend, Reclaim, Used
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.autograd import (
     any_requires_grad,
     autograd_may_save_unseen,
     running_backward_id,

@@ -24,7 +24,7 @@ from amonarch.handles.place import Place, Signature
 from amonarch.handles.refs import NEW_REF, NEW_REF_NAMES, Ref
 from amonarch.handles.views import LONGEST_CHAIN, is_inference, overgrown, wrap_view
 from amonarch.protocol.op_commands import pack_op
-from amonarch.torch_compat.private import make_wrapper
+from amonarch.torch_compat.tensors import make_wrapper
 
 _MANY_INPUTS = 16
 _in_inference_mode = torch.is_inference_mode_enabled

@@ -15,7 +15,8 @@ from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.handles.place import Place
 from amonarch.handles.streams import NamedStream, is_held
 from amonarch.protocol.geometry import Dims, Layout
-from amonarch.torch_compat.private import Function, OpOverload
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.operators import OpOverload
 
 
 class Facades(NamedTuple):

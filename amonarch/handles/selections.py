@@ -14,7 +14,7 @@ from amonarch.handles.handle import AnyHandle, Handle, OpaqueHandle, place_of
 from amonarch.handles.place import Place
 from amonarch.protocol.geometry import Layout
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import under_transforms
+from amonarch.torch_compat.autograd import under_transforms
 
 Tree = TypeVar("Tree", covariant=True, default=Any)
 

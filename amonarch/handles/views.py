@@ -11,21 +11,23 @@ import torch
 
 from amonarch.handles.handle import Handle, shown_offset_of, whole_meta_of, wrap
 from amonarch.handles.refs import Ref
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.autograd import (
+    copy_view_restrictions,
+    forward_ad_active,
+    no_view_tracking,
+    transforms_active,
+)
+from amonarch.torch_compat.dispatcher import (
     Args,
     BelowAutograd,
     DispatchMode,
     InferenceGuard,
     Kwargs,
     NoFunctionHooks,
-    OpOverload,
-    base_of,
-    copy_view_restrictions,
-    forward_ad_active,
     no_dispatch_modes,
-    no_view_tracking,
-    transforms_active,
 )
+from amonarch.torch_compat.operators import OpOverload
+from amonarch.torch_compat.tensors import base_of
 from amonarch.torch_compat.views import tie_loose_views
 
 aten = torch.ops.aten

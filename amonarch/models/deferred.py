@@ -9,15 +9,9 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.models.recipes import Computed, Converted, Joined, Recipe, Strided, same_values
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import (
-    Args,
-    Kwargs,
-    NoFunctionHooks,
-    OpOverload,
-    make_wrapper,
-    schema_of,
-    storage_key,
-)
+from amonarch.torch_compat.dispatcher import Args, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload, schema_of
+from amonarch.torch_compat.tensors import make_wrapper, storage_key
 
 aten = torch.ops.aten
 

@@ -35,16 +35,11 @@ from amonarch.movement.redistribution import redistribute
 from amonarch.movement.upload import upload
 from amonarch.shipping import trees
 from amonarch.shipping.user_code import parameters_of
-from amonarch.torch_compat.private import (
-    Args,
-    DispatchMode,
-    Kwargs,
-    OpOverload,
-    module_tables,
-    schema_of,
-    version_of,
-)
+from amonarch.torch_compat.dispatcher import Args, DispatchMode, Kwargs
+from amonarch.torch_compat.modules import module_tables
+from amonarch.torch_compat.operators import OpOverload, schema_of
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import version_of
 
 aten = torch.ops.aten
 

@@ -18,20 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amonarch.handles.caches import remember
 from amonarch.shipping import trees
+from amonarch.torch_compat.autograd import transforms_active
 from amonarch.torch_compat.data_attribute import DataAttribute
+from amonarch.torch_compat.dispatcher import Args, DeviceContext, Function, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.modules import MODULE_APPLY, module_tables
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    MODULE_APPLY,
-    Args,
-    DeviceContext,
-    Function,
-    Kwargs,
-    NoFunctionHooks,
-    module_tables,
-    storage_key,
-    transforms_active,
-    version_of,
-)
+from amonarch.torch_compat.tensors import storage_key, version_of
 
 RESET, INIT = "reset_parameters", "init_weights"
 #: A shape, strides and an offset.

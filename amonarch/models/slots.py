@@ -11,7 +11,7 @@ from amonarch.handles.handle import Handle
 from amonarch.handles.place import Place
 from amonarch.handles.spread import Split, Spread
 from amonarch.movement.upload import upload
-from amonarch.torch_compat.private import module_tables
+from amonarch.torch_compat.modules import module_tables
 from amonarch.torch_compat.task_modes import local
 
 

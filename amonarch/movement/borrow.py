@@ -32,7 +32,7 @@ from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.movement.transfers import move
 from amonarch.protocol.commands import Attach, Lend, Reclaim
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import module_tables
+from amonarch.torch_compat.modules import module_tables
 
 
 class Borrow:

@@ -11,8 +11,8 @@ from torch import nn
 from amonarch.errors import UsageError
 from amonarch.handles.handle import Handle
 from amonarch.shipping import trees
+from amonarch.torch_compat.dispatcher import Function
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function
 
 #: These write a configuration or a model card first, and only then look at the weights.
 _SAVERS = {"transformers.modeling_utils": "PreTrainedModel", "peft.peft_model": "PeftModel"}

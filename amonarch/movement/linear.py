@@ -15,7 +15,7 @@ from amonarch.handles.handle import Handle, OpaqueHandle
 from amonarch.handles.issue import tracks_grad
 from amonarch.handles.place import Place
 from amonarch.handles.selections import leaf_names
-from amonarch.torch_compat.private import forward_ad_active, transforms_active, under_transforms
+from amonarch.torch_compat.autograd import forward_ad_active, transforms_active, under_transforms
 
 Tensors = Sequence[torch.Tensor]
 

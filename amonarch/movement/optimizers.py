@@ -17,8 +17,8 @@ from amonarch.handles.spread import Copies, is_own
 from amonarch.movement.fetch import inspect
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.twins import Twin, twins_of
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import NoFunctionHooks
 
 #: The id of each optimizer's `state` at its last step. `load_state_dict` makes a new one.
 _states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()

@@ -27,7 +27,8 @@ from amonarch.handles.spread import (
 from amonarch.protocol.commands import Coordinate
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import NoFunctionHooks, OpOverload
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
+from amonarch.torch_compat.operators import OpOverload
 
 aten = torch.ops.aten
 

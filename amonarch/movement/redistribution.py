@@ -28,7 +28,7 @@ from amonarch.movement.parts import (
 from amonarch.movement.traffic import note_traffic
 from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 aten = torch.ops.aten
 

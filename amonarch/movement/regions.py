@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import storage_key
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import storage_key
 
 
 class Region(NamedTuple):

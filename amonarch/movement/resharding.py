@@ -23,7 +23,8 @@ from amonarch.movement.parts import own_spread, part_of, refuse_global, run, sha
 from amonarch.movement.redistribution import redistribute, settled
 from amonarch.movement.sending import send
 from amonarch.movement.settling import settle_in_place
-from amonarch.torch_compat.private import NoFunctionHooks, running_backward_id
+from amonarch.torch_compat.autograd import running_backward_id
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 aten = torch.ops.aten
 K = TypeVar("K")

@@ -16,8 +16,9 @@ from amonarch.handles.spread import Split
 from amonarch.movement.regions import Region, RegionIndex
 from amonarch.protocol.data import memory_of
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import TENSOR_HOOK_TABLES, version_of
+from amonarch.torch_compat.autograd import TENSOR_HOOK_TABLES
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import version_of
 
 #: A tensor dimension for each mesh dimension: a `Split` from `shard`, or an int from `distribute`.
 Splits = Mapping[str, int | Split]

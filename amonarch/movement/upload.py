@@ -40,8 +40,9 @@ from amonarch.protocol.data import Data
 from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import module_tables, storage_key
+from amonarch.torch_compat.modules import module_tables
 from amonarch.torch_compat.task_modes import local
+from amonarch.torch_compat.tensors import storage_key
 
 T = TypeVar("T")
 

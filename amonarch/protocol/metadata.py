@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.torch_compat.private import set_conj, set_neg
+from amonarch.torch_compat.tensors import set_conj, set_neg
 
 #: What C++ takes a `cuda` handle's device for, on a controller that has no GPU. It has an index,
 #: because torch skips work for plain `meta`.

@@ -23,8 +23,8 @@ from amonarch.recording.state.variables import ABSENT
 from amonarch.recording.training import SET_OUTSIDE, OptimizerTracer
 from amonarch.shipping import trees
 from amonarch.torch_compat.compiler import CHECK_TENSOR
+from amonarch.torch_compat.dispatcher import Function
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function
 
 
 class Answers:

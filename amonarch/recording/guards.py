@@ -13,7 +13,7 @@ from amonarch.recording.signature import value_key
 from amonarch.recording.state.checks import Check, Guard, checks_for
 from amonarch.recording.state.logs import Log, logs
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 _MODEL_PARTS = (Handle, OpaqueHandle, torch.nn.Module, torch.optim.Optimizer, torch.Generator)
 ARGUMENT = "argument "

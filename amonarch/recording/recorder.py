@@ -41,14 +41,10 @@ from amonarch.recording.state.variables import ABSENT, keys_of, size_of
 from amonarch.recording.training import OptimizerTracer
 from amonarch.sharding.ops.mirrors import refresh
 from amonarch.shipping import trees
+from amonarch.torch_compat.autograd import TENSOR_HOOK_TABLES, any_requires_grad, hooks_of
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    TENSOR_HOOK_TABLES,
-    NoFunctionHooks,
-    any_requires_grad,
-    hooks_of,
-    version_of,
-)
+from amonarch.torch_compat.tensors import version_of
 
 T = TypeVar("T")
 

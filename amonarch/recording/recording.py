@@ -26,7 +26,7 @@ from amonarch.recording.script import Script
 from amonarch.recording.signature import offset_in
 from amonarch.recording.state.checks import Guard
 from amonarch.recording.state.variables import value_of
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.views import bump_versions
 
 CHUNK_COMMANDS = 8192

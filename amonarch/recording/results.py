@@ -38,7 +38,7 @@ from amonarch.recording.state.logs import add
 from amonarch.recording.state.variables import ATOMS, CONTAINERS, assign, value_of
 from amonarch.sharding.ops.mirrors import root_of, sever
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import any_requires_grad
+from amonarch.torch_compat.autograd import any_requires_grad
 
 _LEAVES = (Handle, OpaqueHandle, Traced)
 

@@ -9,7 +9,7 @@ import torch
 
 from amonarch.errors import UsageError
 from amonarch.handles.rng import draw_values
-from amonarch.torch_compat.private import generator_key
+from amonarch.torch_compat.tensors import generator_key
 
 
 class Draws(NamedTuple):

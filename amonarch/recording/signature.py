@@ -25,7 +25,8 @@ from amonarch.handles.handle import (
 from amonarch.shipping import reloads, trees
 from amonarch.shipping.objects import lift
 from amonarch.shipping.user_code import parameters_of
-from amonarch.torch_compat.private import any_autocast, any_requires_grad, saved_tensors_hooks
+from amonarch.torch_compat.autograd import any_requires_grad, saved_tensors_hooks
+from amonarch.torch_compat.dispatcher import any_autocast
 from amonarch.torch_compat.settings import current_settings
 from amonarch.torch_compat.task_modes import autocast_state
 

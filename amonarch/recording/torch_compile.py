@@ -8,7 +8,7 @@ from amonarch.dispatch.intercept import MESH_MODE
 from amonarch.handles.handle import HANDLE_TYPES, Handle
 from amonarch.shipping import trees
 from amonarch.torch_compat.compiler import keep_compiler_out
-from amonarch.torch_compat.private import count_function_modes, function_mode_at
+from amonarch.torch_compat.dispatcher import count_function_modes, function_mode_at
 
 
 def run_torch_compile_eagerly() -> None:

@@ -20,8 +20,9 @@ from amonarch.handles.spread import Copies, Spread, is_own
 from amonarch.movement.redistribution import settled
 from amonarch.movement.resharding import by_key, reshard
 from amonarch.sharding.buckets import Buckets
+from amonarch.torch_compat.autograd import RUN_BACKWARD, TENSOR_HOOK_TABLES
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import RUN_BACKWARD, TENSOR_HOOK_TABLES, NoFunctionHooks
 
 Grads = tuple[torch.Tensor | None, ...]
 Roots = Sequence[torch.Tensor | GradientEdge]

@@ -34,7 +34,7 @@ from amonarch.movement.resharding import as_parts, as_whole, by_key, reshard, re
 from amonarch.movement.upload import NOT_COPIED, Mover, entries_of, upload_tree
 from amonarch.sharding.gradients import follow_backward, gradient_spread
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 T = TypeVar("T")
 aten = torch.ops.aten

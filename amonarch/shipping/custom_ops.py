@@ -31,10 +31,9 @@ from amonarch.shipping.op_names import (
     load_op,
     unpickle_op,
 )
-from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.operators import (
     CustomOpDef,
-    Function,
     OpOverload,
     OpOverloadPacket,
     custom_op_kernels,
@@ -44,6 +43,7 @@ from amonarch.torch_compat.private import (
     schema_of,
     users_kernel,
 )
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.task_modes import local
 
 _registered: dict[str, list[tuple[weakref.ref[torch.library.Library], str, Function]]] = {}

@@ -20,7 +20,7 @@ import numpy
 import numpy.random
 import torch
 
-from amonarch.torch_compat.private import NoDispatchHooks, NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoDispatchHooks, NoFunctionHooks
 
 AnyGenerator = (
     torch.Generator

@@ -14,7 +14,9 @@ import torch
 
 from amonarch.errors import RequiresGrad, UsageError
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import Args, Function, Kwargs, OpOverload, any_requires_grad
+from amonarch.torch_compat.autograd import any_requires_grad
+from amonarch.torch_compat.dispatcher import Args, Function, Kwargs
+from amonarch.torch_compat.operators import OpOverload
 
 _extending = threading.Lock()
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
+from amonarch.torch_compat.dispatcher import Function
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function
 
 #: The function behind `torch._check_tensor_all`, as its owner and name.
 CHECK_TENSOR = (torch, "_check_tensor_all_with")
@@ -55,3 +55,15 @@ def _skip_frames(is_remote: Callable[[FrameType], bool]) -> None:
 
     Patch.DYNAMO.wrap(convert_frame.CatchErrorsWrapper, "__call__", convert)
     Patch.DYNAMO.wrap(VariableBuilder, "__call__", build)
+
+
+def compile_graph(
+    function: Function, examples: Sequence[torch.Tensor]
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """`torch.compile`'s default backend. Shapes are fixed, so its bytecode guards are left out."""
+    from torch._inductor import compile as inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad():
+        graph = make_fx(function, tracing_mode="fake")(*examples)
+        return inductor(graph, list(examples))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from amonarch.torch_compat.private import Function
+from amonarch.torch_compat.dispatcher import Function
 
 
 class DataAttribute:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from amonarch.torch_compat.private import Args, Kwargs, OpOverload
+from amonarch.torch_compat.dispatcher import Args, Kwargs
+from amonarch.torch_compat.operators import OpOverload
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from amonarch.torch_compat.private import OpOverload
+from amonarch.torch_compat.operators import OpOverload
 
 aten = torch.ops.aten
 _CPU_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -21,7 +21,8 @@ import threading
 from collections.abc import Callable
 from typing import ParamSpec
 
-from amonarch.torch_compat.private import Function, OpOverload, register_kernel
+from amonarch.torch_compat.dispatcher import Function
+from amonarch.torch_compat.operators import OpOverload, register_kernel
 
 P = ParamSpec("P")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.dispatcher import (
     MODE_STACKS,
     InferenceGuard,
     NoDispatchHooks,

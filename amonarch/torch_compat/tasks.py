@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from amonarch.torch_compat.dispatcher import Function, InferenceGuard
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function, InferenceGuard
 from amonarch.torch_compat.task_modes import parked
 
 #: Grad mode, inference mode, the depth of autocast's blocks, and its switch and dtype by device.

@@ -14,19 +14,19 @@ from typing import Any
 
 import torch
 
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.autograd import running_backward_id
+from amonarch.torch_compat.dispatcher import (
     Args,
     DispatchMode,
     Function,
     NoDispatchHooks,
     NoFunctionHooks,
-    TensorBase,
     count_dispatch_modes,
     pop_dispatch_mode,
     push_dispatch_mode,
-    running_backward_id,
 )
 from amonarch.torch_compat.task_modes import undisturbed
+from amonarch.torch_compat.tensors import TensorBase
 
 _native: Any = torch._C
 _as_subclass = TensorBase.as_subclass

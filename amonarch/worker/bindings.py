@@ -8,7 +8,8 @@ from typing import NoReturn
 import torch
 
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import DispatchMode, OpOverload, binding_spaces, kernel_of
+from amonarch.torch_compat.dispatcher import DispatchMode
+from amonarch.torch_compat.operators import OpOverload, binding_spaces, kernel_of
 
 _found: dict[Hashable, Callable[..., object]] = {}
 

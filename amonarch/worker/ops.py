@@ -28,8 +28,9 @@ from amonarch.protocol.op_commands import OpCommand, pack_op, unpack_op
 from amonarch.protocol.replies import Failure
 from amonarch.shipping.generators import reseed
 from amonarch.shipping.op_names import load_op
-from amonarch.torch_compat.private import OpOverload, schema_of, storage_key, takes_keyword
+from amonarch.torch_compat.operators import OpOverload, schema_of, takes_keyword
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, NAMES
+from amonarch.torch_compat.tensors import storage_key
 from amonarch.worker import bindings, rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.devices import Device

@@ -12,7 +12,8 @@ import torch
 
 from amonarch.protocol.commands import Seed
 from amonarch.shipping.generators import reseed
-from amonarch.torch_compat.private import DispatchMode, OpOverload, schema_of
+from amonarch.torch_compat.dispatcher import DispatchMode
+from amonarch.torch_compat.operators import OpOverload, schema_of
 
 #: Where a function's draws have come to, by type of device.
 States = dict[str, torch.Tensor]

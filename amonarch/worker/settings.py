@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from amonarch.errors import UsageError
-from amonarch.torch_compat.private import NATIVE_FILE
+from amonarch.torch_compat.dispatcher import NATIVE_FILE
 from amonarch.torch_compat.settings import (
     DEFAULT_DTYPE,
     FLUSH_DENORMAL,

@@ -11,7 +11,7 @@ from support import assert_same
 import amonarch
 from amonarch import distribute, fetch, shard
 from amonarch.dispatch import ops
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.views import loose
 
 WARM = 3  # calls, after which a view has its shortcut

@@ -15,13 +15,11 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import distribute, inspect, mock_cuda
 from amonarch.fake_cuda import autocast, kernels
+from amonarch.torch_compat.cuda import cuda_autocast_ops
+from amonarch.torch_compat.dispatcher import DispatchMode
+from amonarch.torch_compat.operators import schema_of
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import (
-    DispatchMode,
-    cuda_autocast_ops,
-    fake_tensor,
-    schema_of,
-)
+from amonarch.torch_compat.tensors import fake_tensor
 
 aten = torch.ops.aten
 
@@ -378,7 +376,7 @@ def test_the_stand_ins_changes_can_be_undone_and_made_again():
 
     def is_changed():
         kernels = torch._C._dispatch_dump("aten::mm")
-        return "torch_compat/private.py" in kernels, hasattr(torch.nn.Module.to, "__wrapped__")
+        return "torch_compat/operators.py" in kernels, hasattr(torch.nn.Module.to, "__wrapped__")
 
     with amonarch.mock_cuda():
         assert is_changed() == (True, True)

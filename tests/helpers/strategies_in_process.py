@@ -26,7 +26,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.calls import named
 from amonarch.sharding.rules.choice import choose
 from amonarch.sharding.rules.strategies import Composed, Operand
-from amonarch.torch_compat.private import run_composite
+from amonarch.torch_compat.operators import run_composite
 
 COMBINE = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import amonarch
 from amonarch import assemble, fetch, local, shard
 from amonarch.sharding import buckets
-from amonarch.torch_compat.private import count_dispatch_modes
+from amonarch.torch_compat.dispatcher import count_dispatch_modes
 
 
 @pytest.fixture

@@ -60,7 +60,7 @@ def changing():
 
 def test_every_module_that_changes_the_process_is_in_the_table(changing):
     listed = {module for patch in Patch for module in patch.modules}
-    assert changing - listed == {"amonarch.torch_compat.private"}  # on behalf of its callers
+    assert changing - listed == {"amonarch.torch_compat.operators"}  # on behalf of its callers
     assert [(m, row) for m, rows in NAMING.items() for row in rows if m not in row.modules] == []
 
 

@@ -25,23 +25,23 @@ from amonarch.handles.capture import unrepeatable, witness
 from amonarch.handles.handle import HANDLE_TYPES, Handle, shortcut_for_pair
 from amonarch.handles.place import Place
 from amonarch.handles.views import is_writable
-from amonarch.torch_compat.private import (
+from amonarch.torch_compat.autograd import (
+    any_requires_grad,
+    forward_ad_level,
+    saved_tensors_hooks,
+    transforms_active,
+)
+from amonarch.torch_compat.dispatcher import (
     Args,
     Function,
     Kwargs,
     NoFunctionHooks,
-    OpOverload,
-    OpOverloadPacket,
     any_autocast,
-    any_requires_grad,
     count_dispatch_modes,
     count_function_modes,
-    forward_ad_level,
     function_mode_at,
-    has_autocast_rule,
-    saved_tensors_hooks,
-    transforms_active,
 )
+from amonarch.torch_compat.operators import OpOverload, OpOverloadPacket, has_autocast_rule
 from amonarch.torch_compat.views import bump_versions, loose
 
 Operator = Callable[[Handle, object], object]

@@ -17,19 +17,16 @@ from amonarch.handles import scope
 from amonarch.handles.handle import HANDLE_TYPES, offset_of, ref_of, shown_offset_of, wrap
 from amonarch.handles.refs import Ref
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import (
-    Function,
-    Kwargs,
-    any_autocast,
+from amonarch.torch_compat.autograd import (
     any_requires_grad,
     backward_will_run,
-    biased_linear_is_view,
-    count_dispatch_modes,
     forward_ad_active,
     graph_is_retained,
     saved_tensors_hooks,
     transforms_active,
 )
+from amonarch.torch_compat.dispatcher import Function, Kwargs, any_autocast, count_dispatch_modes
+from amonarch.torch_compat.tensors import biased_linear_is_view
 from amonarch.torch_compat.views import loose
 
 aten = torch.ops.aten

@@ -22,15 +22,9 @@ from amonarch.handles.capture import witness
 from amonarch.handles.handle import HANDLE_TYPES, signature_of
 from amonarch.handles.place import Signature
 from amonarch.handles.views import is_inference, overgrown, with_short_chains
-from amonarch.torch_compat.private import (
-    Function,
-    Kwargs,
-    TensorBase,
-    any_requires_grad,
-    count_dispatch_modes,
-    forward_ad_level,
-    transforms_active,
-)
+from amonarch.torch_compat.autograd import any_requires_grad, forward_ad_level, transforms_active
+from amonarch.torch_compat.dispatcher import Function, Kwargs, count_dispatch_modes
+from amonarch.torch_compat.tensors import TensorBase
 from amonarch.torch_compat.views import is_outside_forward, leave_loose, native_view, no_grad_block
 
 _NAMES = ("view", "t", "transpose", "permute", "expand", "squeeze", "unsqueeze", "reshape")

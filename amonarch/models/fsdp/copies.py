@@ -38,7 +38,7 @@ from amonarch.movement.parts import run
 from amonarch.protocol.commands import Restride
 from amonarch.sharding.ops.mirrors import Mirror
 from amonarch.sharding.ops.moving import moved, store
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 aten = torch.ops.aten
 

@@ -30,7 +30,7 @@ from amonarch.models.fsdp.copies import (
 )
 from amonarch.models.fsdp.forms import GatheredForm, form_of
 from amonarch.sharding.gradients import after_backward, limit_buckets
-from amonarch.torch_compat.private import running_autograd_node, saved_tensors_hooks
+from amonarch.torch_compat.autograd import running_autograd_node, saved_tensors_hooks
 
 
 class ModuleSeat(NamedTuple):

@@ -25,12 +25,8 @@ from amonarch.models.fsdp.forms import form_of
 from amonarch.models.fsdp.residence import BlockScheme, ModuleSeat, Residence
 from amonarch.movement.linear import handle_in, is_transformed
 from amonarch.shipping.anatomy import copied_as_plain_dict
-from amonarch.torch_compat.private import (
-    module_tables,
-    remove_forward_hooks,
-    set_parameter_table,
-    transforms_active,
-)
+from amonarch.torch_compat.autograd import transforms_active
+from amonarch.torch_compat.modules import module_tables, remove_forward_hooks, set_parameter_table
 
 
 class _ModuleCall(NamedTuple):

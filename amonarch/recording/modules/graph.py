@@ -18,8 +18,10 @@ from amonarch.handles.backward import edges_below, mark_crossing
 from amonarch.handles.handle import Handle, offset_of, place_of, ref_of, shown_offset_of, wrap
 from amonarch.handles.refs import Ref, Storage
 from amonarch.sharding.ops.mirrors import root_of
-from amonarch.torch_compat.private import TENSOR_HOOK_TABLES, NoFunctionHooks, version_of
+from amonarch.torch_compat.autograd import TENSOR_HOOK_TABLES
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.task_modes import undisturbed
+from amonarch.torch_compat.tensors import version_of
 
 Grads = Sequence[torch.Tensor | None]
 

@@ -25,7 +25,8 @@ from amonarch.recording.recording import GradStates, Recording
 from amonarch.recording.signature import CallArguments
 from amonarch.sharding.gradients import apart_from_backward
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import NoFunctionHooks, forward_ad_active, transforms_active
+from amonarch.torch_compat.autograd import forward_ad_active, transforms_active
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 
 class _ModulePass(Compiled[P, T]):

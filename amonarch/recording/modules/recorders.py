@@ -21,7 +21,9 @@ from amonarch.recording.recorder import Recorder
 from amonarch.recording.state.logs import Addition
 from amonarch.sharding.gradients import apart_from_backward
 from amonarch.sharding.ops.mirrors import refresh
-from amonarch.torch_compat.private import NoFunctionHooks, any_requires_grad, module_tables
+from amonarch.torch_compat.autograd import any_requires_grad
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
+from amonarch.torch_compat.modules import module_tables
 
 T = TypeVar("T")
 

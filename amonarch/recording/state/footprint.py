@@ -38,7 +38,7 @@ from amonarch.recording.state.variables import (
     value_of,
 )
 from amonarch.shipping.generators import restorer
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 # These never change what they hold, and hand it out in C.
 _WRAPPERS: tuple[type, ...] = (

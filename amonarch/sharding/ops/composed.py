@@ -32,7 +32,9 @@ from amonarch.sharding.ops.mirrors import Mirror
 from amonarch.sharding.ops.moving import copied, gathered, issue, moved, store, with_own
 from amonarch.sharding.ops.plans import has_split, laid_out_for
 from amonarch.sharding.rules.strategies import Composed
-from amonarch.torch_compat.private import Args, BelowAutograd, Kwargs, OpOverload, no_view_tracking
+from amonarch.torch_compat.autograd import no_view_tracking
+from amonarch.torch_compat.dispatcher import Args, BelowAutograd, Kwargs
+from amonarch.torch_compat.operators import OpOverload
 
 aten = torch.ops.aten
 

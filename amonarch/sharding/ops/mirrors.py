@@ -23,7 +23,7 @@ from amonarch.handles.refs import Ref
 from amonarch.handles.views import is_inference, wrap_view
 from amonarch.protocol.commands import Lend, Replay, Restride
 from amonarch.sharding.ops.moving import store
-from amonarch.torch_compat.private import NoFunctionHooks
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 
 #: Takes the mirror and its source, and overwrites one of them.
 Carry = Callable[[Handle, Handle], object]

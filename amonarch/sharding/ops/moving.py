@@ -14,7 +14,7 @@ from amonarch.movement.parts import part_of
 from amonarch.movement.redistribution import redistribute
 from amonarch.movement.settling import settle_in_place
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import OpOverload
+from amonarch.torch_compat.operators import OpOverload
 
 aten = torch.ops.aten
 

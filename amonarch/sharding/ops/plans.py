@@ -19,7 +19,7 @@ from amonarch.protocol.commands import Output
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.ops.moving import with_own
 from amonarch.sharding.rules.strategies import OnParts
-from amonarch.torch_compat.private import Args, Kwargs
+from amonarch.torch_compat.dispatcher import Args, Kwargs
 
 
 class Misfit(Exception):

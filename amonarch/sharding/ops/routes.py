@@ -49,13 +49,9 @@ from amonarch.sharding.ops.moving import (
 from amonarch.sharding.ops.plans import Misfit, ScalingPlan, plan_on_parts, scales_safely
 from amonarch.sharding.rules.choice import choose
 from amonarch.sharding.rules.strategies import Composed, OnParts, Operand, Strategy
-from amonarch.torch_compat.private import (
-    Args,
-    Kwargs,
-    NoFunctionHooks,
-    base_of,
-    running_backward_id,
-)
+from amonarch.torch_compat.autograd import running_backward_id
+from amonarch.torch_compat.dispatcher import Args, Kwargs, NoFunctionHooks
+from amonarch.torch_compat.tensors import base_of
 from amonarch.torch_compat.views import bump_versions
 
 aten = torch.ops.aten

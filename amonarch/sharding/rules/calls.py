@@ -10,7 +10,8 @@ from amonarch.dispatch.traits import traits_of
 from amonarch.handles.spread import Copies, Split, Spread
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.strategies import Operand
-from amonarch.torch_compat.private import Args, Kwargs, OpOverload, schema_of
+from amonarch.torch_compat.dispatcher import Args, Kwargs
+from amonarch.torch_compat.operators import OpOverload, schema_of
 
 #: An op's arguments by name, defaults included. Only its schema knows their types.
 Named = Mapping[str, Any]

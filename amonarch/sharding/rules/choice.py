@@ -26,7 +26,8 @@ from amonarch.sharding.rules.calls import OpCall, named
 from amonarch.sharding.rules.labels import Labels, solve
 from amonarch.sharding.rules.strategies import Composed, OnParts, Parts, Strategy
 from amonarch.sharding.rules.table import RULES, Composition
-from amonarch.torch_compat.private import Args, Kwargs, OpOverload
+from amonarch.torch_compat.dispatcher import Args, Kwargs
+from amonarch.torch_compat.operators import OpOverload
 
 
 def choose(

@@ -19,7 +19,7 @@ from amonarch.handles.place import laid_out_like
 from amonarch.handles.spread import Copies, Partial, Relation, Split, Spread, part_shape
 from amonarch.sharding.rules.calls import OpCall
 from amonarch.sharding.rules.strategies import OnParts, Operand
-from amonarch.torch_compat.private import OpOverload
+from amonarch.torch_compat.operators import OpOverload
 
 EQUAL = Copies.EQUAL
 _REDUCIBLE = {

@@ -18,7 +18,8 @@ from amonarch.handles.spread import Split, Spread, part_shape
 from amonarch.protocol.metadata import Meta
 from amonarch.sharding.rules.calls import OpCall
 from amonarch.sharding.rules.strategies import OnParts, Operand
-from amonarch.torch_compat.private import Args, Kwargs, OpOverload
+from amonarch.torch_compat.dispatcher import Args, Kwargs
+from amonarch.torch_compat.operators import OpOverload
 
 _KEPT = 4096
 #: The arguments that only repeat the first result's shape.

@@ -14,7 +14,8 @@ import torch
 
 from amonarch.handles.spread import Spread
 from amonarch.protocol.metadata import Meta
-from amonarch.torch_compat.private import Args, Kwargs, OpOverload, schema_of
+from amonarch.torch_compat.dispatcher import Args, Kwargs
+from amonarch.torch_compat.operators import OpOverload, schema_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -17,7 +17,7 @@ from amonarch.simulator.model.record import OpArguments
 from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.model.work import OpWork
 from amonarch.simulator.recording.counting import metas_in
-from amonarch.torch_compat.private import kernel_of
+from amonarch.torch_compat.operators import kernel_of
 
 # A GPU needs many, or the wait for it at the end would count as the op's time.
 _REPEATS = {"cpu": 3, "cuda": 20}

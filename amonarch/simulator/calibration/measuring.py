@@ -30,7 +30,7 @@ from amonarch.simulator.model.spec import HardwareSpec
 from amonarch.simulator.model.timing import Timing
 from amonarch.simulator.model.work import OpWork, Pattern
 from amonarch.simulator.recording.controller import simulate
-from amonarch.torch_compat.private import InferenceGuard
+from amonarch.torch_compat.dispatcher import InferenceGuard
 
 K = TypeVar("K")
 

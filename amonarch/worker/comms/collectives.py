@@ -11,7 +11,7 @@ from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.data import host_empty
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure, GroupBroken
-from amonarch.torch_compat.private import storage_key
+from amonarch.torch_compat.tensors import storage_key
 from amonarch.worker.comms import folds
 from amonarch.worker.comms.between_hosts import GlooExchange, reduce_large
 from amonarch.worker.comms.groups import Broken, Group

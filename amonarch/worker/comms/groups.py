@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from amonarch.protocol.replies import Failure
-from amonarch.torch_compat.private import all_gather_flat
+from amonarch.torch_compat.process_groups import all_gather_flat
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.background import Background, finishes_soon
 from amonarch.worker.comms.peers import Peers

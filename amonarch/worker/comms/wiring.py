@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from amonarch.torch_compat.private import gloo_backend, gloo_device, gloo_greeting
+from amonarch.torch_compat.process_groups import gloo_backend, gloo_device, gloo_greeting
 from amonarch.worker.devices import FOREVER
 
 Address = tuple[str, int]

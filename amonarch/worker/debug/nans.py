@@ -19,15 +19,10 @@ from amonarch.protocol import nans
 from amonarch.protocol.commands import NanProbe, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
+from amonarch.torch_compat.autograd import running_autograd_node
+from amonarch.torch_compat.dispatcher import Args, DispatchMode, Kwargs
 from amonarch.torch_compat.lineage import Lineage
-from amonarch.torch_compat.private import (
-    Args,
-    DispatchMode,
-    Kwargs,
-    OpOverload,
-    running_autograd_node,
-    schema_of,
-)
+from amonarch.torch_compat.operators import OpOverload, schema_of
 from amonarch.worker.context import Context
 from amonarch.worker.debug.frames import is_ours, outwards
 from amonarch.worker.poison import Missing

@@ -21,7 +21,7 @@ from amonarch.protocol.replies import Failure
 from amonarch.shipping import trees
 from amonarch.shipping.objects import fill, lift
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import storage_key, tensors_sharing_storage
+from amonarch.torch_compat.tensors import storage_key, tensors_sharing_storage
 from amonarch.worker import rng, settings
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import DoubtSet, first_failure

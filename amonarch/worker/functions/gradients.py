@@ -13,7 +13,7 @@ from amonarch.errors import Borrowed, UsageError
 from amonarch.protocol.commands import Call
 from amonarch.protocol.replies import Failure
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import make_wrapper
+from amonarch.torch_compat.tensors import make_wrapper
 from amonarch.worker.functions.read_only_gradients import ReadOnlyGradients
 from amonarch.worker.poison import Poison
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy
 import torch
 
+from amonarch.torch_compat.dispatcher import NoFunctionHooks
 from amonarch.torch_compat.graphs import is_node, parts_of_node
-from amonarch.torch_compat.private import NoFunctionHooks
 
 # These lead to the whole process, and not to anything that the object owns.
 _SHARED = (types.ModuleType, types.FrameType, types.CodeType, type)

@@ -20,7 +20,7 @@ from amonarch.errors import UsageError
 from amonarch.shipping.objects import lift
 from amonarch.shipping.opaque import OpaqueRef
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import storage_key, version_of
+from amonarch.torch_compat.tensors import storage_key, version_of
 
 _GRAD = inspect.getattr_static(torch.Tensor, "grad")
 

@@ -19,7 +19,7 @@ from amonarch.protocol.metadata import Meta
 from amonarch.shipping.comparing import match
 from amonarch.shipping.objects import lift, outline
 from amonarch.shipping.opaque import OpaqueRef
-from amonarch.torch_compat.private import storage_key, tensors_sharing_storage
+from amonarch.torch_compat.tensors import storage_key, tensors_sharing_storage
 from amonarch.worker.context import Context
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.poison import Missing

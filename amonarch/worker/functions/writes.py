@@ -14,8 +14,9 @@ import torch
 from amonarch.protocol.data import memory_of
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.data_attribute import DataAttribute
+from amonarch.torch_compat.dispatcher import Function, NoFunctionHooks
 from amonarch.torch_compat.patches import Patch
-from amonarch.torch_compat.private import Function, NoFunctionHooks, storage_key, version_of
+from amonarch.torch_compat.tensors import storage_key, version_of
 from amonarch.worker.hosted.forwarding import written_by_collective
 
 _COMPARED_BYTES = 1 << 20

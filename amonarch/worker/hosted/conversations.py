@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 from amonarch.errors import UsageError
 from amonarch.shipping import trees
-from amonarch.torch_compat.private import all_gather_flat, source_rank, storage_key
+from amonarch.torch_compat.process_groups import all_gather_flat, source_rank
+from amonarch.torch_compat.tensors import storage_key
 from amonarch.worker.comms.background import Background
 from amonarch.worker.comms.deadlocks import Need, Standstill, who_does_what
 from amonarch.worker.comms.groups import Group

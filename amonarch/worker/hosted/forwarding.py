@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from amonarch.errors import UsageError
 from amonarch.torch_compat import nccl
-from amonarch.torch_compat import private as torch_private
 from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.process_groups import make_default_group, register_group
 from amonarch.worker.hosted.collective_terms import COLLECTIVES, POINT_TO_POINT
 
 _BACKEND = "amonarch"
@@ -46,7 +46,7 @@ class ForwardingGroup(dist.ProcessGroup):
 
     def _register(self) -> None:
         device, store = self._device.type, _RefusingStore()
-        torch_private.register_group(self, self._name, self.members, _BACKEND, device, store)
+        register_group(self, self._name, self.members, _BACKEND, device, store)
 
     def forward(self, method: str, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         for group in running.groups:
@@ -96,9 +96,7 @@ def set_default_group(size: int, rank: int, device: str, host: str) -> None:
         os.environ.setdefault("MASTER_ADDR", host)
         os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
         dist.Backend.register_backend(_BACKEND, _refuse_new_group, devices=["cpu", "cuda"])
-        torch_private.set_default_group(
-            ForwardingGroup("default", tuple(range(size)), rank, device)
-        )
+        make_default_group(ForwardingGroup("default", tuple(range(size)), rank, device))
 
 
 @Patch.BATCHES.once

@@ -26,7 +26,7 @@ from amonarch.protocol.commands import GroupSpec
 from amonarch.protocol.replies import Failure, Posted
 from amonarch.shipping.exceptions import text_of
 from amonarch.torch_compat import nccl
-from amonarch.torch_compat import private as torch_private
+from amonarch.torch_compat.process_groups import group_over, unregister_group
 from amonarch.worker.comms import seals
 from amonarch.worker.comms.background import Background
 from amonarch.worker.comms.deadlocks import Need
@@ -158,7 +158,7 @@ class HostedGroup(ForwardingGroup):
             with guard():
                 host = group.backend()
                 own = communicator.connect().backend if communicator else host
-            self._inner = torch_private.group_over(self.rank(), self.size(), host, own)
+            self._inner = group_over(self.rank(), self.size(), host, own)
         vigil.on_stall.append(lambda: self._report(group, group.failure) if group.failure else None)
         parts = (vigil, group, self._inner, guard)
         if communicator is None:
@@ -232,7 +232,7 @@ class HostedGroup(ForwardingGroup):
             each.retire()
         self._groups.peers.board.forget(self._topic)
         with _registering:
-            torch_private.unregister_group(self)
+            unregister_group(self)
         with self._lock:
             self._group = self._inner = self._communicator = None
             self._communicators.clear()

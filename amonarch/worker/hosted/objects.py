@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from amonarch.torch_compat import private as torch_private
 from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.process_groups import wrap_object_collectives
 from amonarch.worker.comms import seals
 from amonarch.worker.hosted.forwarding import (
     is_hosted,
@@ -45,4 +45,4 @@ def seal_object_collectives() -> None:
             size = len(payload)
         return plain(payload, size, group, *rest, **options)
 
-    torch_private.wrap_object_collectives(pack, unpack)
+    wrap_object_collectives(pack, unpack)

@@ -13,8 +13,8 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from amonarch.errors import UsageError
-from amonarch.torch_compat import private as torch_private
 from amonarch.torch_compat.patches import Patch
+from amonarch.torch_compat.process_groups import MAKE_GROUP
 from amonarch.worker.hosted.forwarding import (
     is_hosted,
     running,
@@ -28,7 +28,7 @@ def install() -> None:
     for module in (dist, dist.distributed_c10d):
         Patch.SPMD.wrap(module, "init_process_group", _init)
         Patch.SPMD.wrap(module, "destroy_process_group", _destroy)
-    Patch.SPMD.wrap(dist.distributed_c10d, torch_private.MAKE_GROUP, _new)
+    Patch.SPMD.wrap(dist.distributed_c10d, MAKE_GROUP, _new)
 
 
 def _init(plain: Callable[..., None], *args: object, **kwargs: object) -> None:

@@ -13,7 +13,7 @@ from amonarch.protocol.commands import Reduce, reduced_meta
 from amonarch.protocol.launches import PIECE_BYTES, is_widened, launches
 from amonarch.protocol.metadata import Meta
 from amonarch.torch_compat.nccl import Nccl
-from amonarch.torch_compat.private import storage_key
+from amonarch.torch_compat.tensors import storage_key
 from amonarch.worker.comms.folds import fold
 
 _OP = dist.ReduceOp

@@ -19,7 +19,7 @@ from amonarch.protocol.lending import Lending, LoanCommand
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import unpack_op
 from amonarch.torch_compat.graphs import abandon_capture, enlist_generators
-from amonarch.torch_compat.private import storage_key
+from amonarch.torch_compat.tensors import storage_key
 from amonarch.worker import rng
 from amonarch.worker.context import Context
 from amonarch.worker.devices import DeviceEvent

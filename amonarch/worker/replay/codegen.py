@@ -11,7 +11,8 @@ import torch
 from amonarch.errors import UsageError
 from amonarch.protocol.commands import Input, Parameter, Reclaim, Scalar
 from amonarch.protocol.op_commands import unpack_op
-from amonarch.torch_compat.private import BelowAutograd, no_view_tracking, usual_dispatch_keys
+from amonarch.torch_compat.autograd import no_view_tracking
+from amonarch.torch_compat.dispatcher import BelowAutograd, usual_dispatch_keys
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
 from amonarch.worker import settings
 from amonarch.worker.context import Context

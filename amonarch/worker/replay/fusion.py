@@ -12,7 +12,8 @@ from amonarch.protocol.commands import fill_arguments, flatten_returns
 from amonarch.protocol.metadata import Meta
 from amonarch.protocol.op_commands import op_definition, unpack_op
 from amonarch.shipping.op_names import find_op
-from amonarch.torch_compat.private import compile_graph, usual_dispatch_keys
+from amonarch.torch_compat.compiler import compile_graph
+from amonarch.torch_compat.dispatcher import usual_dispatch_keys
 from amonarch.torch_compat.settings import DEFAULT_DTYPE, NO_SETTINGS, Settings
 from amonarch.worker.ops import copy_as, relayout
 from amonarch.worker.replay.program import Instruction, Program
