@@ -22,6 +22,7 @@ from amonarch.sharding.ops.routes import run_global
 from amonarch.shipping.custom_ops import teach_cloudpickle
 from amonarch.torch_compat.modules import allow_foreach
 from amonarch.torch_compat.patches import Patch, after_fork
+from amonarch.torch_compat.views import tie_where_no_hook_is_called
 
 
 class StandInTensor(StandInHandle, Tensor):  # type: ignore[misc]
@@ -44,6 +45,7 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     step_small_parameters_together()
     after_fork(scope.forget_after_fork)
     host_reads.install()
+    tie_where_no_hook_is_called()
     nans.follow_anomaly_mode()
     run_torch_compile_eagerly()
     teach_cloudpickle()

@@ -126,6 +126,12 @@ class Patch(enum.Enum):
         "A few ops that read a tensor's memory get new kernels",
         "Torch's own would crash on a handle",
     )
+    LOOSE_VIEWS = (
+        "torch_compat.views",
+        _FIRST_MESH,
+        "`swap_tensors`, `increment_version` and `inference_mode` are wrapped",
+        "They call no hook, and autograd must first learn of the views taken under `no_grad`",
+    )
     FOREACH = (
         "api.worlds dispatch.optimizers",
         _FIRST_MESH,
@@ -141,8 +147,7 @@ class Patch(enum.Enum):
     DYNAMO = (
         "torch_compat.compiler",
         _FIRST_MESH,
-        "`torch.compile`, and two methods through which its tracer takes a frame or a value, "
-        "are wrapped",
+        "`torch.compile` and two methods of its tracer are wrapped",
         "So that it runs code on remote tensors eagerly. Code on local tensors is compiled as "
         "before",
     )
@@ -197,7 +202,7 @@ class Patch(enum.Enum):
     GRADIENTS = (
         "sharding.gradients",
         "With the first global tensor",
-        "The function through which `backward` and `autograd.grad` start torch's engine is wrapped",
+        "The start of every backward pass is wrapped",
         "To give each parameter's gradient the parameter's sharding",
     )
     FUSED_COUNTERS = (

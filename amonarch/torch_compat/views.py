@@ -25,11 +25,13 @@ from amonarch.torch_compat.dispatcher import (
     pop_dispatch_mode,
     push_dispatch_mode,
 )
+from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.task_modes import undisturbed
 from amonarch.torch_compat.tensors import TensorBase
 
 _native: Any = torch._C
 _as_subclass = TensorBase.as_subclass
+_increment_version = _native._increment_version  # before it is wrapped
 _replays_views, _replay_views = _native._is_view_replay_enabled, _native._set_view_replay_enabled
 #: It is false in a custom `forward`, whose result autograd may take, and in inference mode.
 is_outside_forward = _native._is_fwd_grad_enabled
@@ -118,8 +120,28 @@ def _tie(view: torch.Tensor, base: torch.Tensor) -> None:
             pop_dispatch_mode(None)
 
 
+@Patch.LOOSE_VIEWS.once
+def tie_where_no_hook_is_called() -> None:
+    Patch.LOOSE_VIEWS.wrap(torch.utils, "swap_tensors", _tying_first)  # it refuses weak references
+    Patch.LOOSE_VIEWS.wrap(_native, "_increment_version", _tying_first)
+    for name in ("__enter__", "__exit__"):
+        Patch.LOOSE_VIEWS.wrap(torch.inference_mode, name, _noting_grad_mode)
+
+
+def _tying_first(function: Function, *args: object, **kwargs: object) -> object:
+    tie_loose_views()
+    return function(*args, **kwargs)
+
+
+def _noting_grad_mode(method: Function, block: torch.inference_mode, *error: object) -> object:
+    """`inference_mode(False)` turns gradients on as it begins, and may do so again as it ends."""
+    if not block.mode:
+        note_grad_mode(True)
+    return method(block, *error)
+
+
 def bump_versions(tensors: Sequence[object]) -> None:
     """For a write that autograd has not seen."""
     if loose:
         tie_loose_views()
-    _native._increment_version(tensors)
+    _increment_version(tensors)

@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from support import assert_same
+from torch.autograd.graph import increment_version
 
 import amonarch
 from amonarch import distribute, fetch, shard
@@ -248,6 +249,53 @@ def test_torch_may_hold_a_view_that_is_still_loose(one, holder):
         with one.activate():
             ours, actual = run()
         assert ours == version
+        assert_same(fetch(actual).result(), expected)
+
+
+def bumped(base, weight):
+    loss = (base * weight).sum()
+    with torch.no_grad():
+        increment_version(warmed(VIEWS["row"], base))
+    try:
+        return torch.autograd.grad(loss, weight)
+    except RuntimeError as error:
+        return "modified by an inplace operation" in str(error)
+
+
+def swapped(base, weight):
+    with torch.no_grad():
+        other = -weight
+        torch.utils.swap_tensors(view := warmed(VIEWS["row"], base), other)
+        return view, other.mul_(2), base
+
+
+def saved_as_a_block_begins(base, weight):
+    with torch.no_grad():
+        view = warmed(VIEWS["row"], base.add_(1))
+        with torch.inference_mode(False):
+            loss = Saving.apply(weight, view).sum()
+    return torch.autograd.grad(loss, weight)
+
+
+def saved_after_a_block_ends(base, weight):
+    with torch.inference_mode(False):
+        torch.set_grad_enabled(False)
+        view = warmed(VIEWS["row"], base.add_(1))
+    return torch.autograd.grad(Saving.apply(weight, view).sum(), weight)
+
+
+@pytest.mark.parametrize(
+    "program", [bumped, swapped, saved_as_a_block_begins, saved_after_a_block_ends]
+)
+def test_functions_of_torch_that_call_no_hook_find_a_loose_view_tied(one, program):
+    def run():
+        base = torch.arange(24.0).view(4, 3, 2).clone()
+        return program(base, torch.ones(2, requires_grad=True))
+
+    expected = run()
+    for _ in range(WARM):
+        with one.activate():
+            actual = run()
         assert_same(fetch(actual).result(), expected)
 
 
