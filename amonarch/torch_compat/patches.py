@@ -194,10 +194,11 @@ class Patch(enum.Enum):
         "So that workers and recordings follow the modules that you reload",
     )
     LEFT_BEHIND = (
-        "movement.optimizers",
-        "With the first `distribute` of a parameter",
+        "movement.optimizers functions.gradients",
+        "With the first parameter that is distributed, or that a remote function may only read",
         "A hook checks an optimizer's parameters before each step",
-        "To refuse a step on local parameters that were replaced, or one that makes copies drift",
+        "To refuse a step on local parameters that were replaced, one that makes copies drift, or "
+        "one whose gradients a function has lost",
     )
     GRADIENTS = (
         "sharding.gradients",

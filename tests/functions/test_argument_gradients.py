@@ -128,6 +128,38 @@ def test_a_gradient_of_a_read_only_model_is_used_or_refused(one, has_gradients):
     assert_same(inspect(state(handles[0])), state(local[0]))
 
 
+def logged(model, x):
+    backward(model, x)
+    return model[0].weight.grad.norm().item()
+
+
+@pytest.mark.parametrize("propagate", [None, "inspect"])
+def test_a_step_is_refused_if_a_function_only_looked_at_its_gradients(pair, propagate):
+    local, (model, x) = models(pair)
+    with torch.no_grad():
+        remote(logged, propagate=propagate)(model, x)
+    with pytest.raises(amonarch.UsageError, match=r"logged made.*`mutates`"):
+        descend(model, x)
+    with torch.no_grad():
+        remote(logged, propagate=propagate, mutates=["model"])(model, x)
+    logged(*local), descend(*local), descend(model, x)
+    assert_same(inspect(state(model)), state(local[0]))
+
+
+def test_a_step_may_follow_a_function_that_reads_a_model(one):
+    def program(model, x, call):
+        with torch.no_grad():
+            call(lambda model, x: model(x).item())(model, x)
+            descend(model, x)  # with no gradients, and none were lost
+            call(logged)(model, x)
+        model.zero_grad(), backward(model, x), descend(model, x)
+        model.zero_grad(), descend(model, x)
+        return state(model)
+
+    local, handles = models(one)
+    assert_same(inspect(program(*handles, remote)), program(*local, lambda fn: fn))
+
+
 @pytest.mark.slow
 def test_torchs_compiler_reads_gradients_after_a_backward_into_a_read_only_model(one):
     def step(model, x):

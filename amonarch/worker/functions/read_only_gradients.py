@@ -1,7 +1,8 @@
 """Backward into arguments that a function may not write. Their gradients end with the call.
 
 That suits a function that computes gradients in order to use or return them. One that leaves them
-for its caller, as a training step does, is refused, since they would be lost.
+for its caller, as a training step does, is refused, since they would be lost. A step that also
+logs their norm looks like the first kind, so an optimizer that finds no gradient asks `dropped_by`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.tensors import storage_key, version_of
 
 _GRAD = inspect.getattr_static(torch.Tensor, "grad")
+#: The name of the latest function whose gradient for a tensor in this memory ended with its call.
+_dropped: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
 
 
 class _Seen:
@@ -72,17 +75,18 @@ class ReadOnlyGradients:
         _reader.call = None
 
     def refuse_lost(self, name: str, result: object) -> None:
-        grown = (
-            at
+        grown = {
+            at: leaf
             for at, (leaf, seen) in self._leaves.items()
             if leaf.is_leaf and (grad := leaf.grad) is not None and not seen.is_still(grad)
-        )
-        if (at := next(grown, None)) is not None and not self._were_used(result):
+        }
+        if (at := next(iter(grown), None)) is not None and not self._were_used(result):
             raise UsageError(
                 f"{name} left a new gradient in {self._names[at]}, which is read-only, so it would "
                 "be lost. Name the parameter in `mutates` to keep it. Otherwise return the .grad, "
                 "set it to None, or use torch.autograd.grad()"
             )
+        _dropped.update({leaf.untyped_storage(): name for leaf in grown.values()})
 
     def _were_used(self, result: object) -> bool:
         """A read that only led to a write, as in clipping, is no use unless that is returned."""
@@ -92,6 +96,11 @@ class ReadOnlyGradients:
             return True
         returned = lift(result, (torch.Tensor, OpaqueRef))[1]
         return _memory(read.grad) in map(_memory, returned)
+
+
+def dropped_by(*tensors: torch.Tensor) -> list[str]:
+    """The controller calls this by name. Each loss is told once."""
+    return [name for tensor in tensors if (name := _dropped.pop(tensor.untyped_storage(), ""))]
 
 
 class _Reader(threading.local):
