@@ -78,6 +78,12 @@ def _group_norm_backward(grad: torch.Tensor, values: torch.Tensor, *args: object
     return None if of_values is None else of_values.to(values.dtype), *others
 
 
+def _log_sigmoid(values: torch.Tensor) -> object:
+    """On the CPU, the result and the buffer are contiguous. Workers do not check the buffer."""
+    is_on_cpu = values.device.type == "cpu"
+    return aten.log_sigmoid_forward.default(values.contiguous() if is_on_cpu else values)
+
+
 def _split(values: torch.Tensor, size: int, dim: int = 0) -> object:
     """Torch 2.11's finds no pieces in an empty dimension, which has one."""
     if size > 0 and values.size(dim) == 0:
@@ -90,12 +96,17 @@ _REPLACEMENTS: dict[OpOverload, Callable[..., object]] = {
     aten._efficient_attention_forward.default: _efficient_attention,
     aten._efficient_attention_backward.default: _efficient_attention_backward,
     aten._grouped_mm.default: _grouped_product,
+    aten.log_sigmoid_forward.default: _log_sigmoid,
     aten.multilabel_margin_loss_forward.default: _multilabel_margin_loss,
     aten.native_group_norm_backward.default: _group_norm_backward,
     aten.split.Tensor: _split,
     **{
         op: functools.partial(_normalization, op)
-        for op in (aten.native_layer_norm.default, aten.native_group_norm.default)
+        for op in (
+            *(aten.native_layer_norm.default, aten.native_group_norm.default),
+            *(aten.native_batch_norm.default, aten._native_batch_norm_legit.default),
+            aten._native_batch_norm_legit.no_stats,
+        )
     },
 }
 

@@ -71,6 +71,30 @@ def test_a_split_vocabularys_gradient_takes_indices_that_are_still_partial_sums(
     torch.testing.assert_close(amonarch.fetch(split.grad).result(), table.grad)
 
 
+def test_what_logsigmoid_saves_of_a_transpose_can_move_to_suit_the_gradient(mesh):
+    local, upstream = torch.randn(8, 4, requires_grad=True), torch.randn(4, 8)
+    split = amonarch.shard(local.detach(), mesh, tp=0).requires_grad_()
+    ours, theirs = (F.logsigmoid(x.t()) for x in (split, local))
+    ours.backward(amonarch.shard(upstream, mesh, dp=0, tp=0))
+    theirs.backward(upstream)
+    torch.testing.assert_close(amonarch.fetch(split.grad).result(), local.grad)
+
+
+@pytest.mark.parametrize("split", [{}, {"dp": 0}, {"dp": 1}], ids=str)
+def test_batch_norm_saves_statistics_as_precise_as_its_weights(pair, split):
+    """As under autocast. Rounded to bfloat16, a mean this large would be far off."""
+    tensors = (torch.randn(8, 6) + 100).bfloat16(), torch.randn(6), torch.randn(8, 6).bfloat16()
+
+    def gradient(x, weight, upstream):
+        normal = F.batch_norm(x, None, None, weight.requires_grad_(), training=True)
+        return torch.autograd.grad(normal, weight, upstream)
+
+    splits = split, {}, {"dp": 0}
+    found = gradient(*(amonarch.shard(x, pair, **s) for x, s in zip(tensors, splits, strict=True)))
+    expected = gradient(*tensors)
+    torch.testing.assert_close(amonarch.fetch(found).result(), expected, rtol=1e-3, atol=1e-3)
+
+
 AT_INDICES = {
     "index": lambda x, i: x[i],
     "gather": lambda x, i: x.gather(0, i[:, None]),
