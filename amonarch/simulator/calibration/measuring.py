@@ -142,6 +142,8 @@ def _calibrated(
 ) -> HardwareSpec:
     """Whole steps show what ops in isolation do not: colder caches, and the cost of commands."""
     steps, device = _steps(row), row.device.type
+    # Even this step waits for the workers, so a wall clock would overstate the controller's part.
+    issuing = _in_turns({0: steps.pop("tiny")}, rounds, clock=time.process_time)[0]
     if row.size() > 1:
         steps["meeting"] = probes.training_step(row, _WIDTHS[device][1], meeting=True)
     real, simulated = _in_turns(steps, rounds), _simulated_steps(device)
@@ -151,7 +153,7 @@ def _calibrated(
     before, after = simulated["eager"]
     commands = int(after.tasks.issued.sum() - before.tasks.issued.sum())
     return _with_samples(plain, samples, scale).replace(
-        issue_overhead=real["tiny"] / commands,
+        issue_overhead=issuing / commands,
         command_overhead=max(0.0, real["eager"] - real["replayed"]) / commands,
         collective_overhead=_straggling(plain, row.size(), real) if "meeting" in real else 0.0,
     )
@@ -196,7 +198,10 @@ def _with_samples(plain: HardwareSpec, samples: dict[OpWork, float], scale: floa
 
 
 def _in_turns(
-    works: Mapping[K, Callable[[], torch.Tensor]], rounds: int, repeats: int = _CHAIN
+    works: Mapping[K, Callable[[], torch.Tensor]],
+    rounds: int,
+    repeats: int = _CHAIN,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[K, float]:
     """The median seconds of each in a steady flow. Turns share any drift in the machine's speed."""
     times: dict[K, list[float]] = {name: [] for name in works}
@@ -204,7 +209,7 @@ def _in_turns(
         ready([work() for _ in range(4)]).result()
     for _ in range(rounds):
         for name, work in works.items():
-            start = time.perf_counter()
+            start = clock()
             ready([work() for _ in range(repeats)]).result()
-            times[name].append((time.perf_counter() - start) / repeats)
+            times[name].append((clock() - start) / repeats)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
