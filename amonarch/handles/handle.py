@@ -126,7 +126,7 @@ def wrap(ref: Ref, offset: int = 0, shown_offset: int | None = None) -> Any:
         return signature.place.world.facades.opaque(ref)
     if offset or shown_offset:
         arguments = [*signature.arguments]
-        arguments[3] = offset if shown_offset is None else shown_offset
+        arguments[2:4] = signature.whole.stride, offset if shown_offset is None else shown_offset
         handle = make_wrapper(*arguments)
         ref.offset = offset
     else:

@@ -239,7 +239,7 @@ def _view(
         arguments: Any = signature.arguments
         if start := offset if shown is None else shown:
             arguments = [*arguments]
-            arguments[3] = start
+            arguments[2:4] = signature.whole.stride, start
         view = make_wrapper(*arguments)
     view._ref, view._offset, view._chain = ref, offset, chain
     view._skew = 0 if shown is None else shown - offset

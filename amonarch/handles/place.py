@@ -48,8 +48,10 @@ class Signature:
             self.device = meta.torch_device
             self.flagged = meta.conj or meta.neg
             kind = place.world.facades.tensor
+            # Torch parses `None` faster than the default that it stands for.
+            is_default = meta.stride == Meta.contiguous(meta.shape, meta.dtype, meta.device).stride
             self.arguments = (
-                *(kind, meta.shape, meta.stride, None),  # as 0, and parsed faster
+                *(kind, meta.shape, None if is_default else meta.stride, None),
                 *(None, meta.dtype, torch.strided, *kind._device_arguments(meta)),
             )
 
