@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import resource
+import socket
 import subprocess
 import sys
 import threading
@@ -251,6 +252,26 @@ async def test_sends_within_a_rank_are_held_back_without_deadlock(one, tmp_path)
         assert await fetch_shard(back) == [1, 2, 3, 4, 5]
     finally:
         call_on_all(one, set_limit, before)
+
+
+def test_a_connection_whose_descriptor_went_to_a_unix_socket_counts_as_closed():
+    watcher = wiring.Wiring("127.0.0.1", 1, jammed=lambda: None)
+    device = watcher.listen()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as watched,
+        socket.socket(socket.AF_UNIX) as local_server,
+        socket.socket(socket.AF_UNIX) as successor,
+    ):
+        local_server.bind(f"\0amonarch-test-{os.getpid():032}")  # as long as an IPv6 address
+        local_server.listen()
+        successor.connect(local_server.getsockname())
+        watcher._listeners.add(server.getsockname())
+        watcher.survey()
+        assert watcher.closed == 0
+        os.dup2(successor.fileno(), watched.fileno())
+        eventually(lambda: watcher.closed == 1)
+    watcher.retire(device)
 
 
 def test_a_thread_that_never_wakes_is_jammed_and_gloos_is_not():

@@ -29,6 +29,7 @@ from amonarch.worker.devices import FOREVER
 Address = tuple[str, int]
 
 _SO_PEERNAME = 28  # unlike getpeername(), it answers while the socket connects
+_IP_FAMILIES = socket.AF_INET, socket.AF_INET6
 _ESTABLISHED, _SYN_SENT, _LISTEN = 1, 2, 10
 _CHECKS_IN_PATIENCE = 16
 _TCP_INFO = struct.Struct("BxBB48xII84xI")
@@ -162,7 +163,8 @@ class Wiring:
 
     def _is_alive(self, descriptor: int, known: _Connection) -> bool:
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
-            if _ends(connection) == known.ends:
+            # Once gloo has closed it, the descriptor may go to a socket of any kind.
+            if connection.family in _IP_FAMILIES and _ends(connection) == known.ends:
                 info = _TcpInfo.of(connection)
                 known.checks_since_end += info.state not in (_ESTABLISHED, _SYN_SENT)
                 if self._is_cut(known, info):
@@ -227,7 +229,7 @@ def _listening_addresses() -> Iterator[Address]:
 def _tcp_sockets() -> Iterable[tuple[int, socket.socket]]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
-            if connection.family in (socket.AF_INET, socket.AF_INET6):
+            if connection.family in _IP_FAMILIES:
                 yield descriptor, connection
 
 
