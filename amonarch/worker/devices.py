@@ -140,7 +140,9 @@ class Cuda(Device):
         staged = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, pin_memory=True)
         storage = staged.untyped_storage()
         self._staging[id(storage)] = storage
-        return Data(staged.copy_(tensor.detach(), non_blocking=True), meta)
+        # Torch would conjugate or negate on the host, before the copy has landed.
+        plain = tensor.detach().resolve_conj().resolve_neg()
+        return Data(staged.copy_(plain, non_blocking=True), meta)
 
     def staging(self) -> list[torch.UntypedStorage]:
         # Unlike iteration, `valuerefs` is safe while other threads add to the table.
