@@ -72,7 +72,8 @@ def test_scatters_and_gathers_go_from_the_tensor_to_the_result(two, reduction, s
     x = empty(two, 2, 16 * MIB)
     with Watch(two) as seen:
         y = x.reduce("gpu", reduction, scatter)
-    assert (seen.counts.kernels, seen.counts.copies, seen.extra_bytes) == (0, 0, y.nbytes)
+    own_parts = int(scatter and reduction == "stack")  # an all-to-all does not send to itself
+    assert (seen.counts.kernels, seen.counts.copies, seen.extra_bytes) == (0, own_parts, y.nbytes)
     assert len({call.launch for call in seen.calls}) == 1
     if form is not None:
         assert [(c.form, c.input, c.output) for c in seen.calls] == [(form, address(x), address(y))]

@@ -185,7 +185,10 @@ class _Trip:
         nccl = self._nccl
         move = nccl.all_to_all if self._scatter else nccl.all_gather
         if self._reduction == "stack":
-            self._calls.append(functools.partial(move, raw(out), raw(source)))
+            if self._scatter:  # sends cannot share a launch with collectives
+                move(raw(out), raw(source))
+            else:
+                self._calls.append(functools.partial(move, raw(out), raw(source)))
             return
         width = max(PIECE_BYTES // (nccl.size * source.itemsize), 1)
         for rows, piece in _pieces(source.view(-1, len(out)), out, width):
