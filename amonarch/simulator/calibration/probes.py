@@ -85,5 +85,6 @@ def other_ops(mesh: DeviceMesh, width: int, dtype: torch.dtype) -> None:
         image = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2)).to(dtype)
         F.mse_loss(y := image(x[None]), torch.zeros_like(y)).backward()
         nn.utils.clip_grad_norm_([x], 1.0)
+    with mesh.activate():  # torch 2.11 would count steps on the default device, and read them
         for options in ({"fused": True}, {"foreach": True}, {"foreach": False}):
             torch.optim.AdamW([x], **options).step()  # type: ignore[arg-type]
