@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -22,7 +21,8 @@ from amonarch.handles.handle import Handle, mark_replica, offset_of, place_of, w
 from amonarch.handles.issue import submit
 from amonarch.handles.mesh import Mesh, place_on
 from amonarch.handles.place import Place
-from amonarch.handles.spread import Copies, Split, Spread, part_region, part_shape
+from amonarch.handles.spread import Copies, Split, Spread
+from amonarch.movement.chunks import chunks_of, takers_of
 from amonarch.movement.libraries import guard_savers
 from amonarch.movement.linear import handle_in
 from amonarch.movement.optimizers import watch_for_left_behind
@@ -37,7 +37,6 @@ from amonarch.movement.twins import (
 )
 from amonarch.protocol.commands import Upload
 from amonarch.protocol.data import Data
-from amonarch.protocol.geometry import Layout
 from amonarch.protocol.metadata import Meta, check_plain
 from amonarch.shipping import trees
 from amonarch.torch_compat.modules import module_tables
@@ -61,13 +60,13 @@ def upload(place: Place, tensor: torch.Tensor, device: str, split: Splits | None
             whole = _whole_of(Meta.of(tensor), device)
         else:
             cuts = {name: dim for name, dim in (split or {}).items() if isinstance(dim, int)}
-        chunks = [*map(Data.snapshot, _chunks(place.layout, tensor, cuts))]
+        chunks = [*map(Data.snapshot, chunks_of(place.layout, tensor, cuts))]
         first = chunks[0]
         meta = first.meta._replace(device=device)
         known = not meta.shape and device == "cpu" and open_capture() is None
         constant = first.tensor.clone() if known else None
     ref = place.new_ref(meta, spread, whole)
-    takers = _slices(place.layout, (*cuts,)) if cuts else [place.layout]
+    takers = takers_of(place.layout, (*cuts,)) if cuts else [place.layout]
     steps = [
         Step(place.lane_on(ranks), Upload((ref.id,), data, meta), results=[ref], nbytes=meta.nbytes)
         for ranks, data in zip(takers, chunks, strict=True)
@@ -83,13 +82,6 @@ def _whole_of(meta: Meta, device: str) -> Meta:
     return meta.dense()._replace(device=device)
 
 
-@functools.lru_cache(maxsize=32)
-def _slices(layout: Layout, names: tuple[str, ...]) -> list[Layout]:
-    """The ranks at each coordinate along `names`, in row-major order."""
-    coordinates = itertools.product(*(range(layout.size([name])) for name in names))
-    return [layout.slice(dict(zip(names, at, strict=True))) for at in coordinates]
-
-
 def _spread_for(place: Place, tensor: torch.Tensor, split: Splits) -> Spread:
     def relation(dim: int | Split | None) -> Copies | Split:
         if isinstance(dim, Split):
@@ -97,39 +89,6 @@ def _spread_for(place: Place, tensor: torch.Tensor, split: Splits) -> Spread:
         return Copies.EQUAL if dim is None else Copies.DIFFER
 
     return tuple(relation(split.get(name)) for name in place.layout.names)
-
-
-def _chunks(
-    layout: Layout, tensor: torch.Tensor, cuts: Mapping[str, int]
-) -> Iterable[torch.Tensor]:
-    """One for each of `_slices`. If a size does not divide, `cuts` is in the mesh's order."""
-    chunks = [tensor.detach()]
-    for name, dim in cuts.items():
-        size = layout.size([name])
-        if chunks[0].size(dim) % size:
-            return _padded_parts(layout, tensor, cuts)
-        chunks = [piece for chunk in chunks for piece in chunk.tensor_split(size, dim)]
-    return chunks
-
-
-def _padded_parts(
-    layout: Layout, tensor: torch.Tensor, cuts: Mapping[str, int]
-) -> Iterator[torch.Tensor]:
-    """Padding repeats the last row, so indices and divisors in it stay harmless."""
-    spread, sizes = tuple(map(Split, cuts.values())), [layout.size([name]) for name in cuts]
-    held = part_shape(tensor.shape, spread, sizes)
-    first = tensor.detach()[tuple(map(slice, held))]
-    for coords in itertools.product(*map(range, sizes)):
-        part, region = tensor.detach(), part_region(tensor.shape, spread, sizes, coords)
-        for dim, (rows, length) in enumerate(zip(region, held, strict=True)):
-            if len(rows) == length:
-                part = part.narrow(dim, rows.start, length)
-            else:
-                index = torch.arange(rows.start, rows.start + length, device=part.device)
-                part = part.index_select(dim, index.clamp(max=tensor.size(dim) - 1))
-        if part.stride() != first.stride():
-            part = Meta.of(first).dense().empty("cpu").copy_(part)
-        yield part
 
 
 def distribute(obj: T, mesh: Mesh, split: Mapping[str, int] | None = None) -> T:
