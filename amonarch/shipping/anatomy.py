@@ -153,6 +153,7 @@ class Anatomy:
 
 
 _OWN_DICT = object()
+_HAS_NO_CONSTRUCTOR = 1 << 7  # Py_TPFLAGS_DISALLOW_INSTANTIATION, which `torch.dtype` has
 _plain_dicts: set[type] = set()
 
 
@@ -175,7 +176,8 @@ def anatomy_of(kind: type) -> Anatomy | None:
             return Anatomy(kind, NATIVES[base], True)
         if base in _OBJECTS:
             return Anatomy(kind, _OBJECTS[base], False)
-        if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+        makes_natively = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+        if makes_natively or base.__flags__ & _HAS_NO_CONSTRUCTOR:
             break  # written in C, with state that we cannot see
     is_struct = issubclass(kind, tuple) and hasattr(kind, "n_sequence_fields")
     return Anatomy(kind, _STRUCT_SEQUENCE, False) if is_struct else None

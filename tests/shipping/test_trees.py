@@ -163,3 +163,11 @@ def test_places_come_with_their_keys_parents_first():
     paths = [(), ("a",), ("a", 0), ("a", 1), ("a", 1, 0), (3,), (3, "b")]
     expected = [(path, functools.reduce(lambda at, key: at[key], path, tree)) for path in paths]
     assert list(trees.places(tree)) == expected
+
+
+@pytest.mark.parametrize(
+    "value", [torch.float32, torch.strided, torch.channels_last, iter([]), {}.keys()]
+)
+def test_a_new_object_that_python_cannot_make_is_shared(value):
+    _, skeleton = trees.extract_new([Leaf(1), value], Leaf, old=())
+    assert skeleton.fill([None])[1] is value
