@@ -11,7 +11,7 @@ from amonarch.api.tensor import Tensor
 from amonarch.controller.backend import Backend
 from amonarch.debugger.desk import Desk
 from amonarch.dispatch import host_reads, nans
-from amonarch.dispatch.optimizers import step_small_parameters_together
+from amonarch.dispatch.optimizers import choose_lists_to_step
 from amonarch.fake_cuda.handle import StandInHandle
 from amonarch.handles import scope
 from amonarch.handles.handle import OpaqueHandle
@@ -42,7 +42,7 @@ def whole_mesh(controller: Backend, device: str, stand_ins: StandIns | None) -> 
     Desk(controller)
     tensor = Tensor if stand_ins is None else StandInTensor
     _allow_foreach(tensor)
-    step_small_parameters_together()
+    choose_lists_to_step()
     after_fork(scope.forget_after_fork)
     host_reads.install()
     tie_where_no_hook_is_called()

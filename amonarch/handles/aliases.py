@@ -72,8 +72,8 @@ def covers(ref: Ref[Signature], aliases: list[Ref[Signature]]) -> bool:
     """Whether every element of the aliases is one of `ref`'s."""
     if len(aliases) == 1:
         return True
-    ours = _bytes(ref)
-    spans = filter(None, map(_bytes, aliases))
+    ours = bytes_of(ref)
+    spans = filter(None, map(bytes_of, aliases))
     inside = all(ours.start <= span.start and span.stop <= ours.stop for span in spans)
     return inside and ref.signature.meta.is_dense
 
@@ -88,7 +88,8 @@ def fills_its_memory(ref: Ref[Signature]) -> bool:
     return not _is_piece(ref) and covers(ref, aliases_of(ref))
 
 
-def _bytes(ref: Ref[Signature]) -> range:
+def bytes_of(ref: Ref[Signature]) -> range:
+    """Those of its storage, from the first that it touches to the last."""
     meta, offset = ref.signature.meta, getattr(ref, "offset", 0)
     return range(offset * meta.dtype.itemsize, (offset + meta.extent) * meta.dtype.itemsize)
 
@@ -131,8 +132,8 @@ def respread_ref(ref: Ref[Signature], spread: Spread) -> None:
 
 def _leaves_one_value(ref: Ref[Signature], aliases: list[Ref[Signature]]) -> bool:
     """Whether the memory is one tensor, such as a batch, and not a buffer that many lie in."""
-    first, ours = ref.storage.first if ref.storage else None, _bytes(ref)
-    meet = (span.start < ours.stop and ours.start < span.stop for span in map(_bytes, aliases))
+    first, ours = ref.storage.first if ref.storage else None, bytes_of(ref)
+    meet = (span.start < ours.stop and ours.start < span.stop for span in map(bytes_of, aliases))
     return first is not None and len(first.meta.shape) > 1 and all(meet)
 
 

@@ -43,6 +43,7 @@ from amonarch.sharding.ops.mirrors import refresh
 from amonarch.shipping import trees
 from amonarch.torch_compat.autograd import TENSOR_HOOK_TABLES, any_requires_grad, hooks_of
 from amonarch.torch_compat.dispatcher import NoFunctionHooks
+from amonarch.torch_compat.modules import run_first
 from amonarch.torch_compat.patches import Patch
 from amonarch.torch_compat.tensors import version_of
 
@@ -414,5 +415,7 @@ def note_optimizers() -> Callable[[], bool]:
 
 @Patch.RECORDED_STEPS.once
 def watch_optimizers() -> None:
-    Patch.RECORDED_STEPS.undoing.callback(register_optimizer_step_pre_hook(_before_step).remove)
+    hook = register_optimizer_step_pre_hook(_before_step)
+    run_first(hook)  # or it would miss the state that another hook makes for a fused optimizer
+    Patch.RECORDED_STEPS.undoing.callback(hook.remove)
     Patch.RECORDED_STEPS.undoing.callback(register_optimizer_step_post_hook(_after_step).remove)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from amonarch.torch_compat.dispatcher import Kwargs
 
@@ -29,6 +31,11 @@ def remove_forward_hooks(module: torch.nn.Module, hooks: Sequence[object]) -> No
             module._forward_hooks_always_called.pop(key, None)
 
 
+def run_first(hook: RemovableHandle) -> None:
+    table: Any = hook.hooks_dict_ref()
+    table.move_to_end(hook.id, last=False)
+
+
 def allow_foreach(kind: type[torch.Tensor]) -> None:
     """Optimizers and gradient clipping use their multi-tensor ops for listed types alone."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
@@ -40,6 +47,11 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
 #: The function behind `Module.to`, as its owner and name.
 MODULE_APPLY = (torch.nn.Module, "_apply")
+#: What divides an optimizer's lists into those that one op takes.
+OPTIMIZER_GROUPING = (
+    sys.modules[torch.optim.Optimizer.__module__],
+    "_group_tensors_by_device_and_dtype",
+)
 
 
 def make_optimizer_state(optimizer: torch.optim.Optimizer, group: Kwargs) -> None:

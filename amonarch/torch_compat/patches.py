@@ -135,8 +135,9 @@ class Patch(enum.Enum):
     FOREACH = (
         "api.worlds dispatch.optimizers",
         _FIRST_MESH,
-        "`Tensor` joins torch's types with `foreach` kernels, and `optim.adam.adam` is wrapped",
-        "So that optimizers and clipping use those kernels, and Adam does for small CPU tensors",
+        "`Tensor` gets torch's `foreach` kernels. Optimizers' grouping and `adam` are wrapped",
+        "So that optimizers and clipping use those kernels, and Adam does for small CPU tensors. "
+        "One kernel cannot step two meshes, or parameters that overlap",
     )
     ANOMALIES = (
         "dispatch.nans",

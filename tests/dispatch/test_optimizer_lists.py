@@ -61,3 +61,22 @@ def test_parameters_on_two_meshes_are_stepped_one_by_one(mesh, list_steps):
     train(remote, contextlib.nullcontext), train(local, contextlib.nullcontext)
     torch.testing.assert_close([*map(inspect, remote)], local)
     assert not list_steps
+
+
+def test_parameters_that_overlap_get_the_values_of_a_step_one_by_one(one):
+    def run(memory):
+        pieces = [memory[at : at + 2] for at in range(COUNT)]
+        train(pieces, contextlib.nullcontext, lr=0.1, weight_decay=1)
+        return memory
+
+    local = torch.randn(COUNT + 1)
+    torch.testing.assert_close(inspect(run(distribute(local, one))), run(local))
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
+def test_a_step_of_lists_takes_one_mesh_at_a_time(mesh, options):
+    local = [torch.randn(2) for _ in range(5)]
+    remote = [distribute(tensor, mesh.slice(dp=at % 2)) for at, tensor in enumerate(local)]
+    for parameters in (remote, local):
+        train(parameters, contextlib.nullcontext, **options)
+    torch.testing.assert_close([*map(inspect, remote)], local)
