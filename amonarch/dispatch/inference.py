@@ -25,6 +25,8 @@ from amonarch.torch_compat.tensors import fake_tensor
 _VIEW = torch.ops.aten.view.default
 _PATTERNS = 4096
 _REAL_RUN_ELEMENTS = 1 << 22
+#: What fake tensors say, in torch 2.11 and in later releases.
+_MIXED_DEVICES = ("two different devices", "on the same device")
 _NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.DataDependentOutputException,
@@ -126,12 +128,19 @@ def _infer_anew(
         raise
     except Exception as error:
         fake_error = error
+    devices = {meta.device for meta in metas if meta.shape}
+    is_mixed = len(devices) > 1 and not traits.by_value  # which no run on the CPU would show
+    if is_mixed and any(words in str(fake_error) for words in _MIXED_DEVICES):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {traits.label} got one on "
+            "cuda:0 and one on cpu. That is the workers' host memory, where a factory with no "
+            "device puts its tensor; pass device=mesh.device, or move it with to(mesh.device)"
+        )
     if sum(meta.extent for meta in metas) > _REAL_RUN_ELEMENTS or traits.custom:
         if "no fake impl" in str(fake_error):
             return None
         raise fake_error
-    devices = {meta.device for meta in metas if meta.shape}
-    if len(devices) > 1 and not traits.by_value:  # which no run on the CPU would show
+    if is_mixed:
         raise fake_error
     # Fake kernels word their errors differently, and a few refuse what real ones accept.
     try:

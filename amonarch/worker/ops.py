@@ -296,9 +296,16 @@ def _landing(copy: Callable[..., object], device: Device) -> Callable[..., objec
     """A copy with `non_blocking=True`, after which the next command may use its host side."""
 
     def run(*args: object, **kwargs: object) -> object:
+        if not (kwargs.get("non_blocking") or args[-1] is True):
+            return copy(*args, **kwargs)
+        tensors = (each for each in flatten_returns([args]) if isinstance(each, torch.Tensor))
+        if any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+            # Torch changes the sign on the host without waiting for the copy, so this one blocks.
+            if args[-1] is True:
+                return copy(*args[:-1], False, **kwargs)
+            return copy(*args, **kwargs | {"non_blocking": False})
         result = copy(*args, **kwargs)
-        if kwargs.get("non_blocking") or args[-1] is True:
-            device.land(flatten_returns([args, result]))
+        device.land(flatten_returns([args, result]))
         return result
 
     return run

@@ -168,3 +168,19 @@ def test_a_compiled_step_may_make_a_fused_optimizers_state(one):
         step()
     amonarch.ready(optimizer.state[weight]).result()
     assert "1 recording" in repr(step)
+
+
+@pytest.mark.parametrize("view", [torch.conj, lambda x: torch._neg_view(x)], ids=["conj", "neg"])
+def test_a_copy_that_does_not_block_keeps_a_views_sign(one, view):
+    for start in range(4):  # later calls of an op take a shorter path
+        local = (torch.arange(4.0) + start) * (1 + 2j)
+        x = distribute(local, one)
+        pinned = x.to("cpu", non_blocking=True).zero_()
+        with rig.lag(one, 0.05):
+            assert inspect(pinned.copy_(view(x), non_blocking=True)).equal(view(local))
+
+
+def test_a_host_tensor_beside_one_on_the_gpu_is_refused_with_the_remedy(one):
+    x, refusal = distribute(torch.ones(3), one), r"on the same device.*device=mesh\.device"
+    with one.activate(), pytest.raises(RuntimeError, match=refusal):
+        x + torch.arange(3)
