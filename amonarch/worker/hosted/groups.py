@@ -278,7 +278,7 @@ class HostedGroup(ForwardingGroup):
             if group is not None:
                 group.abort(min(reasons))
                 if communicator is not None and each._inner is None:  # it is still connecting
-                    communicator.abort(min(reasons))
+                    communicator.fail(min(reasons))
 
 
 class Subgroup(HostedGroup):

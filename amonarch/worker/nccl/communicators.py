@@ -115,11 +115,11 @@ class Communicator:
     def leave(self, failure: Failure) -> None:
         if self.group.failure is None:
             self.verdicts.drain()
-        self._fail(failure)
+        self.fail(failure)
 
     def _break(self, error: Exception, blame: Blame) -> Failure:
         failure = self.cause_of(error) or blame(error)
-        self._fail(failure)
+        self.fail(failure)
         return failure
 
     def cause_of(self, error: Exception) -> Failure | None:
@@ -130,13 +130,14 @@ class Communicator:
                 self._peers.call_roll(self.group.members, self._ended)
         return error.failure if isinstance(error, Broken) else self.group.failure
 
-    def _fail(self, failure: Failure) -> None:
+    def fail(self, failure: Failure) -> None:
+        """Peers must hear of it, since their verdicts wait for this member's word."""
         if self.group.failure is None:
             self._tell(failure)  # first, so that peers know why we hang up
         self.abort(failure)
 
     def abort(self, failure: Failure) -> None:
-        """Every launch that has no verdict yet fails."""
+        """For a failure that all members are told. Every launch that has no verdict yet fails."""
         self.group.abort(failure)
         self.end()
 
