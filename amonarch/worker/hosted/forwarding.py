@@ -57,6 +57,16 @@ class ForwardingGroup(dist.ProcessGroup):
             "mesh.process_group(...) to it, and name that in the collective's `group=`"
         )
 
+    def gather_single(
+        self, output: torch.Tensor, input: torch.Tensor, opts: dist.GatherOptions
+    ) -> object:
+        """Since torch 2.14. As a `gather`, it needs no checks of its own."""
+        is_root = self.rank() == opts.rootRank
+        rows = [list(output.view(self.size(), *input.shape))] if is_root else []
+        return self.forward("gather", [rows, [input], opts], {})
+
+    gather_into_tensor = gather_single
+
     def getBackendName(self) -> str:
         return _BACKEND
 
