@@ -74,7 +74,7 @@ class Nccl:
         self.backend._allgather_base(out, flat, _in_stream(_c10d.AllgatherOptions()))
 
     def all_to_all(self, out: torch.Tensor, flat: torch.Tensor) -> None:
-        """A launch of its own. Torch 2.11's fails on a nonblocking communicator."""
+        """A launch of its own. Torch's fails on a nonblocking communicator."""
         ours, theirs = flat.view(self.size, -1), out.view(self.size, -1)
         theirs[self.index].copy_(ours[self.index])
         if peers := [peer for peer in range(self.size) if peer != self.index]:

@@ -8,7 +8,8 @@ import amonarch
 from amonarch import OpaqueRef, fetch_all, remote
 
 
-def every_collective(group):
+def every_collective(group, device):
+    torch.set_default_device(device)
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     first, other = dist.get_global_rank(group, 0), dist.get_global_rank(group, 1 - rank)
     mine = torch.arange(4.0) + 10 * rank
@@ -21,6 +22,8 @@ def every_collective(group):
     dist.all_gather_into_tensor(out.setdefault("into", torch.empty(4 * size)), mine, group)
     dist.reduce_scatter_tensor(out.setdefault("shard", torch.empty(2)), mine, group=group)
     dist.reduce_scatter(out.setdefault("listed", torch.empty(2)), [*mine.chunk(2)], group=group)
+    out["listed_all_to_all"] = [torch.empty(2), torch.empty(2)]
+    dist.all_to_all(out["listed_all_to_all"], [*mine.chunk(2)], group)
     out["gather"] = None if rank else [mine + 0, mine + 0]
     dist.gather(mine, out["gather"], first, group)
     out["scatter"] = torch.empty(2)
@@ -37,7 +40,8 @@ def every_collective(group):
 
 
 async def test_every_collective_works(mesh):
-    results = await remote(every_collective).call_on_all_and_fetch(mesh.process_group("dp"))
+    group = mesh.process_group("dp")
+    results = await remote(every_collective).call_on_all_and_fetch(group, mesh.device)
     a, b = torch.arange(4.0), torch.arange(4.0) + 10
     assert [result[:2] for result in results] == [(True, [0, 2]), (True, [1, 3])] * 2
     first, second = results[1][2], results[3][2]
@@ -47,6 +51,7 @@ async def test_every_collective_works(mesh):
         "all_reduce": b,
         "broadcast": a,
         "all_to_all": torch.cat([a[2:], b[2:]]),
+        "listed_all_to_all": [a[2:], b[2:]],
         "all_gather": [a, b],
         "into": torch.cat([a, b]),
         "shard": (a + b)[2:],
@@ -59,8 +64,21 @@ async def test_every_collective_works(mesh):
     assert_same(second, expected)
 
 
+@pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="torch has it since 2.14")
+async def test_a_gather_into_one_tensor(pair):
+    def gathered(group, x):
+        rows = None if group.rank() else x.new_empty(4, 3)
+        dist.gather_single(x, rows, group=group, group_dst=0)
+        return rows
+
+    x = torch.randn(2, 2, 3)
+    results = remote(gathered).call_on_all_and_fetch(pair.process_group("dp"), per_rank(pair, x))
+    assert_same(await results, [x.view(4, 3), None])
+
+
 async def test_members_may_differ_where_torch_lets_them(pair):
-    def uneven(group):
+    def uneven(group, device):
+        torch.set_default_device(device)
         rank, first, out = group.rank(), dist.get_global_rank(group, 0), {}
         dist.all_gather_object(out.setdefault("objects", [None] * 2), "x" * 99 * rank, group)
         dist.gather_object("y" * rank, out.setdefault("own", None if rank else [0, 0]), 0, group)
@@ -75,7 +93,8 @@ async def test_members_may_differ_where_torch_lets_them(pair):
         dist.reduce_scatter(out.setdefault("half", torch.empty(2)), parts, group=group)
         return out
 
-    first, second = await remote(uneven).call_on_all_and_fetch(pair.process_group("dp"))
+    group = pair.process_group("dp")
+    first, second = await remote(uneven).call_on_all_and_fetch(group, pair.device)
     assert (first["own"], second["objects"]) == (["", "y"], ["", "x" * 99])
     assert_same([second[n] for n in ("broadcast", "all_reduce", "sent")], [torch.arange(6.0)] * 3)
     assert [first["part"].tolist(), second["part"].tolist()] == [[2], [2, 2]]
@@ -132,7 +151,7 @@ async def test_dtensor(mesh):
     def multiply(group, a, b):
         from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
-        devices = DeviceMesh.from_group(group, "cpu")
+        devices = DeviceMesh.from_group(group, a.device.type)
         a, b = distribute_tensor(a, devices, [Shard(1)]), distribute_tensor(b, devices, [Shard(0)])
         product = (a @ b).redistribute(placements=[Shard(0)])
         return product.redistribute(placements=[Shard(1)]).full_tensor(), a.to_local().shape
@@ -158,8 +177,9 @@ def gather(group, x, failing_rank=None, point_to_point=False):
 
 @pytest.mark.parametrize("how", ["raises", "raises before a send", "is skipped"])
 async def test_a_failed_rank_leaves_no_peer_waiting(mesh, how):
-    group, x = mesh.process_group(("dp", "tp")), mesh.rank(("dp", "tp"))
-    for rank in (3, 0, 1):
+    group, on_host = mesh.process_group(("dp", "tp")), mesh.rank(("dp", "tp"))
+    for rank, device in [(3, "cpu"), (0, mesh.device), (1, mesh.device)]:
+        x = on_host.to(device)
         if how == "is skipped":
             failed = gather(group, fail_on(rank, x, ValueError("before the collective")))
         else:

@@ -109,7 +109,7 @@ async def test_new_groups_outlive_their_call_and_a_failure(mesh):
 
 def never_joins(world):
     if dist.get_rank() != 3:
-        dist.new_group([2, 3])
+        dist.new_group([1, 2, 3])  # one that no earlier call has connected
 
 
 def fails_first(world):
@@ -127,7 +127,7 @@ def skips_a_collective(world):
 @pytest.mark.parametrize(
     ("fn", "text"),
     [
-        (never_joins, r"rank 2: makes a group of ranks \[2, 3\]"),
+        (never_joins, r"rank 1, 2: makes a group of ranks \[1, 2, 3\]"),
         (fails_first, "before new_group"),
         (skips_a_collective, "rank 2: has returned"),
         (lambda world: dist.init_process_group(rank=7), "rank=7"),

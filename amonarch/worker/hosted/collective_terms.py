@@ -15,7 +15,8 @@ _REDUCING = (
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
     *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
 )
-_ALL_TO_ALL = ("alltoall", "alltoall_base", "all_to_all_single")
+SPLIT_BY_ROWS = ("alltoall_base", "all_to_all_single")
+_ALL_TO_ALL = ("alltoall", *SPLIT_BY_ROWS)
 _ROOTED = ("reduce", "broadcast", "gather", "scatter")
 #: NCCL runs these as messages between pairs of members.
 PAIRWISE = (*_ALL_TO_ALL, "gather", "scatter")

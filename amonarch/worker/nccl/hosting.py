@@ -23,13 +23,21 @@ from amonarch.worker.comms.groups import Group
 from amonarch.worker.context import Context
 from amonarch.worker.devices import DeviceEvent
 from amonarch.worker.doubts import Doubt
-from amonarch.worker.hosted.collective_terms import PAIRWISE, describe, digest, tensors_in, terms_of
+from amonarch.worker.hosted.collective_terms import (
+    PAIRWISE,
+    SPLIT_BY_ROWS,
+    describe,
+    digest,
+    tensors_in,
+    terms_of,
+)
 from amonarch.worker.hosted.conversations import ContiguousCopies, Conversation, Guard, Vigil
 from amonarch.worker.nccl.communicators import Communicator
 from amonarch.worker.nccl.verdicts import Launch
 from amonarch.worker.threads import Job
 
 _LONGEST_BACKLOG = 1024
+_ALL_TO_ALL_PARAMETERS = ("output", "input", "output_split_sizes", "input_split_sizes", "opts")
 
 
 class Clerk:
@@ -145,6 +153,8 @@ class DeviceConversation(Conversation):
                 args, kwargs = (), {}
             return super().collective(method, args, kwargs)
         terms = terms_of(method, args, kwargs, self._group.members, self._group.index)
+        if method in SPLIT_BY_ROWS:
+            args, kwargs = _with_split_sizes(args, kwargs, self._group.size)
         pattern, known = (method, terms.root), self._communicator.patterns
         connects = method in PAIRWISE and pattern not in known
         with self._launching(functools.partial(self._agree, terms), connects):
@@ -268,6 +278,17 @@ class DeviceConversation(Conversation):
             communicator.verdicts.expect(Launch(event, self._inputs, [doubt], self._blame))
         except RuntimeError as error:
             self._context.poison.doubts.decide([doubt], [communicator.give_up(error, self._blame)])
+
+
+def _with_split_sizes(
+    args: Sequence[object], kwargs: Mapping[str, object], members: int
+) -> tuple[Sequence[object], Mapping[str, object]]:
+    """Torch's all-to-all of equal parts fails on a nonblocking communicator, unless it has them."""
+    given = dict(zip(_ALL_TO_ALL_PARAMETERS, args, strict=False)) | dict(kwargs)
+    (output,) = tensors_in([given["output"]])
+    if not given["output_split_sizes"] and output.dim() and not len(output) % members:
+        given["output_split_sizes"] = [len(output) // members] * members
+    return [given.pop(name) for name in _ALL_TO_ALL_PARAMETERS[: len(args)]], given
 
 
 def _raise(error: Exception) -> None:

@@ -102,8 +102,11 @@ ncclResult_t launch_group() {
       return launch_collectives(calls), true;
     };
   ncclResult_t result = ncclSuccess;
-  for (ncclComm* comm : comms)
+  for (ncclComm* comm : comms) {
     if (ncclResult_t own = settle(held, comm)) result = own;
+    // NCCL hands a nonblocking communicator's every launch to a thread, and does not wait for it.
+    else if (!comm->blocking && !result) result = ncclInProgress;
+  }
   return result;
 }
 
