@@ -39,6 +39,8 @@ REQUIRED = 0.99
 HANG_SECONDS = 300
 # For a tensor subclass this first checks, with a kernel, that its input is finite.
 NEED_VALUES = {"linalg.eigvals"}
+# These bypass dispatch, and launch a kernel in this process on memory that a handle does not have.
+NOT_OPS = "jiterator_"
 
 # Composite ops choose other formulas for a tensor subclass, which round differently.
 TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 2e-3}
@@ -191,7 +193,8 @@ def identical(a, b):
     return a.layout is torch.strided and a.dtype != torch.complex32 and torch.equal(a, b)
 
 
-def compare(handles, fetched, expected, values):
+def compare(handles, fetched, expected, values, device=None):
+    """`device` is the type that the handles are on, if it is not that of what is expected."""
     leaves = map(leaves_of, (handles, fetched, expected))
     for position, (handle, actual, wanted) in enumerate(zip(*leaves, strict=True)):
         if not isinstance(wanted, torch.Tensor):
@@ -205,7 +208,8 @@ def compare(handles, fetched, expected, values):
                 f"not {wanted.dtype} {wanted.shape}"
             )
         assert handle.requires_grad == wanted.requires_grad, f"requires_grad of leaf {position}"
-        assert handle.device.type == wanted.device.type, f"leaf {position} is on {handle.device}"
+        is_placed = handle.device.type == (device or wanted.device.type)
+        assert is_placed, f"leaf {position} is on {handle.device}"
         actual, wanted = actual.cpu(), wanted.cpu()
         if values and not identical(actual, wanted):
             inexact = wanted.is_floating_point() or wanted.is_complex()
@@ -281,6 +285,8 @@ def samples_of(op, device, dtype, requires_grad):
 
 def cases_of(op, dtype, variants, limit, device):
     if dtype not in op.supported_dtypes(device) or (rig.ACTIVE and op.name in NEED_VALUES):
+        return
+    if op.name.startswith(NOT_OPS):
         return
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     differentiable &= dtype.is_floating_point or dtype.is_complex

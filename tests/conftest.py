@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import signal
+import sys
 
 import pytest
 import rig
@@ -97,6 +98,10 @@ def live_tensors(mesh):
             pass
         return [rank.tensors for rank in mesh.status().result()]
 
+    # Pytest keeps the last failed test's frames, and so its tensors, until the next test's call.
+    for name in ("last_exc", "last_value", "last_traceback"):
+        if hasattr(sys, name):
+            setattr(sys, name, None)
     before = count()
     return lambda: [now - then for now, then in zip(count(), before, strict=True)]
 

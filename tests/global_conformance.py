@@ -104,6 +104,7 @@ class Trial:
 
     def __init__(self, case, expected, mesh, spreads, backwards, title):
         self.case, self.expected, self.title = case, expected, title
+        self.device = mesh.device.type
         self.split = self.padded = self.gathered = False
         self.error, shown, waiting = None, [], iter(spreads)
 
@@ -139,11 +140,11 @@ class Trial:
                 raise self.error
             results = self.handles, self.fetched.result(), self.expected
             try:
-                compare(*results, values=not self.case.arbitrary)
+                compare(*results, values=not self.case.arbitrary, device=self.device)
             except AssertionError:
                 if not is_random(self.case):
                     raise
-                compare(*results, values=False)
+                compare(*results, values=False, device=self.device)
                 for actual, wanted in zip(*map(tensors_in, results[1:]), strict=True):
                     assert wanted.isnan().any() or not actual.isnan().any(), "padding got out"
                 return "agree", "metadata"

@@ -17,10 +17,10 @@ def ranks_of(mesh):
         return amonarch.remote(lambda: int(os.environ["RANK"])).call_on_all_and_fetch().result()
 
 
-def test_geometry(mesh):
+def test_geometry(mesh, pytestconfig):
     assert (mesh.names, mesh.sizes) == (("dp", "tp"), {"dp": 2, "tp": 2})
     assert (mesh.size(), mesh.size("dp"), mesh.size(["tp", "dp"])) == (4, 2, 4)
-    assert mesh.device == torch.device("cpu")
+    assert mesh.device == torch.device("cuda" if pytestconfig.getoption("cuda") else "cpu")
     assert mesh.slice(dp=1).sizes == {"tp": 2}
     assert mesh(dp=slice(1, 2)).sizes == {"dp": 1, "tp": 2}
     assert ranks_of(mesh) == [0, 1, 2, 3]

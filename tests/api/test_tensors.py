@@ -55,13 +55,15 @@ PROGRAMS = [
 def test_programs_match_local_torch(pair, program):
     # Repeated, since an op takes other paths once its plan and its code are cached.
     for _ in range(4):
-        expected = program(arange(3, 4))
+        expected = program(arange(3, 4).to(pair.device))  # a GPU rounds otherwise than the CPU
         actual = program(distribute(arange(3, 4), pair))
         flat = [torch.utils._pytree.tree_leaves(tree) for tree in (actual, expected)]
         for ours, theirs in zip(*flat, strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             assert ours.storage_offset() == theirs.storage_offset() or not ours.numel()
-        assert_same(inspect(actual, dp=1), expected)
+        torch.testing.assert_close(
+            inspect(actual, dp=1), expected, rtol=0, atol=0, check_device=False
+        )
 
 
 def test_the_default_dtype_is_followed(one):

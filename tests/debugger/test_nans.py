@@ -221,7 +221,8 @@ async def test_in_a_remote_function_the_op_raises_in_its_frame(pair):
             await normalize(x, True)
         await amonarch.show(x)
     session = await caught.value.post_mortem()
-    assert (session.function, await session.command("p x")) == ("normalize", "tensor([0., 0.])\n")
+    assert session.function == "normalize"
+    assert await session.command("p x.tolist()") == "[0.0, 0.0]\n"
     await session.resume()
     await normalize(x)
 

@@ -189,7 +189,8 @@ def metadata_in_place(model, x):
 
 
 def type_queries(model, x):
-    return x.type(torch.DoubleTensor), x.type_as(x.long()), x.type() == "torch.FloatTensor"
+    name = "torch.cuda.FloatTensor" if x.is_cuda else "torch.FloatTensor"
+    return x.type(torch.DoubleTensor), x.type_as(x.long()), x.type() == name
 
 
 PROGRAMS = [
@@ -406,7 +407,7 @@ def test_other_kinds_of_tensor_are_refused_by_name(one, name, convert):
 def test_sparse_gradients_are_refused_by_name(one):
     table = amonarch.distribute(nn.Embedding(4, 2, sparse=True), one)
     with one.activate(), pytest.raises(amonarch.UsageError, match="sparse"):
-        table(torch.tensor([1])).sum().backward()
+        table(torch.tensor([1], device=one.device)).sum().backward()
 
 
 def test_dtensor_is_refused_by_name(one):

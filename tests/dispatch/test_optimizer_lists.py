@@ -38,6 +38,7 @@ def list_steps(monkeypatch):
         ({"betas": (torch.tensor(0.5), torch.tensor(0.75))}, False),
     ],
 )
+@pytest.mark.cpu_only("on CUDA it is torch that chooses the lists")
 def test_the_values_are_torchs(one, list_steps, options, together, is_active):
     local = [torch.randn(2 + at % 2) for at in range(COUNT)]
     scope = one.activate if is_active else contextlib.nullcontext
@@ -55,12 +56,12 @@ def test_the_values_are_torchs_in_half_precision(one, dtype):
     torch.testing.assert_close(inspect(remote), expected, rtol=0, atol=0)
 
 
-def test_parameters_on_two_meshes_are_stepped_one_by_one(mesh, list_steps):
+def test_parameters_on_two_meshes_are_not_stepped_together(mesh, list_steps):
     local = [torch.randn(2) for _ in range(COUNT)]
     remote = [distribute(tensor, mesh.slice(dp=at % 2)) for at, tensor in enumerate(local)]
     train(remote, contextlib.nullcontext), train(local, contextlib.nullcontext)
     torch.testing.assert_close([*map(inspect, remote)], local)
-    assert not list_steps
+    assert len(list_steps) == (0 if mesh.device.type == "cpu" else 3 * 2)
 
 
 def test_parameters_that_overlap_get_the_values_of_a_step_one_by_one(one):

@@ -180,7 +180,7 @@ def test_a_resized_view_is_torchs(mesh, monkeypatch, splits):
                     view(remote, *sizes)
                 continue
             ours = view(remote, *sizes)
-            assert Meta.of(ours) == Meta.of(theirs), (name, sizes)
+            assert Meta.of(ours) == Meta.of(theirs)._replace(device=mesh.device.type), (name, sizes)
             assert ours.storage_offset() == theirs.storage_offset(), (name, sizes)
             actual.append(ours), expected.append(theirs)
     torch.testing.assert_close(amonarch.fetch(actual).result(), expected)

@@ -63,7 +63,9 @@ def test_resnet(pair, layout):
     )
     model = transformers.ResNetForImageClassification(config)
     images, labels = torch.randn(4, 3, 32, 32), torch.tensor([0, 2, 1, 2])
-    assert_matches_local(pair, train, model, images, labels, rtol=1e-3, atol=1e-4)
+    # By default cuDNN rounds a convolution's operands to ten bits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_matches_local(pair, train, model, images, labels, rtol=1e-3, atol=1e-4)
 
 
 def test_lstm(pair):

@@ -26,7 +26,7 @@ def differs_along(tensor):
 def test_results_relate_as_their_operands_do(mesh):
     own = rows(mesh, 3)
     with mesh.activate():
-        equal = torch.arange(3.0)
+        equal = torch.arange(3.0, device=mesh.device)
         for result in (equal, equal.exp(), torch.empty(2), torch.zeros_like(own), equal.nonzero()):
             assert result.sharding == {}
         for result in (own + equal, own[1:], own.nonzero(), torch.empty_like(own)):
@@ -38,7 +38,7 @@ def test_results_relate_as_their_operands_do(mesh):
 def test_a_write_changes_every_alias(mesh):
     own = rows(mesh, 3)
     with mesh.activate():
-        base = torch.zeros(2, 3)
+        base = torch.zeros(2, 3, device=mesh.device)
     aliases = base, base.t(), base[1], base.data
     base[0].add_(own)
     assert [alias.sharding for alias in aliases] == [OWN] * 4
@@ -63,7 +63,7 @@ def test_the_items_of_a_list_keep_their_own_relations(mesh):
 
 def test_a_replay_changes_relations_as_its_body_did(mesh):
     with mesh.activate():
-        total = torch.zeros(3)
+        total = torch.zeros(3, device=mesh.device)
     view, add = total[1:], amonarch.compile(lambda x: (total.add_(x), total * 2)[1])
     for _ in range(3):
         assert add(torch.ones_like(total)).sharding == {} == view.sharding

@@ -124,7 +124,7 @@ def test_autocast_is_obeyed_after_a_shortcut_was_learned(one):
     x, _, w, _ = distribute(operands(), one)
     for _ in range(REPEATS):
         assert F.linear(x, w).dtype == x[0].mm(w.t()).dtype == torch.float32
-    with torch.autocast("cpu"):
+    with torch.autocast(one.device.type, torch.bfloat16):
         assert F.linear(x, w).dtype == x[0].mm(w.t()).dtype == torch.bfloat16
 
 

@@ -33,7 +33,8 @@ def state(model):
 
 
 def fail(tensor):
-    tensor.copy_(tensor.flatten()[torch.tensor([99])].sum())
+    """On the host, since on a GPU an index out of range ends the worker."""
+    tensor.copy_(tensor.cpu().flatten()[torch.tensor([99])].sum())
     assert isinstance(amonarch.ready(tensor).exception(), IndexError)
 
 

@@ -209,7 +209,7 @@ async def test_functions_see_their_closure_as_it_is_at_the_call(x):
 
 async def test_functions_follow_the_callers_modes(x):
     look = remote(lambda t: (torch.is_grad_enabled(), (t[None] @ t[:, None]).dtype))
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+    with torch.no_grad(), torch.autocast(x.device.type, torch.bfloat16):
         inside = look(x)
     assert await inside == (False, torch.bfloat16) and await look(x) == (True, torch.float32)
 

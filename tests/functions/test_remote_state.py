@@ -323,7 +323,7 @@ def test_a_generator_never_repeats_and_its_seed_decides(pair, seeded, draw):
 def test_a_generator_does_not_repeat_in_replays(one, kind):
     seeded, draw = GENERATORS[kind]
     generator, x = seeded(0), distribute(torch.zeros(4), one)
-    noise = remote(lambda t, g: t + torch.tensor(draw(g)), propagate=lambda t, g: t + 0)
+    noise = remote(lambda t, g: t + t.new_tensor(draw(g)), propagate=lambda t, g: t + 0)
     step = amonarch.compile(lambda t: noise(t, generator))
     assert len({value for _ in range(5) for value in inspect(step(x)).tolist()}) == 20
 

@@ -5,7 +5,7 @@ import gc
 import psutil
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, on_device_of
 
 import amonarch
 from amonarch import distribute, inspect
@@ -75,7 +75,7 @@ def test_a_write_through_a_chain_has_torchs_gradient(one, dtype, first):
         return base.detach(), *torch.autograd.grad(loss, weight)
 
     local = torch.randn(8, 2, dtype=dtype), torch.tensor(1.5, requires_grad=True)
-    assert_same(inspect(run(*distribute(local, one))), run(*local))
+    assert_same(inspect(run(*distribute(local, one))), on_device_of(one, run, *local))
 
 
 def test_a_chain_keeps_torchs_refusals(one):

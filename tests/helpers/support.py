@@ -12,6 +12,7 @@ from unittest import mock
 
 import psutil
 import torch
+from torch.utils._pytree import tree_map_only
 
 import amonarch
 from amonarch.launch.supervision import Supervised
@@ -64,6 +65,12 @@ def per_rank(mesh, values):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def on_device_of(mesh, function, *args):
+    """What plain torch gives on such a device, fetched. A GPU rounds otherwise than the CPU."""
+    moved = tree_map_only(torch.Tensor, lambda tensor: tensor.to(mesh.device), args)
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, function(*moved))
 
 
 def eventually(condition, seconds=30):

@@ -78,7 +78,7 @@ class Writing(nn.Module):
     def forward(self, x):
         self.layers[0].weight.data.clamp_(-0.2, 0.2)
         self.layers[1].bias.data = self.layers[1].bias.data * 0.5
-        x = self.layers[:2](x + self.table(torch.tensor([1, 3])).sum(0))
+        x = self.layers[:2](x + self.table(torch.tensor([1, 3], device=x.device)).sum(0))
         with torch.no_grad():  # while it is being gathered ahead
             next(self.layers[2].parameters()).mul_(0.9)
         return self.layers[2:](x)
@@ -102,7 +102,7 @@ class Sequences(nn.Module):
         self.encoder = nn.TransformerEncoderLayer(4, 2, 5, dropout=0, batch_first=True)
 
     def forward(self, x):
-        return self.encoder(self.lstm(x.view(-1, 2, 3))[0]) * torch.arange(4)
+        return self.encoder(self.lstm(x.view(-1, 2, 3))[0]) * torch.arange(4, device=x.device)
 
 
 def convolutions():

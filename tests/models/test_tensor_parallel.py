@@ -281,7 +281,9 @@ def test_fsdp_splits_another_dimension_than_tp(mesh):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (stock("llama"), {"embed_tokens": 0, "q_proj": 0, "o_proj": 1, "lm_head": 0, "norm": None}),
+        (stock("llama"), {"q_proj": 0, "o_proj": 1, "lm_head": 0, "norm": None}),
+        # The plan of transformers 5.17 has the embedding only if that is tied.
+        (stock("llama", tie_word_embeddings=True), {"embed_tokens": 0}),
         (OTHERS["mixtral"], {"experts.gate_up_proj": 1, "experts.down_proj": 2, "mlp.gate": None}),
         (OTHERS["gpt2"], {"c_fc.weight": 1, "c_fc.bias": 0, "c_proj.weight": 0, "wte": 0}),
         (lora, {"q_proj.base_layer": 0, "q_proj.lora_A": None, "q_proj.lora_B": 0}),

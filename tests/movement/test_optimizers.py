@@ -48,6 +48,13 @@ def test_optimizer(one, kind, options, active):
         options = {**options, "momentum": 0.9}
     if kind is torch.optim.LBFGS:
         options = {"max_iter": 2}
+    if options.get("fused"):
+        local = torch.zeros(1, device=one.device)
+        local.grad = local.clone()
+        try:
+            kind([local], **options).step()
+        except RuntimeError as refusal:  # as of Adagrad on CUDA, in torch 2.11
+            pytest.skip(f"plain torch has no such kernel: {refusal}")
 
     def train(model, x):
         optimizer = kind(model.parameters(), lr=0.05, **options)

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import assert_same, counted, fail_on
+from support import assert_same, counted, fail_on, on_device_of
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -259,7 +259,8 @@ def test_meshes_streams_borrows_and_functions_inside(mesh, live_tensors, tmp_pat
         log(x)
         moved = inner(square(x + scratch)).to_mesh(right)
         with amonarch.coalescing(), right.activate():
-            return (moved + torch.tensor([1.0, 2.0]) * right.rank("tp")).reduce("tp", "stack")
+            steps = torch.tensor([1.0, 2.0], device=right.device)
+            return (moved + steps * right.rank("tp")).reduce("tp", "stack")
 
     def run(function):
         scratch, shared = distribute((torch.zeros(2), torch.ones(2)), left)
@@ -507,6 +508,7 @@ def test_equal_views_and_numbers_give_what_eager_ops_do(one):
 
     compiled, local = compile(body), torch.arange(6.0).view(2, 3)
     x, counts = distribute((local, torch.arange(3)), one)
+    local = local.to(one.device)  # which keeps the body's writes
     for _ in range(5):
         results = compiled(x, counts)
-        torch.testing.assert_close(inspect(results), body(local, torch.arange(3)), rtol=0, atol=0)
+        assert_same(inspect(results), on_device_of(one, body, local, torch.arange(3)))

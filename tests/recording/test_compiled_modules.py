@@ -485,10 +485,12 @@ def test_lightning_trains_it(pair, tmp_path):
     remote = compile(amonarch.parallelize(copy.deepcopy(local), pair, fsdp="dp"))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     data = torch.utils.data.DataLoader(torch.cat([batch(step) for step in range(4)]), 4)
-    for task in (Task(local, lambda x: x), Task(remote, lambda x: amonarch.shard(x, pair, dp=0))):
+    tasks = Task(local, lambda x: x), Task(remote, lambda x: amonarch.shard(x, pair, dp=0))
+    for task, device in zip(tasks, ("cpu", pair.device.type), strict=True):
         bodies.clear()
         trainer = lightning.Trainer(
-            accelerator="cpu",
+            accelerator=device,  # where it moves the model
+            devices=1,
             max_epochs=2,
             gradient_clip_val=0.5,
             default_root_dir=tmp_path,

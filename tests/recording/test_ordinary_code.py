@@ -22,13 +22,13 @@ def small_model():
 
 
 class Training:
-    def __init__(self, make_optimizer, mesh=None, inside=False, **options):
-        self.model = distribute(small_model(), mesh) if mesh else small_model()
+    def __init__(self, make_optimizer, mesh=None, inside=False, device="cpu", **options):
+        self.model = distribute(small_model(), mesh) if mesh else small_model().to(device)
         self.scope = mesh.activate if inside else contextlib.nullcontext
         with self.scope():
             self.optimizer = make_optimizer(self.model.parameters())
         self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 30)
-        self.mesh, self.bodies = mesh, []
+        self.mesh, self.device, self.bodies = mesh, device, []
         self.call = compile(self.body, **options) if mesh else self.body
 
     def body(self, x):
@@ -40,7 +40,7 @@ class Training:
 
     def steps(self, count, call=None):
         for x in torch.randn(count, 3, 4, generator=torch.Generator().manual_seed(count)):
-            x = distribute(x, self.mesh) if self.mesh else x
+            x = distribute(x, self.mesh) if self.mesh else x.to(self.device)
             with self.scope():
                 (call or self.call)(x)
             self.scheduler.step()
@@ -75,7 +75,8 @@ def assert_close(ours, local):
 def test_an_optimizer_records_and_equals_local_torch(one, kind, options, bodies, inside, foreach):
     make = functools.partial(kind, lr=0.01, foreach=foreach, **options)
     ours = Training(make, one, inside)
-    assert_close(ours.steps(12), Training(make).steps(12))
+    # Centered RMSprop makes much of the difference between a GPU's rounding and the CPU's.
+    assert_close(ours.steps(12), Training(make, device=one.device).steps(12))
     assert len(ours.bodies) == bodies
 
 
@@ -186,7 +187,10 @@ def test_a_check_of_a_tensor_is_made_at_each_replay(one):
 
     for _ in range(4):
         assert inspect(root(distribute(torch.full((2,), 4.0), one))).tolist() == [2, 2]
-    with pytest.raises(amonarch.RemoteException, match="check"):
+    # On a GPU the check is a kernel's, as under `torch.compile`, and that ends the worker.
+    on_cpu = one.device.type == "cpu"
+    kind, words = (amonarch.RemoteException, "check") if on_cpu else (amonarch.WorkerLost, "assert")
+    with pytest.raises(kind, match=words):
         inspect(root(distribute(-torch.ones(2), one)))
 
 

@@ -85,6 +85,7 @@ def test_a_replayed_sum_equals_an_eager_one(pair, body):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.cpu_only("on CUDA an index out of range ends the worker")
 def test_one_ranks_failure_reaches_every_ranks_sum_and_not_the_next(pair):
     table = distribute(torch.arange(3.0), pair)
     step = compile(lambda index: summed(table.index_select(0, index), table[:1]))

@@ -37,7 +37,10 @@ def stock(name, **options):
     auto = (
         transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
     )
-    return auto.from_config(config).train()
+    model = auto.from_config(config).train()
+    if name == "opt":  # transformers 5.17 branches on a draw for LayerDrop, even at a rate of 0
+        model.model.decoder.training = False
+    return model
 
 
 def batches(kind, count=6):

@@ -98,8 +98,9 @@ def changes_of_shape(x):
 
 
 def into_others(x):
-    equal, grown, wrong = torch.ones(5, 6), torch.empty(0), torch.zeros_like(x).resize_(0)
-    total, like = torch.zeros(6), torch.empty_like(x)
+    equal, grown = torch.ones(5, 6, device=x.device), torch.empty(0, device=x.device)
+    total, like = torch.zeros(6, device=x.device), torch.empty_like(x)
+    wrong = torch.zeros_like(x).resize_(0)
     equal[1:].add_(x[1:])
     total += x.sum(0)
     torch.mul(x, 2, out=grown)

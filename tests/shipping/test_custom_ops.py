@@ -213,7 +213,7 @@ def test_kernel_added_to_an_importable_op(one, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     write_module(tmp_path, "extended_ops", setup="def other(x): return x * 5", amount="1")
     module = importlib.import_module("extended_ops")
-    module.shift.register_kernel("cpu", module.other)
+    module.shift.register_kernel(sorted({"cpu", one.device.type}), module.other)
     assert_matches_local(one, module.shift, torch.randn(3))
 
 

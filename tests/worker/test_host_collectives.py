@@ -104,7 +104,9 @@ async def test_every_form_with_any_strides(four, size):
         results = amonarch.reduce(sources, "n", reduction, scatter)
         outs = [r.new_empty(*r.shape, 2)[..., 1] for r in results]
         amonarch.reduce(sources, "n", reduction, scatter, out=outs)
-        torch.testing.assert_close(await fetch_all(results), expected, rtol=1e-6, atol=0)
+        # NCCL scales the terms of a mean before it adds them, so thirds need not cancel exactly.
+        atol = 1e-6 if reduction == "avg" and mesh.device.type == "cuda" else 0
+        torch.testing.assert_close(await fetch_all(results), expected, rtol=1e-6, atol=atol)
         assert_same(await fetch_all(outs), await fetch_all(results))
 
 
