@@ -165,7 +165,10 @@ def is_spoiled(value):
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             flat = value.detach().resolve_conj().resolve_neg().reshape(-1)
             raw = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            return bool((raw.view(-1, value.element_size()) == SPOILED_BYTE).all(1).any())
+            marked = (raw.view(-1, value.element_size()) == SPOILED_BYTE).all(1)
+            # Any long run of ordinary bytes has that one among them.
+            is_bytes = value.element_size() == 1
+            return bool(marked.any() and (marked.all() or not is_bytes))
     if isinstance(value, dict):
         return is_spoiled(list(value.values()))
     if isinstance(value, list | tuple):
