@@ -98,6 +98,9 @@ class Context:
         #: Decided once all members have left the last function that had a process group.
         self.last_call = NO_DOUBTS
         self.replay: int | None = None
+        #: The same, if peers may be running it as one CUDA graph. They then give no verdict until
+        #: this rank has launched all its collectives, so it must wait for none of this replay's.
+        self.graph: int | None = None
         self.epoch = 0
         self.running: str | None = None
         self.runner = Runner(stream)
@@ -151,7 +154,10 @@ class Context:
 
     def fail(self, error: BaseException) -> Failure:
         """Reports that the running command raised `error`, unless it was given garbage."""
-        if cause := self.poison.doubts.settle(self.doubts):
+        doubts = self.doubts
+        if self.graph is not None:
+            doubts = frozenset(each for each in doubts if each.graph != self.graph or each.failure)
+        if cause := self.poison.doubts.settle(doubts):
             self.first_failure = self.first_failure or cause
             return cause
         if _is_shortage(error):

@@ -18,10 +18,12 @@ from amonarch.worker.overwrites import GoodParts
 
 
 class Doubt:
-    __slots__ = ("__weakref__", "failure")
+    __slots__ = ("__weakref__", "failure", "graph")
 
     def __init__(self) -> None:
         self.failure: Failure | None = None
+        #: The `Context.graph` that launched its collective.
+        self.graph: int | None = None
 
 
 DoubtSet = frozenset[Doubt]

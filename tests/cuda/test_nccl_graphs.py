@@ -1,6 +1,7 @@
 """`backend="cudagraphs"`: a whole step is one graph."""
 
 import gc
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -16,6 +17,7 @@ from amonarch import distribute, inspect, ready
 from amonarch.demo.gpt import GPT, Config, next_token_loss
 from amonarch.demo.training import take_step
 from amonarch.worker.devices import Cuda
+from amonarch.worker.nccl import collectives, verdicts
 from amonarch.worker.replay.captured import CapturedGraph
 
 OPTIMIZERS = {
@@ -296,3 +298,39 @@ def test_a_fetch_may_let_go_of_its_memory_during_a_capture(one):
     finally:
         call_on_all(one, lambda: mock.patch.stopall())
     assert (rig.counts(one)[0] - before).graph_launches >= 3
+
+
+def fall_back(trouble):
+    """This rank cannot launch its graph, and then meets `trouble` after its first collective."""
+
+    def after(calls, function):
+        def failing(*args):
+            if next(count) == calls:
+                raise torch.OutOfMemoryError("planned")
+            return function(*args)
+
+        count = itertools.count()
+        return failing
+
+    mock.patch.object(CapturedGraph, "run", lambda *_: None).start()
+    if trouble == "op":
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1e-6)
+    elif trouble == "collective":
+        mock.patch.object(collectives, "enqueue", after(1, collectives.enqueue)).start()
+    else:
+        mock.patch.object(verdicts, "_MOST_OPEN", 1).start()
+
+
+@pytest.mark.parametrize("trouble", ["op", "collective", "backlog"])
+def test_a_rank_without_its_graph_does_not_wait_for_the_end_of_its_peers(two, trouble):
+    step = graphed(lambda x: x.reduce("gpu").repeat(1 << 22)[:4].reduce("gpu").reduce("gpu"))
+    x, odd = distribute(torch.ones(4), two), two.slice(gpu=1)
+    ready([step(x) for _ in range(5)]).result()
+    call_on_all(odd, fall_back, trouble)
+    error = ready(step(x).slice_mesh(gpu=0)).exception(30)
+    call_on_all(
+        odd, lambda: (mock.patch.stopall(), torch.cuda.set_per_process_memory_fraction(1.0))
+    )
+    assert error is None if trouble == "backlog" else isinstance(error, torch.OutOfMemoryError)
+    ready(step(x)).result(30)

@@ -38,8 +38,11 @@ def expect(
     """The doubts about what this stream has just launched."""
     event, blame = context.device.record(), context.blame()
     doubts = context.poison.doubts.new(len(inputs))
+    for doubt in doubts:
+        doubt.graph = context.graph
     try:
-        communicator.verdicts.expect(Launch(event, inputs, doubts, blame, sender))
+        launch = Launch(event, inputs, doubts, blame, sender, graph=context.graph)
+        communicator.verdicts.expect(launch)
     except BaseException:
         context.poison.doubts.decide(doubts, ())  # nothing has them
         raise
@@ -69,7 +72,10 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
                 results = enqueue(nccl, command, terms, targets)
             doubts = [frozenset([each]) for each in expect(context, communicator, inputs)]
     except Exception as error:
-        cause = communicator.give_up(error, context.fail) if communicator else context.fail(error)
+        if communicator is None:
+            cause = context.fail(error)
+        else:
+            cause = communicator.give_up(error, context.fail, context.graph)
         failures = [failure or cause for failure in failures]
     if not results:
         size = command.layout.size(command.dims)

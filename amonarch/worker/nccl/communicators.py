@@ -106,15 +106,15 @@ class Communicator:
             self.check()
             yield nccl
 
-    def give_up(self, error: Exception, blame: Blame) -> Failure:
+    def give_up(self, error: Exception, blame: Blame, graph: int | None = None) -> Failure:
         """For an error in a launch. Peers have made the earlier ones too, so those may finish."""
         failure = self.cause_of(error) or blame(error)
-        self.leave(failure)
+        self.leave(failure, graph)
         return failure
 
-    def leave(self, failure: Failure) -> None:
+    def leave(self, failure: Failure, graph: int | None = None) -> None:
         if self.group.failure is None:
-            self.verdicts.drain()
+            self.verdicts.drain(graph)
         self.fail(failure)
 
     def _break(self, error: Exception, blame: Blame) -> Failure:

@@ -35,7 +35,7 @@ class Launch(NamedTuple):
     """Every member has as many `inputs`, and `doubts` are about the results at those positions.
 
     They follow the inputs of member `sender` alone, if that is set. `ended` is called once the
-    device has done with the launch.
+    device has done with the launch. `graph` is the `Context.graph` that made it.
     """
 
     event: DeviceEvent
@@ -44,6 +44,7 @@ class Launch(NamedTuple):
     blame: Blame
     sender: int | None = None
     ended: Job | None = None
+    graph: int | None = None
 
 
 class Verdicts:
@@ -65,7 +66,9 @@ class Verdicts:
     def expect(self, launch: Launch) -> None:
         """In the order of launches. If it raises, the launch was not taken."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._open) < _MOST_OPEN)
+            self._changed.wait_for(
+                lambda: len(self._open) < _MOST_OPEN or self._is_at(launch.graph)
+            )
             if not self._has_thread:
                 start_vital(self._serve, "amonarch-verdicts")
                 self._has_thread = True
@@ -81,9 +84,13 @@ class Verdicts:
         with self._changed:
             return next((launch for launch in self._open if launch.doubts), None)
 
-    def drain(self) -> None:
+    def drain(self, graph: int | None = None) -> None:
+        """Waits for the verdicts, up to the first launch of `graph`."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._open)
+            self._changed.wait_for(lambda: not self._open or self._is_at(graph))
+
+    def _is_at(self, graph: int | None) -> bool:
+        return graph is not None and self._open[0].graph == graph
 
     def close(self, then: Job) -> None:
         """Calls `then` once no launch is open."""

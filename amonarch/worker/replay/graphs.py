@@ -45,6 +45,8 @@ class Graphs:
         self._communicators: list[Communicator | None] | None = None
         self._captures = 0
         self._is_off = False
+        #: Whether no rank can capture it. Other obstacles may be this rank's alone.
+        self._is_refused = False
         if program.spec.ranks and program.spec.part == 0:
             self._turn_off(program, "it uses several meshes")
 
@@ -79,6 +81,7 @@ class Graphs:
         draws = {} if results is not None else self._reseeded(parts, parameters).by_seed(parameters)
         for part in parts:
             part.context.draws = draws
+            part.context.graph = None if self._is_refused else part.context.replay
         return results
 
     def _reseeded(self, parts: Sequence[ReplayPart], parameters: Parameters) -> SharedDraws:
@@ -140,6 +143,7 @@ class Graphs:
             graph = CapturedGraph(context, self._survey, draws, inputs, self._moving)
             graph.capture(parts, inputs, parameters)
         except Exception as error:
+            self._is_refused = self._survey is None and isinstance(error, NotCapturable)
             self._draws = None  # a capture that fails leaves its generators unusable
             if not any(each.group.failure for each in communicators):
                 why = str(error) if isinstance(error, NotCapturable) else f"of {error!r:.300}"

@@ -60,6 +60,8 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
         if spec.backend == "cudagraphs":
             program.graphs = program.graphs or Graphs(program, context)
             graphed = program.graphs.run(program, values, parameters, run_step, is_ready)
+            if program.replays < _INTERPRETED_REPLAYS:  # no peer has a graph yet
+                context.graph = None
         if graphed is not None:
             start, values = len(program.steps), graphed
         elif is_ready:
@@ -93,7 +95,7 @@ def replay(context: Context, env: dict[int, object], command: Replay, execute: E
     finally:
         context.replay, context.step, context.origin = None, 0, ()
         context.doubts, context.lumps = NO_DOUBTS, False
-        context.draws = {}
+        context.draws, context.graph = {}, None
 
 
 def _interpret(
