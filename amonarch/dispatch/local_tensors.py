@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from types import CodeType, FrameType
 
@@ -21,6 +22,7 @@ from amonarch.torch_compat.dispatcher import Args, Kwargs
 PACKING_CODE = torch.nn.utils.rnn.__file__
 #: Every optimizer's step is called from here.
 _STEPPING_CODE = inspect.getfile(torch.optim.Optimizer)
+_OPTIMIZERS_CODE = os.path.dirname(_STEPPING_CODE)
 
 
 def called_from(files: str | tuple[str, ...], since: CodeType | None = None) -> bool:
@@ -37,6 +39,16 @@ def frame_running(code: CodeType) -> FrameType | None:
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame
+
+
+def is_added_to_counters(constant: object) -> bool:
+    """An optimizer's 1 stays local, so that it can join counters on any mesh."""
+    if not isinstance(constant, torch.Tensor) or constant.dim() or not constant.is_cpu:
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_filename.startswith(_OPTIMIZERS_CODE):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name.startswith("_multi_tensor_")
 
 
 def updates_local_counters(traits: Traits, args: Args, kwargs: Kwargs) -> bool:

@@ -12,6 +12,7 @@ from amonarch.dispatch.inference import Inferred, infer
 from amonarch.dispatch.local_tensors import (
     PACKING_CODE,
     called_from,
+    is_added_to_counters,
     update_counters,
     updates_local_counters,
     upload_locals,
@@ -395,6 +396,8 @@ def _place_for_factory(
     if home is None or home.place is None or not traits.makes_tensors or _to_meta(kwargs):
         return None
     if arguments.foreign and traits.op is not _LIFT:
+        return None
+    if traits.op is _LIFT and is_added_to_counters(args[0]):
         return None
     if traits.op is _ZEROS and not args[0]:  # the tangent of a number, which torch reads at once
         return None

@@ -33,6 +33,18 @@ def test_one_optimizer_steps_the_stages_of_a_pipeline(two, kind, options, compil
         amonarch.ready(parameter).result()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adagrad])
+def test_counters_need_not_be_on_the_active_mesh(two, one, kind, compiled):
+    weight = distribute(torch.ones(2), one).requires_grad_()
+    weight.grad, optimizer = torch.ones_like(weight), kind([weight])
+    step = amonarch.compile(lambda: optimizer.step()) if compiled else optimizer.step
+    for mesh in (amonarch.no_mesh if compiled else one, one, two, two, two):
+        with mesh.activate():
+            step()
+    assert optimizer.state[weight]["step"].item() == 5
+
+
 @pytest.mark.parametrize(
     ("pieces", "turns"),
     [
