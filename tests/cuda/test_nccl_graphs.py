@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import rig
 import torch
-from support import assert_same, call_on_all, fail_on
+from support import assert_same, call_on_all, eventually, fail_on
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -334,3 +334,16 @@ def test_a_rank_without_its_graph_does_not_wait_for_the_end_of_its_peers(two, tr
     )
     assert error is None if trouble == "backlog" else isinstance(error, torch.OutOfMemoryError)
     ready(step(x)).result(30)
+
+
+def test_a_collective_can_be_aborted_while_a_capture_waits_for_it(two):
+    x, pids = distribute(torch.ones(4), two), rig.pids(two)
+    captured, fresh = graphed(lambda x: x.reduce("gpu")), graphed(lambda x: x.clone())
+    ready([*(captured(x) for _ in range(5)), fresh(x), fresh(x)]).result()
+    ready(x.repeat(1 << 22)).result()  # which leaves the capture memory to free
+    with rig.hold_collectives(pids):
+        stuck, later = ready(x.reduce("gpu")), fresh(x)
+        eventually(lambda: all(rank.running for rank in two.status().result()))
+        with rig.nccl_error(pids[:1]):
+            assert isinstance(stuck.exception(20), torch.distributed.DistNetworkError)
+    assert inspect(later).tolist() == [1] * 4

@@ -279,6 +279,8 @@ def _capturing(
         # Freeing these records an event on the stream that filled them, and no later fetch could
         # query one that was recorded in a capture. Any thread may be their last user.
         staging = context.device.staging()
+        # Freeing would wait for the device with the allocator's lock, which an abort needs.
+        torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what replays without the graph have used is of no use to it
         # A stream's graphs run in turn and leave nothing behind, so they share their memory.
         sibling = next(iter(context.graphs), None)
