@@ -358,3 +358,18 @@ def test_detect_nan_reads_the_device_and_its_failure_follows_the_data(two, backe
         ready(step(x)).result()
     finally:
         call_on_all(two, lambda: mock.patch.stopall())
+
+
+def test_no_room_for_the_result_of_a_first_all_to_all_loses_no_worker(two):
+    def limit(fraction):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(fraction)
+
+    pids, full = rig.pids(two), two.slice(gpu=1)
+    with Stream("not yet paired").activate():
+        x = ready(distribute(torch.ones(2, 1 << 22), two)).result()
+        call_on_all(full, limit, 1e-6)
+        error = ready(x.reduce("gpu", "stack", scatter=True).slice_mesh(gpu=0)).exception(60)
+        call_on_all(full, limit, 1.0)
+        assert isinstance(error, torch.OutOfMemoryError) and rig.pids(two) == pids
+        assert first(x.reduce("gpu", "stack", scatter=True)).all()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from amonarch.protocol.commands import Reduce
+from amonarch.protocol.metadata import Meta
 from amonarch.protocol.replies import Failure
 from amonarch.worker.context import Context
 from amonarch.worker.doubts import Doubt
@@ -68,8 +69,11 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
         if communicator is None:
             results = enqueue(None, command, terms, targets)
         else:
-            with communicator.launching(pattern_of(command)) as nccl:
-                results = enqueue(nccl, command, terms, targets)
+            outs, pattern = targets, pattern_of(command)
+            if pattern and not outs:  # once members have met, they wait for each other inside NCCL
+                outs = [meta.empty() for meta in _promised(command)]
+            with communicator.launching(pattern) as nccl:
+                results = enqueue(nccl, command, terms, outs)
             doubts = [frozenset([each]) for each in expect(context, communicator, inputs)]
     except Exception as error:
         if communicator is None:
@@ -78,9 +82,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
             cause = communicator.give_up(error, context.fail, context.graph)
         failures = [failure or cause for failure in failures]
     if not results:
-        size = command.layout.size(command.dims)
-        promised = promised_by(command.metas, size, command.reduction, command.scatter)
-        results = [*map(poison.filler, promised, filter(None, failures))]
+        results = [*map(poison.filler, _promised(command), filter(None, failures))]
     for source, target, failure in zip(sources, targets, failures, strict=False):
         if failure is None and target is not source:
             poison.heal(target)
@@ -89,6 +91,11 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
             poison.mark(result, failure)
         poison.doubts.cast(about, [result])
     return () if targets else results
+
+
+def _promised(command: Reduce) -> list[Meta]:
+    size = command.layout.size(command.dims)
+    return promised_by(command.metas, size, command.reduction, command.scatter)
 
 
 def _zeros_like(tensor: torch.Tensor, device: str) -> torch.Tensor:
