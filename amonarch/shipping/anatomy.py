@@ -176,8 +176,9 @@ def anatomy_of(kind: type) -> Anatomy | None:
             return Anatomy(kind, NATIVES[base], True)
         if base in _OBJECTS:
             return Anatomy(kind, _OBJECTS[base], False)
-        makes_natively = isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
-        if makes_natively or base.__flags__ & _HAS_NO_CONSTRUCTOR:
+        if base.__flags__ & _HAS_NO_CONSTRUCTOR:
+            return None
+        if isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
             break  # written in C, with state that we cannot see
     is_struct = issubclass(kind, tuple) and hasattr(kind, "n_sequence_fields")
     return Anatomy(kind, _STRUCT_SEQUENCE, False) if is_struct else None

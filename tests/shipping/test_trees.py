@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import logging
+import sys
 import threading
 import types
 import weakref
@@ -166,7 +167,7 @@ def test_places_come_with_their_keys_parents_first():
 
 
 @pytest.mark.parametrize(
-    "value", [torch.float32, torch.strided, torch.channels_last, iter([]), {}.keys()]
+    "value", [torch.float32, torch.strided, torch.channels_last, iter([]), {}.keys(), sys.flags]
 )
 def test_a_new_object_that_python_cannot_make_is_shared(value):
     _, skeleton = trees.extract_new([Leaf(1), value], Leaf, old=())
