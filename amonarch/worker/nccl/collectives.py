@@ -69,7 +69,7 @@ def reduce(context: Context, command: Reduce, *reads: torch.Tensor) -> Tensors:
         if communicator is None:
             results = enqueue(None, command, terms, targets)
         else:
-            outs, pattern = targets, pattern_of(command)
+            outs, pattern = list(targets), pattern_of(command)
             if pattern and not outs:  # once members have met, they wait for each other inside NCCL
                 outs = [meta.empty() for meta in _promised(command)]
             with communicator.launching(pattern) as nccl:
