@@ -22,8 +22,6 @@ def every_collective(group, device):
     dist.all_gather_into_tensor(out.setdefault("into", torch.empty(4 * size)), mine, group)
     dist.reduce_scatter_tensor(out.setdefault("shard", torch.empty(2)), mine, group=group)
     dist.reduce_scatter(out.setdefault("listed", torch.empty(2)), [*mine.chunk(2)], group=group)
-    out["listed_all_to_all"] = [torch.empty(2), torch.empty(2)]
-    dist.all_to_all(out["listed_all_to_all"], [*mine.chunk(2)], group)
     out["gather"] = None if rank else [mine + 0, mine + 0]
     dist.gather(mine, out["gather"], first, group)
     out["scatter"] = torch.empty(2)
@@ -51,7 +49,6 @@ async def test_every_collective_works(mesh):
         "all_reduce": b,
         "broadcast": a,
         "all_to_all": torch.cat([a[2:], b[2:]]),
-        "listed_all_to_all": [a[2:], b[2:]],
         "all_gather": [a, b],
         "into": torch.cat([a, b]),
         "shard": (a + b)[2:],
@@ -62,6 +59,18 @@ async def test_every_collective_works(mesh):
         "stepped": torch.tensor([[0.0, 3, 4], [6, 12, 10]]),
     }
     assert_same(second, expected)
+
+
+async def test_an_all_to_all_of_lists(pair):
+    def swapped(group, x):
+        dist.all_to_all(rows := [*torch.empty_like(x)], [*x], group)
+        return torch.stack(rows)
+
+    if pair.device.type == "cpu" and torch.__version__ < "2.12":
+        pytest.skip("this release's gloo has none")
+    x = torch.randn(2, 2, 3)
+    results = remote(swapped).call_on_all_and_fetch(pair.process_group("dp"), per_rank(pair, x))
+    assert_same(await results, [*x.transpose(0, 1)])
 
 
 @pytest.mark.skipif(not hasattr(dist, "gather_single"), reason="torch has it since 2.14")
